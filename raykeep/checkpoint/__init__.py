@@ -1,0 +1,21 @@
+"""Tensors to storage and back within a fixed budget of host memory. Needs no Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raykeep.checkpoint.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from raykeep.checkpoint.nested import load, save
+    from raykeep.checkpoint.plugin import StagedReader, StagedWriter
+
+__all__ = ["CheckpointError", "StagedReader", "StagedWriter", "load", "save"]
+
+# Imported on first use, so that an actor with no tensors never pays for importing torch.
+_MODULES = {"save": "nested", "load": "nested", "StagedWriter": "plugin", "StagedReader": "plugin"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

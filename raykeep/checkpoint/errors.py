@@ -1,0 +1,11 @@
+"""What can go wrong with a checkpoint."""
+
+from raykeep.errors import RaykeepError
+
+
+class CheckpointError(RaykeepError):
+    """A checkpoint cannot be saved or loaded. The message names the file or the key."""
+
+
+class Damaged(CheckpointError):
+    """The stored bytes are not those that were saved, so an older checkpoint is worth a try."""

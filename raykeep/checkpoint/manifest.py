@@ -1,0 +1,120 @@
+"""The manifest: what a checkpoint holds, where, and with which checksums. Plain JSON."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from raykeep.checkpoint import dtypes
+from raykeep.checkpoint.errors import CheckpointError, Damaged
+
+NAME = "manifest.json"
+FORMAT = "raykeep-checkpoint"
+VERSION = 1
+SEGMENT = 1 << 20  # each run of this many bytes of an array has a checksum of its own
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One safetensors file. Its header and its chunks account for every byte of it."""
+
+    size: int
+    header_size: int
+    header_sum: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box of an array, stored in row-major order from byte `start` of `file`."""
+
+    origin: tuple[int, ...]
+    shape: tuple[int, ...]
+    file: str
+    start: int
+    sums: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shards: dict[str, Shard]
+    arrays: dict[str, Array]
+    # False when the save did not wait for the disk, so that the bytes are in the page cache.
+    synced: bool = True
+    # Any JSON, for whoever saved the arrays to say how they fit together.
+    layout: dict[str, Any] = field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        body = json.dumps(self, default=vars, separators=(",", ":")).encode()
+        head = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
+        return head[:-1].encode() + _BODY + body + b"}"
+
+
+_BODY = b',\n"body":'
+
+
+def is_checkpoint(folder: Path) -> bool:
+    try:
+        with (folder / NAME).open("rb") as file:
+            return FORMAT.encode() in file.read(64)
+    except OSError:
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(f"there is no checkpoint at {folder}: {path} is missing") from None
+    except OSError as error:
+        raise Damaged(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return _decode(data, path)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged: {error!r}") from error
+
+
+def _decode(data: bytes, path: Path) -> Manifest:
+    document = json.loads(data)
+    if document.get("format") != FORMAT:
+        raise Damaged(f"{path} is not the manifest of a raykeep checkpoint")
+    if document["version"] != VERSION:
+        raise CheckpointError(
+            f"{path} has format version {document['version']!r}, and this raykeep reads "
+            f"version {VERSION}; open it with the release that wrote it, or a later one"
+        )
+    if checksum(data.partition(_BODY)[2][:-1]) != document["checksum"]:
+        raise Damaged(f"{path} is damaged: its checksum does not match")
+    body = document["body"]
+    shards = {name: Shard(**shard) for name, shard in body["shards"].items()}
+    if any(Path(name).name != name for name in shards):
+        raise ValueError("a shard lies outside the checkpoint")
+    arrays = {key: _decode_array(array, shards) for key, array in body["arrays"].items()}
+    return Manifest(shards, arrays, bool(body["synced"]), dict(body["layout"]))
+
+
+def _decode_array(array: dict[str, Any], shards: dict[str, Shard]) -> Array:
+    chunks = tuple(
+        Chunk(tuple(c["origin"]), tuple(c["shape"]), c["file"], c["start"], tuple(c["sums"]))
+        for c in array["chunks"]
+    )
+    for chunk in chunks:
+        size = dtypes.nbytes(array["dtype"], chunk.shape)
+        if not 0 <= chunk.start <= chunk.start + size <= shards[chunk.file].size:
+            raise ValueError(f"a chunk lies outside {chunk.file}")
+        if len(chunk.sums) != -(-size // SEGMENT):
+            raise ValueError(f"a chunk of {chunk.file} lacks checksums")
+    return Array(array["dtype"], tuple(array["shape"]), chunks)

@@ -1,0 +1,46 @@
+"""`save` and `load` for a nested state in one process."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from raykeep.checkpoint.commit import write_checkpoint
+from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.filling import fill
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
+from raykeep.checkpoint.tree import Flattened, Node
+
+
+def save(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_BUDGET) -> None:
+    """Save `state` to the folder `path`, using at most `budget` bytes of host memory.
+
+    The state is any nest of dicts, lists, tensors, plain values and objects with a `state_dict`.
+    On return the checkpoint is durable. After a failure or a kill, `path` is as it was before.
+    """
+    write_state(state, Path(path), parse_budget(budget))
+
+
+def load(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_BUDGET) -> Any:
+    """Load the checkpoint at `path` into `state`, in place, and return it.
+
+    Only the top-level keys of `state` are loaded; an empty dict gets them all. A wrong shape or
+    a missing key is refused before anything changes.
+    """
+    size = parse_budget(budget)
+    checkpoint = Checkpoint(Path(path))
+    return fill(checkpoint, tree_in(checkpoint), state, size)
+
+
+def write_state(
+    state: Any, path: Path, budget: int, *, reuse: Iterable[Path] = (), durable: bool = True
+) -> None:
+    flat = Flattened(state)
+    write_checkpoint(path, flat.sources, {"tree": flat.tree}, budget, reuse=reuse, durable=durable)
+
+
+def tree_in(checkpoint: Checkpoint) -> Node:
+    if "tree" not in checkpoint.manifest.layout:
+        raise CheckpointError(f"{checkpoint.folder} is an actor's checkpoint; its run restores it")
+    return checkpoint.manifest.layout["tree"]

@@ -1,0 +1,129 @@
+"""Opens a checkpoint and streams its arrays into their targets, checking every byte first."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeep.checkpoint import dtypes
+from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
+from raykeep.checkpoint.shard_file import read_range
+from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Staging, Target
+
+_THREADS = 4
+_LARGEST_READ = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Request:
+    """Bytes `start:stop` of one chunk of `key`. With no target they are only checked."""
+
+    key: str
+    chunk: Chunk
+    start: int
+    stop: int
+    target: Target | None
+
+
+class Checkpoint:
+    """A checkpoint whose manifest is sound and whose shards all have their recorded sizes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        for name, shard in self.manifest.shards.items():
+            path = folder / name
+            try:
+                with path.open("rb", buffering=0) as file:
+                    size = file.seek(0, 2)
+                    file.seek(0)
+                    header = file.read(min(size, shard.header_size))
+            except FileNotFoundError:
+                raise Damaged(f"{path} is missing") from None
+            except OSError as error:
+                raise Damaged(f"cannot read {path}: {error.strerror}") from error
+            if size != shard.size:
+                raise Damaged(f"{path} has {size} bytes, but {shard.size} were saved")
+            if checksum(header) != shard.header_sum:
+                raise Damaged(f"{path} is damaged: the checksum of its header does not match")
+
+    def request(self, key: str, chunk: Chunk, target: Target | None) -> Request:
+        """A request for all of one chunk."""
+        size = dtypes.nbytes(self.manifest.arrays[key].dtype, chunk.shape)
+        return Request(key, chunk, 0, size, target)
+
+    def whole(self, key: str, target: Target) -> Request:
+        """A request for an array that was saved in one chunk."""
+        (chunk,) = self.manifest.arrays[key].chunks
+        return self.request(key, chunk, target)
+
+    def read_bytes(self, key: str, budget: int) -> bytearray:
+        data = bytearray(self.manifest.arrays[key].shape[0])
+        self.read([self.whole(key, Blob(data))], budget)
+        return data
+
+    def verify(self, budget: int) -> None:
+        arrays = self.manifest.arrays
+        self.read((self.request(k, c, None) for k in arrays for c in arrays[k].chunks), budget)
+
+    def read(self, requests: Iterable[Request], budget: int) -> None:
+        count = min(_THREADS, budget // SEGMENT)
+        size = min(budget // count // SEGMENT * SEGMENT, _LARGEST_READ)
+        ordered = sorted(requests, key=lambda each: (each.chunk.file, each.chunk.start))
+        if not ordered:
+            return
+        pieces = (piece for request in ordered for piece in self._pieces(request, size))
+        lock = threading.Lock()
+        failed = threading.Event()
+
+        def work(buffer: Buffer) -> None:
+            try:
+                while not failed.is_set():
+                    with lock:
+                        piece = next(pieces, None)
+                    if piece is None:
+                        return
+                    self._read_piece(*piece, buffer)
+            except BaseException:
+                failed.set()
+                raise
+
+        with (
+            closing(Staging(count, size + 2 * PAGE)) as staging,
+            ThreadPoolExecutor(count, "raykeep-read") as threads,
+        ):
+            try:
+                for future in [threads.submit(work, staging.take()) for _ in range(count)]:
+                    future.result()
+            finally:
+                failed.set()
+
+    def _pieces(self, request: Request, size: int) -> Iterator[tuple[Request, int, int]]:
+        """The whole segments that cover a request, in runs of at most `size` bytes."""
+        total = dtypes.nbytes(self.manifest.arrays[request.key].dtype, request.chunk.shape)
+        end = min(-(-request.stop // SEGMENT) * SEGMENT, total)
+        for start in range(request.start - request.start % SEGMENT, end, size):
+            yield request, start, min(start + size, end)
+
+    def _read_piece(self, request: Request, start: int, stop: int, buffer: Buffer) -> None:
+        chunk = request.chunk
+        path = self.folder / chunk.file
+        try:
+            at = read_range(
+                path, chunk.start + start, chunk.start + stop, buffer, direct=self.manifest.synced
+            )
+        except OSError as error:
+            raise Damaged(f"cannot read {request.key} from {path}: {error.strerror}") from error
+        for first in range(start, stop, SEGMENT):
+            last = min(first + SEGMENT, stop)
+            here = at + first - start
+            if checksum(buffer.view[here : here + last - first]) != chunk.sums[first // SEGMENT]:
+                raise Damaged(
+                    f"{path} is damaged: the checksum of {request.key} does not match "
+                    f"in bytes {chunk.start + first} to {chunk.start + last}"
+                )
+        if request.target is not None:
+            request.target.copy_in(start, stop, buffer, at)

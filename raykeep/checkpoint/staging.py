@@ -1,0 +1,111 @@
+"""The fixed set of host buffers through which every saved or loaded byte passes."""
+
+import ctypes
+import mmap
+import queue
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Protocol
+
+from raykeep.checkpoint.errors import CheckpointError
+
+DEFAULT_BUDGET = "64MiB"
+PAGE = 4096  # O_DIRECT wants addresses, offsets and lengths in multiples of this
+MIB = 1 << 20
+
+_UNITS = {"": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_budget(budget: int | str) -> int:
+    """Bytes, from a number or from text such as `64MiB` or `1.5 GB`."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(budget).lower())
+    if match is None:
+        raise CheckpointError(f"the budget {budget!r} is not a size such as '64MiB'")
+    size = int(float(match[1]) * _UNITS[match[2]])
+    if size < MIB:
+        raise CheckpointError(f"the budget {budget!r} is below the minimum of 1MiB")
+    return size
+
+
+class Buffer:
+    """Page-aligned memory. Pages that are never touched cost nothing."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.view = memoryview(self._map)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self.pinned = False
+        self.cleanup = ExitStack()
+        self._arrivals: list[Callable[[], None]] = []
+
+    def expect(self, wait: Callable[[], None]) -> None:
+        """Note a copy into this buffer that is still under way, and how to wait for it."""
+        self._arrivals.append(wait)
+
+    def settle(self) -> None:
+        while self._arrivals:
+            self._arrivals.pop()()
+
+    def close(self) -> None:
+        self.settle()
+        self.cleanup.close()
+        self._map.madvise(mmap.MADV_DONTNEED)
+
+
+class Staging:
+    """Lends out `count` buffers of `size` bytes. Taking one waits until one is free."""
+
+    def __init__(self, count: int, size: int) -> None:
+        self._all = [Buffer(size) for _ in range(count)]
+        self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
+        for buffer in self._all:
+            self._free.put(buffer)
+
+    def take(self) -> Buffer:
+        return self._free.get()
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._free.put(buffer)
+
+    def close(self) -> None:
+        for buffer in self._all:
+            buffer.close()
+
+
+class Source(Protocol):
+    """An array to save, seen as its bytes in row-major order. It must not change during a save."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        """Put bytes `start:stop` at `at`. The copy may end later, if `buffer.expect` is told."""
+
+
+class Target(Protocol):
+    """Where a stored array goes. Several threads may fill disjoint ranges at once."""
+
+    def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        """Take bytes `start:stop` of the stored array from `at`, before returning."""
+
+
+class Blob:
+    """Plain bytes, as a source or, when they are writable, as a target."""
+
+    dtype = "uint8"
+
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        self.data = memoryview(data)
+        self.shape: tuple[int, ...] = (len(self.data),)
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        buffer.view[at : at + stop - start] = self.data[start:stop]
+
+    def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        self.data[start:stop] = buffer.view[at : at + stop - start]

@@ -1,0 +1,137 @@
+"""Torch tensors as sources and targets: on any device, with any strides, a piece at a time."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from raykeep.checkpoint import dtypes
+from raykeep.checkpoint.boxes import Box, boxes
+from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.staging import Buffer
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def why_not_stageable(tensor: Tensor) -> str | None:
+    """None for an ordinary dense tensor; otherwise what it is instead."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}"
+    if tensor.is_meta:
+        return "on the meta device"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "not dense"
+    if dtype_name(tensor.dtype) not in dtypes.DTYPES:
+        return f"of type {tensor.dtype}"
+    return None
+
+
+def require_stageable(key: str, tensor: Tensor) -> None:
+    if reason := why_not_stageable(tensor):
+        raise CheckpointError(f"{key} cannot be staged: the tensor is {reason}")
+
+
+def _is_host_bytes(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _staged(
+    dtype: torch.dtype, shape: tuple[int, ...], start: int, stop: int, buffer: Buffer, at: int
+) -> Iterator[tuple[Box, Tensor]]:
+    """Each box in bytes `start:stop` of an array, with a tensor over its place in the buffer."""
+    for box in boxes(shape, start // dtype.itemsize, stop // dtype.itemsize):
+        flat = torch.frombuffer(buffer.view, dtype=dtype, count=box.numel, offset=at)
+        yield box, flat.view(box.shape)
+        at += flat.nbytes
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def _pin(buffer: Buffer) -> None:
+    """Page-lock the buffer where it is. If CUDA refuses, copies are merely slower."""
+    if not buffer.pinned:
+        buffer.pinned = True
+        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        portable = 1
+        if int(runtime.cudaHostRegister(buffer.address, buffer.size, portable)) == 0:
+            buffer.cleanup.callback(runtime.cudaHostUnregister, buffer.address)
+
+
+class TensorSource:
+    """Make it on the thread that computes the tensor. Any thread may then copy from it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.detach()
+        self.dtype = dtype_name(tensor.dtype)
+        self.shape = tuple(tensor.shape)
+        if tensor.is_cuda:
+            _side_stream(tensor.device).wait_stream(torch.accelerator.current_stream(tensor.device))
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        tensor = self._tensor
+        if _is_host_bytes(tensor):
+            ctypes.memmove(buffer.address + at, tensor.data_ptr() + start, stop - start)
+        elif tensor.is_cuda:
+            with torch.cuda.device(tensor.device), _side_stream(tensor.device) as stream:
+                _pin(buffer)
+                self._copy_boxes(start, stop, buffer, at)
+                buffer.expect(stream.record_event().synchronize)
+        else:
+            self._copy_boxes(start, stop, buffer, at)
+
+    def _copy_boxes(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        tensor = self._tensor
+        for box, staged in _staged(tensor.dtype, self.shape, start, stop, buffer, at):
+            part = tensor[box.index_within((0,) * tensor.dim())]
+            staged.copy_(part, non_blocking=tensor.is_cuda)
+
+
+class TensorTarget:
+    """Fills `tensor` from the box at `origin` of a stored chunk, casting if the types differ."""
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        dtype: str,
+        chunk_shape: tuple[int, ...] | None = None,
+        origin: tuple[int, ...] | None = None,
+    ) -> None:
+        self._tensor = tensor.detach()
+        self._dtype = dtype_named(dtype)
+        self._chunk_shape = tuple(tensor.shape) if chunk_shape is None else chunk_shape
+        self.box = Box(origin or (0,) * tensor.dim(), tuple(tensor.shape))
+        self._same_bytes = (
+            _is_host_bytes(tensor)
+            and tensor.dtype == self._dtype
+            and self.box.shape == self._chunk_shape
+        )
+        if tensor.is_cuda:
+            torch.cuda.current_stream(tensor.device).synchronize()
+
+    def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        tensor = self._tensor
+        if self._same_bytes:
+            ctypes.memmove(tensor.data_ptr() + start, buffer.address + at, stop - start)
+            return
+        if tensor.is_cuda:
+            with torch.cuda.device(tensor.device):
+                _pin(buffer)
+        with torch.inference_mode():
+            for box, staged in _staged(self._dtype, self._chunk_shape, start, stop, buffer, at):
+                if (common := box.overlap(self.box)) is not None:
+                    part = staged[common.index_within(box.origin)]
+                    tensor[common.index_within(self.box.origin)].copy_(part)
+        if tensor.is_cuda:
+            torch.cuda.current_stream(tensor.device).synchronize()

@@ -1,0 +1,137 @@
+"""The shape of a nested state as JSON, with its tensors and other objects held apart by key.
+
+A node is JSON's null, boolean, number or string, a list of nodes, or an object with one of:
+
+    tuple: [node, ...]                      float: "nan", "inf" or "-inf"
+    dict, ordered: [[key, value], ...]      tensor, numpy: the key of an array
+    object: the key of an array that holds what `torch.save` wrote
+"""
+
+import io
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.staging import Blob, Source
+from raykeep.checkpoint.tensors import TensorSource, require_stageable
+
+Node = Any
+KeyPath = tuple[str | int, ...]
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods))
+
+
+def kind_of(node: Node) -> tuple[str, Any]:
+    if isinstance(node, dict):
+        ((kind, content),) = node.items()
+        return kind, content
+    return ("list" if isinstance(node, list) else "plain"), node
+
+
+def child_key(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def as_tensor(array: numpy.ndarray[Any, Any]) -> torch.Tensor | None:
+    """A tensor over the array's own memory, if torch can make one."""
+    if type(array) is not numpy.ndarray or not array.flags.writeable:
+        return None
+    try:
+        return torch.from_numpy(array)
+    except (TypeError, ValueError):
+        return None
+
+
+class Flattened:
+    """A state as its `tree`, and the `sources` that the tree refers to."""
+
+    def __init__(self, state: object) -> None:
+        self.sources: dict[str, Source] = {}
+        self._views: dict[object, str] = {}
+        self.tree = self._node(state, "")
+
+    def _node(self, value: Any, key: str) -> Node:
+        if type(value) is float and not math.isfinite(value):
+            return {"float": str(value)}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._tensor(value, key)}
+        if isinstance(value, numpy.ndarray) and (tensor := as_tensor(value)) is not None:
+            return {"numpy": self._tensor(tensor, key)}
+        if is_stateful(value):
+            return self._node(value.state_dict(), key)
+        if isinstance(value, Mapping):
+            pairs = [
+                [self._node(name, child_key(key, "key")), self._node(item, child_key(key, name))]
+                for name, item in value.items()
+            ]
+            return {"ordered" if isinstance(value, OrderedDict) else "dict": pairs}
+        if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            items = [self._node(item, child_key(key, n)) for n, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        return {"object": self._add(Blob(serialise(value, key)), key)}
+
+    def _tensor(self, tensor: torch.Tensor, key: str) -> str:
+        require_stageable(key, tensor)
+        view = (
+            (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()),
+            (tensor.is_conj(), tensor.is_neg()),
+        )
+        if view not in self._views or not tensor.numel():
+            self._views[view] = self._add(TensorSource(tensor), key)
+        return self._views[view]
+
+    def _add(self, source: Source, key: str) -> str:
+        unique = key if key not in self.sources else f"{key}#{len(self.sources)}"
+        self.sources[unique] = source
+        return unique
+
+
+def serialise(value: object, key: str) -> bytes:
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+    except Exception as error:
+        raise CheckpointError(f"{key} cannot be saved: {error}") from error
+    return stream.getvalue()
+
+
+def tree_of(leaves: Mapping[KeyPath, Node]) -> Node:
+    """The tree for leaves as the planners of torch.distributed.checkpoint address them."""
+    if () in leaves:
+        return leaves[()]
+    children: dict[str | int, dict[KeyPath, Node]] = {}
+    for path, leaf in leaves.items():
+        children.setdefault(path[0], {})[path[1:]] = leaf
+    if indices := [name for name in children if isinstance(name, int)]:
+        return [tree_of(children.get(n, {})) for n in range(max(indices) + 1)]
+    return {"dict": [[name, tree_of(below)] for name, below in children.items()]}
+
+
+def leaves_of(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
+    """The reverse of `tree_of`. As in those planners, a list of plain values is one leaf."""
+    kind, content = kind_of(node)
+    if kind in ("dict", "ordered"):
+        for name, child in content:
+            yield from leaves_of(child, (*path, str(name)))
+    elif kind == "list" and _is_branch(node):
+        for index, child in enumerate(content):
+            yield from leaves_of(child, (*path, index))
+    else:
+        yield path, node
+
+
+def _is_branch(node: Node) -> bool:
+    kind, content = kind_of(node)
+    if kind == "list":
+        return any(map(_is_branch, content))
+    return kind in ("dict", "ordered", "tensor", "object")
