@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.planner import (
     ReadItem,
     SavePlan,
     SavePlanner,
+    WriteItem,
 )
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
@@ -87,7 +88,7 @@ class StagedWriter(StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         assignment: _Assignment = plan.storage_data
-        items = {}
+        items: dict[str, WriteItem] = {}
         sources: dict[str, Source] = {}
         for item in plan.items:
             fqn = item.index.fqn

@@ -21,12 +21,16 @@ _UNITS = {"": 1} | {
 }
 
 
-def parse_budget(budget: int | str) -> int:
+def parse_size(size: int | str, what: str) -> int:
     """Bytes, from a number or from text such as `64MiB` or `1.5 GB`."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(budget).lower())
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
     if match is None:
-        raise CheckpointError(f"the budget {budget!r} is not a size such as '64MiB'")
-    size = int(float(match[1]) * _UNITS[match[2]])
+        raise CheckpointError(f"{what} {size!r} is not a size such as '64MiB'")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def parse_budget(budget: int | str) -> int:
+    size = parse_size(budget, "the budget")
     if size < MIB:
         raise CheckpointError(f"the budget {budget!r} is below the minimum of 1MiB")
     return size

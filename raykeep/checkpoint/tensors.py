@@ -63,7 +63,7 @@ def _pin(buffer: Buffer) -> None:
     """Page-lock the buffer where it is. If CUDA refuses, copies are merely slower."""
     if not buffer.pinned:
         buffer.pinned = True
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime = torch.cuda.cudart()
         portable = 1
         if int(runtime.cudaHostRegister(buffer.address, buffer.size, portable)) == 0:
             buffer.cleanup.callback(runtime.cudaHostUnregister, buffer.address)

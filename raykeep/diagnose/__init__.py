@@ -1,0 +1,1 @@
+"""From the evidence of a death to its cause: pure functions."""

@@ -1,0 +1,51 @@
+"""Small JSON files that each hold one dataclass, with a format version."""
+
+import json
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from raykeep import disk
+from raykeep.errors import RaykeepError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+VERSION = 1
+
+
+class UnreadableFile(RaykeepError):
+    """A file of the run folder is damaged."""
+
+
+def require_version(found: object, known: int, path: Path) -> None:
+    if found != known:
+        raise RaykeepError(
+            f"{path} has format version {found!r}, and this raykeep reads version {known}; "
+            "open it with the release that wrote it, or a later one"
+        )
+
+
+def encode(document: "DataclassInstance") -> bytes:
+    return json.dumps({"version": VERSION, **asdict(document)}).encode()
+
+
+def decode(kind: type[T], data: bytes, path: Path) -> T:
+    try:
+        values: dict[str, Any] = json.loads(data)
+        require_version(values["version"], VERSION, path)
+        return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+    except (ValueError, TypeError, KeyError) as error:
+        raise UnreadableFile(f"{path} is damaged: {error!r}") from error
+
+
+def write(path: Path, document: "DataclassInstance") -> None:
+    disk.replace_file(path, encode(document) + b"\n")
+
+
+def read(kind: type[T], path: Path) -> T | None:
+    try:
+        return decode(kind, path.read_bytes(), path)
+    except FileNotFoundError:
+        return None

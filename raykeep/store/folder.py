@@ -1,0 +1,126 @@
+"""Where everything lies in a run folder."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from raykeep.errors import RaykeepError
+from raykeep.store import documents
+
+WATCHDOG = "watchdog"
+
+
+def file_name(actor: str) -> str:
+    """One path component for any actor name."""
+    return quote(actor, safe="").replace(".", "%2E")
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """`run.json`, which the driver alone writes. A launch is one start of the driver."""
+
+    launch: int
+    state: str
+    driver_pid: int
+    steps: int | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    raykeep_run: bool = True
+
+
+@dataclass(frozen=True)
+class Owner:
+    launch: int
+
+
+@dataclass(frozen=True)
+class History:
+    """One actor's journal and checkpoints. Both are named by positions in the journal."""
+
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal"
+
+    def checkpoint(self, position: int) -> Path:
+        return self.path / "checkpoints" / f"{position:012d}"
+
+    def checkpoints(self) -> list[int]:
+        return sorted(int(path.name) for path in self.path.glob("checkpoints/" + "[0-9]" * 12))
+
+
+@dataclass(frozen=True)
+class ActorFolder:
+    path: Path
+
+    @property
+    def history(self) -> History:
+        return History(self.path)
+
+    @property
+    def rehearsal(self) -> History:
+        """The calls that a resumed driver makes before `run.steps`, apart from the real ones."""
+        return History(self.path / "rehearsal")
+
+    @property
+    def owner(self) -> Path:
+        """Names the launch that has taken up the real history."""
+        return self.path / "owner.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.lock")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def info(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".raykeep.lock"
+
+    @property
+    def mark(self) -> Path:
+        return self.path / "mark"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def versions(self) -> Path:
+        return self.path / "versions"
+
+    @property
+    def incidents(self) -> Path:
+        return self.path / "incidents"
+
+    @property
+    def actors(self) -> Path:
+        return self.path / "actors"
+
+    def actor(self, name: str) -> ActorFolder:
+        return ActorFolder(self.actors / file_name(name))
+
+    def watch(self, launch: int) -> Path:
+        """What is known of the processes of one launch."""
+        return self.path / "watch" / str(launch)
+
+    def read_info(self) -> RunInfo | None:
+        """None unless this is a run folder: someone else's `run.json` does not count."""
+        try:
+            if b'"raykeep_run"' not in self.info.read_bytes():
+                return None
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        except OSError as error:
+            raise RaykeepError(f"cannot read {self.info}: {error.strerror}") from error
+        return documents.read(RunInfo, self.info)

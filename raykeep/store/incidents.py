@@ -1,0 +1,56 @@
+"""One file for each death, so that recording it twice is harmless."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder, file_name
+
+
+@dataclass(frozen=True)
+class Incident:
+    actor: str
+    launch: int
+    incarnation: int  # the one that died, counted from 0 in each launch
+    time: float
+    step: int
+    pid: int | None
+    doing: str  # such as "in train"
+    cause: str
+    summary: str
+    evidence: list[str]
+    advice: str
+    ray_exit_type: str | None = None
+    ray_exit_detail: str | None = None
+    outcome: str = "recovering"  # then "recovered", "died_again", "lost" or "unfinished"
+    done: str = ""
+    seconds_lost: float = 0.0
+
+    def headline(self) -> str:
+        when = f"at step {self.step} {self.doing}".strip()
+        return f"{self.actor} died {when}: {self.summary} ({self.cause})"
+
+    def report(self) -> str:
+        cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == "recovered" else ""
+        rows = {"evidence": "; ".join(self.evidence), "done": self.done + cost, "next": self.advice}
+        lines = [f"  {label:<9} {text}" for label, text in rows.items() if text]
+        return "\n".join([self.headline(), *lines])
+
+
+def incident_path(folder: RunFolder, launch: int, actor: str, incarnation: int) -> Path:
+    return folder.incidents / f"{launch}-{file_name(actor)}-{incarnation}.json"
+
+
+def incident_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:
+    return list(folder.incidents.glob(f"{'[0-9]*' if launch is None else launch}-*.json"))
+
+
+def write_incident(folder: RunFolder, incident: Incident) -> None:
+    folder.incidents.mkdir(exist_ok=True)
+    path = incident_path(folder, incident.launch, incident.actor, incident.incarnation)
+    documents.write(path, incident)
+
+
+def read_incidents(paths: list[Path]) -> list[Incident]:
+    found = (documents.read(Incident, path) for path in paths)
+    return sorted(filter(None, found), key=lambda each: (each.time, each.incarnation))

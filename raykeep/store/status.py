@@ -1,0 +1,64 @@
+"""A run's state as its folder tells it, while it runs or after."""
+
+from dataclasses import asdict
+from typing import Any
+
+from raykeep.errors import RaykeepError
+from raykeep.store import lock
+from raykeep.store.folder import RunFolder
+from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.mark import finished_steps
+from raykeep.store.processes import Watched, pulse_path, read_pulse, read_watched
+
+
+def read_status(folder: RunFolder) -> dict[str, Any]:
+    """The document that `raykeep status --json` prints."""
+    # The driver writes its last state before it lets go of the lock, and takes the lock before
+    # it writes "running": a run is dead only if the lock is free on both sides of the read.
+    alive = folder.path.is_dir() and _driver_is_alive(folder)
+    info = folder.read_info()
+    if info is None:
+        problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
+        raise RaykeepError(f"{folder.path} {problem}")
+    state = info.state
+    if state == "running" and not (alive or _driver_is_alive(folder)):
+        state = "dead"
+    incidents = read_incidents(incident_paths(folder))
+    actors = [
+        {
+            "name": watched.name,
+            "pid": watched.pid,
+            "restarts": sum(i.actor == watched.name and i.outcome != "lost" for i in incidents),
+            **_activity(folder, info.launch, watched, state == "running"),
+        }
+        for watched in read_watched(folder, info.launch)
+    ]
+    return {
+        "state": state,
+        "step": finished_steps(folder),
+        "steps": info.steps,
+        "driver_pid": info.driver_pid,
+        "error": info.error,
+        "summary": info.summary,
+        "actors": actors,
+        "incidents": [asdict(incident) for incident in incidents],
+    }
+
+
+def _driver_is_alive(folder: RunFolder) -> bool:
+    try:
+        return lock.is_held(folder.lock)
+    except OSError as error:
+        raise RaykeepError(f"cannot read {folder.path}: {error.strerror}") from error
+
+
+def _activity(folder: RunFolder, launch: int, watched: Watched, running: bool) -> dict[str, Any]:
+    if watched.lost is not None:
+        return {"state": "lost", "doing": None}
+    if not running:
+        return {"state": "ended", "doing": None}
+    if watched.worker_id is None or watched.deaths > watched.incarnation:
+        return {"state": "restarting" if watched.deaths else "waiting", "doing": None}
+    pulse = read_pulse(pulse_path(folder, launch, watched.name, watched.worker_id))
+    state = "starting" if watched.ready_at is None else "ready"
+    return {"state": state, "doing": pulse.doing if pulse.call else None}
