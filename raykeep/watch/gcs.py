@@ -1,0 +1,64 @@
+"""What Ray's control store knows of actors and workers.
+
+Read directly: the public state API needs the dashboard, which a cluster may run without.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private.state import state
+from ray.core.generated import common_pb2, gcs_pb2
+
+
+@dataclass(frozen=True)
+class ActorEntry:
+    restarts: int
+    worker_id: str
+    earlier_worker_ids: list[str]  # of the last few incarnations, oldest first
+    final_error: str | None  # set once Ray will not restart it
+
+    def worker_of(self, incarnation: int) -> str | None:
+        back = self.restarts - incarnation
+        if back == 0:
+            return self.worker_id or None
+        return self.earlier_worker_ids[-back] if back <= len(self.earlier_worker_ids) else None
+
+
+@dataclass(frozen=True)
+class WorkerExit:
+    exit_type: str
+    detail: str
+    time: float
+    pid: int
+
+
+def _actor_entry(data: Any) -> ActorEntry:
+    final_error = None
+    if data.state == gcs_pb2.ActorTableData.DEAD:
+        which = data.death_cause.WhichOneof("context")
+        context = getattr(data.death_cause, which) if which else None
+        final_error = getattr(context, "error_message", "") or "Ray gives no reason"
+    earlier = [each.worker_id.hex() for each in data.previous_incarnations]
+    return ActorEntry(data.num_restarts, data.address.worker_id.hex(), earlier, final_error)
+
+
+def actors_of_this_job() -> dict[str, ActorEntry]:
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    rows = state._connect_and_get_accessor().get_actor_table(job, None)
+    table = map(gcs_pb2.ActorTableData.FromString, rows)
+    return {data.actor_id.hex(): _actor_entry(data) for data in table}
+
+
+def actor(actor_id: str) -> ActorEntry | None:
+    row = state._connect_and_get_accessor().get_actor_info(ray.ActorID.from_hex(actor_id))
+    return _actor_entry(gcs_pb2.ActorTableData.FromString(row)) if row else None
+
+
+def worker_exit(worker_id: str) -> WorkerExit | None:
+    """None while Ray holds the worker to be alive, or has forgotten it."""
+    row = state._connect_and_get_accessor().get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
+    if not row or (data := gcs_pb2.WorkerTableData.FromString(row)).is_alive:
+        return None
+    exit_type = common_pb2.WorkerExitType.Name(data.exit_type)
+    return WorkerExit(exit_type, data.exit_detail, data.end_time_ms / 1000, data.pid)

@@ -1,0 +1,51 @@
+"""Whether and when a dead actor may start again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+KILLS_BY_ONE_CALL = 3
+DEATHS_WITHOUT_PROGRESS = 8
+STEADY_SECONDS = 60.0  # an incarnation that was ready this long was not in a crash loop
+
+
+@dataclass(frozen=True)
+class Death:
+    call: str | None  # the one in flight
+    finished_calls: int
+    seconds_ready: float
+    hopeless: bool  # it reported something that no restart mends
+
+
+@dataclass(frozen=True)
+class Restart:
+    delay: float
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str
+
+
+def streak_after(death: Death, streak: Sequence[str | None]) -> list[str | None]:
+    """The calls in flight at each death since the actor last made progress.
+
+    Other callers' calls may finish between the tries of a deadly one, so its tries stay listed.
+    """
+    if death.finished_calls or (death.call is None and death.seconds_ready >= STEADY_SECONDS):
+        streak = [call for call in streak if call is not None and call == death.call]
+    return [*streak, death.call]
+
+
+def after_death(
+    death: Death, streak: Sequence[str | None], restarts: int, max_restarts: int
+) -> Restart | GiveUp:
+    """`streak` includes this death. A call that keeps killing its actor is a bug to be shown."""
+    if death.hopeless:
+        return GiveUp("another start would fail in the same way")
+    if death.call is not None and streak.count(death.call) >= KILLS_BY_ONE_CALL:
+        return GiveUp(f"it died {KILLS_BY_ONE_CALL} times in the same call")
+    if len(streak) >= DEATHS_WITHOUT_PROGRESS:
+        return GiveUp(f"it died {len(streak)} times in a row without finishing a call")
+    if 0 <= max_restarts <= restarts:
+        return GiveUp(f"max_restarts is {max_restarts}")
+    return Restart(0.0 if len(streak) == 1 else 0.125 * 2 ** (len(streak) - 1))
