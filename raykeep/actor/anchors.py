@@ -1,0 +1,173 @@
+"""The objects that `__init__` and the setup calls build, which a checkpoint restores in place.
+
+A new incarnation builds them again, so a checkpoint can refer to them by key. Whatever is
+attached to them (hooks, compiled wrappers, transient attributes) then survives a restore.
+"""
+
+import inspect
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy
+from ray.actor import ActorHandle
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+_OBJECT_DEPTH = 4  # how far to look into objects of unknown classes
+
+
+class Sort(Enum):
+    TENSOR = "tensor"
+    ARRAY = "array"
+    MODULE = "module"
+    ATTRIBUTES = "attributes"  # an optimizer or a learning-rate schedule
+    STATEFUL = "stateful"
+    PLAIN_ACTOR = "plain actor"
+
+
+def has_own_state(value: object) -> bool:
+    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+
+
+def is_stageable(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return False
+    from raykeep.checkpoint.tensors import why_not_stageable
+
+    return not (why_not_stageable(value) or value.is_conj() or value.is_neg())
+
+
+def is_plain_array(value: object) -> bool:
+    return type(value) is numpy.ndarray and not value.dtype.hasobject and value.size > 0
+
+
+def sort_of(value: Any) -> Sort | None:
+    if is_stageable(value):
+        return Sort.TENSOR
+    if is_plain_array(value):
+        whole = not isinstance(value.base, numpy.ndarray) and value.flags.forc
+        return Sort.ARRAY if whole and value.flags.writeable else None
+    if isinstance(value, ActorHandle):
+        return Sort.PLAIN_ACTOR
+    if torch := sys.modules.get("torch"):
+        if isinstance(value, torch.nn.Module):
+            return Sort.MODULE
+        if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            return Sort.ATTRIBUTES
+    return Sort.STATEFUL if has_own_state(value) else None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = (
+        name
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(value, name)
+    )
+    own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    return dict(own if isinstance(own, dict) else {}) | {n: getattr(value, n) for n in slots}
+
+
+def transient_names(actor: object) -> set[str]:
+    """A subclass adds to its parents' transient attributes."""
+    declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
+    return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
+
+
+def kept_attributes(actor: object) -> dict[str, Any]:
+    transient = transient_names(actor)
+    return {name: value for name, value in attributes_of(actor).items() if name not in transient}
+
+
+def walk(actor: object) -> dict[int, tuple[str, Any, Sort]]:
+    """What can be restored in place among the kept attributes, by id, with the shortest path."""
+    found = {}
+    seen: dict[int, object] = {id(actor): actor}
+    pending = deque((name, value, 0) for name, value in kept_attributes(actor).items())
+    while pending:
+        path, value, depth = pending.popleft()
+        if type(value) in _ATOMS or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if (sort := sort_of(value)) is not None:
+            found[id(value)] = (path, value, sort)
+        if sort not in (Sort.MODULE, Sort.ATTRIBUTES):
+            depth += not isinstance(value, dict | list | tuple | deque)
+        if depth <= _OBJECT_DEPTH:
+            members = ((n, each) for n, each in _members(value, sort) if type(each) not in _ATOMS)
+            pending.extend((f"{path}.{name}", member, depth) for name, member in members)
+    return found
+
+
+def _members(value: Any, sort: Sort | None) -> Iterator[tuple[object, Any]]:
+    if isinstance(value, dict):
+        for index, (key, member) in enumerate(dict.items(value)):
+            yield key if type(key) in _ATOMS else index, member
+    elif isinstance(value, list | tuple | deque):
+        yield from enumerate(value)
+    elif isinstance(value, numpy.ndarray):
+        yield "base", value.base
+    elif sort is not Sort.PLAIN_ACTOR and not (
+        inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
+    ):
+        for name, member in attributes_of(value).items():
+            if sort is Sort.MODULE and name in _MODULE_MEMBERS:
+                yield from member.items()
+            else:
+                yield name, member
+
+
+@dataclass
+class Anchor:
+    key: str
+    sort: Sort
+    get: Any  # returns the object, or None once the actor has dropped it
+    # The attributes that it was built with, and the ids of their values.
+    members: dict[str, int]
+    address: int  # of a tensor's storage when it was built
+
+
+class Anchors:
+    def __init__(self, *, hold: bool) -> None:
+        """With `hold`, objects that the actor drops stay alive, for a restore to bring back."""
+        self._by_key: dict[str, Anchor] = {}
+        self._hold = hold
+        self._held: list[Any] = []
+        self.attributes: set[str] = set()
+
+    def add_new(self, actor: object, before: dict[int, Any], attributes_before: set[str]) -> None:
+        """Add what a setup call has built, given `walk` and the attribute names before it."""
+        self.attributes |= kept_attributes(actor).keys() - attributes_before
+        for identity, (path, value, sort) in walk(actor).items():
+            if identity in before:
+                continue
+            key = path
+            while key in self._by_key:
+                key += "'"
+            try:
+                get: Any = weakref.ref(value)
+            except TypeError:
+                get = lambda value=value: value  # noqa: E731
+            members = {name: id(member) for name, member in attributes_of(value).items()}
+            address = value.untyped_storage().data_ptr() if sort is Sort.TENSOR else 0
+            self._by_key[key] = Anchor(key, sort, get, members, address)
+            if self._hold:
+                self._held.append(value)
+
+    def let_go(self) -> None:
+        self._hold, self._held = False, []
+
+    def alive(self) -> Iterator[tuple[Anchor, Any]]:
+        pairs = ((anchor, anchor.get()) for anchor in self._by_key.values())
+        return (pair for pair in pairs if pair[1] is not None)
+
+    def find(self, key: str | None) -> Any:
+        return self._by_key[key].get() if key is not None and key in self._by_key else None

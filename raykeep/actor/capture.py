@@ -1,0 +1,221 @@
+"""An actor's kept state as one small pickle, and the blocks of memory that it refers to.
+
+No block is copied: the checkpoint streams each from where it lives. A block is a whole storage,
+so tensors and arrays that share memory still do after a restore.
+"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from raykeep.actor import rebuild
+from raykeep.actor.anchors import (
+    Anchor,
+    Anchors,
+    Sort,
+    attributes_of,
+    has_own_state,
+    is_plain_array,
+    is_stageable,
+    kept_attributes,
+    transient_names,
+)
+from raykeep.actor.packing import Packed, Packer
+from raykeep.checkpoint.staging import Blob, Source
+from raykeep.errors import RaykeepError
+
+_LARGE_ARRAY = 1 << 16
+_SIMPLE = {type(None), bool, int, float, str}
+_ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
+
+
+class Unsaveable(RaykeepError):
+    """An attribute cannot go into a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    skeleton: Packed
+    sources: dict[str, Source]
+    blocks: dict[str, rebuild.Block]
+
+
+def capture(actor: Any, anchors: Anchors) -> Capture:
+    """Valid until the actor's state next changes."""
+    name = type(actor).__name__
+    own = has_own_state(actor)
+    try:
+        state = actor.state_dict() if own else kept_attributes(actor)
+    except Exception as error:
+        raise Unsaveable(f"{name}.state_dict() raised {error!r}") from error
+    survey = _Survey(actor, anchors)
+    packer = _StatePacker(survey)
+    try:
+        skeleton = packer.pack((own, state, sorted(anchors.attributes)))
+    except Exception as error:
+        parts = state.items() if isinstance(state, dict) else ()
+        culprit = next((key for key, part in parts if not survey.can_pack(part)), None)
+        if own:
+            where = "" if culprit is None else f"[{culprit!r}]"
+            raise Unsaveable(f"{name}.state_dict(){where} cannot be saved: {error}") from error
+        raise Unsaveable(
+            f"{name}.{culprit} cannot be saved: {error}. If __init__ or a setup call rebuilds "
+            f"it, add {culprit!r} to {name}.transient; otherwise define state_dict and "
+            "load_state_dict"
+        ) from error
+    return Capture(skeleton, packer.sources, packer.blocks)
+
+
+class _Survey:
+    """What is known of an actor's objects during one capture."""
+
+    def __init__(self, actor: Any, anchors: Anchors) -> None:
+        self.actor = actor
+        alive = list(anchors.alive())
+        self.anchored = {id(value): (anchor, value) for anchor, value in alive}
+        self.owners = {
+            _storage_id(value): (anchor, value)
+            for anchor, value in reversed(alive)
+            if anchor.sort is Sort.TENSOR and is_stageable(value)
+        }
+        attributes = attributes_of(actor)
+        names = transient_names(actor) & attributes.keys()
+        self.transient = {id(attributes[name]): name for name in names}
+        self._verdicts: dict[int, tuple[bool, Any]] = {}
+
+    def can_pack(self, value: Any) -> bool:
+        if id(value) not in self._verdicts:
+            self._verdicts[id(value)] = (True, value)  # for a cycle that leads back to it
+            try:
+                _StatePacker(self).pack(value)
+            except Exception:
+                self._verdicts[id(value)] = (False, value)
+        return self._verdicts[id(value)][0]
+
+
+class _StatePacker(Packer):
+    def __init__(self, survey: _Survey) -> None:
+        super().__init__()
+        self._survey = survey
+        self.sources: dict[str, Source] = {}
+        self.blocks: dict[str, rebuild.Block] = {}
+        self._keys: dict[object, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is self._survey.actor:
+            return rebuild.the_actor, ()
+        if found := self._survey.anchored.get(id(value)):
+            return self._reduce_anchor(*found)
+        if id(value) in self._survey.transient and not self._survey.can_pack(value):
+            return rebuild.transient, (self._survey.transient[id(value)],)
+        if is_plain_array(value):
+            return self._reduce_array(value)
+        return super().reducer_override(value)
+
+    def _reduce_anchor(self, anchor: Anchor, value: Any) -> Any:
+        start = (rebuild.anchor, (anchor.key,))
+        match anchor.sort:
+            case Sort.PLAIN_ACTOR:
+                return start
+            case Sort.ARRAY:
+                return self._reduce_array_block(value, anchor.key)
+            case Sort.STATEFUL:
+                return *start, (value.state_dict(),), None, None, rebuild.set_own_state
+            case Sort.TENSOR if is_stageable(value):
+                state = (self._view(value), *_autograd(value), self._attributes(anchor, value))
+                return *start, state, None, None, rebuild.set_tensor
+            case Sort.TENSOR:
+                return NotImplemented
+        extra = None
+        if anchor.sort is Sort.MODULE and _has_extra_state(value):
+            extra = (value.get_extra_state(),)
+        return *start, (self._attributes(anchor, value), extra), None, None, rebuild.set_attributes
+
+    def _attributes(self, anchor: Anchor, value: Any) -> rebuild.Attributes:
+        present = attributes_of(value)
+        kept = {n: each for n, each in present.items() if self._is_state(anchor, n, each)}
+        return kept, list(present)
+
+    def _is_state(self, anchor: Anchor, name: str, member: Any) -> bool:
+        """Tells an object's data from the machinery that its own construction provides."""
+        private = name.startswith("_")
+        if private and "hook" in name:
+            return False
+        if private and name not in anchor.members and anchor.sort is not Sort.ATTRIBUTES:
+            return False  # a library's cache, or its note that it has installed a hook
+        if type(member) in _SIMPLE or id(member) in self._survey.anchored or name in _ALWAYS_STATE:
+            return True
+        if private or anchor.members.get(name) == id(member):
+            return not callable(member) and self._survey.can_pack(member)
+        return True
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        if not is_stageable(tensor):
+            return NotImplemented
+        state = (*_autograd(tensor), (vars(tensor), None))
+        view = self._view(tensor)
+        return (
+            rebuild.new_tensor,
+            (type(tensor), view),
+            (None, *state),
+            None,
+            None,
+            rebuild.set_tensor,
+        )
+
+    def _view(self, tensor: Any) -> rebuild.View:
+        place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        return rebuild.View(self._tensor_block(tensor), tensor.dtype, *place)
+
+    def _tensor_block(self, tensor: Any) -> str:
+        from raykeep.checkpoint.tensors import TensorSource
+
+        identity = _storage_id(tensor)
+        if identity not in self._keys:
+            anchor, tensor = self._survey.owners.get(identity, (None, tensor))
+            storage = tensor.untyped_storage()
+            if not (tensor.is_contiguous() and tensor.nbytes == storage.nbytes()):
+                tensor = rebuild.bytes_of_storage(storage)
+            unmoved = anchor is not None and anchor.address == storage.data_ptr()
+            block = rebuild.Block(str(tensor.device), anchor.key if anchor else None, unmoved)
+            self._keys[identity] = self._add(TensorSource(tensor), block)
+        return self._keys[identity]
+
+    def _reduce_array(self, array: Any) -> Any:
+        root = array
+        while isinstance(root.base, numpy.ndarray):
+            root = root.base
+        place = array.dtype, array.shape, array.strides, array.flags.writeable
+        if is_stageable(root.base):
+            offset = array.ctypes.data - root.base.untyped_storage().data_ptr()
+            return rebuild.array_view, (self._tensor_block(root.base), offset, *place)
+        if root is not array and is_plain_array(root) and root.flags.forc:
+            return rebuild.array_view, (root, array.ctypes.data - root.ctypes.data, *place)
+        if array.nbytes >= _LARGE_ARRAY and array.flags.forc:
+            return self._reduce_array_block(array, None)
+        return NotImplemented
+
+    def _reduce_array_block(self, array: Any, home: str | None) -> Any:
+        key = self._add(Blob(rebuild.bytes_of_array(array).data), rebuild.Block(None, home, True))
+        return rebuild.array, (key, array.dtype, array.shape, array.strides, array.flags.writeable)
+
+    def _add(self, source: Source, block: rebuild.Block) -> str:
+        key = block.home or f"#{len(self.sources)}"
+        self.sources[key], self.blocks[key] = source, block
+        return key
+
+
+def _storage_id(tensor: Any) -> object:
+    storage = tensor.untyped_storage()
+    return storage.device, storage.data_ptr(), storage.nbytes()
+
+
+def _autograd(tensor: Any) -> tuple[bool, Any]:
+    """A result of a computation comes back as its value, without the graph behind it."""
+    return (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
+
+
+def _has_extra_state(module: Any) -> bool:
+    return type(module).get_extra_state is not sys.modules["torch"].nn.Module.get_extra_state

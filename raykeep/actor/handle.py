@@ -1,0 +1,85 @@
+"""What `Class.remote()` returns. It is used as a Ray actor handle is."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raykeep.actor import launch, outbox, scope
+from raykeep.actor.calls import Arguments
+from raykeep.actor.line import Address, Request, line_to
+from raykeep.actor.methods import Method
+from raykeep.errors import RaykeepError
+
+
+class Handle:
+    def __init__(self, address: Address, methods: dict[str, Method]) -> None:
+        # Prefixed, since every other attribute is one of the user's methods.
+        self._raykeep_address = address
+        self._raykeep_methods = methods
+
+    def __getattr__(self, name: str) -> "RemoteMethod":
+        if name.startswith("_raykeep_") or name not in self._raykeep_methods:
+            raise AttributeError(f"this kept actor has no method {name!r}")
+        method = self._raykeep_methods[name]
+        if method.is_generator:
+            raise RaykeepError(f"{name} is a generator, and a stream of results cannot be replayed")
+        return RemoteMethod(self._raykeep_address, name, method.num_returns)
+
+    def __dir__(self) -> list[str]:
+        return list(self._raykeep_methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _handle, (self._raykeep_address, self._raykeep_methods)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and other._raykeep_address == self._raykeep_address
+
+    def __hash__(self) -> int:
+        return hash(self._raykeep_address)
+
+    def __repr__(self) -> str:
+        return f"KeptActor({self._raykeep_address.name!r})"
+
+
+def _handle(address: Address, methods: dict[str, Method]) -> Handle:
+    if launch.current is not None:
+        address = Address(launch.current.namespace, address.name)
+    return Handle(address, methods)
+
+
+@dataclass(frozen=True)
+class RemoteMethod:
+    _address: Address
+    _method: str
+    _num_returns: int
+    _task_name: str | None = None
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method. Returns a Ray ObjectRef, or a list of them for `num_returns` above 1."""
+        arguments = Arguments.of(args, kwargs)
+        request = Request(self._method, arguments, self._num_returns, self._task_name)
+        if (running := scope.current()) is not None:
+            return running.send(self._address, request)
+        return line_to(self._address).send(request, after=outbox.sent_so_far(self._address.name))
+
+    def options(
+        self, *, name: str | None = None, num_returns: int | None = None, **others: Any
+    ) -> "RemoteMethod":
+        if others:
+            raise RaykeepError(
+                f"a kept actor's method takes the options name and num_returns, not {min(others)}"
+            )
+        count = self._num_returns if num_returns is None else num_returns
+        if not isinstance(count, int) or count < 1:
+            raise RaykeepError(f"num_returns must be a whole number from 1, not {count!r}")
+        return replace(self, _num_returns=count, _task_name=name or self._task_name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"call an actor's method as {self._method}.remote(...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        handle = Handle(self._address, {})
+        return _remote_method, (handle, self._method, self._num_returns, self._task_name)
+
+
+def _remote_method(handle: Handle, *rest: Any) -> RemoteMethod:
+    return RemoteMethod(handle._raykeep_address, *rest)

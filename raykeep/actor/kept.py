@@ -1,0 +1,51 @@
+"""`KeptActor`, the class that users derive from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from raykeep.errors import RaykeepError
+
+Create = Callable[[type, Mapping[str, Any], tuple[Any, ...], dict[str, Any]], Any]
+
+# Set by `raykeep.start`, for as long as its block runs.
+create: Create | None = None
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A class with its options."""
+
+    _cls: type
+    _options: Mapping[str, Any]
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        if create is None:
+            raise RaykeepError(
+                f"{self._cls.__name__} is a KeptActor, so the driver creates it inside "
+                "`with raykeep.start(...)`"
+            )
+        return create(self._cls, self._options, args, kwargs)
+
+    def options(self, **options: Any) -> "Configured":
+        return Configured(self._cls, {**self._options, **options})
+
+
+class KeptActor:
+    """A Ray actor that comes back from any death with no finished call lost.
+
+    Every attribute is kept, unless `transient` names it or the class defines `state_dict` and
+    `load_state_dict`. A call is journalled and replayed unless its method is decorated otherwise.
+    """
+
+    transient: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def options(cls, **options: Any) -> Configured:
+        """Ray's own actor options, such as `name`, `num_cpus` and `num_gpus`."""
+        return Configured(cls, options)
+
+    @classmethod
+    def remote(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """Start the actor, and return its handle."""
+        return Configured(cls, {}).remote(*args, **kwargs)

@@ -1,0 +1,170 @@
+"""One actor's checkpoints: when to take one, writing it in the background, and which to keep."""
+
+import pickle
+import shutil
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from raykeep.actor.book import Book, Pin, Record
+from raykeep.actor.capture import Capture
+from raykeep.actor.generators import States
+from raykeep.actor.launch import Launch
+from raykeep.actor.packing import Packed, storable
+from raykeep.actor.versions import Shelf
+from raykeep.checkpoint.commit import write_checkpoint
+from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import Blob
+from raykeep.store import journal
+from raykeep.store.documents import require_version
+from raykeep.store.folder import History
+
+VERSION = 1
+_BOOK = "@book"
+_SHORTEST_INTERVAL = 2.0  # seconds of replay
+_REPLAY_PER_SAVE = 4.0  # so that a slow disk is kept busy for at most a fifth of the time
+_SECONDS_A_RECORD = 1e-4
+
+
+def read_book(checkpoint: Checkpoint, budget: int) -> tuple[Book, Packed]:
+    """The book and the skeleton of the actor's state."""
+    require_version(checkpoint.manifest.layout.get("actor"), VERSION, checkpoint.folder)
+    fields, skeleton = pickle.loads(checkpoint.read_bytes(_BOOK, budget))
+    return Book(**fields), skeleton
+
+
+def to_keep(
+    checkpoints: Sequence[int], segments: Sequence[int], marks: Collection[int], keep: int
+) -> tuple[set[int], set[int]]:
+    """The last few checkpoints, the one that each mark resumes from, and their journal segments."""
+    kept = set(checkpoints[-keep:])
+    # Until there are enough, the journal from its start stands in for the oldest.
+    spans = [(min(kept) if len(kept) == keep else 0, float("inf"))]
+    for mark in marks:
+        base = max((position for position in checkpoints if position <= mark), default=0)
+        kept.add(base)
+        spans.append((base, mark))
+    ends = [*segments[1:], float("inf")]
+    needed = {
+        first
+        for first, end in zip(segments, ends, strict=True)
+        if any(first <= stop and start < end for start, stop in spans)
+    }
+    return kept, needed
+
+
+class Saver:
+    def __init__(self, launch: Launch, history: History, shelf: Shelf) -> None:
+        self._launch = launch
+        self._history = history
+        self._shelf = shelf
+        self._thread = ThreadPoolExecutor(1, "raykeep-save")
+        self._saving: Future[None] | None = None
+        self.newest = max(history.checkpoints(), default=0)
+        self._save_seconds = 0.0
+        self._replay_seconds = 0.0
+        self._replaceable_seconds = 0.0
+        self._bytes = 0
+        self._failures = 0
+        self._retry_at = 0.0
+
+    def count(self, record: Record, size: int) -> None:
+        """Add a record to the cost of the next restore."""
+        self._bytes += size
+        self._replay_seconds += _SECONDS_A_RECORD
+        if record.may_be_skipped:
+            self._replaceable_seconds = record.seconds
+        elif record.type == "call":
+            self._replay_seconds += record.seconds + self._replaceable_seconds
+            self._replaceable_seconds = 0.0
+
+    def is_due(self, *, at_step_end: bool) -> bool:
+        """A step's end is the better moment: the next changing call is usually furthest off."""
+        interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self._save_seconds)
+        overdue = self._replay_seconds >= interval * (1 if at_step_end else 3)
+        return (overdue or self._bytes >= self._launch.journal_limit) and self.may_try()
+
+    def may_try(self) -> bool:
+        idle = self._saving is None or self._saving.done()
+        return idle and time.monotonic() >= self._retry_at
+
+    def put_off(self) -> None:
+        self._failures += 1
+        self._retry_at = time.monotonic() + min(2.0**self._failures, 60.0)
+
+    def begin(self, position: int, book: Book, state: Capture) -> "Future[None]":
+        """The state must not change until `wait` returns. The book may."""
+        skeleton = storable(state.skeleton)
+        if skeleton.versions:
+            book.pins.append(Pin(skeleton.versions, position + 1))
+        sources = {_BOOK: Blob(pickle.dumps((vars(book), skeleton), protocol=5)), **state.sources}
+        layout = {"actor": VERSION, "step": max(book.marks, default=0), "blocks": state.blocks}
+        job = position, sources, layout, list(book.marks.values()), book.published
+        self._saving = self._thread.submit(self._write, *job, self._replay_seconds, self._bytes)
+        return self._saving
+
+    def wait(self) -> None:
+        if self._saving is not None:
+            self._saving.exception()
+            self._saving = None
+
+    def _write(
+        self,
+        position: int,
+        sources: Any,
+        layout: dict[str, Any],
+        marks: list[int],
+        published: int,
+        replay_seconds: float,
+        journal_bytes: int,
+    ) -> None:
+        started = time.monotonic()
+        history = self._history
+        versions = [path for _, path in sorted(self._shelf.paths().items())]
+        reuse = [history.checkpoint(self.newest), *versions[-1:]]
+        try:
+            self._shelf.make_durable(published)
+            path = history.checkpoint(position)
+            write_checkpoint(path, sources, layout, self._launch.budget, reuse=reuse)
+        except BaseException:
+            self.put_off()
+            raise
+        self.newest = position
+        self._save_seconds = time.monotonic() - started
+        self._replay_seconds -= replay_seconds
+        self._bytes -= journal_bytes
+        self._failures, self._retry_at = 0, 0.0
+        self._prune(marks)
+
+    def _prune(self, marks: list[int]) -> None:
+        history = self._history
+        checkpoints, segments = history.checkpoints(), journal.segments(history.journal)
+        kept, needed = to_keep(checkpoints, segments, marks, self._launch.keep)
+        for position in set(checkpoints) - kept:
+            discard(history, position)
+        for first in set(segments) - needed:
+            journal.segment_path(history.journal, first).unlink()
+
+
+def discard(history: History, position: int) -> None:
+    """Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name."""
+    path = history.checkpoint(position)
+    shutil.rmtree(path.rename(path.with_name(f".{path.name}.{time.time_ns()}")))
+
+
+def discard_leftovers(history: History) -> None:
+    """Of saves and removals that were killed."""
+    for path in history.checkpoint(0).parent.glob(".*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def first_generators(history: History, budget: int) -> States:
+    """The generators as `__init__` first found them, if a checkpoint still tells."""
+    for position in history.checkpoints():
+        with suppress(Damaged):
+            book, _ = read_book(Checkpoint(history.checkpoint(position)), budget)
+            return next(iter(book.setups.values())).before
+    return {}

@@ -1,0 +1,51 @@
+"""Gives a stored instance of a class from the user's script that same class back.
+
+Such classes are pickled by value. After a resume the copy would be a stranger to the script's
+own class: `isinstance` would fail, and an enum's members would no longer be themselves.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from ray import cloudpickle
+
+_found: dict[str, type] = {}
+
+
+def is_script_class(value: object) -> bool:
+    return (
+        isinstance(value, type) and value.__module__ == "__main__" and "<" not in value.__qualname__
+    )
+
+
+@functools.cache
+def reduce_class(cls: type) -> tuple[Any, ...]:
+    _found.setdefault(cls.__qualname__, cls)
+    return _script_class, (cls.__qualname__, cloudpickle.dumps(cls))
+
+
+def _script_class(qualname: str, by_value: bytes) -> type:
+    own: Any = sys.modules["__main__"]
+    for part in qualname.split("."):
+        own = getattr(own, part, None)
+    if is_script_class(own):
+        return own  # type: ignore[no-any-return]
+    if qualname not in _found:
+        # In a worker, the script's classes arrived with the actor's, and no module lists them.
+        _found[qualname] = _among_all_classes(qualname) or cloudpickle.loads(by_value)
+    return _found[qualname]
+
+
+def _among_all_classes(qualname: str) -> type | None:
+    pending: list[type] = [object]
+    seen = set()
+    while pending:
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for cls in subclasses:
+            if cls.__qualname__ == qualname and is_script_class(cls):
+                return cls
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+    return None

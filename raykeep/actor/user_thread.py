@@ -1,0 +1,83 @@
+"""The one thread that touches the user's object."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+
+class UserThread:
+    """Runs jobs in order. Its event loop turns between them and never under a plain method,
+    which is therefore free to call `asyncio.run`.
+    """
+
+    def __init__(self, on_failure: Callable[[BaseException], NoReturn]) -> None:
+        self._on_failure = on_failure
+        self._home = asyncio.get_running_loop()
+        self._loop = asyncio.new_event_loop()
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._wake = asyncio.Event()
+        self._turning = False
+        threading.Thread(target=self._work, name="raykeep-user", daemon=True).start()
+
+    def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+        future: asyncio.Future[T] = self._home.create_future()
+        self._put(lambda: self._deliver(future, job()))
+        return future
+
+    def overlap(self, job: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Future[T]":
+        """Start a coroutine in its turn, and go on to later jobs whenever it waits."""
+        future: asyncio.Future[T] = self._home.create_future()
+        tasks: list[asyncio.Task[None]] = []
+
+        async def run() -> None:
+            try:
+                self._deliver(future, await job())
+            except asyncio.CancelledError:
+                self._home.call_soon_threadsafe(future.cancel)
+            except BaseException as error:
+                self._on_failure(error)
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(run()))
+            self.wait_for(asyncio.sleep(0))
+
+        def stop() -> None:
+            tasks[0].cancel()
+            self.wait_for(asyncio.wait(tasks))
+
+        self._put(start)
+        future.add_done_callback(lambda _: self._put(stop) if future.cancelled() else None)
+        return future
+
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        """For a job: run a coroutine to its end."""
+        self._turning = True
+        return self._loop.run_until_complete(awaitable)
+
+    def _put(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        if self._turning:
+            self._loop.call_soon_threadsafe(self._wake.set)
+
+    def _deliver(self, future: "asyncio.Future[T]", result: T) -> None:
+        def deliver() -> None:
+            if not future.cancelled():
+                future.set_result(result)
+
+        self._home.call_soon_threadsafe(deliver)
+
+    def _work(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        try:
+            while True:
+                self._wake.clear()
+                if self._turning and self._jobs.empty():
+                    self._loop.run_until_complete(self._wake.wait())
+                else:
+                    self._jobs.get()()
+        except BaseException as error:
+            self._on_failure(error)

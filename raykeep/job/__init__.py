@@ -1,0 +1,1 @@
+"""The driver's side of a run: its folder, its cluster, its actors and its steps."""

@@ -1,0 +1,70 @@
+"""One short notice for each incident, in place of Ray's messages about the same death."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from ray._private import worker
+
+from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder
+from raykeep.store.incidents import incident_paths, read_incidents
+
+_POLL_SECONDS = 0.25
+_RAYS_DEATH_MESSAGES = re.compile(
+    r"A worker died or was killed while executing a task"
+    r"|There are infinite retries remaining"
+    r"|Workers \(tasks / actors\) killed due to memory pressure"
+    r"|Refer to the documentation on how to address the out of memory issue"
+)
+
+
+class Notices:
+    def __init__(self, folder: RunFolder, launch: int, say: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._launch = launch
+        self._say = say
+        self._told: set[Path] = set()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="raykeep-notices", daemon=True)
+        self._thread.start()
+
+    def close(self, *, loss_was_raised: bool) -> None:
+        self._stop.set()
+        self._thread.join()
+        self._tell(skip=("lost",) if loss_was_raised else ())
+
+    def _watch(self) -> None:
+        while not self._stop.wait(_POLL_SECONDS):
+            # A lost actor's story reaches the user as ActorLost.
+            self._tell(skip=("recovering", "lost"))
+
+    def _tell(self, skip: tuple[str, ...]) -> None:
+        try:
+            paths = set(incident_paths(self._folder, self._launch)) - self._told
+            news = [(each, path) for path in paths for each in read_incidents([path])]
+        except (OSError, RaykeepError):  # the run itself reports a folder that fails
+            return
+        for incident, path in sorted(news, key=lambda pair: pair[0].time):
+            if incident.outcome not in skip:
+                self._told.add(path)
+                self._say(incident.report())
+
+
+@contextmanager
+def without_rays_death_messages() -> Iterator[None]:
+    """Ray has no setting for this. They stay in its logs, and in the errors of plain actors."""
+    show = worker.print_worker_logs
+
+    def show_the_rest(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if data.get("pid") == "raylet":
+            lines = [s for s in data["lines"] if s.strip() and not _RAYS_DEATH_MESSAGES.search(s)]
+            data = data | {"lines": lines}
+        show(data, *args, **kwargs)
+
+    with patch.object(worker, "print_worker_logs", show_the_rest):
+        yield

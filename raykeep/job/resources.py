@@ -1,0 +1,51 @@
+"""Refuses actors that the cluster could never place. Ray would wait for them for ever."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray._private.state import state
+
+Amounts = Mapping[str, float]
+_SLACK = 1e-4  # Ray counts resources in ten-thousandths
+
+
+def asked_by(options: Mapping[str, Any]) -> Amounts:
+    """Nothing for an actor in a placement group, which has reserved its share already."""
+    strategy = options.get("scheduling_strategy")
+    if getattr(strategy, "placement_group", None) or options.get("placement_group"):
+        return {}
+    named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+    asked = {resource: options.get(option) for resource, option in named.items()}
+    asked |= options.get("resources") or {}
+    if accelerator := options.get("accelerator_type"):
+        asked[f"accelerator_type:{accelerator}"] = 0.001
+    return {resource: amount for resource, amount in asked.items() if amount}
+
+
+def node_sizes() -> list[Amounts] | None:
+    """None on a cluster that can grow."""
+    config = state.get_cluster_config()
+    if config is not None and any(group.max_count != 0 for group in config.node_group_configs):
+        return None
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def shortfall(name: str, asked: Mapping[str, Amounts], nodes: Sequence[Amounts]) -> str | None:
+    """Why the actor `name` does not fit beside the others in `asked`, if it does not."""
+    for resource, amount in asked[name].items():
+        largest = max((node.get(resource, 0) for node in nodes), default=0)
+        if amount > largest + _SLACK:
+            has = "the largest node has" if len(nodes) > 1 else "the cluster has"
+            return f"{name} asks for {amount:g} {resource}, but {has} {largest:g}"
+        shares = {actor: wants[resource] for actor, wants in asked.items() if resource in wants}
+        total = sum(node.get(resource, 0) for node in nodes)
+        if sum(shares.values()) > total + _SLACK:
+            each = ", ".join(f"{actor} {share:g}" for actor, share in shares.items())
+            return (
+                f"the actors ask for {sum(shares.values()):g} {resource} ({each}), "
+                f"but the cluster has {total:g}"
+            )
+    if not any(all(n.get(r, 0) + _SLACK >= a for r, a in asked[name].items()) for n in nodes):
+        return f"{name} asks for {dict(asked[name])}, and no one node has all of that"
+    return None
