@@ -1,0 +1,36 @@
+# GRPO on sums of two digits. Override any key on the command line: steps=30 training.clip=0.1
+recipe: grpo
+run_dir: runs/grpo
+steps: 12
+seed: 0
+model: HuggingFaceTB/SmolLM2-135M-Instruct  # a name on the Hugging Face hub, or a folder
+
+task:
+  largest: 9    # the largest number in a sum
+  held_out: 32  # prompts that are scored before and after, and never trained on
+  system: ""    # the system message; null leaves it to the chat template
+
+sampling:
+  prompts: 2     # in each step
+  group_size: 8  # completions of each prompt
+  max_new_tokens: 10
+  temperature: 1.0
+
+training:
+  learning_rate: 2.0e-5
+  weight_decay: 0.0
+  updates: 1  # on each batch; the clip matters from the second
+  clip: 0.2
+  kl_weight: 0.01
+  max_grad_norm: 1.0
+
+# These may change on a resume. Each role also takes num_cpus, num_gpus and threads.
+policy:
+  micro_batch: 16
+reference:
+  micro_batch: 16
+rollout:
+  micro_batch: 32
+checkpoint:
+  budget: 64MiB  # of host memory, for each actor's save or load
+  keep: 2

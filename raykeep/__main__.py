@@ -1,0 +1,8 @@
+"""`python -m raykeep` is `raykeep`."""
+
+import sys
+
+from raykeep.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,44 @@
+"""`raykeep status`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from raykeep.store.folder import RunFolder
+from raykeep.store.incidents import Incident
+from raykeep.store.status import read_status
+
+_INCIDENTS_SHOWN = 10
+
+
+def show_status(run: str, *, as_json: bool) -> None:
+    status = read_status(RunFolder(Path(run).expanduser()))
+    print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(run, status)))
+
+
+def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
+    state = status["state"]
+    of = "" if status["steps"] is None else f" of {status['steps']}"
+    driver = f", driver pid {status['driver_pid']}" if state == "running" else ""
+    yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"
+    if state == "dead":
+        yield "Its driver ended without a word. The same command goes on from here."
+    if status["error"]:
+        yield status["error"]
+    yield from (f"{key}: {value}" for key, value in status["summary"].items())
+    if status["actors"]:
+        width = max(len(actor["name"]) for actor in status["actors"])
+        yield f"\n{'actor':<{width}}  {'pid':>8}  restarts  state"
+        for actor in status["actors"]:
+            doing = f", {actor['doing']}" if actor["doing"] else ""
+            yield (
+                f"{actor['name']:<{width}}  {actor['pid'] or '-':>8}  "
+                f"{actor['restarts']:>8}  {actor['state']}{doing}"
+            )
+    if incidents := status["incidents"]:
+        lost = sum(incident["seconds_lost"] for incident in incidents)
+        shown = f"; the last {_INCIDENTS_SHOWN}" if len(incidents) > _INCIDENTS_SHOWN else ""
+        count = f"{len(incidents)} incident{'s' * (len(incidents) > 1)}"
+        yield f"\n{count}, {lost:.1f} s lost{shown}:"
+        yield from (Incident(**incident).report() for incident in incidents[-_INCIDENTS_SHOWN:])

@@ -1,0 +1,1 @@
+"""Training recipes, written against raykeep's public interface alone."""

@@ -1,0 +1,1 @@
+"""GRPO: sample a group of completions for each prompt, and move towards the better ones."""

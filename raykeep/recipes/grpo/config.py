@@ -1,0 +1,116 @@
+"""The schema of `conf/grpo.yaml`."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from functools import reduce
+from typing import Any
+
+from omegaconf import MISSING
+
+from raykeep import RaykeepError
+
+
+@dataclass(frozen=True)
+class Role:
+    micro_batch: int = 16
+    num_cpus: float = 0
+    num_gpus: float | None = None
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    largest: int = 9
+    held_out: int = 32
+    system: str | None = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    prompts: int = 2
+    group_size: int = 8
+    max_new_tokens: int = 10
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class Training:
+    learning_rate: float = 2e-5
+    weight_decay: float = 0.0
+    updates: int = 1
+    clip: float = 0.2
+    kl_weight: float = 0.01
+    max_grad_norm: float = 1.0
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    budget: str = "64MiB"
+    keep: int = 2
+
+
+_AT_LEAST = {
+    "steps": 1,
+    "seed": 0,
+    "task.largest": 1,
+    "task.held_out": 1,
+    "sampling.prompts": 1,
+    "sampling.group_size": 2,
+    "sampling.max_new_tokens": 1,
+    "training.weight_decay": 0,
+    "training.updates": 1,
+    "training.kl_weight": 0,
+    "checkpoint.keep": 1,
+} | {
+    f"{role}.{key}": least
+    for role in ("policy", "reference", "rollout")
+    for key, least in (("micro_batch", 1), ("num_cpus", 0), ("num_gpus", 0), ("threads", 1))
+}
+_POSITIVE = (
+    "sampling.temperature",
+    "training.learning_rate",
+    "training.clip",
+    "training.max_grad_norm",
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: str = "grpo"
+    run_dir: str = MISSING
+    steps: int = MISSING
+    seed: int = 0
+    model: str = MISSING
+    task: Task = field(default_factory=Task)
+    sampling: Sampling = field(default_factory=Sampling)
+    training: Training = field(default_factory=Training)
+    policy: Role = field(default_factory=Role)
+    reference: Role = field(default_factory=Role)
+    rollout: Role = field(default_factory=Role)
+    checkpoint: Checkpoints = field(default_factory=Checkpoints)
+
+    def __post_init__(self) -> None:
+        for key, least in _AT_LEAST.items():
+            self._require(key, f"at least {least}", lambda v, n=least: n <= v < math.inf)
+        for key in _POSITIVE:
+            self._require(key, "above 0", lambda value: 0 < value < math.inf)
+        for key in ("run_dir", "model"):
+            self._require(key, "a name", str.strip)
+        for key in ("policy.num_gpus", "reference.num_gpus", "rollout.num_gpus"):
+            self._require(
+                key, "a fraction of one GPU, or a whole number", lambda v: v < 1 or v % 1 == 0
+            )
+        self._require("seed", "below 2**32", lambda value: value < 2**32)
+        self._require("task.largest", "below 1000", lambda value: value < 1000)
+        half = (self.task.largest + 1) ** 2 // 2
+        self._require("task.held_out", f"at most {half}, half the sums", lambda v: v <= half)
+
+    def _require(self, key: str, what: str, holds: Any) -> None:
+        value = reduce(getattr, key.split("."), self)
+        if value is not None and not holds(value):
+            raise RaykeepError(f"{key} must be {what}, not {value!r}")
+
+    def meaning(self) -> dict[str, Any]:
+        """What a resume may not change. The rest says where, how long and with what resources."""
+        keys = ("recipe", "seed", "model", "task", "sampling", "training")
+        return {key: value for key, value in asdict(self).items() if key in keys}

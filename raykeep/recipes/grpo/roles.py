@@ -1,0 +1,176 @@
+"""The three actors of GRPO."""
+
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+
+import raykeep
+from raykeep.recipes.grpo.config import Config, Role
+from raykeep.recipes.grpo.objective import objective
+from raykeep.recipes.grpo.pretrained import Pretrained
+from raykeep.recipes.grpo.samples import Samples, token_logprobs
+
+
+def placement(config: Config, name: str) -> dict[str, Any]:
+    """Ray's options for a role. Unless told otherwise, the roles share what GPUs there are."""
+    role: Role = getattr(config, name)
+    gpus = role.num_gpus
+    if gpus is None:
+        count = int(ray.cluster_resources().get("GPU", 0))
+        gpus = {0: 0, 1: 0.33, 2: 1 if name == "policy" else 0.5}.get(count, 1)
+    return {"name": name, "num_cpus": role.num_cpus, "num_gpus": gpus}
+
+
+def _prepare_process(config: Config, role: Role) -> None:
+    # The roles take turns, so each may use every core. Ray would leave them one thread.
+    cores = min(len(os.sched_getaffinity(0)), 16)
+    torch.set_num_threads(role.threads or int(role.num_cpus) or cores)
+    torch.manual_seed(config.seed)
+    if torch.cuda.is_available():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+class Policy(raykeep.KeptActor):
+    transient = ("config", "pretrained")
+
+    def __init__(self, config: Config, pretrained: Pretrained) -> None:
+        _prepare_process(config, config.policy)
+        self.config = config
+        self.pretrained = pretrained
+        self.model = pretrained.model()
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(),
+            lr=config.training.learning_rate,
+            weight_decay=config.training.weight_decay,
+            fused=True,
+        )
+
+    def train(self, samples: Samples, advantages: Tensor, reference: Tensor) -> dict[str, float]:
+        """Update on one batch. Returns the statistics of the last update."""
+        training, device = self.config.training, self.model.device
+        old: dict[int, Tensor] = {}  # from the first pass, whose weights are those that sampled
+        for _ in range(training.updates):
+            stats: Counter[str] = Counter()
+            for rows in samples.micro_batches(self.config.policy.micro_batch):
+                logprobs = token_logprobs(
+                    self.model, samples, rows, self.config.sampling.temperature
+                )
+                terms = objective(
+                    logprobs,
+                    old.setdefault(rows.start, logprobs.detach()),
+                    reference[rows].to(device),
+                    advantages[rows].to(device),
+                    samples.completion_mask[rows].to(device),
+                    clip=training.clip,
+                    kl_weight=training.kl_weight,
+                )
+                (terms.loss.sum() / len(samples)).backward()
+                stats.update({key: v.sum().item() / len(samples) for key, v in vars(terms).items()})
+            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.max_grad_norm)
+            if norm.isfinite():  # one overflow must not poison the weights
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+        return {**stats, "grad_norm": norm.item()}
+
+    def publish(self) -> raykeep.Version:
+        return raykeep.publish(self.model, keep=1)
+
+    @raykeep.readonly
+    def save_model(self, folder: Path) -> None:
+        """A folder that `from_pretrained` opens. It appears whole, even after a kill."""
+        new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
+        for leftover in (new, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        self.model.save_pretrained(new)
+        self.pretrained.tokenizer().save_pretrained(new)
+        for path in new.glob("*.*"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+class Reference(raykeep.KeptActor):
+    transient = ("config",)
+
+    def __init__(self, config: Config, pretrained: Pretrained) -> None:
+        _prepare_process(config, config.reference)
+        self.config = config
+        self.model = pretrained.model().requires_grad_(False)
+
+    @raykeep.readonly
+    def logprobs(self, samples: Samples) -> Tensor:
+        temperature = self.config.sampling.temperature
+        batches = samples.micro_batches(self.config.reference.micro_batch)
+        parts = [token_logprobs(self.model, samples, rows, temperature) for rows in batches]
+        return torch.cat(parts).cpu()
+
+
+class Rollout(raykeep.KeptActor):
+    # Its weights are the policy's: `load_weights` brings them back, and no checkpoint repeats them.
+    transient = ("config", "model", "tokenizer", "stop_tokens")
+
+    def __init__(self, config: Config, pretrained: Pretrained) -> None:
+        _prepare_process(config, config.rollout)
+        self.config = config
+        self.tokenizer = pretrained.tokenizer()
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.model = pretrained.model().requires_grad_(False)
+        stops = self.model.generation_config.eos_token_id
+        stops = {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id}
+        self.stop_tokens = sorted(stops - {None})
+        # The model's own top-k, top-p or penalties would make this another policy than is trained.
+        self.model.generation_config = type(self.model.generation_config)(
+            max_new_tokens=config.sampling.max_new_tokens,
+            eos_token_id=self.stop_tokens,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
+
+    @raykeep.latest
+    def load_weights(self, version: raykeep.Version) -> None:
+        version.load(self.model)
+
+    @raykeep.readonly
+    def generate(self, prompts: list[str], *, greedy: bool = False) -> Samples:
+        encoded = self._encode(prompts)
+        width = encoded["input_ids"].shape[1]
+        sampling = {"do_sample": True, "temperature": self.config.sampling.temperature, "top_k": 0}
+        size = self.config.rollout.micro_batch
+        rows = []
+        for start in range(0, len(prompts), size):
+            inputs = {k: v[start : start + size].to(self.model.device) for k, v in encoded.items()}
+            rows += self.model.generate(**inputs, **({} if greedy else sampling)).cpu()
+        tokens = torch.nn.utils.rnn.pad_sequence(
+            rows, batch_first=True, padding_value=self.tokenizer.pad_token_id
+        )
+        stops = torch.isin(tokens[:, width:], torch.tensor(self.stop_tokens))
+        generated = stops.cumsum(dim=1) - stops.long() == 0
+        texts = self.tokenizer.batch_decode(tokens[:, width:], skip_special_tokens=True)
+        attention = torch.cat([encoded["attention_mask"].bool(), generated], dim=1)
+        return Samples(tokens, attention, width, texts, stops.any(dim=1).tolist())
+
+    def _encode(self, prompts: list[str]) -> dict[str, Tensor]:
+        tokenizer, system = self.tokenizer, self.config.task.system
+        if is_chat := tokenizer.chat_template is not None:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            chats = [[*opening, {"role": "user", "content": prompt}] for prompt in prompts]
+            prompts = tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, tokenize=False
+            )
+        encoded = tokenizer(
+            prompts,
+            add_special_tokens=not is_chat,
+            padding=True,
+            padding_side="left",
+            return_tensors="pt",
+        )
+        return {key: encoded[key] for key in ("input_ids", "attention_mask")}
