@@ -115,15 +115,15 @@ class _Switchboard:
 
     def __init__(self) -> None:
         self.busy = threading.Event()
-        self.caller = uuid.uuid4().hex
         self._lock = threading.Lock()
-        self._lines: dict[tuple[Address, str], Line] = {}
+        self._lines: dict[tuple[Address, str | None], Line] = {}
         self._thread: threading.Thread | None = None
 
-    def line(self, address: Address, caller: str, actor: "ActorHandle[Any] | None") -> Line:
+    def line(self, address: Address, caller: str | None, actor: "ActorHandle[Any] | None") -> Line:
         if line := self._lines.get((address, caller)):
             return line
-        line = Line(address, caller, actor)
+        # A new name for each line: the journal may remember this process from an earlier launch.
+        line = Line(address, caller or uuid.uuid4().hex, actor)
         with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._watch, name="raykeep-lines")
@@ -152,7 +152,7 @@ def line_to(
     address: Address, caller: str | None = None, actor: "ActorHandle[Any] | None" = None
 ) -> Line:
     """All of a process's handles to an actor share one line, as their calls share an order."""
-    return _switchboard.line(address, caller or _switchboard.caller, actor)
+    return _switchboard.line(address, caller, actor)
 
 
 def hang_up(namespace: str) -> None:

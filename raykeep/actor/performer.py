@@ -57,7 +57,7 @@ class Performer:
         except (Exception, asyncio.CancelledError) as error:
             return _failure(header, error), error
         finally:
-            running.is_open = False
+            running.close()
             scope.active.reset(token)
 
     async def perform_overlapping(self, header: Header, arguments: Arguments) -> Outcome:

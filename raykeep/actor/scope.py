@@ -17,6 +17,11 @@ class Scope:
     loaded: set[str] = field(default_factory=set)  # versions
     is_open: bool = True
 
+    def close(self) -> None:
+        self.is_open = False
+        # They refer back to the scope, and that cycle would keep the call's arguments alive.
+        del self.send, self.publish
+
 
 active: ContextVar[Scope | None] = ContextVar("raykeep_scope", default=None)
 

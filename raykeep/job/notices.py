@@ -3,7 +3,8 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -58,13 +59,15 @@ class Notices:
 @contextmanager
 def without_rays_death_messages() -> Iterator[None]:
     """Ray has no setting for this. They stay in its logs, and in the errors of plain actors."""
-    show = worker.print_worker_logs
-
-    def show_the_rest(data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if data.get("pid") == "raylet":
-            lines = [s for s in data["lines"] if s.strip() and not _RAYS_DEATH_MESSAGES.search(s)]
-            data = data | {"lines": lines}
-        show(data, *args, **kwargs)
-
-    with patch.object(worker, "print_worker_logs", show_the_rest):
+    with ExitStack() as stack:
+        # Ahead of the deduplicators, which hold lines back and would print them after the run.
+        for each in (worker.stdout_deduplicator, worker.stderr_deduplicator):
+            stack.enter_context(patch.object(each, "deduplicate", partial(_rest, each.deduplicate)))
         yield
+
+
+def _rest(deduplicate: Callable[[dict[str, Any]], Any], batch: dict[str, Any]) -> Any:
+    if batch.get("pid") == "raylet":
+        lines = [s for s in batch["lines"] if s.strip() and not _RAYS_DEATH_MESSAGES.search(s)]
+        batch = batch | {"lines": lines}
+    return deduplicate(batch)

@@ -1,0 +1,67 @@
+"""What a user gets who installs raykeep, away from the checkout."""
+
+import fcntl
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+
+import pytest
+
+from tests.support.runs import ROOT, status
+from tests.support.tiny_model import tiny_overrides
+
+
+def run_on_a_terminal(command, **options):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    screen = b""
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, **options) as process:
+        os.close(theirs)
+        with suppress(OSError):  # how a terminal says that its last writer has gone
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert process.returncode == 0, screen
+    return screen.decode()
+
+
+@pytest.mark.timeout(400)
+def test_a_wheel_runs_the_bundled_config_with_a_progress_bar(tiny_model, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
+    subprocess.run([*pip, "--no-build-isolation", "--target", tmp_path / "site", ROOT], check=True)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    where = "from raykeep.job.config import locate; print(locate('conf/grpo.yaml'))"
+    found = subprocess.check_output([sys.executable, "-c", where], text=True, **options)
+    assert found.strip() == str(tmp_path / "site/raykeep/conf/grpo.yaml")
+
+    arguments = ["run", "conf/grpo.yaml", *tiny_overrides(tiny_model), "steps=3"]
+    screen = run_on_a_terminal([tmp_path / "site/bin/raykeep", *arguments], **options)
+    assert re.search(r"\rstep 3/3 \|\S+\| 00:00 left, reward \d", screen)
+    assert status(tmp_path / "runs/grpo")["state"] == "finished"
+
+
+WITHOUT = """
+import sys
+for name in sys.argv[1].split():
+    sys.modules[name] = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("absent", "code"),
+    [
+        (
+            "ray omegaconf",
+            "import raykeep.checkpoint as c; c.save([1], 'c'); print(c.load([], 'c'))",
+        ),
+        ("ray torch", "from raykeep.cli.main import main; print([main(['status', '.'])])"),
+    ],
+)
+def test_parts_work_without_the_heavy_dependencies(tmp_path, absent, code):
+    command = [sys.executable, "-c", WITHOUT + code, absent]
+    assert subprocess.check_output(command, text=True, cwd=tmp_path) == "[1]\n"

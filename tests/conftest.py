@@ -1,0 +1,47 @@
+import os
+import shutil
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure():
+    os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "tiny_model"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One real Ray cluster for the tests that need none of their own. Yields its address."""
+    import ray
+
+    from raykeep.job.cluster import connected
+
+    with connected():
+        yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture
+def faults(tmp_path):
+    from tests.support.faults import Faults
+
+    return Faults(tmp_path / "faults")
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    yield tmp_path / "run"
+    shutil.rmtree(tmp_path / "run", ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.tiny_model import write_tiny_model
+
+    return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))

@@ -1,0 +1,75 @@
+import ipaddress
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import ROOT, Job
+
+pytestmark = pytest.mark.slow
+
+EMBEDDED = """
+import json, os, sys, time
+import psutil, ray, raykeep
+
+class Home(raykeep.KeptActor):
+    def home(self):
+        return os.environ["HOME"]
+
+with raykeep.start(sys.argv[1]):
+    home = ray.get(Home.remote().home.remote())
+    time.sleep(3)  # the dashboard starts its modules after ray.init has returned
+    everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    listening = [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"]
+left = [p.name() for p in psutil.wait_procs(everyone[1:], timeout=20)[1]]
+print(json.dumps({"home": home, "listening": listening, "left": left}))
+"""
+
+# A private network that looks connected: an address and a default route, on a link to nowhere.
+LOOKS_CONNECTED = """
+ip link set lo up
+ip link add out0 type veth peer name out1
+ip address add 192.0.2.2/24 dev out0
+ip link set out0 up && ip link set out1 up
+ip route add default via 192.0.2.1
+exec "$@"
+"""
+UNSHARE = ["unshare", "--map-root-user", "--net", "sh", "-ec", LOOKS_CONNECTED, "sh"]
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_the_embedded_cluster_keeps_to_loopback_and_leaves_no_process(tmp_path):
+    if not all(map(shutil.which, ["strace", "ip"])) or subprocess.call([*UNSHARE, "true"]):
+        pytest.skip("needs strace, ip and a network namespace")
+    (home := tmp_path / "home").mkdir()
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"]
+    command = [*UNSHARE, *strace, sys.executable, "-c", EMBEDDED, tmp_path / "run"]
+    # None of the settings that would do raykeep's work for it.
+    bare = ["-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "-u", "RAY_USAGE_STATS_ENABLED"]
+    with Job(tmp_path, *bare, *command, python="env", env={"HOME": str(home)}) as job:
+        report = json.loads(job.finish().stdout)
+
+    trace = (tmp_path / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
+    assert "127.0.0.1" in addresses
+    assert [address for address in addresses if not is_loopback(address)] == []
+    assert report["listening"]
+    assert all(map(is_loopback, report["listening"]))
+    assert (report["home"], report["left"]) == (str(home), [])
+    assert not (home / "ray_bootstrap_config.yaml").exists()
+
+
+def test_the_example_survives_its_own_kill(cluster, tmp_path):
+    script = ROOT / "examples/line_fit.py"
+    with Job(tmp_path, script, tmp_path / "run", env={"RAY_ADDRESS": cluster}) as job:
+        slope, intercept = map(float, re.findall(r"\d\.\d+", job.finish().stdout))
+    assert (slope, intercept) == pytest.approx((3, 2), abs=0.01)
+    assert "learner died at step 100" in job.stderr

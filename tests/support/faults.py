@@ -1,0 +1,75 @@
+"""Real signals at chosen points. A test arms a point; the process that reaches it kills itself."""
+
+import functools
+import os
+import signal
+import time
+from pathlib import Path
+
+
+class Faults:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
+
+    def arm(self, point, times=1, sig=signal.SIGKILL):
+        for n in range(times):
+            (self.folder / f"{point}.{n}").write_text(str(int(sig)))
+
+    def armed(self):
+        return sorted(path.name for path in self.folder.iterdir())
+
+    def trip(self, point):
+        for path in self.folder.glob(f"{point}.*"):
+            sig = int(path.read_text())
+            path.unlink()
+            os.kill(os.getpid(), sig)
+            time.sleep(60)
+
+    def hook(self):
+        """Adds points inside raykeep, in the calling process."""
+        from raykeep.actor import keeper, recovery, saver
+        from raykeep.actor.calls import Outcome
+        from raykeep.checkpoint import commit, reader, shard_file
+        from raykeep.store import journal
+
+        if getattr(journal, "hooked", False):
+            return
+        journal.hooked = True
+
+        def call(_, header, *rest, **options):
+            return f"{header.method}-{header.number}"
+
+        def record(_, record, *rest):
+            return f"{record.type}-{record.method}-{record.header and record.header.number}"
+
+        self._around(keeper.Keeper, "run", call)
+        self._around(keeper.Keeper, "_append", record)
+        self._around(recovery._Replay, "_replay", lambda *a: "replay-" + record(*a))
+        self._around(shard_file.OutputFile, "write", lambda *a: "shard-write")
+        self._around(commit.Draft, "commit", lambda *a: "commit")
+        self._around(saver, "discard", lambda *a: "discard")
+        self._around(reader.Checkpoint, "_read_piece", lambda _, r, *a: f"read-{r.key}")
+        self._around(journal.Journal, "start_segment", lambda *a: "segment")
+        self._around(Outcome, "for_ray", lambda *a: "reply")
+
+    def _around(self, owner, name, point_of):
+        real = getattr(owner, name)
+
+        @functools.wraps(real)
+        def wrapped(*args, **kwargs):
+            point = point_of(*args, **kwargs)
+            self.trip(f"before-{point}")
+            result = real(*args, **kwargs)
+            self.trip(f"after-{point}")
+            return result
+
+        setattr(owner, name, wrapped)
+
+
+def wait_for(condition, what, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,45 @@
+"""A random two-layer transformer that knows the words of the arithmetic task."""
+
+import tokenizers
+import torch
+import transformers
+
+
+def write_tiny_model(folder):
+    words = ["<end>", "<unk>", "What", "is", "+", "?", *map(str, range(7))]
+    vocabulary = tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<unk>")
+    tokenizer = tokenizers.Tokenizer(vocabulary)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>"
+    ).save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.1,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    model.generation_config.update(do_sample=True, top_k=1)  # which the recipe must ignore
+    model.save_pretrained(folder)
+    return folder
+
+
+def tiny_overrides(model):
+    return [
+        f"model={model}",
+        "task.largest=3",
+        "task.held_out=4",
+        "sampling.max_new_tokens=3",
+        "sampling.prompts=4",
+        "training.learning_rate=3e-3",
+        "training.updates=2",
+        "policy.micro_batch=12",
+        "rollout.micro_batch=20",
+    ]

@@ -1,0 +1,203 @@
+import ctypes
+import os
+import signal
+import sys
+import threading
+
+import pytest
+import ray
+
+import raykeep
+from raykeep.watch import policy
+from tests.support.actors import Tally
+from tests.support.faults import wait_for
+from tests.support.runs import (
+    actor_status,
+    incidents,
+    kernel_tells_wait_status,
+    kill_actor,
+    run_python,
+    status,
+)
+
+pytestmark = pytest.mark.slow
+
+
+class Fragile(Tally):
+    def end(self, how, once):
+        if not once.exists():
+            once.touch()
+            {
+                "segfault": lambda: ctypes.string_at(0),
+                "os._exit": lambda: os._exit(3),
+                "sys.exit": lambda: sys.exit(3),
+            }[how]()
+        return how
+
+
+def test_each_death_is_recorded_with_its_cause_and_told_once(cluster, run_dir, faults, capfd):
+    with raykeep.start(run_dir) as run:
+        actor = Fragile.options(name="a").remote(faults)
+        ends = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, "segfault", "os._exit", "sys.exit"]
+        for step in run.steps(len(ends)):
+            if isinstance(end := ends[step], str):
+                assert ray.get(actor.end.remote(end, run_dir.parent / end)) == end
+            else:
+                faults.arm(f"in-add-{step}", sig=end)
+                assert ray.get(actor.add.remote(step))[0] == step + 1
+    causes = ["killed", "terminated", "hangup", "crash", "exit", "exit"]
+    if not kernel_tells_wait_status():
+        causes = ["unknown", "terminated", "unknown", "unknown", "unknown", "exit"]
+    assert incidents(run_dir, "step", "cause") == list(enumerate(causes))
+    assert incidents(run_dir, "doing") == ["in add"] * 3 + ["in end"] * 3
+    assert set(incidents(run_dir, "ray_exit_type", "outcome")) == {("SYSTEM_ERROR", "recovered")}
+    assert all(incidents(run_dir, "ray_exit_detail"))
+    assert all(seconds > 0 for seconds in incidents(run_dir, "seconds_lost"))
+    assert actor_status(run_dir, "a")["restarts"] == 6
+    printed = "".join(capfd.readouterr())
+    assert printed.count("a died at step") == 6
+    assert "A worker died" not in printed
+    assert "will be retried" not in printed
+
+
+@ray.remote(num_cpus=0)
+def passing_on(value):
+    return value
+
+
+def test_a_call_that_kills_three_times_is_given_up_even_by_a_new_watchdog(cluster, run_dir, faults):
+    faults.arm("in-add-1", times=5, sig=signal.SIGTERM)
+
+    def job(first):
+        with raykeep.start(run_dir) as run:
+            tally = Tally.options(name="tally").remote(faults)
+            for step in run.steps(3):
+                refs = [tally.add.remote(step), tally.digest.remote()]
+                if first and step == 1:
+                    wait_for(lambda: incidents(run_dir, "actor"), "the first death")
+                    kill_actor(run_dir, "watchdog")
+                    for ref in (*refs, passing_on.remote(refs[0])):
+                        with pytest.raises(raykeep.ActorLost) as caught:
+                            ray.get(ref)
+                        assert (caught.value.actor, caught.value.cause) == ("tally", "terminated")
+            return ray.get(tally.digest.remote())[0]
+
+    with pytest.raises(raykeep.ActorLost, match=r"(?s)tally died at step 1 in add.*3 times"):
+        job(first=True)
+    assert len(faults.armed()) == 2
+    assert (status(run_dir)["state"], status(run_dir)["step"]) == ("failed", 1)
+    assert job(first=False) == 3
+
+
+def test_an_actor_that_keeps_dying_without_progress_is_given_up(cluster, run_dir, faults):
+    with raykeep.start(run_dir):
+        tally = Tally.options(name="tally").remote(faults)
+        ray.get(tally.add.remote(0))
+        faults.arm("in-init", times=20)
+        kill_actor(run_dir, "tally")
+        with pytest.raises(raykeep.ActorLost, match="8 times in a row"):
+            ray.get(tally.add.remote(1))
+    times = incidents(run_dir, "time")
+    assert len(times) == policy.DEATHS_WITHOUT_PROGRESS
+    assert times[-1] - times[-2] >= 8  # the back-off
+
+
+class Broken(raykeep.KeptActor):
+    def __init__(self, how=None):
+        if how == "raise":
+            raise ValueError("no such model")
+        if how == "unsaveable":
+            self.lock = threading.Lock()
+
+    def grow(self):
+        self.batches = (n for n in range(3))
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [("raise", "ValueError: no such model"), ("unsaveable", "Broken.lock cannot be saved")],
+)
+def test_a_failing_init_stops_the_run_before_its_first_step(cluster, run_dir, how, words):
+    with raykeep.start(run_dir) as run:
+        Broken.remote(how)
+        with pytest.raises(raykeep.ActorLost, match=words) as caught:
+            run.steps(1)
+    assert caught.value.cause == "exception"
+    assert incidents(run_dir, "outcome") == ["lost"]
+
+
+def test_an_unsaveable_attribute_is_named_by_the_call_that_made_it(cluster, run_dir):
+    with raykeep.start(run_dir), pytest.raises(raykeep.RaykeepError, match=r"Broken\.batches"):
+        ray.get(Broken.remote().grow.remote())
+
+
+def test_an_actor_that_ray_ends_for_good_ends_the_run_as_lost(cluster, run_dir, faults):
+    def job():
+        with raykeep.start(run_dir):
+            tally = Tally.remote(faults)
+            ray.get(tally.add.remote(0))
+            address = tally._raykeep_address
+            ray.kill(ray.get_actor(address.name, address.namespace))
+            wait_for(lambda: incidents(run_dir, "actor"), "the death")
+            ray.get(tally.add.remote(1))
+
+    with pytest.raises(raykeep.ActorLost, match="Ray will not restart it"):
+        job()
+
+
+def test_killing_the_watchdog_with_an_actor_loses_nothing(cluster, run_dir, faults):
+    with raykeep.start(run_dir):
+        tally = Tally.options(name="tally").remote(faults)
+        ray.get(tally.add.remote(0))
+        kill_actor(run_dir, "tally")
+        pid = ray.get(tally.pid.remote())
+        os.kill(actor_status(run_dir, "watchdog")["pid"], signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
+        assert ray.get(tally.add.remote(1))[0] == 2
+    assert sorted(incidents(run_dir, "actor")) == ["tally", "tally", "watchdog"]
+    assert set(incidents(run_dir, "outcome")) == {"recovered"}
+
+
+GREEDY = """
+import os, pathlib, sys, time
+import ray, raykeep, raykeep.job.cluster
+from ray._common.utils import get_system_memory
+from ray._private.utils import get_used_memory
+from tests.support.actors import Tally
+from tests.support.faults import Faults
+
+GIB = 1 << 30
+folder = pathlib.Path(sys.argv[1])
+# Room for Ray's own processes and little more.
+limit = (get_used_memory() + 2.5 * GIB) / get_system_memory()
+os.environ["RAY_memory_usage_threshold"] = str(limit)
+
+class Greedy(Tally):
+    def hoard(self, once):
+        self.add("before")
+        if not once.exists():
+            once.touch()
+            hoard = []
+            while len(hoard) < 60:
+                hoard.append(b"x" * (GIB // 16))
+                time.sleep(0.05)
+            time.sleep(30)
+        return self.add("after")
+
+def play(name):
+    with raykeep.start(folder / name):
+        actor = Greedy.options(name="greedy").remote(Faults(folder / "faults"))
+        calls = [actor.add.remote(0), actor.hoard.remote(folder / "once"), actor.add.remote(1)]
+        return ray.get(calls)
+
+with raykeep.job.cluster.connected():
+    assert play("run") == play("calm")
+"""
+
+
+def test_a_kill_by_rays_memory_monitor_is_told_apart_and_changes_nothing(run_dir, tmp_path):
+    job = run_python(tmp_path, "-c", GREEDY, tmp_path)
+    found = incidents(run_dir, "actor", "doing", "cause", "ray_exit_type")
+    assert ("greedy", "in hoard", "ray_oom", "NODE_OUT_OF_MEMORY") in found
+    assert "killed by Ray's memory monitor" in job.stderr
+    assert "(raylet)" not in job.stdout + job.stderr
