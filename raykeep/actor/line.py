@@ -107,7 +107,11 @@ def _look_up(address: Address) -> "ActorHandle[Any]":
             return ray.get_actor(address.name, namespace=address.namespace)
         except ValueError:
             pass
-    raise RaykeepError(f"there is no actor {address.name!r}: its run has ended, or never made it")
+    raise _no_such_actor(address)
+
+
+def _no_such_actor(address: Address) -> RaykeepError:
+    return RaykeepError(f"there is no actor {address.name!r}: its run has ended, or never made it")
 
 
 class _Switchboard:
@@ -117,11 +121,14 @@ class _Switchboard:
         self.busy = threading.Event()
         self._lock = threading.Lock()
         self._lines: dict[tuple[Address, str | None], Line] = {}
+        self._ended: set[str] = set()
         self._thread: threading.Thread | None = None
 
     def line(self, address: Address, caller: str | None, actor: "ActorHandle[Any] | None") -> Line:
         if line := self._lines.get((address, caller)):
             return line
+        if address.namespace in self._ended:
+            raise _no_such_actor(address)
         # A new name for each line: the journal may remember this process from an earlier launch.
         line = Line(address, caller or uuid.uuid4().hex, actor)
         with self._lock:
@@ -133,6 +140,7 @@ class _Switchboard:
 
     def hang_up(self, namespace: str) -> None:
         with self._lock:
+            self._ended.add(namespace)
             self._lines = {k: v for k, v in self._lines.items() if k[0].namespace != namespace}
 
     def _watch(self) -> None:

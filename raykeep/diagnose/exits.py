@@ -71,8 +71,8 @@ def diagnose(evidence: Evidence) -> Verdict:
     ray = [f"Ray's exit type is {evidence.ray_exit_type}"] if evidence.ray_exit_type else []
     detail = evidence.ray_exit_detail or ""
     if evidence.ray_exit_type == "NODE_OUT_OF_MEMORY":
-        use = re.search(r"[\d.]+GB / [\d.]+GB", detail)
-        return Verdict("ray_oom", [*ray, f"the node was at {use[0]}"] if use else ray)
+        use = re.search(r"([\d.]+GB)(?: used)? / ([\d.]+GB)", detail)
+        return Verdict("ray_oom", [*ray, f"the node used {use[1]} of {use[2]}"] if use else ray)
     if evidence.wait_status is not None:
         code = os.waitstatus_to_exitcode(evidence.wait_status)
         if code < 0:

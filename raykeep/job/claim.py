@@ -32,18 +32,18 @@ def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Cla
     try:
         held = _lock(folder)
     except OSError as error:
-        raise _unwritable(folder, error) from error
+        raise unwritable(folder, error) from error
     try:
         try:
             claim = _begin_launch(folder, config)
         except OSError as error:
-            raise _unwritable(folder, error) from error
+            raise unwritable(folder, error) from error
         yield claim
     finally:
         held.release()
 
 
-def _unwritable(folder: RunFolder, error: OSError) -> RaykeepError:
+def unwritable(folder: RunFolder, error: OSError) -> RaykeepError:
     return RaykeepError(f"cannot write the run folder {folder.path}: {error.strerror}")
 
 
@@ -109,6 +109,8 @@ def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
     stale |= {p for p in folder.versions.glob("*") if not mark or p.name not in mark.versions}
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)
+    for path in folder.path.glob(f".{folder.mark.name}.*"):
+        path.unlink()
 
 
 def flat(config: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import site
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import ray
 from ray._private import ray_constants, services
 
 from raykeep.errors import RaykeepError
+
+_JOIN_PATIENCE = 20.0
 
 
 @contextmanager
@@ -40,9 +43,13 @@ def _join(address: str) -> Any:
             f"RAY_ADDRESS={address} is for Ray Client, but the driver must run on the cluster, "
             "beside its run folder: use `ray job submit`"
         )
+    host, _, port = address.rpartition(":")
     try:
+        if port.isdigit() and "/" not in host:
+            # Ray would go on trying for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _JOIN_PATIENCE).close()
         return ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, OSError) as error:
+    except (ValueError, OverflowError, OSError) as error:
         raise RaykeepError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
 
 

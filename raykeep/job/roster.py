@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykeep.actor import line, shell, versions
 from raykeep.actor.blueprint import Blueprint, Live
@@ -49,9 +50,13 @@ class Roster:
         self._asked: dict[str, resources.Amounts] = {}
         self._rewound = False
         self.unnamed: Counter[str] = Counter()
+        beside_driver = NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), True
+        )
+        options = {"num_cpus": 0, "scheduling_strategy": beside_driver, **_FOREVER}
         self._watchdog: Any = (
             ray.remote(Watchdog)
-            .options(name=WATCHDOG, namespace=launch.namespace, num_cpus=0, **_FOREVER)
+            .options(name=WATCHDOG, namespace=launch.namespace, **options)
             .remote(launch.folder, launch.number, launch.namespace)
         )
 

@@ -17,7 +17,7 @@ from raykeep.actor.packing import Packed, pack, storable, unpack
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import cluster
-from raykeep.job.claim import Claim, claimed
+from raykeep.job.claim import Claim, claimed, unwritable
 from raykeep.job.notices import Notices, without_rays_death_messages
 from raykeep.job.progress import Progress, say
 from raykeep.job.roster import Roster
@@ -121,7 +121,10 @@ class Run:
             while self._step < total:
                 row = self._row = {}
                 yield self._step
-                self._finish_step(row, metrics)
+                try:
+                    self._finish_step(row, metrics)
+                except OSError as error:
+                    raise unwritable(self._claim.folder, error) from error
                 if self._progress is not None:
                     self._progress.show(self._step, row)
         finally:
@@ -140,10 +143,12 @@ class Run:
         needed = versions.held_in_this_process().union(*(s.versions for s in standings.values()))
         states = {name: _state_of(name, state) for name, state in self._kept.items()}
         positions = {name: standing.position for name, standing in standings.items()}
+        if earlier is not None and earlier.positions.keys() - positions.keys():
+            # An actor that this launch has not created yet keeps its place, and what it needs.
+            positions, needed = earlier.positions | positions, needed.union(earlier.versions)
         mark = Mark(
             step=self._step + 1,
-            # An actor that this launch has not created yet keeps its place.
-            positions=(earlier.positions if earlier else {}) | positions,
+            positions=positions,
             early=self._early,
             unnamed=dict(self._roster.unnamed),
             versions=sorted(needed),

@@ -2,6 +2,7 @@ import ipaddress
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -65,6 +66,15 @@ def test_the_embedded_cluster_keeps_to_loopback_and_leaves_no_process(tmp_path):
     assert all(map(is_loopback, report["listening"]))
     assert (report["home"], report["left"]) == (str(home), [])
     assert not (home / "ray_bootstrap_config.yaml").exists()
+
+
+def test_a_cluster_that_is_not_there_is_named_at_once(tmp_path):
+    script = "import raykeep, sys; raykeep.start(sys.argv[1]).__enter__()"
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with Job(tmp_path, "-c", script, tmp_path / "run", env={"RAY_ADDRESS": address}) as job:
+            assert f"cannot join Ray at RAY_ADDRESS={address}" in job.finish(1).stderr
 
 
 def test_the_example_survives_its_own_kill(cluster, tmp_path):

@@ -1,39 +1,14 @@
-"""The main job from its command line, killed from outside."""
-
 import json
 import statistics
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.runs import Job, cli, incidents, kill_actor, metrics, run_python, status
+from tests.support.grpo import ACTORS, GRPO, run_with_kills, weights
+from tests.support.runs import cli, metrics, run_python, status
 from tests.support.tiny_model import tiny_overrides
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-GRPO = ("-m", "raykeep.run", "conf/grpo.yaml")
-ACTORS = ["policy", "reference", "rollout", "watchdog"]
-
-
-def weights(run_dir):
-    return (run_dir / "model/model.safetensors").read_bytes()
-
-
-def run_with_kills(tmp_path, run_dir, overrides, every):
-    """Kills each actor in turn, then every process, and gives the command again."""
-    command = (*GRPO, f"run_dir={run_dir}", *overrides)
-    with Job(tmp_path, *command) as job:
-        for turn, name in enumerate([*ACTORS, None]):
-            due = 1 + turn * every
-            job.until(lambda due=due: status(run_dir)["step"] >= due, f"step {due}")
-            if name is not None:
-                kill_actor(run_dir, name)
-        job.until(lambda: job.stderr.count(" died at step ") == len(ACTORS), "the notices")
-        job.kill_everything()
-        assert "(raylet)" not in job.stdout + job.stderr
-    stopped = status(run_dir)
-    assert stopped["state"] == "dead"
-    assert f"after step {stopped['step']} of" in run_python(tmp_path, *command).stderr
-    assert incidents(run_dir, "actor") == ACTORS
 
 
 def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tmp_path, run_dir):

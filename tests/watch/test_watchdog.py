@@ -200,4 +200,5 @@ def test_a_kill_by_rays_memory_monitor_is_told_apart_and_changes_nothing(run_dir
     found = incidents(run_dir, "actor", "doing", "cause", "ray_exit_type")
     assert ("greedy", "in hoard", "ray_oom", "NODE_OUT_OF_MEMORY") in found
     assert "killed by Ray's memory monitor" in job.stderr
+    assert "the node used" in job.stderr
     assert "(raylet)" not in job.stdout + job.stderr

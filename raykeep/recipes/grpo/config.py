@@ -86,7 +86,7 @@ class Config:
     training: Training = field(default_factory=Training)
     policy: Role = field(default_factory=Role)
     reference: Role = field(default_factory=Role)
-    rollout: Role = field(default_factory=Role)
+    rollout: Role = field(default_factory=lambda: Role(micro_batch=32))
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
 
     def __post_init__(self) -> None:
