@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ray._private import worker
+from ray._private import ray_logging
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
@@ -61,7 +61,7 @@ def without_rays_death_messages() -> Iterator[None]:
     """Ray has no setting for this. They stay in its logs, and in the errors of plain actors."""
     with ExitStack() as stack:
         # Ahead of the deduplicators, which hold lines back and would print them after the run.
-        for each in (worker.stdout_deduplicator, worker.stderr_deduplicator):
+        for each in (ray_logging.stdout_deduplicator, ray_logging.stderr_deduplicator):
             stack.enter_context(patch.object(each, "deduplicate", partial(_rest, each.deduplicate)))
         yield
 

@@ -71,7 +71,7 @@ def sigterm_path(pulse: Path) -> Path:
 
 def read_pulse(path: Path) -> Pulse:
     try:
-        _, since, finished, call, doing = path.read_text().rstrip().split("\t")
+        _, since, finished, call, doing = path.read_text().rstrip(" ").split("\t")
         return Pulse(doing, call or None, float(since), int(finished))
     except (OSError, ValueError):
         return Pulse()

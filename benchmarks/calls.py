@@ -1,0 +1,45 @@
+"""An empty call to a kept actor beside one to a plain Ray actor.
+
+python scripts/loopback_only.py python -m benchmarks.calls
+"""
+
+import statistics
+import tempfile
+import time
+from typing import Any
+
+import ray
+
+import raykeep
+
+
+@ray.remote(num_cpus=0)
+class Plain:
+    def call(self) -> None: ...
+
+
+class Kept(raykeep.KeptActor):
+    def call(self) -> None: ...
+
+    @raykeep.readonly
+    def read(self) -> None: ...
+
+
+def milliseconds(method: Any, calls: int = 500) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        ray.get(method.remote())
+    return (time.perf_counter() - started) / calls * 1000
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, raykeep.start(folder):
+        plain, kept = Plain.remote(), Kept.remote()
+        methods = {"plain": plain.call, "journalled": kept.call, "read-only": kept.read}
+        rounds = [{name: milliseconds(each) for name, each in methods.items()} for _ in range(8)]
+    for name in methods:
+        print(f"{name}: {statistics.median(each[name] for each in rounds[1:]):.2f} ms")
+
+
+if __name__ == "__main__":
+    main()
