@@ -1,5 +1,6 @@
 """File operations that a kill or a power cut cannot leave half done."""
 
+import ctypes
 import os
 import uuid
 from pathlib import Path
@@ -34,3 +35,17 @@ def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
         raise
     if durable:
         sync(path.parent)
+
+
+def swap_in(new: Path, path: Path) -> None:
+    """Move the folder `new` to `path`. A folder that was at `path` is then at `new`."""
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if not path.exists():
+        new.rename(path)
+    elif renameat2 is None or renameat2(here, bytes(new), here, bytes(path), exchange) != 0:
+        # NFS has no exchange, so there `path` is absent for a moment.
+        old = path.rename(new.with_name(f"{new.name}-old"))
+        new.rename(path)
+        old.rename(new)
+    sync(path.parent)

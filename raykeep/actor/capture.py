@@ -5,6 +5,7 @@ so tensors and arrays that share memory still do after a restore.
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from raykeep.actor.anchors import (
     is_plain_array,
     is_stageable,
     kept_attributes,
+    sort_of,
     transient_names,
 )
 from raykeep.actor.packing import Packed, Packer
@@ -40,6 +42,8 @@ class Capture:
     skeleton: Packed
     sources: dict[str, Source]
     blocks: dict[str, rebuild.Block]
+    frozen: set[str]  # the blocks of parameters that take no gradient
+    tensors: list[tuple[Any, ...]]  # the models' weights by name, for an export
 
 
 def capture(actor: Any, anchors: Anchors) -> Capture:
@@ -65,7 +69,20 @@ def capture(actor: Any, anchors: Anchors) -> Capture:
             f"it, add {culprit!r} to {name}.transient; otherwise define state_dict and "
             "load_state_dict"
         ) from error
-    return Capture(skeleton, packer.sources, packer.blocks)
+    tensors = [(path, *place) for path, t in _weights(state, ()) if (place := packer.place_of(t))]
+    return Capture(skeleton, packer.sources, packer.blocks, packer.frozen, tensors)
+
+
+def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The tensors of the modules and state dicts near the top of the state."""
+    if is_stageable(value):
+        yield path, value
+    elif sort_of(value) is Sort.MODULE:
+        yield from _weights(value.state_dict(keep_vars=True), path)
+    elif isinstance(value, dict) and len(path) < 3:
+        for key, member in value.items():
+            if isinstance(key, str) and type(member) not in _SIMPLE:
+                yield from _weights(member, (*path, key))
 
 
 class _Survey:
@@ -101,7 +118,15 @@ class _StatePacker(Packer):
         self._survey = survey
         self.sources: dict[str, Source] = {}
         self.blocks: dict[str, rebuild.Block] = {}
+        self.frozen: set[str] = set()
         self._keys: dict[object, str] = {}
+
+    def place_of(self, tensor: Any) -> tuple[Any, ...] | None:
+        """Where in the blocks packed so far a tensor lies."""
+        if (key := self._keys.get(_storage_id(tensor))) is None:
+            return None
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return key, dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
 
     def reducer_override(self, value: Any) -> Any:
         if value is self._survey.actor:
@@ -176,11 +201,16 @@ class _StatePacker(Packer):
         if identity not in self._keys:
             anchor, tensor = self._survey.owners.get(identity, (None, tensor))
             storage = tensor.untyped_storage()
+            frozen = (
+                isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
+            )
             if not (tensor.is_contiguous() and tensor.nbytes == storage.nbytes()):
                 tensor = rebuild.bytes_of_storage(storage)
             unmoved = anchor is not None and anchor.address == storage.data_ptr()
             block = rebuild.Block(str(tensor.device), anchor.key if anchor else None, unmoved)
             self._keys[identity] = self._add(TensorSource(tensor), block)
+            if frozen:
+                self.frozen.add(self._keys[identity])
         return self._keys[identity]
 
     def _reduce_array(self, array: Any) -> Any:

@@ -1,9 +1,7 @@
 """Runs live calls on the user's thread, and journals each before its outcome may leave."""
 
-import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -156,7 +154,7 @@ class Keeper:
 
         def publish(state: Any, keep: int) -> versions.Version:
             name = parts.shelf.name(self.book.published + len(running.published))
-            parts.shelf.store(name, state)
+            parts.shelf.store(name, state, parts.journal.position)
             running.published.append((name, keep))
             return parts.shelf.version(name)
 
@@ -221,14 +219,18 @@ class Keeper:
         needed = self.book.needed_versions(journal.segments(parts.journal.folder)[0])
         return Standing(parts.journal.position, quiet, needed | versions.held_in_this_process())
 
-    def save_now(self) -> bool:
-        """False if it must first wait for replies. Raises what the save raises."""
-        self.parts.saver.wait()
-        if self.parts.saver.newest == self.parts.journal.position:
-            return True
-        if (saving := self._begin_save()) is not None:
-            saving.result()
-        return saving is not None
+    def save_now(self) -> bool | None:
+        """Whether the save succeeded. None if it must first wait for replies."""
+        saver = self.parts.saver
+        saver.wait()
+        if saver.newest != self.parts.journal.position:
+            try:
+                if not self._begin_save():
+                    return None
+            except OSError as error:
+                saver.put_off(error)
+            saver.wait()
+        return saver.newest == self.parts.journal.position
 
     def _save_what_setup_built(self) -> None:
         """Nothing says that `__init__` and the setup calls would build the same again."""
@@ -242,22 +244,17 @@ class Keeper:
             self._try_to_save(wait=False)
 
     def _try_to_save(self, *, wait: bool) -> None:
-        """A failure costs nothing yet, since the journal still covers every call."""
         saver = self.parts.saver
         try:
-            saving = self._begin_save()
+            if not self._begin_save():
+                saver.put_off()
         except (Unsaveable, OSError) as error:
-            saving = None
-            _warn(error)
-        if saving is None:
-            saver.put_off()
-            return
-        saving.add_done_callback(lambda done: _warn(done.exception()))
+            saver.put_off(error)
         if wait:
             with self.parts.pulse.meanwhile("while saving"):
                 saver.wait()
 
-    def _begin_save(self) -> "Future[None] | None":
+    def _begin_save(self) -> bool:
         parts = self.parts
         parts.saver.wait()
         # Replay makes an unanswered call again, which a checkpoint could not.
@@ -266,13 +263,9 @@ class Keeper:
             if replies := parts.outbox.arrived():
                 self._append(Record("note", replies=replies))
             if parts.outbox.unanswered():
-                return None
+                return False
         with parts.pulse.meanwhile("while saving"):
             state = capture(parts.performer.actor, parts.performer.anchors)
         parts.journal.start_segment()
-        return parts.saver.begin(parts.journal.position, self.book, state)
-
-
-def _warn(error: BaseException | None) -> None:
-    if error is not None:
-        print(f"raykeep: a checkpoint failed, and will be tried again: {error}", file=sys.stderr)
+        parts.saver.begin(parts.journal.position, self.book, state)
+        return True

@@ -1,6 +1,7 @@
 """Puts a captured state back into an actor. The skeleton's pickle calls the functions here."""
 
 from collections.abc import Callable
+from contextlib import closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MemberDescriptorType
@@ -10,8 +11,11 @@ import numpy
 
 from raykeep.actor.anchors import Anchors, attributes_of, is_stageable, kept_attributes
 from raykeep.actor.packing import Packed, unpack
-from raykeep.checkpoint.reader import Checkpoint
-from raykeep.checkpoint.staging import Blob, Target
+from raykeep.checkpoint.allowance import allowance
+from raykeep.checkpoint.manifest import SEGMENT
+from raykeep.checkpoint.reader import Checkpoint, Request
+from raykeep.checkpoint.reuse import segment_sums
+from raykeep.checkpoint.staging import Blob, Buffer, Source, Target
 from raykeep.errors import RaykeepError
 
 # The kept values, and the names of all the attributes that were present.
@@ -50,9 +54,11 @@ def restore(
 ) -> None:
     blocks = {key: Block(*block) for key, block in checkpoint.manifest.layout["blocks"].items()}
     job = _Restoring(actor, anchors, blocks)
-    checkpoint.read(
-        [checkpoint.whole(key, _target(job, checkpoint, key)) for key in blocks], budget
-    )
+    requests = [checkpoint.whole(key, _target(job, checkpoint, key)) for key in blocks]
+    with allowance(budget) as size:
+        with closing(Buffer(SEGMENT)) as buffer:
+            requests = [each for each in requests if not _is_as_built(job, each, buffer)]
+        checkpoint.read(requests, size)
     token = _restoring.set(job)
     try:
         own, state, built_then = unpack(skeleton)
@@ -67,6 +73,20 @@ def restore(
     for name in kept_attributes(actor).keys() - state.keys() - (anchors.attributes - {*built_then}):
         object.__delattr__(actor, name)
     _assign(actor, state)
+
+
+def _is_as_built(job: _Restoring, request: Request, buffer: Buffer) -> bool:
+    """Frozen weights need no reading. Checkpoints share their file, so nor can it fail them all."""
+    if job.blocks[request.key].home is None:
+        return False
+    source: Source
+    if isinstance(memory := job.memory[request.key], numpy.ndarray):
+        source = Blob(memory.data)
+    else:
+        from raykeep.checkpoint.tensors import TensorSource
+
+        source = TensorSource(memory)
+    return all(map(str.__eq__, segment_sums(source, buffer), request.chunk.sums))
 
 
 def _target(job: _Restoring, checkpoint: Checkpoint, key: str) -> Target:

@@ -95,7 +95,7 @@ class _Replay:
         done = self._reuse_or_discard(book)
         for at, record in sorted((book.setups | book.latest).items()):
             if at not in skipped and at not in done:
-                self._replay(record, record.before)
+                self._replay(record, record.before, at)
         if checkpoint is not None:
             parts.pulse.between_calls("while loading its checkpoint")
             performer = parts.performer
@@ -106,7 +106,7 @@ class _Replay:
         parts.pulse.between_calls("while replaying its journal")
         for at, record, size in self._records(start):
             if record.type == "call" and at not in skipped:
-                self._replay(record, book.generators | record.before)
+                self._replay(record, book.generators | record.before, at)
                 result.replayed += record.method != "__init__"
             book.enter(at, record)
             parts.saver.count(record, size)
@@ -149,12 +149,12 @@ class _Replay:
             gc.collect()
         return set(list(book.setups)[: len(performer.setups)])
 
-    def _replay(self, record: Record, states: generators.States) -> None:
+    def _replay(self, record: Record, states: generators.States, position: int) -> None:
         assert record.header is not None
         assert record.kind is not None
         assert record.outcome is not None
         generators.restore(states)
-        publish = None if record.kind == Kind.READONLY else self._publisher(record)
+        publish = None if record.kind == Kind.READONLY else self._publisher(record, position)
         arguments = Arguments(record.arguments) if record.arguments else None
         outcome, error = self._parts.performer.perform(
             record.header, record.kind, arguments, Scope(self._sender(record), publish)
@@ -179,7 +179,7 @@ class _Replay:
 
         return send
 
-    def _publisher(self, record: Record) -> Callable[[Any, int], Any]:
+    def _publisher(self, record: Record, position: int) -> Callable[[Any, int], Any]:
         names = [name for name, _ in record.published]
         shelf = self._parts.shelf
 
@@ -187,7 +187,7 @@ class _Replay:
             if not names:
                 raise RaykeepError("it publishes more often than it did at first")
             if (name := names.pop(0)) in self._versions_to_repair:
-                shelf.store(name, state)
+                shelf.store(name, state, position)
             return shelf.version(name)
 
         return publish

@@ -2,10 +2,12 @@
 
 import pickle
 import shutil
+import sys
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from raykeep.actor.book import Book, Pin, Record
@@ -14,19 +16,21 @@ from raykeep.actor.generators import States
 from raykeep.actor.launch import Launch
 from raykeep.actor.packing import Packed, storable
 from raykeep.actor.versions import Shelf
-from raykeep.checkpoint.commit import write_checkpoint
+from raykeep.checkpoint.commit import Plan, write_checkpoint
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob
-from raykeep.store import journal
+from raykeep.errors import RaykeepError
+from raykeep.store import documents, journal
 from raykeep.store.documents import require_version
-from raykeep.store.folder import History
+from raykeep.store.folder import History, LastSave
 
 VERSION = 1
 _BOOK = "@book"
 _SHORTEST_INTERVAL = 2.0  # seconds of replay
 _REPLAY_PER_SAVE = 4.0  # so that a slow disk is kept busy for at most a fifth of the time
 _SECONDS_A_RECORD = 1e-4
+_ROOM_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
 
 def read_book(checkpoint: Checkpoint, budget: int) -> tuple[Book, Packed]:
@@ -85,59 +89,61 @@ class Saver:
         """A step's end is the better moment: the next changing call is usually furthest off."""
         interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self._save_seconds)
         overdue = self._replay_seconds >= interval * (1 if at_step_end else 3)
-        return (overdue or self._bytes >= self._launch.journal_limit) and self.may_try()
+        owed = overdue or self._failures > 0 or self._bytes >= self._launch.journal_limit
+        return owed and self.may_try()
 
     def may_try(self) -> bool:
         idle = self._saving is None or self._saving.done()
         return idle and time.monotonic() >= self._retry_at
 
-    def put_off(self) -> None:
+    def put_off(self, error: Exception | None = None) -> None:
+        """A save could not be made. That costs nothing yet: the journal still covers every call."""
         self._failures += 1
-        self._retry_at = time.monotonic() + min(2.0**self._failures, 60.0)
+        self._retry_at = time.monotonic() + min(2.0 ** min(self._failures, 9), 60.0)
+        if error is not None:
+            print(f"raykeep: a save failed, and will be tried again: {error}", file=sys.stderr)
+            self._report(error=str(error))
 
-    def begin(self, position: int, book: Book, state: Capture) -> "Future[None]":
+    def begin(self, position: int, book: Book, state: Capture) -> None:
         """The state must not change until `wait` returns. The book may."""
         skeleton = storable(state.skeleton)
         if skeleton.versions:
             book.pins.append(Pin(skeleton.versions, position + 1))
         sources = {_BOOK: Blob(pickle.dumps((vars(book), skeleton), protocol=5)), **state.sources}
-        layout = {"actor": VERSION, "step": max(book.marks, default=0), "blocks": state.blocks}
-        job = position, sources, layout, list(book.marks.values()), book.published
-        self._saving = self._thread.submit(self._write, *job, self._replay_seconds, self._bytes)
-        return self._saving
+        step, marks, published = max(book.marks, default=0), [*book.marks.values()], book.published
+        layout = {"actor": VERSION, "step": step, "blocks": state.blocks, "tensors": state.tensors}
+        replay_seconds, journal_bytes = self._replay_seconds, self._bytes
+
+        def write() -> None:
+            started = time.monotonic()
+            reuse = [self._history.checkpoint(self.newest), *self._shelf.newest()]
+            plan = Plan(reuse, state.frozen, leave_free=_ROOM_FOR_JOURNALS)
+            try:
+                self._shelf.make_durable(published)
+                path = self._history.checkpoint(position)
+                write_checkpoint(path, sources, layout, self._launch.budget, plan)
+            except Exception as error:
+                self.put_off(error)
+                raise
+            self.newest = position
+            self._save_seconds = time.monotonic() - started
+            self._replay_seconds -= replay_seconds
+            self._bytes -= journal_bytes
+            self._failures, self._retry_at = 0, 0.0
+            self._report(step=step, seconds=round(self._save_seconds, 3), error=None)
+            self._prune(marks)
+
+        self._saving = self._thread.submit(write)
 
     def wait(self) -> None:
         if self._saving is not None:
             self._saving.exception()
             self._saving = None
 
-    def _write(
-        self,
-        position: int,
-        sources: Any,
-        layout: dict[str, Any],
-        marks: list[int],
-        published: int,
-        replay_seconds: float,
-        journal_bytes: int,
-    ) -> None:
-        started = time.monotonic()
-        history = self._history
-        versions = [path for _, path in sorted(self._shelf.paths().items())]
-        reuse = [history.checkpoint(self.newest), *versions[-1:]]
-        try:
-            self._shelf.make_durable(published)
-            path = history.checkpoint(position)
-            write_checkpoint(path, sources, layout, self._launch.budget, reuse=reuse)
-        except BaseException:
-            self.put_off()
-            raise
-        self.newest = position
-        self._save_seconds = time.monotonic() - started
-        self._replay_seconds -= replay_seconds
-        self._bytes -= journal_bytes
-        self._failures, self._retry_at = 0, 0.0
-        self._prune(marks)
+    def _report(self, **news: Any) -> None:
+        with suppress(OSError, RaykeepError):  # the disk is full, and the log has said so
+            known = documents.read(LastSave, self._history.last_save) or LastSave()
+            documents.write(self._history.last_save, replace(known, **news))
 
     def _prune(self, marks: list[int]) -> None:
         history = self._history

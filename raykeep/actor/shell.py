@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import ray
 from ray import cloudpickle
 
+from raykeep import lock
 from raykeep.actor import generators, launch
 from raykeep.actor.blueprint import Blueprint, Live
 from raykeep.actor.calls import Arguments, Header, Outcome
@@ -31,7 +32,7 @@ from raykeep.actor.saver import first_generators
 from raykeep.actor.user_thread import UserThread
 from raykeep.diagnose.exits import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.store import documents, lock
+from raykeep.store import documents
 from raykeep.store.folder import WATCHDOG, Owner
 from raykeep.store.processes import PulseWriter, pulse_path, sigterm_path
 

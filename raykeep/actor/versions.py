@@ -9,10 +9,12 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.actor import launch, scope
+from raykeep.checkpoint.commit import Plan
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import file_name
+from raykeep.store.mark import finished_steps
 
 _alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
 
@@ -73,11 +75,6 @@ def held_in_this_process() -> set[str]:
     return {version.name for ref in _alive.valuerefs() if (version := ref()) is not None}
 
 
-def publisher_of(name: str) -> str:
-    """The publishing actor, as `file_name` spells it."""
-    return name.partition(".")[0]
-
-
 def stored_names(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("[!.]*")}
 
@@ -118,14 +115,21 @@ class Shelf:
         numbers = ((path.name.removeprefix(self._prefix), path) for path in found)
         return {int(number): path for number, path in numbers if number.isdigit()}
 
-    def store(self, name: str, state: Any) -> None:
+    def newest(self) -> list[Path]:
+        return [path for _, path in sorted(self.paths().items())[-1:]]
+
+    def store(self, name: str, state: Any, position: int) -> None:
+        """`position` is the publishing call's in the journal. With the step, it dates an export."""
         from raykeep.checkpoint.nested import write_state
 
         path = self._launch.folder.versions / name
         # It exists if this call is being run again, and someone may be reading it by now.
         if not path.exists():
             # No journal will be there to publish a rehearsal's version again after a power cut.
-            write_state(state, path, self._launch.budget, durable=self._rehearsal)
+            plan = Plan(reuse=self.newest(), durable=self._rehearsal)
+            step = finished_steps(self._launch.folder) + 1
+            position = -1 if self._rehearsal else position
+            write_state(state, path, self._launch.budget, plan, position=position, step=step)
 
     def drop_from(self, number: int) -> None:
         """Remove what was published by calls that are not in the journal."""

@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 from raykeep.checkpoint.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from raykeep.checkpoint.exporting import export
     from raykeep.checkpoint.nested import load, save
     from raykeep.checkpoint.plugin import StagedReader, StagedWriter
 
-__all__ = ["CheckpointError", "StagedReader", "StagedWriter", "load", "save"]
+__all__ = ["CheckpointError", "StagedReader", "StagedWriter", "export", "load", "save"]
 
 # Imported on first use, so that an actor with no tensors never pays for importing torch.
-_MODULES = {"save": "nested", "load": "nested", "StagedWriter": "plugin", "StagedReader": "plugin"}
+_MODULES = {
+    "export": "exporting",
+    "save": "nested",
+    "load": "nested",
+    "StagedWriter": "plugin",
+    "StagedReader": "plugin",
+}
 
 
 def __getattr__(name: str) -> Any:

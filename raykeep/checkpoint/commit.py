@@ -1,9 +1,11 @@
 """Makes a checkpoint appear whole or not at all."""
 
+import errno
 import glob
+import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +13,20 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.checkpoint import manifest
+from raykeep.checkpoint.allowance import allowance
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import Array, Manifest
 from raykeep.checkpoint.reuse import link_unchanged
 from raykeep.checkpoint.staging import Source
-from raykeep.checkpoint.writer import SHARD_SIZE, Written, split_into_shards, write_shards
+from raykeep.checkpoint.writer import SHARD_SIZE, Written, size_of, split_into_shards, write_shards
+
+
+@dataclass(frozen=True)
+class Plan:
+    reuse: Collection[Path] = ()  # checkpoints whose shards may be linked
+    frozen: Collection[str] = ()  # keys that are not expected to change
+    durable: bool = True
+    leave_free: int = 0  # bytes; a save that would leave fewer fails before it fills the disk
 
 
 @dataclass(frozen=True)
@@ -32,10 +43,17 @@ class Draft:
         with draft.guarded():
             if path.exists() and not _may_replace(path):
                 raise CheckpointError(f"{path} holds something that is not a raykeep checkpoint")
-            for stale in path.parent.glob(f".{glob.escape(path.name)}.partial-*"):
+            for stale in _drafts_of(path):
                 shutil.rmtree(stale, ignore_errors=True)
             draft.folder.mkdir(parents=True)
         return draft
+
+    @classmethod
+    def under_way(cls, path: Path) -> "Draft":
+        """The one that another process has begun."""
+        for folder in _drafts_of(path := path.resolve()):
+            return cls(path, folder.name.rpartition("-")[2])
+        raise CheckpointError(f"this rank does not see the {path} that the coordinator writes to")
 
     @property
     def folder(self) -> Path:
@@ -58,23 +76,32 @@ class Draft:
         budget: int,
         *,
         rank: int = 0,
-        reuse: Iterable[Path] = (),
-        durable: bool = True,
+        ranks_on_node: int | None = None,
+        plan: Plan | None = None,
     ) -> Written:
+        plan = plan or Plan()
         prefix = f"{self.token}-{rank:05d}"
-        written, unchanged = link_unchanged(self.folder, sources, reuse, prefix)
-        if durable:
-            for name in written.shards:
-                disk.sync(self.folder / name)
-        # What did not change gets shards of its own, which the next save can link.
-        groups: tuple[dict[str, Source], ...] = ({}, {})
-        for key, source in sources.items():
-            if key not in written.chunks:
-                groups[key in unchanged][key] = source
-        shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
-        named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
-        written.update(write_shards(self.folder, named, budget, durable=durable))
+        with allowance(budget, ranks_on_node) as size:
+            written, unchanged = link_unchanged(self.folder, sources, plan.reuse, prefix)
+            if plan.durable:
+                for name in written.shards:
+                    disk.sync(self.folder / name)
+            rest = {key: source for key, source in sources.items() if key not in written.chunks}
+            self._require_room(sum(map(size_of, rest.values())), plan.leave_free)
+            # What does not change gets shards of its own, which the next save can link.
+            groups: tuple[dict[str, Source], ...] = ({}, {})
+            for key, source in rest.items():
+                groups[key in unchanged or key in plan.frozen][key] = source
+            shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
+            named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
+            written.update(write_shards(self.folder, named, size, durable=plan.durable))
         return written
+
+    def _require_room(self, size: int, leave_free: int) -> None:
+        usage = shutil.disk_usage(self.folder)
+        if leave_free and usage.total and usage.free < size + leave_free:
+            needs = f"it needs {(size + leave_free) >> 20} MiB, and {usage.free >> 20} are free"
+            raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {needs}")
 
     def commit(self, contents: Manifest) -> None:
         durable = contents.synced
@@ -97,8 +124,16 @@ class Draft:
         shutil.rmtree(self.folder)
 
 
+def _drafts_of(path: Path) -> list[Path]:
+    return list(path.parent.glob(f".{glob.escape(path.name)}.partial-*"))
+
+
 def _may_replace(path: Path) -> bool:
     return path.is_dir() and (manifest.is_checkpoint(path) or not any(path.iterdir()))
+
+
+def whole_arrays(sources: Mapping[str, Source], written: Written) -> dict[str, Array]:
+    return {key: Array(s.dtype, s.shape, (written.chunks[key],)) for key, s in sources.items()}
 
 
 def write_checkpoint(
@@ -106,16 +141,11 @@ def write_checkpoint(
     sources: Mapping[str, Source],
     layout: dict[str, Any],
     budget: int,
-    *,
-    reuse: Iterable[Path] = (),
-    durable: bool = True,
+    plan: Plan | None = None,
 ) -> None:
-    """Save whole arrays from one process. Shards of the checkpoints in `reuse` may be linked."""
+    """Save whole arrays from one process."""
+    plan = plan or Plan()
     draft = Draft.begin(path)
     with draft.guarded():
-        written = draft.write(sources, budget, reuse=reuse, durable=durable)
-        arrays = {
-            key: Array(source.dtype, source.shape, (written.chunks[key],))
-            for key, source in sources.items()
-        }
-        draft.commit(Manifest(written.shards, arrays, durable, layout))
+        written = draft.write(sources, budget, plan=plan)
+        draft.commit(Manifest(written.shards, whole_arrays(sources, written), plan.durable, layout))

@@ -20,7 +20,8 @@ _Finish = Callable[[], Any]
 def fill(checkpoint: Checkpoint, node: Node, state: Any, budget: int) -> Any:
     """Load `node` into `state`. What `state` lacks, or all of it if it is None, is made anew."""
     plan = _Plan(checkpoint, budget)
-    finish = plan.match(node, state, "")
+    with checkpoint.interpreting():
+        finish = plan.match(node, state, "")
     checkpoint.read(plan.requests.values(), budget)
     return finish()
 
@@ -57,9 +58,16 @@ class _Plan:
         if kind in ("list", "tuple"):
             return self._sequence(kind, content, (), key)
         if kind == "object":
-            data = self._checkpoint.read_bytes(content, self._budget)
-            content = torch.load(io.BytesIO(data), weights_only=False)
+            content = self._object(content)
         return lambda: float(content) if kind == "float" else content
+
+    def _object(self, stored: str) -> Any:
+        data = self._checkpoint.read_bytes(stored, self._budget)
+        try:
+            return torch.load(io.BytesIO(data), weights_only=False)
+        except Exception as error:
+            where = f"{stored} in {self._checkpoint.folder}"
+            raise CheckpointError(f"{where} cannot be unpickled: {error}") from error
 
     def _stateful(self, node: Node, live: Any, key: str) -> _Finish:
         state = live.state_dict()
@@ -88,7 +96,7 @@ class _Plan:
             if _holds_arrays(live):
                 raise self._misfit(key, f"a {type(live).__name__}", "a tensor")
             if stored not in self._made:
-                self._made[stored] = torch.empty(array.shape, dtype=dtype_named(array.dtype))
+                self._made |= self._allocate(stored)
             tensor = self._made[stored]
             live = tensor.numpy() if kind == "numpy" else tensor
         require_stageable(key, tensor)
@@ -100,6 +108,23 @@ class _Plan:
             target = TensorTarget(part, array.dtype)
             self.requests[once] = self._checkpoint.request(stored, chunk, target)
         return lambda: live
+
+    def _allocate(self, stored: str) -> dict[str, torch.Tensor]:
+        """A new tensor, and with it those that shared its storage."""
+        manifest = self._checkpoint.manifest
+        group = next(
+            (group for group in manifest.layout.get("shared", ()) if stored in group), None
+        )
+        if group is None:
+            array = manifest.arrays[stored]
+            return {stored: torch.empty(array.shape, dtype=dtype_named(array.dtype), device="cpu")}
+        storage, made = torch.UntypedStorage(0), {}
+        for key, (offset, stride) in group.items():
+            array = manifest.arrays[key]
+            empty = torch.empty(0, dtype=dtype_named(array.dtype), device="cpu")
+            # This grows the storage, so no address is taken until all have been made.
+            made[key] = empty.set_(storage, offset // empty.element_size(), array.shape, stride)
+        return made
 
     def _mapping(
         self, pairs: list[Node], live: Mapping[Any, Any], key: str, *, partial: bool = False

@@ -1,6 +1,7 @@
 """The manifest: what a checkpoint holds, where, and with which checksums. Plain JSON."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,21 +101,35 @@ def _decode(data: bytes, path: Path) -> Manifest:
         raise Damaged(f"{path} is damaged: its checksum does not match")
     body = document["body"]
     shards = {name: Shard(**shard) for name, shard in body["shards"].items()}
-    if any(Path(name).name != name for name in shards):
-        raise ValueError("a shard lies outside the checkpoint")
+    for name, shard in shards.items():
+        _counts([shard.size, shard.header_size])
+        if Path(name).name != name or not name.isprintable():
+            raise ValueError("a shard lies outside the checkpoint")
     arrays = {key: _decode_array(array, shards) for key, array in body["arrays"].items()}
     return Manifest(shards, arrays, bool(body["synced"]), dict(body["layout"]))
 
 
-def _decode_array(array: dict[str, Any], shards: dict[str, Shard]) -> Array:
+def _counts(values: list[Any]) -> tuple[int, ...]:
+    if not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
+        raise ValueError(f"{values!r:.80} are not all sizes")
+    return tuple(values)
+
+
+def _decode_array(entry: dict[str, Any], shards: dict[str, Shard]) -> Array:
     chunks = tuple(
-        Chunk(tuple(c["origin"]), tuple(c["shape"]), c["file"], c["start"], tuple(c["sums"]))
-        for c in array["chunks"]
+        Chunk(_counts(c["origin"]), _counts(c["shape"]), c["file"], c["start"], tuple(c["sums"]))
+        for c in entry["chunks"]
     )
+    array = Array(entry["dtype"], _counts(entry["shape"]), chunks)
     for chunk in chunks:
-        size = dtypes.nbytes(array["dtype"], chunk.shape)
-        if not 0 <= chunk.start <= chunk.start + size <= shards[chunk.file].size:
+        size = dtypes.nbytes(array.dtype, chunk.shape)
+        if sum(_counts([chunk.start, size])) > shards[chunk.file].size:
             raise ValueError(f"a chunk lies outside {chunk.file}")
+        extents = zip(chunk.origin, chunk.shape, array.shape, strict=True)
+        if any(first + count > extent for first, count, extent in extents) and size:
+            raise ValueError(f"a chunk of {chunk.file} lies outside its array")
         if len(chunk.sums) != -(-size // SEGMENT):
             raise ValueError(f"a chunk of {chunk.file} lacks checksums")
-    return Array(array["dtype"], tuple(array["shape"]), chunks)
+    if not chunks or sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(array.shape):
+        raise ValueError("an array's chunks do not fill it")
+    return array

@@ -1,11 +1,11 @@
 """`save` and `load` for a nested state in one process."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from raykeep.checkpoint.commit import write_checkpoint
+from raykeep.checkpoint.allowance import allowance
+from raykeep.checkpoint.commit import Plan, write_checkpoint
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
 from raykeep.checkpoint.reader import Checkpoint
@@ -28,16 +28,17 @@ def load(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_B
     Only the top-level keys of `state` are loaded; an empty dict gets them all. A wrong shape or
     a missing key is refused before anything changes.
     """
-    size = parse_budget(budget)
-    checkpoint = Checkpoint(Path(path))
-    return fill(checkpoint, tree_in(checkpoint), state, size)
+    with allowance(parse_budget(budget)) as size:
+        checkpoint = Checkpoint(Path(path))
+        return fill(checkpoint, tree_in(checkpoint), state, size)
 
 
 def write_state(
-    state: Any, path: Path, budget: int, *, reuse: Iterable[Path] = (), durable: bool = True
+    state: Any, path: Path, budget: int, plan: Plan | None = None, **notes: Any
 ) -> None:
+    """`notes` go into the manifest's layout."""
     flat = Flattened(state)
-    write_checkpoint(path, flat.sources, {"tree": flat.tree}, budget, reuse=reuse, durable=durable)
+    write_checkpoint(path, flat.sources, flat.layout() | notes, budget, plan)
 
 
 def tree_in(checkpoint: Checkpoint) -> Node:

@@ -2,6 +2,8 @@
 
 import io
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +23,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from raykeep.checkpoint import manifest
+from raykeep.checkpoint.allowance import allowance, node_name
 from raykeep.checkpoint.commit import Draft
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
@@ -46,10 +49,16 @@ def _finished(value: T) -> Future[T]:
     return future
 
 
+def _ranks_on_each_node(plans: Sequence[SavePlan | LoadPlan]) -> list[int]:
+    """For each rank, how many share its node. The local plans carry the nodes' names."""
+    counts = Counter(plan.storage_data for plan in plans)
+    return [counts[plan.storage_data] for plan in plans]
+
+
 @dataclass(frozen=True)
 class _Assignment:
     draft: Draft
-    rank: int
+    ranks_on_node: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class StagedWriter(StorageWriter):
         self._path = Path(path)
         self._budget = parse_budget(budget)
         self._draft: Draft | None = None
+        self._rank = 0
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -78,13 +88,18 @@ class StagedWriter(StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise CheckpointError("StagedWriter commits once for all ranks: keep use_collectives")
+        self._rank = kwargs.get("rank", 0)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
+        return replace(plan, storage_data=node_name())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         draft = self._draft = Draft.begin(self._path)
-        return [replace(plan, storage_data=_Assignment(draft, n)) for n, plan in enumerate(plans)]
+        counts = _ranks_on_each_node(plans)
+        return [
+            replace(plan, storage_data=_Assignment(draft, count))
+            for plan, count in zip(plans, counts, strict=True)
+        ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         assignment: _Assignment = plan.storage_data
@@ -100,8 +115,13 @@ class StagedWriter(StorageWriter):
             else:
                 require_stageable(fqn, data)
                 sources[key] = TensorSource(data)
-        with assignment.draft.guarded():
-            written = assignment.draft.write(sources, self._budget, rank=assignment.rank)
+        # A planner that caches its plans hands back an earlier save's.
+        draft = (
+            assignment.draft if assignment.draft.folder.is_dir() else Draft.under_way(self._path)
+        )
+        with draft.guarded():
+            ranks = assignment.ranks_on_node
+            written = draft.write(sources, self._budget, rank=self._rank, ranks_on_node=ranks)
         results = []
         for key, item in items.items():
             chunk = written.chunks[key]
@@ -142,9 +162,11 @@ class StagedReader(StorageReader):
         self._checkpoint = Checkpoint(path)
         self._paths: dict[str, KeyPath] = {}
         self._leaves: dict[str, Node] = {}
-        for where, node in leaves_of(tree_in(self._checkpoint)):
-            key = ".".join(map(str, where))
-            self._paths[key], self._leaves[key] = where, node
+        with self._checkpoint.interpreting():
+            for where, node in leaves_of(tree_in(self._checkpoint)):
+                key = ".".join(map(str, where))
+                self._paths[key], self._leaves[key] = where, node
+            self._entries = {key: self._describe(node) for key, node in self._leaves.items()}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._open(self._checkpoint.folder if checkpoint_id is None else Path(checkpoint_id))
@@ -154,8 +176,7 @@ class StagedReader(StorageReader):
         return manifest.is_checkpoint(Path(checkpoint_id))
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        entries = {key: self._describe(node) for key, node in self._leaves.items()}
-        return dcp.Metadata(entries, planner_data=self._paths)
+        return dcp.Metadata(self._entries, planner_data=self._paths)
 
     def _describe(self, node: Node) -> dcp.STORAGE_TYPES:
         kind, stored = kind_of(node)
@@ -177,10 +198,11 @@ class StagedReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
+        return replace(plan, storage_data=node_name())
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
+        counts = _ranks_on_each_node(plans)
+        return [replace(p, storage_data=count) for p, count in zip(plans, counts, strict=True)]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
@@ -189,11 +211,14 @@ class StagedReader(StorageReader):
             for item in plan.items
             if item.type == LoadItemType.TENSOR
         ]
-        self._checkpoint.read([self._request(*pair) for pair in tensors], self._budget)
+        requests = [self._request(*pair) for pair in tensors]
+        with allowance(self._budget, plan.storage_data) as size:
+            self._checkpoint.read(requests, size)
+            data = [self._value_bytes(item.storage_index.fqn, size) for item in values]
         for item, tensor in tensors:
             planner.commit_tensor(item, tensor)
-        for item in values:
-            planner.load_bytes(item, io.BytesIO(self._value_bytes(item.storage_index.fqn)))
+        for item, value in zip(values, data, strict=True):
+            planner.load_bytes(item, io.BytesIO(value))
         return _finished(None)
 
     def _request(self, item: ReadItem, tensor: torch.Tensor) -> Request:
@@ -207,8 +232,8 @@ class StagedReader(StorageReader):
         size = dtype_named(array.dtype).itemsize
         return Request(key, chunk, start * size, stop * size, target)
 
-    def _value_bytes(self, key: str) -> bytes | bytearray:
+    def _value_bytes(self, key: str, budget: int) -> bytes | bytearray:
         kind, stored = kind_of(self._leaves[key])
         if kind == "object":
-            return self._checkpoint.read_bytes(stored, self._budget)
-        return serialise(fill(self._checkpoint, self._leaves[key], None, self._budget), key)
+            return self._checkpoint.read_bytes(stored, budget)
+        return serialise(fill(self._checkpoint, self._leaves[key], None, budget), key)

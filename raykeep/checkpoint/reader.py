@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from raykeep.checkpoint import dtypes
-from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.crew import Crew
+from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.shard_file import read_range
 from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Staging, Target
@@ -50,6 +50,14 @@ class Checkpoint:
             if checksum(header) != shard.header_sum:
                 raise Damaged(f"{path} is damaged: the checksum of its header does not match")
 
+    @contextmanager
+    def interpreting(self) -> Iterator[None]:
+        """For code that follows the manifest's layout, which is free-form JSON."""
+        try:
+            yield
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise CheckpointError(f"cannot make sense of {self.folder}: {error!r}") from error
+
     def request(self, key: str, chunk: Chunk, target: Target | None) -> Request:
         """A request for all of one chunk."""
         size = dtypes.nbytes(self.manifest.arrays[key].dtype, chunk.shape)
@@ -61,7 +69,8 @@ class Checkpoint:
         return self.request(key, chunk, target)
 
     def read_bytes(self, key: str, budget: int) -> bytearray:
-        data = bytearray(self.manifest.arrays[key].shape[0])
+        array = self.manifest.arrays[key]
+        data = bytearray(dtypes.nbytes(array.dtype, array.shape))
         self.read([self.whole(key, Blob(data))], budget)
         return data
 
@@ -93,7 +102,7 @@ class Checkpoint:
 
         with (
             closing(Staging(count, size + 2 * PAGE)) as staging,
-            ThreadPoolExecutor(count, "raykeep-read") as threads,
+            closing(Crew(count, "raykeep-read")) as threads,
         ):
             try:
                 for future in [threads.submit(work, staging.take()) for _ in range(count)]:

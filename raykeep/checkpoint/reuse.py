@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -66,13 +66,17 @@ def _index(folders: Iterable[Path]) -> dict[tuple[str, tuple[int, ...]], list[_P
 
 def _equal(source: Source, places: list[_Place], buffer: Buffer) -> list[_Place]:
     """The places that hold `source`. One that has changed is given up at its first difference."""
-    size = size_of(source)
-    for index, start in enumerate(range(0, size, SEGMENT)):
-        if not places:
+    for index, found in enumerate(segment_sums(source, buffer) if places else ()):
+        if not (places := [place for place in places if place[1].sums[index] == found]):
             break
+    return places
+
+
+def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
+    """The checksums that `source` would be saved with, each worked out when it is asked for."""
+    size = size_of(source)
+    for start in range(0, size, SEGMENT):
         stop = min(start + SEGMENT, size)
         source.copy_out(start, stop, buffer, 0)
         buffer.settle()
-        found = checksum(buffer.view[: stop - start])
-        places = [place for place in places if place[1].sums[index] == found]
-    return places
+        yield checksum(buffer.view[: stop - start])

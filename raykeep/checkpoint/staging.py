@@ -11,6 +11,7 @@ from typing import Protocol
 from raykeep.checkpoint.errors import CheckpointError
 
 DEFAULT_BUDGET = "64MiB"
+DEFAULT_SHARD_SIZE = "5GB"  # of an export
 PAGE = 4096  # O_DIRECT wants addresses, offsets and lengths in multiples of this
 MIB = 1 << 20
 

@@ -44,7 +44,7 @@ def _is_host_bytes(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _staged(
+def staged_boxes(
     dtype: torch.dtype, shape: tuple[int, ...], start: int, stop: int, buffer: Buffer, at: int
 ) -> Iterator[tuple[Box, Tensor]]:
     """Each box in bytes `start:stop` of an array, with a tensor over its place in the buffer."""
@@ -72,16 +72,16 @@ def _pin(buffer: Buffer) -> None:
 class TensorSource:
     """Make it on the thread that computes the tensor. Any thread may then copy from it."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, dtype: str | None = None) -> None:
         self._tensor = tensor.detach()
-        self.dtype = dtype_name(tensor.dtype)
+        self.dtype = dtype or dtype_name(tensor.dtype)
         self.shape = tuple(tensor.shape)
         if tensor.is_cuda:
             _side_stream(tensor.device).wait_stream(torch.accelerator.current_stream(tensor.device))
 
     def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor
-        if _is_host_bytes(tensor):
+        if _is_host_bytes(tensor) and tensor.dtype == dtype_named(self.dtype):
             ctypes.memmove(buffer.address + at, tensor.data_ptr() + start, stop - start)
         elif tensor.is_cuda:
             with torch.cuda.device(tensor.device), _side_stream(tensor.device) as stream:
@@ -93,7 +93,9 @@ class TensorSource:
 
     def _copy_boxes(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor
-        for box, staged in _staged(tensor.dtype, self.shape, start, stop, buffer, at):
+        for box, staged in staged_boxes(
+            dtype_named(self.dtype), self.shape, start, stop, buffer, at
+        ):
             part = tensor[box.index_within((0,) * tensor.dim())]
             staged.copy_(part, non_blocking=tensor.is_cuda)
 
@@ -129,9 +131,14 @@ class TensorTarget:
             with torch.cuda.device(tensor.device):
                 _pin(buffer)
         with torch.inference_mode():
-            for box, staged in _staged(self._dtype, self._chunk_shape, start, stop, buffer, at):
+            for box, staged in staged_boxes(
+                self._dtype, self._chunk_shape, start, stop, buffer, at
+            ):
                 if (common := box.overlap(self.box)) is not None:
                     part = staged[common.index_within(box.origin)]
-                    tensor[common.index_within(self.box.origin)].copy_(part)
+                    place = tensor[common.index_within(self.box.origin)]
+                    # An expanded dimension has one element's memory, and torch will not fill it.
+                    once = tuple(slice(None if stride else 1) for stride in place.stride())
+                    place[once].copy_(part[once])
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()

@@ -22,6 +22,7 @@ from raykeep.checkpoint.tensors import TensorSource, require_stageable
 
 Node = Any
 KeyPath = tuple[str | int, ...]
+_WIDEST = 16  # bytes in an element
 
 
 def is_stateful(value: object) -> bool:
@@ -56,7 +57,17 @@ class Flattened:
     def __init__(self, state: object) -> None:
         self.sources: dict[str, Source] = {}
         self._views: dict[object, str] = {}
+        self._by_storage: dict[object, dict[str, torch.Tensor]] = {}
         self.tree = self._node(state, "")
+
+    def layout(self) -> dict[str, Any]:
+        """`shared` lists the tensors that lie in one storage, with their offsets and strides."""
+        shared = []
+        for tensors in (group for group in self._by_storage.values() if len(group) > 1):
+            starts = {key: t.storage_offset() * t.element_size() for key, t in tensors.items()}
+            base = min(starts.values()) // _WIDEST * _WIDEST
+            shared.append({key: [starts[key] - base, t.stride()] for key, t in tensors.items()})
+        return {"tree": self.tree, "shared": shared}
 
     def _node(self, value: Any, key: str) -> Node:
         if type(value) is float and not math.isfinite(value):
@@ -87,7 +98,10 @@ class Flattened:
             (tensor.is_conj(), tensor.is_neg()),
         )
         if view not in self._views or not tensor.numel():
-            self._views[view] = self._add(TensorSource(tensor), key)
+            key = self._views[view] = self._add(TensorSource(tensor), key)
+            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+                storage = tensor.device, tensor.untyped_storage().data_ptr()
+                self._by_storage.setdefault(storage, {})[key] = tensor
         return self._views[view]
 
     def _add(self, source: Source, key: str) -> str:

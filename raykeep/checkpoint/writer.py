@@ -4,14 +4,15 @@ import json
 import struct
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
 
 from raykeep.checkpoint import dtypes
+from raykeep.checkpoint.crew import Crew
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
 from raykeep.checkpoint.shard_file import OutputFile, round_up, takes_direct_io
 from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Source, Staging
@@ -64,7 +65,7 @@ def write_shards(
         staging = Staging(_BUFFERS, size)
         stack.callback(staging.close)
         files = stack.enter_context(ExitStack())
-        threads = stack.enter_context(ThreadPoolExecutor(_BUFFERS - 1, "raykeep-write"))
+        threads = stack.enter_context(closing(Crew(_BUFFERS - 1, "raykeep-write")))
         pipeline = _Pipeline(staging, threads)
         for name, sources in shards.items():
             # Wide elements first, so that every array is aligned without gaps.
@@ -132,7 +133,7 @@ class _Load:
 
 
 class _Pipeline:
-    def __init__(self, staging: Staging, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, staging: Staging, threads: Crew) -> None:
         self._staging = staging
         self._threads = threads
         self._pending: deque[Future[None]] = deque()

@@ -36,6 +36,9 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
                 f"{actor['name']:<{width}}  {actor['pid'] or '-':>8}  "
                 f"{actor['restarts']:>8}  {actor['state']}{doing}"
             )
+    for actor in status["actors"]:
+        if actor["checkpoint"] and actor["checkpoint"]["error"]:
+            yield f"{actor['name']}'s last save failed: {actor['checkpoint']['error']}"
     if incidents := status["incidents"]:
         lost = sum(incident["seconds_lost"] for incident in incidents)
         shown = f"; the last {_INCIDENTS_SHOWN}" if len(incidents) > _INCIDENTS_SHOWN else ""

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from raykeep import lock
 from raykeep.errors import RaykeepError
-from raykeep.store import documents, lock
+from raykeep.store import documents
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.metrics import plain

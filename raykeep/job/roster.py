@@ -22,7 +22,7 @@ from raykeep.actor.launch import Launch
 from raykeep.actor.methods import methods_of
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import resources
-from raykeep.store.folder import WATCHDOG, file_name
+from raykeep.store.folder import WATCHDOG, file_name, publisher_of
 from raykeep.store.mark import Mark
 from raykeep.store.processes import read_watched
 from raykeep.watch.watchdog import Watchdog
@@ -163,11 +163,11 @@ class Roster:
             time.sleep(pause)
             pause = min(2 * pause + 0.001, 0.1)
 
-    def save(self) -> None:
-        pending = self.names
-        while pending:
-            saved = self._gather({name: self._send(name, shell.SAVE) for name in pending})
-            pending = [name for name in pending if not saved[name]]
+    def save(self) -> bool:
+        saved: dict[str, bool | None] = dict.fromkeys(self._actors)
+        while pending := [name for name, done in saved.items() if done is None]:
+            saved |= self._gather({name: self._send(name, shell.SAVE) for name in pending})
+        return all(saved.values())
 
     def rewind(self) -> list[str]:
         """Put every actor back to the mark. Returns what the user should know of it."""
@@ -179,7 +179,7 @@ class Roster:
         # publisher's replay writes it again, and must come before its readers'.
         bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
         versions.remove(launch.folder.versions, bad)
-        publishers = set(map(versions.publisher_of, bad))
+        publishers = set(map(publisher_of, bad))
         marked = [name for name in self._actors if name in mark.positions]
         first = [name for name in marked if file_name(name) in publishers]
         warnings = [f"{name} is new to this run" for name in self._actors if name not in marked]

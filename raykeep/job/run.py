@@ -93,9 +93,12 @@ class Run:
         else:
             raise RaykeepError("`step` is the run's own count; log that value under another name")
 
-    def checkpoint(self) -> None:
-        """Save every actor now, after its calls so far. It shortens the next recovery."""
-        self._roster.save()
+    def checkpoint(self) -> bool:
+        """Save every actor now, after its calls so far. It shortens the next recovery.
+
+        False if a save failed. That is reported and tried again, and nothing is lost meanwhile.
+        """
+        return self._roster.save()
 
     def _resume(self, mark: Mark, total: int) -> None:
         states, random_states = pickle.loads(read_driver_state(self._claim.folder))

@@ -16,6 +16,11 @@ def file_name(actor: str) -> str:
     return quote(actor, safe="").replace(".", "%2E")
 
 
+def publisher_of(version: str) -> str:
+    """The actor that published a version, as `file_name` spells it."""
+    return version.partition(".")[0]
+
+
 @dataclass(frozen=True)
 class RunInfo:
     """`run.json`, which the driver alone writes. A launch is one start of the driver."""
@@ -36,6 +41,15 @@ class Owner:
 
 
 @dataclass(frozen=True)
+class LastSave:
+    """An actor's newest checkpoint, and the error if a save has failed since."""
+
+    step: int | None = None
+    seconds: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class History:
     """One actor's journal and checkpoints. Both are named by positions in the journal."""
 
@@ -44,6 +58,10 @@ class History:
     @property
     def journal(self) -> Path:
         return self.path / "journal"
+
+    @property
+    def last_save(self) -> Path:
+        return self.path / "last-save.json"
 
     def checkpoint(self, position: int) -> Path:
         return self.path / "checkpoints" / f"{position:012d}"

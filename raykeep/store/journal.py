@@ -8,6 +8,7 @@ bytes, and a checksum of those two.
 import os
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import xxhash
@@ -59,6 +60,21 @@ def _scan(path: Path) -> Iterator[tuple[bytes, int]]:
 
 def read_segment(folder: Path, first: int) -> Iterator[bytes]:
     return (record for record, _ in _scan(segment_path(folder, first)))
+
+
+def read_records(folder: Path, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
+    position = start
+    firsts = segments(folder)
+    for first, following in zip(firsts, [*firsts[1:], stop], strict=False):
+        if first <= position < min(following, stop):
+            records = islice(
+                read_segment(folder, first), position - first, min(following, stop) - first
+            )
+            for record in records:
+                yield position, record
+                position += 1
+    if position < stop:
+        raise UnreadableFile(f"record {position} is missing from the journal in {folder}")
 
 
 class Journal:
@@ -127,16 +143,7 @@ class Journal:
 
     def read(self, start: int) -> Iterator[tuple[int, bytes]]:
         """Each record from position `start` to the present end, with its position."""
-        position, stop = start, self.position
-        firsts = segments(self.folder)
-        for first, following in zip(firsts, [*firsts[1:], stop], strict=True):
-            if first <= position < following:
-                for at, record in enumerate(read_segment(self.folder, first), first):
-                    if at == position < stop:
-                        yield at, record
-                        position += 1
-        if position < stop:
-            raise UnreadableFile(f"record {position} is missing from the journal in {self.folder}")
+        return read_records(self.folder, start, self.position)
 
     def close(self) -> None:
         if self._fd >= 0:

@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from raykeep import lock
 from raykeep.errors import RaykeepError
-from raykeep.store import lock
-from raykeep.store.folder import RunFolder
+from raykeep.store import documents
+from raykeep.store.folder import LastSave, RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.processes import Watched, pulse_path, read_pulse, read_watched
@@ -29,6 +30,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
             "name": watched.name,
             "pid": watched.pid,
             "restarts": sum(i.actor == watched.name and i.outcome != "lost" for i in incidents),
+            "checkpoint": _last_save(folder, watched.name),
             **_activity(folder, info.launch, watched, state == "running"),
         }
         for watched in read_watched(folder, info.launch)
@@ -43,6 +45,11 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "actors": actors,
         "incidents": [asdict(incident) for incident in incidents],
     }
+
+
+def _last_save(folder: RunFolder, actor: str) -> dict[str, Any] | None:
+    save = documents.read(LastSave, folder.actor(actor).history.last_save)
+    return asdict(save) if save else None
 
 
 def _driver_is_alive(folder: RunFolder) -> bool:

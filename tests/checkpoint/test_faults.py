@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import resource
@@ -11,7 +12,9 @@ import torch
 
 from raykeep import checkpoint
 from raykeep.checkpoint import CheckpointError, writer
+from raykeep.checkpoint.commit import Plan
 from raykeep.checkpoint.nested import write_state
+from tests.support.faults import on_small_disk
 
 
 @pytest.fixture
@@ -161,6 +164,40 @@ def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
     }
 
 
+FULL_DISK = """
+import os, sys, torch
+from raykeep.checkpoint import CheckpointError, load, save
+path = sys.argv[1] + "/c"
+save({"a": torch.ones(1 << 20)}, path)
+try:
+    save({"a": torch.zeros(1 << 20)}, path)
+except CheckpointError as error:
+    print(error)
+print(load({}, path)["a"].all().item(), os.listdir(sys.argv[1]), len(os.listdir(path)))
+"""
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):
+    command = [*on_small_disk(tmp_path, "6m"), sys.executable, "-c", FULL_DISK, tmp_path]
+    assert subprocess.check_output(command, text=True).splitlines() == [
+        f"cannot save {tmp_path}/c: No space left on device",
+        "True ['c'] 2",
+    ]
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync", "ftruncate", "rename", "replace"])
+def test_an_io_error_leaves_the_earlier_checkpoint(saved, monkeypatch, call):
+    def fail(*args):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, call, fail)
+        with pytest.raises(CheckpointError, match=r"cannot save .*Input/output error"):
+            checkpoint.save(blank(), saved, "1MiB")
+    assert checkpoint.load({}, saved)["a"].all()
+    assert list(saved.parent.iterdir()) == [saved]
+
+
 def test_a_file_system_without_direct_io_gives_the_same_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "takes_direct_io", lambda folder: False)
     state = {"a": torch.randn(600_001)}
@@ -173,7 +210,7 @@ def test_unchanged_tensors_are_linked_and_outlive_their_first_checkpoint(tmp_pat
     paths = [tmp_path / str(n) for n in range(3)]
     for n, path in enumerate(paths):
         moving[-1] = n
-        write_state({f"frozen{n}": frozen, "moving": moving}, path, 1 << 24, reuse=paths[:n])
+        write_state({f"frozen{n}": frozen, "moving": moving}, path, 1 << 24, Plan(paths[:n]))
     sizes = {shard.stat().st_nlink: shard.stat().st_size for shard in paths[2].glob("*.safe*")}
     assert sizes == {2: 4096 + frozen.nbytes, 1: 4096 + moving.nbytes}
     for shard in paths[1].iterdir():

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 SAVERS = {
     "plug-in": lambda state, path: dcp.save(state, storage_writer=StagedWriter(path, "1MiB")),
     "save": checkpoint.save,
+    "async": lambda state, path: dcp.async_save(state, storage_writer=StagedWriter(path)).result(),
 }
 LOADERS = {
     "plug-in": lambda state, path: dcp.load(state, storage_reader=StagedReader(path, "1MiB")),
@@ -38,9 +39,15 @@ def test_either_way_of_saving_is_read_by_either_way_of_loading(tmp_path, saver, 
 RANKS = """
 import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-from raykeep.checkpoint import StagedReader, StagedWriter
+from raykeep.checkpoint import StagedReader, StagedWriter, commit
 
 folder, whole = sys.argv[1], torch.arange(1001 * 700.0).view(1001, 700)
+
+staged, write_shards = [], commit.write_shards
+def spy(folder, shards, budget, **options):
+    staged.append(budget)
+    return write_shards(folder, shards, budget, **options)
+commit.write_shards = spy
 
 def work(rank, ranks):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -48,7 +55,10 @@ def work(rank, ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     if ranks == 2:
         state = {"w": distribute_tensor(whole, mesh, [Shard(0)]), "everywhere": torch.ones(3)}
-        dcp.save(state, storage_writer=StagedWriter(f"{folder}/c", "1MiB"))
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        for budget in ("8MiB", "1MiB"):  # to share, and to take turns with
+            dcp.save(state, storage_writer=StagedWriter(f"{folder}/c", budget), planner=planner)
+        assert staged == [4 << 20, 1 << 20], staged
     else:
         state = {"w": distribute_tensor(whole * 0, mesh, [Shard(1)])}
         dcp.load(state, storage_reader=StagedReader(f"{folder}/c", "1MiB"))

@@ -79,6 +79,17 @@ def test_tied_tensors_are_stored_once_and_stay_tied(tmp_path):
     assert torch.equal(state["head"], weight)
 
 
+def test_views_of_one_storage_share_it_again(tmp_path):
+    flat = torch.arange(40.0)
+    state = {"a": flat[8:20].view(3, 4).T, "b": flat[10:], "bits": flat[9:12].view(torch.int16)}
+    state["wide"] = flat[12:14].expand(3, 2)
+    checkpoint.save(state, tmp_path / "c")
+    loaded = checkpoint.load({}, tmp_path / "c")
+    for each in (state, loaded):
+        each["b"] += 1
+    assert_same(loaded, state)
+
+
 def test_only_the_top_level_keys_asked_for_are_loaded(tmp_path):
     checkpoint.save({"model": {"a": torch.ones(2), "b": 1}, "rest": torch.ones(9)}, tmp_path / "c")
     state = checkpoint.load({"model": {"a": torch.zeros(2)}}, tmp_path / "c")

@@ -31,6 +31,10 @@ def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tm
     rewards = [row["reward"] for row in metrics(run_dir)]
     assert statistics.mean(rewards[-10:]) > statistics.mean(rewards[:10]) + 0.1
 
+    assert "as of step 120 of 120" in cli("export", run_dir, tmp_path / "exported").stdout
+    assert (tmp_path / "exported/model.safetensors").read_bytes() == weights(calm)
+    assert cli("verify", run_dir).returncode == 0
+
     report = json.loads(cli("status", run_dir, "--json").stdout)
     assert (report["state"], report["step"]) == ("finished", 120)
     assert {actor["name"]: actor["restarts"] for actor in report["actors"]} == dict.fromkeys(

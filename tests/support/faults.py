@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -73,3 +74,14 @@ def wait_for(condition, what, timeout=120):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
+
+
+def on_small_disk(folder, size):
+    """A command prefix under which `folder` is a private tmpfs."""
+    import pytest
+
+    mount = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    if subprocess.call([*prefix, "true"]):
+        pytest.skip("needs a mount namespace")
+    return prefix

@@ -1,7 +1,6 @@
 """The three actors of GRPO."""
 
 import os
-import shutil
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -84,19 +83,8 @@ class Policy(raykeep.KeptActor):
 
     @raykeep.readonly
     def save_model(self, folder: Path) -> None:
-        """A folder that `from_pretrained` opens. It appears whole, even after a kill."""
-        new, old = folder.with_name(f".{folder.name}.new"), folder.with_name(f".{folder.name}.old")
-        for leftover in (new, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        self.model.save_pretrained(new)
-        self.pretrained.tokenizer().save_pretrained(new)
-        for path in new.glob("*.*"):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        tokenizer, budget = self.pretrained.tokenizer(), self.config.checkpoint.budget
+        raykeep.checkpoint.export(self.model, folder, tokenizer, budget=budget)
 
 
 class Reference(raykeep.KeptActor):

@@ -1,11 +1,11 @@
 import subprocess
 import sys
 
-from raykeep.store import lock
+from raykeep import lock
 
 HOLDER = """
 import os, pathlib, sys
-from raykeep.store import lock
+from raykeep import lock
 lock.acquire(pathlib.Path(sys.argv[1]), 0)
 if os.fork() == 0:
     print("forked", flush=True)

@@ -1,0 +1,131 @@
+"""Writes a standard Hugging Face model folder within a budget."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.checkpoint import manifest
+from raykeep.checkpoint.commit import Draft, whole_arrays
+from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.manifest import SEGMENT, Manifest
+from raykeep.checkpoint.reuse import segment_sums
+from raykeep.checkpoint.staging import Buffer, Source
+from raykeep.checkpoint.writer import size_of, split_into_shards, write_shards
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_HEADS = ("lm_head.weight", "embed_out.weight")
+
+
+def exported_dtype(own: str, asked: object) -> str:
+    """Integers, and floats that are already quantised, stay as they are."""
+    name = own if asked is None else str(asked).removeprefix("torch.")
+    if asked is not None and name not in FLOATS:
+        raise CheckpointError(f"the dtype {name!r} is not one of {', '.join(FLOATS)}")
+    return name if own in FLOATS else own
+
+
+def write_model_folder(
+    path: Path,
+    weights: Mapping[str, Source],
+    add_files: Callable[[Path], object],
+    budget: int,
+    shard_size: int,
+) -> None:
+    """`add_files` puts `config.json` and the tokenizer's files in the folder that it is given."""
+    require_replaceable(path)
+    weights = _without_wrappers(weights)
+    draft = Draft.begin(path)
+    with draft.guarded():
+        add_files(draft.folder)
+        config = _read_config(draft.folder)
+        weights = _without_tied_head(weights, config)
+        sizes: Counter[str] = Counter()
+        for source in weights.values():
+            sizes[source.dtype] += size_of(source)
+        # A loader that follows the base model's dtype would round the weights without a word.
+        if main := next((name for name, _ in sizes.most_common() if name in FLOATS), None):
+            config |= {key: main for key in ("dtype", "torch_dtype") if key in config} or {
+                "dtype": main
+            }
+        _write_json(draft.folder / "config.json", config)
+
+        parts = list(split_into_shards(weights, shard_size))
+        names = [f"model-{n:05d}-of-{len(parts):05d}.safetensors" for n in range(1, len(parts) + 1)]
+        shards = dict(zip(names if len(parts) > 1 else ["model.safetensors"], parts, strict=True))
+        if len(parts) > 1:
+            index = {key: name for name, part in shards.items() for key in part}
+            document = {"metadata": {"total_size": sizes.total()}, "weight_map": index}
+            _write_json(draft.folder / "model.safetensors.index.json", document)
+        for each in draft.folder.rglob("*"):
+            disk.sync(each)
+        written = write_shards(draft.folder, shards, budget)
+        layout = {
+            "tree": {"dict": [[key, {"tensor": key}] for key in weights]},
+            "export": sorted([*os.listdir(draft.folder), manifest.NAME]),
+        }
+        contents = Manifest(written.shards, whole_arrays(weights, written), layout=layout)
+        disk.replace_file(draft.folder / manifest.NAME, contents.encode())
+        disk.swap_in(draft.folder, draft.path)
+    shutil.rmtree(draft.folder, ignore_errors=True)
+
+
+def require_replaceable(path: Path) -> None:
+    """Only an earlier export, to which nobody has added, may be replaced."""
+    if not path.exists():
+        return
+    ours = (
+        manifest.read_manifest(path).layout.get("export", ())
+        if manifest.is_checkpoint(path)
+        else ()
+    )
+    if others := sorted(set(os.listdir(path)) - set(ours)) if path.is_dir() else [path.name]:
+        raise CheckpointError(
+            f"{path} holds {others[0]}, which no export wrote; choose another folder"
+        )
+
+
+def _without_wrappers(weights: Mapping[str, Source]) -> dict[str, Source]:
+    """The names that torch.compile, FSDP and DistributedDataParallel put in are not the model's."""
+    if not weights:
+        raise CheckpointError("there are no weights to export")
+    names = list(weights)
+    for wrapper in _WRAPPERS:
+        names = [name.replace(wrapper, "") for name in names]
+    if all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return dict(zip(names, weights.values(), strict=True))
+
+
+def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) -> dict[str, Source]:
+    """Loaders tie the head to the embedding if the config says so, whatever the files hold."""
+    head = next((key for key in weights if key.endswith(_HEADS)), None)
+    if head is None or not config.get("tie_word_embeddings"):
+        return dict(weights)
+    rest = {key: source for key, source in weights.items() if key != head}
+    with closing(Buffer(SEGMENT)) as first, closing(Buffer(SEGMENT)) as second:
+        for source in (each for each in rest.values() if each.shape == weights[head].shape):
+            pairs = zip(
+                segment_sums(source, first), segment_sums(weights[head], second), strict=False
+            )
+            if all(one == other for one, other in pairs):
+                return rest
+    config["tie_word_embeddings"] = False
+    return dict(weights)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError) as error:
+        raise CheckpointError(f"the model's config.json cannot be read: {error}") from error
+
+
+def _write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")

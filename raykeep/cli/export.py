@@ -1,0 +1,133 @@
+"""`raykeep export`. Reads manifests and tensors, and unpickles nothing."""
+
+import shutil
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.exporting import export_stored, weights_in
+from raykeep.checkpoint.manifest import read_manifest
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import parse_budget, parse_size
+from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
+from raykeep.store.mark import Mark, read_mark
+
+# What describes a model and its tokenizer, as against its weights and its training.
+_DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "*token*.json",
+    "*processor*.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+]
+
+
+def export(arguments: Namespace) -> None:
+    budget = parse_budget(arguments.budget)
+    shard_size = parse_size(arguments.shard_size, "the shard size")
+    folder, out = RunFolder(Path(arguments.source).expanduser()), Path(arguments.out).expanduser()
+    if (info := folder.read_info()) is None:
+        read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
+        choices = [(folder.path, f"the weights in {folder.path}")]
+    else:
+        choices = _weights_of_run(folder, arguments.actor, arguments.key)
+    add_files = partial(_copy_description, _base(arguments.base, folder, info))
+    for path, what in choices:
+        try:
+            checkpoint = Checkpoint(path)
+            export_stored(
+                checkpoint, arguments.key, out, add_files, arguments.dtype, budget, shard_size
+            )
+        except Damaged as error:
+            if path == choices[-1][0]:
+                raise
+            print(f"Passed over {what}: {error}")
+        else:
+            print(f"Exported {what} to {out}")
+            return
+
+
+def _weights_of_run(
+    folder: RunFolder, actor: str | None, key: str | None
+) -> list[tuple[Path, str]]:
+    """The actor's checkpoints and published versions up to the last finished step, newest first."""
+    mark = read_mark(folder)
+    if mark is None:
+        raise RaykeepError(f"{folder.path} has finished no step; name one of its checkpoints")
+    actor = _actor(mark, actor)
+    history, position = folder.actor(actor).history, mark.positions[actor]
+    dated = {history.checkpoint(at): at for at in history.checkpoints() if at <= position}
+    own = [
+        folder.versions / name for name in mark.versions if publisher_of(name) == file_name(actor)
+    ]
+    dated |= {p: read_manifest(p).layout["position"] for p in own if _holds_weights(p, key)}
+    if not dated:
+        raise RaykeepError(f"{folder.path} holds no checkpoint of {actor}")
+    # A version is later than the checkpoint that was taken just before its call.
+    paths = sorted(dated, key=lambda path: (dated[path], path in own), reverse=True)
+    steps = [mark.step if dated[path] == position else _step(path, mark) for path in paths]
+    return [
+        (path, f"{actor} as of step {step} of {mark.step} finished")
+        for path, step in zip(paths, steps, strict=True)
+    ]
+
+
+def _actor(mark: Mark, asked: str | None) -> str:
+    actor = asked or (next(iter(mark.positions)) if len(mark.positions) == 1 else "policy")
+    if actor not in mark.positions:
+        raise RaykeepError(
+            f"the run has no actor {actor!r}; --actor takes {', '.join(mark.positions)}"
+        )
+    return actor
+
+
+def _holds_weights(path: Path, key: str | None) -> bool:
+    try:
+        return bool(weights_in(Checkpoint(path), key))
+    except CheckpointError:
+        return False
+
+
+def _step(path: Path, mark: Mark) -> object:
+    try:
+        return min(read_manifest(path).layout["step"], mark.step)
+    except Damaged:
+        return "?"
+
+
+def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
+    """The folder that has the model's config and tokenizer."""
+    beside = [
+        path for path in (folder.path / "model", folder.path) if (path / "config.json").is_file()
+    ]
+    name = asked or (str(beside[0]) if beside else info and info.config.get("model"))
+    if not isinstance(name, str):
+        raise RaykeepError("name the model that has the config and the tokenizer, with --base")
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        path = _download(name)
+    if not (path / "config.json").is_file():
+        raise RaykeepError(f"{name} has no config.json; name a model that has one, with --base")
+    return path
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_DESCRIPTION, ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise RaykeepError(f"--base {name} is not a folder, nor on the hub: {reason}") from error
+
+
+def _copy_description(base: Path, folder: Path) -> None:
+    for path in {path for pattern in _DESCRIPTION for path in base.glob(pattern)}:
+        shutil.copyfile(path, folder / path.name)

@@ -1,0 +1,89 @@
+"""`raykeep verify`. Reads every stored byte, and unpickles nothing."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
+from raykeep.errors import RaykeepError
+from raykeep.store import journal
+from raykeep.store.folder import History, RunFolder
+from raykeep.store.mark import read_driver_state, read_mark
+
+_Check = tuple[Path, Callable[[], object]]
+
+
+def verify(where: str, *, as_json: bool) -> bool:
+    folder = RunFolder(Path(where).expanduser())
+    if not folder.path.exists():
+        raise RaykeepError(f"{folder.path} does not exist")
+    is_run = folder.read_info() is not None
+    checked, problems = [], []
+    for path, check in _checks_of_run(folder) if is_run else [_checkpoint(folder.path)]:
+        try:
+            check()
+        except (RaykeepError, OSError) as error:
+            if path.parent != folder.path and not _is_still_needed(folder, path):
+                continue
+            problems.append({"path": str(path), "problem": str(error)})
+        checked.append(str(path))
+    if as_json:
+        print(json.dumps({"ok": not problems, "checked": checked, "problems": problems}, indent=2))
+    else:
+        for each in problems:
+            print(each["problem"])
+        print(f"{where}: {len(checked)} checked, {len(problems) or 'none'} damaged")
+    return not problems
+
+
+def _is_still_needed(folder: RunFolder, path: Path) -> bool:
+    """A live run removes old checkpoints, segments and versions while they are being read."""
+    if path.parent == folder.versions:
+        mark = read_mark(folder)
+        return mark is not None and path.name in mark.versions
+    return path.exists()
+
+
+def _checkpoint(path: Path) -> _Check:
+    return path, lambda: Checkpoint(path).verify(parse_budget(DEFAULT_BUDGET))
+
+
+def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
+    mark = None
+    if folder.mark.exists():
+        yield folder.mark, partial(read_driver_state, folder)
+        with suppress(RaykeepError):  # the check above has said so
+            mark = read_mark(folder)
+    for history in (History(path) for path in sorted(folder.actors.glob("*/"))):
+        yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())
+        for first in journal.segments(history.journal):
+            records = partial(journal.read_segment, history.journal, first)
+            yield journal.segment_path(history.journal, first), partial(_exhaust, records)
+    if mark is not None:
+        yield from (_checkpoint(folder.versions / name) for name in mark.versions)
+        for name in mark.positions:
+            yield folder.actors, partial(_reaches_the_mark, folder, name)
+    if (folder.path / "model/manifest.json").exists():
+        yield _checkpoint(folder.path / "model")
+
+
+def _exhaust(records: Callable[[], Iterator[object]]) -> None:
+    deque(records(), maxlen=0)
+
+
+def _reaches_the_mark(folder: RunFolder, actor: str) -> None:
+    """Whether a resume would find a checkpoint, and every record from there to the last step."""
+    history = folder.actor(actor).history
+    while (mark := read_mark(folder)) is not None:
+        stop = mark.positions[actor]
+        start = max((at for at in history.checkpoints() if at <= stop), default=0)
+        try:
+            return _exhaust(partial(journal.read_records, history.journal, start, stop))
+        except (RaykeepError, OSError):
+            if read_mark(folder) == mark:
+                raise
+    return None
