@@ -15,7 +15,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.checkpoint_ways import LOADS, SAVES, State, make_state
+from benchmarks.checkpoint_ways import LOADS, SAVES, State, export, make_state
 from benchmarks.measuring import Cost, evict, measure
 
 
@@ -30,6 +30,8 @@ def one_round(state: State, folder: Path, seed: int) -> dict[tuple[str, str], Co
             state["layer71"].zero_()
             costs["load", name] = measure(partial(LOADS[name], state, path))
             assert state["layer71"].equal(expected), name
+        if name == "raykeep":
+            costs["export", name] = measure(partial(export, path))
         shutil.rmtree(path)
     return costs
 
@@ -54,7 +56,7 @@ def main() -> None:
     print(
         f"| {arguments.gib} GiB | Median s | Range s | Most extra memory, MiB |\n|---|---|---|---|"
     )
-    for action, names in (("save", SAVES), ("load", LOADS)):
+    for action, names in (("save", SAVES), ("load", LOADS), ("export", ["raykeep"])):
         for name in names:
             seconds, memory = zip(*costs[action, name], strict=True)
             print(

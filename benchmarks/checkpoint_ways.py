@@ -1,9 +1,9 @@
 """The contenders of the checkpoint benchmark. Every save ends with its bytes durable."""
 
-import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import safetensors.torch
@@ -11,11 +11,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from raykeep import checkpoint
+from raykeep.checkpoint.exporting import export_stored
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import Buffer
 
 State = dict[str, torch.Tensor]
 Way = Callable[[State, Path], object]
 BUDGET = 64 << 20
-PIECE = 16 << 20
+PIECE = 4 << 20
 
 
 def make_state(size: int, device: str) -> State:
@@ -46,20 +49,28 @@ def raw_buffered(state: State, folder: Path) -> None:
 
 
 def raw_direct(state: State, folder: Path) -> None:
-    """As many bytes from one aligned buffer, with no copy and no checksum: the disk's own speed."""
+    """The disk's own speed: as many bytes from one huge-page buffer, with no copy or checksum."""
     size = sum(tensor.nbytes for tensor in state.values())
-    with mmap.mmap(-1, PIECE) as buffer:
-        buffer.write(os.urandom(1 << 20) * (PIECE >> 20))
+    with closing(Buffer(PIECE)) as buffer:
+        buffer.view[:] = os.urandom(1 << 20) * (PIECE >> 20)
         fd = os.open(folder / "raw", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
         os.posix_fallocate(fd, 0, size)
-
-        def write(at: int) -> None:
-            with memoryview(buffer)[: size - at] as piece:
-                os.pwrite(fd, piece, at)
-
         with ThreadPoolExecutor(3) as threads:
-            list(threads.map(write, range(0, size, PIECE)))
+            list(
+                threads.map(
+                    lambda at: os.pwrite(fd, buffer.view[: size - at], at), range(0, size, PIECE)
+                )
+            )
         os.close(fd)
+
+
+def export(folder: Path) -> None:
+    """To bfloat16, beside the checkpoint."""
+
+    def describe(out: Path) -> None:
+        (out / "config.json").write_text("{}")
+
+    export_stored(Checkpoint(folder), None, folder / "export", describe, "bfloat16", BUDGET, 10**9)
 
 
 def copy_into(state: State, loaded: State) -> None:

@@ -14,7 +14,7 @@ from raykeep.checkpoint.shard_file import read_range
 from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Staging, Target
 
 _THREADS = 4
-_LARGEST_READ = 16 * MIB
+_LARGEST_READ = 4 * MIB
 
 
 @dataclass(frozen=True)

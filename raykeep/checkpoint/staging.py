@@ -5,7 +5,7 @@ import mmap
 import queue
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from raykeep.checkpoint.errors import CheckpointError
@@ -14,6 +14,7 @@ DEFAULT_BUDGET = "64MiB"
 DEFAULT_SHARD_SIZE = "5GB"  # of an export
 PAGE = 4096  # O_DIRECT wants addresses, offsets and lengths in multiples of this
 MIB = 1 << 20
+_HUGE_PAGE = 2 * MIB
 
 _UNITS = {"": 1} | {
     prefix + suffix: base**power
@@ -42,9 +43,16 @@ class Buffer:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self.view = memoryview(self._map)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        # Huge pages let the disk take a buffer in a few large requests, at several times the speed.
+        slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+        self._map = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        start = -base % _HUGE_PAGE if slack else 0
+        if slack:
+            with suppress(OSError):  # a kernel without them
+                self._map.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+        self.view = memoryview(self._map)[start : start + size]
+        self.address = base + start
         self.pinned = False
         self.cleanup = ExitStack()
         self._arrivals: list[Callable[[], None]] = []

@@ -19,7 +19,7 @@ from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Source, Staging
 
 SHARD_SIZE = 1024 * MIB
 _BUFFERS = 4
-_LARGEST_BUFFER = 16 * MIB
+_LARGEST_BUFFER = 4 * MIB  # larger ones measured no faster
 
 
 @dataclass
