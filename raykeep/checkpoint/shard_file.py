@@ -65,8 +65,6 @@ class OutputFile:
 
     def finish(self) -> None:
         os.ftruncate(self._fd, self._size)
-        if self._durable:
-            os.fsync(self._fd)
         self.close()
 
     def close(self) -> None:

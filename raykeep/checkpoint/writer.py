@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from raykeep import disk
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.crew import Crew
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
@@ -84,6 +85,9 @@ def write_shards(
                 written.chunks[key] = Chunk(origin, source.shape, name, start, digests)
                 start += size_of(source)
         pipeline.drain()
+    # Only now: a flush between shards would hold up the writes behind it.
+    for name in shards if durable else ():
+        disk.sync(folder / name)
     return written
 
 
