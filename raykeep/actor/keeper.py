@@ -1,11 +1,10 @@
 """Runs live calls on the user's thread, and journals each before its outcome may leave."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import ray
 
 from raykeep.actor import generators, versions
 from raykeep.actor.book import Book, Record
@@ -15,11 +14,10 @@ from raykeep.actor.line import Address, Request
 from raykeep.actor.methods import Kind
 from raykeep.actor.parts import Parts
 from raykeep.actor.performer import INIT
+from raykeep.actor.save_points import SavePoints
 from raykeep.actor.scope import Scope
 from raykeep.errors import RaykeepError
 from raykeep.store import journal
-
-_REPLY_PATIENCE = 1.0
 
 
 class Standing(NamedTuple):
@@ -34,6 +32,7 @@ class Keeper:
     def __init__(self, parts: Parts, book: Book) -> None:
         self.parts = parts
         self.book = book
+        self.saves = SavePoints(parts, book, self._append)
         parts.outbox.counts = dict(book.sent)
         parts.outbox.stirred = bool(book.sent)
         # Read-only outcomes that may yet be asked for again, by caller. They need a place in
@@ -50,20 +49,20 @@ class Keeper:
         self, header: Header, kind: Kind, arguments: Arguments, *, resumed: bool = False
     ) -> Outcome:
         if kind != Kind.SETUP and not resumed:
-            self._save_what_setup_built()
+            self.saves.after_setup()
         with self._in_flight(header):
             self._drop_acknowledged(header)
             outcome, _ = self._run_alone(header, kind, arguments)
-        self._save_if_due(at_step_end=False)
+        self.saves.if_due(at_step_end=False)
         return outcome
 
     async def run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
-        self._save_what_setup_built()
+        self.saves.after_setup()
         with self._in_flight(header):
             self._drop_acknowledged(header)
             outcome = await self.parts.performer.perform_overlapping(header, arguments)
-            self._answer(Record("answer", header), outcome)
-        self._save_if_due(at_step_end=False)
+            self._answer(header, outcome)
+        self.saves.if_due(at_step_end=False)
         return outcome
 
     def recall(self, header: Header) -> Outcome:
@@ -85,9 +84,7 @@ class Keeper:
         self.parts.pulse.begin(header.identity, f"in {header.method}")
         try:
             yield
-        except (SystemExit, Exception):
-            raise  # the process is about to end, and the pulse tells in which call
-        except BaseException:
+        except asyncio.CancelledError:  # any other ends the process, and the pulse tells where
             self.parts.pulse.end(header.identity, progress=False)
             raise
         self.parts.pulse.end(header.identity, progress=True)
@@ -102,22 +99,17 @@ class Keeper:
             try:
                 record.arguments = arguments.for_journal() if arguments else None
             except Exception as unjournalled:
-                return self._answer(
-                    Record("answer", header), Outcome.raising(header, unjournalled)
-                ), None
+                return self._answer(header, Outcome.raising(header, unjournalled)), None
             self._record_answers()
             record.before = generators.changes(generators.capture(), self.book.generators)
         running = self._scope(record, arguments)
         started = time.perf_counter()
         outcome, error = parts.performer.perform(header, kind, arguments, running)
         record.seconds = time.perf_counter() - started
-        record.sent, record.published, record.loaded = (
-            running.sent,
-            running.published,
-            running.loaded,
-        )
+        record.sent, record.published = running.sent, running.published
+        record.loaded = running.loaded
         if kind == Kind.READONLY and not record.sent:
-            return self._answer(Record("answer", header), outcome), error
+            return self._answer(header, outcome), error
 
         if error is None and kind != Kind.READONLY and (error := self._check(header, kind)):
             outcome = Outcome.raising(header, error)
@@ -132,7 +124,7 @@ class Keeper:
         self._append(record)
         if kind in (Kind.CHANGING, Kind.LATEST) and record.after.keys() - known.keys():
             # It brought a generator into being, whose first state no replay could be given.
-            self._try_to_save(wait=True)
+            self.saves.blocking()
         return outcome, error
 
     def _scope(self, record: Record, arguments: Arguments | None) -> Scope:
@@ -171,13 +163,10 @@ class Keeper:
                 return error
         return None
 
-    def _answer(self, record: Record, outcome: Outcome) -> Outcome:
-        assert record.header is not None
-        header = record.header
-        record.after = generators.changes(generators.capture(), self.book.generators)
-        if record.after:
-            record.outcome = outcome.for_journal()
-            self._append(record)
+    def _answer(self, header: Header, outcome: Outcome) -> Outcome:
+        """For a call that changed nothing, unless it moved a generator."""
+        if after := generators.changes(generators.capture(), self.book.generators):
+            self._append(Record("answer", header, outcome=outcome.for_journal(), after=after))
         else:
             self._unrecorded.setdefault(header.caller, {})[header.number] = header, outcome
         return outcome
@@ -207,7 +196,7 @@ class Keeper:
         """Make the journal durable for the mark that will say that `step` steps are finished."""
         parts = self.parts
         self._drop_acknowledged(header)
-        self._save_what_setup_built()
+        self.saves.after_setup()
         replies = parts.outbox.arrived()
         if replies or parts.journal.position not in self.book.marks.values():
             self._append(Record("note", replies=replies, step=step))
@@ -215,57 +204,6 @@ class Keeper:
         quiet = not parts.outbox.stirred and not parts.outbox.unanswered()
         parts.outbox.stirred = False
         if quiet:
-            self._save_if_due(at_step_end=True)
+            self.saves.if_due(at_step_end=True)
         needed = self.book.needed_versions(journal.segments(parts.journal.folder)[0])
         return Standing(parts.journal.position, quiet, needed | versions.held_in_this_process())
-
-    def save_now(self) -> bool | None:
-        """Whether the save succeeded. None if it must first wait for replies."""
-        saver = self.parts.saver
-        saver.wait()
-        if saver.newest != self.parts.journal.position:
-            try:
-                if not self._begin_save():
-                    return None
-            except OSError as error:
-                saver.put_off(error)
-            saver.wait()
-        return saver.newest == self.parts.journal.position
-
-    def _save_what_setup_built(self) -> None:
-        """Nothing says that `__init__` and the setup calls would build the same again."""
-        parts = self.parts
-        built_at = next(reversed(self.book.setups))
-        if built_at >= parts.saver.newest and not parts.is_rehearsal and parts.saver.may_try():
-            self._try_to_save(wait=True)
-
-    def _save_if_due(self, *, at_step_end: bool) -> None:
-        if self.parts.saver.is_due(at_step_end=at_step_end):
-            self._try_to_save(wait=False)
-
-    def _try_to_save(self, *, wait: bool) -> None:
-        saver = self.parts.saver
-        try:
-            if not self._begin_save():
-                saver.put_off()
-        except (Unsaveable, OSError) as error:
-            saver.put_off(error)
-        if wait:
-            with self.parts.pulse.meanwhile("while saving"):
-                saver.wait()
-
-    def _begin_save(self) -> bool:
-        parts = self.parts
-        parts.saver.wait()
-        # Replay makes an unanswered call again, which a checkpoint could not.
-        if unanswered := parts.outbox.unanswered():
-            ray.wait(unanswered, num_returns=len(unanswered), timeout=_REPLY_PATIENCE)
-            if replies := parts.outbox.arrived():
-                self._append(Record("note", replies=replies))
-            if parts.outbox.unanswered():
-                return False
-        with parts.pulse.meanwhile("while saving"):
-            state = capture(parts.performer.actor, parts.performer.anchors)
-        parts.journal.start_segment()
-        parts.saver.begin(parts.journal.position, self.book, state)
-        return True

@@ -91,7 +91,7 @@ class Shell:
         keeper = self._keeper
         actions: dict[str, Callable[..., object]] = {
             STAND: partial(keeper.stand, header),
-            SAVE: keeper.save_now,
+            SAVE: keeper.saves.on_demand,
             FINISH: keeper.parts.saver.wait,
         }
         try:
@@ -221,3 +221,5 @@ def _die_at_once_on_sigterm(evidence: Path) -> None:
     """
     ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_DFL)))
     faulthandler.register(signal.SIGTERM, os.open(evidence, os.O_WRONLY | os.O_CREAT), chain=True)
+    # A SIGTERM to a forked child, as from a process pool, is no evidence about this process.
+    os.register_at_fork(after_in_child=partial(faulthandler.unregister, signal.SIGTERM))

@@ -161,14 +161,17 @@ class Run:
         self._step = mark.step
         versions.remove(folder.versions, stored - needed)
 
-    def _ending(self, error: BaseException | None) -> dict[str, Any]:
+    def _close(self) -> str:
+        """The state that the run is in if its block ends well."""
         self._leave_loop()
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            return {"state": "stopped" if self._step < (self._total or 0) else "finished"}
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            return {"state": "stopped"}
-        text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
-        return {"state": "failed", "error": text[-4000:]}
+        return "stopped" if self._step < (self._total or 0) else "finished"
+
+
+def _ending(error: BaseException, otherwise: str) -> dict[str, str]:
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return {"state": "stopped" if getattr(error, "code", 1) else otherwise}
+    text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
+    return {"state": "failed", "error": text[-4000:]}
 
 
 def _state_of(name: str, state: Any) -> Packed:
@@ -199,18 +202,19 @@ def start(
         raise RaykeepError(f"keep must be a whole number from 1, not {keep!r}")
     limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
     with claimed(RunFolder(Path(run_dir).expanduser().resolve()), config) as claim:
-        run = None
+        state = "stopped"
         try:
             with _launched(claim, *limits) as roster:
                 run = Run(claim, roster)
-                yield run
+                try:
+                    yield run
+                finally:
+                    state = run._close()
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the error that it caused
-                claim.update(
-                    **run._ending(error) if run else {"state": "failed", "error": str(error)}
-                )
+                claim.update(**_ending(error, state))
             raise
-        claim.update(**run._ending(None))
+        claim.update(state=state)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """A kept actor's handle behaves as a Ray actor's does, through deaths too."""
 
 import asyncio
+import copy
 import os
+import pickle
 import random
 import threading
 import time
@@ -157,6 +159,12 @@ def test_an_old_call_that_ray_makes_again_takes_no_second_effect(box):
     with pytest.raises(raykeep.RaykeepError, match="old call of look is lost"):
         again(3, "look")
     assert ray.get(box.look.remote()) == list("abcd")
+
+
+def test_copies_of_a_handle_do_not_collide(box):
+    copies = [box, pickle.loads(pickle.dumps(box)), copy.deepcopy(box), ray.get(ray.put(box))]
+    refs = [each.put.remote(n) for n, each in enumerate(copies * 2)]
+    assert ray.get(refs)[-1] == list(range(8))
 
 
 def test_replay_reports_a_result_that_differs(box, run_dir):
