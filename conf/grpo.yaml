@@ -24,13 +24,18 @@ training:
   kl_weight: 0.01
   max_grad_norm: 1.0
 
-# These may change on a resume. Each role also takes num_cpus, num_gpus and threads.
+# These may change on a resume. Each role also takes num_cpus, num_gpus, resources and threads.
 policy:
-  micro_batch: 16
+  ranks: 1  # above 1, it is sharded with FSDP2
+  micro_batch: 16  # for each rank
 reference:
+  ranks: 1
   micro_batch: 16
 rollout:
+  replicas: 1
   micro_batch: 32
+cluster:
+  room_timeout: 1800  # seconds to wait for a node, when an actor has lost its own
 checkpoint:
   budget: 64MiB  # of host memory, for each actor's save or load
   keep: 2

@@ -1,6 +1,7 @@
 """File operations that a kill or a power cut cannot leave half done."""
 
 import ctypes
+import errno
 import os
 import uuid
 from pathlib import Path
@@ -22,9 +23,21 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
+def is_gone(error: OSError) -> bool:
+    """NFS has a word of its own for a file that another machine has removed."""
+    return error.errno in (errno.ENOENT, errno.ESTALE)
+
+
+def exists(path: Path) -> bool:
+    """An NFS client remembers that a file was missing, until its folder is opened again."""
+    return path.exists() or (path.parent.is_dir() and path.name in os.listdir(path.parent))
+
+
+def replace_file(
+    path: Path, data: bytes, *, durable: bool = True, scratch: Path | None = None
+) -> None:
     """Give `path` new contents. A reader sees all of the old or all of the new."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    scratch = scratch or path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         scratch.write_bytes(data)
         if durable:

@@ -8,7 +8,8 @@ import inspect
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from types import MemberDescriptorType
@@ -16,6 +17,11 @@ from typing import Any
 
 import numpy
 from ray.actor import ActorHandle
+
+from raykeep.actor import shards
+from raykeep.actor.as_built import fingerprints
+from raykeep.checkpoint.sharded import is_dtensor, is_sharded
+from raykeep.checkpoint.stateful import is_stateful
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
@@ -29,10 +35,7 @@ class Sort(Enum):
     ATTRIBUTES = "attributes"  # an optimizer or a learning-rate schedule
     STATEFUL = "stateful"
     PLAIN_ACTOR = "plain actor"
-
-
-def has_own_state(value: object) -> bool:
-    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+    CHANNEL = "channel"  # a process group or a device mesh
 
 
 def is_stageable(value: object) -> bool:
@@ -49,8 +52,10 @@ def is_plain_array(value: object) -> bool:
 
 
 def sort_of(value: Any) -> Sort | None:
-    if is_stageable(value):
+    if is_stageable(value) or is_sharded(value):
         return Sort.TENSOR
+    if shards.is_channel(value):
+        return Sort.CHANNEL
     if is_plain_array(value):
         whole = not isinstance(value.base, numpy.ndarray) and value.flags.forc
         return Sort.ARRAY if whole and value.flags.writeable else None
@@ -61,7 +66,7 @@ def sort_of(value: Any) -> Sort | None:
             return Sort.MODULE
         if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
             return Sort.ATTRIBUTES
-    return Sort.STATEFUL if has_own_state(value) else None
+    return Sort.STATEFUL if is_stateful(value) else None
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -73,7 +78,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
         if isinstance(member, MemberDescriptorType) and hasattr(value, name)
     )
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    return dict(own if isinstance(own, dict) else {}) | {n: getattr(value, n) for n in slots}
+    found = dict(own if isinstance(own, dict) else {}) | {n: getattr(value, n) for n in slots}
+    return {name: each for name, each in found.items() if not shards.is_machinery(value, name)}
 
 
 def transient_names(actor: object) -> set[str]:
@@ -115,7 +121,9 @@ def _members(value: Any, sort: Sort | None) -> Iterator[tuple[object, Any]]:
         yield from enumerate(value)
     elif isinstance(value, numpy.ndarray):
         yield "base", value.base
-    elif sort is not Sort.PLAIN_ACTOR and not (
+    elif is_dtensor(value):
+        yield "device_mesh", value.device_mesh
+    elif sort not in (Sort.PLAIN_ACTOR, Sort.CHANNEL) and not (
         inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
     ):
         for name, member in attributes_of(value).items():
@@ -132,7 +140,16 @@ class Anchor:
     get: Any  # returns the object, or None once the actor has dropped it
     # The attributes that it was built with, and the ids of their values.
     members: dict[str, int]
+    atoms: dict[str, Any]  # those of them that are numbers, text or None, with their values
     address: int  # of a tensor's storage when it was built
+
+
+def _reference(value: Any, sort: Sort) -> Any:
+    # `Module.to` swaps a DTensor's contents, which torch refuses if it has a weak reference.
+    if not is_dtensor(value) and sort is not Sort.CHANNEL:
+        with suppress(TypeError):
+            return weakref.ref(value)
+    return lambda: value
 
 
 class Anchors:
@@ -142,25 +159,38 @@ class Anchors:
         self._hold = hold
         self._held: list[Any] = []
         self.attributes: set[str] = set()
+        self._fingerprints: dict[str, str] = {}
 
-    def add_new(self, actor: object, before: dict[int, Any], attributes_before: set[str]) -> None:
-        """Add what a setup call has built, given `walk` and the attribute names before it."""
-        self.attributes |= kept_attributes(actor).keys() - attributes_before
-        for identity, (path, value, sort) in walk(actor).items():
+    def add_new(
+        self, actor: object, before: dict[int, Any], prints_before: Mapping[str, str | None]
+    ) -> None:
+        """Add what a setup call has built, given `walk` and the `fingerprints` from before it."""
+        prints = fingerprints(kept_attributes(actor))
+        self.attributes |= prints.keys() - prints_before.keys()
+        self._fingerprints |= {n: p for n, p in prints.items() if p and p != prints_before.get(n)}
+        found = walk(actor)
+        if new := shards.fsdp_modules(v for n, (_, v, _) in found.items() if n not in before):
+            shards.reshard(new)
+            found = walk(actor)
+        for identity, (path, value, sort) in found.items():
             if identity in before:
                 continue
             key = path
             while key in self._by_key:
                 key += "'"
-            try:
-                get: Any = weakref.ref(value)
-            except TypeError:
-                get = lambda value=value: value  # noqa: E731
-            members = {name: id(member) for name, member in attributes_of(value).items()}
-            address = value.untyped_storage().data_ptr() if sort is Sort.TENSOR else 0
-            self._by_key[key] = Anchor(key, sort, get, members, address)
+            attributes = attributes_of(value)
+            members = {name: id(member) for name, member in attributes.items()}
+            atoms = {name: each for name, each in attributes.items() if type(each) in _ATOMS}
+            address = value.untyped_storage().data_ptr() if is_stageable(value) else 0
+            self._by_key[key] = Anchor(key, sort, _reference(value, sort), members, atoms, address)
             if self._hold:
                 self._held.append(value)
+
+    def unchanged(self, attributes: Mapping[str, Any]) -> list[str]:
+        """The plain attributes that are as they were built. One that has changed is forgotten."""
+        now = fingerprints({n: attributes[n] for n in self._fingerprints if n in attributes})
+        self._fingerprints = {n: p for n, p in self._fingerprints.items() if now.get(n) == p}
+        return list(self._fingerprints)
 
     def let_go(self) -> None:
         self._hold, self._held = False, []

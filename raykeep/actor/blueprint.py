@@ -26,7 +26,6 @@ class Blueprint:
     arguments: Arguments
     sys_path: list[str]
     resuming: bool
-    max_restarts: int
     overlap: int
 
     def write(self, launch: Launch, name: str) -> Live:

@@ -15,7 +15,7 @@ from raykeep.actor.packing import Packed
 @dataclass
 class Record:
     """`call`: a call that replay makes again. `answer`: a read-only call's outcome. `intent`: a
-    call that has begun to call other actors. `note`: replies, or a step's end, and no call.
+    call that has begun to call other actors. `note`: replies, a step's end or other news.
     """
 
     type: Literal["call", "answer", "intent", "note"]
@@ -32,6 +32,8 @@ class Record:
     published: list[tuple[str, int]] = field(default_factory=list)
     loaded: set[str] = field(default_factory=set)
     step: int | None = None
+    abandons: str | None = None  # the identity of a call that was undone on every rank
+    resized: bool = False  # the records before it are from another number of ranks
 
     def encode(self) -> bytes:
         return pickle.dumps({key: v for key, v in vars(self).items() if v or v == 0}, protocol=5)
@@ -83,6 +85,9 @@ class Book:
     setups: dict[int, Record] = field(default_factory=dict)
     latest: dict[int, Record] = field(default_factory=dict)
     sent: dict[str, int] = field(default_factory=dict)  # how many calls, by target
+    first_number: int = 0  # of a call to a target that has had none
+    abandoned: set[str] = field(default_factory=set)
+    is_rank: bool = False
     published: int = 0
     recent: list[str] = field(default_factory=list)  # the last few published
     pins: list[Pin] = field(default_factory=list)
@@ -105,6 +110,8 @@ class Book:
         for name, keep in record.published:
             self.published += 1
             self.recent = [*self.recent, name][-keep:]
+        if record.abandons is not None:
+            self.abandoned.add(record.abandons)
         if record.step is not None:
             # The driver may die before it writes this step's mark, so the one before counts too.
             self.marks = dict(list((self.marks | {record.step: position + 1}).items())[-2:])
@@ -122,7 +129,8 @@ class Book:
                 pin.followed = True
         if names := record.versions:
             if record.replaces_earlier:
-                self.pins.append(Pin(names, None, record.method, not record.may_be_skipped))
+                needed = self.is_rank or not record.may_be_skipped
+                self.pins.append(Pin(names, None, record.method, needed))
             else:
                 self.pins.append(Pin(names, None if record.kind == Kind.SETUP else position + 1))
 

@@ -1,7 +1,8 @@
 """An actor's kept state as one small pickle, and the blocks of memory that it refers to.
 
 No block is copied: the checkpoint streams each from where it lives. A block is a whole storage,
-so tensors and arrays that share memory still do after a restore.
+so tensors and arrays that share memory still do after a restore. Of a DTensor it is this rank's
+shard.
 """
 
 import sys
@@ -11,21 +12,24 @@ from typing import Any
 
 import numpy
 
-from raykeep.actor import rebuild
+from raykeep.actor import rebuild, shards
 from raykeep.actor.anchors import (
     Anchor,
     Anchors,
     Sort,
     attributes_of,
-    has_own_state,
     is_plain_array,
     is_stageable,
     kept_attributes,
     sort_of,
     transient_names,
 )
+from raykeep.actor.blocks import Block, bytes_of_array, bytes_of_storage
 from raykeep.actor.packing import Packed, Packer
+from raykeep.checkpoint.parts import Placed
+from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Blob, Source
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
 
 _LARGE_ARRAY = 1 << 16
@@ -41,23 +45,27 @@ class Unsaveable(RaykeepError):
 class Capture:
     skeleton: Packed
     sources: dict[str, Source]
-    blocks: dict[str, rebuild.Block]
+    blocks: dict[str, Block]
     frozen: set[str]  # the blocks of parameters that take no gradient
     tensors: list[tuple[Any, ...]]  # the models' weights by name, for an export
+    placed: dict[str, Placed]  # the blocks that are shards
+    unchanged: list[str]  # the plain attributes that are as they were built
 
 
 def capture(actor: Any, anchors: Anchors) -> Capture:
     """Valid until the actor's state next changes."""
     name = type(actor).__name__
-    own = has_own_state(actor)
+    own = is_stateful(actor)
+    shards.reshard(shards.fsdp_modules(value for _, value in anchors.alive()))
     try:
         state = actor.state_dict() if own else kept_attributes(actor)
     except Exception as error:
         raise Unsaveable(f"{name}.state_dict() raised {error!r}") from error
     survey = _Survey(actor, anchors)
     packer = _StatePacker(survey)
+    unchanged = [] if own else anchors.unchanged(state)
     try:
-        skeleton = packer.pack((own, state, sorted(anchors.attributes)))
+        skeleton = packer.pack((own, state, sorted(anchors.attributes), unchanged))
     except Exception as error:
         parts = state.items() if isinstance(state, dict) else ()
         culprit = next((key for key, part in parts if not survey.can_pack(part)), None)
@@ -70,12 +78,14 @@ def capture(actor: Any, anchors: Anchors) -> Capture:
             "load_state_dict"
         ) from error
     tensors = [(path, *place) for path, t in _weights(state, ()) if (place := packer.place_of(t))]
-    return Capture(skeleton, packer.sources, packer.blocks, packer.frozen, tensors)
+    return Capture(
+        skeleton, packer.sources, packer.blocks, packer.frozen, tensors, packer.placed, unchanged
+    )
 
 
 def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     """The tensors of the modules and state dicts near the top of the state."""
-    if is_stageable(value):
+    if sort_of(value) is Sort.TENSOR:
         yield path, value
     elif sort_of(value) is Sort.MODULE:
         yield from _weights(value.state_dict(keep_vars=True), path)
@@ -83,6 +93,23 @@ def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
         for key, member in value.items():
             if isinstance(key, str) and type(member) not in _SIMPLE:
                 yield from _weights(member, (*path, key))
+
+
+def _companions(values: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each parameter with its gradient and its optimizer's tensors, which are sharded as it is."""
+    torch = sys.modules.get("torch")
+    for value in values if torch else ():
+        assert torch is not None
+        pairs = []
+        if isinstance(value, torch.optim.Optimizer):
+            pairs = [(p, each) for p, state in value.state.items() for each in _values(state)]
+        elif isinstance(value, torch.Tensor) and value.is_leaf:
+            pairs = [(value, value.grad)]
+        yield from (pair for pair in pairs if sort_of(pair[1]) is Sort.TENSOR and pair[1].dim())
+
+
+def _values(state: Any) -> list[Any]:
+    return list(state.values()) if isinstance(state, dict) else []
 
 
 class _Survey:
@@ -95,7 +122,15 @@ class _Survey:
         self.owners = {
             _storage_id(value): (anchor, value)
             for anchor, value in reversed(alive)
-            if anchor.sort is Sort.TENSOR and is_stageable(value)
+            if anchor.sort is Sort.TENSOR and sort_of(value) is Sort.TENSOR
+        }
+        self.meshes: dict[Any, str] = {
+            value: a.key for a, value in reversed(alive) if a.sort is Sort.CHANNEL
+        }
+        self.likes = {
+            _storage_id(tensor): self.anchored[id(parameter)][0].key
+            for parameter, tensor in _companions([value for _, value in alive])
+            if id(parameter) in self.anchored and tensor.shape == parameter.shape
         }
         attributes = attributes_of(actor)
         names = transient_names(actor) & attributes.keys()
@@ -117,16 +152,21 @@ class _StatePacker(Packer):
         super().__init__()
         self._survey = survey
         self.sources: dict[str, Source] = {}
-        self.blocks: dict[str, rebuild.Block] = {}
+        self.blocks: dict[str, Block] = {}
         self.frozen: set[str] = set()
+        self.placed: dict[str, Placed] = {}
         self._keys: dict[object, str] = {}
 
     def place_of(self, tensor: Any) -> tuple[Any, ...] | None:
         """Where in the blocks packed so far a tensor lies."""
         if (key := self._keys.get(_storage_id(tensor))) is None:
             return None
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return key, dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        from raykeep.checkpoint.tensors import dtype_name
+
+        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+        if key in self.placed:
+            return key, dtype, 0, shape, None
+        return key, dtype, tensor.storage_offset(), shape, tensor.stride()
 
     def reducer_override(self, value: Any) -> Any:
         if value is self._survey.actor:
@@ -135,6 +175,8 @@ class _StatePacker(Packer):
             return self._reduce_anchor(*found)
         if id(value) in self._survey.transient and not self._survey.can_pack(value):
             return rebuild.transient, (self._survey.transient[id(value)],)
+        if shards.is_channel(value):
+            return rebuild.channel, (self._mesh_key(value),)
         if is_plain_array(value):
             return self._reduce_array(value)
         return super().reducer_override(value)
@@ -144,11 +186,13 @@ class _StatePacker(Packer):
         match anchor.sort:
             case Sort.PLAIN_ACTOR:
                 return start
+            case Sort.CHANNEL:
+                return rebuild.channel, (anchor.key,)
             case Sort.ARRAY:
                 return self._reduce_array_block(value, anchor.key)
             case Sort.STATEFUL:
                 return *start, (value.state_dict(),), None, None, rebuild.set_own_state
-            case Sort.TENSOR if is_stageable(value):
+            case Sort.TENSOR if sort_of(value) is Sort.TENSOR:
                 state = (self._view(value), *_autograd(value), self._attributes(anchor, value))
                 return *start, state, None, None, rebuild.set_tensor
             case Sort.TENSOR:
@@ -161,7 +205,12 @@ class _StatePacker(Packer):
     def _attributes(self, anchor: Anchor, value: Any) -> rebuild.Attributes:
         present = attributes_of(value)
         kept = {n: each for n, each in present.items() if self._is_state(anchor, n, each)}
-        return kept, list(present)
+        unchanged = [
+            name
+            for name, built in anchor.atoms.items()
+            if type(present.get(name, ...)) is type(built) and present[name] == built
+        ]
+        return kept, list(present), unchanged
 
     def _is_state(self, anchor: Anchor, name: str, member: Any) -> bool:
         """Tells an object's data from the machinery that its own construction provides."""
@@ -177,20 +226,59 @@ class _StatePacker(Packer):
         return True
 
     def reduce_tensor(self, tensor: Any) -> Any:
-        if not is_stageable(tensor):
+        if is_dtensor(tensor) and not self._can_place(tensor):
+            spread = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
+            return rebuild.from_local, (local_of(tensor), *spread)
+        if sort_of(tensor) is not Sort.TENSOR:
             return NotImplemented
-        state = (*_autograd(tensor), (vars(tensor), None))
+        state: tuple[Any, ...] = (*_autograd(tensor), (vars(tensor), None, []))
         view = self._view(tensor)
         return (
             rebuild.new_tensor,
-            (type(tensor), view),
+            (None if is_dtensor(tensor) else type(tensor), view),
             (None, *state),
             None,
             None,
             rebuild.set_tensor,
         )
 
+    def _can_place(self, tensor: Any) -> bool:
+        """Whether a restore can make this DTensor anew, at any number of ranks."""
+        if not is_sharded(tensor):
+            return False
+        known = (_storage_id(tensor) in each for each in (self._survey.owners, self._survey.likes))
+        return any(known) or shards.sharded_dims(tensor) is not None
+
+    def _mesh_key(self, mesh: Any) -> str:
+        if mesh not in self._survey.meshes:
+            raise TypeError(
+                f"its {type(mesh).__name__} is in no kept attribute that __init__ or a setup "
+                "call made"
+            )
+        return self._survey.meshes[mesh]
+
+    def _shard_block(self, tensor: Any) -> str:
+        from raykeep.checkpoint.tensors import TensorSource
+
+        identity, survey = _storage_id(tensor), self._survey
+        if identity not in self._keys:
+            anchor, tensor = survey.owners.get(identity, (None, tensor))
+            home, like, local = anchor and anchor.key, survey.likes.get(identity), local_of(tensor)
+            mesh = None if home or like else self._mesh_key(tensor.device_mesh)
+            dims = shards.sharded_dims(tensor)
+            block = Block(str(local.device), home, False, like, True, mesh, dims)
+            # Every rank of the mesh must find the same name, and no rank outside it.
+            first = int(tensor.device_mesh.mesh.min())
+            key = (home or f"#shard{len(self.placed)}") + (f"@mesh{first}" if first else "")
+            self.sources[key], self.blocks[key] = TensorSource(local), block
+            self._keys[identity], self.placed[key] = key, placed_of(tensor)
+            if _is_frozen(tensor):
+                self.frozen.add(key)
+        return self._keys[identity]
+
     def _view(self, tensor: Any) -> rebuild.View:
+        if is_dtensor(tensor):
+            return rebuild.View(self._shard_block(tensor), tensor.dtype, 0, tuple(tensor.shape), ())
         place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         return rebuild.View(self._tensor_block(tensor), tensor.dtype, *place)
 
@@ -201,13 +289,11 @@ class _StatePacker(Packer):
         if identity not in self._keys:
             anchor, tensor = self._survey.owners.get(identity, (None, tensor))
             storage = tensor.untyped_storage()
-            frozen = (
-                isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
-            )
+            frozen, like = _is_frozen(tensor), self._survey.likes.get(identity)
             if not (tensor.is_contiguous() and tensor.nbytes == storage.nbytes()):
-                tensor = rebuild.bytes_of_storage(storage)
+                tensor = bytes_of_storage(storage)
             unmoved = anchor is not None and anchor.address == storage.data_ptr()
-            block = rebuild.Block(str(tensor.device), anchor.key if anchor else None, unmoved)
+            block = Block(str(tensor.device), anchor.key if anchor else None, unmoved, like)
             self._keys[identity] = self._add(TensorSource(tensor), block)
             if frozen:
                 self.frozen.add(self._keys[identity])
@@ -228,16 +314,22 @@ class _StatePacker(Packer):
         return NotImplemented
 
     def _reduce_array_block(self, array: Any, home: str | None) -> Any:
-        key = self._add(Blob(rebuild.bytes_of_array(array).data), rebuild.Block(None, home, True))
+        key = self._add(Blob(bytes_of_array(array).data), Block(None, home, True))
         return rebuild.array, (key, array.dtype, array.shape, array.strides, array.flags.writeable)
 
-    def _add(self, source: Source, block: rebuild.Block) -> str:
+    def _add(self, source: Source, block: Block) -> str:
         key = block.home or f"#{len(self.sources)}"
         self.sources[key], self.blocks[key] = source, block
         return key
 
 
+def _is_frozen(tensor: Any) -> bool:
+    return isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
+
+
 def _storage_id(tensor: Any) -> object:
+    if is_dtensor(tensor):
+        return shard_identity(tensor)
     storage = tensor.untyped_storage()
     return storage.device, storage.data_ptr(), storage.nbytes()
 

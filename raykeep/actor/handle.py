@@ -1,5 +1,6 @@
-"""What `Class.remote()` returns. It is used as a Ray actor handle is."""
+"""What `Class.remote()` and `Class.group()` return. Used as Ray's actor handles are."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +47,56 @@ def _handle(address: Address, methods: dict[str, Method]) -> Handle:
     return Handle(address, methods)
 
 
+@Sequence.register
+class Group:
+    """A sequence of its ranks' handles. A method called on it is called on every rank.
+
+    It does not inherit from `Sequence`, whose `count` and `index` would hide the user's.
+    """
+
+    def __init__(self, ranks: Iterable[Handle]) -> None:
+        self._raykeep_ranks = tuple(ranks)
+
+    def __len__(self) -> int:
+        return len(self._raykeep_ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._raykeep_ranks[index]
+
+    def __iter__(self) -> Iterator[Handle]:
+        return iter(self._raykeep_ranks)
+
+    def __getattr__(self, name: str) -> "GroupMethod":
+        if name.startswith("_raykeep_"):
+            raise AttributeError(name)
+        return GroupMethod(tuple(getattr(rank, name) for rank in self))
+
+    def __dir__(self) -> list[str]:
+        return dir(self[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self._raykeep_ranks,)
+
+    def __repr__(self) -> str:
+        return f"KeptGroup({self[0]._raykeep_address.name.rpartition('/')[0]!r}, {len(self)})"
+
+
+@dataclass(frozen=True)
+class GroupMethod:
+    _ranks: tuple["RemoteMethod", ...]
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method on every rank. Returns their ObjectRefs, in the order of the ranks."""
+        arguments = Arguments.of(args, kwargs)
+        return [rank._send(arguments) for rank in self._ranks]
+
+    def options(self, **options: Any) -> "GroupMethod":
+        return GroupMethod(tuple(rank.options(**options) for rank in self._ranks))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._ranks[0]()
+
+
 @dataclass(frozen=True)
 class RemoteMethod:
     _address: Address
@@ -55,7 +106,9 @@ class RemoteMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. Returns a Ray ObjectRef, or a list of them for `num_returns` above 1."""
-        arguments = Arguments.of(args, kwargs)
+        return self._send(Arguments.of(args, kwargs))
+
+    def _send(self, arguments: Arguments) -> Any:
         request = Request(self._method, arguments, self._num_returns, self._task_name)
         if (running := scope.current()) is not None:
             return running.send(self._address, request)

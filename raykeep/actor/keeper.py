@@ -7,17 +7,22 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from raykeep.actor import generators, versions
+from raykeep.actor.anchors import kept_attributes
 from raykeep.actor.book import Book, Record
 from raykeep.actor.calls import Arguments, Header, Outcome
-from raykeep.actor.capture import Unsaveable, capture
 from raykeep.actor.line import Address, Request
 from raykeep.actor.methods import Kind
 from raykeep.actor.parts import Parts
 from raykeep.actor.performer import INIT
-from raykeep.actor.save_points import SavePoints
+from raykeep.actor.save_points import JointSavePoints, SavePoints
 from raykeep.actor.scope import Scope
+from raykeep.actor.team import Meeting
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
 from raykeep.store import journal
+
+# Ray keeps a larger result on the node that made it, and makes the call again if that node dies.
+_SENT_WITH_THE_REPLY = 64 << 10
 
 
 class Standing(NamedTuple):
@@ -26,13 +31,15 @@ class Standing(NamedTuple):
     position: int
     quiet: bool  # it has had no calls of its own under way since it was last asked
     versions: set[str]
+    stateless: bool = False
 
 
 class Keeper:
     def __init__(self, parts: Parts, book: Book) -> None:
         self.parts = parts
         self.book = book
-        self.saves = SavePoints(parts, book, self._append)
+        book.is_rank = parts.team.size > 0
+        self.saves = (JointSavePoints if book.is_rank else SavePoints)(parts, book, self.append)
         parts.outbox.counts = dict(book.sent)
         parts.outbox.stirred = bool(book.sent)
         # Read-only outcomes that may yet be asked for again, by caller. They need a place in
@@ -47,22 +54,22 @@ class Keeper:
 
     def run(
         self, header: Header, kind: Kind, arguments: Arguments, *, resumed: bool = False
-    ) -> Outcome:
+    ) -> tuple[Outcome, BaseException | None]:
         if kind != Kind.SETUP and not resumed:
-            self.saves.after_setup()
+            self.saves.before_call()
         with self._in_flight(header):
             self._drop_acknowledged(header)
-            outcome, _ = self._run_alone(header, kind, arguments)
-        self.saves.if_due(at_step_end=False)
-        return outcome
+            outcome, error = self._run_alone(header, kind, arguments)
+        self.saves.after_call()
+        return outcome, error
 
     async def run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
-        self.saves.after_setup()
+        self.saves.before_call()
         with self._in_flight(header):
             self._drop_acknowledged(header)
             outcome = await self.parts.performer.perform_overlapping(header, arguments)
             self._answer(header, outcome)
-        self.saves.if_due(at_step_end=False)
+        self.saves.after_call()
         return outcome
 
     def recall(self, header: Header) -> Outcome:
@@ -94,21 +101,28 @@ class Keeper:
     ) -> tuple[Outcome, BaseException | None]:
         parts = self.parts
         record = Record("call", header, kind)
+        # A rank's read-only call may hold a collective that a peer will need in a recovery.
+        replayable = kind != Kind.READONLY or self.book.is_rank
         if kind != Kind.READONLY:
             parts.saver.wait()
+        if replayable:
             try:
                 record.arguments = arguments.for_journal() if arguments else None
             except Exception as unjournalled:
-                return self._answer(header, Outcome.raising(header, unjournalled)), None
+                with parts.during(header, replayed=False):
+                    return self._answer(header, Outcome.raising(header, unjournalled)), unjournalled
             self._record_answers()
             record.before = generators.changes(generators.capture(), self.book.generators)
         running = self._scope(record, arguments)
         started = time.perf_counter()
-        outcome, error = parts.performer.perform(header, kind, arguments, running)
+        with parts.during(header, replayed=False):
+            outcome, error = parts.performer.perform(header, kind, arguments, running)
         record.seconds = time.perf_counter() - started
+        if error is not None and parts.peers is not None:
+            parts.peers.vouch_for(error)
         record.sent, record.published = running.sent, running.published
         record.loaded = running.loaded
-        if kind == Kind.READONLY and not record.sent:
+        if not replayable and not record.sent:
             return self._answer(header, outcome), error
 
         if error is None and kind != Kind.READONLY and (error := self._check(header, kind)):
@@ -119,12 +133,12 @@ class Keeper:
         record.after = generators.changes(generators.capture(), known)
         record.outcome = outcome.for_journal()
         record.replies = parts.outbox.arrived()
-        if kind == Kind.READONLY and all(call in record.replies for call in record.sent):
+        if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
-        self._append(record)
+        self.append(record)
         if kind in (Kind.CHANGING, Kind.LATEST) and record.after.keys() - known.keys():
             # It brought a generator into being, whose first state no replay could be given.
-            self.saves.blocking()
+            self.saves.at_once()
         return outcome, error
 
     def _scope(self, record: Record, arguments: Arguments | None) -> Scope:
@@ -138,35 +152,33 @@ class Keeper:
                     record.arguments = arguments.for_journal()
                 intent = Record("intent", record.header, record.kind, record.arguments)
                 intent.before = record.before
-                self._append(intent)
-            number = parts.outbox.counts.get(address.name, 0)
+                self.append(intent)
+            number = parts.outbox.counts.get(address.name, self.book.first_number)
             refs = parts.outbox.send(address, request, number)
             running.sent.append((address.name, number))
             return refs
 
         def publish(state: Any, keep: int) -> versions.Version:
-            name = parts.shelf.name(self.book.published + len(running.published))
-            parts.shelf.store(name, state, parts.journal.position)
-            running.published.append((name, keep))
-            return parts.shelf.version(name)
+            number = self.book.published + len(running.published)
+            version = parts.shelf.publish(state, number, parts.journal.position)
+            running.published.append((version.name, keep))
+            return version
 
         running = Scope(send, None if record.kind == Kind.READONLY else publish)
         return running
 
-    def _check(self, header: Header, kind: Kind) -> Unsaveable | None:
-        """Finds an attribute that cannot be saved when it first appears, not hours later."""
+    def _check(self, header: Header, kind: Kind) -> Exception | None:
         if kind == Kind.SETUP or header.method not in self._checked:
             self._checked.add(header.method)
-            try:
-                capture(self.parts.performer.actor, self.parts.performer.anchors)
-            except Unsaveable as error:
-                return error
+            return self.saves.check()
         return None
 
     def _answer(self, header: Header, outcome: Outcome) -> Outcome:
         """For a call that changed nothing, unless it moved a generator."""
-        if after := generators.changes(generators.capture(), self.book.generators):
-            self._append(Record("answer", header, outcome=outcome.for_journal(), after=after))
+        after = generators.changes(generators.capture(), self.book.generators)
+        size = sum(len(value.data) for value in outcome.values)
+        if after or (self.parts.several_nodes and size > _SENT_WITH_THE_REPLY):
+            self.append(Record("answer", header, outcome=outcome.for_journal(), after=after))
         else:
             self._unrecorded.setdefault(header.caller, {})[header.number] = header, outcome
         return outcome
@@ -180,30 +192,41 @@ class Keeper:
         unrecorded, self._unrecorded = self._unrecorded, {}
         for waiting in unrecorded.values():
             for header, outcome in waiting.values():
-                self._append(Record("answer", header, outcome=outcome.for_journal()))
+                self.append(Record("answer", header, outcome=outcome.for_journal()))
 
-    def _append(self, record: Record) -> None:
+    def append(self, record: Record) -> None:
         parts = self.parts
         data = record.encode()
         parts.journal.append(data)
-        if parts.launch.several_nodes:
-            parts.journal.sync()
         self.book.enter(parts.journal.position - 1, record)
         parts.outbox.journalled(record.replies)
         parts.saver.count(record, len(data))
 
-    def stand(self, header: Header, step: int) -> Standing:
+    def save(self, meeting: Meeting) -> bool | None:
+        """Whether the save succeeded. None if it must be asked for again."""
+        return self.saves.on_demand() if self.parts.team.meet(meeting) else None
+
+    def stand(self, header: Header, step: int, meeting: Meeting) -> Standing:
         """Make the journal durable for the mark that will say that `step` steps are finished."""
-        parts = self.parts
+        parts, team = self.parts, self.parts.team
         self._drop_acknowledged(header)
-        self.saves.after_setup()
+        if not team.meet(meeting):
+            return Standing(0, False, set())
+        self.saves.before_call()
         replies = parts.outbox.arrived()
-        if replies or parts.journal.position not in self.book.marks.values():
-            self._append(Record("note", replies=replies, step=step))
+        news = bool(replies) or parts.journal.position not in self.book.marks.values()
+        if team.agree(lambda: news, any):
+            self.saves.align()
+            self.append(Record("note", replies=replies, step=step))
+            if parts.peers is not None:
+                parts.peers.met(parts.journal.position)
         parts.journal.sync()
         quiet = not parts.outbox.stirred and not parts.outbox.unanswered()
         parts.outbox.stirred = False
-        if quiet:
-            self.saves.if_due(at_step_end=True)
+        if team.agree(lambda: quiet, all):
+            self.saves.at_step_end()
         needed = self.book.needed_versions(journal.segments(parts.journal.folder)[0])
-        return Standing(parts.journal.position, quiet, needed | versions.held_in_this_process())
+        actor = parts.performer.actor
+        stateless = not kept_attributes(actor) and not is_stateful(actor)
+        needed |= versions.held_in_this_process()
+        return Standing(parts.journal.position, quiet, needed, stateless)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from raykeep.errors import RaykeepError
 
-Create = Callable[[type, Mapping[str, Any], tuple[Any, ...], dict[str, Any]], Any]
+# The class, its options, the size of the group or 0, and the arguments.
+Create = Callable[[type, Mapping[str, Any], int, tuple[Any, ...], dict[str, Any]], Any]
 
 # Set by `raykeep.start`, for as long as its block runs.
 create: Create | None = None
@@ -20,12 +21,20 @@ class Configured:
     _options: Mapping[str, Any]
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._create(0, args, kwargs)
+
+    def group(self, size: int, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise RaykeepError(f"a group's size must be a whole number from 1, not {size!r}")
+        return self._create(size, args, kwargs)
+
+    def _create(self, size: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if create is None:
             raise RaykeepError(
                 f"{self._cls.__name__} is a KeptActor, so the driver creates it inside "
                 "`with raykeep.start(...)`"
             )
-        return create(self._cls, self._options, args, kwargs)
+        return create(self._cls, self._options, size, args, kwargs)
 
     def options(self, **options: Any) -> "Configured":
         return Configured(self._cls, {**self._options, **options})
@@ -49,3 +58,8 @@ class KeptActor:
     def remote(cls, /, *args: Any, **kwargs: Any) -> Any:
         """Start the actor, and return its handle."""
         return Configured(cls, {}).remote(*args, **kwargs)
+
+    @classmethod
+    def group(cls, size: int, /, *args: Any, **kwargs: Any) -> Any:
+        """Start `size` ranks with `torch.distributed` set up. Returns a sequence of handles."""
+        return Configured(cls, {}).group(size, *args, **kwargs)

@@ -13,7 +13,8 @@ class Launch:
     budget: int
     keep: int
     journal_limit: int
-    several_nodes: bool
+    several_nodes: bool  # at its start
+    driver_node: str
 
 
 # Set in the driver during `raykeep.start`, and in each kept actor. A handle or a version that is

@@ -8,6 +8,7 @@ import ray
 
 from raykeep.actor import scope
 from raykeep.actor.anchors import Anchors, kept_attributes, walk
+from raykeep.actor.as_built import fingerprints
 from raykeep.actor.calls import Arguments, Header, Outcome
 from raykeep.actor.methods import Kind
 from raykeep.actor.packing import Packed
@@ -36,9 +37,9 @@ class Performer:
         """The outcome, and the exception if it is one. `__init__` needs no arguments."""
         if kind != Kind.SETUP:
             return self._call(header, arguments, running)
-        before, names = walk(self.actor), set(kept_attributes(self.actor))
+        before, prints = walk(self.actor), fingerprints(kept_attributes(self.actor))
         result = self._call(header, arguments, running)
-        self.anchors.add_new(self.actor, before, names)
+        self.anchors.add_new(self.actor, before, prints)
         self.setups.append(setup_identity(header, arguments.packed if arguments else None))
         return result
 

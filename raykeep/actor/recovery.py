@@ -1,12 +1,15 @@
 """Brings an actor back: its setup calls, then its last sound checkpoint, then its journal."""
 
 import gc
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from raykeep.actor import generators, rebuild
+from raykeep.actor.blocks import Loaded
 from raykeep.actor.book import Book, Record
 from raykeep.actor.calls import Arguments
 from raykeep.actor.line import Address, Request
@@ -15,8 +18,10 @@ from raykeep.actor.outbox import Replies, refs_for
 from raykeep.actor.packing import alike
 from raykeep.actor.parts import Parts
 from raykeep.actor.performer import setup_identity
+from raykeep.actor.resize import Resize
 from raykeep.actor.saver import read_book
 from raykeep.actor.scope import Scope
+from raykeep.actor.skips import Skips, agreed
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
@@ -50,23 +55,31 @@ class Recovered:
         ]
 
 
-def recover(parts: Parts) -> Recovered:
+def recover(parts: Parts, resize: Resize | None = None) -> Recovered:
+    """A group's ranks do this together, and start from the same checkpoint."""
     history = parts.history
-    starts: list[int | None] = list(reversed(history.checkpoints()))
-    if journal.segments(history.journal)[0] == 0:
-        starts.append(None)
-    damaged: dict[int, Damaged] = {}
+
+    def choices(whole_journals: list[bool]) -> tuple[list[int | None], int]:
+        starts: list[int | None] = list(reversed(history.checkpoints()))
+        if resize is not None:  # no journal can be replayed at another size
+            return [parts.journal.position], 0
+        mark = None if parts.is_rehearsal else read_mark(parts.launch.folder)
+        cut = mark.positions.get(parts.seat.name, 0) if mark else 0
+        return [*starts, None] if all(whole_journals) else starts, cut
+
+    starts, cut = parts.team.agree(lambda: journal.segments(history.journal)[0] == 0, choices)
+    damaged: dict[int | None, Damaged] = {}
     for position in starts:
         try:
-            recovered = _Replay(parts).run(position)
+            recovered = _Replay(parts, cut if parts.team.size else math.inf, resize).run(position)
         except Damaged as error:
-            assert position is not None
             damaged[position] = error
             continue
         for bad, reason in damaged.items():
             # Set aside only now that there is a way without it: the error may have been passing.
-            path = history.checkpoint(bad)
-            path.rename(path.with_name(f"{path.name}.damaged-{parts.journal.position}"))
+            path = history.checkpoint(bad or 0)
+            if parts.seat.rank == 0 and (taken := parts.lease.take_in(path)):
+                parts.lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
             recovered.damage.append(str(reason))
         return recovered
     reasons = "; ".join(map(str, damaged.values())) or f"there is none in {history.path}"
@@ -74,36 +87,39 @@ def recover(parts: Parts) -> Recovered:
 
 
 class _Replay:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, cut: float, resize: Resize | None) -> None:
         self._parts = parts
+        self._cut = cut
+        self._resize = resize
         self._result = Recovered()
+        self._checkpoint: Checkpoint | None = None
         self._replies: Replies = {}
+        self._abandoned = set(parts.peers.abandoned if parts.peers else ())
+        self._last_met = 0
         mark = read_mark(parts.launch.folder)
         self._versions_to_repair = set(mark.versions if mark else ())
 
     def run(self, position: int | None) -> Recovered:
-        parts, result = self._parts, self._result
+        parts, result, performer = self._parts, self._result, self._parts.performer
         result.position = start = position or 0
-        checkpoint = None if position is None else Checkpoint(parts.history.checkpoint(position))
-        if checkpoint is not None:
-            result.book, skeleton = read_book(checkpoint, parts.launch.budget)
-            result.step = checkpoint.manifest.layout["step"]
+        skips = parts.team.each(lambda: self._prepare(position))
+        skipped = skips.positions(parts.team.agree(skips.proposal, agreed))
         book = result.book
-        skipped = self._look_ahead(start, book)
 
         parts.pulse.between_calls("while setting up")
         done = self._reuse_or_discard(book)
+        self._met(0)
         for at, record in sorted((book.setups | book.latest).items()):
             if at not in skipped and at not in done:
                 self._replay(record, record.before, at)
-        if checkpoint is not None:
+        if (checkpoint := self._checkpoint) is not None:
             parts.pulse.between_calls("while loading its checkpoint")
-            performer = parts.performer
-            rebuild.restore(
-                performer.actor, performer.anchors, checkpoint, skeleton, parts.launch.budget
-            )
+            load = partial(Loaded, performer.anchors, checkpoint, parts.launch.budget)
+            loaded = parts.team.each(partial(load, resized=self._resize is not None))
+            rebuild.restore(performer.actor, loaded, self._skeleton)
 
         parts.pulse.between_calls("while replaying its journal")
+        self._met(start)
         for at, record, size in self._records(start):
             if record.type == "call" and at not in skipped:
                 self._replay(record, book.generators | record.before, at)
@@ -111,40 +127,61 @@ class _Replay:
             book.enter(at, record)
             parts.saver.count(record, size)
             result.intent = record if record.type == "intent" else None
+            if record.step is not None:
+                self._met(at + 1)
         generators.restore(book.generators)
         return result
 
-    def _records(self, start: int) -> Iterator[tuple[int, Record, int]]:
-        return (
-            (at, Record.decode(data), len(data)) for at, data in self._parts.journal.read(start)
-        )
+    def _met(self, position: int) -> None:
+        if self._parts.peers is not None:
+            self._parts.peers.met(position)
 
-    def _look_ahead(self, start: int, book: Book) -> set[int]:
-        """Gathers the replies. Returns the positions of the `latest` calls that are replaced.
-
-        One is not replaced if an ordinary call, which may depend on it, comes before the next.
-        """
+    def _prepare(self, position: int | None) -> Skips:
+        """Reads the book, and looks ahead in the journal."""
+        parts, result, resize = self._parts, self._result, self._resize
+        if position is not None:
+            path, rank = parts.history.checkpoint(position), parts.seat.rank
+            source = rank if resize is None else resize.source(rank)
+            self._checkpoint = Checkpoint(path, source, whole=resize is not None)
+            result.book, self._skeleton = read_book(self._checkpoint, parts.launch.budget)
+            result.step = self._checkpoint.manifest.layout["step"]
+            if resize is not None:
+                resize.adapt(result.book, rank, position)
+        book, self._last_met = result.book, position or 0
+        book.is_rank = parts.team.size > 0
         for record in (book.setups | book.latest).values():
             self._replies |= record.replies
-        skipped = set()
-        replaceable = {record.method: at for at, record in book.latest.items()}
-        for at, record, _ in self._records(start):
+        if parts.team.size:
+            self._abandoned |= {
+                r.abandons for _, r, _ in self._records(position or 0) if r.abandons
+            }
+        skips = Skips(book, self._cut)
+        for at, record, _ in self._records(position or 0):
+            if record.resized:
+                raise Damaged(f"checkpoint {position} is from another number of ranks")
             for call, reply in record.replies.items():
                 self._replies.setdefault(call, reply)
-            if record.replaces_earlier:
-                if record.method in replaceable:
-                    skipped.add(replaceable.pop(record.method))
-                if record.may_be_skipped:
-                    replaceable[record.method] = at
-            elif record.type == "call":
-                replaceable.clear()
-        return skipped
+            self._last_met = self._last_met if record.step is None else at + 1
+            skips.see(at, record)
+        return skips
+
+    def _records(self, start: int) -> Iterator[tuple[int, Record, int]]:
+        for at, data in self._parts.journal.read(start):
+            record = Record.decode(data)
+            if (
+                record.type == "call"
+                and record.header
+                and record.header.identity in self._abandoned
+            ):
+                record.type, record.arguments = "answer", None
+            yield at, record, len(data)
 
     def _reuse_or_discard(self, book: Book) -> set[int]:
         """A resumed driver has built the object already. Returns the setups that it has made."""
         performer = self._parts.performer
         wanted = [setup_identity(r.header, r.arguments) for r in book.setups.values() if r.header]
-        if performer.setups != wanted[: len(performer.setups)]:
+        differs = performer.setups != wanted[: len(performer.setups)]
+        if self._parts.team.agree(lambda: differs, any):
             performer.discard()
             gc.collect()
         return set(list(book.setups)[: len(performer.setups)])
@@ -154,11 +191,19 @@ class _Replay:
         assert record.kind is not None
         assert record.outcome is not None
         generators.restore(states)
+        parts = self._parts
         publish = None if record.kind == Kind.READONLY else self._publisher(record, position)
         arguments = Arguments(record.arguments) if record.arguments else None
-        outcome, error = self._parts.performer.perform(
-            record.header, record.kind, arguments, Scope(self._sender(record), publish)
-        )
+        with parts.during(record.header, replayed=True):
+            outcome, error = parts.performer.perform(
+                record.header, record.kind, arguments, Scope(self._sender(record), publish)
+            )
+        if error is not None and parts.peers is not None:
+            parts.peers.vouch_for(error)
+            if record.outcome.failed and position >= self._last_met:
+                parts.peers.settle(record.outcome, repr(error))
+        if record.kind == Kind.READONLY and error is None:
+            return  # its result may rightly differ, as a process's id does
         if error is not None and not record.outcome.failed:
             raise ReplayFailed(f"{record.method} raised {error!r} when it was replayed") from error
         same_values = all(map(alike, outcome.values, record.outcome.values))
@@ -186,8 +231,8 @@ class _Replay:
         def publish(state: Any, keep: int) -> Any:
             if not names:
                 raise RaykeepError("it publishes more often than it did at first")
-            if (name := names.pop(0)) in self._versions_to_repair:
-                shelf.store(name, state, position)
-            return shelf.version(name)
+            name = names.pop(0)
+            number, needed = int(name.rpartition(".")[2]), name in self._versions_to_repair
+            return shelf.publish(state, number, position, needed=needed)
 
         return publish

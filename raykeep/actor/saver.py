@@ -8,22 +8,30 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from raykeep.actor.book import Book, Pin, Record
 from raykeep.actor.capture import Capture
 from raykeep.actor.generators import States
 from raykeep.actor.launch import Launch
+from raykeep.actor.methods import Kind
 from raykeep.actor.packing import Packed, storable
-from raykeep.actor.versions import Shelf
+from raykeep.actor.rendezvous import is_broken_link
+from raykeep.actor.shelf import Shelf
+from raykeep.actor.team import Team
 from raykeep.checkpoint.commit import Plan, write_checkpoint
 from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.joint import Part, write_jointly
+from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob
 from raykeep.errors import RaykeepError
 from raykeep.store import documents, journal
 from raykeep.store.documents import require_version
 from raykeep.store.folder import History, LastSave
+from raykeep.store.lease import Lease
 
 VERSION = 1
 _BOOK = "@book"
@@ -61,7 +69,12 @@ def to_keep(
 
 
 class Saver:
-    def __init__(self, launch: Launch, history: History, shelf: Shelf) -> None:
+    def __init__(
+        self, launch: Launch, history: History, shelf: Shelf, lease: Lease, team: Team
+    ) -> None:
+        self._lease = lease
+        self._team = team
+        self.error: Exception | None = None
         self._launch = launch
         self._history = history
         self._shelf = shelf
@@ -81,7 +94,7 @@ class Saver:
         self._replay_seconds += _SECONDS_A_RECORD
         if record.may_be_skipped:
             self._replaceable_seconds = record.seconds
-        elif record.type == "call":
+        elif record.type == "call" and record.kind != Kind.READONLY:
             self._replay_seconds += record.seconds + self._replaceable_seconds
             self._replaceable_seconds = 0.0
 
@@ -100,11 +113,15 @@ class Saver:
         """A save could not be made. That costs nothing yet: the journal still covers every call."""
         self._failures += 1
         self._retry_at = time.monotonic() + min(2.0 ** min(self._failures, 9), 60.0)
-        if error is not None:
+        self.error = error
+        # A peer's death, or this process's replacement, is reported as that.
+        if error is not None and not is_broken_link(error) and self._lease.is_held():
             print(f"raykeep: a save failed, and will be tried again: {error}", file=sys.stderr)
             self._report(error=str(error))
 
-    def begin(self, position: int, book: Book, state: Capture) -> None:
+    def begin(
+        self, position: int, book: Book, state: Capture, changed: dict[str, str | None]
+    ) -> None:
         """The state must not change until `wait` returns. The book may."""
         skeleton = storable(state.skeleton)
         if skeleton.versions:
@@ -112,16 +129,16 @@ class Saver:
         sources = {_BOOK: Blob(pickle.dumps((vars(book), skeleton), protocol=5)), **state.sources}
         step, marks, published = max(book.marks, default=0), [*book.marks.values()], book.published
         layout = {"actor": VERSION, "step": step, "blocks": state.blocks, "tensors": state.tensors}
+        part = Part(sources, state.placed, layout | {"changed": changed})
         replay_seconds, journal_bytes = self._replay_seconds, self._bytes
 
         def write() -> None:
             started = time.monotonic()
             reuse = [self._history.checkpoint(self.newest), *self._shelf.newest()]
-            plan = Plan(reuse, state.frozen, leave_free=_ROOM_FOR_JOURNALS)
+            plan = Plan(reuse, state.frozen, leave_free=_ROOM_FOR_JOURNALS, make_parents=False)
             try:
-                self._shelf.make_durable(published)
-                path = self._history.checkpoint(position)
-                write_checkpoint(path, sources, layout, self._launch.budget, plan)
+                self._team.each(lambda: self._shelf.make_durable(published))
+                checkpoints = self._write(position, part, plan)
             except Exception as error:
                 self.put_off(error)
                 raise
@@ -131,9 +148,29 @@ class Saver:
             self._bytes -= journal_bytes
             self._failures, self._retry_at = 0, 0.0
             self._report(step=step, seconds=round(self._save_seconds, 3), error=None)
-            self._prune(marks)
+            self._prune(checkpoints, marks)
 
         self._saving = self._thread.submit(write)
+
+    def _write(self, position: int, part: Part, plan: Plan) -> list[int]:
+        """Returns the positions of all the checkpoints."""
+        draft, budget = self._lease.scratch("checkpoint"), self._launch.budget
+        commit = partial(self._commit, draft, position)
+        try:
+            if self._team.size:
+                notes = {"step": part.layout["step"]}
+                return write_jointly(self._team, draft, part, notes, budget, plan, commit)
+            write_checkpoint(draft, part.sources, part.layout, budget, plan)
+            return commit()
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _commit(self, draft: Path, position: int) -> list[int]:
+        path = self._history.checkpoint(position)
+        path.parent.mkdir(exist_ok=True)
+        self._lease.remove(path)  # of a try that failed after this point
+        self._lease.put(draft, path)
+        return self._history.checkpoints()
 
     def wait(self) -> None:
         if self._saving is not None:
@@ -141,36 +178,31 @@ class Saver:
             self._saving = None
 
     def _report(self, **news: Any) -> None:
+        if self._team.rank:
+            return
         with suppress(OSError, RaykeepError):  # the disk is full, and the log has said so
             known = documents.read(LastSave, self._history.last_save) or LastSave()
-            documents.write(self._history.last_save, replace(known, **news))
+            self._lease.write(self._history.last_save, documents.encode(replace(known, **news)))
 
-    def _prune(self, marks: list[int]) -> None:
+    def _prune(self, checkpoints: list[int], marks: list[int]) -> None:
         history = self._history
-        checkpoints, segments = history.checkpoints(), journal.segments(history.journal)
+        segments = journal.segments(history.journal)
         kept, needed = to_keep(checkpoints, segments, marks, self._launch.keep)
-        for position in set(checkpoints) - kept:
-            discard(history, position)
+        for position in set(checkpoints) - kept if self._team.rank == 0 else ():
+            self._discard(position)
         for first in set(segments) - needed:
-            journal.segment_path(history.journal, first).unlink()
+            self._lease.remove(journal.segment_path(history.journal, first))
 
-
-def discard(history: History, position: int) -> None:
-    """Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name."""
-    path = history.checkpoint(position)
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.{time.time_ns()}")))
-
-
-def discard_leftovers(history: History) -> None:
-    """Of saves and removals that were killed."""
-    for path in history.checkpoint(0).parent.glob(".*"):
-        shutil.rmtree(path, ignore_errors=True)
+    def _discard(self, position: int) -> None:
+        self._lease.remove(self._history.checkpoint(position))
 
 
 def first_generators(history: History, budget: int) -> States:
     """The generators as `__init__` first found them, if a checkpoint still tells."""
     for position in history.checkpoints():
         with suppress(Damaged):
-            book, _ = read_book(Checkpoint(history.checkpoint(position)), budget)
-            return next(iter(book.setups.values())).before
+            path = history.checkpoint(position)
+            if history.rank < read_manifest(path).layout.get("parts", 1):
+                book, _ = read_book(Checkpoint(path, history.rank, whole=False), budget)
+                return next(iter(book.setups.values())).before
     return {}

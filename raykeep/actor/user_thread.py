@@ -25,7 +25,7 @@ class UserThread:
 
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         future: asyncio.Future[T] = self._home.create_future()
-        self._put(lambda: self._deliver(future, job()))
+        self.put(lambda: self._deliver(future, job()))
         return future
 
     def overlap(self, job: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Future[T]":
@@ -49,8 +49,8 @@ class UserThread:
             tasks[0].cancel()
             self.wait_for(asyncio.wait(tasks))
 
-        self._put(start)
-        future.add_done_callback(lambda _: self._put(stop) if future.cancelled() else None)
+        self.put(start)
+        future.add_done_callback(lambda _: self.put(stop) if future.cancelled() else None)
         return future
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
@@ -58,7 +58,8 @@ class UserThread:
         self._turning = True
         return self._loop.run_until_complete(awaitable)
 
-    def _put(self, job: Callable[[], None]) -> None:
+    def put(self, job: Callable[[], None]) -> None:
+        """From any thread, for a job that nobody waits for."""
         self._jobs.put(job)
         if self._turning:
             self._loop.call_soon_threadsafe(self._wake.set)

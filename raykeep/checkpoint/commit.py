@@ -27,6 +27,7 @@ class Plan:
     frozen: Collection[str] = ()  # keys that are not expected to change
     durable: bool = True
     leave_free: int = 0  # bytes; a save that would leave fewer fails before it fills the disk
+    make_parents: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Draft:
     token: str
 
     @classmethod
-    def begin(cls, path: Path) -> "Draft":
+    def begin(cls, path: Path, *, make_parents: bool = True) -> "Draft":
         draft = cls(path.resolve(), uuid.uuid4().hex[:8])
         path = draft.path
         with draft.guarded():
@@ -45,7 +46,7 @@ class Draft:
                 raise CheckpointError(f"{path} holds something that is not a raykeep checkpoint")
             for stale in _drafts_of(path):
                 shutil.rmtree(stale, ignore_errors=True)
-            draft.folder.mkdir(parents=True)
+            draft.folder.mkdir(parents=make_parents)
         return draft
 
     @classmethod
@@ -145,7 +146,7 @@ def write_checkpoint(
 ) -> None:
     """Save whole arrays from one process."""
     plan = plan or Plan()
-    draft = Draft.begin(path)
+    draft = Draft.begin(path, make_parents=plan.make_parents)
     with draft.guarded():
         written = draft.write(sources, budget, plan=plan)
         draft.commit(Manifest(written.shards, whole_arrays(sources, written), plan.durable, layout))

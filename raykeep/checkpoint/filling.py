@@ -10,8 +10,10 @@ import torch
 
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.reader import Checkpoint, Request
-from raykeep.checkpoint.tensors import TensorTarget, dtype_named, require_stageable
-from raykeep.checkpoint.tree import Node, as_tensor, child_key, is_stateful, kind_of
+from raykeep.checkpoint.sharded import is_sharded, local_of, requests_for
+from raykeep.checkpoint.stateful import is_stateful
+from raykeep.checkpoint.tensors import dtype_named, require_stageable
+from raykeep.checkpoint.tree import Node, as_tensor, child_key, kind_of
 
 # Called once the tensors are read: puts the plain values in place and returns the result.
 _Finish = Callable[[], Any]
@@ -99,14 +101,14 @@ class _Plan:
                 self._made |= self._allocate(stored)
             tensor = self._made[stored]
             live = tensor.numpy() if kind == "numpy" else tensor
-        require_stageable(key, tensor)
+        if not is_sharded(tensor):
+            require_stageable(key, tensor)
         if tuple(tensor.shape) != array.shape:
             raise self._misfit(key, f"of shape {tuple(tensor.shape)}", f"of shape {array.shape}")
-        for chunk in array.chunks:
-            part = tensor.detach()[tuple(map(_span, chunk.origin, chunk.shape))]
-            once = (chunk, part.device, part.data_ptr(), part.stride(), part.dtype)
-            target = TensorTarget(part, array.dtype)
-            self.requests[once] = self._checkpoint.request(stored, chunk, target)
+        local = local_of(tensor)
+        for request in requests_for(self._checkpoint, stored, tensor):
+            once = (request.chunk, local.device, local.data_ptr(), local.stride(), local.dtype)
+            self.requests[once] = request
         return lambda: live
 
     def _allocate(self, stored: str) -> dict[str, torch.Tensor]:
@@ -175,10 +177,6 @@ class _Plan:
             f"{key or 'the state'} is {here} in the state but {there} in "
             f"{self._checkpoint.folder}; nothing was loaded"
         )
-
-
-def _span(start: int, size: int) -> slice:
-    return slice(start, start + size)
 
 
 def _index(name: Any) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.checkpoint.allowance import allowance
-from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.commit import write_checkpoint
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
 from raykeep.checkpoint.reader import Checkpoint
@@ -19,7 +19,8 @@ def save(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_B
     The state is any nest of dicts, lists, tensors, plain values and objects with a `state_dict`.
     On return the checkpoint is durable. After a failure or a kill, `path` is as it was before.
     """
-    write_state(state, Path(path), parse_budget(budget))
+    size, flat = parse_budget(budget), Flattened(state)
+    write_checkpoint(Path(path), flat.sources, flat.layout(), size)
 
 
 def load(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_BUDGET) -> Any:
@@ -31,14 +32,6 @@ def load(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_B
     with allowance(parse_budget(budget)) as size:
         checkpoint = Checkpoint(Path(path))
         return fill(checkpoint, tree_in(checkpoint), state, size)
-
-
-def write_state(
-    state: Any, path: Path, budget: int, plan: Plan | None = None, **notes: Any
-) -> None:
-    """`notes` go into the manifest's layout."""
-    flat = Flattened(state)
-    write_checkpoint(path, flat.sources, flat.layout() | notes, budget, plan)
 
 
 def tree_in(checkpoint: Checkpoint) -> Node:

@@ -10,6 +10,7 @@ from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.crew import Crew
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
+from raykeep.checkpoint.parts import joined
 from raykeep.checkpoint.shard_file import read_range
 from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Staging, Target
 
@@ -31,9 +32,12 @@ class Request:
 class Checkpoint:
     """A checkpoint whose manifest is sound and whose shards all have their recorded sizes."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rank: int | None = None, *, whole: bool = True) -> None:
+        """One in parts is seen as `rank` saved it: all of it, or only that rank's shards."""
         self.folder = folder
         self.manifest = read_manifest(folder)
+        if "parts" in self.manifest.layout:
+            self.manifest = joined(folder, self.manifest, rank, whole=whole)
         for name, shard in self.manifest.shards.items():
             path = folder / name
             try:

@@ -31,7 +31,7 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[KeyPath, StoredTensor]:
     arrays, layout = checkpoint.manifest.arrays, checkpoint.manifest.layout
     if "tree" not in layout:
         return {
-            tuple(path): StoredTensor(key, dtype, tuple(shape), offset, tuple(stride))
+            tuple(path): StoredTensor(key, dtype, tuple(shape), offset, stride and tuple(stride))
             for path, key, dtype, offset, shape, stride in layout.get("tensors", ())
         }
     leaves = ((path, *kind_of(node)) for path, node in leaves_of(layout["tree"]))

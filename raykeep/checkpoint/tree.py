@@ -17,17 +17,15 @@ import numpy
 import torch
 
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.parts import Placed
+from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Blob, Source
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.checkpoint.tensors import TensorSource, require_stageable
 
 Node = Any
 KeyPath = tuple[str | int, ...]
 _WIDEST = 16  # bytes in an element
-
-
-def is_stateful(value: object) -> bool:
-    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods))
 
 
 def kind_of(node: Node) -> tuple[str, Any]:
@@ -54,7 +52,10 @@ def as_tensor(array: numpy.ndarray[Any, Any]) -> torch.Tensor | None:
 class Flattened:
     """A state as its `tree`, and the `sources` that the tree refers to."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, *, shards: bool = False) -> None:
+        """With `shards` it takes this rank's shard of a DTensor, and notes that in `placed`."""
+        self.placed: dict[str, Placed] = {}
+        self._shards = shards
         self.sources: dict[str, Source] = {}
         self._views: dict[object, str] = {}
         self._by_storage: dict[object, dict[str, torch.Tensor]] = {}
@@ -92,6 +93,8 @@ class Flattened:
         return {"object": self._add(Blob(serialise(value, key)), key)}
 
     def _tensor(self, tensor: torch.Tensor, key: str) -> str:
+        if self._shards and is_sharded(tensor):
+            return self._shard(tensor, key)
         require_stageable(key, tensor)
         view = (
             (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()),
@@ -102,6 +105,12 @@ class Flattened:
             if tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
                 storage = tensor.device, tensor.untyped_storage().data_ptr()
                 self._by_storage.setdefault(storage, {})[key] = tensor
+        return self._views[view]
+
+    def _shard(self, tensor: torch.Tensor, key: str) -> str:
+        if (view := shard_identity(tensor)) not in self._views:
+            key = self._views[view] = self._add(TensorSource(local_of(tensor)), key)
+            self.placed[key] = placed_of(tensor)
         return self._views[view]
 
     def _add(self, source: Source, key: str) -> str:

@@ -63,10 +63,9 @@ def _weights_of_run(
         raise RaykeepError(f"{folder.path} has finished no step; name one of its checkpoints")
     actor = _actor(mark, actor)
     history, position = folder.actor(actor).history, mark.positions[actor]
+    publishers = {file_name(actor), file_name(f"{actor}/0")}
     dated = {history.checkpoint(at): at for at in history.checkpoints() if at <= position}
-    own = [
-        folder.versions / name for name in mark.versions if publisher_of(name) == file_name(actor)
-    ]
+    own = [folder.versions / name for name in mark.versions if publisher_of(name) in publishers]
     dated |= {p: read_manifest(p).layout["position"] for p in own if _holds_weights(p, key)}
     if not dated:
         raise RaykeepError(f"{folder.path} holds no checkpoint of {actor}")

@@ -26,6 +26,7 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
         yield "Its driver ended without a word. The same command goes on from here."
     if status["error"]:
         yield status["error"]
+    yield from (f"{name} is waiting for {what}" for name, what in status["waiting"].items())
     yield from (f"{key}: {value}" for key, value in status["summary"].items())
     if status["actors"]:
         width = max(len(actor["name"]) for actor in status["actors"])

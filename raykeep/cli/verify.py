@@ -60,9 +60,10 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
             mark = read_mark(folder)
     for history in (History(path) for path in sorted(folder.actors.glob("*/"))):
         yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())
-        for first in journal.segments(history.journal):
-            records = partial(journal.read_segment, history.journal, first)
-            yield journal.segment_path(history.journal, first), partial(_exhaust, records)
+        for log in (History(history.path, rank).journal for rank in history.ranks()):
+            for first in journal.segments(log):
+                records = partial(journal.read_segment, log, first)
+                yield journal.segment_path(log, first), partial(_exhaust, records)
     if mark is not None:
         yield from (_checkpoint(folder.versions / name) for name in mark.versions)
         for name in mark.positions:
@@ -82,8 +83,10 @@ def _reaches_the_mark(folder: RunFolder, actor: str) -> None:
         stop = mark.positions[actor]
         start = max((at for at in history.checkpoints() if at <= stop), default=0)
         try:
-            return _exhaust(partial(journal.read_records, history.journal, start, stop))
+            for rank in range(mark.ranks.get(actor, 1)):
+                log = folder.actor(actor, rank).history.journal
+                _exhaust(partial(journal.read_records, log, start, stop))
+            return
         except (RaykeepError, OSError):
             if read_mark(folder) == mark:
                 raise
-    return None

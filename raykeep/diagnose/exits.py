@@ -25,6 +25,10 @@ _MEANINGS = {
     "exit": ("chose to exit", "look for sys.exit or os._exit in the actor's code"),
     "disk_full": ("could not write to the run folder", "free space there, then run it again"),
     "process_limit": ("ran out of files, threads or processes", "raise the limit with ulimit"),
+    "node_lost": (
+        "its node went away",
+        "look at that machine's own logs, and at the scheduler's for a preemption",
+    ),
     "unknown": ("the evidence does not say why", "look at the end of the worker's log in Ray"),
 }
 
@@ -46,6 +50,7 @@ class Evidence:
     ray_exit_detail: str | None = None
     wait_status: int | None = None
     got_sigterm: bool = False
+    node_death: str | None = None  # Ray's account, if the worker's node is dead
     # What the worker itself reported before it exited:
     error: str | None = None
     error_cause: str | None = None
@@ -66,6 +71,21 @@ class Verdict:
 
 
 def diagnose(evidence: Evidence) -> Verdict:
+    verdict = _of_the_worker(evidence)
+    if evidence.node_death is None or evidence.error is not None:
+        return verdict
+    known = verdict.evidence if evidence.ray_exit_type or evidence.got_sigterm else []
+    return with_node_lost(verdict.cause, known, evidence.node_death)
+
+
+def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
+    """The node's death explains an end that came from outside, and no other."""
+    if cause not in ("killed", "terminated", "hangup", "unknown"):
+        return Verdict(cause, evidence)
+    return Verdict("node_lost", [node_death, *evidence])
+
+
+def _of_the_worker(evidence: Evidence) -> Verdict:
     if evidence.error is not None:
         return Verdict(evidence.error_cause or "exception", [evidence.error])
     ray = [f"Ray's exit type is {evidence.ray_exit_type}"] if evidence.ray_exit_type else []

@@ -3,29 +3,29 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.folder import History, RunFolder, RunInfo
+from raykeep.store.lease import Lease, revoke
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.metrics import plain
 
-_ACTOR_PATIENCE = 30.0
-
 
 class Claim:
-    def __init__(self, folder: RunFolder, info: RunInfo, mark: Mark | None) -> None:
+    def __init__(self, folder: RunFolder, lease: Lease, info: RunInfo, mark: Mark | None) -> None:
         self.folder = folder
+        self.lease = lease
         self.info = info
         self.mark = mark
 
     def update(self, **changes: Any) -> None:
         self.info = replace(self.info, **changes)
-        documents.write(self.folder.info, self.info)
+        self.lease.write(self.folder.info, documents.encode(self.info) + b"\n")
 
 
 @contextmanager
@@ -34,14 +34,21 @@ def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Cla
         held = _lock(folder)
     except OSError as error:
         raise unwritable(folder, error) from error
-    try:
+    with ExitStack() as stack:
+        stack.callback(held.release)
         try:
-            claim = _begin_launch(folder, config)
+            lease = Lease.for_driver(folder)
+            stack.callback(_end_leases, folder, lease)
+            claim = _begin_launch(folder, lease, config)
         except OSError as error:
             raise unwritable(folder, error) from error
         yield claim
-    finally:
-        held.release()
+
+
+def _end_leases(folder: RunFolder, lease: Lease) -> None:
+    with suppress(OSError):
+        if lease.is_held():  # otherwise they are a later driver's
+            revoke(folder.leases)
 
 
 def unwritable(folder: RunFolder, error: OSError) -> RaykeepError:
@@ -55,7 +62,7 @@ def _lock(folder: RunFolder) -> lock.Lock:
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     names = os.listdir(path)
     if folder.read_info() is None:
-        ours = (folder.lock.name, f".{folder.info.name}.", "lost+found")
+        ours = (folder.lock.name, folder.leases.name, "lost+found")
         if others := sorted(name for name in names if not name.startswith(ours)):
             raise RaykeepError(
                 f"{path} is not a raykeep run folder, and holds {others[0]}; "
@@ -69,7 +76,7 @@ def _lock(folder: RunFolder) -> lock.Lock:
     raise RaykeepError(f"{path} is in use by {who}; one run folder serves one job at a time")
 
 
-def _begin_launch(folder: RunFolder, config: Mapping[str, Any] | None) -> Claim:
+def _begin_launch(folder: RunFolder, lease: Lease, config: Mapping[str, Any] | None) -> Claim:
     earlier, mark = folder.read_info(), read_mark(folder)
     info = RunInfo(
         earlier.launch + 1 if earlier else 1, "running", os.getpid(), config=flat(config)
@@ -82,11 +89,14 @@ def _begin_launch(folder: RunFolder, config: Mapping[str, Any] | None) -> Claim:
         raise RaykeepError(f"{folder.mark} is missing, and without it the run cannot be resumed")
     if earlier is None and folder.path.stat().st_uid == os.geteuid():
         folder.path.chmod(0o700)  # journals hold pickles: who can write here can run code
-    documents.write(folder.info, info)
+    claim = Claim(folder, lease, info, mark)
+    claim.update()
+    # An actor of the last launch may have started since, and found its launch still current.
+    revoke(folder.leases / str(info.launch - 1))
     _clear_leftovers(folder, mark)
     for path in (folder.watch(info.launch), folder.actors, folder.versions):
         path.mkdir(parents=True, exist_ok=True)
-    return Claim(folder, info, mark)
+    return claim
 
 
 def _has_rows_of_several_steps(folder: RunFolder) -> bool:
@@ -99,19 +109,16 @@ def _has_rows_of_several_steps(folder: RunFolder) -> bool:
 
 def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
     """Of the last launch, and of work after the last finished step."""
-    for path in folder.actors.glob("*.lock"):
-        if (held := lock.acquire(path, _ACTOR_PATIENCE)) is None:
-            raise RaykeepError(f"an actor of an earlier job is still alive, and holds {path}")
-        held.release()
     marked = [folder.actor(name) for name in (mark.positions if mark else ())]
     stale = {path for path in folder.actors.glob("*") if path.is_dir()}
     stale -= {actor.path for actor in marked}
     stale |= {actor.rehearsal.path for actor in marked} | {folder.watch(0).parent}
     stale |= {p for p in folder.versions.glob("*") if not mark or p.name not in mark.versions}
+    for name in mark.positions if mark else ():
+        history, size = folder.actor(name).history, mark.ranks.get(name, 1) if mark else 1
+        stale |= {History(history.path, r).journal for r in history.ranks() if r >= size}
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)
-    for path in folder.path.glob(f".{folder.mark.name}.*"):
-        path.unlink()
 
 
 def flat(config: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:

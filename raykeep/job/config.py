@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -77,6 +77,9 @@ def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
             if not isinstance(value, dict):
                 raise RaykeepError(f"{source}: {name} is a section of keys, not {value!r}")
             _check_keys(known[key], value, source, f"{name}.")
+        elif get_origin(known[key]) is dict:
+            if not isinstance(value, dict):
+                raise RaykeepError(f"{source}: {name} takes names with values, not {value!r}")
         elif isinstance(value, dict | list):
             raise RaykeepError(f"{source}: {name} takes a single value, not {value!r}")
 

@@ -1,9 +1,9 @@
-"""One short notice for each incident, in place of Ray's messages about the same death."""
+"""One short notice for each incident or wait, in place of Ray's messages about the same."""
 
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from unittest.mock import patch
 from ray._private import ray_logging
 
 from raykeep.errors import RaykeepError
+from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.processes import Waits, waits_path
 
 _POLL_SECONDS = 0.25
 _RAYS_DEATH_MESSAGES = re.compile(
@@ -21,7 +23,11 @@ _RAYS_DEATH_MESSAGES = re.compile(
     r"|There are infinite retries remaining"
     r"|Workers \(tasks / actors\) killed due to memory pressure"
     r"|Refer to the documentation on how to address the out of memory issue"
+    r"|has been marked dead because the detector"
+    r"|Raylet is terminated"
 )
+# Torch's remark on what actor/rendezvous.py does on purpose.
+_NO_REVERSE_DNS = "[c10d] The hostname of the client socket cannot be retrieved"
 
 
 class Notices:
@@ -30,6 +36,7 @@ class Notices:
         self._launch = launch
         self._say = say
         self._told: set[Path] = set()
+        self._waits_told: set[tuple[str, float]] = set()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="raykeep-notices", daemon=True)
         self._thread.start()
@@ -43,6 +50,18 @@ class Notices:
         while not self._stop.wait(_POLL_SECONDS):
             # A lost actor's story reaches the user as ActorLost.
             self._tell(skip=("recovering", "lost"))
+            with suppress(OSError, RaykeepError):
+                self._tell_waits()
+
+    def _tell_waits(self) -> None:
+        waits = documents.read(Waits, waits_path(self._folder, self._launch))
+        for name, since in set(waits.since.items()) - self._waits_told if waits else ():
+            assert waits is not None
+            self._waits_told.add((name, since))
+            self._say(
+                f"{name} is waiting for {waits.reasons[name]}. The run goes on when there is one, "
+                f"and otherwise stops, resumable, after {waits.timeout:g} s"
+            )
 
     def _tell(self, skip: tuple[str, ...]) -> None:
         try:
@@ -69,5 +88,6 @@ def without_rays_death_messages() -> Iterator[None]:
 def _rest(deduplicate: Callable[[dict[str, Any]], Any], batch: dict[str, Any]) -> Any:
     if batch.get("pid") == "raylet":
         lines = [s for s in batch["lines"] if s.strip() and not _RAYS_DEATH_MESSAGES.search(s)]
-        batch = batch | {"lines": lines}
-    return deduplicate(batch)
+    else:
+        lines = [s for s in batch["lines"] if _NO_REVERSE_DNS not in s]
+    return deduplicate(batch | {"lines": lines})

@@ -6,8 +6,7 @@ from typing import Any
 import ray
 from ray._private.state import state
 
-Amounts = Mapping[str, float]
-_SLACK = 1e-4  # Ray counts resources in ten-thousandths
+from raykeep.watch.room import SLACK, Amounts, fits
 
 
 def asked_by(options: Mapping[str, Any]) -> Amounts:
@@ -35,17 +34,18 @@ def shortfall(name: str, asked: Mapping[str, Amounts], nodes: Sequence[Amounts])
     """Why the actor `name` does not fit beside the others in `asked`, if it does not."""
     for resource, amount in asked[name].items():
         largest = max((node.get(resource, 0) for node in nodes), default=0)
-        if amount > largest + _SLACK:
+        if amount > largest + SLACK:
             has = "the largest node has" if len(nodes) > 1 else "the cluster has"
             return f"{name} asks for {amount:g} {resource}, but {has} {largest:g}"
         shares = {actor: wants[resource] for actor, wants in asked.items() if resource in wants}
         total = sum(node.get(resource, 0) for node in nodes)
-        if sum(shares.values()) > total + _SLACK:
-            each = ", ".join(f"{actor} {share:g}" for actor, share in shares.items())
+        if sum(shares.values()) > total + SLACK:
+            each = ", ".join(f"{actor} {share:g}" for actor, share in list(shares.items())[:12])
+            each += ", ..." * (len(shares) > 12)
             return (
                 f"the actors ask for {sum(shares.values()):g} {resource} ({each}), "
                 f"but the cluster has {total:g}"
             )
-    if not any(all(n.get(r, 0) + _SLACK >= a for r, a in asked[name].items()) for n in nodes):
+    if not fits(asked[name], nodes):
         return f"{name} asks for {dict(asked[name])}, and no one node has all of that"
     return None

@@ -1,106 +1,92 @@
-"""A run's actors, as the driver creates, marks, rewinds and ends them."""
+"""A run's actors, as the driver creates, marks, saves and rewinds them."""
 
 import sys
 import time
+import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayActorError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import RayActorError, RayTaskError
 
 from raykeep.actor import line, shell, versions
-from raykeep.actor.blueprint import Blueprint, Live
+from raykeep.actor.blueprint import Blueprint
 from raykeep.actor.calls import Arguments
-from raykeep.actor.handle import Handle
+from raykeep.actor.handle import Group, Handle
 from raykeep.actor.keeper import Standing
 from raykeep.actor.kept import KeptActor
 from raykeep.actor.launch import Launch
 from raykeep.actor.methods import methods_of
+from raykeep.actor.seat import Seat
+from raykeep.actor.team import Meeting
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.job import resources
-from raykeep.store.folder import WATCHDOG, file_name, publisher_of
+from raykeep.job import placement
+from raykeep.job.fleet import Fleet
+from raykeep.job.progress import say
+from raykeep.store.folder import file_name, publisher_of
 from raykeep.store.mark import Mark
-from raykeep.store.processes import read_watched
-from raykeep.watch.watchdog import Watchdog
 
-_FOREVER = {"max_restarts": -1, "max_task_retries": -1}
-# Every pending call waits inside the actor, and the one whose turn it is must find room there.
-_PENDING_CALLS = 1_000_000
-_FIXED_OPTIONS = {
-    "max_task_retries": (-1, "its calls are retried until the watchdog gives up"),
-    "max_pending_calls": (-1, "raykeep's own calls to it must always get through"),
-    "lifetime": ("non_detached", "it lives as long as its run"),
-    "namespace": (None, "it lives in a namespace of its run's own"),
-    "get_if_exists": (False, "each launch creates it anew"),
-    "concurrency_groups": (None, "one thread runs its methods"),
-    "allow_out_of_order_execution": (False, "its calls run in order"),
-}
+_FIRST_PATIENCE, _LONGEST_PATIENCE = 0.25, 8.0  # of ranks that wait to meet
 
 
 class Roster:
-    def __init__(self, launch: Launch, mark: Mark | None) -> None:
+    """A name is that of a lone actor, or of a group."""
+
+    def __init__(self, launch: Launch, mark: Mark | None, fleet: Fleet) -> None:
         self._launch = launch
         self._mark = mark
-        self._actors: dict[str, Any] = {}
-        self._arguments: list[Live] = []  # held for as long as a restart may need them
-        self._asked: dict[str, resources.Amounts] = {}
+        self._fleet = fleet
+        self._seats: dict[str, Seat] = {}  # of each lone actor, and of each group's first rank
         self._rewound = False
         self.unnamed: Counter[str] = Counter()
-        beside_driver = NodeAffinitySchedulingStrategy(
-            ray.get_runtime_context().get_node_id(), True
-        )
-        options = {"num_cpus": 0, "scheduling_strategy": beside_driver, **_FOREVER}
-        self._watchdog: Any = (
-            ray.remote(Watchdog)
-            .options(name=WATCHDOG, namespace=launch.namespace, **options)
-            .remote(launch.folder, launch.number, launch.namespace)
-        )
 
     @property
     def names(self) -> list[str]:
-        return list(self._actors)
+        return list(self._seats)
+
+    @property
+    def groups(self) -> dict[str, int]:
+        return {name: seat.size for name, seat in self._seats.items() if seat.size}
 
     def create(
-        self, cls: type, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Handle:
-        _check_class(cls)
-        # Ray's default wants a free CPU to start on, which a restart might never find.
-        options = {"num_cpus": 0} | {key: v for key, v in given.items() if v is not None}
-        name = self._name(cls, options.pop("name", None))
-        for option, (value, reason) in _FIXED_OPTIONS.items():
-            if options.pop(option, value) != value:
-                raise RaykeepError(f"{name} cannot take the option {option}: {reason}")
-        resuming = self._mark is not None and name in self._mark.positions
+        self,
+        cls: type,
+        given: Mapping[str, Any],
+        size: int,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Handle | Group:
+        if hasattr(cls, "state_dict") != hasattr(cls, "load_state_dict"):
+            raise RaykeepError(f"{cls.__name__} must define both state_dict and load_state_dict")
+        first = self._seat(cls, given.get("name"), size)
+        options = placement.checked(first.name, size, {**given, "name": None})
+        resuming = self._mark is not None and first.name in self._mark.positions
         blueprint = Blueprint(
             cloudpickle.dumps(cls),
             methods_of(cls, KeptActor),
             Arguments.of(args, kwargs),
             sys.path,
             resuming,
-            max_restarts=options.pop("max_restarts", -1),
             overlap=max(1, options.pop("max_concurrency", 1000)),
         )
-        remote_class: Any = ray.remote(type(cls.__name__, (shell.Shell,), {})).options(
-            name=name,
-            namespace=self._launch.namespace,
-            max_concurrency=_PENDING_CALLS,
-            **_FOREVER,
-            **options,
-        )
-        self._reserve(name, options)
-        self._arguments.append(blueprint.write(self._launch, name))
-        actor = self._actors[name] = remote_class.remote(self._launch, name, self._arguments[-1])
-        self._watchdog.enrol.remote(name, actor._actor_id.hex(), blueprint.max_restarts)
-        line.line_to(self._address(name), actor=actor)
-        if resuming and self._rewound:
-            self._rewind([name])
-        return Handle(self._address(name), blueprint.methods)
 
-    def _name(self, cls: type, name: object) -> str:
+        def start(seat: Seat) -> None:
+            self._fleet.start(seat, cls.__name__, blueprint, options)
+
+        if resuming:
+            self._prepare_to_resize(first, start)
+        start(first)
+        self._seats[first.name] = first
+        if resuming and self._rewound:
+            for warning in self._rewind([first]):
+                say(warning)
+        handles = [Handle(self._fleet.address(seat), blueprint.methods) for seat in first.all()]
+        return Group(handles) if size else handles[0]
+
+    def _seat(self, cls: type, name: object, size: int) -> Seat:
         if name is None:
             self.unnamed[cls.__name__] += 1
             count = self.unnamed[cls.__name__]
@@ -111,63 +97,74 @@ class Roster:
             or not 0 < len(file_name(name)) < 150
         ):
             raise RaykeepError(f"an actor's name must be a short line of text, not {name!r}")
-        if name in self._actors or name == WATCHDOG:
-            raise RaykeepError(f"this run already has an actor named {name!r}")
-        return name
+        first = Seat(name, 0, size)
+        for each in (name, *(seat.label for seat in first.all())):
+            if each in self._seats or self._fleet.has(each):
+                raise RaykeepError(f"this run already has an actor named {each!r}")
+        return first
 
-    def _reserve(self, name: str, options: Mapping[str, Any]) -> None:
-        asked = self._asked | {name: resources.asked_by(options)}
-        nodes = resources.node_sizes() if asked[name] else None
-        if nodes is not None and (problem := resources.shortfall(name, asked, nodes)):
-            raise RaykeepError(problem)
-        self._asked = asked
+    def _prepare_to_resize(self, first: Seat, start: Callable[[Seat], None]) -> None:
+        """A new size needs a checkpoint of the last step, as a journal replays only at its own."""
+        assert self._mark is not None
+        name, position = first.name, self._mark.positions[first.name]
+        old = Seat(name, 0, self._mark.ranks.get(name, 0), stand_in=True)
+        history = self._launch.folder.actor(name).history
+        if old.size == first.size or position in history.checkpoints():
+            return
+        ranks = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
+        say(f"{name} has no checkpoint of its last step; replaying it at {ranks} to save one")
+        try:
+            start(old)
+        except RaykeepError as error:
+            raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
+        self._rewind([old])
+        if not self._save([old]):
+            raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
+        self._fleet.end(old)
 
-    def _address(self, name: str) -> line.Address:
-        return line.Address(self._launch.namespace, name)
-
-    def _send(self, name: str, control: str, *args: Any) -> Any:
+    def _send(self, seat: Seat, control: str, *args: Any) -> Any:
         request = line.Request(control, Arguments.of(args, {}))
-        return line.line_to(self._address(name)).send(request)
+        return line.line_to(self._fleet.address(seat)).send(request)
 
-    def _gather(self, refs: Mapping[str, Any]) -> dict[str, Any]:
+    def _ask(self, firsts: Iterable[Seat], control: str, *args: Any) -> dict[Seat, list[Any]]:
+        return self._gather({f: [self._send(s, control, *args) for s in f.all()] for f in firsts})
+
+    def _gather(self, refs: Mapping[Seat, Sequence[Any]]) -> dict[Seat, list[Any]]:
         """Raises as soon as one fails, without waiting for the others."""
-        names, pending, results = {ref: name for name, ref in refs.items()}, [*refs.values()], {}
-        while pending:
-            (ref,), pending = ray.wait(pending)
-            try:
-                results[names[ref]] = ray.get(ref)
-            except RayTaskError as error:
-                if isinstance(error.cause, RaykeepError):
-                    raise error.cause from None
-                raise
-            except RayActorError as error:
-                raise self.loss() or error from None
-        return {name: results[name] for name in refs}
-
-    def loss(self) -> ActorLost | None:
-        """For an actor so far gone that no process of its own could say that it is lost."""
-        with suppress(RayError):
-            ray.get(self._watchdog.look.remote(), timeout=10)
-        for watched in read_watched(self._launch.folder, self._launch.number):
-            if watched.lost is not None:
-                return ActorLost(watched.name, str(watched.lost_cause), watched.lost)
-        return None
+        try:
+            results = iter(ray.get([ref for some in refs.values() for ref in some]))
+        except RayTaskError as error:
+            if isinstance(error.cause, RaykeepError):
+                raise error.cause from None
+            raise
+        except RayActorError as error:
+            raise self._fleet.loss() or error from None
+        return {first: [next(results) for _ in some] for first, some in refs.items()}
 
     def stand(self, step: int) -> dict[str, Standing]:
         """Waits for the driver's calls so far, and for those that they have led to."""
-        pause = 0.0
-        while True:
-            standings = self._gather({n: self._send(n, shell.STAND, step) for n in self._actors})
-            if all(standing.quiet for standing in standings.values()):
-                return standings
-            time.sleep(pause)
-            pause = min(2 * pause + 0.001, 0.1)
+        for meeting in _meetings():
+            standings = self._ask(self._seats.values(), shell.STAND, step, meeting)
+            if all(each.quiet for ranks in standings.values() for each in ranks):
+                break
+        return {
+            first.name: ranks[0]._replace(
+                versions=set().union(*(each.versions for each in ranks)),
+                stateless=all(each.stateless for each in ranks),
+            )
+            for first, ranks in standings.items()
+        }
 
-    def save(self) -> bool:
-        saved: dict[str, bool | None] = dict.fromkeys(self._actors)
-        while pending := [name for name, done in saved.items() if done is None]:
-            saved |= self._gather({name: self._send(name, shell.SAVE) for name in pending})
-        return all(saved.values())
+    def save(self, names: Iterable[str]) -> bool:
+        return self._save([self._seats[name] for name in names])
+
+    def _save(self, pending: list[Seat]) -> bool:
+        saved: dict[Seat, list[bool | None]] = {}
+        for meeting in _meetings():
+            saved |= self._ask(pending, shell.SAVE, meeting)
+            if not (pending := [first for first, ranks in saved.items() if None in ranks]):
+                break
+        return all(map(all, saved.values()))
 
     def rewind(self) -> list[str]:
         """Put every actor back to the mark. Returns what the user should know of it."""
@@ -180,32 +177,42 @@ class Roster:
         bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
         versions.remove(launch.folder.versions, bad)
         publishers = set(map(publisher_of, bad))
-        marked = [name for name in self._actors if name in mark.positions]
-        first = [name for name in marked if file_name(name) in publishers]
-        warnings = [f"{name} is new to this run" for name in self._actors if name not in marked]
-        return warnings + self._rewind(first) + self._rewind(n for n in marked if n not in first)
 
-    def _rewind(self, names: Iterable[str]) -> list[str]:
+        def repairs(first: Seat) -> bool:
+            names = (first.name, *(seat.actor for seat in first.all()))
+            return not publishers.isdisjoint(map(file_name, names))
+
+        marked = [first for name, first in self._seats.items() if name in mark.positions]
+        warnings = [
+            f"{name} is new to this run" for name in self._seats if name not in mark.positions
+        ]
+        warnings += self._rewind(filter(repairs, marked))
+        return warnings + self._rewind(first for first in marked if not repairs(first))
+
+    def _rewind(self, firsts: Iterable[Seat]) -> list[str]:
         assert self._mark is not None
-        positions = self._mark.positions
-        reports = self._gather({n: self._send(n, shell.REWIND, positions[n]) for n in names})
-        return [f"{name}: {warning}" for name, warnings in reports.items() for warning in warnings]
+        mark = self._mark
+
+        def send(seat: Seat) -> Any:
+            then = mark.positions[seat.name], mark.ranks.get(seat.name, 0)
+            return self._send(seat, shell.REWIND, *then)
+
+        reports = self._gather({first: list(map(send, first.all())) for first in firsts})
+        told = (f"{f.name}: {w}" for f, ranks in reports.items() for some in ranks for w in some)
+        return list(dict.fromkeys(told))
 
     def drain(self) -> None:
         """Let calls that nobody awaited, and saves, come to their end."""
-        for ref in [self._send(name, shell.FINISH) for name in self._actors]:
+        seats = [seat for first in self._seats.values() for seat in first.all()]
+        for ref in [self._send(seat, shell.FINISH) for seat in seats]:
             with suppress(ActorLost, RayActorError):
                 ray.get(ref)
 
-    def dismiss(self) -> None:
-        line.hang_up(self._launch.namespace)
-        if ray.is_initialized():
-            with suppress(RayError):
-                ray.get(self._watchdog.finish.remote(), timeout=20)
-            for actor in (self._watchdog, *self._actors.values()):
-                ray.kill(actor)
 
-
-def _check_class(cls: type) -> None:
-    if hasattr(cls, "state_dict") != hasattr(cls, "load_state_dict"):
-        raise RaykeepError(f"{cls.__name__} must define both state_dict and load_state_dict")
+def _meetings() -> Iterable[Meeting]:
+    """For one try after another, each with more patience."""
+    pause, patience = 0.0, _FIRST_PATIENCE
+    while True:
+        yield Meeting(uuid.uuid4().hex, patience)
+        time.sleep(pause)
+        pause, patience = min(2 * pause + 0.001, 0.1), min(1.5 * patience, _LONGEST_PATIENCE)

@@ -12,16 +12,19 @@ import ray
 from ray.exceptions import RayActorError
 
 from raykeep.actor import generators, kept, launch, versions
-from raykeep.actor.anchors import has_own_state
 from raykeep.actor.packing import Packed, pack, storable, unpack
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import cluster
 from raykeep.job.claim import Claim, claimed, unwritable
+from raykeep.job.fleet import Fleet
 from raykeep.job.notices import Notices, without_rays_death_messages
 from raykeep.job.progress import Progress, say
 from raykeep.job.roster import Roster
+from raykeep.job.shared_folder import require_shared
 from raykeep.store.folder import RunFolder
+from raykeep.store.lease import Fenced
 from raykeep.store.mark import Mark, read_driver_state, write_mark
 from raykeep.store.metrics import Metrics, plain
 
@@ -46,13 +49,18 @@ class Run:
         """The run folder."""
         return self._claim.folder.path
 
+    @property
+    def step(self) -> int:
+        """How many steps are finished, those of earlier launches included."""
+        return self._step
+
     def keep(self, name: str, state: T) -> T:
         """Save `state.state_dict()` with each finished step, and load it on a resume."""
         if self._total is not None:
             raise RaykeepError(f"keep {name!r} before run.steps, which is where it is restored")
         if name in self._kept:
             raise RaykeepError(f"this run already keeps something named {name!r}")
-        if not has_own_state(state):
+        if not is_stateful(state):
             raise RaykeepError(f"{name!r} cannot be kept: it needs state_dict and load_state_dict")
         _state_of(name, state)
         self._kept[name] = state
@@ -98,11 +106,13 @@ class Run:
 
         False if a save failed. That is reported and tried again, and nothing is lost meanwhile.
         """
-        return self._roster.save()
+        return self._roster.save(self._roster.names)
 
     def _resume(self, mark: Mark, total: int) -> None:
         states, random_states = pickle.loads(read_driver_state(self._claim.folder))
-        missing = [f"the actor {name!r}" for name in mark.early if name not in self._early]
+        missing = [
+            f"the actor {name!r}" for name in self._left_out(mark) if name not in mark.stateless
+        ]
         missing += [f"run.keep({name!r}, ...)" for name in states if name not in self._kept]
         if missing:
             raise RaykeepError(
@@ -118,6 +128,9 @@ class Run:
         for name, state in states.items():
             self._kept[name].load_state_dict(unpack(state))
         generators.restore(random_states)
+
+    def _left_out(self, mark: Mark) -> list[str]:
+        return [name for name in mark.early if name not in self._roster.names]
 
     def _count(self, total: int, metrics: Metrics) -> Iterator[int]:
         try:
@@ -146,9 +159,12 @@ class Run:
         needed = versions.held_in_this_process().union(*(s.versions for s in standings.values()))
         states = {name: _state_of(name, state) for name, state in self._kept.items()}
         positions = {name: standing.position for name, standing in standings.items()}
-        if earlier is not None and earlier.positions.keys() - positions.keys():
-            # An actor that this launch has not created yet keeps its place, and what it needs.
-            positions, needed = earlier.positions | positions, needed.union(earlier.versions)
+        ranks = self._roster.groups
+        # An actor that this launch has not created yet keeps its place, and what it needs.
+        for name in earlier.positions.keys() - {*positions, *earlier.early} if earlier else ():
+            assert earlier is not None
+            positions[name], needed = earlier.positions[name], needed.union(earlier.versions)
+            ranks |= {name: earlier.ranks[name]} if name in earlier.ranks else {}
         mark = Mark(
             step=self._step + 1,
             positions=positions,
@@ -156,10 +172,14 @@ class Run:
             unnamed=dict(self._roster.unnamed),
             versions=sorted(needed),
             metrics_bytes=metrics.append({"step": self._step, **row}),
+            ranks=ranks,
+            stateless=[name for name in self._early if standings[name].stateless],
         )
-        write_mark(folder, mark, pickle.dumps((states, generators.capture())))
+        write_mark(folder, self._claim.lease, mark, pickle.dumps((states, generators.capture())))
         self._step = mark.step
         versions.remove(folder.versions, stored - needed)
+        if self._step == self._total:  # so that it can go on at another number of ranks
+            self._roster.save(self._roster.groups)
 
     def _close(self) -> str:
         """The state that the run is in if its block ends well."""
@@ -189,46 +209,61 @@ def start(
     budget: int | str = DEFAULT_BUDGET,
     keep: int = 2,
     journal_limit: int | str = "256MiB",
+    room_timeout: float = 1800.0,
 ) -> Iterator[Run]:
     """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
 
     `config` holds the settings that give the run its meaning: a resume with others is refused.
     Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
-    and takes one at the latest when its journal has grown by `journal_limit`.
+    and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
+    no node for `room_timeout` seconds, the run stops.
     """
     if launch.current is not None:
         raise RaykeepError(f"this process is already running {launch.current.folder.path}")
     if not isinstance(keep, int) or keep < 1:
         raise RaykeepError(f"keep must be a whole number from 1, not {keep!r}")
+    if not isinstance(room_timeout, int | float) or not room_timeout >= 0:
+        raise RaykeepError(f"room_timeout must be a number of seconds, not {room_timeout!r}")
     limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
     with claimed(RunFolder(Path(run_dir).expanduser().resolve()), config) as claim:
         state = "stopped"
         try:
-            with _launched(claim, *limits) as roster:
+            with _launched(claim, *limits, room_timeout) as roster:
                 run = Run(claim, roster)
                 try:
                     yield run
                 finally:
                     state = run._close()
         except BaseException as error:
-            with suppress(OSError):  # a full disk must not hide the error that it caused
+            with suppress(OSError, Fenced):  # a full disk must not hide the error that it caused
                 claim.update(**_ending(error, state))
             raise
         claim.update(state=state)
 
 
 @contextmanager
-def _launched(claim: Claim, budget: int, keep: int, journal_limit: int) -> Iterator[Roster]:
+def _launched(
+    claim: Claim, budget: int, keep: int, journal_limit: int, room_timeout: float
+) -> Iterator[Roster]:
     with ExitStack() as stack:
         stack.enter_context(without_rays_death_messages())
         if dashboard := stack.enter_context(cluster.connected()):
             say(f"Ray dashboard: {dashboard}")
+        require_shared(claim.folder, claim.lease.scratch("nodes"))
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         namespace = f"raykeep-{uuid.uuid4().hex}"
         here = launch.Launch(
-            claim.folder, claim.info.launch, namespace, budget, keep, journal_limit, several_nodes
+            claim.folder,
+            claim.info.launch,
+            namespace,
+            budget,
+            keep,
+            journal_limit,
+            several_nodes,
+            ray.get_runtime_context().get_node_id(),
         )
-        roster = Roster(here, claim.mark)
+        fleet = Fleet(here, room_timeout)
+        roster = Roster(here, claim.mark, fleet)
         notices = Notices(claim.folder, here.number, say)
         launch.current, kept.create = here, roster.create
         raised = False
@@ -236,12 +271,12 @@ def _launched(claim: Claim, budget: int, keep: int, journal_limit: int) -> Itera
             yield roster
             roster.drain()
         except (ActorLost, RayActorError) as error:
-            loss = error if isinstance(error, ActorLost) else roster.loss()
+            loss = error if isinstance(error, ActorLost) else fleet.loss()
             raised = loss is not None
             if loss is None or loss is error:
                 raise
             raise loss from error
         finally:
             launch.current = kept.create = None
-            roster.dismiss()
+            fleet.dismiss()
             notices.close(loss_was_raised=raised)

@@ -38,6 +38,7 @@ class RunInfo:
 @dataclass(frozen=True)
 class Owner:
     launch: int
+    ranks: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,21 @@ class LastSave:
 
 @dataclass(frozen=True)
 class History:
-    """One actor's journal and checkpoints. Both are named by positions in the journal."""
+    """One actor's journal and checkpoints. Both are named by positions in the journal.
+
+    A group's ranks have a journal each and share the checkpoints, at which their positions agree.
+    """
 
     path: Path
+    rank: int = 0
 
     @property
     def journal(self) -> Path:
-        return self.path / "journal"
+        return self.path / (f"journal-{self.rank}" if self.rank else "journal")
+
+    def ranks(self) -> list[int]:
+        """Those that have a journal."""
+        return [0, *sorted(int(p.name.partition("-")[2]) for p in self.path.glob("journal-*"))]
 
     @property
     def last_save(self) -> Path:
@@ -73,24 +82,21 @@ class History:
 @dataclass(frozen=True)
 class ActorFolder:
     path: Path
+    rank: int = 0
 
     @property
     def history(self) -> History:
-        return History(self.path)
+        return History(self.path, self.rank)
 
     @property
     def rehearsal(self) -> History:
         """The calls that a resumed driver makes before `run.steps`, apart from the real ones."""
-        return History(self.path / "rehearsal")
+        return History(self.path / "rehearsal", self.rank)
 
     @property
     def owner(self) -> Path:
         """Names the launch that has taken up the real history."""
         return self.path / "owner.json"
-
-    @property
-    def lock(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.lock")
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,10 @@ class RunFolder:
     @property
     def lock(self) -> Path:
         return self.path / ".raykeep.lock"
+
+    @property
+    def leases(self) -> Path:
+        return self.path / ".leases"
 
     @property
     def mark(self) -> Path:
@@ -125,8 +135,9 @@ class RunFolder:
     def actors(self) -> Path:
         return self.path / "actors"
 
-    def actor(self, name: str) -> ActorFolder:
-        return ActorFolder(self.actors / file_name(name))
+    def actor(self, name: str, rank: int = 0) -> ActorFolder:
+        """`name` is that of a lone actor, or of a group."""
+        return ActorFolder(self.actors / file_name(name), rank)
 
     def watch(self, launch: int) -> Path:
         """What is known of the processes of one launch."""

@@ -1,6 +1,6 @@
 """One file for each death, so that recording it twice is harmless."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep.store import documents
@@ -22,6 +22,8 @@ class Incident:
     advice: str
     ray_exit_type: str | None = None
     ray_exit_detail: str | None = None
+    node_id: str | None = None
+    peers: list[str] = field(default_factory=list)  # the other ranks, which were ended with it
     outcome: str = "recovering"  # then "recovered", "died_again", "lost" or "unfinished"
     done: str = ""
     seconds_lost: float = 0.0

@@ -3,6 +3,9 @@
 A position is the number of records before it. A segment is named for its first position and
 starts with `RKJL` and the format version. Each record follows its length, the checksum of its
 bytes, and a checksum of those two.
+
+A segment ends where the next begins, whatever else its file holds. Each process writes only to
+segments that it began, so what a replaced one appends to its open file is never read.
 """
 
 import os
@@ -15,11 +18,13 @@ import xxhash
 
 from raykeep import disk
 from raykeep.store.documents import UnreadableFile, require_version
+from raykeep.store.lease import Lease
 
 VERSION = 1
 _MAGIC = b"RKJL"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
+_HOLE = bytes(4096)
 
 
 def segments(folder: Path) -> list[int]:
@@ -36,8 +41,11 @@ def _frame(length: int, checksum: int) -> bytes:
     )
 
 
-def _scan(path: Path) -> Iterator[tuple[bytes, int]]:
-    """Each record with the offset after it. A write cut short by a kill ends the segment."""
+def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
+    """A write cut short by a kill ends the segment.
+
+    So, with `holes`, does one of which some pages never came: a node that dies leaves that.
+    """
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         magic, version = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
@@ -48,18 +56,23 @@ def _scan(path: Path) -> Iterator[tuple[bytes, int]]:
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             length, checksum, _ = _FRAME.unpack(frame)
             if frame != _frame(length, checksum):
+                if holes and not any(frame):
+                    return
                 raise UnreadableFile(f"{path} is damaged at byte {offset}")
             if length > size - file.tell():
                 return
             record = file.read(length)
             if xxhash.xxh3_64_intdigest(record) != checksum:
+                if holes and file.tell() == size and _HOLE in record:
+                    return
                 raise UnreadableFile(f"{path} is damaged in the record at byte {offset}")
             offset = file.tell()
-            yield record, offset
+            yield record
 
 
 def read_segment(folder: Path, first: int) -> Iterator[bytes]:
-    return (record for record, _ in _scan(segment_path(folder, first)))
+    following = min((each for each in segments(folder) if each > first), default=None)
+    return islice(_scan(segment_path(folder, first)), following and following - first)
 
 
 def read_records(folder: Path, start: int, stop: int) -> Iterator[tuple[int, bytes]]:
@@ -67,10 +80,8 @@ def read_records(folder: Path, start: int, stop: int) -> Iterator[tuple[int, byt
     firsts = segments(folder)
     for first, following in zip(firsts, [*firsts[1:], stop], strict=False):
         if first <= position < min(following, stop):
-            records = islice(
-                read_segment(folder, first), position - first, min(following, stop) - first
-            )
-            for record in records:
+            records = _scan(segment_path(folder, first))
+            for record in islice(records, position - first, min(following, stop) - first):
                 yield position, record
                 position += 1
     if position < stop:
@@ -80,51 +91,65 @@ def read_records(folder: Path, start: int, stop: int) -> Iterator[tuple[int, byt
 class Journal:
     """Open for appending, by one thread of one process."""
 
-    def __init__(self, folder: Path, *, rewind_to: int | None = None) -> None:
-        """Opens at the end of the last whole record, or drops all after `rewind_to`."""
+    def __init__(
+        self,
+        folder: Path,
+        lease: Lease,
+        *,
+        rewind_to: int | None = None,
+        may_be_new: bool = False,
+        several_nodes: bool = False,
+    ) -> None:
+        """Opens after the last whole record, or drops all after `rewind_to`.
+
+        With `may_be_new` it need not hold the records before `rewind_to`.
+        """
         self.folder = folder
+        self._lease = lease
+        self._several_nodes = several_nodes
         self._fd = -1
         self._unsynced = False
         folder.mkdir(parents=True, exist_ok=True)
         firsts = segments(folder)
         earlier = [first for first in firsts if rewind_to is None or first <= rewind_to]
-        self.position, end = self._find_end(earlier[-1], rewind_to) if earlier else (0, 0)
+        self.position = self._find_end(earlier[-1], rewind_to) if earlier else 0
         if rewind_to is not None and self.position != rewind_to:
-            raise UnreadableFile(
-                f"the journal in {folder} ends at record {self.position}, "
-                f"but the last finished step needs {rewind_to}"
-            )
+            if not may_be_new:
+                raise UnreadableFile(
+                    f"the journal in {folder} ends at record {self.position}, "
+                    f"but the last finished step needs {rewind_to}"
+                )
+            self.position = rewind_to
         for first in reversed(firsts[len(earlier) :]):
-            segment_path(folder, first).unlink()
-        if earlier:
-            self._open(earlier[-1], end)
-        else:
-            self.start_segment()
+            lease.remove(segment_path(folder, first))
+        self.start_segment()
 
-    def _find_end(self, first: int, limit: int | None) -> tuple[int, int]:
-        position, end = first, _HEAD.size
+    def _find_end(self, first: int, limit: int | None) -> int:
+        path = segment_path(self.folder, first)
+        records = _scan(path, holes=self._several_nodes)
         # Never looks past the limit, where a power cut may have left anything.
-        records = _scan(segment_path(self.folder, first))
-        while position != limit and (found := next(records, None)):
-            position, end = position + 1, found[1]
-        return position, end
-
-    def _open(self, first: int, end: int) -> None:
-        fd = os.open(segment_path(self.folder, first), os.O_WRONLY)
-        self.close()
-        self._fd = fd
-        os.ftruncate(fd, end)
-        self._unsynced = True
-        self.segment_bytes = end
+        count = sum(1 for _ in islice(records, None if limit is None else limit - first))
+        disk.sync(path)
+        return first + count
 
     def start_segment(self) -> None:
         """Records from here on go to a new file."""
         self.sync()
-        disk.replace_file(segment_path(self.folder, self.position), _HEAD.pack(_MAGIC, VERSION))
-        self._open(self.position, _HEAD.size)
+        made = self._lease.scratch("segment")
+        self._lease.write(made, _HEAD.pack(_MAGIC, VERSION))
+        # Opened before it has its name, which a successor may give to a file of its own.
+        fd = os.open(made, os.O_WRONLY)
+        try:
+            self._lease.put(made, segment_path(self.folder, self.position), durable=False)
+        except BaseException:
+            os.close(fd)
+            raise
+        self.close()
+        self._fd, self.segment_bytes = fd, _HEAD.size
+        disk.sync(self.folder)
 
     def append(self, record: bytes) -> None:
-        """On return the record outlives this process. It outlives the node after `sync`."""
+        """On return the record outlives this process, and with `several_nodes` its node."""
         frame = _frame(len(record), xxhash.xxh3_64_intdigest(record))
         try:
             disk.write_all(self._fd, frame, self.segment_bytes)
@@ -135,6 +160,9 @@ class Journal:
         self.segment_bytes += len(frame) + len(record)
         self.position += 1
         self._unsynced = True
+        if self._several_nodes:
+            self.sync()
+        self._lease.check()
 
     def sync(self) -> None:
         if self._unsynced:

@@ -3,32 +3,34 @@
 Three parts: a line of JSON, a line with the checksum of the other two, and the driver's state.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xxhash
 
-from raykeep import disk
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.store.lease import Lease
 
 
 @dataclass(frozen=True)
 class Mark:
     step: int  # how many are finished
-    positions: dict[str, int]  # of each actor's journal
+    positions: dict[str, int]  # of each lone actor's journal, and of each group's journals
     early: list[str]  # the actors that were created before the loop
     unnamed: dict[str, int]  # how many actors of each class were given a default name
     versions: list[str]  # the published versions that a resume may need
     metrics_bytes: int
+    ranks: dict[str, int] = field(default_factory=dict)  # how many each group has
+    stateless: list[str] = field(default_factory=list)  # early ones that a resume may leave out
 
 
 def _checksum(line: bytes, driver_state: bytes) -> bytes:
     return xxhash.xxh3_64_hexdigest(line + driver_state).encode()
 
 
-def write_mark(folder: RunFolder, mark: Mark, driver_state: bytes) -> None:
+def write_mark(folder: RunFolder, lease: Lease, mark: Mark, driver_state: bytes) -> None:
     line = documents.encode(mark)
-    disk.replace_file(folder.mark, b"\n".join([line, _checksum(line, driver_state), driver_state]))
+    lease.write(folder.mark, b"\n".join([line, _checksum(line, driver_state), driver_state]))
 
 
 def read_mark(folder: RunFolder) -> Mark | None:

@@ -12,20 +12,33 @@ from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
 
 
+@dataclass(frozen=True)
+class Enrolment:
+    max_restarts: int = -1
+    asks: dict[str, float] = field(default_factory=dict)  # resources
+    group: str | None = None
+    rank: int = 0
+    size: int = 0
+
+
 @dataclass
 class Watched:
     """The watchdog's entry for one actor."""
 
     name: str
     actor_id: str
-    max_restarts: int = -1
+    enrolment: Enrolment
     deaths: int = 0
+    incidents: int = 0  # the deaths that did not follow from a peer's
+    open_incidents: list[int] = field(default_factory=list)
+    admissions: int = 0
     # Of the latest incarnation that asked to start:
     incarnation: int = -1
     pid: int | None = None
     worker_id: str | None = None
     node_id: str | None = None
     ready_at: float | None = None
+    done: str = ""  # to restore it
     error: str | None = None  # why it could not start or go on, as it reported before it exited
     error_cause: str | None = None
     error_is_final: bool = False
@@ -37,9 +50,49 @@ class Watched:
     lost_cause: str | None = None
     deaths_since_lost: int = 0
 
+    def __post_init__(self) -> None:
+        if isinstance(self.enrolment, dict):  # as it is read
+            self.enrolment = Enrolment(**self.enrolment)
+
+    @property
+    def is_alive(self) -> bool:
+        """As far as the watchdog has heard, of the latest incarnation that asked to start."""
+        return self.deaths == self.incarnation
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """The processes of a group that met at one rendezvous, by rank."""
+
+    host: str
+    port: int
+    workers: list[str]
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Waits:
+    """What each lone actor or group that has no node is waiting for, and since when."""
+
+    reasons: dict[str, str]
+    since: dict[str, float]
+    timeout: float
+
+
+def assembly_path(folder: RunFolder, launch: int, group: str) -> Path:
+    return folder.watch(launch) / "groups" / f"{file_name(group)}.json"
+
+
+def waits_path(folder: RunFolder, launch: int) -> Path:
+    return folder.watch(launch) / "waits"
+
+
+def watched_path(folder: RunFolder, launch: int, actor: str) -> Path:
+    return folder.watch(launch) / f"{file_name(actor)}.json"
+
 
 def write_watched(folder: RunFolder, launch: int, watched: Watched) -> None:
-    documents.write(folder.watch(launch) / f"{file_name(watched.name)}.json", watched)
+    documents.write(watched_path(folder, launch, watched.name), watched)
 
 
 def read_watched(folder: RunFolder, launch: int) -> list[Watched]:

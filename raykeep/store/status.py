@@ -1,5 +1,6 @@
 """A run's state as its folder tells it, while it runs or after."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +10,7 @@ from raykeep.store import documents
 from raykeep.store.folder import LastSave, RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
-from raykeep.store.processes import Watched, pulse_path, read_pulse, read_watched
+from raykeep.store.processes import Waits, Watched, pulse_path, read_pulse, read_watched, waits_path
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
@@ -25,12 +26,15 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     if state == "running" and not (alive or _driver_is_alive(folder)):
         state = "dead"
     incidents = read_incidents(incident_paths(folder))
+    restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
+    waits = documents.read(Waits, waits_path(folder, info.launch)) if state == "running" else None
     actors = [
         {
             "name": watched.name,
             "pid": watched.pid,
-            "restarts": sum(i.actor == watched.name and i.outcome != "lost" for i in incidents),
-            "checkpoint": _last_save(folder, watched.name),
+            "node_id": watched.node_id,
+            "restarts": restarts[watched.name],
+            "checkpoint": _last_save(folder, watched.enrolment.group or watched.name),
             **_activity(folder, info.launch, watched, state == "running"),
         }
         for watched in read_watched(folder, info.launch)
@@ -42,6 +46,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "driver_pid": info.driver_pid,
         "error": info.error,
         "summary": info.summary,
+        "waiting": waits.reasons if waits else {},
         "actors": actors,
         "incidents": [asdict(incident) for incident in incidents],
     }

@@ -32,13 +32,18 @@ def investigate(
         path = pulse_path(folder, launch, watched.name, worker_id)
         pulse = read_pulse(path)
         got_sigterm = sigterm_path(path).exists() and sigterm_path(path).stat().st_size > 0
-    exit_, status = _await_exit(worker_id, watch if admitted else None)
+    node_id = watched.node_id if admitted else (worker_id and gcs.node_of(worker_id))
+    node_death = gcs.node_death(node_id) if node_id else None
+    # A dead node reports no exit.
+    patience = 0.0 if node_death else _EVIDENCE_PATIENCE
+    exit_, status = _await_exit(worker_id, watch if admitted else None, patience)
     error = watched.error if admitted else None
     evidence = Evidence(
         ray_exit_type=exit_.exit_type if exit_ else None,
         ray_exit_detail=exit_.detail if exit_ else None,
         wait_status=status,
         got_sigterm=got_sigterm,
+        node_death=node_death,
         error=error,
         error_cause=watched.error_cause,
     )
@@ -58,6 +63,7 @@ def investigate(
         advice=verdict.advice,
         ray_exit_type=evidence.ray_exit_type,
         ray_exit_detail=evidence.ray_exit_detail,
+        node_id=node_id,
         # The part of the call in flight that must be done again. The recovery is added later.
         seconds_lost=round(max(0.0, died_at - pulse.since), 3) if pulse.call else 0.0,
     )
@@ -67,10 +73,10 @@ def investigate(
 
 
 def _await_exit(
-    worker_id: str | None, watch: ExitWatch | None
+    worker_id: str | None, watch: ExitWatch | None, patience: float
 ) -> tuple[gcs.WorkerExit | None, int | None]:
     """Ray may announce a restart before it records the exit, or before the process is reaped."""
-    deadline = time.monotonic() + _EVIDENCE_PATIENCE
+    deadline = time.monotonic() + patience
     while True:
         exit_ = gcs.worker_exit(worker_id) if worker_id else None
         status = watch.status() if watch else None

@@ -1,4 +1,4 @@
-"""What Ray's control store knows of actors and workers.
+"""What Ray's control store knows of actors, workers and nodes.
 
 Read directly: the public state API needs the dashboard, which a cluster may run without.
 """
@@ -17,6 +17,8 @@ class ActorEntry:
     worker_id: str
     earlier_worker_ids: list[str]  # of the last few incarnations, oldest first
     final_error: str | None  # set once Ray will not restart it
+    is_unplaced: bool  # Ray is looking for a node, or starting a worker
+    placement_group: str | None
 
     def worker_of(self, incarnation: int) -> str | None:
         back = self.restarts - incarnation
@@ -40,7 +42,15 @@ def _actor_entry(data: Any) -> ActorEntry:
         context = getattr(data.death_cause, which) if which else None
         final_error = getattr(context, "error_message", "") or "Ray gives no reason"
     earlier = [each.worker_id.hex() for each in data.previous_incarnations]
-    return ActorEntry(data.num_restarts, data.address.worker_id.hex(), earlier, final_error)
+    table, group = gcs_pb2.ActorTableData, data.placement_group_id
+    return ActorEntry(
+        data.num_restarts,
+        data.address.worker_id.hex(),
+        earlier,
+        final_error,
+        is_unplaced=data.state in (table.PENDING_CREATION, table.RESTARTING),
+        placement_group=group.hex() if group.strip(b"\xff") else None,
+    )
 
 
 def actors_of_this_job() -> dict[str, ActorEntry]:
@@ -55,10 +65,40 @@ def actor(actor_id: str) -> ActorEntry | None:
     return _actor_entry(gcs_pb2.ActorTableData.FromString(row)) if row else None
 
 
+def _worker(worker_id: str) -> Any:
+    row = state._connect_and_get_accessor().get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
+    return gcs_pb2.WorkerTableData.FromString(row) if row else None
+
+
+def node_of(worker_id: str) -> str | None:
+    return data.worker_address.node_id.hex() if (data := _worker(worker_id)) else None
+
+
+def node_death(node_id: str) -> str | None:
+    """Ray's account of it. None while the node is alive."""
+    for node in ray.nodes():
+        if node["NodeID"] == node_id and not node["Alive"]:
+            where = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+            return (
+                f"Ray declared the node {where} dead: {node['DeathReasonMessage'] or 'no reason'}"
+            )
+    return None
+
+
+def node_resources(*, free: bool) -> list[dict[str, float]]:
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    amounts = state.available_resources_per_node() if free else alive
+    return [amounts.get(node, {}) for node in alive]
+
+
+def is_placed(placement_group: str) -> bool:
+    table = state.placement_group_table(ray.PlacementGroupID.from_hex(placement_group))
+    return bool(table and table["state"] == "CREATED")
+
+
 def worker_exit(worker_id: str) -> WorkerExit | None:
     """None while Ray holds the worker to be alive, or has forgotten it."""
-    row = state._connect_and_get_accessor().get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
-    if not row or (data := gcs_pb2.WorkerTableData.FromString(row)).is_alive:
+    if (data := _worker(worker_id)) is None or data.is_alive:
         return None
     exit_type = common_pb2.WorkerExitType.Name(data.exit_type)
     return WorkerExit(exit_type, data.exit_detail, data.end_time_ms / 1000, data.pid)

@@ -10,6 +10,7 @@ import torch
 
 from raykeep.actor import rebuild
 from raykeep.actor.anchors import Anchors
+from raykeep.actor.blocks import Loaded
 from raykeep.actor.capture import Unsaveable, capture
 from raykeep.checkpoint.commit import write_checkpoint
 from raykeep.checkpoint.reader import Checkpoint
@@ -24,7 +25,7 @@ def revive(tmp_path):
     def built(cls, seed):
         torch.manual_seed(seed)
         actor, anchors = cls(), Anchors(hold=False)
-        anchors.add_new(actor, {}, set())
+        anchors.add_new(actor, {}, {})
         return actor, anchors
 
     def revive(cls, change, into=None, before_restore=lambda new: None):
@@ -34,7 +35,7 @@ def revive(tmp_path):
         write_checkpoint(tmp_path / "c", state.sources, {"blocks": state.blocks}, 1 << 22)
         new, anchors = built(into or cls, 1)
         before_restore(new)
-        rebuild.restore(new, anchors, Checkpoint(tmp_path / "c"), state.skeleton, 1 << 22)
+        rebuild.restore(new, Loaded(anchors, Checkpoint(tmp_path / "c"), 1 << 22), state.skeleton)
         return old, new
 
     return revive

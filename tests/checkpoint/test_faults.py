@@ -12,8 +12,8 @@ import torch
 
 from raykeep import checkpoint
 from raykeep.checkpoint import CheckpointError, writer
-from raykeep.checkpoint.commit import Plan
-from raykeep.checkpoint.nested import write_state
+from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.tree import Flattened
 from tests.support.faults import on_small_disk
 
 
@@ -210,7 +210,8 @@ def test_unchanged_tensors_are_linked_and_outlive_their_first_checkpoint(tmp_pat
     paths = [tmp_path / str(n) for n in range(3)]
     for n, path in enumerate(paths):
         moving[-1] = n
-        write_state({f"frozen{n}": frozen, "moving": moving}, path, 1 << 24, Plan(paths[:n]))
+        flat = Flattened({f"frozen{n}": frozen, "moving": moving})
+        write_checkpoint(path, flat.sources, flat.layout(), 1 << 24, Plan(paths[:n]))
     sizes = {shard.stat().st_nlink: shard.stat().st_size for shard in paths[2].glob("*.safe*")}
     assert sizes == {2: 4096 + frozen.nbytes, 1: 4096 + moving.nbytes}
     for shard in paths[1].iterdir():

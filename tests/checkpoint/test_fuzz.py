@@ -1,6 +1,7 @@
 """Whatever is in a manifest or a journal, a reader gives the data or one of raykeep's errors."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 
 from raykeep import RaykeepError, checkpoint
 from raykeep.checkpoint import manifest
-from raykeep.store.journal import Journal, segment_path
+from raykeep.store.journal import segment_path
+from tests.support.journals import open_journal
 from tests.support.states import assert_same
 
 fuzz = settings(derandomize=True, deadline=None, max_examples=400, database=None)
@@ -106,15 +108,15 @@ def test_a_manifest_with_a_sound_checksum_and_unsound_contents_is_refused_cleanl
 @given(st.lists(st.binary(max_size=30), min_size=1, max_size=5), st.data())
 def test_a_mangled_journal_gives_a_prefix_of_its_records_or_an_error(saved, records, data):
     folder = saved[0] / "journal"
-    segment_path(folder, 0).unlink(missing_ok=True)
-    journal = Journal(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    journal = open_journal(folder)
     for record in records:
         journal.append(record)
     journal.close()
     segment = segment_path(folder, 0)
     segment.write_bytes(data.draw(mangled(segment.read_bytes())))
     try:
-        journal = Journal(folder)
+        journal = open_journal(folder)
     except RaykeepError:
         return
     found = [record for _, record in journal.read(0)]

@@ -22,7 +22,9 @@ class Home(raykeep.KeptActor):
 
 with raykeep.start(sys.argv[1]):
     home = ray.get(Home.remote().home.remote())
-    time.sleep(3)  # the dashboard starts its modules after ray.init has returned
+    # By the time that a group is up, so are the dashboard's modules, which start late.
+    ray.get(Home.options(name="ranks").group(2).home.remote())
+    time.sleep(1)
     everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
     listening = [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"]
 left = [p.name() for p in psutil.wait_procs(everyone[1:], timeout=20)[1]]

@@ -22,9 +22,9 @@ from raykeep.job import run as run_module
 
 run_dir, faults = sys.argv[1], Faults(sys.argv[2])
 write_mark = run_module.write_mark
-def killable_mark(folder, mark, state):
+def killable_mark(folder, lease, mark, state):
     faults.trip(f"before-mark-{mark.step}")
-    write_mark(folder, mark, state)
+    write_mark(folder, lease, mark, state)
 run_module.write_mark = killable_mark
 
 class Mode(enum.Enum):

@@ -3,13 +3,14 @@ import os
 import pytest
 
 from raykeep.errors import RaykeepError
-from raykeep.store.journal import Journal, segment_path, segments
+from raykeep.store.journal import segment_path, segments
+from tests.support.journals import open_journal
 
 RECORDS = [b"first", b"", b"x" * 40, b"last"]
 
 
 def filled(folder, split=None):
-    journal = Journal(folder)
+    journal = open_journal(folder)
     for position, record in enumerate(RECORDS):
         if position == split:
             journal.start_segment()
@@ -30,8 +31,10 @@ def test_a_tail_torn_at_any_byte_loses_only_the_torn_record(tmp_path):
     whole = path.read_bytes()
     counts = []
     for size in range(8, len(whole) + 1):
+        for first in segments(tmp_path):
+            segment_path(tmp_path, first).unlink()
         path.write_bytes(whole[:size])
-        journal = Journal(tmp_path)
+        journal = open_journal(tmp_path)
         counts.append(journal.position)
         journal.append(b"next")
         assert contents(journal) == [*RECORDS[: counts[-1]], b"next"]
@@ -44,7 +47,7 @@ def test_a_flipped_bit_is_never_taken_for_a_torn_tail(tmp_path):
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :])
         with pytest.raises(RaykeepError, match=f"{path.name} (is damaged|has format version)"):
-            Journal(tmp_path)
+            open_journal(tmp_path)
 
 
 @pytest.mark.parametrize("position", range(5))
@@ -52,19 +55,19 @@ def test_a_rewind_drops_what_follows_even_if_it_is_garbage(tmp_path, position):
     filled(tmp_path, split=2)
     with segment_path(tmp_path, 2).open("ab") as file:
         file.write(bytes(100))
-    assert contents(Journal(tmp_path, rewind_to=position)) == RECORDS[:position]
-    assert contents(Journal(tmp_path)) == RECORDS[:position]
+    assert contents(open_journal(tmp_path, rewind_to=position)) == RECORDS[:position]
+    assert contents(open_journal(tmp_path)) == RECORDS[:position]
 
 
 def test_a_rewind_past_the_end_changes_nothing(tmp_path):
     filled(tmp_path, split=2)
     with pytest.raises(RaykeepError, match=r"ends at record 4.*needs 9"):
-        Journal(tmp_path, rewind_to=9)
+        open_journal(tmp_path, rewind_to=9)
     assert segments(tmp_path) == [0, 2]
 
 
 def test_a_missing_segment_is_named(tmp_path):
     os.remove(filled(tmp_path, split=2))
-    assert contents(Journal(tmp_path), 3) == RECORDS[3:]
+    assert contents(open_journal(tmp_path), 3) == RECORDS[3:]
     with pytest.raises(RaykeepError, match="record 1 is missing"):
-        contents(Journal(tmp_path), 1)
+        contents(open_journal(tmp_path), 1)

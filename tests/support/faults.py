@@ -13,25 +13,29 @@ class Faults:
         self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
 
+    def of(self, rank):
+        """Points that only this rank reaches."""
+        return Faults(self.folder / f"rank-{rank}")
+
     def arm(self, point, times=1, sig=signal.SIGKILL):
         for n in range(times):
             (self.folder / f"{point}.{n}").write_text(str(int(sig)))
 
     def armed(self):
-        return sorted(path.name for path in self.folder.iterdir())
+        return sorted(path.name for path in self.folder.rglob("*.[0-9]*"))
 
     def trip(self, point):
         for path in self.folder.glob(f"{point}.*"):
             sig = int(path.read_text())
             path.unlink()
             os.kill(os.getpid(), sig)
-            time.sleep(60)
+            time.sleep(0 if sig == signal.SIGSTOP else 60)
 
     def hook(self):
         """Adds points inside raykeep, in the calling process."""
         from raykeep.actor import keeper, recovery, saver
         from raykeep.actor.calls import Outcome
-        from raykeep.checkpoint import commit, reader, shard_file
+        from raykeep.checkpoint import reader, shard_file
         from raykeep.store import journal
 
         if getattr(journal, "hooked", False):
@@ -45,11 +49,11 @@ class Faults:
             return f"{record.type}-{record.method}-{record.header and record.header.number}"
 
         self._around(keeper.Keeper, "run", call)
-        self._around(keeper.Keeper, "_append", record)
+        self._around(keeper.Keeper, "append", record)
         self._around(recovery._Replay, "_replay", lambda *a: "replay-" + record(*a))
         self._around(shard_file.OutputFile, "write", lambda *a: "shard-write")
-        self._around(commit.Draft, "commit", lambda *a: "commit")
-        self._around(saver, "discard", lambda *a: "discard")
+        self._around(saver.Saver, "_commit", lambda *a: "commit")
+        self._around(saver.Saver, "_discard", lambda *a: "discard")
         self._around(reader.Checkpoint, "_read_piece", lambda _, r, *a: f"read-{r.key}")
         self._around(journal.Journal, "start_segment", lambda *a: "segment")
         self._around(Outcome, "for_ray", lambda *a: "reply")

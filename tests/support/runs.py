@@ -76,13 +76,17 @@ class Job:
         assert self.process.wait() == code, self.stderr
         return self
 
+    def signal_everything(self, *signals):
+        everyone = [self.process, *self.process.children(recursive=True)]
+        for sig in signals:
+            for process in everyone:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(sig)
+        return everyone
+
     def kill_everything(self):
         if self.process.poll() is None:
-            everyone = [self.process, *self.process.children(recursive=True)]
-            for sig in (signal.SIGSTOP, signal.SIGKILL):
-                for process in everyone:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.send_signal(sig)
+            self.signal_everything(signal.SIGSTOP, signal.SIGKILL)
             self.process.wait()
 
     def __enter__(self):

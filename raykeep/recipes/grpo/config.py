@@ -12,10 +12,24 @@ from raykeep import RaykeepError
 
 @dataclass(frozen=True)
 class Role:
+    """The resources are those of each rank or replica."""
+
     micro_batch: int = 16
     num_cpus: float = 0
     num_gpus: float | None = None
     threads: int | None = None
+    resources: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sharded(Role):
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Replicated(Role):
+    micro_batch: int = 32
+    replicas: int = 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,16 @@ class Checkpoints:
     keep: int = 2
 
 
+@dataclass(frozen=True)
+class Cluster:
+    room_timeout: float = 1800.0
+
+
 _AT_LEAST = {
+    "policy.ranks": 1,
+    "reference.ranks": 1,
+    "rollout.replicas": 1,
+    "cluster.room_timeout": 0,
     "steps": 1,
     "seed": 0,
     "task.largest": 1,
@@ -74,6 +97,11 @@ _POSITIVE = (
 )
 
 
+def _are_custom(resources: dict[str, float]) -> bool:
+    amounts_fit = all(0 < amount < math.inf for amount in resources.values())
+    return amounts_fit and resources.keys().isdisjoint({"CPU", "GPU"})
+
+
 @dataclass(frozen=True)
 class Config:
     recipe: str = "grpo"
@@ -84,9 +112,10 @@ class Config:
     task: Task = field(default_factory=Task)
     sampling: Sampling = field(default_factory=Sampling)
     training: Training = field(default_factory=Training)
-    policy: Role = field(default_factory=Role)
-    reference: Role = field(default_factory=Role)
-    rollout: Role = field(default_factory=lambda: Role(micro_batch=32))
+    policy: Sharded = field(default_factory=Sharded)
+    reference: Sharded = field(default_factory=Sharded)
+    rollout: Replicated = field(default_factory=Replicated)
+    cluster: Cluster = field(default_factory=Cluster)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
 
     def __post_init__(self) -> None:
@@ -100,6 +129,8 @@ class Config:
             self._require(
                 key, "a fraction of one GPU, or a whole number", lambda v: v < 1 or v % 1 == 0
             )
+        for key in ("policy.resources", "reference.resources", "rollout.resources"):
+            self._require(key, "amounts above 0, of resources other than CPU and GPU", _are_custom)
         self._require("seed", "below 2**32", lambda value: value < 2**32)
         self._require("task.largest", "below 1000", lambda value: value < 1000)
         half = (self.task.largest + 1) ** 2 // 2

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from raykeep import RaykeepError
+from raykeep.recipes.grpo import sharding
 
 _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.safetensors"]
 
@@ -30,10 +31,10 @@ class Pretrained:
                 raise RaykeepError(f"model: {name} has no {pattern}")
         return cls(name, folder.absolute())
 
-    def model(self) -> Any:
-        """In float32, on the GPU that Ray gave this actor, with dropout off."""
-        model = self._load("AutoModelForCausalLM", dtype=torch.float32)
-        return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    def model(self, *, frozen: bool = False) -> Any:
+        """In float32, with dropout off, on this actor's GPU or sharded over its group's."""
+        model = self._load("AutoModelForCausalLM", dtype=torch.float32).eval()
+        return sharding.shard(model.requires_grad_(False) if frozen else model)
 
     def tokenizer(self) -> Any:
         return self._load("AutoTokenizer")

@@ -3,34 +3,23 @@
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
-import ray
 import torch
 from torch import Tensor
 
 import raykeep
+from raykeep.recipes.grpo import sharding
 from raykeep.recipes.grpo.config import Config, Role
 from raykeep.recipes.grpo.objective import objective
 from raykeep.recipes.grpo.pretrained import Pretrained
 from raykeep.recipes.grpo.samples import Samples, token_logprobs
 
 
-def placement(config: Config, name: str) -> dict[str, Any]:
-    """Ray's options for a role. Unless told otherwise, the roles share what GPUs there are."""
-    role: Role = getattr(config, name)
-    gpus = role.num_gpus
-    if gpus is None:
-        count = int(ray.cluster_resources().get("GPU", 0))
-        gpus = {0: 0, 1: 0.33, 2: 1 if name == "policy" else 0.5}.get(count, 1)
-    return {"name": name, "num_cpus": role.num_cpus, "num_gpus": gpus}
-
-
-def _prepare_process(config: Config, role: Role) -> None:
+def _prepare_process(role: Role, processes: int, seed: int) -> None:
     # The roles take turns, so each may use every core. Ray would leave them one thread.
-    cores = min(len(os.sched_getaffinity(0)), 16)
+    cores = min(max(len(os.sched_getaffinity(0)) // processes, 1), 16)
     torch.set_num_threads(role.threads or int(role.num_cpus) or cores)
-    torch.manual_seed(config.seed)
+    torch.manual_seed(seed)
     if torch.cuda.is_available():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -40,7 +29,7 @@ class Policy(raykeep.KeptActor):
     transient = ("config", "pretrained")
 
     def __init__(self, config: Config, pretrained: Pretrained) -> None:
-        _prepare_process(config, config.policy)
+        _prepare_process(config.policy, config.policy.ranks, config.seed)
         self.config = config
         self.pretrained = pretrained
         self.model = pretrained.model()
@@ -52,12 +41,12 @@ class Policy(raykeep.KeptActor):
         )
 
     def train(self, samples: Samples, advantages: Tensor, reference: Tensor) -> dict[str, float]:
-        """Update on one batch. Returns the statistics of the last update."""
+        """Update on one batch, which every rank is given whole. Returns the last statistics."""
         training, device = self.config.training, self.model.device
         old: dict[int, Tensor] = {}  # from the first pass, whose weights are those that sampled
         for _ in range(training.updates):
             stats: Counter[str] = Counter()
-            for rows in samples.micro_batches(self.config.policy.micro_batch):
+            for rows, weight in sharding.own_rows(len(samples), self.config.policy.micro_batch):
                 logprobs = token_logprobs(
                     self.model, samples, rows, self.config.sampling.temperature
                 )
@@ -70,13 +59,18 @@ class Policy(raykeep.KeptActor):
                     clip=training.clip,
                     kl_weight=training.kl_weight,
                 )
-                (terms.loss.sum() / len(samples)).backward()
-                stats.update({key: v.sum().item() / len(samples) for key, v in vars(terms).items()})
+                # FSDP takes the mean of the ranks' gradients.
+                (terms.loss.sum() * (weight * sharding.size()) / len(samples)).backward()
+                stats.update(
+                    {k: v.sum().item() * weight / len(samples) for k, v in vars(terms).items()}
+                )
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.max_grad_norm)
+            norm = sharding.whole(norm)
             if norm.isfinite():  # one overflow must not poison the weights
                 self.optimizer.step()
             self.optimizer.zero_grad()
-        return {**stats, "grad_norm": norm.item()}
+        totals = sharding.summed(torch.tensor(list(stats.values()), dtype=torch.float64))
+        return {**dict(zip(stats, totals.tolist(), strict=True)), "grad_norm": norm.item()}
 
     def publish(self) -> raykeep.Version:
         return raykeep.publish(self.model, keep=1)
@@ -91,28 +85,32 @@ class Reference(raykeep.KeptActor):
     transient = ("config",)
 
     def __init__(self, config: Config, pretrained: Pretrained) -> None:
-        _prepare_process(config, config.reference)
+        _prepare_process(config.reference, config.reference.ranks, config.seed)
         self.config = config
-        self.model = pretrained.model().requires_grad_(False)
+        self.model = pretrained.model(frozen=True)
 
     @raykeep.readonly
     def logprobs(self, samples: Samples) -> Tensor:
         temperature = self.config.sampling.temperature
-        batches = samples.micro_batches(self.config.reference.micro_batch)
-        parts = [token_logprobs(self.model, samples, rows, temperature) for rows in batches]
-        return torch.cat(parts).cpu()
+        logprobs = torch.zeros(samples.completion_mask.shape)
+        for rows, weight in sharding.own_rows(len(samples), self.config.reference.micro_batch):
+            found = token_logprobs(self.model, samples, rows, temperature)
+            if weight:
+                logprobs[rows] = found.cpu()
+        return sharding.summed(logprobs)
 
 
 class Rollout(raykeep.KeptActor):
     # Its weights are the policy's: `load_weights` brings them back, and no checkpoint repeats them.
     transient = ("config", "model", "tokenizer", "stop_tokens")
 
-    def __init__(self, config: Config, pretrained: Pretrained) -> None:
-        _prepare_process(config, config.rollout)
+    def __init__(self, config: Config, pretrained: Pretrained, replica: int = 0) -> None:
+        # A random stream for each replica, which raykeep keeps through that replica's deaths.
+        _prepare_process(config.rollout, config.rollout.replicas, config.seed + (replica << 20))
         self.config = config
         self.tokenizer = pretrained.tokenizer()
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        self.model = pretrained.model().requires_grad_(False)
+        self.model = pretrained.model(frozen=True)
         stops = self.model.generation_config.eos_token_id
         stops = {*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id}
         self.stop_tokens = sorted(stops - {None})

@@ -1,10 +1,12 @@
 """Sampled completions, and their log-probabilities under a causal language model."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,19 @@ class Samples:
         """True for each generated token, the one that ends the completion included."""
         return self.attention[:, self.prompt_width :]
 
-    def micro_batches(self, size: int) -> Iterator[slice]:
-        return (slice(start, start + size) for start in range(0, len(self), size))
+    @staticmethod
+    def joined(parts: "Sequence[Samples]") -> "Samples":
+        """One batch from several. Padding is masked, so any token will do for it."""
+        left = max(part.prompt_width for part in parts)
+        right = max(part.completion_mask.shape[1] for part in parts)
+        pads = [(left - p.prompt_width, right - p.completion_mask.shape[1]) for p in parts]
+        return Samples(
+            torch.cat([pad(part.tokens, by) for part, by in zip(parts, pads, strict=True)]),
+            torch.cat([pad(part.attention, by) for part, by in zip(parts, pads, strict=True)]),
+            left,
+            [text for part in parts for text in part.texts],
+            [each for part in parts for each in part.finished],
+        )
 
 
 def token_logprobs(model: Any, samples: Samples, rows: slice, temperature: float) -> Tensor:

@@ -1,0 +1,209 @@
+"""What a rank does when a call raises. It may be a peer's death, or it may leave a peer stuck.
+
+If a peer waits in a collective that this rank will now never join, the call is abandoned: it takes
+effect on no rank, each answers it with the exception, and the group restarts without it.
+"""
+
+import pickle
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import ray
+
+from raykeep import disk
+from raykeep.actor.calls import Header, Outcome
+from raykeep.actor.launch import Launch
+from raykeep.actor.rendezvous import collectives_begun, is_broken_link
+from raykeep.actor.seat import Seat
+from raykeep.actor.team import Team
+from raykeep.store.folder import file_name
+
+_ARRIVAL_SECONDS = 0.25  # between the calls that a caller makes to each rank in turn
+_STUCK_SECONDS = 1.0
+# Point-to-point messages and subgroups can put a stuck rank's count of collectives behind ours.
+_STUCK_SECONDS_IF_BEHIND = 60.0
+_REMEMBERED = 1000
+
+
+class CallAbandoned(Exception):
+    """Ends the rank that raised, which restarts its group."""
+
+
+class LinkBroken(Exception):
+    """A collective failed though every rank is alive. Only a new rendezvous mends that."""
+
+
+class Which(NamedTuple):
+    """Names the same call on each rank: the nth of its method since they last met."""
+
+    met_at: int
+    method: str
+    nth: int
+
+
+class Whereabouts(NamedTuple):
+    rendezvous: str | None
+    stage: Literal["absent", "coming", "inside", "past"] = "absent"  # as to the call asked about
+    identity: str | None = None  # of that call on this rank
+    collectives: int = 0
+    in_collectives: bool = False  # the call that it is running has begun some
+    settling: bool = False
+    sent: tuple[tuple[str, int], ...] = ()
+
+
+class Abandoned(NamedTuple):
+    outcome: Outcome
+    sent: tuple[tuple[str, int], ...]  # the numbers of its last calls to other actors
+
+
+@dataclass
+class _Calls:
+    met_at: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    identities: dict[Which, str] = field(default_factory=dict)
+
+
+class Peers:
+    def __init__(self, launch: Launch, seat: Seat, rendezvous: str) -> None:
+        self._launch = launch
+        self._seat = seat
+        self._rendezvous = rendezvous
+        self._handles: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._calls = _Calls()
+        self._last: Which | None = None
+        self._live = False  # whether `_last` is running, and not as a replay
+        self._collectives_before: int | None = None  # while a call runs
+        self._settling = False
+        self.team: Team | None = None
+        self.sent: Callable[[], dict[str, int]] = dict
+        self.abandoned = _read_abandoned(self._folder, seat.rank)
+
+    @property
+    def _folder(self) -> Path:
+        watch = self._launch.folder.watch(self._launch.number)
+        return watch / "abandoned" / file_name(self._seat.group)
+
+    def met(self, position: int) -> None:
+        with self._lock:
+            self._calls = _Calls(position)
+
+    @contextmanager
+    def during(self, header: Header, *, replayed: bool) -> Iterator[None]:
+        with self._lock:
+            calls = self._calls
+            self._last = Which(calls.met_at, header.method, calls.counts[header.method])
+            calls.counts[header.method] += 1
+            calls.identities[self._last] = header.identity
+            if len(calls.identities) > _REMEMBERED:
+                del calls.identities[next(iter(calls.identities))]
+            self._live, self._collectives_before = not replayed, self._collectives()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._live, self._collectives_before = False, None
+
+    def _collectives(self) -> int:
+        return collectives_begun() + self.team.exchanges if self.team else 0
+
+    def whereabouts(self, which: Which | None, *, expected: bool) -> Whereabouts:
+        """For a peer's question. `expected`: such a call has arrived, or replay may bring one."""
+        if which is None:
+            return Whereabouts(self._rendezvous)
+        with self._lock:
+            calls, collectives = self._calls, self._collectives()
+            stage: Any = "coming" if expected else "absent"
+            if self._live and which == self._last:
+                stage = "inside"
+            elif (calls.met_at, calls.counts[which.method]) > (which.met_at, which.nth):
+                stage = "past"
+            busy = self._collectives_before not in (None, collectives)
+            sent = tuple((target, count - 1) for target, count in dict(self.sent()).items())
+            identity = calls.identities.get(which)
+            return Whereabouts(
+                self._rendezvous, stage, identity, collectives, busy, self._settling, sent
+            )
+
+    def outlive(self) -> None:
+        """Returns only if every peer is alive. Otherwise the watchdog will end this process."""
+        self._ask(None)
+
+    def vouch_for(self, error: BaseException) -> None:
+        """Returns only if the error is the call's own, and so the caller's to see."""
+        self.outlive()
+        if is_broken_link(error):
+            raise LinkBroken(f"a collective failed: {error}") from error
+
+    def _ask(self, which: Which | None) -> dict[Seat, Whereabouts]:
+        others = [seat for seat in self._seat.all() if seat != self._seat]
+        for label in {seat.label for seat in others} - self._handles.keys():
+            self._handles[label] = ray.get_actor(label, self._launch.namespace)
+        answers = ray.get([self._handles[s.label].whereabouts.remote(which) for s in others])
+        if any(answer.rendezvous != self._rendezvous for answer in answers):
+            wait_to_be_ended()
+        return dict(zip(others, answers, strict=True))
+
+    def settle(self, outcome: Outcome, error: str) -> None:
+        """After a call that raised and before the next, whose collectives a stuck peer would
+        take for those of this one.
+        """
+        which, began, pause = self._last, time.monotonic(), 0.002
+        assert which is not None
+        changed: dict[Seat, tuple[Whereabouts, float]] = {}
+        self._settling = True
+        while True:
+            answers, now = self._ask(which), time.monotonic()
+            changed |= {s: (a, now) for s, a in answers.items() if a != changed.get(s, (None,))[0]}
+            waiting = {s for s, (a, since) in changed.items() if self._waits(a, now - since)}
+            inside = {s for s, a in answers.items() if a.stage == "inside"}
+            # One that waits for us in another call will not come to this one before we go on.
+            coming = [s for s, a in answers.items() if a.stage == "coming" and s not in waiting]
+            late = now - began < _ARRIVAL_SECONDS and "absent" in {
+                a.stage for a in answers.values()
+            }
+            if not coming and not late:
+                if not inside:
+                    self._settling = False
+                    return
+                if inside & waiting:
+                    answers[self._seat] = self.whereabouts(which, expected=False)
+                    self._abandon(answers, outcome)
+                    raise CallAbandoned(
+                        f"{which.method} raised {error} while {min(inside & waiting).label} waited "
+                        "in a collective, so the call was undone on every rank"
+                    )
+            time.sleep(pause := min(2 * pause, 0.25))
+
+    def _waits(self, peer: Whereabouts, seconds_still: float) -> bool:
+        ahead = peer.collectives > self._collectives()
+        limit = _STUCK_SECONDS if ahead or peer.settling else _STUCK_SECONDS_IF_BEHIND
+        return (peer.in_collectives or peer.settling) and seconds_still >= limit
+
+    def _abandon(self, answers: dict[Seat, Whereabouts], outcome: Outcome) -> None:
+        halves = {s.rank: (a.identity, a.sent) for s, a in answers.items() if a.identity}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        data = pickle.dumps((halves, outcome.for_journal()))
+        disk.replace_file(self._folder / uuid.uuid4().hex, data)
+
+
+def _read_abandoned(folder: Path, rank: int) -> dict[str, Abandoned]:
+    """This rank's abandoned calls of this launch, by their identities."""
+    found = {}
+    for path in folder.glob("[!.]*") if disk.exists(folder.parent) and disk.exists(folder) else ():
+        halves, outcome = pickle.loads(path.read_bytes())
+        if rank in halves:
+            found[halves[rank][0]] = Abandoned(outcome, halves[rank][1])
+    return found
+
+
+def wait_to_be_ended() -> NoReturn:
+    while True:
+        time.sleep(3600)

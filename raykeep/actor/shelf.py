@@ -1,0 +1,95 @@
+"""Where an actor's published versions are written."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.actor.launch import Launch
+from raykeep.actor.seat import Seat
+from raykeep.actor.team import Team
+from raykeep.actor.versions import Version
+from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.joint import Part, write_jointly
+from raykeep.store.folder import file_name
+from raykeep.store.lease import Lease
+from raykeep.store.mark import finished_steps
+
+
+class Shelf:
+    """Versions are numbered in the order of publishing. A sharded one is named for the group."""
+
+    def __init__(
+        self, here: Launch, seat: Seat, lease: Lease, team: Team, *, rehearsal: bool
+    ) -> None:
+        self._launch = here
+        self._lease = lease
+        self._team = team
+        self._rehearsal = rehearsal
+        infix = f".r{here.number}." if rehearsal else "."
+        self._own, self._joint = (file_name(name) + infix for name in (seat.actor, seat.name))
+
+    def _paths(self, prefix: str) -> dict[int, Path]:
+        """The stored ones, by number."""
+        found = self._launch.folder.versions.glob(f"{prefix}*")
+        numbers = ((path.name.removeprefix(prefix), path) for path in found)
+        return {int(number): path for number, path in numbers if number.isdigit()}
+
+    def newest(self) -> list[Path]:
+        stored = (self._paths(prefix) for prefix in {self._own, self._joint})
+        return [paths[max(paths)] for paths in stored if paths]
+
+    def publish(self, state: Any, number: int, position: int, *, needed: bool = True) -> Version:
+        """`position` is the publishing call's in the journal. With the step, it dates an export.
+
+        A replay writes only what is still `needed`, but a peer may be making the call live.
+        """
+        here, name = self._launch, f"{self._own}{number}"
+        if needed or self._team.size:
+            from raykeep.checkpoint.tree import Flattened
+
+            flat = Flattened(state, shards=self._team.size > 0)
+            team, prefix = (self._team, self._joint) if flat.placed else (Team(), self._own)
+            path = here.folder.versions / f"{prefix}{number}"
+            # It exists if this call is being run again, and someone may be reading it by now.
+            name, write = team.first(lambda: (path.name, needed and not disk.exists(path)))
+            if write:
+                self._store(team, Part(flat.sources, flat.placed, flat.layout()), path, position)
+        return Version(name, str(here.folder.versions), here.budget)
+
+    def _store(self, team: Team, part: Part, path: Path, position: int) -> None:
+        here, draft = self._launch, self._lease.scratch(path.name)
+        # No journal will be there to publish a rehearsal's version again after a power cut.
+        plan = Plan(reuse=self.newest(), durable=self._rehearsal, make_parents=False)
+        step = finished_steps(here.folder) + 1
+        notes = {"position": -1 if self._rehearsal else position, "step": step}
+
+        def commit() -> None:
+            self._lease.put(draft, path, durable=plan.durable)
+
+        try:
+            if team.size:
+                write_jointly(team, draft, part, notes, here.budget, plan, commit)
+            else:
+                write_checkpoint(draft, part.sources, part.layout | notes, here.budget, plan)
+                commit()
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def drop_from(self, number: int, *, joint: bool = False) -> None:
+        """Remove what was published by calls that are not in the journal.
+
+        Another rank may have handed out a joint one, unless the call was abandoned.
+        """
+        for each, path in self._paths(self._joint if joint else self._own).items():
+            if each >= number:
+                self._lease.remove(path)
+
+    def make_durable(self, below: int) -> None:
+        """For a checkpoint, from which replay can no longer publish these again."""
+        for prefix in {self._own} if self._team.rank else {self._own, self._joint}:
+            for number, path in self._paths(prefix).items():
+                with suppress(FileNotFoundError):  # the driver has just removed it
+                    for each in [*path.rglob("*"), path, path.parent] if number < below else []:
+                        disk.sync(each)

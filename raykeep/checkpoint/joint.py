@@ -1,0 +1,87 @@
+"""Several ranks write one checkpoint in parts. Only names and checksums pass between them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from raykeep import disk
+from raykeep.checkpoint import manifest
+from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.manifest import SEGMENT, Manifest, checksum
+from raykeep.checkpoint.parts import Placed, part_name
+from raykeep.checkpoint.reuse import segment_sums
+from raykeep.checkpoint.staging import Buffer, Source
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Team(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+        """Every rank does `work`, the first decides on the results, and all get its decision.
+
+        Results and decisions travel as JSON. If either step raises anywhere, all ranks raise.
+        """
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one rank has to save."""
+
+    sources: Mapping[str, Source]
+    placed: Mapping[str, Placed]  # the sources that are shards of larger arrays
+    layout: dict[str, Any]
+
+
+def write_jointly(
+    team: Team,
+    draft: Path,
+    part: Part,
+    notes: dict[str, Any],
+    budget: int,
+    plan: Plan,
+    commit: Callable[[], R],
+) -> R:
+    """Every rank calls this. The first rank's `draft` is the folder, and its `commit` is run.
+
+    An array that equals the first rank's of the same name is written by that rank alone.
+    `notes` go into the top manifest's layout.
+    """
+    rank = team.rank
+    unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}
+
+    def begin(_: object) -> tuple[str, dict[str, str]]:
+        draft.mkdir()
+        return str(draft), _digests(unsharded)
+
+    folder, theirs = team.agree(lambda: None, begin)
+
+    def write() -> None:
+        ours = _digests({key: s for key, s in unsharded.items() if rank and key in theirs})
+        borrowed = {key: 0 for key, digest in ours.items() if digest == theirs[key]}
+        borrowed |= {key: at.writer for key, at in part.placed.items() if at.writer != rank}
+        sources = {key: source for key, source in part.sources.items() if key not in borrowed}
+        placed = {key: at[:2] for key, at in part.placed.items() if key in sources}
+        layout = part.layout | {"placed": placed, "borrows": sorted(set(borrowed.values()))}
+        own = replace(plan, reuse=[path / part_name(rank) for path in plan.reuse])
+        write_checkpoint(Path(folder, part_name(rank)), sources, layout, budget, own)
+
+    def finish(parts: list[None]) -> R:
+        top = Manifest({}, {}, plan.durable, notes | {"parts": len(parts)})
+        disk.replace_file(draft / manifest.NAME, top.encode(), durable=plan.durable)
+        return commit()
+
+    return team.agree(write, finish)
+
+
+def _digests(sources: Mapping[str, Source]) -> dict[str, str]:
+    with closing(Buffer(SEGMENT)) as buffer:
+        return {
+            key: checksum(repr((each.dtype, each.shape, *segment_sums(each, buffer))).encode())
+            for key, each in sources.items()
+        }

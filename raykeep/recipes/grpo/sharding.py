@@ -1,0 +1,49 @@
+"""What differs when a role has several ranks. With one, each of these does the plain thing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def shard(model: Any) -> Any:
+    """A unit for each transformer block, so that a rank holds only one block whole at a time."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if size() == 1:
+        return model.to(device)
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device, (size(),))
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in (model._no_split_modules or ()):
+            fully_shard(module, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def own_rows(count: int, micro_batch: int) -> Iterator[tuple[slice, int]]:
+    """This rank's micro-batches, each with a weight of 1.
+
+    The ranks must all make as many passes, so one with no rows left gets a row of weight 0.
+    """
+    rank, ranks = dist.get_rank() if size() > 1 else 0, size()
+    for start in range(0, count, micro_batch * ranks):
+        rows = min(micro_batch * ranks, count - start)
+        first, stop = (start + rows * n // ranks for n in (rank, rank + 1))
+        yield (slice(first, stop), 1) if stop > first else (slice(start, start + 1), 0)
+
+
+def summed(tensor: Tensor) -> Tensor:
+    if size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if size() > 1 else tensor

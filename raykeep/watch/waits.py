@@ -1,0 +1,49 @@
+"""Keeps track of the actors that have no node, for the driver and `status` to tell."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder
+from raykeep.store.processes import Waits, Watched, waits_path
+from raykeep.watch import gcs, room
+
+
+class WaitingRoom:
+    def __init__(self, folder: RunFolder, launch: int, timeout: float) -> None:
+        self._path = waits_path(folder, launch)
+        self._timeout = timeout
+        self._stored = documents.read(Waits, self._path) or Waits({}, {}, timeout)
+        self._since = dict(self._stored.since)
+
+    def update(
+        self, unplaced: Mapping[str, Sequence[tuple[Watched, gcs.ActorEntry]]]
+    ) -> dict[str, str]:
+        """Takes the unplaced actors, by group or lone name. Returns why to give up on which."""
+        now = time.time()
+        self._since = {name: self._since.get(name, now) for name in unplaced}
+        reasons = {}
+        for name, actors in unplaced.items():
+            if (seconds := now - self._since[name]) >= room.SURE_SECONDS:
+                watched, entry = actors[0]
+                ranks = len(actors) if watched.enrolment.size else 0
+                asks, has_room = watched.enrolment.asks, _has_room(watched, entry)
+                if reason := room.waiting_for(room.Unplaced(asks, ranks, seconds, has_room)):
+                    reasons[name] = reason
+        waits = Waits(reasons, {name: self._since[name] for name in reasons}, self._timeout)
+        if waits != self._stored:
+            documents.write(self._path, waits)
+            self._stored = waits
+        return {
+            name: f"it waited {self._timeout:g} s for {reason}"
+            for name, reason in reasons.items()
+            if now - self._since[name] >= self._timeout
+        }
+
+
+def _has_room(watched: Watched, entry: gcs.ActorEntry) -> bool:
+    if entry.placement_group is not None:
+        return gcs.is_placed(entry.placement_group)
+    # An actor whose worker is starting holds its share already, and would seem to find none free.
+    displaced = watched.node_id is not None and gcs.node_death(watched.node_id) is not None
+    return room.fits(watched.enrolment.asks, gcs.node_resources(free=displaced))
