@@ -19,6 +19,8 @@ import ray
 import raykeep
 from raykeep.job.cluster import connected
 from raykeep.store.folder import RunFolder
+from raykeep.store.incidents import incident_paths
+from raykeep.store.nodes import read_reports
 from raykeep.store.status import read_status
 
 _IDLE_SECONDS = 20
@@ -56,6 +58,16 @@ def recovery(actors: Any, victims: slice) -> float:
     return time.perf_counter() - started
 
 
+def detection(actors: Any, folder: Path) -> float:
+    """From a kill until its incident is written."""
+    doomed = pids(actors)[-1]
+    known, started = len(incident_paths(RunFolder(folder))), time.perf_counter()
+    os.kill(doomed, signal.SIGKILL)
+    while len(incident_paths(RunFolder(folder))) == known:
+        time.sleep(0.005)
+    return time.perf_counter() - started
+
+
 def median(measure: Callable[[], float]) -> float:
     return statistics.median(measure() for _ in range(_ROUNDS))
 
@@ -74,14 +86,17 @@ def kept(size: int, *, group: bool) -> dict[str, float]:
         watchdog = psutil.Process(next(a["pid"] for a in listed if a["name"] == "watchdog"))
         figures["files"] = sum(path.is_file() for path in Path(folder).rglob("*"))
 
-        before = cpu_seconds(watchdog)
+        (report,) = read_reports(RunFolder(Path(folder)), 1)
+        idlers = {"watchdog": watchdog, "probe": psutil.Process(report.pid)}
+        then = {name: cpu_seconds(process) for name, process in idlers.items()}
         time.sleep(_IDLE_SECONDS)
-        figures["watchdog idle, % of a core"] = (
-            (cpu_seconds(watchdog) - before) / _IDLE_SECONDS * 100
-        )
+        for name, process in idlers.items():
+            share = (cpu_seconds(process) - then[name]) / _IDLE_SECONDS
+            figures[f"{name} idle, % of a core"] = share * 100
         before = cpu_seconds(watchdog)
         figures["one killed, s"] = median(lambda: recovery(actors, slice(-1, None)))
         figures["watchdog in that, CPU s"] = (cpu_seconds(watchdog) - before) / _ROUNDS
+        figures["death on record, s"] = median(lambda: detection(actors, Path(folder)))
         if not group:
             figures["all killed, s"] = median(lambda: recovery(actors, slice(None)))
     return figures

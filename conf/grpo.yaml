@@ -24,7 +24,8 @@ training:
   kl_weight: 0.01
   max_grad_norm: 1.0
 
-# These may change on a resume. Each role also takes num_cpus, num_gpus, resources and threads.
+# These may change on a resume. A role also takes num_cpus, num_gpus, resources, threads and
+# call_timeout.
 policy:
   ranks: 1  # above 1, it is sharded with FSDP2
   micro_batch: 16  # for each rank

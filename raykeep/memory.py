@@ -1,51 +1,121 @@
-"""How much more host memory this process could use."""
+"""Host memory: how much this node has, and how much more this process could use."""
 
+import ctypes
+import gc
+import os
 import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+_ROOT = Path("/")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 # The files of a cgroup's limit and usage, and the part of that usage that can be reclaimed.
 _V2 = "memory.max", "memory.current", "inactive_file"
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
 
 
-def available(root: Path = Path("/")) -> int | None:
+class Monitor(NamedTuple):
+    """The settings of Ray's memory monitor."""
+
+    fraction: float
+    min_free: int
+
+
+class NodeMemory(NamedTuple):
+    """Under the machine's memory or a cgroup's limit, whichever leaves less room."""
+
+    limit: int
+    used: int
+    source: str
+    ray_threshold: int | None  # where Ray begins to kill
+    room: int  # until the first kill, by the kernel or by Ray
+
+
+def of_node(monitor: Monitor | None, root: Path = _ROOT) -> NodeMemory:
+    total, free = (
+        number_in(root / "proc/meminfo", n) * 1024 for n in ("MemTotal:", "MemAvailable:")
+    )
+    levels = [(total, total - free, "machine")]
+    rays = levels[0]
+    for folder in cgroups("memory", root):
+        for (maximum, current, reclaimable), version in ((_V2, "cgroup v2"), (_V1, "cgroup v1")):
+            with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
+                if (limit := int((folder / maximum).read_text())) < total:
+                    used = int((folder / current).read_text())
+                    used -= number_in(folder / "memory.stat", reclaimable)
+                    levels.append((limit, used, version))
+                    # Ray reads only the top of the mount, which in a container is its own cgroup.
+                    rays = levels[-1] if folder.name in ("cgroup", "memory") else rays
+    limit, used, source = min(levels, key=lambda level: level[0] - level[1])
+    if monitor is None:
+        return NodeMemory(limit, used, source, None, limit - used)
+    threshold = int(rays[0] * monitor.fraction)
+    if monitor.min_free >= 0:
+        threshold = max(threshold, rays[0] - monitor.min_free)
+    return NodeMemory(limit, used, source, threshold, min(limit - used, threshold - rays[1]))
+
+
+def available(root: Path = _ROOT) -> int | None:
     """The least room under the machine's memory, each enclosing cgroup and the process's rlimit."""
     return min(_rooms(root), default=None)
 
 
 def _rooms(root: Path) -> Iterator[int]:
     with suppress(OSError, ValueError):
-        yield _number(root / "proc/meminfo", "MemAvailable:") * 1024
+        yield of_node(None, root).room
     for limit, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
         if (soft := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
             with suppress(OSError, ValueError):
-                yield soft - _number(root / "proc/self/status", usage) * 1024
-    for folder, (maximum, current, reclaimable) in _cgroups(root):
-        with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
-            room = int((folder / maximum).read_text()) - int((folder / current).read_text())
-            yield room + _number(folder / "memory.stat", reclaimable)
+                yield soft - number_in(root / "proc/self/status", usage) * 1024
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+def anonymous(pid: int) -> int:
+    """Resident bytes that belong to no file and no shared segment. 0 once it is gone."""
     try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, own in (line.split(":", 2) for line in lines):
-        if not controllers or "memory" in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+        with open(f"/proc/{pid}/statm", "rb") as file:
+            _, resident, shared, *_ = map(int, file.read().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * _PAGE
+
+
+def trim() -> int:
+    """Give freed heap back to the system. Returns how many bytes that was."""
+    before = anonymous(os.getpid())
+    gc.collect()
+    with suppress(AttributeError):  # not glibc
+        ctypes.CDLL(None).malloc_trim(0)
+    return max(before - anonymous(os.getpid()), 0)
+
+
+def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:
+    """The folders in which this process's limits may be, the innermost first."""
+    with suppress(OSError):
+        yield from _cgroups(controller, root, (root / "proc/self/cgroup").read_text())
+
+
+@cache
+def _cgroups(controller: str, root: Path, membership: str) -> list[Path]:
+    folders = []
+    for _, controllers, own in (line.split(":", 2) for line in membership.splitlines()):
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             path = Path(own.lstrip("/"))
             # In a container the mount's top may be its own cgroup, and the rest absent.
-            yield from (
-                (mount / each, _V1 if controllers else _V2) for each in (path, *path.parents)
-            )
+            folders += [mount / each for each in (path, *path.parents)]
+    return [folder for folder in folders if any(folder.glob(f"{controller}.*"))]
 
 
-def _number(path: Path, label: str) -> int:
+def number_in(path: Path, label: str) -> int:
     match = re.search(rf"^{label}\s+(\d+)", path.read_text(), re.MULTILINE)
     if match is None:
         raise ValueError(f"{path} has no {label}")
     return int(match[1])
+
+
+def amount(size: float) -> str:
+    return f"{size / (1 << 30):.1f} GiB" if size >= 999 << 20 else f"{size / (1 << 20):.3g} MiB"

@@ -16,24 +16,30 @@ from typing import NoReturn
 
 import ray
 
-from raykeep import disk
+from raykeep import disk, memory
 from raykeep.actor.launch import Launch
 from raykeep.actor.parts import Process
 from raykeep.actor.peers import CallAbandoned, Peers, wait_to_be_ended
 from raykeep.actor.rendezvous import Rendezvous
 from raykeep.actor.seat import Seat
 from raykeep.actor.team import RankFailed, Team
-from raykeep.diagnose.exits import cause_of_exception
+from raykeep.actor.usage import Usage
+from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
+from raykeep.probe import site
+from raykeep.probe.link import Link
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.processes import (
+    FATAL_SIGNALS,
+    STACKS_SIGNAL,
+    WAITING_FOR_MEMORY,
     Assembly,
     Enrolment,
     PulseWriter,
     Watched,
     pulse_path,
-    sigterm_path,
+    signal_path,
 )
 
 _LONGEST_BACK_OFF = 30.0
@@ -43,6 +49,8 @@ class Admission:
     _entry: Watched
     _rendezvous: Rendezvous
     _assembly: Assembly
+    _link: Link
+    _monitor: memory.Monitor | None
 
     def __init__(self, launch: Launch, seat: Seat, enrolment: Enrolment) -> None:
         self._launch = launch
@@ -64,7 +72,13 @@ class Admission:
         if disk.exists(launch.folder.watch(launch.number)):
             pulse = pulse_path(launch.folder, launch.number, *self._me)
             self._pulse = PulseWriter(pulse)
-            _die_at_once_on_sigterm(sigterm_path(pulse))
+            _record_signals(pulse)
+            self._monitor = site.rays_monitor()
+            where = launch.folder, launch.number, launch.namespace
+            self._link = site.join(
+                *where, label, pulse, self._monitor, self._enrolment.call_timeout
+            )
+            await self._wait_for_memory(self._pulse)
         await asyncio.sleep(min(self._entry.start_at - time.time(), _LONGEST_BACK_OFF))
         if self._seat.size:
             self._rendezvous = Rendezvous(self._seat)
@@ -73,6 +87,28 @@ class Admission:
                 self._heed(answer)
             self._assembly = answer
             self.peers = Peers(launch, self._seat, answer.workers[0])
+            if self._pulse is not None:
+                self._link.collectives = self.peers.collectives
+
+    async def _wait_for_memory(self, pulse: PulseWriter) -> None:
+        """After a kill for memory, a restore into a full node would only be killed again."""
+        needed = self._entry.memory_needed and max(self._entry.memory_needed - self.usage().size, 1)
+        if not needed or (room := self.usage().room) >= needed:
+            return
+        await self._watchdog.waits_for_memory.remote(self._me[0], needed, room)
+        with pulse.meanwhile(WAITING_FOR_MEMORY):
+            while self.usage().room < needed and time.time() < self._entry.memory_deadline:
+                await asyncio.sleep(0.2)
+
+    def usage(self) -> Usage:
+        size = memory.anonymous(os.getpid()) + self._link.children_memory
+        return Usage(self._me[1], self._node_id, size, memory.of_node(self._monitor).room)
+
+    def restart(self, worker_id: str) -> None:
+        """The next process gets this call again, and answers it."""
+        if worker_id == self._me[1]:
+            ray.get(self._watchdog.leaves.remote(*self._me))
+            _exit(0)
 
     def _heed(self, entry: Watched) -> None:
         if entry.lost is not None:
@@ -97,7 +133,7 @@ class Admission:
         return Process(launch, seat, self._lease, self._pulse, team, self.peers, several_nodes)
 
     async def ready(self, done: str) -> None:
-        await self._watchdog.ready.remote(*self._me, done)
+        await self._watchdog.ready.remote(*self._me, done, self.usage().size)
 
     def fail(self, error: BaseException) -> NoReturn:
         """The object may now be ahead of its journal, so only a new process can go on."""
@@ -117,18 +153,26 @@ class Admission:
             report = cause_of_exception(error), text[:2000], final
             with suppress(Exception):
                 ray.get(self._watchdog.failed.remote(*self._me, *report))
-            sys.stdout.flush()
-            sys.stderr.flush()
         finally:
-            os._exit(1)
+            _exit(1)
 
 
-def _die_at_once_on_sigterm(evidence: Path) -> None:
-    """Ray's handler refuses new calls and waits for those inside, which may be waiting for them.
+def _exit(code: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code)
 
-    This is not the main thread, where alone Python sets handlers.
-    """
+
+def _record_signals(pulse: Path) -> None:
+    """Each leaves the stacks in a file, which tells of a fatal one where no wait status does."""
+    # Ray's handler refuses new calls and waits for those inside, which may be waiting for them.
+    # This is not the main thread, where alone Python sets handlers.
     ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_DFL)))
-    faulthandler.register(signal.SIGTERM, os.open(evidence, os.O_WRONLY | os.O_CREAT), chain=True)
-    # A SIGTERM to a forked child, as from a process pool, is no evidence about this process.
-    os.register_at_fork(after_in_child=partial(faulthandler.unregister, signal.SIGTERM))
+    for number in (*FATAL_SIGNALS, STACKS_SIGNAL):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
+            fd = os.open(signal_path(pulse, number), os.O_WRONLY | os.O_CREAT)
+            faulthandler.register(number, fd, chain=number != STACKS_SIGNAL)
+            # A signal to a forked child, as from a process pool, says nothing of this process.
+            os.register_at_fork(after_in_child=partial(faulthandler.unregister, number))

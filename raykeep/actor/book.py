@@ -88,6 +88,7 @@ class Book:
     first_number: int = 0  # of a call to a target that has had none
     abandoned: set[str] = field(default_factory=set)
     is_rank: bool = False
+    longest: dict[str, float] = field(default_factory=dict)  # seconds, by method
     published: int = 0
     recent: list[str] = field(default_factory=list)  # the last few published
     pins: list[Pin] = field(default_factory=list)
@@ -110,11 +111,16 @@ class Book:
         for name, keep in record.published:
             self.published += 1
             self.recent = [*self.recent, name][-keep:]
+        if record.seconds:
+            self.note_duration(record.method, record.seconds)
         if record.abandons is not None:
             self.abandoned.add(record.abandons)
         if record.step is not None:
             # The driver may die before it writes this step's mark, so the one before counts too.
             self.marks = dict(list((self.marks | {record.step: position + 1}).items())[-2:])
+
+    def note_duration(self, method: str, seconds: float) -> None:
+        self.longest[method] = max(self.longest.get(method, 0.0), seconds)
 
     def _enter_call(self, position: int, record: Record) -> None:
         if record.replaces_earlier:

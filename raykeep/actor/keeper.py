@@ -17,6 +17,7 @@ from raykeep.actor.performer import INIT
 from raykeep.actor.save_points import JointSavePoints, SavePoints
 from raykeep.actor.scope import Scope
 from raykeep.actor.team import Meeting
+from raykeep.actor.usage import Usage
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
 from raykeep.store import journal
@@ -32,6 +33,7 @@ class Standing(NamedTuple):
     quiet: bool  # it has had no calls of its own under way since it was last asked
     versions: set[str]
     stateless: bool = False
+    usage: Usage | None = None
 
 
 class Keeper:
@@ -88,12 +90,16 @@ class Keeper:
 
     @contextmanager
     def _in_flight(self, header: Header) -> Iterator[None]:
-        self.parts.pulse.begin(header.identity, f"in {header.method}")
+        self.parts.pulse.begin(
+            header.identity, f"in {header.method}", self.book.longest.get(header.method)
+        )
+        started = time.monotonic()
         try:
             yield
         except asyncio.CancelledError:  # any other ends the process, and the pulse tells where
             self.parts.pulse.end(header.identity, progress=False)
             raise
+        self.book.note_duration(header.method, time.monotonic() - started)
         self.parts.pulse.end(header.identity, progress=True)
 
     def _run_alone(

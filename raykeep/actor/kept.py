@@ -51,7 +51,7 @@ class KeptActor:
 
     @classmethod
     def options(cls, **options: Any) -> Configured:
-        """Ray's own actor options, such as `name`, `num_cpus` and `num_gpus`."""
+        """Ray's own actor options, such as `name` and `num_gpus`; and `call_timeout`."""
         return Configured(cls, options)
 
     @classmethod

@@ -104,14 +104,14 @@ class Peers:
             calls.identities[self._last] = header.identity
             if len(calls.identities) > _REMEMBERED:
                 del calls.identities[next(iter(calls.identities))]
-            self._live, self._collectives_before = not replayed, self._collectives()
+            self._live, self._collectives_before = not replayed, self.collectives()
         try:
             yield
         finally:
             with self._lock:
                 self._live, self._collectives_before = False, None
 
-    def _collectives(self) -> int:
+    def collectives(self) -> int:
         return collectives_begun() + self.team.exchanges if self.team else 0
 
     def whereabouts(self, which: Which | None, *, expected: bool) -> Whereabouts:
@@ -119,7 +119,7 @@ class Peers:
         if which is None:
             return Whereabouts(self._rendezvous)
         with self._lock:
-            calls, collectives = self._calls, self._collectives()
+            calls, collectives = self._calls, self.collectives()
             stage: Any = "coming" if expected else "absent"
             if self._live and which == self._last:
                 stage = "inside"
@@ -183,7 +183,7 @@ class Peers:
             time.sleep(pause := min(2 * pause, 0.25))
 
     def _waits(self, peer: Whereabouts, seconds_still: float) -> bool:
-        ahead = peer.collectives > self._collectives()
+        ahead = peer.collectives > self.collectives()
         limit = _STUCK_SECONDS if ahead or peer.settling else _STUCK_SECONDS_IF_BEHIND
         return (peer.in_collectives or peer.settling) and seconds_still >= limit
 

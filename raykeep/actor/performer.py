@@ -13,6 +13,7 @@ from raykeep.actor.calls import Arguments, Header, Outcome
 from raykeep.actor.methods import Kind
 from raykeep.actor.packing import Packed
 from raykeep.actor.user_thread import UserThread
+from raykeep.diagnose.errors import poisons_the_process
 
 INIT = Header("", 0, "__init__")
 
@@ -75,6 +76,8 @@ def setup_identity(header: Header, arguments: Packed | None) -> tuple[str, bytes
 
 
 def _failure(header: Header, error: BaseException) -> Outcome:
+    if poisons_the_process(error):
+        raise error  # which ends it
     if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
         error.__traceback__ = error.__traceback__.tb_next  # start at the user's method
     return Outcome.raising(header, error)

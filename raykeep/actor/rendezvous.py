@@ -12,6 +12,7 @@ import ray
 
 from raykeep.actor.seat import Seat
 from raykeep.actor.team import Ranks
+from raykeep.diagnose.errors import chain
 from raykeep.store.processes import Assembly
 
 _FOREVER = timedelta(days=20)  # torch counts this in milliseconds, in 32 bits
@@ -106,11 +107,8 @@ def collectives_begun() -> int:
 
 def is_broken_link(error: BaseException | None) -> bool:
     """Whether the error, or one that led to it, says that the ranks can no longer talk."""
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        by_type = type(error).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
-        if by_type or (type(error) is RuntimeError and "gloo/transport" in str(error)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    return any(
+        type(link).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
+        or (type(link) is RuntimeError and "gloo/transport" in str(link))
+        for link in chain(error)
+    )

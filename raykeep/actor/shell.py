@@ -10,6 +10,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from raykeep import memory
 from raykeep.actor import launch
 from raykeep.actor.admission import Admission
 from raykeep.actor.blueprint import Blueprint, Live
@@ -22,12 +23,13 @@ from raykeep.actor.performer import INIT, Performer
 from raykeep.actor.recovery import Recovered
 from raykeep.actor.seat import Seat
 from raykeep.actor.user_thread import UserThread
-from raykeep.diagnose.exits import cause_of_exception
+from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.store.processes import Enrolment
 
 # The driver's own calls. They pass the gate in order with its calls of the user's methods.
 STAND, SAVE, REWIND, FINISH = "@stand", "@save", "@rewind", "@finish"
+TRIM, RESTART = "@trim", "@restart"
 
 
 class Shell:
@@ -103,9 +105,11 @@ class Shell:
         args, _ = arguments.open()
         if header.method == REWIND:
             return Outcome.returning(header, self._life.rewind(*args))
-        keeper = self._life.keeper
+        keeper, admission = self._life.keeper, self._admission
         actions: dict[str, Callable[..., object]] = {
-            STAND: partial(keeper.stand, header),
+            STAND: lambda *a: keeper.stand(header, *a)._replace(usage=admission.usage()),
+            TRIM: memory.trim,
+            RESTART: admission.restart,
             SAVE: keeper.save,
             FINISH: keeper.parts.saver.wait,
         }

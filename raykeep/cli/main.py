@@ -17,6 +17,11 @@ def _parser() -> argparse.ArgumentParser:
     status = commands.add_parser("status", help="show a run's state, actors and incidents")
     status.add_argument("run", metavar="RUN", help="the run folder")
     status.add_argument("--json", action="store_true", help="print one JSON document")
+    explain = commands.add_parser("explain", help="say why a run, or the job behind a log, died")
+    explain.add_argument(
+        "sources", metavar="RUN|LOG|-", nargs="+", help="a run folder; or logs, which may be .gz"
+    )
+    explain.add_argument("--json", action="store_true", help="print one JSON document")
     verify = commands.add_parser("verify", help="check every checksum")
     verify.add_argument("path", metavar="PATH", help="a run folder, a checkpoint or an export")
     verify.add_argument("--json", action="store_true", help="print one JSON document")
@@ -44,6 +49,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             from raykeep.cli.status import show_status
 
             show_status(arguments.run, as_json=arguments.json)
+        case "explain":
+            from raykeep.cli.explain import explain
+
+            explain(arguments.sources, as_json=arguments.json)
         case "verify":
             from raykeep.cli.verify import verify
 

@@ -1,45 +1,17 @@
 """Names the cause of a worker's death. Where the evidence does not decide, it says so."""
 
-import errno
 import os
 import re
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-_MEANINGS = {
-    "ray_oom": (
-        "killed by Ray's memory monitor",
-        "the node ran short of memory, perhaps through another process; free some, or give it more",
-    ),
-    "host_oom": ("ran out of host memory", "use less memory, or run on a node with more"),
-    "gpu_oom": ("ran out of device memory", "use smaller micro-batches, or share the GPU less"),
-    "killed": (
-        "killed by SIGKILL from an unknown sender",
-        "if nobody killed it, host memory is the usual suspect: look in the kernel log",
-    ),
-    "hangup": ("ended by SIGHUP", "start the job with setsid, away from the terminal"),
-    "terminated": ("ended by SIGTERM", "look for a scheduler or a script that stops processes"),
-    "interrupted": ("ended by SIGINT", ""),
-    "crash": ("crashed", "look for the stack at the end of the worker's log in Ray"),
-    "exception": ("raised an exception", "mend what it names"),
-    "exit": ("chose to exit", "look for sys.exit or os._exit in the actor's code"),
-    "disk_full": ("could not write to the run folder", "free space there, then run it again"),
-    "process_limit": ("ran out of files, threads or processes", "raise the limit with ulimit"),
-    "node_lost": (
-        "its node went away",
-        "look at that machine's own logs, and at the scheduler's for a preemption",
-    ),
-    "unknown": ("the evidence does not say why", "look at the end of the worker's log in Ray"),
-}
+from raykeep.diagnose import causes, log_verdict
+from raykeep.diagnose.causes import DEEP, Verdict
+from raykeep.diagnose.signatures import signs
+from raykeep.memory import amount
 
-_SIGNALS = {
-    signal.SIGKILL: "killed",
-    signal.SIGHUP: "hangup",
-    signal.SIGTERM: "terminated",
-    signal.SIGINT: "interrupted",
-} | dict.fromkeys(
-    (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE), "crash"
-)
+_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -49,63 +21,140 @@ class Evidence:
     ray_exit_type: str | None = None
     ray_exit_detail: str | None = None
     wait_status: int | None = None
-    got_sigterm: bool = False
+    recorded_signal: str | None = None  # that the worker noted as it died, such as "SIGTERM"
     node_death: str | None = None  # Ray's account, if the worker's node is dead
+    hang: Sequence[str] = ()  # the watchdog's reasons, if it ended the worker
     # What the worker itself reported before it exited:
     error: str | None = None
     error_cause: str | None = None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    cause: str
-    evidence: list[str]
-
-    @property
-    def summary(self) -> str:
-        return _MEANINGS[self.cause][0]
-
-    @property
-    def advice(self) -> str:
-        return _MEANINGS[self.cause][1]
+    # From the node's probe, as in store.nodes.Exit:
+    oom_kills: int = 0
+    oom_counter: str = ""
+    kernel_log: Sequence[str] = ()
+    others_killed: bool = False
+    stderr: str = ""
+    shm_free: int | None = None
+    memory_limit: int | None = None
+    memory_curve: Sequence[Sequence[float]] = ()
+    neighbours: Mapping[str, tuple[int, int, list[int]]] = field(default_factory=dict)
 
 
 def diagnose(evidence: Evidence) -> Verdict:
+    if evidence.error is not None:
+        return _of_a_report(evidence, evidence.error)
     verdict = _of_the_worker(evidence)
-    if evidence.node_death is None or evidence.error is not None:
-        return verdict
-    known = verdict.evidence if evidence.ray_exit_type or evidence.got_sigterm else []
-    return with_node_lost(verdict.cause, known, evidence.node_death)
+    if evidence.node_death is not None:
+        known = verdict.evidence if evidence.ray_exit_type or evidence.recorded_signal else []
+        verdict = with_node_lost(verdict.cause, known, evidence.node_death)
+    if evidence.hang and verdict.cause != "node_lost":
+        return Verdict("hang", list(evidence.hang))
+    if verdict.cause in ("ray_oom", "host_oom", "killed"):
+        return Verdict(verdict.cause, verdict.evidence + _memory(evidence, verdict.cause))
+    return verdict
 
 
 def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
     """The node's death explains an end that came from outside, and no other."""
-    if cause not in ("killed", "terminated", "hangup", "unknown"):
+    if cause not in ("killed", "terminated", "hangup", "unknown", "exit") or _chose(
+        cause, evidence
+    ):
         return Verdict(cause, evidence)
     return Verdict("node_lost", [node_death, *evidence])
 
 
+def _chose(cause: str, evidence: list[str]) -> bool:
+    """A worker whose raylet has died exits with 1."""
+    return cause == "exit" and "exit code 1" not in evidence
+
+
+def _of_a_report(evidence: Evidence, error: str) -> Verdict:
+    """An engine in a child process dies of one thing, and its parent raises another."""
+    cause, printed = evidence.error_cause or "exception", _printed(evidence.stderr)
+    if cause == "exception" and "EngineDead" in error and printed.cause in DEEP:
+        return Verdict(printed.cause, [*printed.evidence[:1], error])
+    return Verdict(cause, [error])
+
+
 def _of_the_worker(evidence: Evidence) -> Verdict:
-    if evidence.error is not None:
-        return Verdict(evidence.error_cause or "exception", [evidence.error])
     ray = [f"Ray's exit type is {evidence.ray_exit_type}"] if evidence.ray_exit_type else []
     detail = evidence.ray_exit_detail or ""
     if evidence.ray_exit_type == "NODE_OUT_OF_MEMORY":
         use = re.search(r"([\d.]+GB)(?: used)? / ([\d.]+GB)", detail)
         return Verdict("ray_oom", [*ray, f"the node used {use[1]} of {use[2]}"] if use else ray)
-    if evidence.wait_status is not None:
-        code = os.waitstatus_to_exitcode(evidence.wait_status)
-        if code < 0:
-            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-            cause = next((cause for s, cause in _SIGNALS.items() if s == -code), "unknown")
-            return Verdict(cause, [f"the wait status says {name}", *ray])
+    name, code = _ending(evidence.wait_status)
+    status = (
+        [f"the wait status says {name}"] if name else [] if code is None else [f"exit code {code}"]
+    )
+    if verdict := _of_the_kernel(evidence, name, status):
+        return verdict
+    cause = causes.of_signal(name) if name else "unknown" if code is None else "exit"
+    if cause in ("crash", "exit", "unknown") and (verdict := _of_last_words(evidence, cause, name)):
+        return Verdict(verdict.cause, [*verdict.evidence, *status, *ray])
+    if name:
+        return Verdict(cause, [*status, *ray])
+    if code is not None:
         # Ray itself ends a worker with a plain exit, after ray.kill or the loss of its raylet.
-        return Verdict("exit", [f"exit code {code}", *ray, *_first_sentence(detail)])
-    if evidence.got_sigterm or "receives a SIGTERM" in detail:
-        return Verdict("terminated", ["the worker recorded a SIGTERM", *ray])
+        return Verdict("exit", [*status, *ray, *_first_sentence(detail)])
+    if recorded := evidence.recorded_signal or ("receives a SIGTERM" in detail and "SIGTERM"):
+        return Verdict(causes.of_signal(recorded), [f"the worker recorded a {recorded}", *ray])
     if evidence.ray_exit_type == "SYSTEM_ERROR":
         ray = [f"{ray[0]}, as it is for SIGKILL, a crash and an exit alike"]
     return Verdict("unknown", [*ray, "the wait status was not available"])
+
+
+def _ending(wait_status: int | None) -> tuple[str | None, int | None]:
+    """The signal's name, or the exit code."""
+    if wait_status is None:
+        return None, None
+    if (code := os.waitstatus_to_exitcode(wait_status)) >= 0:
+        return None, code
+    return next((each.name for each in signal.Signals if each == -code), f"signal {-code}"), None
+
+
+def _of_the_kernel(evidence: Evidence, name: str | None, status: list[str]) -> Verdict | None:
+    unknown = evidence.wait_status is None and evidence.recorded_signal is None
+    told = {sign.cause: line[:300] for line in evidence.kernel_log for sign in signs(line)}
+    counted = []
+    if evidence.oom_kills > 0:
+        counted = [f"{evidence.oom_counter} oom_kill count rose by {evidence.oom_kills}"]
+    if name == "SIGKILL" or unknown:
+        if "host_oom" in told:
+            return Verdict("host_oom", [told["host_oom"], *counted, *status])
+        # Alone, a count for the whole machine may be of any process on it.
+        if counted and not evidence.others_killed and (name or "cgroup" in evidence.oom_counter):
+            return Verdict("host_oom", [*counted, *status])
+    if "gpu_fault" in told and (unknown or name is None or causes.of_signal(name) == "crash"):
+        return Verdict("gpu_fault", [told["gpu_fault"], *status])
+    return Verdict("crash", [told["crash"]]) if "crash" in told and unknown else None
+
+
+def _of_last_words(evidence: Evidence, cause: str, name: str | None) -> Verdict | None:
+    if evidence.recorded_signal is not None:
+        return None
+    printed = _printed(evidence.stderr)
+    said = [f"its last output has: {line}" for line in printed.evidence[:1]]
+    bus_error = name == "SIGBUS" or (
+        name is None and re.search("SIGBUS|Bus error", evidence.stderr)
+    )
+    if bus_error and evidence.shm_free is not None and evidence.shm_free < 1 << 20:
+        return Verdict("shm_full", [f"/dev/shm had {evidence.shm_free} bytes free", *said])
+    # An error that it printed and survived says nothing of a segfault, or of a silent end.
+    died_of_it = (
+        name in ("SIGABRT", "SIGBUS") or cause == "exit" or _ABORTED.search(evidence.stderr)
+    )
+    if died_of_it and (printed.cause in DEEP or printed.cause == "hang"):
+        return Verdict(printed.cause, said)
+    if cause != "exit" and (fatal := _FATAL.search(evidence.stderr)):
+        return Verdict("crash", [f"its last output has: {fatal[0].strip()}"])
+    return None
+
+
+_ABORTED = re.compile(r"SIGABRT received|Fatal Python error: Abort|terminate called|Unhandled exc")
+_FATAL = re.compile(r"Fatal Python error: .{0,60}|\*\*\* SIG(?:SEGV|ABRT|BUS|ILL|FPE) received")
+
+
+def _printed(stderr: str) -> Verdict:
+    return log_verdict.explain({"stderr": log_verdict.story_of([stderr])})
 
 
 def _first_sentence(detail: str) -> list[str]:
@@ -115,21 +164,36 @@ def _first_sentence(detail: str) -> list[str]:
     return [detail.split(". ")[0][:200]]
 
 
-def cause_of_exception(error: BaseException) -> str:
-    """For an error that ends an actor: the first known cause in its chain."""
-    seen: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in seen:
-        seen.append(link)
-        if isinstance(link, SystemExit):
-            return "exit"
-        if isinstance(link, MemoryError):
-            return "host_oom"
-        if type(link).__name__ == "OutOfMemoryError" and type(link).__module__ == "torch":
-            return "gpu_oom"
-        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return "disk_full"
-        if isinstance(link, OSError) and link.errno in (errno.EMFILE, errno.ENFILE):
-            return "process_limit"
-        link = link.__cause__
-    return "exception"
+def _memory(evidence: Evidence, cause: str) -> list[str]:
+    lines = []
+    if evidence.memory_curve and evidence.memory_limit and cause != "ray_oom":
+        share = evidence.memory_curve[-1][2] / evidence.memory_limit
+        lines.append(f"the node was last at {share:.0%} of {amount(evidence.memory_limit)}")
+    if cause != "killed" and (taker := taker_of_memory(evidence)):
+        lines.append(taker)
+    return lines
+
+
+def taker_of_memory(evidence: Evidence) -> str | None:
+    """The actor that grew the most in the last minute; if none grew much, the largest.
+
+    Ray's own list is from the moment of the kill, which the probe's last look may have missed.
+    """
+    table = re.findall(
+        r"(?:^|[\n,;]) ?(\d+)\s+(\d+\.\d+)\s+(\S[^\n,;]{0,60})", evidence.ray_exit_detail or ""
+    )
+    listed = {int(pid): (int(float(size) * _GIB), command) for pid, size, command in table}
+    sizes = {}
+    for name, (least, latest, pids) in evidence.neighbours.items():
+        at_the_kill = sum(listed.pop(pid)[0] for pid in pids if pid in listed)
+        sizes[name] = least, max(latest, at_the_kill)
+    if not sizes:
+        return None
+    largest = max(sizes, key=lambda name: sizes[name][1])
+    name = max(sizes, key=lambda name: sizes[name][1] - sizes[name][0])
+    if (grown := sizes[name][1] - sizes[name][0]) > sizes[largest][1] / 4 and grown > _GIB / 8:
+        return f"{name} took the memory: it grew by {amount(grown)} to {amount(sizes[name][1])}"
+    pid, (size, command) = max(listed.items(), key=lambda item: item[1], default=(0, (0, "")))
+    if size > sizes[largest][1]:
+        return f"process {pid} ({command.strip()}), which is no kept actor, held {amount(size)}"
+    return f"{largest} held the most memory, {amount(sizes[largest][1])}"

@@ -51,6 +51,7 @@ class Fleet:
         """`first` is a lone actor's seat, or that of a group's first rank."""
         options, launch = dict(given), self._launch
         max_restarts, asks = options.pop("max_restarts", -1), resources.asked_by(options)
+        call_timeout = options.pop("call_timeout", None)
         remote_class: Any = ray.remote(type(kind, (shell.Shell,), {}))
         remote_class.options(**options)  # so that Ray refuses a wrong one before anything is made
         self._reserve({seat.label: asks for seat in first.all()})
@@ -61,7 +62,9 @@ class Fleet:
         self._arguments.append(live := blueprint.write(launch, first.group))
         for seat, own in zip(first.all(), each_options, strict=True):
             group = seat.group if seat.size else None
-            enrolment = Enrolment(max_restarts, dict(asks), group, seat.rank, seat.size)
+            enrolment = Enrolment(
+                max_restarts, dict(asks), group, seat.rank, seat.size, call_timeout
+            )
             named = remote_class.options(
                 name=seat.label, namespace=launch.namespace, **_KEPT, **own
             )

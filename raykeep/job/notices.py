@@ -1,4 +1,4 @@
-"""One short notice for each incident or wait, in place of Ray's messages about the same."""
+"""One short notice for each incident, warning or wait, in place of Ray's own messages."""
 
 import re
 import threading
@@ -16,6 +16,7 @@ from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.processes import Waits, waits_path
+from raykeep.store.warnings import alert_paths, read_alerts
 
 _POLL_SECONDS = 0.25
 _RAYS_DEATH_MESSAGES = re.compile(
@@ -67,8 +68,13 @@ class Notices:
         try:
             paths = set(incident_paths(self._folder, self._launch)) - self._told
             news = [(each, path) for path in paths for each in read_incidents([path])]
+            new_alerts = set(alert_paths(self._folder, self._launch)) - self._told
+            alerts = read_alerts(list(new_alerts))
         except (OSError, RaykeepError):  # the run itself reports a folder that fails
             return
+        self._told |= new_alerts
+        for alert in alerts:
+            self._say(f"warning: {alert.text}")
         for incident, path in sorted(news, key=lambda pair: pair[0].time):
             if incident.outcome not in skip:
                 self._told.add(path)

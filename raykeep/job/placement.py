@@ -28,6 +28,8 @@ def checked(name: str, size: int, given: Mapping[str, Any]) -> dict[str, Any]:
     for option, (value, reason) in _FIXED_OPTIONS.items():
         if options.pop(option, value) != value:
             raise RaykeepError(f"{name} cannot take the option {option}: {reason}")
+    if not isinstance(limit := options.get("call_timeout", 1), int | float) or not limit > 0:
+        raise RaykeepError(f"the call_timeout of {name} must be seconds above 0, not {limit!r}")
     if size > 1 and 0 < options.get("num_gpus", 0) <= 0.5:
         raise RaykeepError(
             f"{name} needs num_gpus above 0.5: Ray could put two ranks on one GPU, "

@@ -22,6 +22,7 @@ from raykeep.actor.launch import Launch
 from raykeep.actor.methods import methods_of
 from raykeep.actor.seat import Seat
 from raykeep.actor.team import Meeting
+from raykeep.actor.usage import Usage
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import placement
 from raykeep.job.fleet import Fleet
@@ -36,11 +37,12 @@ class Roster:
     """A name is that of a lone actor, or of a group."""
 
     def __init__(self, launch: Launch, mark: Mark | None, fleet: Fleet) -> None:
-        self._launch = launch
+        self.launch = launch
         self._mark = mark
         self._fleet = fleet
         self._seats: dict[str, Seat] = {}  # of each lone actor, and of each group's first rank
         self._rewound = False
+        self.usages: dict[Seat, Usage] = {}  # as of the last stand
         self.unnamed: Counter[str] = Counter()
 
     @property
@@ -108,7 +110,7 @@ class Roster:
         assert self._mark is not None
         name, position = first.name, self._mark.positions[first.name]
         old = Seat(name, 0, self._mark.ranks.get(name, 0), stand_in=True)
-        history = self._launch.folder.actor(name).history
+        history = self.launch.folder.actor(name).history
         if old.size == first.size or position in history.checkpoints():
             return
         ranks = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
@@ -147,6 +149,11 @@ class Roster:
             standings = self._ask(self._seats.values(), shell.STAND, step, meeting)
             if all(each.quiet for ranks in standings.values() for each in ranks):
                 break
+        self.usages = {
+            seat: each.usage
+            for first, ranks in standings.items()
+            for seat, each in zip(first.all(), ranks, strict=True)
+        }
         return {
             first.name: ranks[0]._replace(
                 versions=set().union(*(each.versions for each in ranks)),
@@ -166,10 +173,20 @@ class Roster:
                 break
         return all(map(all, saved.values()))
 
+    def trim(self, seat: Seat) -> int:
+        """Returns how many bytes the actor gave back to the system."""
+        return int(self._gather({seat: [self._send(seat, shell.TRIM)]})[seat][0])
+
+    def restart(self, seat: Seat, worker_id: str) -> bool:
+        """Save the actor and replace its process, or its group's. False if it cannot be saved."""
+        if saved := self.save([seat.name]):
+            self._gather({seat: [self._send(seat, shell.RESTART, worker_id)]})
+        return saved
+
     def rewind(self) -> list[str]:
         """Put every actor back to the mark. Returns what the user should know of it."""
         assert self._mark is not None
-        mark, launch = self._mark, self._launch
+        mark, launch = self._mark, self.launch
         self._rewound = True
         self.unnamed |= Counter(mark.unnamed)
         # Publishing does not wait for the disk, so a power cut may have taken a version. Its

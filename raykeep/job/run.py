@@ -15,10 +15,12 @@ from raykeep.actor import generators, kept, launch, versions
 from raykeep.actor.packing import Packed, pack, storable, unpack
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.checkpoint.stateful import is_stateful
+from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import cluster
 from raykeep.job.claim import Claim, claimed, unwritable
 from raykeep.job.fleet import Fleet
+from raykeep.job.memory_care import MemoryCare
 from raykeep.job.notices import Notices, without_rays_death_messages
 from raykeep.job.progress import Progress, say
 from raykeep.job.roster import Roster
@@ -37,6 +39,7 @@ class Run:
     def __init__(self, claim: Claim, roster: Roster) -> None:
         self._claim = claim
         self._roster = roster
+        self._memory_care = MemoryCare(roster.launch, roster)
         self._kept: dict[str, Any] = {}
         self._step = claim.mark.step if claim.mark else 0
         self._total: int | None = None
@@ -178,6 +181,7 @@ class Run:
         write_mark(folder, self._claim.lease, mark, pickle.dumps((states, generators.capture())))
         self._step = mark.step
         versions.remove(folder.versions, stored - needed)
+        self._memory_care.after_step(self._step, self._total or 0)
         if self._step == self._total:  # so that it can go on at another number of ranks
             self._roster.save(self._roster.groups)
 
@@ -188,10 +192,13 @@ class Run:
 
 
 def _ending(error: BaseException, otherwise: str) -> dict[str, str]:
-    if isinstance(error, KeyboardInterrupt | SystemExit):
-        return {"state": "stopped" if getattr(error, "code", 1) else otherwise}
+    if isinstance(error, KeyboardInterrupt):
+        return {"state": "stopped", "cause": "interrupted"}
+    if isinstance(error, SystemExit):
+        return {"state": "stopped", "cause": "exit"} if error.code else {"state": otherwise}
+    cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
     text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
-    return {"state": "failed", "error": text[-4000:]}
+    return {"state": "failed", "error": text[-4000:], "cause": cause}
 
 
 def _state_of(name: str, state: Any) -> Packed:

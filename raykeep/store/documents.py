@@ -1,7 +1,7 @@
 """Small JSON files that each hold one dataclass, with a format version."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,7 +28,7 @@ def require_version(found: object, known: int, path: Path) -> None:
 
 
 def encode(document: "DataclassInstance") -> bytes:
-    return json.dumps({"version": VERSION, **asdict(document)}).encode()
+    return json.dumps({"version": VERSION, **vars(document)}, default=vars).encode()
 
 
 def decode(kind: type[T], data: bytes, path: Path) -> T:

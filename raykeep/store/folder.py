@@ -32,6 +32,7 @@ class RunInfo:
     config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    cause: str | None = None  # of that error, or of an interruption
     raykeep_run: bool = True
 
 
@@ -130,6 +131,10 @@ class RunFolder:
     @property
     def incidents(self) -> Path:
         return self.path / "incidents"
+
+    @property
+    def warnings(self) -> Path:
+        return self.path / "warnings"
 
     @property
     def actors(self) -> Path:

@@ -24,6 +24,11 @@ class Incident:
     ray_exit_detail: str | None = None
     node_id: str | None = None
     peers: list[str] = field(default_factory=list)  # the other ranks, which were ended with it
+    wait_status: int | None = None
+    recorded_signal: str | None = None
+    stderr: str = ""  # from its last seconds
+    stacks: str = ""
+    memory_curve: list[list[float]] = field(default_factory=list)  # time, the actor, the node
     outcome: str = "recovering"  # then "recovered", "died_again", "lost" or "unfinished"
     done: str = ""
     seconds_lost: float = 0.0

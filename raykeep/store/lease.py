@@ -76,9 +76,9 @@ class Lease:
         if durable:
             disk.sync(path.parent)
 
-    def write(self, path: Path, data: bytes) -> None:
+    def write(self, path: Path, data: bytes, *, durable: bool = True) -> None:
         with self._or_fenced():
-            disk.replace_file(path, data, scratch=self.scratch(path.name))
+            disk.replace_file(path, data, durable=durable, scratch=self.scratch(path.name))
 
     def take_in(self, path: Path) -> Path | None:
         """Move a file or a folder into the lease. None if there was none."""

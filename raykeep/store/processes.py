@@ -1,6 +1,7 @@
 """What is known of each actor's processes in one launch. An incarnation is one such process."""
 
 import os
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class Enrolment:
     group: str | None = None
     rank: int = 0
     size: int = 0
+    call_timeout: float | None = None
 
 
 @dataclass
@@ -42,7 +44,13 @@ class Watched:
     error: str | None = None  # why it could not start or go on, as it reported before it exited
     error_cause: str | None = None
     error_is_final: bool = False
+    planned_exit: bool = False  # the driver has asked it to restart
+    hang: list[str] = field(default_factory=list)  # why the watchdog is ending it
+    stacks: str = ""
     # For the restart policy:
+    memory_when_ready: int = 0
+    memory_needed: int = 0  # after a kill for memory, the room that a restore waits for
+    memory_deadline: float = 0.0
     was_ever_ready: bool = False
     streak: list[str | None] = field(default_factory=list)
     start_at: float = 0.0
@@ -108,7 +116,18 @@ class Pulse:
     call: str | None = None  # tells one call of a method from another
     since: float = 0.0
     finished: int = 0  # calls, by this incarnation
+    usual: float | None = None  # the seconds of the longest earlier call of that method
+    thread: int = 0
 
+
+def is_overdue(seconds: float, usual: float | None) -> bool:
+    """A first call has no history to be far beyond."""
+    return usual is not None and seconds >= max(10.0, 10 * usual)
+
+
+WAITING_FOR_MEMORY = "while waiting for memory"
+FATAL_SIGNALS = signal.SIGTERM, signal.SIGHUP
+STACKS_SIGNAL = signal.SIGRTMIN + 7
 
 _PULSE_SIZE = 512
 
@@ -117,15 +136,21 @@ def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Pa
     return folder.watch(launch) / f"{file_name(actor)}.{worker_id[:12]}.pulse"
 
 
-def sigterm_path(pulse: Path) -> Path:
-    """Holds the Python stacks of an incarnation that got SIGTERM, and is empty otherwise."""
-    return pulse.with_suffix(".sigterm")
+def signal_path(pulse: Path, number: int) -> Path:
+    """Holds the Python stacks of an incarnation that got that signal, and is empty otherwise."""
+    return pulse.with_suffix(f".signal{int(number)}")
+
+
+def remove_pulse(pulse: Path) -> None:
+    for path in (pulse, *(signal_path(pulse, each) for each in (*FATAL_SIGNALS, STACKS_SIGNAL))):
+        path.unlink(missing_ok=True)
 
 
 def read_pulse(path: Path) -> Pulse:
     try:
-        _, since, finished, call, doing = path.read_text().rstrip(" ").split("\t")
-        return Pulse(doing, call or None, float(since), int(finished))
+        _, since, finished, usual, thread, call, doing = path.read_text().rstrip(" ").split("\t")
+        longest = float(usual) if usual else None
+        return Pulse(doing, call or None, float(since), int(finished), longest, int(thread))
     except (OSError, ValueError):
         return Pulse()
 
@@ -136,7 +161,7 @@ class PulseWriter:
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._lock = threading.Lock()
-        self._calls: dict[str, tuple[str, float]] = {}
+        self._calls: dict[str, tuple[str, float, str]] = {}
         self._between = "while starting"
         self._finished = 0
 
@@ -154,9 +179,9 @@ class PulseWriter:
         finally:
             self.between_calls(before)
 
-    def begin(self, call: str, doing: str) -> None:
+    def begin(self, call: str, doing: str, usual: float | None) -> None:
         with self._lock:
-            self._calls[call] = (doing, time.time())
+            self._calls[call] = (doing, time.time(), "" if usual is None else f"{usual:.4g}")
             self._write()
 
     def end(self, call: str, *, progress: bool) -> None:
@@ -166,6 +191,8 @@ class PulseWriter:
             self._write()
 
     def _write(self) -> None:
-        call, (doing, since) = next(reversed(self._calls.items()), ("", (self._between, 0.0)))
-        line = f"{documents.VERSION}\t{since}\t{self._finished}\t{call[-250:]}\t{doing[:200]}"
+        between = "", (self._between, 0.0, "")
+        call, (doing, since, usual) = next(reversed(self._calls.items()), between)
+        numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
+        line = f"{documents.VERSION}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
         os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)

@@ -10,7 +10,9 @@ from raykeep.store import documents
 from raykeep.store.folder import LastSave, RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
+from raykeep.store.nodes import read_reports
 from raykeep.store.processes import Waits, Watched, pulse_path, read_pulse, read_watched, waits_path
+from raykeep.store.warnings import alert_paths, read_alerts
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
@@ -27,12 +29,20 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         state = "dead"
     incidents = read_incidents(incident_paths(folder))
     restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
+    alerts = read_alerts(alert_paths(folder))
+    restarts.update(name for alert in alerts for name in alert.restarted)
+    reports = read_reports(folder, info.launch)
+    sightings = {each.worker_id: each for report in reports for each in report.actors.values()}
     waits = documents.read(Waits, waits_path(folder, info.launch)) if state == "running" else None
     actors = [
         {
             "name": watched.name,
             "pid": watched.pid,
             "node_id": watched.node_id,
+            **{
+                key: getattr(sightings.get(watched.worker_id or ""), key, None)
+                for key in ("memory", "gpu_memory", "threads")
+            },
             "restarts": restarts[watched.name],
             "checkpoint": _last_save(folder, watched.enrolment.group or watched.name),
             **_activity(folder, info.launch, watched, state == "running"),
@@ -48,6 +58,11 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "summary": info.summary,
         "waiting": waits.reasons if waits else {},
         "actors": actors,
+        "nodes": [
+            {"node_id": each.node_id, "host": each.host, "time": each.time, **each.readings}
+            for each in reports
+        ],
+        "warnings": [asdict(alert) for alert in alerts],
         "incidents": [asdict(incident) for incident in incidents],
     }
 

@@ -1,18 +1,30 @@
 """Gathers the evidence of one death and writes it up as an incident."""
 
+import re
 import time
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
+from raykeep import disk
 from raykeep.diagnose.exits import Evidence, diagnose
+from raykeep.store import documents, nodes
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
-from raykeep.store.processes import Pulse, Watched, pulse_path, read_pulse, sigterm_path
+from raykeep.store.processes import (
+    FATAL_SIGNALS,
+    Pulse,
+    Watched,
+    pulse_path,
+    read_pulse,
+    signal_path,
+)
 from raykeep.watch import gcs
 from raykeep.watch.policy import Death
-from raykeep.watch.wait_status import ExitWatch
 
-_EVIDENCE_PATIENCE = 1.0
+_EVIDENCE_PATIENCE = 0.6
+_LONGEST_TEXT = 16_000
 
 
 @dataclass(frozen=True)
@@ -22,30 +34,30 @@ class Findings:
 
 
 def investigate(
-    folder: RunFolder, launch: int, watched: Watched, worker_id: str | None, watch: ExitWatch | None
+    folder: RunFolder, launch: int, watched: Watched, worker_id: str | None
 ) -> Findings:
     """Looks into the death of incarnation number `watched.deaths`."""
     # One that died before it could ask to start has left nothing but Ray's record.
-    admitted = watched.incarnation == watched.deaths
-    pulse, got_sigterm = Pulse(), False
-    if admitted and (worker_id := watched.worker_id):
-        path = pulse_path(folder, launch, watched.name, worker_id)
-        pulse = read_pulse(path)
-        got_sigterm = sigterm_path(path).exists() and sigterm_path(path).stat().st_size > 0
+    admitted = watched.is_alive
+    pulse, recorded_signal, stacks, probed = Pulse(), None, "", None
     node_id = watched.node_id if admitted else (worker_id and gcs.node_of(worker_id))
+    if admitted and node_id and (worker_id := watched.worker_id):
+        path = pulse_path(folder, launch, watched.name, worker_id)
+        pulse, (recorded_signal, stacks) = read_pulse(path), _recorded_signal(path)
+        probed = nodes.exit_path(folder, launch, node_id, worker_id)
     node_death = gcs.node_death(node_id) if node_id else None
     # A dead node reports no exit.
-    patience = 0.0 if node_death else _EVIDENCE_PATIENCE
-    exit_, status = _await_exit(worker_id, watch if admitted else None, patience)
+    exit_, seen = _await_exit(worker_id, probed, 0.0 if node_death else _EVIDENCE_PATIENCE)
     error = watched.error if admitted else None
     evidence = Evidence(
         ray_exit_type=exit_.exit_type if exit_ else None,
         ray_exit_detail=exit_.detail if exit_ else None,
-        wait_status=status,
-        got_sigterm=got_sigterm,
+        recorded_signal=recorded_signal,
         node_death=node_death,
+        hang=watched.hang if admitted else (),
         error=error,
         error_cause=watched.error_cause,
+        **{k: v for k, v in (asdict(seen) if seen else {}).items() if k != "time"},
     )
     verdict = diagnose(evidence)
     died_at = exit_.time if exit_ and exit_.time else time.time()
@@ -64,6 +76,11 @@ def investigate(
         ray_exit_type=evidence.ray_exit_type,
         ray_exit_detail=evidence.ray_exit_detail,
         node_id=node_id,
+        wait_status=evidence.wait_status,
+        recorded_signal=recorded_signal,
+        stderr=evidence.stderr,
+        stacks=(admitted and watched.stacks) or stacks or _stacks_in(evidence.stderr),
+        memory_curve=[list(sample) for sample in evidence.memory_curve],
         # The part of the call in flight that must be done again. The recovery is added later.
         seconds_lost=round(max(0.0, died_at - pulse.since), 3) if pulse.call else 0.0,
     )
@@ -72,15 +89,28 @@ def investigate(
     return Findings(incident, Death(pulse.call, pulse.finished, seconds_ready, hopeless))
 
 
+def _recorded_signal(pulse: Path) -> tuple[str | None, str]:
+    """The fatal signal that the worker noted, with its stacks then."""
+    for number in FATAL_SIGNALS:
+        with suppress(OSError):
+            if stacks := signal_path(pulse, number).read_text(errors="replace"):
+                return number.name, stacks[-_LONGEST_TEXT:]
+    return None, ""
+
+
+def _stacks_in(stderr: str) -> str:
+    starts = list(re.finditer(r"Fatal Python error|Traceback \(most recent", stderr))
+    return stderr[starts[-1].start() :].partition("\nExtension modules")[0] if starts else ""
+
+
 def _await_exit(
-    worker_id: str | None, watch: ExitWatch | None, patience: float
-) -> tuple[gcs.WorkerExit | None, int | None]:
-    """Ray may announce a restart before it records the exit, or before the process is reaped."""
+    worker_id: str | None, probed: Path | None, patience: float
+) -> tuple[gcs.WorkerExit | None, nodes.Exit | None]:
+    """Ray may announce a restart before it records the exit, or before the probe has."""
     deadline = time.monotonic() + patience
     while True:
         exit_ = gcs.worker_exit(worker_id) if worker_id else None
-        status = watch.status() if watch else None
-        awaited = (worker_id and not exit_) or (watch and watch.supported and status is None)
-        if not awaited or time.monotonic() > deadline:
-            return exit_, status
+        seen = documents.read(nodes.Exit, probed) if probed and disk.exists(probed) else None
+        if not ((worker_id and not exit_) or (probed and not seen)) or time.monotonic() > deadline:
+            return exit_, seen
         time.sleep(0.01)

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from raykeep.store.incidents import Incident
+from raykeep.store.processes import WAITING_FOR_MEMORY, Watched
+
+MEMORY_CAUSES = "ray_oom", "host_oom"
 KILLS_BY_ONE_CALL = 3
 DEATHS_WITHOUT_PROGRESS = 8
 STEADY_SECONDS = 60.0  # an incarnation that was ready this long was not in a crash loop
@@ -49,3 +53,17 @@ def after_death(
     if 0 <= max_restarts <= restarts:
         return GiveUp(f"max_restarts is {max_restarts}")
     return Restart(0.0 if len(streak) == 1 else 0.125 * 2 ** (len(streak) - 1))
+
+
+def memory_to_restore(incident: Incident, watched: Watched, fate: Sequence[Watched]) -> int:
+    """The room for the ranks of one node to come back in. What a leak had added is not needed."""
+    lately = min((size for _, size, _ in incident.memory_curve[-60:]), default=0)
+    ranks = sum(each.node_id == watched.node_id for each in fate)
+    return ranks * max(watched.memory_when_ready, int(0.75 * lately), 1)
+
+
+def is_same_shortage(incident: Incident, watched: Watched, now: float) -> bool:
+    """While a node is full, Ray kills each new process. It remembers only the last few."""
+    waiting = not watched.is_alive or incident.doing == WAITING_FOR_MEMORY
+    for_memory = incident.cause in MEMORY_CAUSES or incident.ray_exit_type is None
+    return waiting and for_memory and watched.memory_needed > 0 and now < watched.memory_deadline

@@ -62,7 +62,9 @@ def test_ranks_that_take_turns_are_never_inside_together(monkeypatch, tmp_path):
     ],
 )
 def test_the_tightest_cgroup_counts(tmp_path, files):
-    for name, text in (files | {"proc/meminfo": "MemAvailable: 5000 kB"}).items():
+    for name, text in (
+        files | {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 5000 kB"}
+    ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory.available(tmp_path) == 123

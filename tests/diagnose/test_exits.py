@@ -3,7 +3,8 @@ import signal
 
 import pytest
 
-from raykeep.diagnose.exits import Evidence, cause_of_exception, diagnose
+from raykeep.diagnose.errors import cause_of_exception
+from raykeep.diagnose.exits import Evidence, diagnose
 
 STOCK = (
     "Worker unexpectedly exits with a connection error code 2. End of file. Some common causes "
@@ -16,7 +17,7 @@ STOCK = (
     [
         (Evidence(), "unknown"),
         (Evidence("SYSTEM_ERROR", STOCK), "unknown"),
-        (Evidence("SYSTEM_ERROR", STOCK, got_sigterm=True), "terminated"),
+        (Evidence("SYSTEM_ERROR", STOCK, recorded_signal="SIGTERM"), "terminated"),
         (Evidence("SYSTEM_ERROR", STOCK, wait_status=signal.SIGKILL), "killed"),
         (Evidence("SYSTEM_ERROR", STOCK, wait_status=signal.SIGSEGV | 0x80), "crash"),
         (Evidence("SYSTEM_ERROR", STOCK, wait_status=signal.SIGUSR1), "unknown"),

@@ -1,7 +1,5 @@
-import ctypes
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -14,50 +12,12 @@ from tests.support.faults import wait_for
 from tests.support.runs import (
     actor_status,
     incidents,
-    kernel_tells_wait_status,
     kill_actor,
     run_python,
     status,
 )
 
 pytestmark = pytest.mark.slow
-
-
-class Fragile(Tally):
-    def end(self, how, once):
-        if not once.exists():
-            once.touch()
-            {
-                "segfault": lambda: ctypes.string_at(0),
-                "os._exit": lambda: os._exit(3),
-                "sys.exit": lambda: sys.exit(3),
-            }[how]()
-        return how
-
-
-def test_each_death_is_recorded_with_its_cause_and_told_once(cluster, run_dir, faults, capfd):
-    with raykeep.start(run_dir) as run:
-        actor = Fragile.options(name="a").remote(faults)
-        ends = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, "segfault", "os._exit", "sys.exit"]
-        for step in run.steps(len(ends)):
-            if isinstance(end := ends[step], str):
-                assert ray.get(actor.end.remote(end, run_dir.parent / end)) == end
-            else:
-                faults.arm(f"in-add-{step}", sig=end)
-                assert ray.get(actor.add.remote(step))[0] == step + 1
-    causes = ["killed", "terminated", "hangup", "crash", "exit", "exit"]
-    if not kernel_tells_wait_status():
-        causes = ["unknown", "terminated", "unknown", "unknown", "unknown", "exit"]
-    assert incidents(run_dir, "step", "cause") == list(enumerate(causes))
-    assert incidents(run_dir, "doing") == ["in add"] * 3 + ["in end"] * 3
-    assert set(incidents(run_dir, "ray_exit_type", "outcome")) == {("SYSTEM_ERROR", "recovered")}
-    assert all(incidents(run_dir, "ray_exit_detail"))
-    assert all(seconds > 0 for seconds in incidents(run_dir, "seconds_lost"))
-    assert actor_status(run_dir, "a")["restarts"] == 6
-    printed = "".join(capfd.readouterr())
-    assert printed.count("a died at step") == 6
-    assert "A worker died" not in printed
-    assert "will be retried" not in printed
 
 
 @ray.remote(num_cpus=0)

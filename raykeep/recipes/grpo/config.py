@@ -18,6 +18,7 @@ class Role:
     num_cpus: float = 0
     num_gpus: float | None = None
     threads: int | None = None
+    call_timeout: float | None = None
     resources: dict[str, float] = field(default_factory=dict)
 
 
@@ -87,7 +88,13 @@ _AT_LEAST = {
 } | {
     f"{role}.{key}": least
     for role in ("policy", "reference", "rollout")
-    for key, least in (("micro_batch", 1), ("num_cpus", 0), ("num_gpus", 0), ("threads", 1))
+    for key, least in (
+        ("micro_batch", 1),
+        ("num_cpus", 0),
+        ("num_gpus", 0),
+        ("threads", 1),
+        ("call_timeout", 1),
+    )
 }
 _POSITIVE = (
     "sampling.temperature",

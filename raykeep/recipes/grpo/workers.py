@@ -16,7 +16,7 @@ def ranks_of(
 ) -> Any:
     """A group, or with one rank a lone actor that is called in the same way."""
     configured, size = (
-        cls.options(name=name, **_resources(config, name)),
+        cls.options(name=name, **_options(config, name)),
         getattr(config, name).ranks,
     )
     if size > 1:
@@ -41,7 +41,7 @@ class Rollouts:
     def __init__(self, config: Config, pretrained: Pretrained) -> None:
         count, configured = (
             config.rollout.replicas,
-            Rollout.options(**_resources(config, "rollout")),
+            Rollout.options(**_options(config, "rollout")),
         )
         names = [f"rollout/{n}" for n in range(count)] if count > 1 else ["rollout"]
         self._replicas = [
@@ -66,12 +66,17 @@ class Rollouts:
         return [replica.load_weights.remote(version) for replica in self._replicas]
 
 
-def _resources(config: Config, name: str) -> dict[str, Any]:
+def _options(config: Config, name: str) -> dict[str, Any]:
     role: Role = getattr(config, name)
     gpus = role.num_gpus
     if gpus is None:
         gpus = gpu_share(config, name, int(ray.cluster_resources().get("GPU", 0)))
-    return {"num_cpus": role.num_cpus, "num_gpus": gpus, "resources": dict(role.resources)}
+    return {
+        "num_cpus": role.num_cpus,
+        "num_gpus": gpus,
+        "resources": dict(role.resources),
+        "call_timeout": role.call_timeout,
+    }
 
 
 def gpu_share(config: Config, name: str, gpus: int) -> float:

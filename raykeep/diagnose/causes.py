@@ -1,0 +1,90 @@
+"""The causes of death: what each means, and what to do about it."""
+
+from dataclasses import dataclass
+
+_MEANINGS = {
+    "host_oom": ("ran out of host memory", "use less memory, or run on a node with more"),
+    "ray_oom": (
+        "killed by Ray's memory monitor",
+        "the node ran short of memory, perhaps through another process; free some, or give it more",
+    ),
+    "gpu_oom": ("ran out of device memory", "use smaller micro-batches, or share the GPU less"),
+    "gpu_fault": (
+        "hit a device or driver error",
+        "if it repeats on one GPU, take that out of service; if at one step, run that step with "
+        "CUDA_LAUNCH_BLOCKING=1",
+    ),
+    "killed": (
+        "killed by SIGKILL from an unknown sender",
+        "if nobody killed it, host memory is the usual suspect: look in the kernel log",
+    ),
+    "hangup": (
+        "ended by SIGHUP",
+        "start the job with setsid, away from the terminal; nohup does not protect torchrun",
+    ),
+    "terminated": ("ended by SIGTERM", "look for a scheduler or a script that stops processes"),
+    "interrupted": ("ended by SIGINT", "that is Ctrl-C; if nobody pressed it, look for a script"),
+    "time_limit": (
+        "ended by a time limit or a preemption",
+        "ask for more time, or have the job requeued and resumed",
+    ),
+    "crash": ("crashed", "look at the native library at the top of its stack"),
+    "exception": ("raised an exception", "mend what it names"),
+    "exit": ("chose to exit", "look for sys.exit or os._exit in its code"),
+    "hang": (
+        "made no progress",
+        "look at its stacks; among ranks, at the one that did not reach the collective",
+    ),
+    "shm_full": (
+        "ran out of shared memory",
+        "enlarge /dev/shm (--shm-size, or a memory emptyDir), or use fewer data-loader workers",
+    ),
+    "disk_full": ("could not write to its disk", "free space or quota there, then run it again"),
+    "process_limit": (
+        "ran out of files, threads or processes",
+        "raise ulimit -n, ulimit -u or the container's pids limit, or lower OMP_NUM_THREADS",
+    ),
+    "node_lost": (
+        "its node went away",
+        "look at that machine's own logs, and at the scheduler's for a preemption",
+    ),
+    "unknown": (
+        "the evidence does not say why",
+        "look at the end of the process's own log, and in dmesg on its node",
+    ),
+    "none": ("did not die", ""),
+}
+
+# These name a resource or a fault, and so explain an abort, an exit or an exception.
+DEEP = frozenset(
+    {"host_oom", "gpu_oom", "gpu_fault", "shm_full", "disk_full", "process_limit", "ray_oom"}
+)
+
+_SIGNALS = {
+    "killed": "KILL",
+    "hangup": "HUP",
+    "terminated": "TERM",
+    "interrupted": "INT",
+    "crash": "SEGV ABRT BUS ILL FPE TRAP SYS",
+    "time_limit": "XCPU",
+    "disk_full": "XFSZ",
+}
+
+
+def of_signal(name: str) -> str:
+    short = name.upper().removeprefix("SIG")
+    return next((cause for cause, names in _SIGNALS.items() if short in names.split()), "unknown")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: str
+    evidence: list[str]
+
+    @property
+    def summary(self) -> str:
+        return _MEANINGS[self.cause][0]
+
+    @property
+    def advice(self) -> str:
+        return _MEANINGS[self.cause][1]

@@ -1,0 +1,52 @@
+"""What an exception says of its process."""
+
+import errno
+import re
+from collections.abc import Iterator
+
+from raykeep.diagnose.causes import DEEP
+from raykeep.diagnose.signatures import CUDA_FAULT, signs
+
+_ERRNOS = {
+    "disk_full": (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    "process_limit": (errno.EMFILE, errno.ENFILE),
+    "host_oom": (errno.ENOMEM,),
+}
+_DEAD_ENGINE = {"EngineDeadError", "AsyncEngineDeadError", "MQEngineDeadError"}
+
+
+def chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def cause_of_exception(error: BaseException) -> str:
+    """For an error that ends a process: the first known cause in its chain."""
+    for link in chain(error):
+        if isinstance(link, SystemExit):
+            return "exit"
+        kind = f"{type(link).__module__}.{type(link).__name__}"
+        for sign in signs(f"{kind}: {str(link)[:2000]}"):
+            if sign.cause in DEEP or sign.cause == "hang":
+                return sign.cause
+        for cause, numbers in _ERRNOS.items():
+            if isinstance(link, OSError) and link.errno in numbers:
+                return cause
+    return "exception"
+
+
+def poisons_the_process(error: BaseException) -> bool:
+    """A CUDA fault breaks the context for good, and a dead vLLM engine never comes back."""
+    for link in chain(error):
+        names = {cls.__name__ for cls in type(link).__mro__}
+        if "RayTaskError" in names:
+            return False  # it happened in another process
+        if names & _DEAD_ENGINE:
+            return True
+        if "RuntimeError" in names and re.search(CUDA_FAULT, str(link)[:2000].lower()):
+            return True
+    return False

@@ -1,0 +1,154 @@
+"""Finds the first cause among the events of one or more logs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from raykeep.diagnose.causes import DEEP, Verdict
+from raykeep.diagnose.log_events import Event, Reader, Story
+from raykeep.diagnose.log_lines import printable
+from raykeep.diagnose.signatures import Weight
+
+_EVIDENCE_LINES, _EVIDENCE_WIDTH = 4, 400
+_FROM_OUTSIDE = {"host_oom", "ray_oom", "time_limit", "node_lost", "disk_full"}
+# Between logs, which share no clock. A peer's death makes the others hang or be ended.
+_ORDER = [
+    *("gpu_fault", "gpu_oom", "ray_oom", "host_oom", "shm_full", "disk_full", "process_limit"),
+    *("exception", "node_lost", "crash", "killed", "hang", "time_limit", "hangup", "interrupted"),
+    *("terminated", "exit", "unknown"),
+]
+
+
+@dataclass(frozen=True)
+class Finding(Verdict):
+    rank: int | None = None
+    actor: str | None = None
+    step: int | None = None
+    doing: str | None = None
+    file: str | None = None
+
+
+def story_of(passages: Iterable[str]) -> Story:
+    reader = Reader()
+    for passage in passages:
+        reader.read(passage)
+    return reader.story
+
+
+def explain(stories: Mapping[str, Story]) -> Finding:
+    """The stories are by the names of their logs."""
+    firsts = {name: first for name, story in stories.items() if (first := _first_of(story))}
+    if not firsts:
+        return _no_death(list(stories.values()))
+    name = min(firsts, key=lambda each: _precedence(firsts[each], firsts.values()))
+    first, story = firsts[name], stories[name]
+    everything = [
+        (n, e) for n in (name, *(n for n in stories if n != name)) for e in stories[n].events
+    ]
+    # The lines that say the same, and those of the launcher or the shell that saw it die.
+    told = [
+        (n, e)
+        for n, e in everything
+        if e is not first and (e.sign.cause == first.sign.cause or _explains(first, e))
+    ] or [(n, e) for n, e in everything if e is not first][-1:]
+    lines = [_quoted(e.line, n if len(stories) > 1 else None) for n, e in [(name, first), *told]]
+    steps = [first.step, *(each.step for each in stories.values() if each is not story)]
+    return Finding(
+        first.sign.cause,
+        list(dict.fromkeys(lines))[:_EVIDENCE_LINES],
+        rank=_rank(first, [e for _, e in everything]),
+        actor=next((printable(e.actor) for e in [first, *(e for _, e in told)] if e.actor), None),
+        step=next((step for step in steps if step is not None), None),
+        doing="while saving" if first.saving else None,
+        file=name,
+    )
+
+
+def _first_of(story: Story) -> Event | None:
+    first = _first(story.events)
+    if first is not None and first.sign.weight is Weight.EFFECT:
+        # Other processes may go on for a while after one has been killed.
+        earlier = _first(story.survived)
+        lasting = ("ray_oom", "node_lost")
+        if earlier is not None and (earlier.sign.cause in lasting or earlier.step == first.step):
+            return earlier
+    return first
+
+
+def _first(events: Sequence[Event]) -> Event | None:
+    for weights in ((Weight.PROOF, Weight.ROOT), (Weight.HINT,), (Weight.EFFECT,)):
+        if candidates := [each for each in events if each.sign.weight in weights]:
+            first = candidates[0]
+            for later in candidates[1:]:
+                first = later if _explains(later, first) else first
+            # An exception in a chain or a thread still came before the others' ends.
+            hinted = (e for e in events if e.sign[:2] == ("exception", Weight.HINT))
+            ended = first.sign.signal in ("TERM", "ABRT") and first.sign.weight is Weight.ROOT
+            return next((e for e in hinted if ended and e.number < first.number), first)
+    return None
+
+
+def _explains(one: Event, other: Event) -> bool:
+    """Whether `one` is the reason for `other`, even if it was printed later."""
+    cause, sign = one.sign.cause, other.sign
+    if cause == sign.cause:
+        return False
+    if sign.cause == "killed":
+        return cause in _FROM_OUTSIDE and (one.sign.weight is Weight.PROOF or cause == "ray_oom")
+    if sign.cause in ("terminated", "hangup", "exit", "unknown"):
+        return cause in _FROM_OUTSIDE and one.sign.weight is Weight.PROOF
+    if sign.signal in ("ABRT", "BUS") or sign[:2] == ("crash", Weight.HINT):
+        return cause in DEEP or (cause == "hang" and sign.signal != "BUS")
+    if sign.cause == "hang":
+        return one.sign.weight is Weight.PROOF and cause in ("host_oom", "node_lost", "gpu_fault")
+    if sign.cause == "exception":  # a message of several lines
+        same_message = one.traceback == other.traceback and 0 < one.number - other.number <= 6
+        return cause in DEEP and same_message and one.rank in (None, other.rank)
+    return sign.cause == "node_lost" and cause in ("host_oom", "time_limit")
+
+
+def _precedence(event: Event, others: Iterable[Event]) -> tuple[bool, bool, bool, int]:
+    explained = any(_explains(other, event) for other in others)
+    weight = event.sign.weight
+    # The kernel's log may hold other jobs' deaths: it counts most where it explains this job's.
+    stray = weight is Weight.PROOF and not any(_explains(event, other) for other in others)
+    weak = weight in (Weight.HINT, Weight.EFFECT)
+    return explained, weak, stray, _ORDER.index(event.sign.cause)
+
+
+def _rank(first: Event, events: Sequence[Event]) -> int | None:
+    if first.sign.cause in ("hang", "time_limit", "node_lost"):
+        return None  # those that speak are the ones that waited
+    if (
+        first.rank is not None
+        and first.sign.signal is None
+        and first.sign.weight is not Weight.PROOF
+    ):
+        return first.rank
+    same = [e for e in events if e.rank is not None and (e is first or _is_same_death(first, e))]
+    # torchrun's summary has the global rank, where its first line has only the local one.
+    return next((e.rank for e in same if "exitcode  " in e.line), same[0].rank if same else None)
+
+
+def _is_same_death(first: Event, other: Event) -> bool:
+    if first.sign.signal is not None:
+        return other.sign.signal == first.sign.signal and other.sign.pid == first.sign.pid
+    return other.sign.pid is not None or other.sign.cause == first.sign.cause
+
+
+def _no_death(stories: list[Story]) -> Finding:
+    finished = [_quoted(story.finished) for story in stories if story.finished]
+    survived = [
+        f"it went on after: {_quoted(e.line)}" for s in stories if (e := _first(s.survived))
+    ]
+    step = next((story.step for story in stories if story.step is not None), None)
+    if finished:
+        return Finding("none", [*finished, *survived][:_EVIDENCE_LINES], step=step)
+    silence = "no line tells of a death; if the job is gone, it went without a word, as by SIGKILL"
+    return Finding("none", [silence, *survived][:_EVIDENCE_LINES], step=step)
+
+
+def _quoted(line: str, file: str | None = None) -> str:
+    text = printable(line).strip()
+    if len(text) > _EVIDENCE_WIDTH:
+        text = f"{text[: _EVIDENCE_WIDTH - 100]} ... {text[-95:]}"
+    return f"{printable(file)}: {text}" if file else text

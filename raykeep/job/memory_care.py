@@ -1,0 +1,98 @@
+"""Acts on an actor's creeping memory at the end of a step, which no poll could be in time for."""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from raykeep.actor.launch import Launch
+from raykeep.actor.seat import Seat
+from raykeep.actor.usage import Usage
+from raykeep.job.roster import Roster
+from raykeep.memory import amount
+from raykeep.store.warnings import Alert, write_alert
+from raykeep.watch.creep import HISTORY, Action, Growth, action_for, growth_of
+
+
+@dataclass
+class _Case:
+    worker_id: str = ""
+    series: deque[int] = field(default_factory=lambda: deque(maxlen=HISTORY))
+    told: set[str] = field(default_factory=set)
+    trimmed: bool = False  # in this stretch of growth, to no avail
+    before_restart: tuple[int, Growth] | None = None
+    restarts_help: bool = True
+
+
+class MemoryCare:
+    def __init__(self, launch: Launch, roster: Roster) -> None:
+        self._launch = launch
+        self._roster = roster
+        self._cases: dict[Seat, _Case] = {}
+        self._step = 0
+
+    def after_step(self, step: int, total: int) -> None:
+        self._step, usages = step, self._roster.usages
+        found = {seat: self._growth(seat, usage) for seat, usage in usages.items()}
+        growing = {seat: growth for seat, growth in found.items() if growth is not None}
+        rates: Counter[str] = Counter()
+        for seat, growth in growing.items():
+            rates[usages[seat].node_id] += int(growth.rate)
+        relieved: set[str] = set()  # nodes and groups whose figures are now out of date
+        for seat, growth in sorted(growing.items(), key=lambda item: -item[1].grown):
+            usage = usages[seat]
+            rate = max(rates[usage.node_id], 1)
+            action = action_for(growth, usage.room, rate, total - step)
+            if action is not Action.WATCH and relieved.isdisjoint((usage.node_id, seat.name)):
+                limit_step = step + max(usage.room, 0) // rate
+                if self._act(seat, usage, growth, action, limit_step):
+                    relieved |= {usage.node_id, seat.name}
+
+    def _growth(self, seat: Seat, usage: Usage) -> Growth | None:
+        case = self._cases.setdefault(seat, _Case())
+        if case.worker_id != usage.worker_id:
+            case.worker_id, case.trimmed = usage.worker_id, False
+            case.series.clear()
+        if case.before_restart is not None:
+            (before, growth), case.before_restart = case.before_restart, None
+            if before - usage.size < growth.grown / 4:
+                case.restarts_help = False
+                self._tell(seat, "creep", "grows in its kept state, which a restart brings back")
+        is_new_high = not case.series or usage.size > max(case.series)
+        case.series.append(usage.size)
+        return growth_of(list(case.series)) if is_new_high else None
+
+    def _act(
+        self, seat: Seat, usage: Usage, growth: Growth, action: Action, limit_step: int
+    ) -> bool:
+        """Returns whether memory was freed."""
+        case = self._cases[seat]
+        restart = action is Action.RESTART and case.restarts_help
+        if restart or not case.trimmed:
+            freed, case.trimmed = self._roster.trim(seat), True
+            if freed >= growth.grown / 2:
+                case.worker_id = ""  # which starts a new series
+                text = f"held {amount(freed)} of freed heap, which was returned to the system"
+                self._tell_once(seat, "trimmed", text)
+                return True
+        text = (
+            f"has grown {amount(growth.rate)} a step since step {self._step - growth.steps}, and "
+            f"will meet its node's memory limit at step {limit_step}. Look for what it keeps from "
+            "step to step"
+        )
+        self._tell_once(seat, "creep", text, limit_step=limit_step)
+        if not restart or not self._roster.restart(seat, usage.worker_id):
+            return False
+        case.before_restart = usage.size, growth
+        text = f"had grown to {amount(usage.size)}, so it was saved and restarted between calls"
+        self._tell(seat, "restarted", text, restarted=[each.label for each in seat.all()])
+        return True
+
+    def _tell_once(self, seat: Seat, kind: str, text: str, **more: Any) -> None:
+        if kind not in self._cases[seat].told:
+            self._cases[seat].told.add(kind)
+            self._tell(seat, kind, text, **more)
+
+    def _tell(self, seat: Seat, kind: str, text: str, **more: Any) -> None:
+        alert = Alert(seat.label, kind, time.time(), self._step, f"{seat.label} {text}", **more)
+        write_alert(self._launch.folder, self._launch.number, alert)

@@ -1,0 +1,89 @@
+"""Processes as /proc shows them, read cheaply enough to do it each second."""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from raykeep import memory
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class Stat(NamedTuple):
+    state: str
+    parent: int
+    cpu_seconds: float
+    threads: int
+    wait_status: int  # of a zombie
+
+
+def stat_of(pid: int) -> Stat | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        cpu = sum(map(int, fields[11:15])) / _TICKS
+        return Stat(fields[0].decode(), int(fields[1]), cpu, int(fields[17]), int(fields[49]))
+    except (OSError, IndexError):
+        return None
+
+
+class Tree:
+    """Looks up only the processes that are new since the last time."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+
+    def refresh(self) -> None:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        if pids == self._parents.keys():
+            return
+        known = self._parents
+        self._parents = {p: known.get(p) or (s.parent if (s := stat_of(p)) else 0) for p in pids}
+        self._children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            if pid != os.getpid():
+                self._children[parent].append(pid)
+
+    def family(self, pid: int) -> list[int]:
+        members = [pid]
+        for member in members:
+            members += [each for each in self._children.get(member, ()) if each not in members]
+        return members
+
+
+def proportional(pid: int) -> tuple[int, int] | None:
+    """Its anonymous and its shared memory, with each page divided among those that map it.
+
+    The kernel walks every page for this, which takes milliseconds for each GiB.
+    """
+    with suppress(OSError, ValueError):
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        sizes = {name: int(n) * 1024 for name, n in re.findall(r"(Pss\w*):\s+(\d+)", text)}
+        if "Pss" in sizes:
+            return sizes.get("Pss_Anon", sizes["Pss"]), sizes.get("Pss_Shmem", 0)
+    return None
+
+
+def wakings(pid: int, thread: int) -> int:
+    with suppress(OSError, ValueError):
+        path = Path(f"/proc/{pid}/task/{thread}/status")
+        return memory.number_in(path, "voluntary_ctxt_switches:")
+    return 0
+
+
+def bytes_moved(pid: int) -> int:
+    with suppress(OSError, ValueError):
+        return sum(memory.number_in(Path(f"/proc/{pid}/io"), name) for name in ("rchar:", "wchar:"))
+    return 0
+
+
+def waits_on_the_outside(pid: int, thread: int) -> bool:
+    """For a socket or a disk, and not for a lock, a timer or a child."""
+    with suppress(OSError):
+        channel = Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
+        return channel != "0" and not re.search("futex|nanosleep|pipe|do_wait|suspend", channel)
+    return False

@@ -1,0 +1,109 @@
+"""The state of this node. A reading that cannot be had is None."""
+
+import os
+import resource
+import shutil
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from raykeep import memory
+
+_ROOT = Path("/")
+
+
+def read_node(run_folder: Path, raylet: int, monitor: memory.Monitor | None) -> dict[str, Any]:
+    return {
+        "memory": memory.of_node(monitor)._asdict(),
+        "object_store": _object_store(raylet),
+        "shm": space(Path("/dev/shm")),
+        "disk": space(run_folder),
+        "threads": threads(),
+        "gpus": [each for each, _ in gpus()],
+    }
+
+
+def space(path: Path) -> dict[str, int] | None:
+    with suppress(OSError):
+        usage = shutil.disk_usage(path)
+        return {"size": usage.total, "free": usage.free}
+    return None
+
+
+def threads(root: Path = _ROOT) -> dict[str, int | None]:
+    """Under whichever is nearer its limit, the machine or a cgroup; and the user's own limit."""
+    pairs = []
+    with suppress(OSError, ValueError, IndexError):
+        running = int((root / "proc/loadavg").read_text().split()[3].partition("/")[2])
+        for name in ("threads-max", "pid_max"):
+            pairs.append((running, int((root / "proc/sys/kernel" / name).read_text())))
+    for folder in memory.cgroups("pids", root):
+        with suppress(OSError, ValueError):
+            used, limit = (int((folder / f"pids.{n}").read_text()) for n in ("current", "max"))
+            pairs.append((used, limit))
+    tightest = min(pairs, key=lambda pair: pair[1] - pair[0], default=(None, None))
+    user = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return {"used": tightest[0], "limit": tightest[1], "user_limit": user if user > 0 else None}
+
+
+def oom_kills(root: Path = _ROOT) -> tuple[str, int] | None:
+    """Whose count it is, and how many processes the kernel has killed there for memory."""
+    sources = [
+        ("the cgroup's", folder / name)
+        for folder in memory.cgroups("memory", root)
+        for name in ("memory.events", "memory.oom_control")
+    ]
+    for whose, path in [*sources, ("the machine's", root / "proc/vmstat")]:
+        with suppress(OSError, ValueError):
+            return whose, memory.number_in(path, "oom_kill")
+    return None
+
+
+def _object_store(raylet: int) -> dict[str, int] | None:
+    with suppress(OSError):
+        if (path := _object_store_file(raylet)) is not None:
+            status = path.stat()
+            return {"size": status.st_size, "resident": status.st_blocks * 512}
+    return None
+
+
+@cache
+def _object_store_file(raylet: int) -> Path | None:
+    for path in Path(f"/proc/{raylet}/fd").iterdir():
+        with suppress(OSError):
+            if Path(os.readlink(path)).name.startswith("plasma") and path.is_file():
+                return path
+    return None
+
+
+@cache
+def _nvml() -> Any:
+    with suppress(Exception):  # no driver
+        import pynvml
+
+        pynvml.nvmlInit()
+        return pynvml
+    return None
+
+
+def gpus() -> list[tuple[dict[str, Any], dict[int, int]]]:
+    """Each GPU, with the bytes that each process holds on it."""
+    found: list[tuple[dict[str, Any], dict[int, int]]] = []
+    if (nvml := _nvml()) is None:
+        return found
+    with suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetCount()):
+            gpu: dict[str, Any] = {"index": index, "size": None, "used": None, "busy": None}
+            holders: dict[int, int] = {}
+            found.append((gpu, holders))
+            try:
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                usage = nvml.nvmlDeviceGetMemoryInfo(handle)
+                gpu |= {"size": usage.total, "used": usage.used}
+                for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
+                    holders[process.pid] = process.usedGpuMemory or 0
+                gpu["busy"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+            except nvml.NVMLError as error:  # it has fallen off the bus, say
+                gpu["error"] = str(error)
+    return found

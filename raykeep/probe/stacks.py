@@ -1,0 +1,44 @@
+"""Another process's Python stacks."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from raykeep.store.processes import STACKS_SIGNAL, signal_path
+
+LONGEST = 16_000
+
+
+def stacks_of(pid: int, pulse: Path) -> str:
+    return (_from_outside(pid) or _by_signal(pid, pulse))[:LONGEST]
+
+
+def _from_outside(pid: int) -> str:
+    """py-spy, which comes with Ray, reads even a stopped process, if it may trace it."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if (program := shutil.which("py-spy", path=folders)) is not None:
+        with suppress(OSError, subprocess.SubprocessError):
+            command = [program, "dump", "--nonblocking", f"--pid={pid}"]
+            dump = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
+            return _users_first(dump.decode(errors="replace"))
+    return ""
+
+
+def _by_signal(pid: int, pulse: Path) -> str:
+    """faulthandler needs no GIL, but the process must be able to run."""
+    path = signal_path(pulse, STACKS_SIGNAL)
+    with suppress(OSError):
+        start = path.stat().st_size
+        os.kill(pid, STACKS_SIGNAL)
+        time.sleep(0.2)
+        return _users_first(path.read_bytes()[start:].decode(errors="replace"))
+    return ""
+
+
+def _users_first(dump: str) -> str:
+    threads = [f"Thread {each.strip()}" for each in f"\n{dump}".split("\nThread ")[1:]]
+    return "\n".join(sorted(threads, key=lambda each: "user_thread.py" not in each)) or dump

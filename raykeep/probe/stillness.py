@@ -1,0 +1,44 @@
+"""Tells a call that is getting nowhere from one that is slow."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raykeep.probe import processes
+
+# What Ray's own threads do in an idle worker, and libraries' housekeeping, is below these.
+_CPU_SHARE, _CPU_SLACK = 0.03, 0.2
+_WAKINGS_A_SECOND, _WAKINGS_SLACK = 0.5, 3
+_BYTES = 1 << 20
+
+
+class Activity(NamedTuple):
+    call: str
+    own_wakings: int  # of the thread that runs the call
+    waits_on_the_outside: bool
+    cpu_seconds: float
+    wakings: int  # of the user's other threads, and of child processes
+    bytes_moved: int
+
+
+def activity(call: str, family: Sequence[int], thread: int, helpers: Sequence[int]) -> Activity:
+    pid, *children = family
+    threads = [*((pid, each) for each in helpers if each != thread), *((c, c) for c in children)]
+    return Activity(
+        call,
+        processes.wakings(pid, thread),
+        processes.waits_on_the_outside(pid, thread),
+        sum(stat.cpu_seconds for stat in map(processes.stat_of, family) if stat),
+        sum(processes.wakings(*each) for each in threads),
+        sum(map(processes.bytes_moved, family)),
+    )
+
+
+def is_still(then: Activity, now: Activity, seconds: float) -> bool:
+    """Its thread has not run at all, and nothing that it could be waiting for is at work."""
+    return (
+        (now.call, now.own_wakings) == (then.call, then.own_wakings)
+        and not now.waits_on_the_outside
+        and abs(now.cpu_seconds - then.cpu_seconds) <= _CPU_SLACK + _CPU_SHARE * seconds
+        and abs(now.wakings - then.wakings) <= _WAKINGS_SLACK + _WAKINGS_A_SECOND * seconds
+        and abs(now.bytes_moved - then.bytes_moved) <= _BYTES
+    )

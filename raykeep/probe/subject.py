@@ -1,0 +1,143 @@
+"""One process that the probe watches."""
+
+import json
+import socket
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raykeep import memory
+from raykeep.probe import processes, stillness
+from raykeep.probe.link import Introduction
+from raykeep.probe.stacks import stacks_of
+from raykeep.probe.wait_status import ExitWatch
+from raykeep.store.nodes import Sighting
+from raykeep.store.processes import Pulse, is_overdue, read_pulse
+
+_CURVE = 120  # samples
+_CLOSER_LOOK_SECONDS = 2.0
+_STOPPED_SECONDS = 5.0  # before its stacks are taken
+_STDERR_TICKS, _STDERR_BYTES = 5, 16_000
+_SHARE_FOR_PAGE_WALKS = 0.002  # of a core, for all subjects together
+
+
+class Subject:
+    def __init__(self, pid: int, introduction: Introduction, connection: socket.socket) -> None:
+        self.pid = pid
+        self.about = introduction
+        self.connection = connection
+        self.exit_watch = ExitWatch(pid)
+        self.family = [pid]
+        self.curve: deque[tuple[float, int, int]] = deque(maxlen=_CURVE)
+        self.died_at: float | None = None
+        self._stderr_sizes = deque([self._stderr_size()], maxlen=_STDERR_TICKS)
+        # What a walk of the page tables adds to the cheap figures: for all, and for the children.
+        self._corrections = 0, 0
+        self._walk_at = 0.0
+        self._children_told = 0
+        self._pulse, self._pulse_age = Pulse(), 0.0
+        self._activity: stillness.Activity | None = None
+        self._still = self._stopped = 0.0
+        self._answer: dict[str, Any] = {}
+        self._unanswered = 0
+        self._stacks, self._stacks_for = "", ""
+
+    def tell(self, **message: int) -> None:
+        with suppress(OSError):  # it is stopped and its buffer is full, or it has died
+            self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
+
+    def hear(self, answer: dict[str, Any]) -> None:
+        self._answer, self._unanswered = answer, 0
+
+    def look(
+        self, family: list[int], tick: float, node_used: int, gpu: Mapping[int, int], among: int
+    ) -> Sighting:
+        """`tick` is the time since the last look in which the node itself was running."""
+        if len(family) != len(self.family):
+            self._walk_at = min(self._walk_at, time.monotonic() + 1)
+        self.family = family
+        stats = [stat for stat in map(processes.stat_of, family) if stat]
+        size = self._memory(among)
+        self.curve.append((round(time.time(), 1), size, node_used))
+        self._stderr_sizes.append(self._stderr_size())
+        self._stopped = self._stopped + tick if stats and stats[0].state == "T" else 0.0
+        pulse = read_pulse(Path(self.about.pulse))
+        self._pulse_age = self._pulse_age + tick if pulse == self._pulse else 0.0
+        self._pulse = pulse
+        self._look_closer(tick)
+        return Sighting(
+            self.about.worker_id,
+            self.pid,
+            size,
+            sum(stat.threads for stat in stats),
+            sum(gpu.get(pid, 0) for pid in family) if gpu else None,
+            self._stopped,
+            pulse.call,
+            pulse.doing,
+            self._pulse_age if pulse.call else 0.0,
+            pulse.usual,
+            self._still,
+            self._answer.get("collectives") if self._unanswered < 2 else None,
+            self._current_stacks(),
+        )
+
+    def _memory(self, among: int) -> int:
+        rough = [memory.anonymous(pid) for pid in self.family]
+        if (now := time.monotonic()) >= self._walk_at:
+            exact = [
+                processes.proportional(pid) or (size, 0)
+                for pid, size in zip(self.family, rough, strict=True)
+            ]
+            anonymous, shared = map(sum, zip(*exact, strict=True))
+            self._corrections = anonymous + shared - sum(rough), anonymous - sum(rough)
+            cost = time.monotonic() - now
+            self._walk_at = now + max(cost * among / _SHARE_FOR_PAGE_WALKS, 1.0)
+        children = max(sum(rough[1:]) + self._corrections[1], 0) if len(rough) > 1 else 0
+        if children != self._children_told:
+            self.tell(children=children)
+            self._children_told = children
+        return max(sum(rough) + self._corrections[0], rough[0])
+
+    def _look_closer(self, tick: float) -> None:
+        pulse = self._pulse
+        if self._pulse_age < _CLOSER_LOOK_SECONDS:
+            self._activity, self._still, self._answer, self._unanswered = None, 0.0, {}, 0
+            return
+        if pulse.call or not self._answer:
+            self.tell(ask=1)
+            self._unanswered += 1
+        if pulse.call:
+            helpers = self._answer.get("threads", ())
+            now = stillness.activity(pulse.call, self.family, pulse.thread, helpers)
+            if self._activity and stillness.is_still(self._activity, now, self._still + tick):
+                self._still += tick
+            else:
+                self._activity, self._still = now, 0.0
+
+    def _current_stacks(self) -> str:
+        pulse, limit = self._pulse, self.about.call_timeout
+        reasons = {
+            "stopped": self._stopped >= _STOPPED_SECONDS,
+            "overdue": pulse.call and is_overdue(self._pulse_age, pulse.usual),
+            "past its limit": pulse.call and limit is not None and self._pulse_age >= limit,
+        }
+        if not any(reasons.values()):
+            return ""
+        if (occasion := f"{pulse.call} {reasons}") != self._stacks_for:
+            self._stacks_for = occasion
+            self._stacks = stacks_of(self.pid, Path(self.about.pulse)) or "(they could not be read)"
+        return self._stacks
+
+    def _stderr_size(self) -> int:
+        with suppress(OSError):
+            return Path(self.about.stderr).stat().st_size
+        return 0
+
+    def last_stderr(self) -> str:
+        with suppress(OSError), open(self.about.stderr, "rb") as file:
+            file.seek(max(self._stderr_sizes[0], self._stderr_size() - _STDERR_BYTES))
+            return file.read(_STDERR_BYTES).decode(errors="replace")
+        return ""

@@ -1,0 +1,77 @@
+"""What each node's probe reports: the node as it is now, and the evidence of each exit."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One actor's process, with its children."""
+
+    worker_id: str
+    pid: int
+    memory: int  # bytes that the kernel cannot drop, with each shared page counted once
+    threads: int
+    gpu_memory: int | None = None
+    stopped_seconds: float = 0.0
+    # Of the call in flight:
+    call: str | None = None
+    doing: str = ""
+    seconds: float = 0.0
+    usual_seconds: float | None = None  # the longest earlier call of its method
+    still_seconds: float = 0.0
+    collectives: int | None = None  # how many a rank has begun, if it can say
+    stacks: str = ""
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    node_id: str
+    host: str
+    pid: int
+    time: float
+    readings: dict[str, Any]
+    actors: dict[str, Sighting]
+
+    def __post_init__(self) -> None:
+        for name, each in self.actors.items():
+            self.actors[name] = Sighting(**each) if isinstance(each, dict) else each
+
+
+@dataclass(frozen=True)
+class Exit:
+    """Any of it may be missing."""
+
+    time: float
+    wait_status: int | None = None
+    oom_kills: int = 0  # how far the count rose at that moment
+    oom_counter: str = ""  # whose count it is
+    kernel_log: list[str] = field(default_factory=list)  # the lines about this process
+    others_killed: bool = False  # the kernel's log names another as the victim
+    stderr: str = ""  # from its last seconds
+    shm_free: int | None = None
+    memory_limit: int | None = None
+    memory_curve: list[list[float]] = field(default_factory=list)  # time, the actor, the node
+    # For each actor on the node: its least memory in the last minute, its latest, and its pids.
+    neighbours: dict[str, tuple[int, int, list[int]]] = field(default_factory=dict)
+
+
+def node_folder(folder: RunFolder, launch: int, node_id: str) -> Path:
+    return folder.watch(launch) / "nodes" / node_id
+
+
+def report_path(folder: RunFolder, launch: int, node_id: str) -> Path:
+    return node_folder(folder, launch, node_id) / "report.json"
+
+
+def exit_path(folder: RunFolder, launch: int, node_id: str, worker_id: str) -> Path:
+    return node_folder(folder, launch, node_id) / f"exit-{worker_id[:12]}.json"
+
+
+def read_reports(folder: RunFolder, launch: int) -> list[NodeReport]:
+    paths = sorted(folder.watch(launch).glob("nodes/*/report.json"))
+    return list(filter(None, (documents.read(NodeReport, path) for path in paths)))

@@ -1,0 +1,34 @@
+"""What raykeep saw coming, and what it did about it. One file for each warning."""
+
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Alert:
+    actor: str
+    kind: str  # "creep", "trimmed", "restarted", "slow_call" or "waiting_for_memory"
+    time: float
+    step: int
+    text: str
+    limit_step: int | None = None  # at which a creep will meet the limit
+    stacks: str = ""
+    restarted: list[str] = field(default_factory=list)
+
+
+def write_alert(folder: RunFolder, launch: int, alert: Alert) -> None:
+    folder.warnings.mkdir(exist_ok=True)
+    documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", alert)
+
+
+def alert_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:
+    return list(folder.warnings.glob(f"{'[0-9]*' if launch is None else launch}-*.json"))
+
+
+def read_alerts(paths: list[Path]) -> list[Alert]:
+    found = (documents.read(Alert, path) for path in paths)
+    return sorted(filter(None, found), key=lambda each: each.time)

@@ -1,0 +1,217 @@
+import bz2
+import gzip
+import html
+import io
+import json
+import random
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from raykeep.diagnose.log_text import passages
+from raykeep.diagnose.log_verdict import explain, story_of
+from tests.support.runs import ROOT, cli
+
+LOGS = Path(__file__).parent / "logs"
+LABELS = dict(line.split("\t")[:2] for line in (LOGS / "labels.tsv").read_text().splitlines()[1:])
+
+
+def finding(*logs):
+    data = (each if isinstance(each, bytes) else each.encode() for each in logs)
+    return explain(
+        {str(n): story_of(passages(io.BytesIO(d), "log", [])) for n, d in enumerate(data)}
+    )
+
+
+def each_line(change):
+    return lambda text: "".join(f"{change(line)}\n" for line in text.split("\n"))
+
+
+def folded(width):
+    return each_line(lambda s: "\n".join(s[n : n + width] for n in range(0, len(s), width)))
+
+
+def steps(first, count):
+    return "".join(f"step {n} loss 0.{n % 97} lr 1e-05\n" for n in range(first, first + count))
+
+
+FORMS = {
+    "as it is": str,
+    "colours": each_line(lambda s: f"\x1b[1;31m{s.replace(': ', chr(27) + '[0m: ')}\x1b[0m"),
+    "colours without their escapes": each_line(lambda s: f"[36m(Worker pid=7)[0m {s}"),
+    "Ray": each_line(lambda s: f"(TaskRunner pid=81, ip=192.0.2.4) {s}"),
+    "vLLM": each_line(lambda s: f"(EngineCore_DP0 pid=5) ERROR 03-04 11:20:41 [core.py:720] {s}"),
+    "containerd": each_line(lambda s: f"2026-03-04T11:20:41.123456789Z stderr F {s}"),
+    "docker": each_line(lambda s: json.dumps({"log": f"{s}\n", "stream": "stderr"})),
+    "compose": each_line(lambda s: f"trainer-1  | {s}"),
+    "journald": each_line(lambda s: f"Mar  4 11:20:41 node01 bash[311]: {s}"),
+    "srun -l": each_line(lambda s: f" 0: {s}"),
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "a terminal of 80 columns": folded(80),
+    "a terminal of 57 columns": folded(57),
+    "wrapped at spaces": each_line(lambda s: textwrap.fill(s, 72, break_on_hyphens=False)),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "GBK": lambda text: f"开始训练\n{text}".encode("gbk"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "a hole": lambda text: bytes(5000) + text.encode(),
+    "a quotation": each_line(lambda s: f"> {s}"),
+    "a web page": lambda text: (
+        "Hi! My job dies. Could it be CUDA out of memory, or the OOM killer?\n"
+        "Last week it said `RuntimeError: CUDA out of memory. Tried to allocate`, but not now.\n"
+        f"<pre><code>{html.escape(text).replace('  ', chr(160) * 2)}</code></pre>\n"
+        "I already raised the time limit, and no SIGKILL was sent by me. Thanks\n"
+    ),
+    "after an error that it survived": lambda text: (
+        "Traceback (most recent call last):\nConnectionError: the hub is down\n"
+        + steps(1, 5)
+        + text
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_log_gets_its_label(form):
+    texts = {name: (LOGS / name).read_bytes().decode() for name in LABELS}
+    assert {name: finding(FORMS[form](text)).cause for name, text in texts.items()} == LABELS
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "step", "doing"),
+    [
+        ("torchrun-one-rank-killed.log", 2, 64, None),
+        ("gpu-oom-then-timeout.log", 1, None, None),
+        ("collective-timeout.log", None, None, None),
+        ("slurm-oom.log", 3, None, None),
+        ("ray-actor-died-in-save.log", None, 40, "while saving"),
+    ],
+)
+def test_the_rank_and_the_step_are_given_where_the_log_has_them(name, rank, step, doing):
+    found = finding((LOGS / name).read_bytes())
+    assert (found.rank, found.step, found.doing) == (rank, step, doing)
+
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n    go()\n'
+KILLED = "[2026-03-04 11:20:41,000] [INFO] [launch.py:315:sigkill_handler] Killing subprocess 7\n[2026-03-04 11:20:42,000] [ERROR] [launch.py:321:sigkill_handler] ['python', '-u', 'a.py', '--local_rank=7'] exits with return code = {}\n"
+KERNEL_OOM = "[ 812.4] python invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0, oom_score_adj=0\n[ 812.5] Memory cgroup out of memory: Killed process 912 (python) total-vm:91kB, anon-rss:88kB\n"
+TIMEOUT = "[rank0]:[E304 11:30:41.0 ProcessGroupNCCL.cpp:632] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)\n"
+RESET = "[rank0]: RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [192.0.2.1]:3\n"
+TIME_LIMIT = "slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-03-04T11:20:41 DUE TO TIME LIMIT ***\n"
+ENGINE_DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n"
+CHAINED = "\nThe above exception was the direct cause of the following exception:\n\n"
+
+CASES = [
+    ("killed", KILLED.format(-9)),
+    ("crash", KILLED.format(-11)),
+    ("exit", KILLED.format(3)),
+    ("unknown", KILLED.format(1)),
+    ("exception", f"{TRACEBACK}AssertionError\n{KILLED.format(1)}"),
+    ("killed", "run.sh: line 9:  4410 Killed                  python train.py\nTraining finished\n"),
+    ("killed", "step 3\nKilled\n"),
+    ("hangup", "[1]+  Hangup                  python train.py\n"),
+    ("crash", "Segmentation fault (core dumped)\n"),
+    ("killed", f"{TRACEBACK}subprocess.CalledProcessError: Command '['python', 'a.py']' died with <Signals.SIGKILL: 9>.\n"),
+    ("crash", f"{TRACEBACK}torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGSEGV\n"),
+    ("killed", "[rank: 1] Child process with PID 77 terminated with code -9. Forcefully terminating all other processes to avoid zombies\nKilled\n"),
+    ("terminated", "[rank: 0] Received SIGTERM: 15\n"),
+    ("interrupted", "Detected KeyboardInterrupt, attempting graceful shutdown ...\n"),
+    ("interrupted", f"{TRACEBACK}KeyboardInterrupt\n"),
+    ("killed", "mpirun noticed that process rank 3 with PID 0 on node n1 exited on signal 9 (Killed).\n"),
+    ("killed", f"{TRACEBACK}_queue.Empty\n{CHAINED}{TRACEBACK}RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed. \n"),
+    ("host_oom", KERNEL_OOM),
+    ("host_oom", f"{TRACEBACK}numpy._core._exceptions._ArrayMemoryError: Unable to allocate 74.5 GiB\n"),
+    ("host_oom", f"{TRACEBACK}OSError: [Errno 12] Cannot allocate memory\n"),
+    ("host_oom", "terminate called after throwing an instance of 'std::bad_alloc'\n  what():  std::bad_alloc\nAborted (core dumped)\n"),
+    ("host_oom", "    Last State:     Terminated\n      Reason:       OOMKilled\n      Exit Code:    137\n"),
+    ("host_oom", '{\n  "exitCode": 137,\n  "reason": "OOMKilled"\n}\n'),
+    ("host_oom", "NAME      READY   STATUS      RESTARTS\ntrain-0   0/1     OOMKilled   0\n"),
+    ("host_oom", "Warning  Evicted  3m  kubelet  The node was low on resource: memory.\n"),
+    ("killed", "    Last State:     Terminated\n      Reason:       Error\n      Exit Code:    137\n"),
+    ("time_limit", "Warning  DeadlineExceeded  2m  job-controller  Job was active longer than specified deadline\n"),
+    ("time_limit", TIME_LIMIT.replace("TIME LIMIT", "PREEMPTION")),
+    ("node_lost", TIME_LIMIT.replace("TIME LIMIT", "NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS")),
+    ("terminated", TIME_LIMIT.replace(" DUE TO TIME LIMIT", "")),
+    ("hang", TIMEOUT + TIME_LIMIT),
+    ("exception", f"{TRACEBACK}ZeroDivisionError: division by zero\n{TIMEOUT}{TIME_LIMIT}"),
+    ("gpu_fault", "[Wed Mar  4 11:20:41 2026] NVRM: Xid (PCI:0000:3b:00): 79, pid=7, GPU has fallen off the bus.\n"),
+    ("gpu_fault", f"{TRACEBACK}torch.AcceleratorError: CUDA error: an illegal memory access was encountered\n{ENGINE_DEAD}"),
+    ("gpu_fault", f"{TRACEBACK}RuntimeError: CUDA error: uncorrectable ECC error encountered\n"),
+    ("gpu_oom", f"{TRACEBACK}torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'\n"),
+    ("gpu_oom", f"ray.exceptions.RayTaskError(OutOfMemoryError): ray::Worker.train() (pid=7)\n{TRACEBACK}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n"),
+    ("gpu_oom", f"{TRACEBACK}ValueError: No available memory for the cache blocks.\n"),
+    ("unknown", f"ERROR 03-04 11:20:41 [multiproc_executor.py:135] Worker proc VllmWorker-3 died unexpectedly, shutting down executor.\n{TRACEBACK}{ENGINE_DEAD}"),
+    ("unknown", RESET),
+    ("killed", RESET + "E0304 11:20:43.2 900 api.py:869] failed (exitcode: -9) local_rank: 1 (pid: 9) of binary: python\n"),
+    ("exception", f"{RESET}[rank1]: ValueError: bad row\n"),
+    ("hang", f"{TRACEBACK}RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation to complete\n"),
+    ("disk_full", f"{TRACEBACK}safetensors_rust.SafetensorError: Error while serializing: I/O error: No space left on device (os error 28)\n"),
+    ("disk_full", f"{TRACEBACK}OSError: [Errno 122] Disk quota exceeded\n"),
+    ("shm_full", f"{TRACEBACK}RuntimeError: unable to write to file </torch_7_1_0>: No space left on device (28)\n"),
+    ("process_limit", f"{TRACEBACK}RuntimeError: can't start new thread\n"),
+    ("process_limit", f"{TRACEBACK}OSError: [Errno 24] Too many open files: 'a'\n"),
+    ("exception", f"@@a17f~ {TRACEBACK.splitlines()[0]}\n@@b203~ TypeError: no\n"),
+    ("none", f"{TRACEBACK}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n{steps(1, 4)}"),
+    ("none", f"Exception ignored in: <function f>\n{TRACEBACK}AttributeError: no\n"),
+    ("none", '{"step": 3, "completion": "Traceback (most recent call last): KeyError: 1. Killed"}\n'),
+    ("none", "{'train_runtime': 5.0}\n(Worker pid=3) *** SIGTERM received at time=1 on cpu 2 ***\n"),
+    ("none", "[ 1.2] EXT4-fs (vda): mounted filesystem\n[ 9.1] NVRM: loading NVIDIA UNIX x86_64 Kernel Module\n"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("cause", "log"), CASES, ids=[f"{n}-{c[0]}" for n, c in enumerate(CASES)])
+def test_the_first_cause_is_named_and_its_effects_are_not(cause, log):
+    assert finding(log).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("cause", "logs"),
+    [
+        ("host_oom", [KILLED.format(-9), KERNEL_OOM]),
+        ("exception", [TIMEOUT, f"{TRACEBACK}KeyError: 1\n", RESET]),
+        ("exception", [f"{TRACEBACK}KeyError: 1\n", KERNEL_OOM]),
+    ],
+)
+def test_several_logs_give_one_cause_in_any_order(cause, logs):
+    assert finding(*logs).cause == finding(*reversed(logs)).cause == cause
+
+
+@pytest.mark.parametrize("filler", ["all is well\n", "a signal of timeout\n", "x"])
+def test_a_death_is_found_in_the_middle_of_a_long_log(filler):
+    padding = filler * ((3 << 20) // len(filler))
+    found = finding(
+        f"{padding}\nstep 7\n{(LOGS / 'gpu-oom-then-timeout.log').read_text()}{padding}"
+    )
+    assert (found.cause, found.rank, found.step) == ("gpu_oom", 1, 7)
+
+
+def test_the_command_takes_standard_input_and_shows_no_control_character():
+    log = f"{TRACEBACK}KeyError: \x1b]0;title\x07 \x1b[2J \x9b31m \x08 \u202e it\n".encode()
+    command = [sys.executable, "-X", "importtime", "-m", "raykeep", "explain", "-"]
+    done = subprocess.run(command, input=log, capture_output=True, cwd=ROOT, check=True)
+    assert "(exception)" in done.stdout.decode()
+    assert done.stdout.decode().replace("\n", "").isprintable()
+    assert not {b"ray", b"torch"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_a_file_that_is_no_log_is_refused_and_a_cut_one_is_read(tmp_path):
+    files = {"weights": random.Random(0).randbytes(50_000), "empty": b"", "zeros": bytes(9000)}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    words = {
+        "weights": "binary file",
+        "zeros": "binary file",
+        "empty": "no text",
+        "gone": "No such",
+    }
+    for name, expected in words.items():
+        refusal = cli("explain", tmp_path / name)
+        assert (refusal.returncode, expected in refusal.stderr) == (1, True)
+    (tmp_path / "cut.gz").write_bytes(gzip.compress((KERNEL_OOM + steps(0, 1)).encode())[:-8])
+    report = json.loads(cli("explain", tmp_path / "cut.gz", "--json").stdout)
+    assert (report["cause"], "only in part" in report["notes"][0]) == ("host_oom", True)
+    assert report["evidence"]
+    assert report["advice"]
