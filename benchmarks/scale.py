@@ -18,21 +18,19 @@ import ray
 
 import raykeep
 from raykeep.job.cluster import connected
+from raykeep.job.notices import without_rays_death_messages
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths
 from raykeep.store.nodes import read_reports
-from raykeep.store.status import read_status
 
 _IDLE_SECONDS = 20
+_STEPS = 20
 _ROUNDS = 3
+Figures = dict[str, float]
 
 
 class Light:
-    def __init__(self) -> None:
-        self.calls = 0
-
     def pid(self) -> int:
-        self.calls += 1
         return os.getpid()
 
 
@@ -43,86 +41,88 @@ def pids(actors: Any) -> list[int]:
     return list(ray.get([actor.pid.remote() for actor in actors]))
 
 
-def cpu_seconds(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
+def cpu_seconds(pid: int) -> float:
+    return float(sum(psutil.Process(pid).cpu_times()[:2]))
 
 
-def recovery(actors: Any, victims: slice) -> float:
+def idle_shares(processes: dict[str, int]) -> Figures:
+    before = {name: cpu_seconds(pid) for name, pid in processes.items()}
+    time.sleep(_IDLE_SECONDS)
+    return {
+        f"{name} idle, % of a core": (cpu_seconds(pid) - before[name]) / _IDLE_SECONDS * 100
+        for name, pid in processes.items()
+    }
+
+
+def recovery(actors: Any, victims: slice, meanwhile: Callable[[], object] = int) -> float:
     """From the kill until every actor has answered again."""
     doomed, started = pids(actors)[victims], time.perf_counter()
     for pid in doomed:
         os.kill(pid, signal.SIGKILL)
+    meanwhile()
     while not set(doomed).isdisjoint(pids(actors)):
         pass
     pids(actors)  # a rank's peers may have answered once more before they were ended
     return time.perf_counter() - started
 
 
-def detection(actors: Any, folder: Path) -> float:
-    """From a kill until its incident is written."""
-    doomed = pids(actors)[-1]
-    known, started = len(incident_paths(RunFolder(folder))), time.perf_counter()
-    os.kill(doomed, signal.SIGKILL)
-    while len(incident_paths(RunFolder(folder))) == known:
-        time.sleep(0.005)
-    return time.perf_counter() - started
+def medians(measure: Callable[[], Figures]) -> Figures:
+    rounds = [measure() for _ in range(_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
-def median(measure: Callable[[], float]) -> float:
-    return statistics.median(measure() for _ in range(_ROUNDS))
+def one_kill(actors: Any, folder: RunFolder, watchdog: int) -> Figures:
+    figures, known, cpu = {}, len(incident_paths(folder)), cpu_seconds(watchdog)
 
-
-def kept(size: int, *, group: bool) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder, raykeep.start(folder) as run:
-        actors = Kept.group(size) if group else [Kept.remote() for _ in range(size)]
-        steps = run.steps(20, progress=False)
+    def until_on_record() -> None:
         started = time.perf_counter()
-        for step in steps:
-            if step == 19:
-                break
-            pids(actors)
-        figures = {"step, ms": (time.perf_counter() - started) / 19 * 1000}
-        listed = read_status(RunFolder(Path(folder)))["actors"]
-        watchdog = psutil.Process(next(a["pid"] for a in listed if a["name"] == "watchdog"))
-        figures["files"] = sum(path.is_file() for path in Path(folder).rglob("*"))
+        while len(incident_paths(folder)) == known:
+            time.sleep(0.005)
+        figures["a death is on record, s"] = time.perf_counter() - started
 
-        (report,) = read_reports(RunFolder(Path(folder)), 1)
-        idlers = {"watchdog": watchdog, "probe": psutil.Process(report.pid)}
-        then = {name: cpu_seconds(process) for name, process in idlers.items()}
-        time.sleep(_IDLE_SECONDS)
-        for name, process in idlers.items():
-            share = (cpu_seconds(process) - then[name]) / _IDLE_SECONDS
-            figures[f"{name} idle, % of a core"] = share * 100
-        before = cpu_seconds(watchdog)
-        figures["one killed, s"] = median(lambda: recovery(actors, slice(-1, None)))
-        figures["watchdog in that, CPU s"] = (cpu_seconds(watchdog) - before) / _ROUNDS
-        figures["death on record, s"] = median(lambda: detection(actors, Path(folder)))
+    figures["one killed, s"] = recovery(actors, slice(-1, None), until_on_record)
+    return figures | {"watchdog in that, CPU s": cpu_seconds(watchdog) - cpu}
+
+
+def kept(size: int, *, group: bool) -> Figures:
+    with tempfile.TemporaryDirectory() as path, raykeep.start(path) as run:
+        folder = RunFolder(Path(path))
+        actors = Kept.group(size) if group else [Kept.remote() for _ in range(size)]
+        ends = []
+        for _ in run.steps(_STEPS, progress=False):
+            ends.append(time.perf_counter())
+            pids(actors)
+        figures = {"a step of one call each, ms": (ends[-1] - ends[0]) / (_STEPS - 1) * 1000}
+        figures["files"] = sum(each.is_file() for each in folder.path.rglob("*"))
+        (report,) = read_reports(folder, 1)
+        watchdog = report.actors["watchdog"].pid
+        figures |= idle_shares({"watchdog": watchdog, "probe": report.pid})
+        figures |= medians(lambda: one_kill(actors, folder, watchdog))
         if not group:
-            figures["all killed, s"] = median(lambda: recovery(actors, slice(None)))
+            figures["all killed, s"] = recovery(actors, slice(None))
     return figures
 
 
-def plain(size: int) -> dict[str, float]:
+def plain(size: int) -> Figures:
     remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Light)
     actors = [remote.remote() for _ in range(size)]
-    return {
-        "one killed, s": median(lambda: recovery(actors, slice(-1, None))),
-        "all killed, s": median(lambda: recovery(actors, slice(None))),
-    }
+    figures = idle_shares({"an actor": pids(actors)[0]})
+    figures |= medians(lambda: {"one killed, s": recovery(actors, slice(-1, None))})
+    return figures | {"all killed, s": recovery(actors, slice(None))}
 
 
 def main(sizes: list[int]) -> None:
-    kinds: dict[str, Callable[[int], dict[str, float]]] = {
+    kinds: dict[str, Callable[[int], Figures]] = {
         "plain Ray actors": plain,
         "lone kept actors": lambda size: kept(size, group=False),
         "one group": lambda size: kept(size, group=True),
     }
-    with connected():
+    with without_rays_death_messages(), connected():
         for kind, measure in kinds.items():
             columns = [measure(size) for size in sizes]
             for figure in columns[0]:
                 cells = " | ".join(f"{column[figure]:.3g}" for column in columns)
-                growth = columns[-1][figure] / columns[0][figure]
+                growth = columns[-1][figure] / max(columns[0][figure], 1e-9)
                 print(f"| {kind} | {figure} | {cells} | {growth:.1f} |", flush=True)
 
 

@@ -21,7 +21,7 @@ _CURVE = 120  # samples
 _CLOSER_LOOK_SECONDS = 2.0
 _STOPPED_SECONDS = 5.0  # before its stacks are taken
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
-_SHARE_FOR_PAGE_WALKS = 0.002  # of a core, for all subjects together
+_SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all subjects together
 
 
 class Subject:

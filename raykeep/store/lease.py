@@ -36,7 +36,7 @@ class Lease:
         others = [path for path in lease.path.parent.iterdir() if path != lease.path]
         info = folder.read_info()
         replaced = any(path.name.isdigit() and int(path.name) > incarnation for path in others)
-        if replaced or info is None or info.launch != launch:
+        if replaced or info is None or (info.launch, info.state) != (launch, "running"):
             revoke(lease.path)
         lease.check()
         for path in others:

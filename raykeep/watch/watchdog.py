@@ -29,7 +29,7 @@ from raykeep.watch.lookout import Lookout
 from raykeep.watch.register import Register
 from raykeep.watch.waits import WaitingRoom
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _LONG_POLL_SECONDS = 5.0
 
 
