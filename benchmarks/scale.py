@@ -1,12 +1,12 @@
 """How the watchdog's work and a recovery grow with the number of actors, beside plain Ray actors.
 
-python scripts/loopback_only.py python -m benchmarks.scale [SIZE ...]
+python scripts/loopback_only.py python -m benchmarks.scale [--groups]
 """
 
+import argparse
 import os
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,13 +25,19 @@ from raykeep.store.nodes import read_reports
 
 _IDLE_SECONDS = 20
 _STEPS = 20
-_ROUNDS = 3
+_ROUNDS, _GROUP_ROUNDS = 3, 1
 Figures = dict[str, float]
 
 
 class Light:
     def pid(self) -> int:
         return os.getpid()
+
+    def join(self, path: str, rank: int, size: int) -> None:
+        import torch.distributed as dist
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
 
 
 class Kept(Light, raykeep.KeptActor): ...
@@ -66,8 +72,8 @@ def recovery(actors: Any, victims: slice, meanwhile: Callable[[], object] = int)
     return time.perf_counter() - started
 
 
-def medians(measure: Callable[[], Figures]) -> Figures:
-    rounds = [measure() for _ in range(_ROUNDS)]
+def medians(measure: Callable[[], Figures], count: int = _ROUNDS) -> Figures:
+    rounds = [measure() for _ in range(count)]
     return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
@@ -97,7 +103,9 @@ def kept(size: int, *, group: bool) -> Figures:
         (report,) = read_reports(folder, 1)
         watchdog = report.actors["watchdog"].pid
         figures |= idle_shares({"watchdog": watchdog, "probe": report.pid})
-        figures |= medians(lambda: one_kill(actors, folder, watchdog))
+        figures |= medians(
+            lambda: one_kill(actors, folder, watchdog), _GROUP_ROUNDS if group else _ROUNDS
+        )
         if not group:
             figures["all killed, s"] = recovery(actors, slice(None))
     return figures
@@ -111,11 +119,28 @@ def plain(size: int) -> Figures:
     return figures | {"all killed, s": recovery(actors, slice(None))}
 
 
-def main(sizes: list[int]) -> None:
+def plain_group(size: int) -> Figures:
+    """The least that a group's recovery takes: new processes, torch and a new process group."""
+    remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Light)
+    actors = [remote.remote() for _ in range(size)]
+
+    def join() -> None:
+        with tempfile.TemporaryDirectory() as path:
+            ray.get([each.join.remote(f"{path}/store", n, size) for n, each in enumerate(actors)])
+
+    join()
+    return medians(lambda: {"all killed, s": recovery(actors, slice(None), join)}, _GROUP_ROUNDS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--groups", action="store_true", help="of ranks, and not lone actors")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[4, 40])
+    arguments = parser.parse_args()
+    sizes, group = arguments.sizes, arguments.groups
     kinds: dict[str, Callable[[int], Figures]] = {
-        "plain Ray actors": plain,
-        "lone kept actors": lambda size: kept(size, group=False),
-        "one group": lambda size: kept(size, group=True),
+        "plain": plain_group if group else plain,
+        "kept": lambda size: kept(size, group=group),
     }
     with without_rays_death_messages(), connected():
         for kind, measure in kinds.items():
@@ -127,4 +152,4 @@ def main(sizes: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(size) for size in sys.argv[1:]] or [4, 40])
+    main()

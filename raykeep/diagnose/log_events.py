@@ -32,9 +32,10 @@ _NOT_TRAINING = re.compile(
     re.IGNORECASE,
 )
 _FINISHED = re.compile(
-    r"training (?:is |has |was )?(?:complete|finished|done|ended)|(?:finished|completed) training"
+    r"training (?:is |has |was )?(?:complete|finished|done|ended)(?!.{0,12}(?:epoch|batch))"
+    r"|(?:finished|completed) training(?!.{0,12}(?:epoch|step|batch))"
     r"|trainer\.fit.? stopped|['\"]train_runtime['\"]|exits successfully|job '\S+' succeeded"
-    r"|finished with exit code 0|^done[.!]?$",
+    r"|finished with exit code 0",
     re.IGNORECASE,
 )
 # A job's script may print the others whatever became of the job.
@@ -43,7 +44,9 @@ _EXCEPTION = re.compile(
     r"(?:(?:[A-Za-z_][\w<>]*\.)*(?:[A-Z]\w*)?(?:Error|Exception|StopIteration)(?:\(\w+\))?"
     r"|(?:[a-z_]\w*\.)+[A-Z]\w+)(?:: |:?$)"
 )
-_WRAPPER = re.compile(r"RayTaskError|CalledProcessError|ProcessRaised|RemoteTraceback|NCCL|nccl")
+_WRAPPER = re.compile(
+    r"RayTaskError|CalledProcessError|ProcessRaised|RemoteTraceback|NCCL|nccl|BrokenPipe|EOFError|Connection reset"
+)
 _SAMPLE = re.compile(
     r"\b(?:samples?|prompts?|completions?|responses?|generat(?:ed|ion)|question|answer|assistant)"
     r"\b[\w #\[\]]{0,12}[:=]",
@@ -53,6 +56,8 @@ _HANDLED = re.compile(r"\b(?:retrying|will retry|skipping|skipped|ignoring|ignor
 _SHUTTING_DOWN = re.compile(
     r"closing signal|killing subprocess|forcefully|terminating process \d+|^srun: terminating", re.I
 )
+# Ray and vLLM print these when a job that has finished ends its workers.
+_NOISY_END = re.compile(r"SIGTERM received at|receives a SIGTERM|proc \S+ died unexpectedly")
 _MAY_MATTER = re.compile(
     r"err|exc|sig|kill|oom|mem|exit|code|cancel|time|dead|die|node|fail|unable|space|quota|resour"
     r"|open|seg|term|abort|hang|interr|nvrm|gpu|preempt|fault|corrupt|\(\)|stop|raylet|stuck|alloc"
@@ -159,7 +164,9 @@ class Reader:
         """Returns whether the line is no event, whatever it says."""
         text, events = line.text, self.story.events
         if text.startswith(("Failures:", "Other Failures:", "Root Cause")):
-            self._in_other_failures = "Failures" in text
+            self._in_other_failures = "Failures" in text and bool(events)
+        elif self._in_other_failures and text.startswith(("=====", "*****")):
+            self._in_other_failures = False
         elif match := re.match(r"rank\s*: (\d+) \(local_rank", text):
             self._summary_rank = int(match[1])
         elif text.startswith("Exception ignored"):
@@ -198,8 +205,8 @@ class Reader:
 
     def _add(self, sign: Sign, line: Line) -> None:
         story = self.story
-        if story.finished and (sign.weight is Weight.EFFECT or sign.cause == "terminated"):
-            return  # Ray and vLLM end their workers noisily
+        if story.finished and _NOISY_END.search(line.text):
+            return
         in_summary = line.text.startswith(("exitcode", "traceback"))
         reports_first = in_summary or "exitcode" in line.text or "return code" in line.text
         ended = sign.cause in ("terminated", "interrupted", "hangup", "killed")

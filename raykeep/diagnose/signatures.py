@@ -182,8 +182,8 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"^[\w.]*(?:brokenprocesspool|processexitedexception|rendezvous(?:closed|connection)error)\b",
         r"(?:engine core|worker) proc \S+ died unexpectedly|engine core initialization failed",
         r"dataloader worker \(pid.* exited unexpectedly",
-        r"(?:gloo|tcpstore|c10d|error).*connection (?:reset|closed) by (?:remote )?peer",
-        r"error: \[errno 32\] broken pipe|failed to recv, got 0 bytes|^eoferror$",
+        r"(?:gloo|tcpstore|c10d|dist\w+error|runtimeerror).*connection (?:reset|closed) by (?:remote )?peer",
+        r"failed to recv, got 0 bytes|raytaskerror\((?:actordied|rayactor|enginedead|workercrashed)",
         r"remote process exited or there was a network error|nccl communicator was aborted",
     ],
 }

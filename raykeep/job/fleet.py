@@ -41,6 +41,10 @@ class Fleet:
             .remote(launch.folder, launch.number, launch.namespace, room_timeout)
         )
 
+    @property
+    def size(self) -> int:
+        return len(self._actors)
+
     def address(self, seat: Seat) -> line.Address:
         return line.Address(self._launch.namespace, seat.label)
 

@@ -30,7 +30,8 @@ from raykeep.job.progress import say
 from raykeep.store.folder import file_name, publisher_of
 from raykeep.store.mark import Mark
 
-_FIRST_PATIENCE, _LONGEST_PATIENCE = 0.25, 8.0  # of ranks that wait to meet
+# Of ranks that wait to meet. The driver asks one after another, which takes time too.
+_FIRST_PATIENCE, _PATIENCE_AN_ACTOR, _LONGEST_PATIENCE = 0.5, 0.02, 30.0
 
 
 class Roster:
@@ -145,7 +146,7 @@ class Roster:
 
     def stand(self, step: int) -> dict[str, Standing]:
         """Waits for the driver's calls so far, and for those that they have led to."""
-        for meeting in _meetings():
+        for meeting in _meetings(self._fleet.size):
             standings = self._ask(self._seats.values(), shell.STAND, step, meeting)
             if all(each.quiet for ranks in standings.values() for each in ranks):
                 break
@@ -167,7 +168,7 @@ class Roster:
 
     def _save(self, pending: list[Seat]) -> bool:
         saved: dict[Seat, list[bool | None]] = {}
-        for meeting in _meetings():
+        for meeting in _meetings(self._fleet.size):
             saved |= self._ask(pending, shell.SAVE, meeting)
             if not (pending := [first for first, ranks in saved.items() if None in ranks]):
                 break
@@ -226,9 +227,9 @@ class Roster:
                 ray.get(ref)
 
 
-def _meetings() -> Iterable[Meeting]:
+def _meetings(actors: int) -> Iterable[Meeting]:
     """For one try after another, each with more patience."""
-    pause, patience = 0.0, _FIRST_PATIENCE
+    pause, patience = 0.0, _FIRST_PATIENCE + _PATIENCE_AN_ACTOR * actors
     while True:
         yield Meeting(uuid.uuid4().hex, patience)
         time.sleep(pause)

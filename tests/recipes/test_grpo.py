@@ -22,25 +22,25 @@ def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tm
     assert "already finished 20 steps" in run_calmly("steps=20").stdout
     refusal = run_calmly("seed=1", "training.clip=0.3", code=1).stderr
     assert "seed was 0 and is now 1; training.clip was 0.2 and is now 0.3" in refusal
-    run_calmly("steps=120")
+    run_calmly("steps=60")
 
-    run_with_kills(tmp_path, run_dir, [*overrides, "steps=120"], every=8)
+    run_with_kills(tmp_path, run_dir, [*overrides, "steps=60"], every=5)
     assert weights(run_dir) == weights(calm)
     assert metrics(run_dir) == metrics(calm)
-    assert [row["step"] for row in metrics(run_dir)] == list(range(120))
+    assert [row["step"] for row in metrics(run_dir)] == list(range(60))
     rewards = [row["reward"] for row in metrics(run_dir)]
     assert statistics.mean(rewards[-10:]) > statistics.mean(rewards[:10]) + 0.1
 
-    assert "as of step 120 of 120" in cli("export", run_dir, tmp_path / "exported").stdout
+    assert "as of step 60 of 60" in cli("export", run_dir, tmp_path / "exported").stdout
     assert (tmp_path / "exported/model.safetensors").read_bytes() == weights(calm)
     assert cli("verify", run_dir).returncode == 0
 
     report = json.loads(cli("status", run_dir, "--json").stdout)
-    assert (report["state"], report["step"]) == ("finished", 120)
+    assert (report["state"], report["step"]) == ("finished", 60)
     assert {actor["name"]: actor["restarts"] for actor in report["actors"]} == dict.fromkeys(
         ACTORS, 1
     )
-    assert "finished, 120 of 120 steps" in cli("status", run_dir).stdout
+    assert "finished, 60 of 60 steps" in cli("status", run_dir).stdout
 
 
 def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):

@@ -76,13 +76,16 @@ class Sticky(raykeep.KeptActor):
         thread.start()
         thread.join()
 
+    def wait_for_ray(self):
+        ray.get(ray.remote(num_cpus=0)(lambda: time.sleep(34)).remote())
+
     def doze(self):
         time.sleep(35)
 
 
 def test_hangs_are_ended_with_their_stacks_and_slow_work_is_left_alone(cluster, run_dir, tmp_path):
     with raykeep.start(run_dir):
-        names = "deadlock", "stop", "crawl", "crawl_in_a_thread", "idle"
+        names = "deadlock", "stop", "crawl", "crawl_in_a_thread", "wait_for_ray", "idle"
         actors = {name: Sticky.options(name=name).remote() for name in names}
         actors["hold_the_gil"] = Sticky.options(name="hold_the_gil", call_timeout=3).remote()
         group = Sticky.options(name="group").group(2)
