@@ -45,7 +45,8 @@ _EXCEPTION = re.compile(
     r"|(?:[a-z_]\w*\.)+[A-Z]\w+)(?:: |:?$)"
 )
 _WRAPPER = re.compile(
-    r"RayTaskError|CalledProcessError|ProcessRaised|RemoteTraceback|NCCL|nccl|BrokenPipe|EOFError|Connection reset"
+    r"RayTaskError|CalledProcessError|ProcessRaised|RemoteTraceback|NCCL|nccl"
+    r"|BrokenPipe|EOFError|Connection reset"
 )
 _SAMPLE = re.compile(
     r"\b(?:samples?|prompts?|completions?|responses?|generat(?:ed|ion)|question|answer|assistant)"

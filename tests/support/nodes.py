@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import socket
 import sys
 import tempfile
@@ -33,6 +34,8 @@ class Nodes(contextlib.ExitStack):
         self.env = {
             "RAY_ADDRESS": f"127.0.0.2:{port}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": str(self._folder),
             "PYTHONUNBUFFERED": "1",
