@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from raykeep.diagnose import causes, log_verdict
 from raykeep.diagnose.causes import DEEP, Verdict
+from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.signatures import signs
 from raykeep.memory import amount
 
@@ -145,7 +146,7 @@ def _of_last_words(evidence: Evidence, cause: str, name: str | None) -> Verdict 
     if died_of_it and (printed.cause in DEEP or printed.cause == "hang"):
         return Verdict(printed.cause, said)
     if cause != "exit" and (fatal := _FATAL.search(evidence.stderr)):
-        return Verdict("crash", [f"its last output has: {fatal[0].strip()}"])
+        return Verdict("crash", [f"its last output has: {printable(fatal[0]).strip()}"])
     return None
 
 
@@ -195,5 +196,6 @@ def taker_of_memory(evidence: Evidence) -> str | None:
         return f"{name} took the memory: it grew by {amount(grown)} to {amount(sizes[name][1])}"
     pid, (size, command) = max(listed.items(), key=lambda item: item[1], default=(0, (0, "")))
     if size > sizes[largest][1]:
-        return f"process {pid} ({command.strip()}), which is no kept actor, held {amount(size)}"
+        process = f"process {pid} ({printable(command).strip()})"
+        return f"{process}, which is no kept actor, held {amount(size)}"
     return f"{largest} held the most memory, {amount(sizes[largest][1])}"

@@ -23,7 +23,7 @@ def rays_monitor() -> Monitor | None:
     """A worker has its raylet's environment. The cluster's own config overrides that."""
     settings = {name: float(os.environ.get(f"RAY_{name}", v)) for name, v in _DEFAULTS.items()}
     with suppress(Exception):
-        settings |= state.get_system_config()
+        settings |= {k: float(v) for k, v in state.get_system_config().items() if k in settings}
     if not settings["memory_monitor_refresh_ms"]:
         return None
     return Monitor(settings["memory_usage_threshold"], int(settings["min_memory_free_bytes"]))

@@ -32,7 +32,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     alerts = read_alerts(alert_paths(folder))
     restarts.update(name for alert in alerts for name in alert.restarted)
     reports = read_reports(folder, info.launch)
-    sightings = {each.worker_id: each for report in reports for each in report.actors.values()}
+    current = reports if state == "running" else []
+    sightings = {each.worker_id: each for report in current for each in report.actors.values()}
     waits = documents.read(Waits, waits_path(folder, info.launch)) if state == "running" else None
     actors = [
         {

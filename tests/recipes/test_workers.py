@@ -1,0 +1,21 @@
+import pytest
+
+from raykeep.job.config import build, locate, read_layers
+from raykeep.recipes.grpo.config import Config
+from raykeep.recipes.grpo.workers import gpu_share
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus", "shares"),
+    [
+        ([], 0, [0, 0, 0]),
+        ([], 1, [0.33, 0.33, 0.33]),
+        ([], 2, [1, 0.5, 0.5]),
+        ([], 3, [1, 1, 1]),
+        (["policy.ranks=4", "reference.ranks=2", "rollout.replicas=2"], 8, [1, 1, 1]),
+        (["policy.ranks=6", "rollout.replicas=3"], 8, [1, 0.5, 0.5]),
+    ],
+)
+def test_ranks_get_whole_gpus_and_the_rest_share(overrides, gpus, shares):
+    config = build(Config, read_layers(locate("grpo"), overrides))
+    assert [gpu_share(config, name, gpus) for name in ("policy", "reference", "rollout")] == shares
