@@ -176,7 +176,7 @@ def _memory(evidence: Evidence, cause: str) -> list[str]:
 
 
 def taker_of_memory(evidence: Evidence) -> str | None:
-    """The actor that grew the most in the last minute; if none grew much, the largest.
+    """The actor that made most of the node's rise in the last minute, or else the largest process.
 
     Ray's own list is from the moment of the kill, which the probe's last look may have missed.
     """
@@ -192,7 +192,11 @@ def taker_of_memory(evidence: Evidence) -> str | None:
         return None
     largest = max(sizes, key=lambda name: sizes[name][1])
     name = max(sizes, key=lambda name: sizes[name][1] - sizes[name][0])
-    if (grown := sizes[name][1] - sizes[name][0]) > sizes[largest][1] / 4 and grown > _GIB / 8:
+    grown, node = (
+        sizes[name][1] - sizes[name][0],
+        [used for *_, used in evidence.memory_curve[-60:]],
+    )
+    if grown > max(_GIB / 8, sizes[largest][1] / 4, (node[-1] - min(node)) / 2 if node else 0):
         return f"{name} took the memory: it grew by {amount(grown)} to {amount(sizes[name][1])}"
     pid, (size, command) = max(listed.items(), key=lambda item: item[1], default=(0, (0, "")))
     if size > sizes[largest][1]:

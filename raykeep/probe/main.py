@@ -95,6 +95,7 @@ class Probe:
         if subject in self._living:
             subject.exit_watch.status()
             subject.died_at, self._last_company = time.time(), time.monotonic()
+            subject.forget_its_collapse()
             self._living.remove(subject)
             self._dying.append(subject)
             self._selector.unregister(subject.connection)

@@ -84,6 +84,11 @@ class Subject:
             self._current_stacks(),
         )
 
+    def forget_its_collapse(self) -> None:
+        """A large process takes a while to die, and the last look may have seen it half gone."""
+        if len(self.curve) > 1 and self.curve[-1][1] < self.curve[-2][1]:
+            self.curve.pop()
+
     def _memory(self, among: int) -> int:
         rough = [memory.anonymous(pid) for pid in self.family]
         if (now := time.monotonic()) >= self._walk_at:

@@ -86,6 +86,11 @@ def test_the_actor_that_took_the_memory_is_named_when_a_bystander_dies():
     verdict = diagnose(Evidence("NODE_OUT_OF_MEMORY", detail, neighbours=neighbours))
     assert verdict.evidence[-1] == "hog took the memory: it grew by 3.0 GiB to 4.0 GiB"
 
+    # Its growth is a small part of the node's, and another process is larger.
+    rise, detail = [[0, GIB, 10 * GIB], [9, GIB, 30 * GIB]], f"{detail}\n9\t17.00\tredis"
+    evidence = Evidence("NODE_OUT_OF_MEMORY", detail, neighbours=neighbours, memory_curve=rise)
+    assert diagnose(evidence).evidence[-1].startswith("process 9 (redis), which is no kept actor")
+
 
 def test_an_old_kernel_tells_the_status_only_until_the_process_is_reaped(monkeypatch):
     monkeypatch.setattr(wait_status, "_GET_INFO", 0)
