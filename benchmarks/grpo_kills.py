@@ -20,7 +20,7 @@ def main(folder: Path, overrides: list[str]) -> None:
     started = time.monotonic()
     run_python(folder, *GRPO, f"run_dir={calm}", *overrides)
     middle = time.monotonic()
-    run_with_kills(folder, killed, overrides, every=2)
+    run_python(folder, *run_with_kills(folder, killed, overrides, every=2))
     for run, seconds in ((calm, middle - started), (killed, time.monotonic() - middle)):
         report = status(run)
         digest = hashlib.sha256(weights(run)).hexdigest()[:16]

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from raykeep.actor.kept import KeptActor
     from raykeep.actor.methods import latest, readonly, setup
     from raykeep.actor.versions import Version, publish
-    from raykeep.job.run import Run, start
+    from raykeep.job.run import Run
+    from raykeep.job.start import start
 
 __all__ = [
     "ActorLost",
@@ -35,7 +36,7 @@ _MODULES = {
     "Version": "actor.versions",
     "publish": "actor.versions",
     "Run": "job.run",
-    "start": "job.run",
+    "start": "job.start",
 }
 
 

@@ -1,17 +1,13 @@
 """One process's dealings with the watchdog: leave to start, its group's rendezvous, its end."""
 
 import asyncio
-import ctypes
-import faulthandler
 import os
-import signal
 import socket
 import sys
 import time
 import traceback
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 import ray
@@ -31,15 +27,12 @@ from raykeep.probe.link import Link
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.processes import (
-    FATAL_SIGNALS,
-    STACKS_SIGNAL,
     WAITING_FOR_MEMORY,
     Assembly,
     Enrolment,
     PulseWriter,
     Watched,
     pulse_path,
-    signal_path,
 )
 
 _LONGEST_BACK_OFF = 30.0
@@ -72,7 +65,6 @@ class Admission:
         if disk.exists(launch.folder.watch(launch.number)):
             pulse = pulse_path(launch.folder, launch.number, *self._me)
             self._pulse = PulseWriter(pulse)
-            _record_signals(pulse)
             self._monitor = site.rays_monitor()
             where = launch.folder, launch.number, launch.namespace
             self._link = site.join(
@@ -163,16 +155,3 @@ def _exit(code: int) -> NoReturn:
         sys.stderr.flush()
     finally:
         os._exit(code)
-
-
-def _record_signals(pulse: Path) -> None:
-    """Each leaves the stacks in a file, which tells of a fatal one where no wait status does."""
-    # Ray's handler refuses new calls and waits for those inside, which may be waiting for them.
-    # This is not the main thread, where alone Python sets handlers.
-    ctypes.CDLL(None).signal(int(signal.SIGTERM), ctypes.c_void_p(int(signal.SIG_DFL)))
-    for number in (*FATAL_SIGNALS, STACKS_SIGNAL):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as SIGHUP is under nohup
-            fd = os.open(signal_path(pulse, number), os.O_WRONLY | os.O_CREAT)
-            faulthandler.register(number, fd, chain=number != STACKS_SIGNAL)
-            # A signal to a forked child, as from a process pool, says nothing of this process.
-            os.register_at_fork(after_in_child=partial(faulthandler.unregister, number))

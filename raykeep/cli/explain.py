@@ -1,6 +1,7 @@
 """`raykeep explain`: why a run, or the job behind any log, died."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.diagnose import log_verdict
-from raykeep.diagnose.causes import Verdict
 from raykeep.diagnose.log_events import Story
 from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.log_text import passages
@@ -16,7 +16,8 @@ from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.status import read_status
+from raykeep.store.supervision import Signal, read_supervision
+from raykeep.supervisor.endings import status_with_cause
 
 _LOG_SUFFIXES = {".log", ".out", ".err", ".txt"}
 _EARLIER_SHOWN = 5
@@ -24,7 +25,7 @@ _EARLIER_SHOWN = 5
 
 def explain(sources: Sequence[str], *, as_json: bool) -> None:
     folder = RunFolder(Path(sources[0]).expanduser())
-    runs = [each for each in sources if RunFolder(Path(each).expanduser()).read_info()]
+    runs = list(filter(_is_a_run, sources))
     if runs and len(sources) > 1:
         raise RaykeepError(f"{printable(runs[0])} is a run folder, which is explained on its own")
     document = _of_run(folder) if runs else _of_logs(sources)
@@ -67,32 +68,44 @@ def _story(name: str, notes: list[str]) -> Story:
         raise RaykeepError(f"cannot read {printable(name)}: {error.strerror}") from error
 
 
+def _is_a_run(source: str) -> bool:
+    folder = RunFolder(Path(source).expanduser())
+    return bool(folder.read_info() or read_supervision(folder))
+
+
 def _of_run(folder: RunFolder) -> dict[str, Any]:
     """What ended the run. If nothing did, the last death that it came back from."""
-    status, info = read_status(folder), folder.read_info()
-    assert info is not None
+    status, info, supervision = (
+        status_with_cause(folder),
+        folder.read_info(),
+        read_supervision(folder),
+    )
     state, incidents = status["state"], [Incident(**each) for each in status["incidents"]]
-    lost = [each for each in incidents if each.outcome == "lost" and each.launch == info.launch]
-    notes = [f"the run is {state}, with {status['step']} steps finished"]
+    launch = info.launch if info else supervision.attempt if supervision else 0
+    lost = [each for each in incidents if each.outcome == "lost" and each.launch == launch]
+    notes = [
+        f"the run is {state}, with {status['step']} steps finished" if info else f"it is {state}"
+    ]
     notes += [each["text"] for each in status["warnings"][-_EARLIER_SHOWN:]]
-    chosen = next(iter(lost or ([] if info.cause or state == "dead" else incidents[-1:])), None)
+    cause = status["cause"] or "none"
+    ended = cause != "none" or (state == "stopped" and status["evidence"])
+    chosen = next(iter(lost or ([] if ended else incidents[-1:])), None)
     notes += [f"also: {i.headline()}" for i in incidents[-_EARLIER_SHOWN:] if i is not chosen]
+    signals = [str(Signal(**each)) for each in status["signals"] if not each["from_the_job"]]
+    notes += [each for each in signals[-_EARLIER_SHOWN:] if each not in status["evidence"]]
     if chosen is not None:
-        group, _, rank = chosen.actor.rpartition("/")
-        where = int(rank) if group and rank.isdigit() else None, chosen.actor, chosen.step
+        rank = re.fullmatch(r"(?:.+/|rank )([0-9]+)", chosen.actor)
+        where = int(rank[1]) if rank else None, chosen.actor, chosen.step
         finding = Finding(chosen.cause, chosen.evidence, *where, doing=chosen.doing)
         own = {"advice": chosen.advice, "done": chosen.done, "stacks": chosen.stacks}
         return _document(finding, notes) | own | {"state": state}
-    told = info.error or ("the driver called sys.exit" if info.cause else "no actor has died")
-    verdict = Verdict(info.cause or "none", [told.strip()[-600:]])
-    if state == "dead":
-        verdict = Verdict(
-            "unknown", [f"its driver, process {info.driver_pid}, ended without a word"]
-        )
-    elif info.cause == "interrupted":
-        verdict = Verdict(info.cause, ["the driver got KeyboardInterrupt"])
-    actor = None if verdict.cause == "none" else "the driver"
-    finding = Finding(verdict.cause, verdict.evidence, actor=actor, step=status["step"])
+    told = status["error"] or ("the driver called sys.exit" if ended else "nothing has died")
+    evidence = status["evidence"] or [told.strip()[-600:]]
+    if info is None and supervision is not None:
+        finding = Finding(cause, evidence, supervision.rank, supervision.died, supervision.step)
+    else:
+        actor = None if cause == "none" else "the driver"
+        finding = Finding(cause, evidence, actor=actor, step=status["step"])
     return _document(finding, notes) | {"state": state}
 
 
@@ -102,7 +115,8 @@ def _lines(document: dict[str, Any]) -> list[str]:
     if rank is not None and document["actor"] and "state" not in document:
         who += f" (rank {rank})"
     when = " ".join(filter(None, [None if step is None else f"at step {step}", document["doing"]]))
-    headline = f"{who} died {when}".rstrip() + f": {document['summary']} ({cause})"
+    verb = "stopped" if document.get("state") == "stopped" and not document.get("done") else "died"
+    headline = f"{who} {verb} {when}".rstrip() + f": {document['summary']} ({cause})"
     rows = {
         "evidence": [line for each in document["evidence"] for line in each.splitlines()],
         "stacks": (document.get("stacks") or "").splitlines()[:20],

@@ -11,6 +11,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
 from raykeep.errors import RaykeepError
+from raykeep.recipes.model_files import fetch
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark, read_mark
 
@@ -111,20 +112,10 @@ def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
         raise RaykeepError("name the model that has the config and the tokenizer, with --base")
     path = Path(name).expanduser()
     if not path.is_dir():
-        path = _download(name)
+        path = fetch(name, _DESCRIPTION, f"--base {name}")
     if not (path / "config.json").is_file():
         raise RaykeepError(f"{name} has no config.json; name a model that has one, with --base")
     return path
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=_DESCRIPTION, ignore_patterns=["*/*"]))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise RaykeepError(f"--base {name} is not a folder, nor on the hub: {reason}") from error
 
 
 def _copy_description(base: Path, folder: Path) -> None:

@@ -1,11 +1,44 @@
 """`raykeep COMMAND`."""
 
 import argparse
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
 from raykeep.errors import RaykeepError
+from raykeep.store.supervision import DEFAULT_GRACE
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def _add_supervision(command: argparse.ArgumentParser, restarts: int) -> None:
+    command.add_argument("--detach", action="store_true", help="return at once")
+    command.add_argument(
+        "--grace",
+        type=_seconds,
+        default=DEFAULT_GRACE,
+        metavar="SECONDS",
+        help="in which to stop when asked (default: %(default)g)",
+    )
+    command.add_argument(
+        "--restarts", type=_count, default=restarts, metavar="N", help="(default: %(default)s)"
+    )
+    command.add_argument(
+        "--no-trace", dest="trace", action="store_false", help="leave ptrace to a debugger"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -14,9 +47,27 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="train, or go on training")
     run.add_argument("config", metavar="CONFIG", help="a YAML file, such as conf/grpo.yaml")
     run.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    _add_supervision(run, restarts=10)
+    run.add_argument("--force", action="store_true", help="start in spite of doctor's problems")
+    guard = commands.add_parser("guard", help="protect and diagnose any command")
+    guard.add_argument("--dir", help="for its log and records (default: runs/guard-DATE-TIME-PID)")
+    _add_supervision(guard, restarts=0)
+    guard.add_argument("--checkpoints", metavar="GLOB", help="matches each of its checkpoints")
+    guard.add_argument(
+        "--resume-with", metavar="ARGS", help="added at a restart, with {} for the newest of those"
+    )
+    guard.add_argument("words", metavar="-- COMMAND", nargs=argparse.REMAINDER)
+    stop = commands.add_parser("stop", help="finish the step, and leave the run resumable")
+    stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
+    stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
+    doctor = commands.add_parser("doctor", help="find what would kill the job before it starts")
+    doctor.add_argument("config", metavar="CONFIG", nargs="?")
+    doctor.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    doctor.add_argument("--json", action="store_true", help="print one JSON document")
     status = commands.add_parser("status", help="show a run's state, actors and incidents")
     status.add_argument("run", metavar="RUN", help="the run folder")
     status.add_argument("--json", action="store_true", help="print one JSON document")
+    status.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
     explain = commands.add_parser("explain", help="say why a run, or the job behind a log, died")
     explain.add_argument(
         "sources", metavar="RUN|LOG|-", nargs="+", help="a run folder; or logs, which may be .gz"
@@ -44,11 +95,23 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         case "run":
             from raykeep.cli.train import train
 
-            train(arguments.config, arguments.overrides)
+            return train(arguments)
+        case "guard":
+            from raykeep.cli.guard import guard
+
+            return guard(arguments)
+        case "stop":
+            from raykeep.cli.stop import stop
+
+            stop(arguments.run, arguments.grace)
+        case "doctor":
+            from raykeep.cli.doctor import doctor
+
+            return 0 if doctor(arguments.config, arguments.overrides, as_json=arguments.json) else 1
         case "status":
             from raykeep.cli.status import show_status
 
-            show_status(arguments.run, as_json=arguments.json)
+            show_status(arguments.run, as_json=arguments.json, following=arguments.follow)
         case "explain":
             from raykeep.cli.explain import explain
 
@@ -65,14 +128,25 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # overrides that follow a flag
+        arguments.overrides += rest
+    return reporting(lambda: _dispatch(arguments))
+
+
+def reporting(command: Callable[[], int]) -> int:
     try:
-        return _dispatch(arguments)
+        return command()
     except RaykeepError as error:
         # One that was raised in an actor arrives wrapped in that actor's traceback.
         cause = getattr(error, "cause", None)
         print(f"raykeep: {cause if isinstance(cause, RaykeepError) else error}", file=sys.stderr)
         return 1
+    except SystemExit:  # a clean stop after Ctrl-C is also the next
+        raise
     except KeyboardInterrupt:
         print("raykeep: interrupted", file=sys.stderr)
         return 130

@@ -1,21 +1,34 @@
 """`raykeep status`."""
 
 import json
+import shlex
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from raykeep.cli.follow import follow, follow_json
+from raykeep.diagnose.causes import Verdict
+from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.status import read_status
+from raykeep.store.supervision import Signal
+from raykeep.supervisor.endings import status_with_cause
 
 _INCIDENTS_SHOWN = 10
 
 
-def show_status(run: str, *, as_json: bool) -> None:
-    status = read_status(RunFolder(Path(run).expanduser()))
-    print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(run, status)))
+def show_status(run: str, *, as_json: bool, following: bool) -> None:
+    folder = RunFolder(Path(run).expanduser())
+    if as_json and following:
+        follow_json(folder)
+        return
+    status = status_with_cause(folder)
+    print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(run, status)), flush=True)
+    if following and status["state"] == "running":
+        follow(folder, status)
+        print("\n".join(["", *_state(run, status_with_cause(folder))]))
 
 
 def _of_node(node: dict[str, Any]) -> str:
@@ -27,15 +40,33 @@ def _of_node(node: dict[str, Any]) -> str:
     return f"{node['host']}: {'; '.join(parts)}"
 
 
-def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
-    state = status["state"]
+def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
+    state, supervisor = status["state"], status["supervisor"]
     of = "" if status["steps"] is None else f" of {status['steps']}"
     driver = f", driver pid {status['driver_pid']}" if state == "running" else ""
-    yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"
-    if state == "dead":
-        yield "Its driver ended without a word. The same command goes on from here."
+    if supervisor and supervisor["guard"] and status["steps"] is None:
+        code = supervisor["exit_status"]
+        how = f", pid {status['driver_pid']}" if state == "running" else ""
+        how = how if code is None else f", exit status {code}"
+        yield f"{run}: {state}{how}: {printable(shlex.join(supervisor['command']))}"
+    else:
+        yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"
     if status["error"]:
         yield status["error"]
+    elif status["cause"] not in (None, "none"):
+        verdict = Verdict(status["cause"], status["evidence"])
+        yield f"{verdict.summary} ({verdict.cause}): {'; '.join(verdict.evidence)}"
+    else:
+        yield from status["evidence"] if state == "stopped" else ()
+    if state in ("dead", "stopped") and status["steps"] is not None:
+        yield "The same command goes on from here."
+
+
+def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
+    yield from _state(run, status)
+    if (supervisor := status["supervisor"]) and not status["actors"]:
+        for process in supervisor["processes"][:_INCIDENTS_SHOWN]:
+            yield f"{amount(process['memory']):>10}  {process['name']}"
     yield from (f"{name} is waiting for {what}" for name, what in status["waiting"].items())
     yield from (f"{key}: {value}" for key, value in status["summary"].items())
     if status["actors"]:
@@ -53,7 +84,11 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
             yield f"{actor['name']}'s last save failed: {actor['checkpoint']['error']}"
     yield from (f"\n{_of_node(node)}" for node in status["nodes"][:_INCIDENTS_SHOWN])
     for warning in status["warnings"][-_INCIDENTS_SHOWN:]:
-        yield f"warning at step {warning['step']}: {warning['text']}"
+        when = "" if warning["step"] is None else f" at step {warning['step']}"
+        yield f"warning{when}: {warning['text']}"
+    outside = [Signal(**each) for each in status["signals"] if not each["from_the_job"]]
+    for each in outside[-_INCIDENTS_SHOWN:]:
+        yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(each.time))} {each}"
     if incidents := status["incidents"]:
         lost = sum(incident["seconds_lost"] for incident in incidents)
         shown = f"; the last {_INCIDENTS_SHOWN}" if len(incidents) > _INCIDENTS_SHOWN else ""

@@ -2,18 +2,23 @@
 
 import os
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from raykeep import lock
 from raykeep.errors import RaykeepError
+from raykeep.job.progress import say
 from raykeep.store import documents
 from raykeep.store.folder import History, RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.metrics import plain
+from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
+from raykeep.supervisor.endings import settle
 
 
 class Claim:
@@ -22,10 +27,12 @@ class Claim:
         self.lease = lease
         self.info = info
         self.mark = mark
+        self._lock = threading.Lock()
 
     def update(self, **changes: Any) -> None:
-        self.info = replace(self.info, **changes)
-        self.lease.write(self.folder.info, documents.encode(self.info) + b"\n")
+        with self._lock:
+            self.info = replace(self.info, **changes)
+            self.lease.write(self.folder.info, documents.encode(self.info) + b"\n")
 
 
 @contextmanager
@@ -33,7 +40,7 @@ def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Cla
     try:
         held = _lock(folder)
     except OSError as error:
-        raise unwritable(folder, error) from error
+        raise folder.unwritable(error) from error
     with ExitStack() as stack:
         stack.callback(held.release)
         try:
@@ -41,7 +48,7 @@ def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Cla
             stack.callback(_end_leases, folder, lease)
             claim = _begin_launch(folder, lease, config)
         except OSError as error:
-            raise unwritable(folder, error) from error
+            raise folder.unwritable(error) from error
         yield claim
 
 
@@ -51,32 +58,26 @@ def _end_leases(folder: RunFolder, lease: Lease) -> None:
             revoke(folder.leases)
 
 
-def unwritable(folder: RunFolder, error: OSError) -> RaykeepError:
-    return RaykeepError(f"cannot write the run folder {folder.path}: {error.strerror}")
-
-
 def _lock(folder: RunFolder) -> lock.Lock:
-    path = folder.path
-    if path.exists() and not path.is_dir():
-        raise RaykeepError(f"the run folder {path} is a file; choose another")
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    names = os.listdir(path)
-    if folder.read_info() is None:
-        ours = (folder.lock.name, folder.leases.name, "lost+found")
-        if others := sorted(name for name in names if not name.startswith(ours)):
-            raise RaykeepError(
-                f"{path} is not a raykeep run folder, and holds {others[0]}; "
-                "choose an empty or new folder"
-            )
+    folder.require_free_of_others()
+    folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A little patience, since `raykeep status` holds the lock for an instant to test it.
     if held := lock.acquire(folder.lock, patience=1.0):
         return held
     info = folder.read_info()
-    who = f"process {info.driver_pid}" if info else "another process"
-    raise RaykeepError(f"{path} is in use by {who}; one run folder serves one job at a time")
+    raise folder.in_use(info.driver_pid if info else None)
+
+
+def _announce(claim: Claim) -> None:
+    if supervisor := os.environ.get(FOLDER_VARIABLE):
+        announcement = Announcement(str(claim.folder.path), claim.info.launch)
+        with suppress(OSError):  # it is on another machine, or gone
+            documents.write(RunFolder(Path(supervisor)).announcement, announcement)
 
 
 def _begin_launch(folder: RunFolder, lease: Lease, config: Mapping[str, Any] | None) -> Claim:
+    if death := settle(folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)):
+        say(f"last time, {death.report()}")
     earlier, mark = folder.read_info(), read_mark(folder)
     info = RunInfo(
         earlier.launch + 1 if earlier else 1, "running", os.getpid(), config=flat(config)
@@ -91,6 +92,7 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Mapping[str, Any] | N
         folder.path.chmod(0o700)  # journals hold pickles: who can write here can run code
     claim = Claim(folder, lease, info, mark)
     claim.update()
+    _announce(claim)
     # An actor of the last launch may have started since, and found its launch still current.
     revoke(folder.leases / str(info.launch - 1))
     _clear_leftovers(folder, mark)

@@ -1,5 +1,6 @@
 """Joins a Ray cluster, or starts one that keeps to this machine."""
 
+import inspect
 import logging
 import os
 import signal
@@ -8,33 +9,69 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils, worker
 
 from raykeep.errors import RaykeepError
+from raykeep.store.processes import STOP_SIGNALS
 
 _JOIN_PATIENCE = 20.0
 
 
+@dataclass(frozen=True)
+class Cluster:
+    dashboard: str | None = None
+    # Of an embedded one:
+    vitals: dict[str, int] = field(default_factory=dict)
+    processes: list[psutil.Process] = field(default_factory=list)
+
+    def kill(self) -> None:
+        everyone = list(self.processes)
+        for each in self.processes:
+            with suppress(psutil.Error):
+                each.suspend()  # so that it starts no more
+                everyone += each.children(recursive=True)
+        for each in everyone:
+            with suppress(psutil.Error):
+                each.kill()
+
+    def death(self) -> tuple[str, str] | None:
+        """The process without which it cannot go on, if one has ended, and how it did."""
+        for name, pid in self.vitals.items():
+            with suppress(ChildProcessError):
+                if end := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    how = f"exited with code {end.si_status}"
+                    if end.si_code != os.CLD_EXITED:
+                        how = f"was ended by {signal.Signals(end.si_status).name}"
+                    return name, f"its {name}, process {pid}, {how}"
+        return None
+
+
 @contextmanager
-def connected() -> Iterator[str | None]:
-    """Yields the dashboard's address. A connection that was there before is left as it is."""
+def connected() -> Iterator[Cluster]:
+    """A connection that was there before is left as it is."""
     if ray.is_initialized():
-        yield None
+        yield Cluster()
         return
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            # ray.init replaces the handler, and ray.shutdown does not put it back.
+            # Ray's core replaces the handler, and ray.shutdown does not put it back.
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         stack.callback(ray.shutdown)
         address = os.environ.get("RAY_ADDRESS", "")
-        context = _start(stack) if address in ("", "local") else _join(address)
-        yield f"http://{context.dashboard_url}" if context.dashboard_url else None
+        embedded = address in ("", "local")
+        # Ray's own handlers would exit in the middle of a step.
+        with patch.object(utils, "set_sigterm_handler", lambda handler: None):
+            context = _start(stack) if embedded else _join(address)
+        dashboard = f"http://{context.dashboard_url}" if context.dashboard_url else None
+        yield _take_charge(worker._global_node, dashboard) if embedded else Cluster(dashboard)
 
 
 def _join(address: str) -> Any:
@@ -67,12 +104,47 @@ def _start(stack: ExitStack) -> Any:
         with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
             return start_dashboard(*args, **kwargs)
 
+    start_raylet = services.start_raylet
+
+    def start_raylet_with_our_worker(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(start_raylet).bind(*args, **kwargs)
+        given.arguments["worker_path"] = str(Path(__file__).with_name("ray_worker.py"))
+        return start_raylet(*given.args, **given.kwargs)
+
     with (
+        _blocked(*STOP_SIGNALS, signal.SIGHUP),
+        patch.object(services, "start_raylet", start_raylet_with_our_worker),
         _environment(private),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(services, "start_api_server", start_dashboard_quietly),
     ):
         return ray.init(address="local", logging_level=logging.ERROR)
+
+
+@contextmanager
+def _blocked(*numbers: int) -> Iterator[None]:
+    """Ray's processes inherit the mask, so a signal to the whole job leaves them to the driver."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _take_charge(node: Any, dashboard: str | None) -> Cluster:
+    """Has Ray's shutdown kill its processes, since they cannot be asked to end."""
+    own = {name: each[0].process.pid for name, each in node.all_processes.items()}
+    # Its agents would wait a minute for a dead GCS, and are no longer found below a dead raylet.
+    processes = [*map(psutil.Process, own.values()), *psutil.Process(own["raylet"]).children()]
+    cluster = Cluster(dashboard, {name: own[name] for name in ("gcs_server", "raylet")}, processes)
+    reap = node.kill_all_processes
+
+    def kill_all(**_: Any) -> None:
+        cluster.kill()
+        reap(check_alive=False)
+
+    node.kill_all_processes = kill_all
+    return cluster
 
 
 @contextmanager

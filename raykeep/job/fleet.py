@@ -102,11 +102,11 @@ class Fleet:
                 return ActorLost(watched.name, str(watched.lost_cause), watched.lost)
         return None
 
-    def dismiss(self) -> None:
+    def dismiss(self, *, hurry: bool) -> None:
         line.hang_up(self._launch.namespace)
         if ray.is_initialized():
             with suppress(RayError):
-                ray.get(self._watchdog.finish.remote(), timeout=20)
+                ray.get(self._watchdog.finish.remote(), timeout=1 if hurry else 20)
             for actor in (self._watchdog, *self._actors.values()):
                 ray.kill(actor)
             for group in self._placement_groups.values():

@@ -1,34 +1,22 @@
-"""`raykeep.start`, and the `Run` that it yields."""
+"""The `Run` that `raykeep.start` yields."""
 
-import os
 import pickle
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ray
-from ray.exceptions import RayActorError
-
-from raykeep.actor import generators, kept, launch, versions
+from raykeep.actor import generators, versions
 from raykeep.actor.packing import Packed, pack, storable, unpack
-from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.diagnose.errors import cause_of_exception
-from raykeep.errors import ActorLost, RaykeepError
-from raykeep.job import cluster
-from raykeep.job.claim import Claim, claimed, unwritable
-from raykeep.job.fleet import Fleet
+from raykeep.errors import RaykeepError
+from raykeep.job.claim import Claim
 from raykeep.job.memory_care import MemoryCare
-from raykeep.job.notices import Notices, without_rays_death_messages
 from raykeep.job.progress import Progress, say
 from raykeep.job.roster import Roster
-from raykeep.job.shared_folder import require_shared
-from raykeep.store.folder import RunFolder
-from raykeep.store.lease import Fenced
+from raykeep.job.stopping import Phase, Stopping
 from raykeep.store.mark import Mark, read_driver_state, write_mark
 from raykeep.store.metrics import Metrics, plain
+from raykeep.supervisor.endings import close_earlier_incidents
 
 T = TypeVar("T")
 
@@ -36,7 +24,8 @@ T = TypeVar("T")
 class Run:
     """One job's steps, its metrics, and the driver's own state. `raykeep.start` makes it."""
 
-    def __init__(self, claim: Claim, roster: Roster) -> None:
+    def __init__(self, claim: Claim, roster: Roster, stopping: Stopping) -> None:
+        self._stopping = stopping
         self._claim = claim
         self._roster = roster
         self._memory_care = MemoryCare(roster.launch, roster)
@@ -85,6 +74,7 @@ class Run:
             self._resume(mark, total)
         metrics = Metrics(self._claim.folder.metrics, mark.metrics_bytes if mark else 0)
         self._claim.update(steps=max(total, self._step))
+        close_earlier_incidents(self._claim.folder, self._claim.info.launch, self._step)
         if progress and self._step < total:
             self._progress = Progress(self._step, total)
         return self._count(total, metrics)
@@ -138,14 +128,16 @@ class Run:
     def _count(self, total: int, metrics: Metrics) -> Iterator[int]:
         try:
             while self._step < total:
+                self._stopping.enter(Phase.STEP)
                 row = self._row = {}
                 yield self._step
                 try:
                     self._finish_step(row, metrics)
                 except OSError as error:
-                    raise unwritable(self._claim.folder, error) from error
+                    raise self._claim.folder.unwritable(error) from error
                 if self._progress is not None:
                     self._progress.show(self._step, row)
+            self._stopping.enter(Phase.FINISHING)
         finally:
             self._leave_loop()
 
@@ -191,99 +183,8 @@ class Run:
         return "stopped" if self._step < (self._total or 0) else "finished"
 
 
-def _ending(error: BaseException, otherwise: str) -> dict[str, str]:
-    if isinstance(error, KeyboardInterrupt):
-        return {"state": "stopped", "cause": "interrupted"}
-    if isinstance(error, SystemExit):
-        return {"state": "stopped", "cause": "exit"} if error.code else {"state": otherwise}
-    cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
-    text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
-    return {"state": "failed", "error": text[-4000:], "cause": cause}
-
-
 def _state_of(name: str, state: Any) -> Packed:
     try:
         return storable(pack(state.state_dict()))
     except Exception as error:
         raise RaykeepError(f"the state_dict of {name!r} cannot be saved: {error}") from error
-
-
-@contextmanager
-def start(
-    run_dir: str | os.PathLike[str],
-    *,
-    config: Mapping[str, Any] | None = None,
-    budget: int | str = DEFAULT_BUDGET,
-    keep: int = 2,
-    journal_limit: int | str = "256MiB",
-    room_timeout: float = 1800.0,
-) -> Iterator[Run]:
-    """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
-
-    `config` holds the settings that give the run its meaning: a resume with others is refused.
-    Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
-    and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
-    no node for `room_timeout` seconds, the run stops.
-    """
-    if launch.current is not None:
-        raise RaykeepError(f"this process is already running {launch.current.folder.path}")
-    if not isinstance(keep, int) or keep < 1:
-        raise RaykeepError(f"keep must be a whole number from 1, not {keep!r}")
-    if not isinstance(room_timeout, int | float) or not room_timeout >= 0:
-        raise RaykeepError(f"room_timeout must be a number of seconds, not {room_timeout!r}")
-    limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
-    with claimed(RunFolder(Path(run_dir).expanduser().resolve()), config) as claim:
-        state = "stopped"
-        try:
-            with _launched(claim, *limits, room_timeout) as roster:
-                run = Run(claim, roster)
-                try:
-                    yield run
-                finally:
-                    state = run._close()
-        except BaseException as error:
-            with suppress(OSError, Fenced):  # a full disk must not hide the error that it caused
-                claim.update(**_ending(error, state))
-            raise
-        claim.update(state=state)
-
-
-@contextmanager
-def _launched(
-    claim: Claim, budget: int, keep: int, journal_limit: int, room_timeout: float
-) -> Iterator[Roster]:
-    with ExitStack() as stack:
-        stack.enter_context(without_rays_death_messages())
-        if dashboard := stack.enter_context(cluster.connected()):
-            say(f"Ray dashboard: {dashboard}")
-        require_shared(claim.folder, claim.lease.scratch("nodes"))
-        several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
-        namespace = f"raykeep-{uuid.uuid4().hex}"
-        here = launch.Launch(
-            claim.folder,
-            claim.info.launch,
-            namespace,
-            budget,
-            keep,
-            journal_limit,
-            several_nodes,
-            ray.get_runtime_context().get_node_id(),
-        )
-        fleet = Fleet(here, room_timeout)
-        roster = Roster(here, claim.mark, fleet)
-        notices = Notices(claim.folder, here.number, say)
-        launch.current, kept.create = here, roster.create
-        raised = False
-        try:
-            yield roster
-            roster.drain()
-        except (ActorLost, RayActorError) as error:
-            loss = error if isinstance(error, ActorLost) else fleet.loss()
-            raised = loss is not None
-            if loss is None or loss is error:
-                raise
-            raise loss from error
-        finally:
-            launch.current = kept.create = None
-            fleet.dismiss()
-            notices.close(loss_was_raised=raised)

@@ -3,6 +3,7 @@
 import json
 import os
 import selectors
+import signal
 import socket
 import sys
 import time
@@ -18,6 +19,7 @@ from raykeep.probe.subject import Subject
 from raykeep.store import documents, nodes
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
+from raykeep.store.processes import STOP_SIGNALS
 
 _TICK = 1.0
 _REAPING_PATIENCE = 0.3
@@ -174,6 +176,8 @@ class Probe:
 
 
 def main() -> None:
+    for number in STOP_SIGNALS:  # it ends with its launch
+        signal.signal(number, signal.SIG_IGN)
     if os.fork():  # so that it is no worker's child, and does not end with one
         os._exit(0)
     listener, site = socket.socket(fileno=int(sys.argv[1])), Site(*json.loads(sys.argv[2]))

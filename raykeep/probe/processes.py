@@ -48,10 +48,16 @@ class Tree:
             if pid != os.getpid():
                 self._children[parent].append(pid)
 
-    def family(self, pid: int) -> list[int]:
-        members = [pid]
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._parents
+
+    def family(self, *pids: int) -> list[int]:
+        members, seen = list(pids), set(pids)
         for member in members:
-            members += [each for each in self._children.get(member, ()) if each not in members]
+            members += (
+                new := [each for each in self._children.get(member, ()) if each not in seen]
+            )
+            seen.update(new)
         return members
 
 

@@ -10,6 +10,7 @@ from ray._private.state import state
 
 from raykeep.memory import Monitor
 from raykeep.probe.link import Introduction, Link, Site
+from raykeep.probe.signals import record_signals
 from raykeep.store.folder import RunFolder
 
 _DEFAULTS = {
@@ -38,6 +39,7 @@ def join(
     monitor: Monitor | None,
     call_timeout: float | None = None,
 ) -> Link:
+    record_signals(folder, pulse)
     context = ray.get_runtime_context()
     site = Site(str(folder.path), launch, namespace, context.get_node_id(), _raylet(), monitor)
     stderr = worker.global_worker.get_err_file_path()

@@ -1,5 +1,6 @@
 """Where everything lies in a run folder."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from urllib.parse import quote
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 
-WATCHDOG = "watchdog"
+WATCHDOG, DRIVER = "watchdog", "driver"
 
 
 def file_name(actor: str) -> str:
@@ -23,7 +24,7 @@ def publisher_of(version: str) -> str:
 
 @dataclass(frozen=True)
 class RunInfo:
-    """`run.json`, which the driver alone writes. A launch is one start of the driver."""
+    """`run.json`, which the holder of the lock writes. A launch is one start of the driver."""
 
     launch: int
     state: str
@@ -32,7 +33,9 @@ class RunInfo:
     config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    cause: str | None = None  # of that error, or of an interruption
+    cause: str | None = None  # of that error, of a stop, or of the launch's death
+    evidence: list[str] = field(default_factory=list)
+    died: str | None = None  # "driver", or a process of the embedded Ray
     raykeep_run: bool = True
 
 
@@ -140,6 +143,42 @@ class RunFolder:
     def actors(self) -> Path:
         return self.path / "actors"
 
+    @property
+    def stop(self) -> Path:
+        return self.path / ".stop"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "output.log"
+
+    @property
+    def supervisor(self) -> Path:
+        return self.path / "supervisor"
+
+    @property
+    def supervisor_lock(self) -> Path:
+        return self.supervisor / "lock"
+
+    @property
+    def supervision(self) -> Path:
+        return self.supervisor / "state.json"
+
+    @property
+    def heartbeat(self) -> Path:
+        return self.supervisor / "heartbeat.json"
+
+    @property
+    def announcement(self) -> Path:
+        return self.supervisor / "run.json"
+
+    @property
+    def signals(self) -> Path:
+        return self.supervisor / "signals.jsonl"
+
+    @property
+    def memory_curves(self) -> Path:
+        return self.supervisor / "memory.jsonl"
+
     def actor(self, name: str, rank: int = 0) -> ActorFolder:
         """`name` is that of a lone actor, or of a group."""
         return ActorFolder(self.actors / file_name(name), rank)
@@ -147,6 +186,30 @@ class RunFolder:
     def watch(self, launch: int) -> Path:
         """What is known of the processes of one launch."""
         return self.path / "watch" / str(launch)
+
+    def require_free_of_others(self) -> None:
+        """Refuses a path that is neither a run folder nor fit to become one."""
+        if self.path.exists() and not self.path.is_dir():
+            raise RaykeepError(f"the run folder {self.path} is a file; choose another")
+        names = os.listdir(self.path) if self.path.exists() else []
+        if self.read_info() is None:
+            ours = [self.lock.name, self.leases.name, self.stop.name, "lost+found"]
+            if self.supervisor_lock.exists():
+                ours += [p.name for p in (self.supervisor, self.log, self.incidents, self.warnings)]
+            if others := sorted(name for name in names if not name.startswith(tuple(ours))):
+                raise RaykeepError(
+                    f"{self.path} is not a raykeep run folder, and holds {others[0]}; "
+                    "choose an empty or new folder"
+                )
+
+    def unwritable(self, error: OSError) -> RaykeepError:
+        return RaykeepError(f"cannot write the run folder {self.path}: {error.strerror}")
+
+    def in_use(self, pid: int | None) -> RaykeepError:
+        who = f"process {pid}" if pid else "another process"
+        return RaykeepError(
+            f"{self.path} is in use by {who}; one run folder serves one job at a time"
+        )
 
     def read_info(self) -> RunInfo | None:
         """None unless this is a run folder: someone else's `run.json` does not count."""

@@ -1,6 +1,7 @@
 """One file for each death, so that recording it twice is harmless."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raykeep.store import documents
@@ -13,7 +14,7 @@ class Incident:
     launch: int
     incarnation: int  # the one that died, counted from 0 in each launch
     time: float
-    step: int
+    step: int | None  # None if a guarded job's output shows none
     pid: int | None
     doing: str  # such as "in train"
     cause: str
@@ -29,13 +30,16 @@ class Incident:
     stderr: str = ""  # from its last seconds
     stacks: str = ""
     memory_curve: list[list[float]] = field(default_factory=list)  # time, the actor, the node
-    outcome: str = "recovering"  # then "recovered", "died_again", "lost" or "unfinished"
+    outcome: str = (
+        "recovering"  # then "recovered", "restarted", "died_again", "lost" or "unfinished"
+    )
     done: str = ""
     seconds_lost: float = 0.0
 
     def headline(self) -> str:
-        when = f"at step {self.step} {self.doing}".strip()
-        return f"{self.actor} died {when}: {self.summary} ({self.cause})"
+        when = "" if self.step is None else f"at step {self.step}"
+        what = " ".join(filter(None, [self.actor, "died", when, self.doing]))
+        return f"{what}: {self.summary} ({self.cause})"
 
     def report(self) -> str:
         cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == "recovered" else ""
@@ -56,6 +60,13 @@ def write_incident(folder: RunFolder, incident: Incident) -> None:
     folder.incidents.mkdir(exist_ok=True)
     path = incident_path(folder, incident.launch, incident.actor, incident.incarnation)
     documents.write(path, incident)
+
+
+def add_incident(folder: RunFolder, incident: Incident) -> None:
+    """For a death of the whole launch, which has no incarnations of its own to count."""
+    paths = (incident_path(folder, incident.launch, incident.actor, n) for n in itertools.count())
+    free = next(n for n, path in enumerate(paths) if not path.exists())
+    write_incident(folder, replace(incident, incarnation=free))
 
 
 def read_incidents(paths: list[Path]) -> list[Incident]:

@@ -126,7 +126,8 @@ def is_overdue(seconds: float, usual: float | None) -> bool:
 
 
 WAITING_FOR_MEMORY = "while waiting for memory"
-FATAL_SIGNALS = signal.SIGTERM, signal.SIGHUP
+STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a scheduler sends to all
+FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 
 _PULSE_SIZE = 512

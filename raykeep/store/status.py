@@ -7,11 +7,18 @@ from typing import Any
 from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.folder import LastSave, RunFolder
+from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
 from raykeep.store.processes import Waits, Watched, pulse_path, read_pulse, read_watched, waits_path
+from raykeep.store.supervision import (
+    Supervision,
+    read_heartbeat,
+    read_signals,
+    read_stop,
+    read_supervision,
+)
 from raykeep.store.warnings import alert_paths, read_alerts
 
 
@@ -19,22 +26,34 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     """The document that `raykeep status --json` prints."""
     # The driver writes its last state before it lets go of the lock, and takes the lock before
     # it writes "running": a run is dead only if the lock is free on both sides of the read.
-    alive = folder.path.is_dir() and _driver_is_alive(folder)
-    info = folder.read_info()
-    if info is None:
+    # The same goes for a supervisor.
+    before = holders(folder)
+    info, supervision = folder.read_info(), read_supervision(folder)
+    if (record := info or supervision) is None:
         problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
         raise RaykeepError(f"{folder.path} {problem}")
-    state = info.state
-    if state == "running" and not (alive or _driver_is_alive(folder)):
+    driven, supervised = map(max, before, holders(folder))
+    supervised = supervised and supervision is not None and supervision.state == "running"
+    launched = driven and record.state == "running"
+    state, cause, evidence = record.state, record.cause, record.evidence
+    if supervised or launched:
+        state, cause, evidence = "running", None, []
+    elif state == "running" and (stop := read_stop(folder)):
+        state, cause, evidence = "stopped", stop.cause, [stop.evidence]
+    elif state == "running":
         state = "dead"
+    info = info or RunInfo(0, state, 0)
+    driver_pid: int | None = info.driver_pid
+    if supervision is not None and (not info.launch or (supervised and not launched)):
+        driver_pid = supervision.command_pid
     incidents = read_incidents(incident_paths(folder))
     restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
     alerts = read_alerts(alert_paths(folder))
     restarts.update(name for alert in alerts for name in alert.restarted)
     reports = read_reports(folder, info.launch)
-    current = reports if state == "running" else []
+    current = reports if launched else []
     sightings = {each.worker_id: each for report in current for each in report.actors.values()}
-    waits = documents.read(Waits, waits_path(folder, info.launch)) if state == "running" else None
+    waits = documents.read(Waits, waits_path(folder, info.launch)) if launched else None
     actors = [
         {
             "name": watched.name,
@@ -46,16 +65,20 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
             },
             "restarts": restarts[watched.name],
             "checkpoint": _last_save(folder, watched.enrolment.group or watched.name),
-            **_activity(folder, info.launch, watched, state == "running"),
+            **_activity(folder, info.launch, watched, launched),
         }
         for watched in read_watched(folder, info.launch)
     ]
     return {
         "state": state,
-        "step": finished_steps(folder),
+        "cause": cause,
+        "evidence": evidence,
+        "step": finished_steps(folder) if info.launch else getattr(supervision, "step", 0) or 0,
         "steps": info.steps,
-        "driver_pid": info.driver_pid,
-        "error": info.error,
+        "driver_pid": driver_pid,
+        "supervisor": supervision and _of_supervisor(folder, supervision, supervised),
+        "signals": [asdict(each) for each in read_signals(folder)],
+        "error": None if state == "running" else info.error,
         "summary": info.summary,
         "waiting": waits.reasons if waits else {},
         "actors": actors,
@@ -73,9 +96,19 @@ def _last_save(folder: RunFolder, actor: str) -> dict[str, Any] | None:
     return asdict(save) if save else None
 
 
-def _driver_is_alive(folder: RunFolder) -> bool:
+def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[str, Any]:
+    heartbeat = read_heartbeat(folder) if alive else None
+    keys = "pid", "command", "guard", "restarts", "exit_status"
+    shown = {key: getattr(record, key) for key in keys}
+    return shown | {"log": str(folder.log), "processes": heartbeat.processes if heartbeat else []}
+
+
+def holders(folder: RunFolder) -> tuple[bool, bool]:
+    """Whether a driver has the folder, and whether a supervisor has."""
     try:
-        return lock.is_held(folder.lock)
+        return lock.is_held(folder.lock), lock.is_held(folder.supervisor_lock)
+    except NotADirectoryError:
+        return False, False
     except OSError as error:
         raise RaykeepError(f"cannot read {folder.path}: {error.strerror}") from error
 

@@ -13,7 +13,7 @@ class Alert:
     actor: str
     kind: str  # "creep", "trimmed", "restarted", "slow_call" or "waiting_for_memory"
     time: float
-    step: int
+    step: int | None  # None from a supervisor
     text: str
     limit_step: int | None = None  # at which a creep will meet the limit
     stacks: str = ""

@@ -1,17 +1,15 @@
 import os
 import shutil
-import signal
 import stat
 
 import numpy
-import psutil
 import pytest
 import ray
 
 import raykeep
 from raykeep.job.resources import shortfall
 from tests.support.actors import Tally
-from tests.support.runs import Job, actor_status, metrics, run_python, status
+from tests.support.runs import Job, metrics, run_python, status
 
 SCRIPT = """
 import dataclasses, enum, random, sys
@@ -126,29 +124,6 @@ def test_rows_summary_and_a_loop_left_early(cluster, run_dir):
         2,
         {"before": 0.5, "after": 1},
     )
-
-
-def test_ctrl_c_in_a_long_call_stops_the_run_and_its_actors(cluster, run_dir, tmp_path):
-    script = """
-import signal, sys, time, ray, raykeep
-signal.signal(signal.SIGINT, signal.default_int_handler)
-class Slow(raykeep.KeptActor):
-    def work(self, step):
-        time.sleep(600 * step)
-with raykeep.start(sys.argv[1]) as run:
-    slow = Slow.remote()
-    for step in run.steps(2):
-        ray.get(slow.work.remote(step))
-"""
-    with Job(tmp_path, "-c", script, run_dir, env={"RAY_ADDRESS": cluster}) as job:
-        job.until(lambda: status(run_dir)["step"] == 1, "the first step")
-        job.until(lambda: actor_status(run_dir, "Slow")["doing"] == "in work", "the long call")
-        actor = psutil.Process(actor_status(run_dir, "Slow")["pid"])
-        job.process.send_signal(signal.SIGINT)
-        job.finish(-signal.SIGINT)
-    actor.wait(timeout=30)
-    now = status(run_dir)
-    assert (now["state"], now["step"], now["incidents"]) == ("stopped", 1, [])
 
 
 def test_a_resume_that_would_lose_or_change_something_is_refused(cluster, run_dir, faults):

@@ -1,14 +1,85 @@
 import json
+import os
+import signal
 import statistics
 
+import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.faults import wait_for
 from tests.support.grpo import ACTORS, GRPO, run_with_kills, weights
-from tests.support.runs import cli, metrics, run_python, status
+from tests.support.runs import (
+    Job,
+    cli,
+    explained,
+    incidents,
+    metrics,
+    run_python,
+    status,
+    survivors,
+)
+from tests.support.terminal import Terminal, python
 from tests.support.tiny_model import tiny_overrides
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+def wait_for_a_step(run_dir):
+    step = status(run_dir)["step"]
+    wait_for(lambda: status(run_dir)["step"] > step, "a step", timeout=300)
+
+
+def stop_by_a_signal_to_every_process(tmp_path, run_dir, command):
+    before = status(run_dir)["step"]
+    with Job(tmp_path, *command) as job:
+        wait_for_a_step(run_dir)
+        everyone = job.signal_everything(signal.SIGTERM)
+        job.finish(75)
+    assert survivors(everyone) == []
+    assert "last time, driver died" in job.stderr
+    assert f"after step {before} of" in job.stderr
+    now = status(run_dir)
+    assert (now["state"], now["cause"]) == ("stopped", "terminated")
+    assert f"SIGTERM from process {os.getpid()} " in now["evidence"][0]
+    assert incidents(run_dir, "actor") == [*ACTORS, "driver"]
+
+
+def stop_by_ctrl_c(run_dir, command, cluster):
+    with Terminal() as terminal:
+        terminal.run(f"RAY_ADDRESS={cluster} {python(*command)}; echo status=$?")
+        wait_for_a_step(run_dir)
+        terminal.type("\x03")
+        terminal.expect("status=75")
+    assert "Traceback" not in terminal.screen
+    found = explained(run_dir)
+    assert (found["state"], found["cause"]) == ("stopped", "interrupted")
+    assert "from the kernel" in found["evidence"][0]
+
+
+def finish_without_terminal_driver_or_raylet(run_dir, command):
+    with Terminal() as terminal:
+        terminal.run(python(*command))
+        wait_for_a_step(run_dir)
+        terminal.hang_up()
+        supervisor = psutil.Process(status(run_dir)["supervisor"]["pid"])
+        for victim in ("driver", "raylet"):
+            wait_for_a_step(run_dir)
+            launch, driver = supervisor.children(recursive=True), status(run_dir)["driver_pid"]
+            pid = (
+                driver if victim == "driver" else next(p.pid for p in launch if p.name() == victim)
+            )
+            os.kill(pid, signal.SIGKILL)
+            wait_for(lambda old=driver: status(run_dir)["driver_pid"] not in (old, None), "another")
+            assert survivors(launch) == []
+        wait_for(lambda: status(run_dir)["state"] != "running", "the end", timeout=300)
+    assert incidents(run_dir, "actor", "cause", "outcome")[len(ACTORS) :] == [
+        ("driver", "killed", "recovered"),
+        ("driver", "killed", "recovered"),
+        ("raylet", "node_lost", "recovered"),
+    ]
+    assert "SIGKILL" in incidents(run_dir, "evidence")[-1][0]
+    assert "The model is in" in (run_dir / "output.log").read_text()
 
 
 def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tmp_path, run_dir):
@@ -22,25 +93,28 @@ def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tm
     assert "already finished 20 steps" in run_calmly("steps=20").stdout
     refusal = run_calmly("seed=1", "training.clip=0.3", code=1).stderr
     assert "seed was 0 and is now 1; training.clip was 0.2 and is now 0.3" in refusal
-    run_calmly("steps=60")
+    run_calmly("steps=70")
 
-    run_with_kills(tmp_path, run_dir, [*overrides, "steps=60"], every=5)
+    command = run_with_kills(tmp_path, run_dir, [*overrides, "steps=70"], every=3)
+    stop_by_a_signal_to_every_process(tmp_path, run_dir, command)
+    stop_by_ctrl_c(run_dir, command, cluster)
+    finish_without_terminal_driver_or_raylet(run_dir, command)
     assert weights(run_dir) == weights(calm)
     assert metrics(run_dir) == metrics(calm)
-    assert [row["step"] for row in metrics(run_dir)] == list(range(60))
+    assert [row["step"] for row in metrics(run_dir)] == list(range(70))
     rewards = [row["reward"] for row in metrics(run_dir)]
     assert statistics.mean(rewards[-10:]) > statistics.mean(rewards[:10]) + 0.1
 
-    assert "as of step 60 of 60" in cli("export", run_dir, tmp_path / "exported").stdout
+    assert "as of step 70 of 70" in cli("export", run_dir, tmp_path / "exported").stdout
     assert (tmp_path / "exported/model.safetensors").read_bytes() == weights(calm)
     assert cli("verify", run_dir).returncode == 0
 
     report = json.loads(cli("status", run_dir, "--json").stdout)
-    assert (report["state"], report["step"]) == ("finished", 60)
+    assert (report["state"], report["step"]) == ("finished", 70)
     assert {actor["name"]: actor["restarts"] for actor in report["actors"]} == dict.fromkeys(
         ACTORS, 1
     )
-    assert "finished, 60 of 60 steps" in cli("status", run_dir).stdout
+    assert "finished, 70 of 70 steps" in cli("status", run_dir).stdout
 
 
 def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):

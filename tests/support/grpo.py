@@ -1,6 +1,6 @@
 """The main job from its command line, killed from outside."""
 
-from tests.support.runs import Job, incidents, kill_actor, run_python, status
+from tests.support.runs import Job, incidents, kill_actor, status
 
 GRPO = ("-m", "raykeep.run", "conf/grpo.yaml")
 ACTORS = ["policy", "reference", "rollout", "watchdog"]
@@ -11,7 +11,7 @@ def weights(run_dir):
 
 
 def run_with_kills(tmp_path, run_dir, overrides, every):
-    """Kills each actor in turn, then every process, and gives the command again."""
+    """Kills each actor in turn, then every process. Returns the command, to give it again."""
     command = (*GRPO, f"run_dir={run_dir}", *overrides)
     with Job(tmp_path, *command) as job:
         for turn, name in enumerate([*ACTORS, None]):
@@ -23,6 +23,6 @@ def run_with_kills(tmp_path, run_dir, overrides, every):
         job.kill_everything()
         assert "(raylet)" not in job.stdout + job.stderr
     stopped = status(run_dir)
-    assert stopped["state"] == "dead"
-    assert f"after step {stopped['step']} of" in run_python(tmp_path, *command).stderr
+    assert (stopped["state"], stopped["cause"]) == ("dead", "killed")
     assert incidents(run_dir, "actor") == ACTORS
+    return command

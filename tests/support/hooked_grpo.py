@@ -1,4 +1,4 @@
-"""`raykeep run`, with fault points in the policy's ranks. They are armed beside the run folder."""
+"""The GRPO driver, with fault points in the policy's ranks, armed beside the run folder."""
 
 import os
 import signal
@@ -6,7 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-from raykeep.cli.main import main
+from raykeep.cli.driver import drive
+from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo import loop
 from raykeep.recipes.grpo.roles import Policy
 from tests.support.faults import Faults
@@ -39,4 +40,4 @@ if __name__ == "__main__":
     from tests.support import hooked_grpo
 
     loop.Policy = hooked_grpo.HookedPolicy
-    sys.exit(main(["run", "conf/grpo.yaml", *sys.argv[1:]]))
+    sys.exit(drive(read_config("conf/grpo.yaml", sys.argv[1:])))

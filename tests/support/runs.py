@@ -13,7 +13,7 @@ import psutil
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
-from raykeep.store.status import read_status
+from raykeep.supervisor.endings import status_with_cause
 from tests.support.faults import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -21,9 +21,9 @@ ROOT = Path(__file__).parents[2]
 
 def status(run_dir):
     try:
-        return read_status(RunFolder(Path(run_dir)))
+        return status_with_cause(RunFolder(Path(run_dir)))
     except RaykeepError:
-        return {"state": None, "step": 0, "actors": [], "incidents": []}
+        return {"state": None, "step": 0, "actors": [], "incidents": [], "signals": []}
 
 
 def actor_status(run_dir, name):
@@ -76,8 +76,11 @@ class Job:
         assert self.process.wait() == code, self.stderr
         return self
 
+    def everyone(self):
+        return [self.process, *self.process.children(recursive=True)]
+
     def signal_everything(self, *signals):
-        everyone = [self.process, *self.process.children(recursive=True)]
+        everyone = self.everyone()
         for sig in signals:
             for process in everyone:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -86,14 +89,30 @@ class Job:
 
     def kill_everything(self):
         if self.process.poll() is None:
-            self.signal_everything(signal.SIGSTOP, signal.SIGKILL)
+            everyone = self.signal_everything(signal.SIGSTOP, signal.SIGKILL)
             self.process.wait()
+            wait_for(lambda: not survivors(everyone), "them to die")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
         self.kill_everything()
+
+
+def survivors(processes):
+    left = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
+                left.append(process)
+    return left
+
+
+def explained(source):
+    return json.loads(cli("explain", source, "--json").stdout)
 
 
 def run_python(folder, *arguments, code=0, **options):

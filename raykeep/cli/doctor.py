@@ -1,0 +1,24 @@
+"""`raykeep doctor`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from raykeep.supervisor.checks import Needs, check_all
+
+
+def doctor(config: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
+    """Returns whether there is no problem."""
+    if config is None:
+        checks = check_all(Path.cwd(), Needs())
+    else:
+        from raykeep.cli import recipe
+
+        checks = recipe.checks_for(recipe.read_config(config, overrides))
+    ok = all(check.level != "problem" for check in checks)
+    if as_json:
+        print(json.dumps({"ok": ok, "checks": [*map(asdict, checks)]}, indent=2))
+    else:
+        print("\n".join(f"{check.level:<8} {check.name:<8} {check}" for check in checks))
+    return ok

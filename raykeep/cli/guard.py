@@ -1,0 +1,65 @@
+"""`raykeep guard`."""
+
+import os
+import shlex
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder
+from raykeep.supervisor.checks import Check, Needs, check_all
+from raykeep.supervisor.front import supervise
+from raykeep.supervisor.plan import Plan, Resume
+
+
+def guard(arguments: Namespace) -> int:
+    command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not command:
+        raise RaykeepError("guard needs a command: raykeep guard -- torchrun ...")
+    name = arguments.dir or f"runs/guard-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder = RunFolder(Path(name).expanduser().resolve())
+    plan = Plan(
+        folder,
+        command,
+        arguments.grace,
+        arguments.restarts,
+        arguments.trace,
+        guard=True,
+        resume=_resume(arguments),
+        notes=[] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"],
+    )
+    return hand_over(plan, check_all(folder.path, Needs()), detach=arguments.detach)
+
+
+def _resume(arguments: Namespace) -> Resume | None:
+    if arguments.checkpoints is None and arguments.resume_with is None:
+        return None
+    if arguments.checkpoints is None or arguments.resume_with is None:
+        raise RaykeepError("--checkpoints and --resume-with go together")
+    if not arguments.restarts:
+        raise RaykeepError("--resume-with is for restarts; add --restarts N")
+    try:
+        words = shlex.split(arguments.resume_with)
+    except ValueError as error:
+        raise RaykeepError(f"--resume-with: {error}") from error
+    pattern = os.path.expanduser(arguments.checkpoints)
+    if not any(wildcard in pattern for wildcard in "*?["):
+        raise RaykeepError(
+            f"--checkpoints takes a quoted pattern that matches each one, such as "
+            f"'{os.path.join(pattern, 'checkpoint-*')}'"
+        )
+    return Resume(pattern, words if any("{}" in word for word in words) else [*words, "{}"])
+
+
+def hand_over(plan: Plan, checks: Sequence[Check], *, detach: bool) -> int:
+    warnings = [f"warning: {check}" for check in checks if check.level != "ok"]
+    code = supervise(replace(plan, notes=[*plan.notes, *warnings]), detach=detach)
+    if detach:
+        print(*warnings, sep="\n", end="\n" * bool(warnings), file=sys.stderr)
+        path = shlex.quote(str(plan.folder.path))
+        print(f"Started. Watch it with: raykeep status --follow {path}")
+    return code

@@ -1,0 +1,37 @@
+"""`raykeep stop`. It asks through the run folder, so it works from any machine that sees it."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder
+from raykeep.store.status import holders, read_status
+from raykeep.store.supervision import Stop, read_stop, write_stop
+from raykeep.supervisor.senders import user_name
+
+_TAKES_LONG = 60.0
+
+
+def stop(run: str, grace: float | None) -> None:
+    folder = RunFolder(Path(run).expanduser())
+    if (state := read_status(folder)["state"]) != "running":
+        print(f"{run} is not running: it is {state}")
+        return
+    who = f"process {os.getpid()} (user {user_name(os.getuid())}, on {socket.gethostname()})"
+    request, asked = Stop("none", f"`raykeep stop` was run by {who}", grace), False
+    long_at = time.monotonic() + _TAKES_LONG
+    while any(holders(folder)):
+        if not asked or read_stop(folder) is None:  # a driver that starts clears old requests
+            try:
+                write_stop(folder, request)
+            except OSError as error:
+                raise RaykeepError(f"{folder.unwritable(error)}; send it SIGTERM") from error
+        asked = True
+        if time.monotonic() > long_at:
+            print("It is still stopping. `raykeep stop --grace 0` ends it at once.", flush=True)
+            long_at = float("inf")
+        time.sleep(0.1)
+    status = read_status(folder)
+    print(f"{run}: {status['state']} after step {status['step']}")

@@ -1,0 +1,140 @@
+"""`raykeep.start`: one launch, from taking the folder to saying how it ended."""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from raykeep.actor import kept, launch
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
+from raykeep.diagnose.errors import cause_of_exception
+from raykeep.errors import ActorLost, RaykeepError
+from raykeep.job import cluster
+from raykeep.job.claim import Claim, claimed
+from raykeep.job.fleet import Fleet
+from raykeep.job.notices import Notices, without_rays_death_messages
+from raykeep.job.progress import say
+from raykeep.job.roster import Roster
+from raykeep.job.run import Run
+from raykeep.job.shared_folder import require_shared
+from raykeep.job.stopping import Phase, Stopping
+from raykeep.store.folder import RunFolder
+from raykeep.store.lease import Fenced
+from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
+
+
+@contextmanager
+def start(
+    run_dir: str | os.PathLike[str],
+    *,
+    config: Mapping[str, Any] | None = None,
+    budget: int | str = DEFAULT_BUDGET,
+    keep: int = 2,
+    journal_limit: int | str = "256MiB",
+    room_timeout: float = 1800.0,
+    grace: float | None = None,
+) -> Iterator[Run]:
+    """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
+
+    `config` holds the settings that give the run its meaning: a resume with others is refused.
+    Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
+    and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
+    no node for `room_timeout` seconds, the run stops.
+
+    SIGTERM, Ctrl-C and `raykeep stop` end the block within `grace` seconds, with `SystemExit`.
+    That is 25, or the `--grace` of a supervisor.
+    """
+    if launch.current is not None:
+        raise RaykeepError(f"this process is already running {launch.current.folder.path}")
+    if not isinstance(keep, int) or keep < 1:
+        raise RaykeepError(f"keep must be a whole number from 1, not {keep!r}")
+    grace = float(os.environ.get(GRACE_VARIABLE, DEFAULT_GRACE)) if grace is None else grace
+    for name, seconds in {"room_timeout": room_timeout, "grace": grace}.items():
+        if not isinstance(seconds, int | float) or not seconds >= 0:
+            raise RaykeepError(f"{name} must be a number of seconds, not {seconds!r}")
+    limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
+    folder = RunFolder(Path(run_dir).expanduser().resolve())
+    with Stopping(grace) as stopping, claimed(folder, config) as claim:
+        state = "stopped"
+        try:
+            stopping.attend(claim)
+            with _launched(claim, stopping, *limits, room_timeout) as roster:
+                run = Run(claim, roster, stopping)
+                try:
+                    yield run
+                finally:
+                    state = run._close()
+        except BaseException as error:
+            stopping.close()
+            with suppress(OSError, Fenced):  # a full disk must not hide the error that it caused
+                claim.update(**stopping.ending() or _ending(error, state))
+            stopping.raise_if_asked()
+            raise
+        stopping.close()
+        claim.update(**(state != "finished" and stopping.ending()) or {"state": state})
+        stopping.raise_if_asked()  # what the script would do next is not wanted either
+
+
+@contextmanager
+def _launched(
+    claim: Claim,
+    stopping: Stopping,
+    budget: int,
+    keep: int,
+    journal_limit: int,
+    room_timeout: float,
+) -> Iterator[Roster]:
+    with ExitStack() as stack:
+        stack.enter_context(without_rays_death_messages())
+        connection = stack.enter_context(cluster.connected())
+        stack.callback(stopping.enter, Phase.CLOSING)
+        stopping.connected(connection)
+        if connection.dashboard:
+            say(f"Ray dashboard: {connection.dashboard}")
+        require_shared(claim.folder, claim.lease.scratch("nodes"))
+        several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
+        namespace = f"raykeep-{uuid.uuid4().hex}"
+        here = launch.Launch(
+            claim.folder,
+            claim.info.launch,
+            namespace,
+            budget,
+            keep,
+            journal_limit,
+            several_nodes,
+            ray.get_runtime_context().get_node_id(),
+        )
+        fleet = Fleet(here, room_timeout)
+        roster = Roster(here, claim.mark, fleet)
+        notices = Notices(claim.folder, here.number, say)
+        raised = False
+        try:
+            launch.current, kept.create = here, roster.create
+            yield roster
+            roster.drain()
+        except (ActorLost, RayActorError) as error:
+            loss = error if isinstance(error, ActorLost) else fleet.loss()
+            raised = loss is not None
+            if loss is None or loss is error:
+                raise
+            raise loss from error
+        finally:
+            launch.current = kept.create = None
+            stopping.enter(Phase.CLOSING)
+            fleet.dismiss(hurry=stopping.ending() is not None)
+            notices.close(loss_was_raised=raised)
+
+
+def _ending(error: BaseException, otherwise: str) -> dict[str, Any]:
+    if isinstance(error, KeyboardInterrupt):
+        return {"state": "stopped", "cause": "interrupted", "evidence": ["KeyboardInterrupt"]}
+    if isinstance(error, SystemExit):
+        return {"state": "stopped", "cause": "exit"} if error.code else {"state": otherwise}
+    cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
+    text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
+    return {"state": "failed", "error": text[-4000:], "cause": cause}

@@ -1,0 +1,72 @@
+"""A model's files, in a folder or on the Hugging Face hub. Nothing here imports torch."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from raykeep import RaykeepError
+
+DESCRIPTION = "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"
+_HUB_PATIENCE = 5.0
+
+
+def local(name: str) -> Path | None:
+    """None if it is a name to ask the hub for."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return _complete(name, folder)
+    if folder.is_absolute() or name.startswith("."):
+        raise RaykeepError(f"model: there is no folder {name}")
+    if name.count("/") > 1 or not all(c.isalnum() or c in "-_./" for c in name):
+        raise RaykeepError(f"model: {name} is not a folder, and cannot be a name on the hub")
+    return None
+
+
+def download(name: str) -> Path:
+    return _complete(name, fetch(name, [*DESCRIPTION, "*.safetensors"], f"model: {name}"))
+
+
+def fetch(name: str, patterns: Sequence[str], called: str) -> Path:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=[*patterns], ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise RaykeepError(
+            f"{called} is not a folder, and the Hugging Face hub did not give it: {reason}"
+        ) from error
+
+
+def _complete(name: str, folder: Path) -> Path:
+    for pattern in ("config.json", "*.safetensors"):
+        if not any(folder.glob(pattern)):
+            raise RaykeepError(f"model: {name} has no {pattern}")
+    return folder
+
+
+def parameters(name: str) -> int | None:
+    """How many it has, without downloading it. None if that cannot be learnt."""
+    folder = local(name)
+    with suppress(Exception):  # loading the model will name the trouble
+        if folder is None:
+            os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+            from huggingface_hub import model_info, try_to_load_from_cache
+
+            cached = try_to_load_from_cache(name, "config.json")
+            if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
+                counts = model_info(name, timeout=_HUB_PATIENCE).safetensors
+                return counts.total if counts else None
+            folder = Path(cached).parent
+        return sum(map(_parameters_in, folder.glob("*.safetensors")))
+    return None
+
+
+def _parameters_in(path: Path) -> int:
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100 << 20)))
+    return sum(math.prod(each["shape"]) for key, each in header.items() if key != "__metadata__")

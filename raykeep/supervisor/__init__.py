@@ -1,0 +1,1 @@
+"""Runs a command away from the terminal: its signals, output, memory, diagnosis and restarts."""

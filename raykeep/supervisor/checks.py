@@ -1,0 +1,162 @@
+"""What would kill a job on this machine. A problem is certain to; a warning may."""
+
+import os
+import re
+import resource
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeep import memory
+from raykeep.memory import amount
+from raykeep.probe import logind, readings
+from raykeep.supervisor.senders import user_name
+
+_GIB = 1 << 30
+_RAYS_THREADS, _THREADS_A_PROCESS = 300, 60  # besides one for each core
+_LEAST_THREADS, _LEAST_FILES, _FILES = 100, 128, 4096
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes; 0 where it is not known."""
+
+    processes: int = 0  # Ray actors
+    least_memory: int = 0
+    memory: int = 0
+    least_disk: int = 0
+    disk: int = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    level: str  # "ok", "warning" or "problem"
+    text: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, [self.text, self.advice]))
+
+
+def _check(name: str, text: str, advice: str, *, may: bool, will: bool = False) -> Check:
+    level = "problem" if will else "warning" if may else "ok"
+    return Check(name, level, text, "" if level == "ok" else advice)
+
+
+def check_all(run_folder: Path, needs: Needs) -> list[Check]:
+    existing = next(path for path in (run_folder, *run_folder.parents) if os.path.exists(path))
+    return [
+        _memory(needs),
+        _shared_memory(),
+        _threads(needs),
+        _files(),
+        _disk(run_folder, existing, needs),
+        _storage(run_folder, existing),
+        _logout(),
+    ]
+
+
+def _memory(needs: Needs) -> Check:
+    node, free = memory.of_node(None), memory.available() or 0
+    text = (
+        f"{amount(free)} of memory is free, under a limit of {amount(node.limit)} ({node.source})"
+    )
+    if needs.memory:
+        text = f"the job needs about {amount(needs.memory)}, and {text}"
+    advice = "use a smaller model or fewer processes, or a machine with more"
+    may = free < (needs.memory or _GIB)
+    return _check("memory", text, advice, may=may, will=node.limit < needs.least_memory)
+
+
+def _shared_memory() -> Check:
+    space = readings.space(Path("/dev/shm"))
+    text = f"/dev/shm has {amount(space['free'])} free" if space else "there is no /dev/shm"
+    advice = (
+        "Ray's object store, NCCL and data loaders need it: enlarge it (--shm-size, or a memory "
+        "emptyDir)"
+    )
+    return _check("shm", text, advice, may=not space or space["free"] < _GIB)
+
+
+def _threads(needs: Needs) -> Check:
+    found, cores = readings.threads(), len(os.sched_getaffinity(0))
+    rooms = [found["limit"] - found["used"]] if found["limit"] and found["used"] else []
+    if found["user_limit"]:
+        rooms.append(found["user_limit"] - _own_threads())
+    if not rooms:
+        return Check("threads", "ok", "no limit on threads can be read")
+    # Ray keeps an idle worker for each core.
+    wanted = _RAYS_THREADS + needs.processes * (_THREADS_A_PROCESS + cores)
+    wanted += bool(needs.processes) * cores * _THREADS_A_PROCESS // 2
+    room = max(min(rooms), 0)
+    text = f"{room} more threads may be started, and the job may want {wanted}"
+    advice = "raise ulimit -u or the container's pids limit"
+    # The kernel does not hold root to ulimit -u.
+    will = bool(needs.processes) and min(rooms if os.getuid() else rooms[:1]) < _LEAST_THREADS
+    return _check("threads", text, advice, may=room < wanted, will=will)
+
+
+def _own_threads() -> int:
+    count = 0
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            count += (path / "task").stat().st_nlink - 2 if path.stat().st_uid == os.getuid() else 0
+    return count
+
+
+def _files() -> Check:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    text = f"a process may open {soft} files" + f", and raise that to {hard}" * (hard != soft)
+    may = soft < 1024 or hard < _FILES
+    return _check("files", text, "raise ulimit -n", may=may, will=hard < _LEAST_FILES)
+
+
+def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
+    free = (readings.space(existing) or {"free": 0})["free"]
+    text = f"the disk of {run_folder} has {amount(free)} free"
+    if needs.disk:
+        taken = _size_of(run_folder)
+        text += f", and the run will hold about {amount(needs.disk)}"
+        text += f", of which {amount(taken)} is there" * bool(taken)
+        free += taken
+    advice = "free some, or choose another folder" + ", or lower checkpoint.keep" * bool(needs.disk)
+    return _check(
+        "disk", text, advice, may=free < (needs.disk or _GIB), will=free < needs.least_disk
+    )
+
+
+def _size_of(folder: Path) -> int:
+    """Checkpoints share files by hard links."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                stat = os.lstat(os.path.join(parent, name))
+                sizes[stat.st_ino] = stat.st_size
+    return sum(sizes.values())
+
+
+def _storage(run_folder: Path, existing: Path) -> Check:
+    kind, longest = "an unknown file system", -1
+    with suppress(OSError):
+        for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
+            _, point, name, *_ = line.split(" ")
+            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
+            if existing.is_relative_to(point) and len(point) >= longest:
+                kind, longest = name, len(point)
+    advice = (
+        "that is memory: its files count against the limit and are lost at a reboot; use a disk"
+    )
+    return _check("storage", f"{run_folder} is on {kind}", advice, may=kind in ("tmpfs", "ramfs"))
+
+
+def _logout() -> Check:
+    kills = logind.kills_at_logout(user_name(os.getuid()))
+    text = {
+        True: "the login manager kills this session's processes at logout, setsid or not",
+        None: "the login manager may kill this session's processes at logout (KillUserProcesses)",
+        False: "no login manager will kill the job at logout",
+    }[kills]
+    advice = "run `loginctl enable-linger`, and start the job with `systemd-run --user --scope`"
+    return _check("logout", text, advice, may=kills is not False)

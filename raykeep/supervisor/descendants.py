@@ -1,0 +1,50 @@
+"""Keeps every process of the job below this one, so that none can be left behind."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from raykeep.probe.processes import Tree, stat_of
+from raykeep.supervisor import tracer
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PATIENCE = 10.0  # a process in a driver call or on a dead mount may never end
+
+
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def end_with_parent(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
+
+
+def living(but: Collection[int] = ()) -> list[int]:
+    """All but those and their own descendants."""
+    (tree := Tree()).refresh()
+    pids = set(tree.family(os.getpid())[1:]).difference(tree.family(*but))
+    # A process whose main thread is a zombie may have others that are still ending.
+    stats = {pid: stat_of(pid) for pid in pids}
+    return [pid for pid, stat in stats.items() if stat and (stat.state != "Z" or stat.threads > 1)]
+
+
+def send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_all(but: Collection[int] = ()) -> list[int]:
+    """Returns those that would not end."""
+    deadline = time.monotonic() + _PATIENCE
+    while True:
+        left = living(but)
+        for pid in left:
+            send(pid, signal.SIGKILL)
+        for _ in tracer.exits(lambda *_: None):
+            pass
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(0.02)

@@ -1,0 +1,144 @@
+"""The processes of one attempt: who they are, and how each ended."""
+
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raykeep import memory
+from raykeep.diagnose.exits import Evidence
+from raykeep.diagnose.jobs import Exit
+from raykeep.probe import readings
+from raykeep.probe.kernel_log import KernelLog
+from raykeep.probe.processes import Tree, stat_of
+from raykeep.store.supervision import Signal
+from raykeep.supervisor import tracer
+from raykeep.supervisor.curves import Curve
+from raykeep.supervisor.senders import command_of
+
+_RANK_VARIABLES = b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK", b"SLURM_PROCID"
+_RAYS = "raylet", "gcs_server"
+_YOUTH = 3.0  # seconds in which a forked process may still become another program
+
+
+@dataclass
+class Member:
+    pid: int
+    parent: "Member | None"
+    born: float = field(default_factory=time.monotonic)
+    command: str = ""
+    variables: dict[bytes, int] = field(default_factory=dict)
+    # Ray's processes come and go, and its dashboard needs to trace them itself.
+    of_ray: bool = False
+    traced: bool | None = None
+    signals: deque[Signal] = field(default_factory=lambda: deque(maxlen=8))
+    curve: Curve = field(default_factory=Curve)
+
+    @property
+    def rank(self) -> int | None:
+        """A rank's own children, such as data-loader workers, inherit its variables."""
+        inherited = self.parent.variables if self.parent else self.variables
+        return next((n for k, n in self.variables.items() if inherited.get(k) != n), None)
+
+    @property
+    def name(self) -> str:
+        if self.rank is not None:
+            return f"rank {self.rank}"
+        if self.parent is not None and self.parent.rank is not None:
+            return f"process {self.pid} of rank {self.parent.rank}"
+        words = [word.rpartition("/")[2] for word in self.command.split()[:3]]
+        return f"process {self.pid} ({' '.join(words)[:60]})"
+
+    def identify(self) -> None:
+        self.command = command_of(self.pid) or self.command
+        program = self.command.partition(" ")[0].rpartition("/")[2]
+        self.of_ray = program in _RAYS or (self.parent is not None and self.parent.of_ray)
+        with suppress(OSError):
+            if environment := Path(f"/proc/{self.pid}/environ").read_bytes():
+                found = dict(entry.partition(b"=")[::2] for entry in environment.split(b"\0"))
+                values = {name: found.get(name, b"") for name in _RANK_VARIABLES}
+                self.variables = {name: int(v) for name, v in values.items() if v.isdigit()}
+
+
+class Family:
+    def __init__(self, command_pid: int, *, trace: bool, trace_all: bool) -> None:
+        self._trace, self._trace_all = trace, trace_all
+        self._tree, self._kernel_log = Tree(), KernelLog()
+        self._oom_kills = [readings.oom_kills()] * 2  # at the last two samples
+        self._memory_limit: int | None = None
+        self._shm_free: int | None = None
+        self.members: dict[int, Member] = {}
+        self.exits: deque[Exit] = deque(maxlen=2000)
+        self.head = self._admit(command_pid, None, trace)
+
+    def _admit(self, pid: int, parent: Member | None, trace: bool) -> Member:
+        member = self.members[pid] = Member(pid, parent)
+        member.identify()
+        if trace and not member.of_ray:
+            member.traced = tracer.attach(pid)
+        return member
+
+    def has(self, pid: int) -> bool:
+        """Also for a process that is too young to have been discovered."""
+        while pid > 1 and pid not in self.members and (stat := stat_of(pid)):
+            pid = stat.parent
+        return pid in self.members
+
+    def discover(self) -> None:
+        self._tree.refresh()
+        for member in self.members.values():
+            if time.monotonic() - member.born < _YOUTH:
+                member.identify()
+        for pid in self._tree.family(os.getpid(), *self.members)[1:]:
+            if pid not in self.members and (stat := stat_of(pid)) and stat.state != "Z":
+                self._admit(pid, self.members.get(stat.parent), self._trace and self._trace_all)
+        # The end of a traced one is reported.
+        for pid in [p for p, m in self.members.items() if not m.traced and p not in self._tree]:
+            del self.members[pid]
+
+    def sample(self, node: memory.NodeMemory) -> None:
+        self._oom_kills = [self._oom_kills[1], readings.oom_kills()]
+        self._kernel_log.catch_up()
+        shm, now = readings.space(Path("/dev/shm")), time.time()
+        self._memory_limit, self._shm_free = node.limit, shm["free"] if shm else None
+        for member in self.members.values():
+            if size := memory.anonymous(member.pid):
+                member.curve.add(now, size, node.used)
+
+    def mourn(self, pid: int, wait_status: int) -> None:
+        member = self.members.pop(pid, None)
+        if member is None or member.of_ray:
+            return
+        evidence = Evidence(wait_status=wait_status)
+        if wait_status:
+            before, now = self._oom_kills[0], readings.oom_kills()
+            kernel_log, others_killed = self._kernel_log.about([pid])
+            evidence = Evidence(
+                wait_status=wait_status,
+                oom_kills=now[1] - before[1] if now and before else 0,
+                oom_counter=now[0] if now else "",
+                kernel_log=kernel_log,
+                others_killed=others_killed,
+                shm_free=self._shm_free,
+                memory_limit=self._memory_limit,
+                memory_curve=list(member.curve.recent),
+            )
+        if wait_status or member.signals or member is self.head:
+            outside = [each for each in member.signals if not each.from_the_job]
+            self.exits.append(
+                Exit(
+                    time.time(),
+                    pid,
+                    member.name,
+                    member.rank,
+                    evidence,
+                    ended_by_the_job=len(outside) < len(member.signals) and not outside,
+                    signal=(outside[-1].time, outside[-1].name, str(outside[-1]))
+                    if outside
+                    else None,
+                    growth=member.curve.growth(),
+                    is_the_command=member is self.head,
+                )
+            )

@@ -1,0 +1,121 @@
+"""The job's output: into the log, and on to whoever is watching. A watcher never holds it up."""
+
+import os
+import select
+import termios
+import threading
+import tty
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_BACKLOG = 16 << 20  # that a watcher may fall behind by
+_TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause
+
+
+class _Relay:
+    def __init__(self, fd: int, log: Path) -> None:
+        self.fd = fd
+        self._gap = (
+            f"\nraykeep: the reader fell behind; what is missing here is in {log}\n".encode()
+        )
+        self._chunks: deque[bytes] = deque()
+        self._size = 0
+        self._change = threading.Condition()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._size
+
+    def put(self, data: bytes) -> None:
+        with self._change:
+            if self._size > _BACKLOG:
+                data = b"" if self._chunks[-1] is self._gap else self._gap
+            if data:
+                self._chunks.append(data)
+                self._size += len(data)
+                self._change.notify()
+
+    def _write(self) -> None:
+        while True:
+            with self._change:
+                self._change.wait_for(lambda: self._chunks)
+                rest = memoryview(self._chunks[0])
+            with suppress(OSError):  # a closed terminal or pipe
+                while rest:
+                    select.select([], [self.fd], [])
+                    with suppress(BlockingIOError):
+                        rest = rest[os.write(self.fd, rest) :]
+            with self._change:
+                self._size -= len(self._chunks.popleft())
+
+
+class Output:
+    def __init__(self, log: Path) -> None:
+        self._log = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._errors = _Relay(2, log)
+        # One channel for both keeps their order.
+        self._relays = (
+            [self._errors] if os.path.sameopenfile(1, 2) else [_Relay(1, log), self._errors]
+        )
+        self._terminals: dict[int, int] = {}
+        self._tail = bytearray()
+        self._in_a_line = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_delivered(self) -> bool:
+        return all(relay.is_idle for relay in self._relays)
+
+    @property
+    def tail(self) -> bytes:
+        """Of what the command has written since it was last started."""
+        return bytes(self._tail)
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            line = "\n" * self._in_a_line + text + "\n"
+            self._pass_on(line.encode(errors="replace"), self._errors)
+
+    @contextmanager
+    def channels(self) -> Iterator[list[int]]:
+        """The command's standard output and error. Each is a terminal if ours is."""
+        self._tail.clear()
+        with ExitStack() as stack:
+            ends = []
+            for relay in self._relays:
+                ours, theirs = os.openpty() if os.isatty(relay.fd) else os.pipe()
+                if os.isatty(theirs):
+                    tty.setraw(theirs)
+                    self._terminals[relay.fd] = theirs
+                pump = threading.Thread(target=self._pump, args=(ours, relay), daemon=True)
+                pump.start()
+                stack.callback(pump.join, 2.0)
+                stack.callback(os.close, theirs)
+                ends.append(theirs)
+            stack.callback(self._terminals.clear)
+            self.follow_window()
+            yield [ends[0], ends[-1]]
+
+    def follow_window(self) -> None:
+        for real, theirs in self._terminals.items():
+            with suppress(termios.error):
+                termios.tcsetwinsize(theirs, termios.tcgetwinsize(real))
+
+    def _pump(self, fd: int, relay: _Relay) -> None:
+        with suppress(OSError):  # how a terminal says that its last writer has gone
+            while data := os.read(fd, 1 << 16):
+                with self._lock:
+                    self._tail += data
+                    del self._tail[:-_TAIL]
+                    self._pass_on(data, relay)
+        os.close(fd)
+
+    def _pass_on(self, data: bytes, relay: _Relay) -> None:
+        with suppress(OSError):
+            os.write(self._log, data)
+        if relay is self._errors:
+            self._in_a_line = not data.endswith(b"\n")
+        relay.put(data)

@@ -1,0 +1,43 @@
+"""Who sent a signal. Call it at once: a sender such as /bin/kill is gone in a millisecond."""
+
+import os
+import pwd
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from raykeep.diagnose.log_lines import printable
+from raykeep.store.supervision import Signal
+
+_LONGEST_COMMAND = 200
+
+
+def signal_from(number: int, code: int, pid: int, uid: int, receiver: str, to: int) -> Signal:
+    """`code`, `pid` and `uid` are siginfo's."""
+    name = signal.Signals(number).name
+    if code > 0:
+        return Signal(time.time(), name, receiver, to, None)
+    command = command_of(pid)
+    return Signal(time.time(), name, receiver, to, pid, user_name(uid), command)
+
+
+def to_this_process(info: signal.struct_siginfo) -> Signal:
+    sender = info.si_code, info.si_pid, info.si_uid
+    return signal_from(info.si_signo, *sender, "raykeep", os.getpid())
+
+
+def command_of(pid: int) -> str | None:
+    for name in ("cmdline", "comm"):  # a zombie has only the second
+        with suppress(OSError):
+            words = Path(f"/proc/{pid}/{name}").read_bytes().replace(b"\0", b" ").split()
+            if words:
+                return printable(b" ".join(words).decode(errors="replace"))[:_LONGEST_COMMAND]
+    return None
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -1,0 +1,76 @@
+import random
+import signal
+from dataclasses import replace
+
+import pytest
+
+from raykeep.diagnose.exits import Evidence
+from raykeep.diagnose.jobs import Exit, Silence, cause_of_stop, of_a_command, of_silence
+from raykeep.diagnose.log_verdict import Finding
+from raykeep.supervisor.curves import Curve
+from raykeep.supervisor.outcomes import reason_to_give_up
+
+MIB = 1 << 20
+QUIET, RAISED = Finding("none", []), Finding("exception", ["KeyError"], rank=2)
+LAUNCHER = Exit(100.0, 1, "torchrun", None, Evidence(wait_status=1 << 8), is_the_command=True)
+
+
+def ended(time, rank, status, **more):
+    name = "helper" if rank is None else f"rank {rank}"
+    return Exit(time, 2, name, rank, Evidence(wait_status=status), **more)
+
+
+@pytest.mark.parametrize(
+    ("others", "log", "expected"),
+    [
+        # The peer of a large rank fails before that one is gone.
+        ([ended(98, 0, 1 << 8), ended(98.5, 1, signal.SIGKILL)], RAISED, ("killed", 1)),
+        # A rank that ignores its launcher's SIGTERM gets a SIGKILL.
+        ([ended(60, 2, 1 << 8), ended(90, 0, 9, ended_by_the_job=True)], RAISED, ("exception", 2)),
+        ([ended(99, None, signal.SIGKILL)], RAISED, ("exception", 2)),
+        ([ended(99, None, signal.SIGSEGV)], QUIET, ("crash", None)),
+        ([ended(1, None, signal.SIGKILL), ended(99, None, 1 << 8)], QUIET, ("exit", None)),
+        ([ended(1, 3, signal.SIGKILL)], Finding("hang", ["timeout"]), ("killed", 3)),
+        ([ended(99, 3, 15, signal=(99, "SIGTERM", "from 7"))], RAISED, ("terminated", 3)),
+    ],
+)
+def test_the_first_cause_is_found(others, log, expected):
+    finding, _ = of_a_command(LAUNCHER, others, log, "")
+    assert (finding.cause, finding.rank) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, "killed"),
+        ({"has_rebooted": True}, "node_lost"),
+        ({"is_this_machine": False, "has_rebooted": True}, "unknown"),
+        ({"is_this_machine": False, "seconds_to_slurms_end": -30}, "time_limit"),
+        ({"seconds_to_slurms_end": 9000}, "killed"),
+        ({"oom_kills_since": 1}, "killed"),
+        ({"oom_kills_since": 1, "memory_used": 97}, "host_oom"),
+    ],
+)
+def test_silence_is_read_no_further_than_it_goes(changes, cause):
+    silence = Silence("noon", "node", True, False, 40, 100, 0, None, False, None)
+    assert of_silence(replace(silence, **changes)).cause == cause
+
+
+def test_a_sigterm_is_a_time_limit_only_at_the_limit():
+    causes = [cause_of_stop("SIGTERM", 1000, end) for end in (None, 5000, 1010)]
+    assert causes == ["terminated", "terminated", "time_limit"]
+
+
+def test_a_run_that_dies_at_one_step_is_given_up_before_its_budget():
+    assert reason_to_give_up(3, 10, [4, 7, 7, 7]) is None
+    assert "finished no step" in reason_to_give_up(3, 10, [7, 7, 7, 7])
+
+
+@pytest.mark.parametrize(("mib_an_hour", "warnings"), [(0, 0), (300, 1)])
+def test_a_slow_leak_under_a_sawtooth_is_seen_within_hours(mib_an_hour, warnings):
+    curve, noise, found = Curve(), random.Random(0), []
+    for second in range(4 * 3600):
+        size = 4000 + mib_an_hour * second / 3600 + second % 7 * 50 + noise.uniform(0, 20)
+        curve.add(second, int(size * MIB), 0)
+        found += filter(None, [curve.warning(int((20_000 - size) * MIB))])
+    assert len(found) == warnings
