@@ -37,6 +37,11 @@ def export(arguments: Namespace) -> None:
     if (info := folder.read_info()) is None:
         read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
         choices = [(folder.path, f"the weights in {folder.path}")]
+    elif info.config.get("lora.rank"):
+        raise RaykeepError(
+            f"{folder.path} is a LoRA run, whose checkpoints hold only the adapter. Its command, "
+            "with `steps` set to those that are finished, writes adapter/ and model/"
+        )
     else:
         choices = _weights_of_run(folder, arguments.actor, arguments.key)
     add_files = partial(_copy_description, _base(arguments.base, folder, info))

@@ -13,7 +13,7 @@ from raykeep.probe import readings
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.checks import Check, Needs, check_all
 
-_RECIPES = ("grpo",)
+_RECIPES = ("grpo", "cure")
 
 
 def read_config(name: str, overrides: Sequence[str]) -> Any:

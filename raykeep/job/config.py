@@ -80,6 +80,9 @@ def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
         elif get_origin(known[key]) is dict:
             if not isinstance(value, dict):
                 raise RaykeepError(f"{source}: {name} takes names with values, not {value!r}")
+        elif get_origin(known[key]) is list:
+            if not isinstance(value, list) or any(isinstance(v, dict | list) for v in value):
+                raise RaykeepError(f"{source}: {name} takes a list such as [a, b], not {value!r}")
         elif isinstance(value, dict | list):
             raise RaykeepError(f"{source}: {name} takes a single value, not {value!r}")
 

@@ -7,7 +7,7 @@ import pytest
 
 from raykeep.cli.main import main
 from raykeep.job.config import build, locate, read_layers
-from raykeep.recipes.grpo.config import Config
+from raykeep.recipes.grpo.config import Config, Task
 from tests.support.runs import run_python, status
 from tests.support.tiny_model import tiny_overrides
 
@@ -44,6 +44,11 @@ def refusal(capsys, tmp_path, monkeypatch):
         ("sampling.group_size=1", "sampling.group_size must be at least 2"),
         ("policy.num_gpus=1.5", "policy.num_gpus must be"),
         ("task.held_out=99", "task.held_out must be at most 50"),
+        ("rollout.engine=sglang", "rollout.engine must be transformers or vllm"),
+        ("rollout.tensor_parallel=2", "must be 1 unless rollout.engine is vllm"),
+        ("data.path=a.csv", "data.path needs reward.functions"),
+        ("reward.functions=math", "reward.functions takes a list"),
+        ("reward.weights=[1,2]", "one finite number for each"),
         ("recipe=ppo", "unknown recipe 'ppo'"),
         ("model=./absent", "there is no folder ./absent"),
         ("model=.", "has no config.json"),
@@ -86,7 +91,11 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     found, bundled = (
         build(Config, read_layers(p, [])) for p in (tmp_path / "job.yaml", locate("grpo"))
     )
-    assert found == bundled == Config(run_dir="runs/grpo", steps=12, model=found.model)
+    assert (
+        found
+        == bundled
+        == Config(run_dir="runs/grpo", steps=12, model=found.model, task=Task(system=""))
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,16 @@
 """The roles as plain objects, on the tiny model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from raykeep.job.config import build, locate, read_layers
 from raykeep.recipes.grpo.config import Config
+from raykeep.recipes.grpo.objective import group_advantages
 from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.roles import Policy, Reference, Rollout
+from raykeep.recipes.grpo.roles import Policy, Reference
+from raykeep.recipes.grpo.rollout import Rollout
 from tests.support.tiny_model import tiny_overrides
 
 PROMPTS = ["What is 1 + 2?", "3?"] * 16
@@ -26,6 +30,7 @@ def test_padding_changes_no_log_probability_and_the_mask_ends_with_the_stop(role
     reference = role(Reference, "sampling.temperature=2")
     logprobs = reference.logprobs(samples)
     assert len(set(samples.texts)) > 8
+    torch.testing.assert_close(samples.logprobs, logprobs * samples.completion_mask)
     assert set(samples.finished) == {True, False}
     for row, mask in enumerate(samples.completion_mask):
         tokens = samples.tokens[row][samples.attention[row]]
@@ -43,12 +48,73 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
     reference = role(Reference).logprobs(samples)
     advantages = torch.linspace(-5, 5, len(PROMPTS))
     gradients = []
-    for size in (5, 32):
+    for size, recompute in ((5, True), (32, False)):
         policy = role(
-            Policy, f"policy.micro_batch={size}", "training.updates=1", "training.max_grad_norm=0.1"
+            Policy,
+            f"policy.micro_batch={size}",
+            "training.updates=1",
+            "training.max_grad_norm=0.1",
+            f"training.gradient_checkpointing={recompute}",
         )
-        assert policy.train(samples, advantages, reference)["grad_norm"] > 0.1
+        passes = []
+        policy.model.model.layers[0].input_layernorm.register_forward_hook(
+            lambda *_, p=passes: p.append(1)
+        )
+        assert policy.train(samples, advantages, reference, 1e-3)["grad_norm"] > 0.1
+        assert len(passes) == (2 * 7 if recompute else 1)
         moments = [state["exp_avg"].flatten() for state in policy.optimizer.state.values()]
         gradients.append(torch.cat(moments) * 10)  # Adam's first moment is a tenth of it
     torch.testing.assert_close(*gradients, atol=1e-7, rtol=1e-3)
     assert gradients[0].norm().item() == pytest.approx(0.1, rel=1e-3)
+
+
+def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
+    import datasets
+    import trl
+
+    noise = torch.Generator().manual_seed(0)
+    samples = role(Rollout, "sampling.temperature=0.7").generate(PROMPTS)
+    mask, width = samples.completion_mask, samples.prompt_width
+    old, reference, sampled = (
+        samples.logprobs + spread * torch.randn(mask.shape, generator=noise)
+        for spread in (0.3, 0.5, 0.6)
+    )
+    advantages = group_advantages(torch.rand(len(samples), generator=noise), 8)
+    policy = role(
+        Policy, "sampling.temperature=0.7", "policy.micro_batch=32", "training.kl_weight=0.04"
+    )
+    ours = policy._accumulate(replace(samples, logprobs=sampled), advantages, reference, {0: old})
+    assert 0.05 < ours["clipped"] < 0.5
+
+    settings = trl.GRPOConfig(
+        tmp_path,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        loss_type="grpo",
+        beta=0.04,
+        use_bias_correction_kl=False,
+        temperature=0.7,
+        vllm_importance_sampling_mode="token_truncate",
+        vllm_importance_sampling_clip_max=2.0,
+    )
+    rows = datasets.Dataset.from_dict({"prompt": PROMPTS})
+    trainer = trl.GRPOTrainer(str(tiny_model), lambda **_: [], settings, train_dataset=rows)
+    trainer.use_vllm, trainer.current_gradient_accumulation_steps = True, 1
+    batch = {
+        "prompt_ids": samples.tokens[:, :width],
+        "prompt_mask": samples.attention[:, :width].long(),
+        "completion_ids": samples.tokens[:, width:],
+        "completion_mask": mask.long(),
+        "advantages": advantages,
+        "old_per_token_logps": old,
+        "ref_per_token_logps": reference,
+        "sampling_per_token_logps": sampled,
+    }
+    loss = trainer.compute_loss(trainer.model.train(), batch)
+    loss.backward()
+    assert ours["loss"] == pytest.approx(loss.item(), abs=1e-6)
+    gradients = [
+        {n: p.grad for n, p in m.named_parameters()} for m in (policy.model, trainer.model)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)

@@ -13,6 +13,8 @@ from raykeep.recipes.grpo.workers import gpu_share
         ([], 2, [1, 0.5, 0.5]),
         ([], 3, [1, 1, 1]),
         (["policy.ranks=4", "reference.ranks=2", "rollout.replicas=2"], 8, [1, 1, 1]),
+        (["policy.ranks=7", "training.kl_weight=0"], 8, [1, 1, 1]),
+        (["policy.ranks=8", "rollout.replicas=8", "rollout.colocate=true"], 8, [0.55, 0.04, 0.4]),
         (["policy.ranks=6", "rollout.replicas=3"], 8, [1, 0.5, 0.5]),
     ],
 )

@@ -4,21 +4,31 @@ import tokenizers
 import torch
 import transformers
 
+SUMS = ["What", "is", "+", "?", *map(str, range(7))]
 
-def write_tiny_model(folder):
-    words = ["<end>", "<unk>", "What", "is", "+", "?", *map(str, range(7))]
+
+def write_tiny_coder(folder):
+    """Each of its words is a whole program, or a whole unit test."""
+    programs = [f"print(int(input()) {rest})" for rest in ("* 2", "* 2 + 0", "** 2", "+ 3")]
+    tests = [f"{a}\nOutput:\n{b}" for a, b in ((5, 10), (2, 4), (3, 9))]
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    return write_tiny_model(folder, programs + tests, template=template)
+
+
+def write_tiny_model(folder, words=SUMS, heads=2, template=None):
+    words = ["<end>", "<unk>", *words]
     vocabulary = tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<unk>")
     tokenizer = tokenizers.Tokenizer(vocabulary)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>"
+        tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>", chat_template=template
     ).save_pretrained(folder)
     config = transformers.LlamaConfig(
         vocab_size=len(words),
         hidden_size=32,
         intermediate_size=64,
         num_hidden_layers=2,
-        num_attention_heads=2,
+        num_attention_heads=heads,
         initializer_range=0.1,
         tie_word_embeddings=True,
         bos_token_id=None,

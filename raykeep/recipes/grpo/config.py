@@ -1,8 +1,10 @@
 """The schema of `conf/grpo.yaml`."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, field
 from functools import reduce
+from importlib.util import find_spec
 from typing import Any
 
 from omegaconf import MISSING
@@ -31,13 +33,54 @@ class Sharded(Role):
 class Replicated(Role):
     micro_batch: int = 32
     replicas: int = 1
+    engine: str = "transformers"
+    tensor_parallel: int = 1
+    colocate: bool = False
+    vllm: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Task:
     largest: int = 9
     held_out: int = 32
-    system: str | None = ""
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    eval_path: str | None = None
+    eval_split: str | None = None
+    prompt: str = "prompt"
+    answer: str = "answer"
+    chat: bool = True
+    max_prompt_tokens: int = 1024
+
+
+@dataclass(frozen=True)
+class Reward:
+    functions: list[str] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    pattern: str = r"<think>.*?</think>\s*<answer>.*?</answer>"
+    timeout: float = 120.0
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int = 0
+    alpha: int | None = None
+    targets: list[str] = field(default_factory=list)
+    merge: bool = True
+
+
+@dataclass(frozen=True)
+class Log:
+    evaluate_every: int = 0
+    samples: int = 4
+    tensorboard: bool = True
 
 
 @dataclass(frozen=True)
@@ -56,6 +99,12 @@ class Training:
     clip: float = 0.2
     kl_weight: float = 0.01
     max_grad_norm: float = 1.0
+    importance_cap: float = 2.0
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    decay_steps: int | None = None
+    bf16: bool = False
+    gradient_checkpointing: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +118,7 @@ class Cluster:
     room_timeout: float = 1800.0
 
 
+_ROLES = "policy", "reference", "rollout"
 _AT_LEAST = {
     "policy.ranks": 1,
     "reference.ranks": 1,
@@ -77,17 +127,26 @@ _AT_LEAST = {
     "steps": 1,
     "seed": 0,
     "task.largest": 1,
-    "task.held_out": 1,
+    "task.held_out": 0,
     "sampling.prompts": 1,
     "sampling.group_size": 2,
     "sampling.max_new_tokens": 1,
     "training.weight_decay": 0,
     "training.updates": 1,
     "training.kl_weight": 0,
+    "training.importance_cap": 0,
+    "training.warmup_steps": 0,
+    "training.decay_steps": 1,
     "checkpoint.keep": 1,
+    "rollout.tensor_parallel": 1,
+    "data.max_prompt_tokens": 1,
+    "lora.rank": 0,
+    "lora.alpha": 1,
+    "log.evaluate_every": 0,
+    "log.samples": 0,
 } | {
     f"{role}.{key}": least
-    for role in ("policy", "reference", "rollout")
+    for role in _ROLES
     for key, least in (
         ("micro_batch", 1),
         ("num_cpus", 0),
@@ -101,7 +160,21 @@ _POSITIVE = (
     "training.learning_rate",
     "training.clip",
     "training.max_grad_norm",
+    "reward.timeout",
 )
+_CHOICES = {
+    "rollout.engine": ("transformers", "vllm"),
+    "training.schedule": ("constant", "linear", "cosine"),
+}
+
+
+_CIRCUMSTANCES = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
+_CIRCUMSTANCES_WITHIN = {
+    "data": ("path", "eval_path"),  # the rows themselves are compared
+    "reward": ("timeout", "strict"),
+    "lora": ("merge",),
+    "training": ("gradient_checkpointing",),
+}
 
 
 def _are_custom(resources: dict[str, float]) -> bool:
@@ -117,6 +190,10 @@ class Config:
     seed: int = 0
     model: str = MISSING
     task: Task = field(default_factory=Task)
+    data: Data = field(default_factory=Data)
+    reward: Reward = field(default_factory=Reward)
+    lora: Lora = field(default_factory=Lora)
+    log: Log = field(default_factory=Log)
     sampling: Sampling = field(default_factory=Sampling)
     training: Training = field(default_factory=Training)
     policy: Sharded = field(default_factory=Sharded)
@@ -140,8 +217,35 @@ class Config:
             self._require(key, "amounts above 0, of resources other than CPU and GPU", _are_custom)
         self._require("seed", "below 2**32", lambda value: value < 2**32)
         self._require("task.largest", "below 1000", lambda value: value < 1000)
-        half = (self.task.largest + 1) ** 2 // 2
-        self._require("task.held_out", f"at most {half}, half the sums", lambda v: v <= half)
+        for key, choices in _CHOICES.items():
+            self._require(key, " or ".join(choices), choices.__contains__)
+        self._check_engine()
+        self._check_task()
+
+    def _check_engine(self) -> None:
+        rollout = self.rollout
+        if rollout.engine == "vllm" and find_spec("vllm") is None:
+            raise RaykeepError('rollout.engine=vllm needs vLLM: pip install ".[vllm]" in the clone')
+        if rollout.engine != "vllm" or rollout.colocate:
+            why = "with rollout.colocate" if rollout.colocate else "unless rollout.engine is vllm"
+            self._require("rollout.tensor_parallel", f"1 {why}", lambda value: value == 1)
+
+    def _check_task(self) -> None:
+        reward = self.reward
+        if self.data.path is None:
+            half = (self.task.largest + 1) ** 2 // 2
+            self._require("task.held_out", f"at most {half}, half the sums", lambda v: v <= half)
+        elif not reward.functions:
+            raise RaykeepError("data.path needs reward.functions, such as [exact_match] or [math]")
+        self._require(
+            "reward.weights",
+            "one finite number for each of reward.functions",
+            lambda some: len(some) in (0, len(reward.functions)) and all(map(math.isfinite, some)),
+        )
+        try:
+            re.compile(reward.pattern)
+        except re.error as error:
+            raise RaykeepError(f"reward.pattern is not a regular expression: {error}") from error
 
     def _require(self, key: str, what: str, holds: Any) -> None:
         value = reduce(getattr, key.split("."), self)
@@ -150,5 +254,7 @@ class Config:
 
     def meaning(self) -> dict[str, Any]:
         """What a resume may not change. The rest says where, how long and with what resources."""
-        keys = ("recipe", "seed", "model", "task", "sampling", "training")
-        return {key: value for key, value in asdict(self).items() if key in keys}
+        values = {key: value for key, value in asdict(self).items() if key not in _CIRCUMSTANCES}
+        for section, keys in _CIRCUMSTANCES_WITHIN.items():
+            values[section] = {k: v for k, v in values[section].items() if k not in keys}
+        return values

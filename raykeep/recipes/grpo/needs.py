@@ -9,20 +9,24 @@ _RAY = 1 << 30
 
 def needs(config: Config, *, on_gpus: bool) -> dict[str, int]:
     """The least figures are certain, and the others are estimates."""
-    processes = config.policy.ranks + config.reference.ranks + config.rollout.replicas
+    references = config.reference.ranks if config.training.kl_weight else 0
+    processes = config.policy.ranks + references + config.rollout.replicas
     count = model_files.parameters(config.model)
     if count is None:
         return {"processes": processes}
     model = 4 * count  # in float32
-    # The policy has weights, gradients and two moments. On GPUs, each process only loads one.
-    held = 0 if on_gpus else (4 + 1 + config.rollout.replicas) * model
-    # Checkpoints are kept while the next is written. Beside them: the reference, two published
-    # versions, and the result.
-    stored = (3 * (config.checkpoint.keep + 1) + 4) * model
+    frozen = model // 2 if config.training.bf16 else model
+    trained = 0 if config.lora.rank else model  # an adapter counts for nothing beside the model
+    # Weights, gradients and two moments. On GPUs, each process only loads a model, unless the
+    # policy waits on the host.
+    held = (4 * trained or frozen) + (bool(references) + config.rollout.replicas) * frozen
+    held = 3 * trained * config.rollout.colocate if on_gpus else held
+    # Checkpoints are kept while the next is written. Beside them: two versions, and the result.
+    stored = (3 * (config.checkpoint.keep + 1) + 2) * trained + (trained or frozen)
     return {
         "processes": processes,
         "least_memory": held,
         "memory": max(held + model, processes * model) + processes * _A_PROCESS + _RAY,
-        "least_disk": 3 * model,
+        "least_disk": 2 * trained,
         "disk": stored,
     }

@@ -1,5 +1,6 @@
 """Finds a pretrained causal language model, and loads it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 
 from raykeep import RaykeepError
 from raykeep.recipes import model_files
-from raykeep.recipes.grpo import sharding
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,29 @@ class Pretrained:
         """Downloads it once, in the driver, so that no restart depends on the hub."""
         return cls(name, (model_files.local(name) or model_files.download(name)).absolute())
 
-    def model(self, *, frozen: bool = False) -> Any:
-        """In float32, with dropout off, on this actor's GPU or sharded over its group's."""
-        model = self._load("AutoModelForCausalLM", dtype=torch.float32).eval()
-        return sharding.shard(model.requires_grad_(False) if frozen else model)
+    def model(self, *, bf16: bool = False) -> Any:
+        """On the host, with dropout off."""
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        return self._load("AutoModelForCausalLM", dtype=dtype).eval()
+
+    def skeleton(self) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self._load("AutoConfig"))
+
+    def context(self) -> int | None:
+        return getattr(self._load("AutoConfig").get_text_config(), "max_position_embeddings", None)
+
+    def stop_tokens(self, tokenizer: Any) -> list[int]:
+        has_own = (self.folder / "generation_config.json").exists() or not self.folder.is_dir()
+        stops = None
+        with suppress(RaykeepError):
+            stops = self._load("GenerationConfig" if has_own else "AutoConfig").eos_token_id
+        found = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
+        if not found:
+            raise RaykeepError(f"model: {self.name} names no token that ends a text")
+        return sorted(found)
 
     def tokenizer(self) -> Any:
         return self._load("AutoTokenizer")

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from raykeep.recipes.engines.protocol import Completion
+from raykeep.recipes.grpo.config import Config
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Samples:
     prompt_width: int
     texts: list[str]
     finished: list[bool]
+    logprobs: Tensor  # the engine's, of each completion token
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -26,6 +31,31 @@ class Samples:
     def completion_mask(self) -> Tensor:
         """True for each generated token, the one that ends the completion included."""
         return self.attention[:, self.prompt_width :]
+
+    def completions(self) -> list[list[int]]:
+        rows = zip(self.tokens[:, self.prompt_width :], self.completion_mask, strict=True)
+        return [tokens[mask].tolist() for tokens, mask in rows]
+
+    def statistics(self) -> dict[str, float]:
+        length = self.completion_mask.sum().item() / len(self)
+        return {"length": length, "cut_off": 1 - sum(self.finished) / len(self)}
+
+    def only(self, rows: list[int]) -> "Samples":
+        lists = [self.texts[n] for n in rows], [self.finished[n] for n in rows]
+        tensors = self.tokens[rows], self.attention[rows]
+        return Samples(*tensors, self.prompt_width, *lists, self.logprobs[rows])
+
+    @staticmethod
+    def of(
+        prompts: Sequence[list[int]],
+        completions: Sequence[Completion],
+        texts: list[str],
+        finished: list[bool],
+    ) -> "Samples":
+        before, after = padded(prompts, left=True), padded([each.tokens for each in completions])
+        tokens, attention = (torch.cat(pair, dim=1) for pair in zip(before, after, strict=True))
+        logprobs, _ = padded([each.logprobs for each in completions])
+        return Samples(tokens, attention, before[0].shape[1], texts, finished, logprobs)
 
     @staticmethod
     def joined(parts: "Sequence[Samples]") -> "Samples":
@@ -39,21 +69,30 @@ class Samples:
             left,
             [text for part in parts for text in part.texts],
             [each for part in parts for each in part.finished],
+            torch.cat([pad(p.logprobs, (0, by[1])) for p, by in zip(parts, pads, strict=True)]),
         )
 
 
-def token_logprobs(model: Any, samples: Samples, rows: slice, temperature: float) -> Tensor:
+def padded(rows: Sequence[Sequence[float]], *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """The values, and a mask of those that are not padding."""
+    tensors, side = [torch.tensor(row) for row in rows], "left" if left else "right"
+    masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
+    return pad_sequence(tensors, True, 0, side), pad_sequence(masks, True, 0, side)
+
+
+def token_logprobs(model: Any, samples: Samples, rows: slice, config: Config) -> Tensor:
     """The log-probability of each completion token in `rows`, at the sampling temperature."""
     tokens = samples.tokens[rows].to(model.device)
     attention = samples.attention[rows, :-1].to(model.device).long()
     targets = tokens[:, samples.prompt_width :]
     width = targets.shape[1]
-    logits = model(
-        input_ids=tokens[:, :-1],
-        attention_mask=attention,
-        position_ids=(attention.cumsum(dim=1) - 1).clamp(min=0),
-        use_cache=False,
-        logits_to_keep=width,
-    ).logits[:, -width:]
-    logprobs: Tensor = (logits.float() / temperature).log_softmax(dim=-1)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=config.training.bf16):
+        logits = model(
+            input_ids=tokens[:, :-1],
+            attention_mask=attention,
+            position_ids=(attention.cumsum(dim=1) - 1).clamp(min=0),
+            use_cache=False,
+            logits_to_keep=width,
+        ).logits[:, -width:]
+    logprobs: Tensor = (logits.float() / config.sampling.temperature).log_softmax(dim=-1)
     return logprobs.gather(-1, targets[..., None]).squeeze(-1)

@@ -12,19 +12,24 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def shard(model: Any) -> Any:
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def shard(model: Any, *, bf16: bool) -> Any:
     """A unit for each transformer block, so that a rank holds only one block whole at a time."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if size() == 1:
         return model.to(device)
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device, (size(),))
+    precision = MixedPrecisionPolicy(*((torch.bfloat16, torch.float32) if bf16 else ()))
     for module in reversed(list(model.modules())):
         if type(module).__name__ in (model._no_split_modules or ()):
-            fully_shard(module, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+    return fully_shard(model, mesh=mesh, mp_policy=precision)
 
 
 def own_rows(count: int, micro_batch: int) -> Iterator[tuple[slice, int]]:
@@ -32,10 +37,10 @@ def own_rows(count: int, micro_batch: int) -> Iterator[tuple[slice, int]]:
 
     The ranks must all make as many passes, so one with no rows left gets a row of weight 0.
     """
-    rank, ranks = dist.get_rank() if size() > 1 else 0, size()
+    own, ranks = rank(), size()
     for start in range(0, count, micro_batch * ranks):
         rows = min(micro_batch * ranks, count - start)
-        first, stop = (start + rows * n // ranks for n in (rank, rank + 1))
+        first, stop = (start + rows * n // ranks for n in (own, own + 1))
         yield (slice(first, stop), 1) if stop > first else (slice(start, start + 1), 0)
 
 
@@ -43,6 +48,15 @@ def summed(tensor: Tensor) -> Tensor:
     if size() > 1:
         dist.all_reduce(tensor)
     return tensor
+
+
+def like(weight: Any, tensor: Tensor) -> Any:
+    """This rank's part of a tensor that every rank has whole."""
+    if size() == 1:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 def whole(tensor: Any) -> Any:

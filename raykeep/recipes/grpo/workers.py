@@ -1,17 +1,48 @@
 """The driver's view of each role: one actor, a group of ranks, or several replicas."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
+from torch import Tensor
 
 import raykeep
 from raykeep.recipes.grpo.config import Config, Role
 from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.roles import Rollout
+from raykeep.recipes.grpo.roles import AdapterPolicy, Policy, Reference
+from raykeep.recipes.grpo.rollout import Rollout
 from raykeep.recipes.grpo.samples import Samples
+from raykeep.recipes.tasks.problems import Problem
 
 
-def ranks_of(
+class Learner:
+    """The policy, with the reference if there is a KL term."""
+
+    def __init__(self, config: Config, pretrained: Pretrained) -> None:
+        cls = AdapterPolicy if config.lora.rank else Policy
+        self._policy, self._reference = _ranks_of(cls, "policy", config, pretrained), None
+        if config.training.kl_weight:
+            self._reference = _ranks_of(Reference, "reference", config, pretrained)
+        if config.rollout.colocate:  # an engine sizes itself by the memory that it finds
+            ray.get(self._policy.ready.remote())
+
+    def train(self, samples: Samples, advantages: Tensor, learning_rate: float) -> dict[str, float]:
+        logprobs = self._reference.logprobs.remote(samples) if self._reference else []
+        reference = logprobs[0] if logprobs else None
+        trained = self._policy.train.remote(samples, advantages, reference, learning_rate)
+        stats, *_ = ray.get([*trained, *logprobs])
+        return {**stats, "learning_rate": learning_rate}
+
+    def publish(self) -> raykeep.Version:
+        version: raykeep.Version = ray.get(self._policy.publish.remote())[0]
+        return version
+
+    def save_model(self, run_folder: Path) -> None:
+        ray.get(self._policy.save_model.remote(run_folder))
+
+
+def _ranks_of(
     cls: type[raykeep.KeptActor], name: str, config: Config, pretrained: Pretrained
 ) -> Any:
     """A group, or with one rank a lone actor that is called in the same way."""
@@ -39,6 +70,7 @@ class Rollouts:
     """Replicas that live and die apart."""
 
     def __init__(self, config: Config, pretrained: Pretrained) -> None:
+        self._shares_gpus = config.rollout.colocate
         count, configured = (
             config.rollout.replicas,
             Rollout.options(**_options(config, "rollout")),
@@ -49,11 +81,11 @@ class Rollouts:
             for n, name in enumerate(names)
         ]
 
-    def generate(self, prompts: list[str], *, greedy: bool = False) -> Samples:
+    def generate(self, problems: Sequence[Problem], *, greedy: bool = False) -> Samples:
         """Each replica has a fixed share. Giving work to whichever is free would let a restart
         change who samples what.
         """
-        count = len(self._replicas)
+        count, prompts = len(self._replicas), [each.prompt for each in problems]
         shares = (
             prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count]
             for n in range(count)
@@ -62,8 +94,21 @@ class Rollouts:
         parts = [each.generate.remote(share, greedy=greedy) for each, share in pairs if share]
         return Samples.joined(ray.get(parts))
 
-    def load_weights(self, version: Any) -> list[Any]:
-        return [replica.load_weights.remote(version) for replica in self._replicas]
+    def measure(self, problems: Sequence[Problem]) -> tuple[list[int], int]:
+        """Each prompt's tokens, and how many one may have."""
+        lengths, limit = ray.get(self._replicas[0].measure.remote([p.prompt for p in problems]))
+        for problem, length in zip(problems, lengths, strict=True):
+            if isinstance(length, str):
+                raise problem.row.error(f"the prompt cannot be used: {length}")
+        return lengths, limit
+
+    def make_room(self) -> None:
+        """For the policy, if they share GPUs."""
+        if self._shares_gpus:
+            ray.get([replica.sleep.remote() for replica in self._replicas])
+
+    def load_weights(self, version: raykeep.Version) -> None:
+        ray.get([replica.load_weights.remote(version) for replica in self._replicas])
 
 
 def _options(config: Config, name: str) -> dict[str, Any]:
@@ -84,13 +129,19 @@ def gpu_share(config: Config, name: str, gpus: int) -> float:
 
     A rank cannot: Ray might give two ranks the same GPU, which NCCL refuses.
     """
-    ranks = {"policy": config.policy.ranks, "reference": config.reference.ranks}
-    counts = ranks | {"rollout": config.rollout.replicas}
+    references = config.reference.ranks if config.training.kl_weight else 0
+    ranks, rollout = {"policy": config.policy.ranks, "reference": references}, config.rollout
+    counts = ranks | {"rollout": rollout.replicas * rollout.tensor_parallel}
+    if gpus and rollout.colocate:  # two ranks do not fit one GPU, nor two engines beside a rank
+        return {"policy": 0.55, "rollout": 0.4, "reference": 0.04 if references < 2 else 1}[name]
+    if gpus and name == "rollout" and rollout.tensor_parallel > 1:
+        return rollout.tensor_parallel
     if gpus == 0 or gpus >= sum(counts.values()):
         return min(gpus, 1)
     whole = {role for role, count in ranks.items() if count > 1} | (
         {"policy"} if gpus > 1 else set()
     )
+    whole |= {"rollout"} if rollout.tensor_parallel > 1 else set()
     if name in whole:
         return 1
     left = max(gpus - sum(counts[role] for role in whole), 1)

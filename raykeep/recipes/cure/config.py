@@ -1,0 +1,49 @@
+"""The schema of `conf/cure.yaml`: GRPO's, with its own data and rewards."""
+
+import math
+from dataclasses import dataclass, field
+
+from raykeep import RaykeepError
+from raykeep.recipes.grpo import config as grpo
+
+
+@dataclass(frozen=True)
+class Cure:
+    programs: int = 16
+    tests: int = 16
+    true_tests: int = 8
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    isolate: bool = True
+    memory_mib: int = 512
+    processes: int = 8
+    output_mib: int = 4
+    parallel: int | None = None
+
+
+_AT_LEAST = {
+    "cure.programs": 2,
+    "cure.tests": 2,
+    "cure.true_tests": 1,
+    "sandbox.memory_mib": 64,
+    "sandbox.processes": 2,
+    "sandbox.output_mib": 1,
+    "sandbox.parallel": 1,
+}
+
+
+@dataclass(frozen=True)
+class Config(grpo.Config):
+    recipe: str = "cure"
+    cure: Cure = field(default_factory=Cure)
+    sandbox: Sandbox = field(default_factory=Sandbox)
+
+    def _check_task(self) -> None:
+        for key, least in _AT_LEAST.items():
+            self._require(key, f"at least {least}", lambda v, n=least: n <= v < math.inf)
+        if self.reward != grpo.Reward():
+            raise RaykeepError("CURE has rewards of its own, and takes no `reward` section")
+        if self.sampling.group_size != grpo.Sampling().group_size:
+            raise RaykeepError("in CURE, cure.programs and cure.tests are the sizes of the groups")

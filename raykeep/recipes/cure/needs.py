@@ -1,0 +1,5 @@
+"""The actors are GRPO's."""
+
+from raykeep.recipes.grpo.needs import needs
+
+__all__ = ["needs"]

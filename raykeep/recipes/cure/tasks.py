@@ -1,0 +1,96 @@
+"""Coding tasks in CURE's data format, the prompts for them, and what a completion holds."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raykeep.recipes.cure.config import Config
+from raykeep.recipes.tasks.problems import Problem, hold_out
+from raykeep.recipes.tasks.tables import Row, read_rows
+
+_BUNDLED = Path(__file__).with_name("tasks.jsonl")
+
+
+class Test(NamedTuple):
+    input: str
+    output: str
+
+
+def read_tasks(config: Config) -> tuple[list[Problem], list[Problem]]:
+    """Those to train on, and those held out. Each one's prompt asks for its program."""
+    data, count = config.data, config.task.held_out
+
+    def read(source: str, split: str) -> list[Problem]:
+        return [_task(row, config) for row in read_rows(source, "question", data.subset, split)]
+
+    tasks = read(source := data.path or str(_BUNDLED), data.split)
+    if data.eval_path is None and data.eval_split is None:
+        return hold_out(tasks, count, config.seed)
+    return tasks, read(data.eval_path or source, data.eval_split or data.split)[:count]
+
+
+def _task(row: Row, config: Config) -> Problem:
+    question, seconds = row.require("question"), row.get("test_time_limit") or 1
+    if not isinstance(question, str):
+        raise row.error(f"question must be text, not {question!r:.60}")
+    if row.get("exe_method") not in (None, "stdin"):
+        raise row.error(
+            "exe_method must be stdin: a program reads its input, and prints its output"
+        )
+    with suppress(ValueError, TypeError):
+        seconds = float(seconds)
+    if not isinstance(seconds, float) or not 0 < seconds < math.inf:
+        raise row.error(f"test_time_limit must be a number of seconds, not {seconds!r:.60}")
+    row.require("test_input")
+    tests, examples = _tests(row, "test")[: config.cure.true_tests], _tests(row, "example")
+    shown = "".join(f"\n\nExample:\n{_written(each)}" for each in examples[:1])
+    values = {"question": question.strip() + shown, "seconds": seconds, "tests": tests}
+    request = "Write a Python program that reads with input() and prints only the answer."
+    return Problem(
+        _asking(f"{values['question']}\n\n{request}", "```python\n"), Row(row.where, values)
+    )
+
+
+def _tests(row: Row, kind: str) -> list[Test]:
+    inputs, outputs = (_texts(row, f"{kind}_{side}") for side in ("input", "output"))
+    if len(inputs) != len(outputs):
+        raise row.error(f"{kind}_input has {len(inputs)} entries, and {kind}_output {len(outputs)}")
+    return list(map(Test, inputs, outputs))
+
+
+def _texts(row: Row, column: str) -> list[str]:
+    found: Any = row.get(column) or []
+    if isinstance(found, str):  # in one cell of a table
+        with suppress(ValueError):
+            found = json.loads(found)
+    if not isinstance(found, list) or not all(isinstance(v, str | int | float) for v in found):
+        raise row.error(f"{column} must be a list of texts, not {found!r:.60}")
+    return list(map(str, found))
+
+
+def _written(test: Test) -> str:
+    return f"Input:\n{test.input.strip()}\nOutput:\n{test.output.strip()}"
+
+
+def _asking(request: str, opening: str) -> list[dict[str, Any]]:
+    """The answer is begun for the model, so that even a small one keeps to the form."""
+    return [{"role": "user", "content": request}, {"role": "assistant", "content": opening}]
+
+
+def asking_for_a_test(task: Problem) -> Problem:
+    request = f"{task.row.values['question']}\n\nGive another example, in the same form."
+    return Problem(_asking(request, "Input:\n"), task.row)
+
+
+def program_in(completion: str) -> str:
+    return completion.partition("```")[0].strip("\n")
+
+
+def unit_test_in(completion: str) -> Test | None:
+    match = re.match(
+        r"(.*?)\s*Output:\s*(.+?)(?:\n\s*\n|\s*(?:Input|Example)\b|\s*$)", completion, re.S
+    )
+    return Test(match[1].strip() + "\n", match[2]) if match else None

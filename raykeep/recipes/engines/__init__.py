@@ -1,0 +1,1 @@
+"""What generates completions: transformers, or vLLM."""

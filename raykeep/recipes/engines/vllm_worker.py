@@ -1,0 +1,93 @@
+"""Inside each of vLLM's workers: reads new weights a few at a time, and ends with the actor."""
+
+import os
+import pickle
+import select
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor
+
+import raykeep
+
+_BATCH = 64 << 20  # values that are in host memory at once, unless one tensor has more
+
+
+class Adapter(NamedTuple):
+    scale: float
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Update:
+    base: str
+    version: raykeep.Version | None  # None for the pretrained weights
+    shapes: dict[str, tuple[int, ...]]
+    adapter: Adapter | None
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        if self.version is not None and self.adapter is None:
+            return self._published()
+        return self._merged(dict(self._published()))
+
+    def _published(self) -> Iterator[tuple[str, Tensor]]:
+        names = list(self.shapes) if self.version else []
+        while names and self.version:
+            batch: dict[str, Tensor] = {}
+            while names and sum(prod(self.shapes[name]) for name in batch) < _BATCH:
+                batch[names[0]] = torch.empty(
+                    self.shapes[names.pop(0)], dtype=torch.float32, device="cpu"
+                )
+            yield from self.version.load(batch).items()
+
+    def _merged(self, lora: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        from safetensors import safe_open
+
+        layers = {name.removesuffix(".lora_A.weight") for name in lora if ".lora_A." in name}
+        # Some checkpoints leave out the first part of the name.
+        stored = {f"{k}.weight": each for each in layers for k in (each, each.partition(".")[2])}
+        for path in sorted(Path(self.base).glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    weight = file.get_tensor(name)
+                    if (layer := stored.get(name)) and self.adapter:
+                        layers.discard(layer)
+                        change = lora[f"{layer}.lora_B.weight"] @ lora[f"{layer}.lora_A.weight"]
+                        change = change.T if self.adapter.transposed else change
+                        weight = weight + self.adapter.scale * change
+                    yield name, weight
+        if layers:
+            raise ValueError(f"the model's files have no weight for the adapter's {min(layers)}")
+
+
+class Extension:
+    """vLLM adds these methods to its worker."""
+
+    reload_weights: Any
+
+    def raykeep_load(self, update: str) -> None:
+        self.reload_weights(weights_iterator=pickle.loads(bytes.fromhex(update)).weights())
+
+    def raykeep_follow(self, actor: int) -> list[int]:
+        """Returns this process and those between it and the actor."""
+        line = [psutil.Process(), *psutil.Process().parents()]
+        engine = line[: [each.pid for each in line].index(actor)]
+        ended = os.pidfd_open(actor)
+
+        def end_with_the_actor() -> None:
+            # An orphan would hold the GPU that the actor's next process needs.
+            select.select([ended], [], [])
+            for each in reversed(engine):
+                with suppress(psutil.Error):
+                    each.send_signal(signal.SIGKILL)
+
+        threading.Thread(target=end_with_the_actor, daemon=True).start()
+        return [each.pid for each in engine]

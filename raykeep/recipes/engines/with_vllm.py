@@ -1,0 +1,152 @@
+"""Generation with vLLM, whose engine lives in child processes of the actor."""
+
+import os
+import pickle
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+import raykeep
+from raykeep.recipes.engines.protocol import Completion
+from raykeep.recipes.engines.vllm_worker import Adapter, Update
+from raykeep.recipes.grpo import adapters
+from raykeep.recipes.grpo.config import Config
+from raykeep.recipes.grpo.pretrained import Pretrained
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # an engine keeps to one node
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # where the cause of a death is looked for
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+class EngineDeadError(RuntimeError):
+    """By this name raykeep knows to replace the actor, and not to pass the error on."""
+
+
+class VllmEngine:
+    def __init__(
+        self, config: Config, pretrained: Pretrained, stops: list[int], context: int
+    ) -> None:
+        for name, value in _ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        import vllm
+
+        rollout = config.rollout
+        self._config = config
+        self._stops = stops
+        # Another node may have a download cache of its own.
+        here = pretrained if pretrained.folder.is_dir() else Pretrained.find(pretrained.name)
+        self._source = str(here.folder)
+        self._shapes, self._adapter = _published(config, pretrained)
+        self._version: raykeep.Version | None = None
+        self._asleep = False
+        settings = {
+            "model": self._source,
+            "dtype": "bfloat16" if config.training.bf16 else "float32",
+            "max_model_len": context,
+            "tensor_parallel_size": rollout.tensor_parallel,
+            "enable_sleep_mode": rollout.colocate
+            and vllm.platforms.current_platform.is_cuda_alike(),
+            "gpu_memory_utilization": 0.4 if rollout.colocate else 0.85,
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",  # and not the model's own top-k or penalties
+            "logprobs_mode": "processed_logprobs",  # after the temperature
+            "worker_extension_cls": "raykeep.recipes.engines.vllm_worker.Extension",
+            "use_tqdm_on_load": False,
+        }
+        if rollout.tensor_parallel > 1:
+            settings["distributed_executor_backend"] = "mp"
+        try:
+            self._llm = vllm.LLM(**settings | rollout.vllm)
+        except (TypeError, ValueError) as error:
+            raise raykeep.RaykeepError(f"vLLM refuses its settings: {str(error)[:600]}") from error
+        workers = self._llm.collective_rpc("raykeep_follow", args=(os.getpid(),))
+        self._processes = [psutil.Process(pid) for pids in workers for pid in pids]
+
+    def load(self, version: raykeep.Version) -> None:
+        self._version = version
+        with self._watched():
+            self._reload()
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            with self._watched():
+                self._llm.sleep(level=2)  # its weights are on disk, and soon out of date
+            self._asleep = True
+
+    def _reload(self) -> None:
+        if self._asleep:
+            self._llm.wake_up(tags=["weights"])
+        update = Update(self._source, self._version, self._shapes, self._adapter)
+        self._llm.collective_rpc("raykeep_load", args=(pickle.dumps(update).hex(),))
+        if self._asleep:
+            self._llm.wake_up()
+        self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise EngineDeadError("vLLM would not clear its prefix cache")
+
+    def generate(self, prompts: Sequence[list[int]], seed: int | None) -> list[Completion]:
+        from vllm import SamplingParams
+
+        sampling, seeds = self._config.sampling, random.Random(seed)
+        settings = [
+            SamplingParams(
+                temperature=0.0 if seed is None else sampling.temperature,
+                seed=None if seed is None else seeds.getrandbits(62),
+                max_tokens=sampling.max_new_tokens,
+                stop_token_ids=self._stops,
+                logprobs=0,
+                detokenize=False,
+            )
+            for _ in prompts
+        ]
+        with self._watched():
+            if self._asleep:
+                self._reload()
+            inputs = [{"prompt_token_ids": each} for each in prompts]
+            outputs = [
+                each.outputs[0] for each in self._llm.generate(inputs, settings, use_tqdm=False)
+            ]
+        return [
+            Completion(
+                list(each.token_ids),
+                [
+                    at[token].logprob
+                    for token, at in zip(each.token_ids, each.logprobs, strict=True)
+                ],
+            )
+            for each in outputs
+        ]
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """vLLM reports a worker's death in several ways, and one between calls in none."""
+        self._require_alive(None)
+        try:
+            yield
+        except Exception as error:
+            self._require_alive(error)
+            raise
+
+    def _require_alive(self, error: Exception | None) -> None:
+        for process in self._processes:
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            raise EngineDeadError(f"vLLM's process {process.pid} has died") from error
+
+
+def _published(config: Config, pretrained: Pretrained) -> tuple[dict[str, Any], Adapter | None]:
+    """The names and shapes in the policy's versions, from a model that has no weights."""
+    model = pretrained.skeleton()
+    if not config.lora.rank:
+        return {name: tuple(each.shape) for name, each in model.named_parameters()}, None
+    settings = adapters.add(model, config.lora).peft_config["default"]
+    shapes = {name: tuple(each.shape) for name, each in adapters.weights(model).items()}
+    return shapes, Adapter(settings.lora_alpha / settings.r, settings.fan_in_fan_out)

@@ -1,0 +1,1 @@
+"""What a user brings: rows of data, prompts, and reward functions. Nothing here imports torch."""

@@ -1,0 +1,154 @@
+"""Calls reward functions as TRL does. It has a process of its own, so that a hang can be ended."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import os
+import random
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+
+from raykeep import RaykeepError
+from raykeep.recipes.tasks import builtin_rewards
+from raykeep.recipes.tasks.problems import Problem
+
+WITH_AN_ANSWER = "exact_match", "math"
+BUILT_IN = *WITH_AN_ANSWER, "format"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    problem: Problem
+    text: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Reply:
+    values: list[float | None]
+    metrics: dict[str, float]
+    error: str | None = None
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The module or file, and the function."""
+    where, _, function = name.rpartition(":" if ":" in name else ".")
+    if not where or name.endswith(".py") or not function.isidentifier():
+        raise RaykeepError(
+            f"reward.functions: {name!r} must be {', '.join(BUILT_IN)}, FILE.py:FUNCTION or "
+            "MODULE:FUNCTION"
+        )
+    if where.endswith(".py") and not Path(where).expanduser().is_file():
+        raise RaykeepError(f"reward.functions: there is no file {where}")
+    return where, function
+
+
+class RewardWorker:
+    def __init__(self, answer: str, pattern: str, cwd: str, path: Sequence[str]) -> None:
+        os.chdir(cwd)
+        sys.path += [each for each in (cwd, *path) if each not in sys.path]
+        self._answer = answer
+        self._pattern = pattern
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._loop = asyncio.new_event_loop()
+
+    def load(self, names: Sequence[str]) -> str | None:
+        """Returns what went wrong, if anything did."""
+        for name in names:
+            try:
+                self._functions[name] = (
+                    self._built_in(name) if name in BUILT_IN else _imported(name)
+                )
+            except Exception as error:
+                return f"reward.functions: {name} cannot be loaded: {_told(error)}"
+        return None
+
+    def _built_in(self, name: str) -> Callable[..., Any]:
+        function = getattr(builtin_rewards, name)
+
+        def reward(completions: list[Any], **columns: Any) -> list[float]:
+            texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+            given = (
+                columns[self._answer] if name in WITH_AN_ANSWER else [self._pattern] * len(texts)
+            )
+            return list(map(function, texts, given))
+
+        return reward
+
+    def call(self, name: str, attempts: Sequence[Attempt], step: int, steps: int) -> Reply:
+        function, metrics = self._functions[name], defaultdict(list)
+        random.seed(step)  # so that a resumed run draws the same
+        numpy.random.seed(step)
+        given = _arguments(function, attempts) | {
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            "log_metric": lambda key, value: metrics[str(key)].append(float(value)),
+            "log_extra": lambda column, values: None,
+        }
+        parameters = inspect.signature(function).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            given = {key: value for key, value in given.items() if key in parameters}
+        try:
+            result = function(**given)
+            if inspect.isawaitable(result):
+                result = self._loop.run_until_complete(result)
+            if not hasattr(result, "__len__") or len(result) != len(attempts):
+                told = (
+                    f"returned {result!r:.60} for {len(attempts)} completions, not one value each"
+                )
+                return Reply([], {}, told)
+            values = [None if each is None else float(each) for each in result]
+        except (Exception, SystemExit) as error:
+            return Reply([], {}, f"raised {_told(error)}")
+        return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
+
+
+def _arguments(function: Callable[..., Any], attempts: Sequence[Attempt]) -> dict[str, Any]:
+    rows = [each.problem.row for each in attempts]
+    names = [key for row in rows for key in row.values]
+    # A parameter finds its column in any letter case.
+    names += [p for p in inspect.signature(function).parameters if any(r.column(p) for r in rows)]
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(names)} | {
+        "prompts": [each.problem.prompt for each in attempts],
+        "completion_ids": [each.tokens for each in attempts],
+        "completions": [
+            each.text
+            if isinstance(each.problem.prompt, str)
+            else [{"role": "assistant", "content": each.text}]
+            for each in attempts
+        ],
+    }
+
+
+def _imported(name: str) -> Callable[..., Any]:
+    where, attribute = split_name(name)
+    if where.endswith(".py"):
+        path = Path(where).expanduser().resolve()
+        if (module := sys.modules.get(key := f"reward_file_{abs(hash(path))}")) is None:
+            sys.path.append(str(path.parent))  # for what lies beside it
+            spec = importlib.util.spec_from_file_location(key, path)
+            assert spec is not None
+            assert spec.loader is not None
+            module = sys.modules[key] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(where)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise LookupError(f"{where} has no function {attribute}")
+    return function
+
+
+def _told(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    frames = [f for f in frames if f.filename != __file__ and not f.filename.startswith("<frozen")]  # type: ignore[assignment]
+    place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{place}"
