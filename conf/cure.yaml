@@ -18,7 +18,7 @@ cure:
   true_tests: 8  # the most that a program is judged by
 sampling:
   prompts: 1  # tasks in each step
-  max_new_tokens: 32
+  max_new_tokens: 16
   temperature: 0.8
 
 training:

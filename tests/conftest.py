@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 
@@ -17,13 +18,18 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     """One real Ray cluster for the tests that need none of their own. Yields its address."""
     import ray
 
+    from raykeep.cli.driver import HEAVY_MODULES, PRELOAD_VARIABLE
     from raykeep.job.cluster import connected
 
-    with connected():
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            if all("recipes" in item.path.parts for item in request.session.items):
+                patch.setenv(PRELOAD_VARIABLE, HEAVY_MODULES)  # as `raykeep run` has its own
+            stack.enter_context(connected())
         yield ray.get_runtime_context().gcs_address
 
 

@@ -1,21 +1,117 @@
-"""The embedded cluster's worker: Ray's own, but with the signals that its raylet has blocked.
+"""What the embedded raylet runs for a worker. It is run by its path, and imports nothing at first.
 
-What a worker starts, such as a process pool, must be able to be terminated. This is run by its
-path, and imports nothing of raykeep.
+It unblocks the signals that the raylet has blocked, since what a worker starts, such as a process
+pool, must be able to be terminated. Then it becomes Ray's own worker.
+
+If RAYKEEP_PRELOAD names modules, the first of these processes imports them and stays as a
+template. Each later one has the template fork its worker, which saves seconds at every restart.
 """
 
 import importlib.util
+import marshal
 import os
 import runpy
 import signal
+import socket
+import struct
 import sys
+from contextlib import suppress
+
+PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
+_PATIENCE = 20.0  # for the template's imports; the raylet waits 60 s for a worker
+
+
+def _rays_worker() -> str:
+    spec = importlib.util.find_spec("ray")
+    return os.path.join(
+        os.path.dirname(str(spec and spec.origin)), "_private/workers/default_worker.py"
+    )
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    """Any user may reach an abstract socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def _hand_over(address: str) -> bool:
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.settimeout(_PATIENCE)
+        connection.connect(address)
+        if _is_ours(connection) and connection.recv(1):
+            connection.settimeout(None)
+            connection.send(marshal.dumps((sys.argv, dict(os.environ))))
+            return bool(connection.recv(1))
+    return False
+
+
+def _preload(modules: list[str]) -> bool:
+    """Whether this process can still be forked: it has no other thread, and holds no GPU."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
+    try:
+        runpy.run_path(_rays_worker())
+        for name in modules:
+            importlib.import_module(name)
+    except Exception:  # the actor that needs it will say why
+        return False
+    files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    holds_a_gpu = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
+    return len(os.listdir("/proc/self/task")) == 1 and not holds_a_gpu
+
+
+def _serve(listener: socket.socket, modules: list[str]) -> None:
+    """Returns only in a new worker."""
+    raylet = os.getppid()
+    listener.listen(1024)
+    if not os.fork():  # the worker that this process was started for
+        return
+    can_fork = _preload(modules)
+    listener.settimeout(0.2)
+    while os.getppid() == raylet:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        with suppress(OSError, EOFError), listener.accept()[0] as connection:
+            connection.settimeout(5.0)
+            if can_fork and _is_ours(connection) and connection.send(b"\0"):
+                arguments, environment = marshal.loads(connection.recv(1 << 20))
+                if not os.fork():
+                    _become(arguments, environment)
+                    return
+                connection.send(b"\0")
+    os._exit(0)
+
+
+def _become(arguments: list[str], environment: dict[str, str]) -> None:
+    sys.argv[:] = arguments
+    if "OMP_NUM_THREADS" not in environment:
+        del os.environ["OMP_NUM_THREADS"]
+    os.environ.update(environment)
+    # Python seeds its own generator anew after a fork, and these do not.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def main() -> None:
+    if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+        sys.path[0] = os.path.dirname(_rays_worker())
+    modules = os.environ.get(PRELOAD_VARIABLE, "").split()
+    # A runtime environment may change what an import gives.
+    if modules and "--runtime-env-hash=0" in sys.argv:
+        address = "\0raykeep" + next(each for each in sys.argv if each.startswith("--node-id="))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            try:
+                listener.bind(address)
+            except OSError:
+                if _hand_over(address):
+                    os._exit(0)
+            else:
+                _serve(listener, modules)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])  # as Ray has it
+    runpy.run_path(_rays_worker(), run_name="__main__")
+
 
 if __name__ == "__main__":
-    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])  # as Ray has it
-    spec = importlib.util.find_spec("ray")
-    assert spec is not None
-    assert spec.origin is not None
-    workers = os.path.join(os.path.dirname(spec.origin), "_private", "workers")
-    if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
-        sys.path[0] = workers
-    runpy.run_path(os.path.join(workers, "default_worker.py"), run_name="__main__")
+    main()

@@ -113,7 +113,10 @@ def _files() -> Check:
 
 
 def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
-    free = (readings.space(existing) or {"free": 0})["free"]
+    space = readings.space(existing)
+    if space is None or not space["size"]:  # as with many FUSE mounts
+        return Check("disk", "ok", f"the disk of {run_folder} does not say how much is free")
+    free = space["free"]
     text = f"the disk of {run_folder} has {amount(free)} free"
     if needs.disk:
         taken = _size_of(run_folder)

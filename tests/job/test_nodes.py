@@ -76,7 +76,11 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
         hold.unlink()
         assert "gave up: it waited 1 s for a node with 1 seat free" in job.finish(1).stderr
         assert "ActorLost" in job.stderr
-    assert incidents(run_dir, "cause", "outcome")[1:] == [("node_lost", "lost")]
+    assert incidents(run_dir, "actor", "cause")[1:] == [
+        ("driver", "unknown"),
+        ("tally", "node_lost"),
+    ]
+    assert incidents(run_dir, "outcome")[-1] == "lost"
 
     nodes.add(seat=1)
     run_python(tmp_path, *command("run", 60), env=nodes.env)

@@ -84,7 +84,8 @@ def assert_both_kinds_have_advantages(run_dir):
 @needs_bwrap
 def test_a_real_model_gets_signal_from_the_bundled_tasks(cluster, tmp_path, run_dir):
     command = "-m", "raykeep.run", "conf/cure.yaml", f"run_dir={run_dir}", "task.held_out=0"
-    run_python(tmp_path, *command, "steps=1", env={"RAY_ADDRESS": cluster})
+    smaller = "steps=1", "sampling.prompts=2", "cure.programs=8", "cure.tests=8"
+    run_python(tmp_path, *command, *smaller, env={"RAY_ADDRESS": cluster})
     assert_both_kinds_have_advantages(run_dir)
 
 

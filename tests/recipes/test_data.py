@@ -73,6 +73,7 @@ def test_parquet_and_datasets_read_the_same(tmp_path, monkeypatch):
         ("a.csv", b"prompt,answer\n ,1", "line 2: prompt is empty"),
         ("a.csv", b"prompt,answer,Answer\na,1,2", "two columns are named 'answer'"),
         ("a.csv", b"prompt,answer\ncaf\xe9,1", "line 2: not UTF-8"),
+        ("a.csv", b"prompt;answer\na;0,5", "line 2: the comma in 0,5 is ambiguous"),
         ("a.parquet", b"prompt", "not a Parquet file"),
         ("a.xlsx", b"PK", "must be a .jsonl"),
     ],

@@ -89,7 +89,8 @@ def judge(
     sandbox: Sandbox, tasks: Sequence[Problem], programs: Sequence[str], tests: Sequence[str]
 ) -> tuple[Groups, Groups]:
     """The rewards of the programs and of the tests, whose completions are in the tasks' order."""
-    codes = _by_task([*map(program_in, programs)], len(tasks))
+    written = zip(tasks, _by_task(list(programs), len(tasks)), strict=True)
+    codes = [[program_in(text, task) for text in some] for task, some in written]
     generated = _by_task([*map(unit_test_in, tests)], len(tasks))
     true = _passes(sandbox, tasks, codes, [each.row.values["tests"] for each in tasks])
     judged = [

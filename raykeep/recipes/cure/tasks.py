@@ -47,11 +47,11 @@ def _task(row: Row, config: Config) -> Problem:
     row.require("test_input")
     tests, examples = _tests(row, "test")[: config.cure.true_tests], _tests(row, "example")
     shown = "".join(f"\n\nExample:\n{_written(each)}" for each in examples[:1])
-    values = {"question": question.strip() + shown, "seconds": seconds, "tests": tests}
+    question, start = question.strip() + shown, str(row.get("program_start") or "")
+    values = {"question": question, "start": start, "seconds": seconds, "tests": tests}
     request = "Write a Python program that reads with input() and prints only the answer."
-    return Problem(
-        _asking(f"{values['question']}\n\n{request}", "```python\n"), Row(row.where, values)
-    )
+    prompt = _asking(f"{question}\n\n{request}", f"```python\n{start}")
+    return Problem(prompt, Row(row.where, values))
 
 
 def _tests(row: Row, kind: str) -> list[Test]:
@@ -85,8 +85,8 @@ def asking_for_a_test(task: Problem) -> Problem:
     return Problem(_asking(request, "Input:\n"), task.row)
 
 
-def program_in(completion: str) -> str:
-    return completion.partition("```")[0].strip("\n")
+def program_in(completion: str, task: Problem) -> str:
+    return f"{task.row.values['start']}{completion}".partition("```")[0].strip("\n")
 
 
 def unit_test_in(completion: str) -> Test | None:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,14 +38,14 @@ class Update:
         return self._merged(dict(self._published()))
 
     def _published(self) -> Iterator[tuple[str, Tensor]]:
-        names = list(self.shapes) if self.version else []
-        while names and self.version:
-            batch: dict[str, Tensor] = {}
-            while names and sum(prod(self.shapes[name]) for name in batch) < _BATCH:
-                batch[names[0]] = torch.empty(
-                    self.shapes[names.pop(0)], dtype=torch.float32, device="cpu"
-                )
-            yield from self.version.load(batch).items()
+        if self.version is None:
+            return
+        batch: dict[str, Tensor] = {}
+        for n, (name, shape) in enumerate(self.shapes.items(), 1):
+            batch[name] = torch.empty(shape, dtype=torch.float32, device="cpu")
+            if n == len(self.shapes) or sum(each.numel() for each in batch.values()) >= _BATCH:
+                yield from self.version.load(batch).items()
+                batch = {}
 
     def _merged(self, lora: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         from safetensors import safe_open

@@ -3,8 +3,9 @@
 import os
 import pickle
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -19,7 +20,7 @@ from raykeep.recipes.grpo.pretrained import Pretrained
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine keeps to one node
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # where the cause of a death is looked for
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
@@ -35,7 +36,8 @@ class VllmEngine:
     ) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        import vllm
+        from vllm import LLM
+        from vllm.platforms import current_platform
 
         rollout = config.rollout
         self._config = config
@@ -46,15 +48,14 @@ class VllmEngine:
         self._shapes, self._adapter = _published(config, pretrained)
         self._version: raykeep.Version | None = None
         self._asleep = False
+        self._thread = ThreadPoolExecutor(1, "vllm")
         settings = {
             "model": self._source,
             "dtype": "bfloat16" if config.training.bf16 else "float32",
             "max_model_len": context,
             "tensor_parallel_size": rollout.tensor_parallel,
-            "enable_sleep_mode": rollout.colocate
-            and vllm.platforms.current_platform.is_cuda_alike(),
+            "enable_sleep_mode": rollout.colocate and current_platform.is_cuda_alike(),
             "gpu_memory_utilization": 0.4 if rollout.colocate else 0.85,
-            "skip_tokenizer_init": True,
             "generation_config": "vllm",  # and not the model's own top-k or penalties
             "logprobs_mode": "processed_logprobs",  # after the temperature
             "worker_extension_cls": "raykeep.recipes.engines.vllm_worker.Extension",
@@ -63,7 +64,7 @@ class VllmEngine:
         if rollout.tensor_parallel > 1:
             settings["distributed_executor_backend"] = "mp"
         try:
-            self._llm = vllm.LLM(**settings | rollout.vllm)
+            self._llm = LLM(**settings | rollout.vllm)
         except (TypeError, ValueError) as error:
             raise raykeep.RaykeepError(f"vLLM refuses its settings: {str(error)[:600]}") from error
         workers = self._llm.collective_rpc("raykeep_follow", args=(os.getpid(),))
@@ -71,13 +72,11 @@ class VllmEngine:
 
     def load(self, version: raykeep.Version) -> None:
         self._version = version
-        with self._watched():
-            self._reload()
+        self._watched(self._reload)
 
     def sleep(self) -> None:
         if not self._asleep:
-            with self._watched():
-                self._llm.sleep(level=2)  # its weights are on disk, and soon out of date
+            self._watched(lambda: self._llm.sleep(level=2))  # its weights are on disk
             self._asleep = True
 
     def _reload(self) -> None:
@@ -106,13 +105,11 @@ class VllmEngine:
             )
             for _ in prompts
         ]
-        with self._watched():
-            if self._asleep:
-                self._reload()
-            inputs = [{"prompt_token_ids": each} for each in prompts]
-            outputs = [
-                each.outputs[0] for each in self._llm.generate(inputs, settings, use_tqdm=False)
-            ]
+        if self._asleep:
+            self._watched(self._reload)
+        inputs = [{"prompt_token_ids": each} for each in prompts]
+        replies = self._watched(lambda: self._llm.generate(inputs, settings, use_tqdm=False))
+        outputs = [each.outputs[0] for each in replies]
         return [
             Completion(
                 list(each.token_ids),
@@ -124,17 +121,16 @@ class VllmEngine:
             for each in outputs
         ]
 
-    @contextmanager
-    def _watched(self) -> Iterator[None]:
-        """vLLM reports a worker's death in several ways, and one between calls in none."""
-        self._require_alive(None)
-        try:
-            yield
-        except Exception as error:
+    def _watched(self, call: Callable[[], Any]) -> Any:
+        """On another thread, since vLLM may wait for ever for an engine that has died."""
+        future = self._thread.submit(call)
+        while not wait([future], timeout=0.2).done:
+            self._require_alive(None)
+        if (error := future.exception()) is not None:
             self._require_alive(error)
-            raise
+        return future.result()
 
-    def _require_alive(self, error: Exception | None) -> None:
+    def _require_alive(self, error: BaseException | None) -> None:
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -24,6 +25,11 @@ class Problem:
 def problem_of(row: Row, prompt: str, answer: str, *, needs_answer: bool) -> Problem:
     found = _prompt(row, prompt)
     value = row.require(answer) if needs_answer else row.get(answer)
+    if row.may_have_decimal_commas and re.fullmatch(r"-?[\d.]+,\d+", value or ""):
+        raise row.error(
+            f"the comma in {value} is ambiguous; write a decimal point, or save the file with "
+            "commas between its columns"
+        )
     rest = {
         k: v for k, v in row.values.items() if k not in (row.column(prompt), row.column(answer))
     }

@@ -18,6 +18,7 @@ _KINDS = ".jsonl, .json, .csv, .tsv or .parquet"
 class Row:
     where: str  # such as "sums.csv, line 7"
     values: dict[str, Any]
+    may_have_decimal_commas: bool = False
 
     def column(self, name: str) -> str | None:
         """The row's own spelling of that name."""
@@ -171,7 +172,8 @@ def _of_cells(where: str, names: list[str], cells: list[str], separator: str) ->
         )
     if all(map(_same, names, cells)):
         raise RaykeepError(f"{where}: the header is repeated here; remove it")
-    return Row(where, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+    values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return Row(where, values, may_have_decimal_commas=separator == ";")
 
 
 def _of_parquet(source: str, path: Path) -> list[object]:
