@@ -92,7 +92,7 @@ def test_a_held_out_prompt_is_never_trained_on_and_other_rows_refuse_a_resume(tm
         json.dumps([{"prompt": c, "answer": 1} for c in chats])
     )
     train, held_out = read(path)
-    assert (len(train), len(held_out)) == (32, 4)
+    assert (len(train), len(held_out)) == (32, 8)
     assert not any(one.prompt == other.prompt for one in train for other in held_out)
     with pytest.raises(RaykeepError, match="other rows"):
         Deck(train, 0, fingerprint(train[1:])).load_state_dict(

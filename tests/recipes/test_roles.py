@@ -61,7 +61,7 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
             lambda *_, p=passes: p.append(1)
         )
         assert policy.train(samples, advantages, reference, 1e-3)["grad_norm"] > 0.1
-        assert len(passes) == (2 * 7 if recompute else 1)
+        assert len(passes) == (2 * 7 if recompute else 2)  # the prompts, then the rest
         moments = [state["exp_avg"].flatten() for state in policy.optimizer.state.values()]
         gradients.append(torch.cat(moments) * 10)  # Adam's first moment is a tenth of it
     torch.testing.assert_close(*gradients, atol=1e-7, rtol=1e-3)

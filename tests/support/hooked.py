@@ -10,8 +10,8 @@ from pathlib import Path
 from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo import workers
+from raykeep.recipes.grpo.logprobs import token_logprobs
 from raykeep.recipes.grpo.roles import Policy
-from raykeep.recipes.grpo.samples import token_logprobs
 from tests.support.faults import Faults
 from tests.support.runs import actor_status
 

@@ -46,6 +46,12 @@ class Sandbox:
                 raise RaykeepError("bubblewrap (bwrap) is not installed")
             if self._run(Job("print(1 + 1)", "", 5)) != "2\n":
                 raise RaykeepError("a trivial program fails in it")
+            threads = "import threading as t, time\nt.stack_size(1 << 16)\n" + (
+                f"for _ in range({limits.processes}): "
+                "t.Thread(target=time.sleep, args=[9], daemon=True).start()"
+            )
+            if limits.isolate and self._run(Job(threads, "", 5)) is not None:
+                raise RaykeepError("the kernel does not limit this user's processes in it")
         except RaykeepError as error:
             raise RaykeepError(
                 f"generated code needs a sandbox, and {error}. Mend that, or set "

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raykeep.recipes.cure.config import Config
-from raykeep.recipes.tasks.problems import Problem, hold_out
+from raykeep.recipes.grpo.task import divided
+from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.tables import Row, read_rows
 
 _BUNDLED = Path(__file__).with_name("tasks.jsonl")
@@ -21,15 +22,12 @@ class Test(NamedTuple):
 
 def read_tasks(config: Config) -> tuple[list[Problem], list[Problem]]:
     """Those to train on, and those held out. Each one's prompt asks for its program."""
-    data, count = config.data, config.task.held_out
+    data = config.data
 
     def read(source: str, split: str) -> list[Problem]:
         return [_task(row, config) for row in read_rows(source, "question", data.subset, split)]
 
-    tasks = read(source := data.path or str(_BUNDLED), data.split)
-    if data.eval_path is None and data.eval_split is None:
-        return hold_out(tasks, count, config.seed)
-    return tasks, read(data.eval_path or source, data.eval_split or data.split)[:count]
+    return divided(config, data.path or str(_BUNDLED), read)
 
 
 def _task(row: Row, config: Config) -> Problem:

@@ -12,9 +12,10 @@ from torch import Tensor
 import raykeep
 from raykeep.recipes.grpo import adapters, offload, sharding
 from raykeep.recipes.grpo.config import Config, Role
+from raykeep.recipes.grpo.logprobs import token_logprobs
 from raykeep.recipes.grpo.objective import objective
 from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.samples import Samples, token_logprobs
+from raykeep.recipes.grpo.samples import Samples
 
 
 def prepare_process(role: Role, processes: int, seed: int) -> None:

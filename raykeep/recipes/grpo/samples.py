@@ -1,8 +1,7 @@
-"""Sampled completions, and their log-probabilities under a causal language model."""
+"""A batch of sampled completions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from raykeep.recipes.engines.protocol import Completion
-from raykeep.recipes.grpo.config import Config
 
 
 @dataclass(frozen=True)
@@ -78,21 +76,3 @@ def padded(rows: Sequence[Sequence[float]], *, left: bool = False) -> tuple[Tens
     tensors, side = [torch.tensor(row) for row in rows], "left" if left else "right"
     masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
     return pad_sequence(tensors, True, 0, side), pad_sequence(masks, True, 0, side)
-
-
-def token_logprobs(model: Any, samples: Samples, rows: slice, config: Config) -> Tensor:
-    """The log-probability of each completion token in `rows`, at the sampling temperature."""
-    tokens = samples.tokens[rows].to(model.device)
-    attention = samples.attention[rows, :-1].to(model.device).long()
-    targets = tokens[:, samples.prompt_width :]
-    width = targets.shape[1]
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=config.training.bf16):
-        logits = model(
-            input_ids=tokens[:, :-1],
-            attention_mask=attention,
-            position_ids=(attention.cumsum(dim=1) - 1).clamp(min=0),
-            use_cache=False,
-            logits_to_keep=width,
-        ).logits[:, -width:]
-    logprobs: Tensor = (logits.float() / config.sampling.temperature).log_softmax(dim=-1)
-    return logprobs.gather(-1, targets[..., None]).squeeze(-1)

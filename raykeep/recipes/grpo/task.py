@@ -1,7 +1,7 @@
 """The run's problems and their rewards: the built-in sums, or the user's own."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from raykeep import RaykeepError
@@ -30,10 +30,18 @@ def read_problems(config: Config) -> tuple[list[Problem], list[Problem]]:
             problem_of(row, data.prompt, data.answer, needs_answer=needs_answer) for row in rows
         ]
 
-    problems = read(data.path, data.split)
+    return divided(config, data.path, read)
+
+
+def divided(
+    config: Config, source: str, read: Callable[[str, str], list[Problem]]
+) -> tuple[list[Problem], list[Problem]]:
+    """`read` takes a source and a split."""
+    data, count = config.data, config.task.held_out
+    problems = read(source, data.split)
     if data.eval_path is None and data.eval_split is None:
         return hold_out(problems, count, config.seed)
-    others = read(data.eval_path or data.path, data.eval_split or data.split)
+    others = read(data.eval_path or source, data.eval_split or data.split)
     if len(others) > count:
         note(f"scoring the first {count} of {len(others)} held-out rows (task.held_out)")
     return problems, others[:count]

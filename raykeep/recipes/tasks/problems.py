@@ -73,9 +73,8 @@ def hold_out(
     """At most a fifth of the distinct prompts, none of which is then trained on."""
     prompts = list(dict.fromkeys(repr(each.prompt) for each in problems))
     held = set(random.Random(seed).sample(prompts, min(count, len(prompts) // 5)))
-    first = {repr(each.prompt): each for each in reversed(problems)}
     train = [each for each in problems if repr(each.prompt) not in held]
-    return train, [first[prompt] for prompt in prompts if prompt in held]
+    return train, [each for each in problems if repr(each.prompt) in held]
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:

@@ -1,0 +1,57 @@
+"""The log-probabilities of sampled tokens under a causal language model."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raykeep.recipes.grpo import sharding
+from raykeep.recipes.grpo.config import Config
+from raykeep.recipes.grpo.samples import Samples
+
+_WITH_A_PLAIN_CACHE = "llama", "qwen2", "qwen3"
+
+
+def token_logprobs(model: Any, samples: Samples, rows: slice, config: Config) -> Tensor:
+    """Of each completion token in `rows`, at the sampling temperature."""
+    tokens, width = samples.tokens[rows].to(model.device), samples.prompt_width
+    attention = samples.attention[rows, :-1].to(model.device).long()
+    positions, targets = (attention.cumsum(dim=1) - 1).clamp(min=0), tokens[:, width:]
+    start = width - 1 if _may_share_prompts(model) else 0
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=config.training.bf16):
+        prompts = torch.stack([each[:, :start] for each in (tokens, attention, positions)], dim=1)
+        logits = model(
+            input_ids=tokens[:, start:-1],
+            attention_mask=attention,
+            position_ids=positions[:, start:],
+            logits_to_keep=targets.shape[1],
+            **(_with_cache(model, prompts) if start else {"use_cache": False}),
+        ).logits[:, -targets.shape[1] :]
+    logprobs: Tensor = (logits.float() / config.sampling.temperature).log_softmax(dim=-1)
+    return logprobs.gather(-1, targets[..., None]).squeeze(-1)
+
+
+def _may_share_prompts(model: Any) -> bool:
+    """Neither FSDP nor recomputation follows a gradient that comes through the cache."""
+    settings = model.config
+    is_plain = settings.model_type in _WITH_A_PLAIN_CACHE and not getattr(
+        settings, "sliding_window", 0
+    )
+    return is_plain and sharding.size() == 1 and not any(each.training for each in model.modules())
+
+
+def _with_cache(model: Any, prompts: Tensor) -> dict[str, Any]:
+    """A group's samples have one prompt, which then passes through the model once."""
+    from transformers import DynamicCache
+
+    # transformers is renaming this argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    arguments: dict[str, Any] = {name: DynamicCache(config=model.config), "use_cache": True}
+    distinct, which = prompts.unique(dim=0, return_inverse=True)
+    tokens, attention, positions = distinct.unbind(dim=1)
+    model.base_model(
+        input_ids=tokens, attention_mask=attention, position_ids=positions, **arguments
+    )
+    arguments[name].batch_select_indices(which)
+    return arguments
