@@ -12,7 +12,7 @@ from raykeep.recipes.cure.sandbox import Sandbox
 from raykeep.recipes.cure.tasks import read_tasks
 from tests.support.faults import Faults
 from tests.support.grpo import weights
-from tests.support.runs import Job, incidents, kill_actor, metrics, run_python, status
+from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
 from tests.support.tiny_model import write_tiny_coder
 
 needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
@@ -82,10 +82,12 @@ def assert_both_kinds_have_advantages(run_dir):
 
 
 @needs_bwrap
-def test_a_real_model_gets_signal_from_the_bundled_tasks(cluster, tmp_path, run_dir):
-    command = "-m", "raykeep.run", "conf/cure.yaml", f"run_dir={run_dir}", "task.held_out=0"
-    smaller = "steps=1", "sampling.prompts=2", "cure.programs=8", "cure.tests=8"
-    run_python(tmp_path, *command, *smaller, env={"RAY_ADDRESS": cluster})
+def test_a_real_model_gets_signal_from_a_bundled_task(cluster, tmp_path, run_dir):
+    # One step has one task, and on the easiest ones every program is correct.
+    bundled = (ROOT / "raykeep/recipes/cure/tasks.jsonl").read_text().splitlines()
+    (tmp_path / "one.jsonl").write_text(next(each for each in bundled if "upper case" in each))
+    command = "-m", "raykeep.run", "conf/cure.yaml", f"run_dir={run_dir}", "steps=1"
+    run_python(tmp_path, *command, f"data.path={tmp_path}/one.jsonl", env={"RAY_ADDRESS": cluster})
     assert_both_kinds_have_advantages(run_dir)
 
 

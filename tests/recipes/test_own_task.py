@@ -61,8 +61,9 @@ def test_it_resumes_exactly_and_leaves_an_adapter(cluster, tiny_model, tmp_path,
     assert rows[-1]["reward/brevity"] > rows[0]["reward/brevity"]
 
     for manifest in run_dir.glob("actors/policy/checkpoints/*/manifest.json"):
-        names = json.loads(manifest.read_text())["body"]["arrays"]
-        assert not [name for name in names if not name.startswith(("adapter", "optimizer", "@"))]
+        arrays = json.loads(manifest.read_text())["body"]["arrays"]
+        # The adapter's matrices and their moments all have its rank as one side.
+        assert all(8 in a["shape"] for key, a in arrays.items() if a["shape"] and key != "@book")
     base, tokens = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[2, 3, 7, 5]])
     before = base(tokens).logits
     adapted = peft.PeftModel.from_pretrained(base, run_dir / "adapter")(tokens).logits

@@ -70,10 +70,17 @@ class Update:
 class Extension:
     """vLLM adds these methods to its worker."""
 
+    get_model: Any
     reload_weights: Any
 
     def raykeep_load(self, update: str) -> None:
         self.reload_weights(weights_iterator=pickle.loads(bytes.fromhex(update)).weights())
+        # Where vLLM packs a copy of an output layer that is tied to the embeddings, as on a CPU,
+        # its reload leaves that copy as it was.
+        layers = [each for each in self.get_model().modules() if hasattr(each, "num_embeddings")]
+        for n, layer in enumerate(layers):
+            if any(layer.weight.data_ptr() == other.weight.data_ptr() for other in layers[:n]):
+                layer.quant_method.process_weights_after_loading(layer)
 
     def raykeep_follow(self, actor: int) -> list[int]:
         """Returns this process and those between it and the actor."""
