@@ -1,4 +1,5 @@
 # GRPO on sums of two digits. Override any key on the command line: steps=30 training.clip=0.1
+# docs/configuration.md has the other keys, and examples/own_task your own data and rewards.
 recipe: grpo
 run_dir: runs/grpo
 steps: 12

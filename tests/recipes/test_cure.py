@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -10,12 +9,12 @@ from raykeep.recipes.cure.config import Sandbox as Limits
 from raykeep.recipes.cure.loop import judge
 from raykeep.recipes.cure.sandbox import Sandbox
 from raykeep.recipes.cure.tasks import read_tasks
+from tests.support.bwrap import needs_bwrap
 from tests.support.faults import Faults
 from tests.support.grpo import weights
 from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
 from tests.support.tiny_model import write_tiny_coder
 
-needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 TASK = {
     "question": "Double it.",
     "test_time_limit": 1,

@@ -118,3 +118,13 @@ def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
         {n: p.grad for n, p in m.named_parameters()} for m in (policy.model, trainer.model)
     ]
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
+
+
+def test_a_shared_prompt_gives_the_same_gradient_every_time_on_several_threads(role):
+    samples = role(Rollout).generate(["What is 1 + 2? " * 30] * 64)
+    policy, found = role(Policy, "policy.micro_batch=64", "policy.threads=2"), set()
+    for _ in range(5):
+        policy.optimizer.zero_grad()
+        policy._accumulate(samples, torch.linspace(-1, 1, 64), None, {})
+        found.add(b"".join(each.grad.numpy().tobytes() for each in policy.model.parameters()))
+    assert len(found) == 1

@@ -1,4 +1,3 @@
-import shutil
 import socket
 import sys
 
@@ -8,9 +7,9 @@ import pytest
 from raykeep import RaykeepError
 from raykeep.recipes.cure.config import Sandbox as Limits
 from raykeep.recipes.cure.sandbox import Job, Sandbox
+from tests.support.bwrap import needs_bwrap
 from tests.support.runs import survivors
 
-needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 GOOD = "import math, sys\nopen('/tmp/x', 'x')\nprint(math.isqrt(int(input())))\nexit()"
 # Each has a bound of its own, far above the sandbox's, in case that fails.
 GREEDY = {

@@ -24,6 +24,12 @@ def test_ranks_get_whole_gpus_and_the_rest_share(overrides, gpus, shares):
     assert [gpu_share(config, name, gpus) for name in ("policy", "reference", "rollout")] == shares
 
 
+def test_the_7b_config_fills_eight_gpus():
+    config = build(Config, read_layers(locate("grpo-7b"), ["rollout.engine=transformers"]))
+    assert config.policy.ranks + config.reference.ranks + config.rollout.replicas == 8
+    assert {gpu_share(config, name, 8) for name in ("policy", "reference", "rollout")} == {1}
+
+
 @pytest.mark.slow
 def test_forked_workers_have_the_imports_and_random_streams_of_their_own(tmp_path):
     script = """

@@ -133,7 +133,7 @@ def _end(process: "subprocess.Popen[bytes]", patience: float) -> int:
     """For one that sleeps, the limit on its core's time would never be met."""
     try:
         (waiting := select.poll()).register(ended := os.pidfd_open(process.pid), select.POLLIN)
-    except OSError:  # before Linux 5.3
+    except (OSError, AttributeError):  # before Linux 5.3, or in conda's Python
         with suppress(subprocess.TimeoutExpired):
             process.wait(patience)
     else:

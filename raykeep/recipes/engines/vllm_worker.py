@@ -1,10 +1,7 @@
 """Inside each of vLLM's workers: reads new weights a few at a time, and ends with the actor."""
 
-import os
 import pickle
-import select
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +13,7 @@ import torch
 from torch import Tensor
 
 import raykeep
+from raykeep.recipes.engines.deaths import on_death
 
 _BATCH = 64 << 20  # values that are in host memory at once, unless one tensor has more
 
@@ -86,14 +84,12 @@ class Extension:
         """Returns this process and those between it and the actor."""
         line = [psutil.Process(), *psutil.Process().parents()]
         engine = line[: [each.pid for each in line].index(actor)]
-        ended = os.pidfd_open(actor)
 
-        def end_with_the_actor() -> None:
+        def end_with_the_actor(_: object) -> None:
             # An orphan would hold the GPU that the actor's next process needs.
-            select.select([ended], [], [])
             for each in reversed(engine):
                 with suppress(psutil.Error):
                     each.send_signal(signal.SIGKILL)
 
-        threading.Thread(target=end_with_the_actor, daemon=True).start()
+        on_death([psutil.Process(actor)]).add_done_callback(end_with_the_actor)
         return [each.pid for each in engine]

@@ -4,13 +4,13 @@ import os
 import pickle
 import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
 
 import psutil
 
 import raykeep
+from raykeep.recipes.engines.deaths import first_dead, on_death
 from raykeep.recipes.engines.protocol import Completion
 from raykeep.recipes.engines.vllm_worker import Adapter, Update
 from raykeep.recipes.grpo import adapters
@@ -69,6 +69,7 @@ class VllmEngine:
             raise raykeep.RaykeepError(f"vLLM refuses its settings: {str(error)[:600]}") from error
         workers = self._llm.collective_rpc("raykeep_follow", args=(os.getpid(),))
         self._processes = [psutil.Process(pid) for pids in workers for pid in pids]
+        self._death = on_death(self._processes)
 
     def load(self, version: raykeep.Version) -> None:
         self._version = version
@@ -124,18 +125,11 @@ class VllmEngine:
     def _watched(self, call: Callable[[], Any]) -> Any:
         """On another thread, since vLLM may wait for ever for an engine that has died."""
         future = self._thread.submit(call)
-        while not wait([future], timeout=0.2).done:
-            self._require_alive(None)
-        if (error := future.exception()) is not None:
-            self._require_alive(error)
+        wait([future, self._death], return_when=FIRST_COMPLETED)
+        error = future.exception() if future.done() else None
+        if (error is not None or not future.done()) and (dead := first_dead(self._processes)):
+            raise EngineDeadError(f"vLLM's process {dead.pid} has died") from error
         return future.result()
-
-    def _require_alive(self, error: BaseException | None) -> None:
-        for process in self._processes:
-            with suppress(psutil.NoSuchProcess):
-                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                    continue
-            raise EngineDeadError(f"vLLM's process {process.pid} has died") from error
 
 
 def _published(config: Config, pretrained: Pretrained) -> tuple[dict[str, Any], Adapter | None]:

@@ -53,5 +53,6 @@ def _with_cache(model: Any, prompts: Tensor) -> dict[str, Any]:
     model.base_model(
         input_ids=tokens, attention_mask=attention, position_ids=positions, **arguments
     )
-    arguments[name].batch_select_indices(which)
+    # Not batch_select_indices, whose gradient a CPU's threads add up in any order.
+    arguments[name].reorder_cache(which)
     return arguments
