@@ -103,11 +103,11 @@ class Supervisor:
             code = own.code if own.code >= 0 else 128 - own.code
             if outcome.reported or outcome.state not in ("dead", "failed"):
                 return self._end(outcome, code)
-            if (again := self._after_death(outcome, code)) is None:
+            if (again := self._after_death(outcome)) is None:
                 return self._end(replace(outcome, state="failed", reported=True), code)
             command = again
 
-    def _after_death(self, outcome: Outcome, code: int) -> list[str] | None:
+    def _after_death(self, outcome: Outcome) -> list[str] | None:
         """Returns the command to run next, if any."""
         plan, run = self._plan, self._run
         if run is not None or not plan.guard:
