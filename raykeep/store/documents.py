@@ -49,3 +49,14 @@ def read(kind: type[T], path: Path) -> T | None:
         return decode(kind, path.read_bytes(), path)
     except FileNotFoundError:
         return None
+
+
+def read_if_ours(kind: type[T], path: Path, marker: str) -> T | None:
+    """None also for someone else's file of that name, which lacks the `marker` field."""
+    try:
+        data = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError as error:
+        raise RaykeepError(f"cannot read {path}: {error.strerror}") from error
+    return decode(kind, data, path) if f'"{marker}"'.encode() in data else None

@@ -213,11 +213,4 @@ class RunFolder:
 
     def read_info(self) -> RunInfo | None:
         """None unless this is a run folder: someone else's `run.json` does not count."""
-        try:
-            if b'"raykeep_run"' not in self.info.read_bytes():
-                return None
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return None
-        except OSError as error:
-            raise RaykeepError(f"cannot read {self.info}: {error.strerror}") from error
-        return documents.read(RunInfo, self.info)
+        return documents.read_if_ours(RunInfo, self.info, "raykeep_run")

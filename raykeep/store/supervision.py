@@ -110,14 +110,7 @@ class Announcement:
 
 
 def read_supervision(folder: RunFolder) -> Supervision | None:
-    try:
-        if b'"raykeep_supervisor"' not in folder.supervision.read_bytes():
-            return None
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
-    except OSError as error:
-        raise RaykeepError(f"cannot read {folder.supervision}: {error.strerror}") from error
-    return documents.read(Supervision, folder.supervision)
+    return documents.read_if_ours(Supervision, folder.supervision, "raykeep_supervisor")
 
 
 def read_heartbeat(folder: RunFolder) -> Heartbeat | None:

@@ -134,7 +134,7 @@ class Family:
                     member.name,
                     member.rank,
                     evidence,
-                    ended_by_the_job=len(outside) < len(member.signals) and not outside,
+                    ended_by_the_job=bool(member.signals) and not outside,
                     signal=(outside[-1].time, outside[-1].name, str(outside[-1]))
                     if outside
                     else None,
