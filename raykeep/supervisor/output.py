@@ -84,17 +84,19 @@ class Output:
         """The command's standard output and error. Each is a terminal if ours is."""
         self._tail.clear()
         with ExitStack() as stack:
-            ends = []
+            ends, sources = [], dict[int, _Relay]()
             for relay in self._relays:
                 ours, theirs = os.openpty() if os.isatty(relay.fd) else os.pipe()
                 if os.isatty(theirs):
                     tty.setraw(theirs)
                     self._terminals[relay.fd] = theirs
-                pump = threading.Thread(target=self._pump, args=(ours, relay), daemon=True)
-                pump.start()
-                stack.callback(pump.join, 2.0)
-                stack.callback(os.close, theirs)
+                sources[ours] = relay
                 ends.append(theirs)
+            pump = threading.Thread(target=self._pump, args=(sources,), daemon=True)
+            pump.start()
+            stack.callback(pump.join, 2.0)
+            for theirs in ends:
+                stack.callback(os.close, theirs)
             stack.callback(self._terminals.clear)
             self.follow_window()
             yield [ends[0], ends[-1]]
@@ -104,14 +106,22 @@ class Output:
             with suppress(termios.error):
                 termios.tcsetwinsize(theirs, termios.tcgetwinsize(real))
 
-    def _pump(self, fd: int, relay: _Relay) -> None:
-        with suppress(OSError):  # how a terminal says that its last writer has gone
-            while data := os.read(fd, 1 << 16):
+    def _pump(self, sources: dict[int, _Relay]) -> None:
+        """Standard output first, so that a job's last steps stand before its traceback."""
+        while sources:
+            ready = select.select(list(sources), [], [])[0]
+            for fd in [each for each in sources if each in ready]:
+                data = b""
+                with suppress(OSError):  # how a terminal says that its last writer has gone
+                    data = os.read(fd, 1 << 16)
+                if not data:
+                    del sources[fd]
+                    os.close(fd)
+                    continue
                 with self._lock:
                     self._tail += data
                     del self._tail[:-_TAIL]
-                    self._pass_on(data, relay)
-        os.close(fd)
+                    self._pass_on(data, sources[fd])
 
     def _pass_on(self, data: bytes, relay: _Relay) -> None:
         with suppress(OSError):
