@@ -6,6 +6,9 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+LIGHT = "raykeep.actor.shell raykeep.watch.watchdog"
+WITH_TORCH = f"{LIGHT} torch._dynamo torch.distributed.fsdp torch.distributed.tensor"
+
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
@@ -27,8 +30,13 @@ def cluster(request):
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
-            if all("recipes" in item.path.parts for item in request.session.items):
+            folders = {item.path.parent.name for item in request.session.items}
+            if folders == {"recipes"}:
                 patch.setenv(PRELOAD_VARIABLE, HEAVY_MODULES)  # as `raykeep run` has its own
+            elif "actor" in folders:
+                patch.setenv(PRELOAD_VARIABLE, WITH_TORCH)
+            elif "checkpoint" not in folders:  # that lane's workers start as Ray's own do
+                patch.setenv(PRELOAD_VARIABLE, LIGHT)
             stack.enter_context(connected())
         yield ray.get_runtime_context().gcs_address
 

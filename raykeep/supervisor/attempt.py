@@ -157,12 +157,17 @@ class Attempt:
         head, number, run = self._family.head.pid, self._requests.signal, self._run_folder
         if not self._tells_first(head, self._requests.since):
             return
-        with suppress(OSError):
-            if run is not None and lock.is_held(run.lock):
+        with suppress(OSError, RaykeepError):
+            if run is not None and (lock.is_held(run.lock) or self._has_heeded(run)):
                 return  # its driver reads the request
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
         # workers of a trainer that is trying to finish its batch.
         descendants.send(-head if number == signal.SIGINT else head, number)
+
+    def _has_heeded(self, run: RunFolder) -> bool:
+        """A quick driver has let go of the folder and of its handlers, and is about to exit."""
+        info, stop = run.read_info(), self._requests.stop
+        return info is not None and stop is not None and info.evidence == [stop.evidence]
 
     def _see_orphans_out(self) -> None:
         """A shell dies of a signal without passing it on, and a killed launcher leaves ranks."""

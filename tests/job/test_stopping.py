@@ -168,7 +168,8 @@ def test_forked_workers_never_run_the_handlers(cluster, tmp_path):
 
 def test_under_guard_a_script_is_resumed_and_stopped(cluster, tmp_path, run_dir):
     guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", "--"
-    command = *guard, sys.executable, "-c", GATED, run_dir, tmp_path, 20
+    slow_to_exit = "import atexit, time; atexit.register(time.sleep, 1)" + GATED
+    command = *guard, sys.executable, "-c", slow_to_exit, run_dir, tmp_path, 20
     (tmp_path / "0").touch()
     with Job(tmp_path, *command, env={"RAY_ADDRESS": cluster}) as job:
         job.until(lambda: status(run_dir)["step"] == 1, "a step")
