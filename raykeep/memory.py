@@ -5,6 +5,7 @@ import gc
 import os
 import re
 import resource
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -81,6 +82,25 @@ def anonymous(pid: int) -> int:
     except (OSError, ValueError):
         return 0
     return (resident - shared) * _PAGE
+
+
+class Peak:
+    """This process's anonymous memory at the start of a block, and the most seen during it."""
+
+    def __enter__(self) -> "Peak":
+        self.before = self.most = anonymous(os.getpid())
+        self._over = threading.Event()
+        with suppress(RuntimeError):  # no thread to be had
+            threading.Thread(target=self._sample, name="raykeep-peak", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self.most = max(self.most, anonymous(os.getpid()))
+
+    def _sample(self) -> None:
+        while not self._over.wait(0.02):
+            self.most = max(self.most, anonymous(os.getpid()))
 
 
 def trim() -> int:

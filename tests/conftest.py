@@ -16,7 +16,7 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"cluster", "tiny_model"} & set(item.fixturenames):
+        if {"browser", "cluster", "tiny_model"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

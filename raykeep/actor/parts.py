@@ -76,7 +76,7 @@ def open_parts(
         is_rehearsal=rehearsal,
         journal=journal,
         shelf=shelf,
-        saver=Saver(launch, history, shelf, lease, team.for_thread("save")),
+        saver=Saver(launch, seat.name, history, shelf, lease, team.for_thread("save")),
         outbox=outbox,
         performer=performer,
     )

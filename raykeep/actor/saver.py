@@ -1,5 +1,6 @@
 """One actor's checkpoints: when to take one, writing it in the background, and which to keep."""
 
+import math
 import pickle
 import shutil
 import sys
@@ -28,10 +29,12 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob
 from raykeep.errors import RaykeepError
+from raykeep.memory import Peak
 from raykeep.store import documents, journal
 from raykeep.store.documents import require_version
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Lease
+from raykeep.store.timings import Save, add_save
 
 VERSION = 1
 _BOOK = "@book"
@@ -70,8 +73,9 @@ def to_keep(
 
 class Saver:
     def __init__(
-        self, launch: Launch, history: History, shelf: Shelf, lease: Lease, team: Team
+        self, launch: Launch, name: str, history: History, shelf: Shelf, lease: Lease, team: Team
     ) -> None:
+        self._name = name
         self._lease = lease
         self._team = team
         self.error: Exception | None = None
@@ -87,6 +91,7 @@ class Saver:
         self._bytes = 0
         self._failures = 0
         self._retry_at = 0.0
+        self._wanted_at = math.inf  # when a call began to wait for the save
 
     def count(self, record: Record, size: int) -> None:
         """Add a record to the cost of the next restore."""
@@ -137,8 +142,9 @@ class Saver:
             reuse = [self._history.checkpoint(self.newest), *self._shelf.newest()]
             plan = Plan(reuse, state.frozen, leave_free=_ROOM_FOR_JOURNALS, make_parents=False)
             try:
-                self._team.each(lambda: self._shelf.make_durable(published))
-                checkpoints = self._write(position, part, plan)
+                with Peak() as peak:
+                    self._team.each(lambda: self._shelf.make_durable(published))
+                    checkpoints = self._write(position, part, plan)
             except Exception as error:
                 self.put_off(error)
                 raise
@@ -149,7 +155,9 @@ class Saver:
             self._failures, self._retry_at = 0, 0.0
             self._report(step=step, seconds=round(self._save_seconds, 3), error=None)
             self._prune(checkpoints, marks)
+            self._record(step, position, peak)
 
+        self._wanted_at = math.inf
         self._saving = self._thread.submit(write)
 
     def _write(self, position: int, part: Part, plan: Plan) -> list[int]:
@@ -174,6 +182,7 @@ class Saver:
 
     def wait(self) -> None:
         if self._saving is not None:
+            self._wanted_at = time.monotonic()
             self._saving.exception()
             self._saving = None
 
@@ -183,6 +192,18 @@ class Saver:
         with suppress(OSError, RaykeepError):  # the disk is full, and the log has said so
             known = documents.read(LastSave, self._history.last_save) or LastSave()
             self._lease.write(self._history.last_save, documents.encode(replace(known, **news)))
+
+    def _record(self, step: int, position: int, peak: Peak) -> None:
+        if self._team.rank:
+            return
+        seconds = self._save_seconds
+        held = round(min(max(time.monotonic() - self._wanted_at, 0.0), seconds), 3)
+        with suppress(OSError):
+            files = self._history.checkpoint(position).rglob("*")
+            size = sum(path.stat().st_size for path in files if path.is_file())
+            times = round(time.time() - seconds, 3), step, position, round(seconds, 3), held
+            save = Save(*times, size, peak.before, peak.most)
+            add_save(self._history, self._lease, self._name, save)
 
     def _prune(self, checkpoints: list[int], marks: list[int]) -> None:
         history = self._history

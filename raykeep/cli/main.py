@@ -87,6 +87,15 @@ def _parser() -> argparse.ArgumentParser:
         "--budget", default=DEFAULT_BUDGET, help="host memory (default: %(default)s)"
     )
     export.add_argument("--shard-size", default=DEFAULT_SHARD_SIZE, help="(default: %(default)s)")
+    panel = commands.add_parser("panel", help="show a run, or a cluster's runs, in a browser")
+    panel.add_argument("run", metavar="RUN", nargs="?", help="a run folder; needs no Ray")
+    panel.add_argument("--html", metavar="FILE", help="write the page as one file, and exit")
+    panel.add_argument("--dashboard", metavar="URL", help="Ray's (default: RAY_ADDRESS's head)")
+    panel.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
+    panel.add_argument("--port", type=_count, default=0, help="(default: a free one)")
+    panel.add_argument(
+        "--allow-host", action="append", default=[], metavar="NAME", help="that browsers may use"
+    )
     return parser
 
 
@@ -124,6 +133,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             from raykeep.cli.export import export
 
             export(arguments)
+        case "panel":
+            from raykeep.cli.panel import panel
+
+            panel(arguments)
     return 0
 
 

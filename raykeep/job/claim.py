@@ -119,6 +119,8 @@ def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
     for name in mark.positions if mark else ():
         history, size = folder.actor(name).history, mark.ranks.get(name, 1) if mark else 1
         stale |= {History(history.path, r).journal for r in history.ranks() if r >= size}
+    if mark is None:
+        folder.step_times.unlink(missing_ok=True)
     for path in stale:
         shutil.rmtree(path, ignore_errors=True)
 

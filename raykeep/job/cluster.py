@@ -23,12 +23,14 @@ from raykeep.errors import RaykeepError
 from raykeep.store.processes import STOP_SIGNALS
 
 _JOIN_PATIENCE = 20.0
+_HOOK = "proxy_server_url"  # experimental, so it may go
 
 
 @dataclass(frozen=True)
 class Cluster:
     dashboard: str | None = None
     # Of an embedded one:
+    is_hooked: bool = False
     vitals: dict[str, int] = field(default_factory=dict)
     processes: list[psutil.Process] = field(default_factory=list)
 
@@ -55,10 +57,13 @@ class Cluster:
 
 
 @contextmanager
-def connected() -> Iterator[Cluster]:
-    """A connection that was there before is left as it is."""
+def connected(hook: str | None = None) -> Iterator[Cluster]:
+    """A connection that was there before is left as it is.
+
+    An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
+    """
     if ray.is_initialized():
-        yield Cluster()
+        yield Cluster(_dashboard())
         return
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
@@ -69,9 +74,13 @@ def connected() -> Iterator[Cluster]:
         embedded = address in ("", "local")
         # Ray's own handlers would exit in the middle of a step.
         with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-            context = _start(stack) if embedded else _join(address)
-        dashboard = f"http://{context.dashboard_url}" if context.dashboard_url else None
-        yield _take_charge(worker._global_node, dashboard) if embedded else Cluster(dashboard)
+            _start(stack, hook) if embedded else _join(address)
+        yield _take_charge(worker._global_node) if embedded else Cluster(_dashboard())
+
+
+def _dashboard() -> str | None:
+    url = getattr(worker._global_node, "webui_url", None)
+    return (url if "://" in url else f"http://{url}") if url else None
 
 
 def _join(address: str) -> Any:
@@ -90,7 +99,7 @@ def _join(address: str) -> Any:
         raise RaykeepError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
 
 
-def _start(stack: ExitStack) -> Any:
+def _start(stack: ExitStack, hook: str | None) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
     private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raykeep-")))
@@ -118,7 +127,12 @@ def _start(stack: ExitStack) -> Any:
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(services, "start_api_server", start_dashboard_quietly),
     ):
-        return ray.init(address="local", logging_level=logging.ERROR)
+        hooked: dict[str, Any] = {_HOOK: hook} if _takes_a_hook() else {}
+        return ray.init(address="local", logging_level=logging.ERROR, **hooked)
+
+
+def _takes_a_hook() -> bool:
+    return _HOOK in inspect.signature(ray.init).parameters
 
 
 @contextmanager
@@ -131,12 +145,13 @@ def _blocked(*numbers: int) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _take_charge(node: Any, dashboard: str | None) -> Cluster:
+def _take_charge(node: Any) -> Cluster:
     """Has Ray's shutdown kill its processes, since they cannot be asked to end."""
     own = {name: each[0].process.pid for name, each in node.all_processes.items()}
     # Its agents would wait a minute for a dead GCS, and are no longer found below a dead raylet.
     processes = [*map(psutil.Process, own.values()), *psutil.Process(own["raylet"]).children()]
-    cluster = Cluster(dashboard, {name: own[name] for name in ("gcs_server", "raylet")}, processes)
+    vitals = {name: own[name] for name in ("gcs_server", "raylet")}
+    cluster = Cluster(_dashboard(), _takes_a_hook(), vitals, processes)
     reap = node.kill_all_processes
 
     def kill_all(**_: Any) -> None:

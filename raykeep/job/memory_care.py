@@ -2,16 +2,20 @@
 
 import time
 from collections import Counter, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from raykeep import disk
 from raykeep.actor.launch import Launch
 from raykeep.actor.seat import Seat
 from raykeep.actor.usage import Usage
 from raykeep.job.roster import Roster
 from raykeep.memory import amount
+from raykeep.store import documents
+from raykeep.store.memory_history import Forecast, forecast_path
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.watch.creep import HISTORY, Action, Growth, action_for, growth_of
+from raykeep.watch.creep import HISTORY, LEAST_STEPS, Action, Growth, action_for, growth_of
 
 
 @dataclass
@@ -22,6 +26,7 @@ class _Case:
     trimmed: bool = False  # in this stretch of growth, to no avail
     before_restart: tuple[int, Growth] | None = None
     restarts_help: bool = True
+    trend: tuple[Growth, int] | None = None  # and the step at which it was last seen
 
 
 class MemoryCare:
@@ -30,11 +35,13 @@ class MemoryCare:
         self._roster = roster
         self._cases: dict[Seat, _Case] = {}
         self._step = 0
+        self._forecast, self._forecast_due = Forecast(), 0.0
 
     def after_step(self, step: int, total: int) -> None:
         self._step, usages = step, self._roster.usages
         found = {seat: self._growth(seat, usage) for seat, usage in usages.items()}
         growing = {seat: growth for seat, growth in found.items() if growth is not None}
+        self._write_forecast(growing)
         rates: Counter[str] = Counter()
         for seat, growth in growing.items():
             rates[usages[seat].node_id] += int(growth.rate)
@@ -48,10 +55,26 @@ class MemoryCare:
                 if self._act(seat, usage, growth, action, limit_step):
                     relieved |= {usage.node_id, seat.name}
 
+    def _write_forecast(self, growing: dict[Seat, Growth]) -> None:
+        """Growth shows only at a new high, so it is believed for a while after each."""
+        forecast = Forecast(self._step)
+        for seat, usage in self._roster.usages.items():
+            case = self._cases[seat]
+            if seat in growing and growing[seat].steps >= LEAST_STEPS:
+                case.trend = growing[seat], self._step
+            if case.trend is not None and self._step - case.trend[1] <= case.trend[0].steps // 3:
+                forecast.rates.setdefault(usage.node_id, {})[seat.label] = int(case.trend[0].rate)
+                forecast.rooms[usage.node_id] = usage.room
+        if (forecast.rates or self._forecast.rates) and time.monotonic() >= self._forecast_due:
+            self._forecast, self._forecast_due = forecast, time.monotonic() + 1.0
+            path = forecast_path(self._launch.folder, self._launch.number)
+            with suppress(OSError):
+                disk.replace_file(path, documents.encode(forecast), durable=False)
+
     def _growth(self, seat: Seat, usage: Usage) -> Growth | None:
         case = self._cases.setdefault(seat, _Case())
         if case.worker_id != usage.worker_id:
-            case.worker_id, case.trimmed = usage.worker_id, False
+            case.worker_id, case.trimmed, case.trend = usage.worker_id, False, None
             case.series.clear()
         if case.before_restart is not None:
             (before, growth), case.before_restart = case.before_restart, None

@@ -16,6 +16,7 @@ from raykeep.job.roster import Roster
 from raykeep.job.stopping import Phase, Stopping
 from raykeep.store.mark import Mark, read_driver_state, write_mark
 from raykeep.store.metrics import Metrics, plain
+from raykeep.store.timings import StepClock
 from raykeep.supervisor.endings import close_earlier_incidents
 
 T = TypeVar("T")
@@ -126,6 +127,7 @@ class Run:
         return [name for name in mark.early if name not in self._roster.names]
 
     def _count(self, total: int, metrics: Metrics) -> Iterator[int]:
+        clock = StepClock(self._claim.folder, self._claim.info.launch)
         try:
             while self._step < total:
                 self._stopping.enter(Phase.STEP)
@@ -135,6 +137,7 @@ class Run:
                     self._finish_step(row, metrics)
                 except OSError as error:
                     raise self._claim.folder.unwritable(error) from error
+                clock.finished(self._step - 1)
                 if self._progress is not None:
                     self._progress.show(self._step, row)
             self._stopping.enter(Phase.FINISHING)

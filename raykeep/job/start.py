@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,13 @@ from raykeep.job import cluster
 from raykeep.job.claim import Claim, claimed
 from raykeep.job.fleet import Fleet
 from raykeep.job.notices import Notices, without_rays_death_messages
+from raykeep.job.panel import Panel
 from raykeep.job.progress import say
 from raykeep.job.roster import Roster
 from raykeep.job.run import Run
 from raykeep.job.shared_folder import require_shared
 from raykeep.job.stopping import Phase, Stopping
+from raykeep.panel import gauges
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
@@ -91,11 +93,13 @@ def _launched(
 ) -> Iterator[Roster]:
     with ExitStack() as stack:
         stack.enter_context(without_rays_death_messages())
-        connection = stack.enter_context(cluster.connected())
+        panel = _panel(stack, claim.folder)
+        connection = stack.enter_context(cluster.connected(f"{panel.url}/hook" if panel else None))
         stack.callback(stopping.enter, Phase.CLOSING)
         stopping.connected(connection)
         if connection.dashboard:
-            say(f"Ray dashboard: {connection.dashboard}")
+            _show(connection, connection.dashboard, panel)
+        stack.enter_context(gauges.published(claim.folder))
         require_shared(claim.folder, claim.lease.scratch("nodes"))
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         namespace = f"raykeep-{uuid.uuid4().hex}"
@@ -128,6 +132,21 @@ def _launched(
             stopping.enter(Phase.CLOSING)
             fleet.dismiss(hurry=stopping.ending() is not None)
             notices.close(loss_was_raised=raised)
+
+
+def _panel(stack: ExitStack, folder: RunFolder) -> Panel | None:
+    with suppress(OSError):
+        return stack.enter_context(closing(Panel(folder)))
+    return None
+
+
+def _show(connection: cluster.Cluster, dashboard: str, panel: Panel | None) -> None:
+    say(
+        f"Ray dashboard: {dashboard}{', with a raykeep tab' * bool(panel and connection.is_hooked)}"
+    )
+    if panel is not None:
+        panel.open(dashboard)
+        say(f"raykeep panel: {panel.url}/raykeep/")
 
 
 def _ending(error: BaseException, otherwise: str) -> dict[str, Any]:

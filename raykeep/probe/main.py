@@ -15,6 +15,7 @@ from raykeep.errors import RaykeepError
 from raykeep.probe import processes, readings
 from raykeep.probe.kernel_log import KernelLog
 from raykeep.probe.link import MESSAGE_SIZE, Introduction, Site, peer_of
+from raykeep.probe.recorder import Recorder
 from raykeep.probe.subject import Subject
 from raykeep.store import documents, nodes
 from raykeep.store.folder import RunFolder
@@ -37,6 +38,7 @@ class Probe:
         nodes.node_folder(self._folder, site.launch, site.node_id).mkdir(
             parents=True, exist_ok=True
         )
+        self._recorder = Recorder(self._folder, site.launch, site.node_id, self._lease)
         self._monitor = site.monitor and memory.Monitor(*site.monitor)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
@@ -170,6 +172,7 @@ class Probe:
             site.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors
         )
         self._write(nodes.report_path(self._folder, site.launch, site.node_id), report)
+        self._recorder.add(report)
 
     def _write(self, path: Path, document: nodes.Exit | nodes.NodeReport) -> None:
         self._lease.write(path, documents.encode(document), durable=False)

@@ -76,6 +76,10 @@ class History:
     def last_save(self) -> Path:
         return self.path / "last-save.json"
 
+    @property
+    def saves(self) -> Path:
+        return self.path / "saves.json"
+
     def checkpoint(self, position: int) -> Path:
         return self.path / "checkpoints" / f"{position:012d}"
 
@@ -126,6 +130,14 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def step_times(self) -> Path:
+        return self.path / "step-times.jsonl"
+
+    @property
+    def memory_histories(self) -> Path:
+        return self.path / "memory"
 
     @property
     def versions(self) -> Path:

@@ -35,6 +35,7 @@ class Incident:
     )
     done: str = ""
     seconds_lost: float = 0.0
+    closed_at: float | None = None  # where those seconds end
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"

@@ -1,14 +1,16 @@
 """A run's state as its folder tells it, while it runs or after."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
+from functools import cache, partial
 from typing import Any
 
 from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
-from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
 from raykeep.store.processes import Waits, Watched, pulse_path, read_pulse, read_watched, waits_path
@@ -19,11 +21,27 @@ from raykeep.store.supervision import (
     read_stop,
     read_supervision,
 )
-from raykeep.store.warnings import alert_paths, read_alerts
+from raykeep.store.warnings import Alert, alert_paths, read_alerts
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """The document that `raykeep status --json` prints."""
+    status = read_present(folder)
+    incidents, alerts = read_incidents(incident_paths(folder)), read_alerts(alert_paths(folder))
+    restarts = count_restarts(incidents, alerts)
+    for actor in status["actors"]:
+        actor["restarts"] = restarts[actor["name"]]
+    return status | {"warnings": [*map(asdict, alerts)], "incidents": [*map(asdict, incidents)]}
+
+
+def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Counter[str]:
+    restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
+    restarts.update(name for alert in alerts for name in alert.restarted)
+    return restarts
+
+
+def read_present(folder: RunFolder) -> dict[str, Any]:
+    """The part of the status that does not grow with the run."""
     # The driver writes its last state before it lets go of the lock, and takes the lock before
     # it writes "running": a run is dead only if the lock is free on both sides of the read.
     # The same goes for a supervisor.
@@ -46,10 +64,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     driver_pid: int | None = info.driver_pid
     if supervision is not None and (not info.launch or (supervised and not launched)):
         driver_pid = supervision.command_pid
-    incidents = read_incidents(incident_paths(folder))
-    restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
-    alerts = read_alerts(alert_paths(folder))
-    restarts.update(name for alert in alerts for name in alert.restarted)
+    last_save = cache(partial(_last_save, folder))
     reports = read_reports(folder, info.launch)
     current = reports if launched else []
     sightings = {each.worker_id: each for report in current for each in report.actors.values()}
@@ -57,14 +72,17 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     actors = [
         {
             "name": watched.name,
+            "role": watched.enrolment.group or watched.name,
+            "rank": watched.enrolment.rank if watched.enrolment.size else None,
             "pid": watched.pid,
+            "actor_id": watched.actor_id,
+            "worker_id": watched.worker_id,
             "node_id": watched.node_id,
             **{
                 key: getattr(sightings.get(watched.worker_id or ""), key, None)
                 for key in ("memory", "gpu_memory", "threads")
             },
-            "restarts": restarts[watched.name],
-            "checkpoint": _last_save(folder, watched.enrolment.group or watched.name),
+            "checkpoint": last_save(watched.enrolment.group or watched.name),
             **_activity(folder, info.launch, watched, launched),
         }
         for watched in read_watched(folder, info.launch)
@@ -75,6 +93,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "evidence": evidence,
         "step": finished_steps(folder) if info.launch else getattr(supervision, "step", 0) or 0,
         "steps": info.steps,
+        "launch": info.launch,
         "driver_pid": driver_pid,
         "supervisor": supervision and _of_supervisor(folder, supervision, supervised),
         "signals": [asdict(each) for each in read_signals(folder)],
@@ -86,8 +105,6 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
             {"node_id": each.node_id, "host": each.host, "time": each.time, **each.readings}
             for each in reports
         ],
-        "warnings": [asdict(alert) for alert in alerts],
-        "incidents": [asdict(incident) for incident in incidents],
     }
 
 
@@ -115,11 +132,16 @@ def holders(folder: RunFolder) -> tuple[bool, bool]:
 
 def _activity(folder: RunFolder, launch: int, watched: Watched, running: bool) -> dict[str, Any]:
     if watched.lost is not None:
-        return {"state": "lost", "doing": None}
+        return {"state": "lost", "doing": None, "since": None}
     if not running:
-        return {"state": "ended", "doing": None}
+        return {"state": "ended", "doing": None, "since": None}
     if watched.worker_id is None or watched.deaths > watched.incarnation:
-        return {"state": "restarting" if watched.deaths else "waiting", "doing": None}
+        return {
+            "state": "restarting" if watched.deaths else "waiting",
+            "doing": None,
+            "since": None,
+        }
     pulse = read_pulse(pulse_path(folder, launch, watched.name, watched.worker_id))
     state = "starting" if watched.ready_at is None else "ready"
-    return {"state": state, "doing": pulse.doing if pulse.call else None}
+    doing, since = (pulse.doing, pulse.since) if pulse.call else (None, None)
+    return {"state": state, "doing": doing, "since": since}

@@ -55,7 +55,10 @@ def _text(path: str) -> str:
 
 
 def status_with_cause(folder: RunFolder) -> dict[str, Any]:
-    status = read_status(folder)
+    return with_cause(folder, read_status(folder))
+
+
+def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     if status["state"] == "dead" and status["cause"] is None:
         verdict, _ = _of_silence(folder, supervised=True)
         status |= {"cause": verdict.cause, "evidence": verdict.evidence}
@@ -170,5 +173,6 @@ def close_earlier_incidents(folder: RunFolder, launch: int, step: int) -> None:
             write_incident(folder, replace(each, outcome="unfinished", done=ended))
             continue
         seconds = round(each.seconds_lost + max(until - each.time, 0.0), 3)
-        write_incident(folder, replace(each, outcome=outcome, done=done, seconds_lost=seconds))
+        closed = replace(each, outcome=outcome, done=done, seconds_lost=seconds, closed_at=until)
+        write_incident(folder, closed)
         until, outcome, done = each.time, "died_again", "started the run again, and it died again"

@@ -40,7 +40,8 @@ class Casebook:
         for incident in reversed(self.open_ones(changed)):
             seconds = round(incident.seconds_lost + max(0.0, until - incident.time), 3)
             if incident.outcome == "recovering":
-                closed.append(replace(incident, outcome=outcome, done=done, seconds_lost=seconds))
+                ended = replace(incident, outcome=outcome, done=done, closed_at=until)
+                closed.append(replace(ended, seconds_lost=seconds))
             again = "its group, and a rank" if incident.peers else "it, and it"
             until, outcome, done = incident.time, "died_again", f"restarted {again} died again"
         for incident in reversed(closed):

@@ -10,6 +10,7 @@ from enum import Enum
 
 MIB = 1 << 20
 HISTORY = 1536  # steps
+LEAST_STEPS = 5  # before growth is believed
 _LEAST_GROWTH = 32 * MIB
 _LONG = 200  # steps; no warm-up and no tooth is taken to last longer
 _STEPS_OF_MARGIN = 4
@@ -49,7 +50,8 @@ def _steady(stretch: Sequence[int], third: int) -> Growth | None:
     goes_on = third == 1 or stretch[-1] - last >= 0.25 * late
     if grown < _LEAST_GROWTH or early <= 0 or not (steady and goes_on):
         return None
-    return Growth((early + late) / (2 * third), grown, len(stretch) - 1)
+    # The stretch may begin before the leak did.
+    return Growth(max(early + late, 2 * late) / (2 * third), grown, len(stretch) - 1)
 
 
 def action_for(growth: Growth, room: int, node_rate: float, steps_left: int) -> Action:
@@ -64,7 +66,7 @@ def action_for(growth: Growth, room: int, node_rate: float, steps_left: int) -> 
     taken = growth.grown * node_rate / growth.rate
     if room < margin and taken >= room / 2:
         return Action.RESTART
-    if growth.steps < 5:
+    if growth.steps < LEAST_STEPS:
         return Action.WATCH
     if taken >= 2 * room:  # the rest is for what a step needs for a moment
         return Action.RESTART

@@ -54,6 +54,10 @@ class Watchdog:
         self.ready(WATCHDOG, worker_id, "read its state from the run folder", 0)
         threading.Thread(target=self._poll, name="raykeep-watchdog", daemon=True).start()
 
+    def __repr__(self) -> str:
+        """Ray's actor list shows this, and `raykeep panel` finds the cluster's runs by it."""
+        return f"{WATCHDOG} of {self._folder.path}" if hasattr(self, "_folder") else WATCHDOG
+
     def enrol(self, name: str, actor_id: str, enrolment: Enrolment) -> None:
         with self._lock:
             if name not in self._register.actors:

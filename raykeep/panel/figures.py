@@ -1,0 +1,204 @@
+"""What the page and the gauges show of one run. A refresh reads only what has changed."""
+
+import heapq
+import os
+import time
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from raykeep.diagnose.causes import Verdict
+from raykeep.panel.files import Documents
+from raykeep.panel.memory import Histories, nodes_of
+from raykeep.panel.secrets import Censor
+from raykeep.panel.steps import Curves, Span, Times, union, useful_share
+from raykeep.store import documents
+from raykeep.store.folder import WATCHDOG, History, RunFolder
+from raykeep.store.incidents import Incident
+from raykeep.store.mark import read_mark
+from raykeep.store.memory_history import MIB
+from raykeep.store.status import count_restarts, read_present
+from raykeep.store.timings import read_saves
+from raykeep.store.warnings import Alert
+from raykeep.supervisor.endings import with_cause
+
+_SAVES, _WARNINGS, _TEXT = 200, 20, 4000
+_OF_AN_INCIDENT = (
+    *("actor", "time", "step", "doing", "cause", "summary", "evidence", "advice", "peers"),
+    *("outcome", "done", "seconds_lost", "closed_at", "stderr", "stacks"),
+)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What one viewer has chosen."""
+
+    metric: str = ""
+    host: str = ""
+    actor: str = ""
+    seen: str = ""  # the `seen` of its last answer, so that it gets only newer incidents
+
+
+class Figures:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._begin()
+
+    def _begin(self) -> None:
+        self._epoch = uuid.uuid4().hex[:8]
+        self._curves, self._times = Curves(self.folder), Times(self.folder)
+        self._histories = Histories(self.folder)
+        self._incidents = Documents(partial(documents.read, Incident))
+        self._alerts = Documents(partial(documents.read, Alert))
+        self._saves = Documents(read_saves)
+        self._revisions, self._saves_revision = (-1, -1), -1
+        self._censor = Censor(os.environ)
+        self._config: dict[str, Any] = {}
+        self._launch = 0
+        self._checkpoints: list[dict[str, Any]] = []
+
+    def summary(self) -> dict[str, Any]:
+        """The present, and the totals."""
+        folder, now = self.folder, time.time()
+        status, mark = with_cause(folder, read_present(folder)), read_mark(folder)
+        end = mark.metrics_bytes if mark else 0
+        if end < self._curves.rows.offset or status["launch"] < self._launch:
+            self._begin()  # another run has taken the folder's place
+        if status["launch"] != self._launch and (info := folder.read_info()):
+            self._launch, self._censor = info.launch, Censor(os.environ, info.config)
+            self._config = self._censor(info.config)
+        self._curves.catch_up(end)
+        self._times.catch_up()
+        self._catch_up_with_incidents()
+        self._catch_up_with_saves({each["role"] for each in status["actors"]})
+        running, pace = status["state"] == "running", self._times.pace()
+        hosts = {node["node_id"]: node["host"] for node in status["nodes"]}
+        nodes = nodes_of(folder, status)
+        for actor in status["actors"]:
+            actor |= {
+                "restarts": self._restarts[actor["name"]],
+                "host": hosts.get(actor["node_id"]),
+            }
+            actor["error"] = self._censor((actor.pop("checkpoint") or {}).get("error"))
+        ending = None
+        if status["cause"] not in (None, "none"):
+            verdict = Verdict(status["cause"], status["evidence"])
+            ending = {"cause": verdict.cause, "summary": verdict.summary, "advice": verdict.advice}
+        steps_left = (status["steps"] or 0) - status["step"]
+        lost = self._lost + [(began, now) for began in self._open if running]
+        working = dict(self._times.launches)
+        if running and steps_left > 0 and self._launch in working:
+            working[self._launch] = working[self._launch][0], now
+        held = max((each.held_seconds for each in self._saves.values()), default=0.0)
+        return {
+            **{key: status[key] for key in ("state", "step", "steps", "actors")},
+            **self._censor({key: status[key] for key in ("error", "evidence", "waiting")}),
+            "path": str(folder.path),
+            "now": now,
+            "ending": ending,
+            "recovering": running and bool(self._open),
+            "step_seconds": pace,
+            "seconds_left": pace * steps_left if running and pace is not None else None,
+            "useful_share": useful_share(working.values(), lost, held) if working else None,
+            "seconds_lost": sum(ended - began for began, ended in union(lost)),
+            "seconds_held": held,
+            "causes": self._causes,
+            "values": self._censor(_shortened(status["summary"] | self._curves.latest)),
+            "nodes": nodes,
+            "checkpoints": self._checkpoints,
+            "saves": sum(each.count for each in self._saves.values()),
+        }
+
+    def view(self, wishes: Wishes, *, everything: bool = False) -> dict[str, Any]:
+        """With `everything`, each choice that a viewer could make is answered at once."""
+        summary, names = self.summary(), self._curves.names
+        hosts = [node["host"] for node in summary["nodes"]]
+        hosts += [host for host in self._histories.catch_up() if host not in hosts]
+        metric = next((each for each in (wishes.metric, "reward", *names) if each in names), None)
+        host = next((each for each in (wishes.host, *hosts) if each in hosts), None)
+        epoch, _, revision = wishes.seen.partition(".")
+        seen = int(revision[:9]) if epoch == self._epoch and revision.isdecimal() else -1
+        problems = self._incidents.problems | self._alerts.problems
+        return summary | {
+            "config": self._config,
+            "metrics": names,
+            "metric": metric,
+            "curves": [[n, self._curves.curve(n)] for n in names if everything or n == metric],
+            "steps_a_point": self._curves.width,
+            "bars": self._times.bars(),
+            "hosts": hosts,
+            "host": host,
+            "memory": [
+                [each, self._chart(summary, each, None if everything else wishes.actor)]
+                for each in hosts
+                if everything or each == host
+            ],
+            "warnings": self._warnings,
+            "problems": list(problems.values())[:_WARNINGS],
+            "seen": f"{self._epoch}.{self._incidents.revision}",
+            "all_incidents": seen < 0,
+            "incidents": [] if seen == self._incidents.revision else self._incidents_since(seen),
+        }
+
+    def _chart(self, summary: dict[str, Any], host: str, actor: str | None) -> Any:
+        now = None
+        for node in summary["nodes"] if summary["state"] == "running" else ():
+            if node["host"] == host:
+                here = (each for each in summary["actors"] if each["host"] == host)
+                sizes = {each["name"]: each["memory"] // MIB for each in here if each["memory"]}
+                now = round(node["time"], 1), node["used"] // MIB, sizes
+        return self._histories.chart(host, now, actor)
+
+    def _incidents_since(self, revision: int) -> list[dict[str, Any]]:
+        def shown(path: Path, incident: Incident) -> dict[str, Any]:
+            fields = {name: self._censor(getattr(incident, name)) for name in _OF_AN_INCIDENT}
+            return fields | {"id": path.stem, "stderr": fields["stderr"][-_TEXT:]}
+
+        entries = self._incidents.entries.items()
+        return [shown(path, entry.value) for path, entry in entries if entry.revision > revision]
+
+    def _catch_up_with_incidents(self) -> None:
+        self._incidents.follow_folder(self.folder.incidents)
+        self._alerts.follow_folder(self.folder.warnings)
+        if self._revisions == (revisions := (self._incidents.revision, self._alerts.revision)):
+            return
+        self._revisions = revisions
+        incidents, alerts = self._incidents.values(), self._alerts.values()
+        self._restarts = count_restarts(incidents, alerts)
+        self._causes = Counter(each.cause for each in incidents)
+        costly = [each for each in incidents if each.actor != WATCHDOG]  # no call waits for it
+        self._open = [e.time - e.seconds_lost for e in costly if e.outcome == "recovering"]
+        self._lost = union(map(_span_of, costly))
+        self._warnings = [
+            self._censor({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
+            for each in heapq.nlargest(_WARNINGS, alerts, key=lambda each: each.time)
+        ]
+
+    def _catch_up_with_saves(self, roles: set[str]) -> None:
+        self._saves.follow([self.folder.actor(role).history.saves for role in roles])
+        if self._saves_revision == self._saves.revision:
+            return
+        self._saves_revision = self._saves.revision
+        every = [
+            (save.time, History(path.parent), entry.value.actor, save)
+            for path, entry in self._saves.entries.items()
+            for save in entry.value.recent
+        ]
+        self._checkpoints = [
+            vars(save) | {"actor": actor, "kept": history.checkpoint(save.position).exists()}
+            for _, history, actor, save in heapq.nlargest(_SAVES, every, key=lambda each: each[0])
+        ]
+
+
+def _span_of(incident: Incident) -> Span:
+    ended = incident.closed_at or incident.time
+    return ended - incident.seconds_lost, ended
+
+
+def _shortened(values: dict[str, Any]) -> dict[str, Any]:
+    """Without what is not a single value."""
+    single = {name: v for name, v in values.items() if not isinstance(v, list | dict)}
+    return {name: v[:_TEXT] if isinstance(v, str) else v for name, v in single.items()}

@@ -1,0 +1,94 @@
+"""The panel's figures for Prometheus, through Ray, which puts `ray_` before each name."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.util.metrics import Gauge
+
+from raykeep.panel.figures import Figures
+from raykeep.store.folder import RunFolder
+
+_EVERY_SECONDS = 4.0  # Ray forgets a value that is not set between two of its reports
+_ACTOR = "role", "rank"
+
+# Each with its labels besides `run`.
+GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "step": ("Steps finished", ()),
+    "steps": ("Steps in all", ()),
+    "step_seconds": ("Mean time of a recent step", ()),
+    "seconds_left": ("Time to the last step at that pace", ()),
+    "useful_share": ("Share of the time not lost to deaths or saves", ()),
+    "seconds_lost": ("Time lost to deaths", ()),
+    "recovering": ("1 while an actor or the driver is coming back", ()),
+    "value": ("A number that the last step logged", ("name",)),
+    "incidents": ("Deaths", ("cause",)),
+    "actor_ready": ("1 if the actor takes calls", _ACTOR),
+    "actor_restarts": ("Restarts of the actor", _ACTOR),
+    "actor_memory_bytes": ("Host memory of the actor and its children", _ACTOR),
+    "actor_call_seconds": ("Age of the call in flight", _ACTOR),
+    "node_memory_bytes": ("Host memory in use", ("host",)),
+    "node_memory_limit_bytes": ("Where the kernel kills", ("host",)),
+    "node_memory_threshold_bytes": ("Where Ray kills", ("host",)),
+    "node_memory_growth_bytes": ("Steady growth of its actors in a step", ("host",)),
+    "checkpoint_step": ("Step of the newest checkpoint", ("role",)),
+    "checkpoint_bytes": ("Its size", ("role",)),
+    "checkpoint_seconds": ("Time that it took", ("role",)),
+    "checkpoint_peak_memory_bytes": ("Peak memory of the process meanwhile", ("role",)),
+}
+
+
+def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """Each gauge's name, its value, and its labels' values."""
+    yield from ((name, summary[name], ()) for name, (_, labels) in GAUGES.items() if not labels)
+    yield from (("value", v, (name,)) for name, v in summary["values"].items() if name != "step")
+    yield from (("incidents", count, (cause,)) for cause, count in summary["causes"].items())
+    for actor in summary["actors"]:
+        who = actor["role"], str(actor["rank"] or 0)
+        yield "actor_ready", actor["state"] == "ready", who
+        yield "actor_restarts", actor["restarts"], who
+        yield "actor_memory_bytes", actor["memory"], who
+        yield "actor_call_seconds", summary["now"] - (actor["since"] or summary["now"]), who
+    for node in summary["nodes"]:
+        yield "node_memory_bytes", node["used"], (node["host"],)
+        yield "node_memory_limit_bytes", node["limit"], (node["host"],)
+        yield "node_memory_threshold_bytes", node["ray_threshold"], (node["host"],)
+        yield "node_memory_growth_bytes", sum(node["growth"].values()), (node["host"],)
+    for role, save in {each["actor"]: each for each in reversed(summary["checkpoints"])}.items():
+        yield "checkpoint_step", save["step"], (role,)
+        yield "checkpoint_bytes", save["size"], (role,)
+        yield "checkpoint_seconds", save["seconds"], (role,)
+        yield "checkpoint_peak_memory_bytes", save["peak_memory"], (role,)
+
+
+@contextmanager
+def published(folder: RunFolder) -> Iterator[None]:
+    """For a process that is connected to Ray."""
+    over, using_ray = threading.Event(), threading.Lock()
+
+    def publish(figures: Figures, gauges: dict[str, Gauge]) -> None:
+        found = [each for each in readings(figures.summary()) if isinstance(each[1], int | float)]
+        with using_ray:
+            for name, value, label_values in [] if over.is_set() else found:
+                description, labels = GAUGES[name]
+                if name not in gauges:
+                    gauges[name] = Gauge(f"raykeep_{name}", description, ("run", *labels))
+                tags = dict(zip(labels, label_values, strict=True), run=str(folder.path))
+                gauges[name].set(float(value), tags)
+
+    def keep_publishing() -> None:
+        figures, gauges = Figures(folder), dict[str, Gauge]()
+        while not over.wait(_EVERY_SECONDS):
+            try:
+                publish(figures, gauges)
+            except Exception:  # a folder that fails is the run's to report
+                logging.getLogger(__name__).debug("the gauges were not set", exc_info=True)
+
+    threading.Thread(target=keep_publishing, name="raykeep-gauges", daemon=True).start()
+    try:
+        yield
+    finally:
+        with using_ray:  # which is about to be shut down
+            over.set()

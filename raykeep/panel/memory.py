@@ -1,0 +1,66 @@
+"""Memory by host: now, over all launches, and ahead."""
+
+from contextlib import suppress
+from typing import Any
+
+from raykeep.errors import RaykeepError
+from raykeep.panel.files import Documents
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder
+from raykeep.store.memory_history import MIB, Forecast, Row, forecast_path, read_history, thinned
+
+_LINES = 6
+
+
+def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
+    """The one that is nearest to trouble comes first."""
+    forecast = Forecast()
+    with suppress(OSError, RaykeepError):
+        forecast = documents.read(Forecast, forecast_path(folder, status["launch"])) or forecast
+    by_host: dict[str, dict[str, Any]] = {}
+    for node in sorted(status["nodes"], key=lambda node: node["time"]):  # raylets may share one
+        shown = by_host.setdefault(node["host"], {"growth": {}, "limit_step": None})
+        shown |= {"host": node["host"], "time": node["time"], **node["memory"]}
+        shown["growth"] |= forecast.rates.get(node["node_id"], {})
+        if (room := forecast.rooms.get(node["node_id"])) is not None:
+            shown["limit_step"] = forecast.step + max(room, 0) // sum(shown["growth"].values())
+    return sorted(by_host.values(), key=lambda n: (n["limit_step"] or float("inf"), n["room"]))
+
+
+class Histories:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._files = Documents(read_history)
+        self._merged: dict[str, tuple[list[int], list[Row]]] = {}
+
+    def catch_up(self) -> list[str]:
+        """Returns the hosts."""
+        self._files.follow_folder(self._folder.memory_histories)
+        return sorted({each.host for each in self._files.values()})
+
+    def chart(self, host: str, now: Row | None, wanted: str | None) -> dict[str, Any] | None:
+        """The largest actors get a line, as does the `wanted` one. With None, all do."""
+        entries = [each for each in self._files.entries.values() if each.value.host == host]
+        if not entries:
+            return None
+        revisions = [each.revision for each in entries]
+        if self._merged.get(host, (None,))[0] != revisions:
+            every = sorted((row for each in entries for row in each.value.rows), key=lambda r: r[0])
+            self._merged[host] = revisions, thinned(every)
+        rows = self._merged[host][1]
+        rows = [*rows, now] if now and now[0] > rows[-1][0] else rows
+        peaks: dict[str, int] = {}
+        for _, _, actors in rows:
+            peaks |= {name: size for name, size in actors.items() if size > peaks.get(name, -1)}
+        names = sorted(peaks, key=lambda name: (name != wanted, -peaks[name]))
+        newest = max(entries, key=lambda each: each.value.rows[-1][0]).value
+        return {
+            "limit": newest.limit / MIB,
+            "ray_threshold": newest.ray_threshold and newest.ray_threshold / MIB,
+            "times": [row[0] for row in rows],
+            "used": [row[1] for row in rows],
+            "actors": [
+                [name, [row[2].get(name) for row in rows]]
+                for name in (names if wanted is None else names[:_LINES])
+            ],
+        }

@@ -1,0 +1,54 @@
+// Figures and states in words. Each state has a sign as well as a colour.
+
+const MIB = 2 ** 20;
+const count = (n) => n.toLocaleString("en-US");
+const plural = (n, word) => `${count(n)} ${word}${n === 1 ? "" : "s"}`;
+const short = (n) => String(Number.isInteger(n) ? n : Number(n.toPrecision(3)));
+
+function amount(bytes) {
+  if (bytes == null) return null;
+  if (bytes >= 999 * MIB) return `${(bytes / 1024 / MIB).toFixed(1)} GiB`;
+  return bytes >= MIB ? `${Number((bytes / MIB).toPrecision(3))} MiB` : `${Math.ceil(bytes / 1024)} KiB`;
+}
+
+function duration(seconds) {
+  if (seconds == null) return null;
+  if (seconds === 0) return "0 s";
+  if (seconds < 0.995) return `${Math.max(Math.round(seconds * 1000), 0)} ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} days`;
+}
+
+const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const DAY = { month: "short", day: "numeric" };
+const timeOfDay = new Intl.DateTimeFormat("en-US", TIME);
+const dayOfYear = new Intl.DateTimeFormat("en-US", DAY);
+const clock = (time) => `${dayOfYear.format(time * 1000)} ${timeOfDay.format(time * 1000)}`;
+
+const SIGNS = { good: "✓", warn: "▲", bad: "✕", quiet: "■" };
+const TONES = {
+  running: "good", finished: "good", ready: "good", recovered: "good", restarted: "good",
+  recovering: "warn", restarting: "warn", died_again: "warn",
+  failed: "bad", dead: "bad", lost: "bad",
+};
+
+function badge(state, tone = TONES[state] ?? "quiet") {
+  return h("span", { class: tone },
+    h("span", { "aria-hidden": "true" }, SIGNS[tone], " "), state.replace("_", " "));
+}
+
+// Whether memory will last on the node that is nearest to trouble: [tone, verdict, reason].
+function outlook(view) {
+  const node = view.nodes[0];
+  if (!node) return ["quiet", "No reading", "yet"];
+  const use = `${amount(node.used)} of ${amount(node.limit)}`;
+  const share = `${Math.round((100 * node.used) / node.limit)}% used`;
+  if (view.state !== "running") return ["quiet", share, `last ${use}`];
+  const [name, rate] = Object.entries(node.growth).sort((a, b) => b[1] - a[1])[0] ?? [];
+  const growth = name && `${name} grows ${amount(rate)} a step`;
+  if (name && node.limit_step < view.steps) return ["warn", `Full at step ${count(node.limit_step)}`, growth];
+  if (node.room < 0.03 * node.limit) return ["warn", "Nearly full", `${amount(Math.max(node.room, 0))} until a kill`];
+  if (name) return ["good", "Will last", `though ${growth}`];
+  return view.step > 5 ? ["good", "No creep", use] : ["quiet", share, use]; // too soon to say
+}

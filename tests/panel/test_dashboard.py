@@ -1,0 +1,177 @@
+"""The tab in Ray's real dashboard, during a run."""
+
+import json
+import os
+import re
+import secrets
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import ray
+from playwright.sync_api import expect
+
+import raykeep
+from raykeep.panel.gauges import GAUGES
+from tests.support.actors import Tally
+from tests.support.browser import new_page
+from tests.support.faults import wait_for
+from tests.support.panels import ask, served
+from tests.support.runs import ROOT, Job, actor_status, incidents, status, survivors
+
+NAME = "<img src=x onerror=alert(1)>"
+LINE = "<b id=bold>a log line</b>"
+JOB = f"""
+import os, sys, time, ray, raykeep
+class Role(raykeep.KeptActor):
+    def work(self):
+        print({LINE!r}, os.environ["SERVICE_TOKEN"], file=sys.stderr)
+        time.sleep(0.05)
+with raykeep.start(sys.argv[1]) as run:
+    print(ray.nodes()[0]["MetricsExportPort"], flush=True)
+    roles = [Role.options(name={NAME!r}).remote(), *Role.options(name="policy").group(2)]
+    for step in run.steps(10**6):
+        ray.get([role.work.remote() for role in roles])
+        run.log(reward=step / (step + 9))
+        time.sleep(0.3)
+"""
+
+
+def sign_in(page, url, token):
+    page.goto(url)
+    page.locator("input[type=password]").fill(token)
+    with page.expect_navigation():
+        page.get_by_role("button", name="Submit").click()
+
+
+def open_the_tab(page):
+    page.get_by_role("link", name="raykeep", exact=True).click()
+    panel = page.frame_locator("iframe[title=raykeep]")
+    expect(panel.locator("#tiles")).to_contain_text("running")
+    return panel
+
+
+def without_rays_own(errors):
+    """Its pages ask for what is not installed here, with or without the tab."""
+    absent = "serve/applications/|grafana_health|prometheus_health|v0/platform_events"
+    return [each for each in errors if not re.match(rf"Failed to load .*/api/({absent})$", each)]
+
+
+def check_the_gauges(port, token):
+    def scraped():
+        text = ask(f"http://127.0.0.1:{port}", "/metrics", token=token)[1]
+        found = set(re.findall(r"^ray_raykeep_(\w+)\{", text, re.MULTILINE))
+        return found == GAUGES.keys() and text
+
+    text = wait_for(lambda: time.sleep(0.5) or scraped(), "every gauge")
+    assert re.search(r'^ray_raykeep_incidents\{.*cause="killed".*\} 1\.0$', text, re.MULTILINE)
+    assert re.search(r'^ray_raykeep_actor_ready\{.*rank="1".*role="policy".*\} 1\.0$', text, re.M)
+
+
+def check_that_a_dead_panel_harms_nothing(job, dashboard, token):
+    def servers():
+        with suppress(psutil.Error):
+            return [p for p in job.process.children() if "raykeep.panel.server" in p.cmdline()]
+
+    for _ in range(4):
+        if "the panel keeps failing" not in job.stderr:
+            assert ask(dashboard, "/raykeep/view", token=token)[0] == 200
+            (server := wait_for(servers, "the panel's process")[0]).kill()
+            wait_for(lambda server=server: not server.is_running(), "its end")
+            time.sleep(0.1)
+    assert "the panel keeps failing" in job.stderr
+    code, index = ask(dashboard, "/")
+    assert (code, "raykeep" in index, 'id="root"' in index) == (200, False, True)
+    assert ask(dashboard, "/api/version", token=token)[0] == 200
+
+
+@pytest.mark.slow
+def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path, run_dir):
+    token, secret = secrets.token_hex(), secrets.token_hex()
+    env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "SERVICE_TOKEN": secret}
+    with Job(tmp_path, "-c", JOB, run_dir, env=env) as job:
+        job.until(lambda: status(run_dir)["step"] >= 2, "two steps")
+        dashboard, own = re.findall(r"(?:dashboard|panel): (http://[\w.:]+)", job.stderr)
+        for url, path in [(dashboard, ""), (own, ""), (own, "/hook")]:
+            answers = [ask(url, f"{path}/raykeep/view", token=each) for each in (None, "wrong")]
+            assert all(code in (401, 403) and str(run_dir) not in body for code, body in answers)
+
+        page, errors = new_page(browser)
+        sign_in(page, dashboard, token)
+        errors.clear()  # of the requests before the token
+        panel = open_the_tab(page)
+        expect(panel.locator("#incidents")).to_contain_text("Nothing has died")
+        expect(panel.locator("#checkpoints")).to_contain_text("policy")
+        panel.locator("body").evaluate("body => body.dataset.loaded = 'once'")
+        os.kill(actor_status(run_dir, NAME)["pid"], signal.SIGKILL)
+        incident = panel.locator("#incidents details").first
+        expect(incident).to_contain_text("recovered", timeout=3000)
+        assert f"{NAME} died at step" in (text := incident.text_content())
+        assert (f"{LINE} [hidden]" in text, "no step lost" in text) == (True, True)
+        assert panel.locator("img, #bold").count() == 0
+        assert panel.locator("body").get_attribute("data-loaded") == "once"
+
+        page.get_by_label("Dark mode").click()
+        expect(panel.locator("html")).to_have_attribute("data-theme", "dark")
+        panel.get_by_label("Actor of policy/1").click()
+        expect(page.locator("main")).to_contain_text("policy/1")
+        page.go_back()
+        panel.get_by_label("Logs of policy/0").click()
+        expect(page.locator("main")).to_contain_text(LINE)
+        for tab, words in [("Actors", "policy/1"), ("Cluster", "ALIVE"), ("Overview", "Recent")]:
+            page.get_by_role("link", name=tab, exact=True).first.click()
+            expect(page.get_by_text(words).first).to_be_visible()
+        expect(page.locator("iframe[title=raykeep]")).to_have_count(0)
+        assert without_rays_own(errors) == []
+
+        alone, _ = new_page(browser)
+        alone.goto(f"{own}/raykeep/")
+        expect(alone.locator("#notice")).to_contain_text("wants its token")
+        alone.get_by_label("Token").fill(token)
+        alone.keyboard.press("Enter")
+        expect(alone.locator("#incidents")).to_contain_text("recovered")
+        page.close(), alone.close()
+
+        check_the_gauges(int(job.stdout.split()[0]), token)
+        check_that_a_dead_panel_harms_nothing(job, dashboard, token)
+        step = status(run_dir)["step"]
+        job.until(lambda: status(run_dir)["step"] > step, "another step")
+        everyone = job.everyone()
+        job.process.terminate()
+        job.finish(75)
+    assert (survivors(everyone), incidents(run_dir, "actor")) == ([], [NAME])
+
+
+def test_the_command_adds_the_tab_to_a_cluster_that_has_no_hook(
+    cluster, browser, faults, tmp_path, run_dir
+):
+    from ray._raylet import AuthenticationTokenLoader
+
+    dashboard = ray._private.worker._global_node.webui_url
+    headers = AuthenticationTokenLoader.instance().get_token_for_http_header()
+    token = next(iter(headers.values())).removeprefix("Bearer ")
+    with served(tmp_path, "--dashboard", dashboard) as url:
+        for path in ("/raykeep/view", "/api/v0/actors"):
+            assert ask(url, path)[0] == 401
+        assert ask(url, "/api/jobs/", "POST", token)[0] == 405
+        page, errors = new_page(browser)
+        sign_in(page, url.removesuffix("raykeep/"), token)
+        page.get_by_role("link", name="raykeep", exact=True).click()
+        panel = page.frame_locator("iframe[title=raykeep]")
+        expect(panel.locator("#notice")).to_contain_text("No run yet")
+        assert ask(url, "/api/v0/actors")[0] == 401  # the browser's cookie has not stuck
+        errors.clear()
+        with raykeep.start(run_dir):
+            ray.get(Tally.remote(faults).add.remote(1))
+            expect(panel.locator("#actors")).to_contain_text("Tally")
+            expect(panel.locator("#runs")).to_have_text(str(run_dir))
+        expect(panel.locator("#tiles")).to_contain_text("finished")
+        assert without_rays_own(errors) == []
+
+
+def test_the_grafana_dashboard_shows_every_gauge_and_no_other():
+    panels = json.loads((ROOT / "conf/grafana.json").read_text())["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    assert set(re.findall(r"ray_raykeep_(\w+)", queries)) == GAUGES.keys()

@@ -1,0 +1,116 @@
+import json
+import shutil
+
+import pytest
+
+from raykeep.panel.figures import Figures, Wishes
+from raykeep.panel.secrets import Censor
+from raykeep.store.memory_history import OLDER, RECENT, thinned
+from tests.support.made_run import START, MadeRun
+
+
+def without_the_moment(view):
+    return {key: value for key, value in view.items() if key not in ("now", "seen")}
+
+
+def test_following_a_run_gives_what_opening_it_later_does(run_dir):
+    run = MadeRun(run_dir)
+    following = Figures(run.folder)
+    for count in (0, 1, 398, 2, 5000, 7):
+        run.add_steps(count)
+        view = following.view(Wishes())
+    assert without_the_moment(view) == without_the_moment(Figures(run.folder).view(Wishes()))
+    [(name, (steps, means))] = view["curves"]
+    assert (name, view["steps_a_point"], steps[0], steps[-1]) == ("reward", 16, 16, 5408)
+    assert means[0] == pytest.approx(7.5e-5)
+    covered = [step for first, last, *_ in view["bars"] for step in range(first, last + 1)]
+    assert covered == list(range(1, 5409))
+    assert len(view["bars"]) <= 600
+
+
+def test_time_that_two_recoveries_share_is_lost_once(run_dir):
+    run = MadeRun(run_dir)
+    run.add_steps(20)
+    run.add_incident(10)
+    run.add_incident(15)
+    run.add_incident(50, actor="watchdog")
+    summary = Figures(run.folder).summary()
+    assert (summary["seconds_lost"], summary["useful_share"]) == (15, 0.85)
+    assert (summary["causes"], summary["step_seconds"]) == ({"killed": 3}, 5)
+
+
+def test_a_viewer_gets_each_incident_once_and_again_if_it_changes(run_dir):
+    run = MadeRun(run_dir)
+    run.add_incident(1)
+    run.add_incident(2, outcome="recovering")
+    figures = Figures(run.folder)
+    seen = figures.view(Wishes())["seen"]
+    assert figures.view(Wishes(seen=seen))["incidents"] == []
+    run.deaths -= 1
+    run.add_incident(2)
+    [changed] = figures.view(Wishes(seen=seen))["incidents"]
+    assert (changed["time"], changed["outcome"]) == (START + 2, "recovered")
+    assert len(Figures(run.folder).view(Wishes(seen=seen))["incidents"]) == 2  # a new server
+
+
+def test_damage_costs_only_what_is_damaged(run_dir):
+    run = MadeRun(run_dir)
+    run.add_steps(2)
+    for path in (run.folder.metrics, run.folder.step_times):
+        path.write_bytes(path.read_bytes() + b'{"step": 2, "rew\0\0\n[1]\n')
+    run.add_steps(2, reward=None, huge=10**400, text="words", nested={"a": 1})
+    run.add_incident(1)
+    run.add_memory_and_saves()
+    for name in ("incidents/1-x-0.json", "memory/1-0.json", "actors/role0/saves.json"):
+        (run_dir / name).write_text("")
+    view = Figures(run.folder).view(Wishes(metric="huge"))
+    assert (view["step"], len(view["bars"]), len(view["incidents"])) == (4, 4, 1)
+    assert view["curves"] == [["huge", [[3, 4], [None, None]]]]
+    assert "1-x-0.json is damaged" in view["problems"][0]
+    json.dumps(view, allow_nan=False)
+
+
+def test_another_run_in_the_same_folder_is_not_mixed_with_the_last(run_dir):
+    (run := MadeRun(run_dir)).add_steps(50)
+    (figures := Figures(run.folder)).summary()
+    shutil.rmtree(run_dir)
+    MadeRun(run_dir).add_steps(3)
+    assert figures.view(Wishes())["curves"][0][1][0] == [1, 2, 3]
+
+
+def test_a_long_memory_history_keeps_its_size_and_its_peaks():
+    rows = []
+    for second in range(20_000):
+        size = 900 if second == 777 else 100
+        rows = thinned([*rows, (START + second, size, {"policy": size})])
+    assert len(rows) <= RECENT + OLDER
+    assert [when - START for when, *_ in rows[-RECENT:]] == list(range(20_000 - RECENT, 20_000))
+    [(when, _, actors)] = [row for row in rows if row[1] == 900]
+    assert (0 <= START + 777 - when <= 128, actors) == (True, {"policy": 900})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "HF_TOKEN=s3cr3t python train.py",
+        "process 7 (user a, wandb login --api-key s3cr3t)",
+        '{"password": "s3cr3t", "user": "a"}',
+        "Authorization: Bearer s3cr3t",
+        "GET https://me:s3cr3t@example.org/model",
+        "İİ ßß https://example.org/file?X-Amz-Signature=s3cr3t&x=1",
+        "401 for hf_s3cr3tabcdefghijklmnop",
+        "it failed with s3cr3t-from-the-environment, and s3cr3t-from-the-config",
+    ],
+)
+def test_secrets_are_hidden(line):
+    environment = {"MY_SERVICE_KEY": "s3cr3t-from-the-environment"}
+    censor = Censor(environment, {"reward.headers": {"apiKey": ["s3cr3t-from-the-config"]}})
+    assert "s3cr3t" not in censor(line)
+
+
+def test_what_only_looks_like_a_secret_is_shown():
+    config = {"sampling.max_new_tokens": 12, "eos_token": "<|im_end|>", "tokenizer": "/models/a"}
+    text = "the token was cut at <|im_end|> in /home/someone; max_new_tokens=12"
+    censor = Censor(config, {"PWD": "/home/someone"})
+    assert (censor(config), censor(text)) == (config, text)
+    assert censor({"hub.token": "abc"}) == {"hub.token": "[hidden]"}
