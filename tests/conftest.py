@@ -6,8 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-LIGHT = "raykeep.actor.shell raykeep.watch.watchdog"
-WITH_TORCH = f"{LIGHT} torch._dynamo torch.distributed.fsdp torch.distributed.tensor"
+WITH_TORCH = "raykeep.actor.shell raykeep.watch.watchdog torch._dynamo torch.distributed.fsdp"
 
 
 def pytest_configure():
@@ -35,8 +34,6 @@ def cluster(request):
                 patch.setenv(PRELOAD_VARIABLE, HEAVY_MODULES)  # as `raykeep run` has its own
             elif "actor" in folders:
                 patch.setenv(PRELOAD_VARIABLE, WITH_TORCH)
-            elif "checkpoint" not in folders:  # that lane's workers start as Ray's own do
-                patch.setenv(PRELOAD_VARIABLE, LIGHT)
             stack.enter_context(connected())
         yield ray.get_runtime_context().gcs_address
 

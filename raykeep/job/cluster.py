@@ -20,9 +20,12 @@ import ray
 from ray._private import ray_constants, services, utils, worker
 
 from raykeep.errors import RaykeepError
+from raykeep.job.ray_worker import PRELOAD_VARIABLE
 from raykeep.store.processes import STOP_SIGNALS
 
 _JOIN_PATIENCE = 20.0
+# And so Ray. Not NumPy or torch, which fix their number of threads when they are imported.
+_PRELOADED = "raykeep.watch.watchdog"
 _HOOK = "proxy_server_url"  # experimental, so it may go
 
 
@@ -102,6 +105,7 @@ def _join(address: str) -> Any:
 def _start(stack: ExitStack, hook: str | None) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
     private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    private[PRELOAD_VARIABLE] = os.environ.get(PRELOAD_VARIABLE, _PRELOADED)
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raykeep-")))
     start_dashboard = services.start_api_server
 

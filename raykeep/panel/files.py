@@ -1,12 +1,13 @@
 """Readers that do again only what has changed since the last time."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import orjson
 
 from raykeep.errors import RaykeepError
 
@@ -91,10 +92,10 @@ class Rows:
 
 def _parsed(lines: list[bytes]) -> list[dict[str, Any]]:
     try:
-        rows = json.loads(b"[%s]" % b",".join(filter(None, lines)))
+        rows = orjson.loads(b"[%s]" % b",".join(filter(None, lines)))
     except ValueError:
         rows = []
         for line in lines:
             with suppress(ValueError):
-                rows.append(json.loads(line))
+                rows.append(orjson.loads(line))
     return [row for row in rows if type(row) is dict and type(row.get("step")) is int]

@@ -39,7 +39,7 @@ class Curves:
                 self._widen()
             for key, some in _binned(rows, self.width):
                 for name in [*some[0], *sorted(set().union(*some) - some[0].keys())]:
-                    numbers = [v for row in some if type(v := row.get(name)) in _NUMBERS]
+                    numbers: list[Any] = [v for row in some if type(v := row.get(name)) in _NUMBERS]
                     has_room = name in self._sums or len(self._sums) < _METRICS
                     if numbers and name != "step" and has_room:
                         _add(self._sums.setdefault(name, {}), key, sum(numbers), len(numbers))
@@ -61,9 +61,9 @@ class Curves:
         ]
 
 
-def _add(sums: dict[int, tuple[float, int]], key: int, total: Any, count: int) -> None:
+def _add(sums: dict[int, tuple[float, int]], key: int, total: float, count: int) -> None:
     before = sums.get(key, (0.0, 0))
-    sums[key] = before[0] + (total if abs(total) < 1e300 else math.inf), before[1] + count
+    sums[key] = before[0] + total, before[1] + count
 
 
 class Times:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raykeep.store.incidents import Incident
-from raykeep.store.processes import WAITING_FOR_MEMORY, Watched
+from raykeep.store.processes import WAITING_FOR_MEMORY, Pulse, Watched
 
 MEMORY_CAUSES = "ray_oom", "host_oom"
 KILLS_BY_ONE_CALL = 3
@@ -64,6 +64,6 @@ def memory_to_restore(incident: Incident, watched: Watched, fate: Sequence[Watch
 
 def is_same_shortage(incident: Incident, watched: Watched, now: float) -> bool:
     """While a node is full, Ray kills each new process. It remembers only the last few."""
-    waiting = not watched.is_alive or incident.doing == WAITING_FOR_MEMORY
+    waiting = not watched.is_alive or incident.doing in (Pulse().doing, WAITING_FOR_MEMORY)
     for_memory = incident.cause in MEMORY_CAUSES or incident.ray_exit_type is None
     return waiting and for_memory and watched.memory_needed > 0 and now < watched.memory_deadline

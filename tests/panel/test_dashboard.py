@@ -107,7 +107,8 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
         panel.locator("body").evaluate("body => body.dataset.loaded = 'once'")
         os.kill(actor_status(run_dir, NAME)["pid"], signal.SIGKILL)
         incident = panel.locator("#incidents details").first
-        expect(incident).to_contain_text("recovered", timeout=3000)
+        recovered = "document.querySelector('#incidents').textContent.includes('✓ recovered')"
+        page.frames[1].wait_for_function(f"() => {recovered}", polling=50, timeout=3000)
         assert f"{NAME} died at step" in (text := incident.text_content())
         assert (f"{LINE} [hidden]" in text, "no step lost" in text) == (True, True)
         assert panel.locator("img, #bold").count() == 0
