@@ -24,9 +24,11 @@ from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.probe import site
 from raykeep.probe.link import Link
+from raykeep.probe.processes import age
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.processes import (
+    PHASES,
     WAITING_FOR_MEMORY,
     Assembly,
     Enrolment,
@@ -125,7 +127,9 @@ class Admission:
         return Process(launch, seat, self._lease, self._pulse, team, self.peers, several_nodes)
 
     async def ready(self, done: str) -> None:
-        await self._watchdog.ready.remote(*self._me, done, self.usage().size)
+        assert self._pulse is not None
+        phases = {name: self._pulse.seconds[doing] for name, doing in PHASES.items()}
+        await self._watchdog.ready.remote(*self._me, done, self.usage().size, age(), phases)
 
     def fail(self, error: BaseException) -> NoReturn:
         """The object may now be ahead of its journal, so only a new process can go on."""

@@ -27,6 +27,7 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
 from raykeep.store import journal
 from raykeep.store.mark import read_mark
+from raykeep.store.processes import LOADING, REPLAYING, SETTING_UP
 
 
 class ReplayFailed(Exception):
@@ -106,19 +107,19 @@ class _Replay:
         skipped = skips.positions(parts.team.agree(skips.proposal, agreed))
         book = result.book
 
-        parts.pulse.between_calls("while setting up")
+        parts.pulse.between_calls(SETTING_UP)
         done = self._reuse_or_discard(book)
         self._met(0)
         for at, record in sorted((book.setups | book.latest).items()):
             if at not in skipped and at not in done:
                 self._replay(record, record.before, at)
         if (checkpoint := self._checkpoint) is not None:
-            parts.pulse.between_calls("while loading its checkpoint")
+            parts.pulse.between_calls(LOADING)
             load = partial(Loaded, performer.anchors, checkpoint, parts.launch.budget)
             loaded = parts.team.each(partial(load, resized=self._resize is not None))
             rebuild.restore(performer.actor, loaded, self._skeleton)
 
-        parts.pulse.between_calls("while replaying its journal")
+        parts.pulse.between_calls(REPLAYING)
         self._met(start)
         for at, record, size in self._records(start):
             if record.type == "call" and at not in skipped:

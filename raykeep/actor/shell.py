@@ -25,7 +25,7 @@ from raykeep.actor.seat import Seat
 from raykeep.actor.user_thread import UserThread
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.store.processes import Enrolment
+from raykeep.store.processes import IMPORTING, Enrolment
 
 # The driver's own calls. They pass the gate in order with its calls of the user's methods.
 STAND, SAVE, REWIND, FINISH = "@stand", "@save", "@rewind", "@finish"
@@ -140,7 +140,8 @@ class Shell:
         plan = self._plan = Blueprint.read(self._launch, self._seat.group, live)
         self._gate = Gate(plan.overlap)
         sys.path += [path for path in plan.sys_path if path not in sys.path]
-        cls = cloudpickle.loads(plan.cls)
+        with process.pulse.meanwhile(IMPORTING):
+            cls = cloudpickle.loads(plan.cls)
         self._life = Incarnation(process, self._open_gate)
         rehearsal = plan.resuming and self._life.must_rehearse()
         performer = Performer(cls, plan.arguments, self._thread, hold=rehearsal)

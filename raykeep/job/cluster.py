@@ -6,7 +6,6 @@ import os
 import signal
 import site
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -77,7 +76,7 @@ def connected(hook: str | None = None) -> Iterator[Cluster]:
         embedded = address in ("", "local")
         # Ray's own handlers would exit in the middle of a step.
         with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-            _start(stack, hook) if embedded else _join(address)
+            _start(hook) if embedded else _join(address)
         yield _take_charge(worker._global_node) if embedded else Cluster(_dashboard())
 
 
@@ -102,16 +101,17 @@ def _join(address: str) -> Any:
         raise RaykeepError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
 
 
-def _start(stack: ExitStack, hook: str | None) -> Any:
+def _start(hook: str | None) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
     private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     private[PRELOAD_VARIABLE] = os.environ.get(PRELOAD_VARIABLE, _PRELOADED)
-    home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raykeep-")))
     start_dashboard = services.start_api_server
 
     def start_dashboard_quietly(*args: Any, **kwargs: Any) -> Any:
         # The dashboard asks the cloud metadata addresses where it runs, even with usage stats
         # off, unless it finds this file. So it alone gets a home that has one.
+        given = inspect.signature(start_dashboard).bind(*args, **kwargs)
+        (home := Path(given.arguments["session_dir"], "dashboard-home")).mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         (home / ".ray").symlink_to(Path.home() / ".ray")
         with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):

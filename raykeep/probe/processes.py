@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,12 @@ def stat_of(pid: int) -> Stat | None:
         return Stat(fields[0].decode(), int(fields[1]), cpu, int(fields[17]), int(fields[49]))
     except (OSError, IndexError):
         return None
+
+
+def age() -> float:
+    """The seconds since this process began."""
+    began = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) / _TICKS
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - began
 
 
 class Tree:

@@ -36,6 +36,7 @@ class Incident:
     done: str = ""
     seconds_lost: float = 0.0
     closed_at: float | None = None  # where those seconds end
+    phases: dict[str, float] = field(default_factory=dict)  # of an actor's recovery: see casebook
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"

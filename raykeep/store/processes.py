@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,6 +42,8 @@ class Watched:
     node_id: str | None = None
     ready_at: float | None = None
     done: str = ""  # to restore it
+    born_at: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)  # the seconds of each part of that
     error: str | None = None  # why it could not start or go on, as it reported before it exited
     error_cause: str | None = None
     error_is_final: bool = False
@@ -126,6 +129,9 @@ def is_overdue(seconds: float, usual: float | None) -> bool:
 
 
 WAITING_FOR_MEMORY = "while waiting for memory"
+IMPORTING, SETTING_UP = "while importing", "while setting up"
+LOADING, REPLAYING = "while loading its checkpoint", "while replaying its journal"
+PHASES = {"imports": IMPORTING, "setup": SETTING_UP, "load": LOADING, "replay": REPLAYING}
 STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a scheduler sends to all
 FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
 STACKS_SIGNAL = signal.SIGRTMIN + 7
@@ -165,9 +171,13 @@ class PulseWriter:
         self._calls: dict[str, tuple[str, float, str]] = {}
         self._between = "while starting"
         self._finished = 0
+        self._changed_at = time.monotonic()
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
 
     def between_calls(self, doing: str) -> None:
         with self._lock:
+            since, self._changed_at = self._changed_at, time.monotonic()
+            self.seconds[self._between] += self._changed_at - since
             self._between = doing
             self._write()
 

@@ -36,11 +36,14 @@ class Casebook:
         Returns the entries that have changed.
         """
         changed = [watched for watched in fate if watched.open_incidents]
+        by_name = {watched.name: watched for watched in changed}
         until, closed = time.time(), []
         for incident in reversed(self.open_ones(changed)):
             seconds = round(incident.seconds_lost + max(0.0, until - incident.time), 3)
             if incident.outcome == "recovering":
                 ended = replace(incident, outcome=outcome, done=done, closed_at=until)
+                if outcome == "recovered":
+                    ended = replace(ended, phases=_phases(incident, by_name[incident.actor], until))
                 closed.append(replace(ended, seconds_lost=seconds))
             again = "its group, and a rank" if incident.peers else "it, and it"
             until, outcome, done = incident.time, "died_again", f"restarted {again} died again"
@@ -53,6 +56,20 @@ class Casebook:
     def _read(self, watched: Watched, incarnation: int) -> Incident | None:
         path = incident_path(self._folder, self._launch, watched.name, incarnation)
         return documents.read(Incident, path)
+
+
+def _phases(incident: Incident, watched: Watched, until: float) -> dict[str, float]:
+    """They add up to the time lost. `start` has any wait, for a back-off or for other ranks."""
+    recovery = max(until - incident.time, 0.0)
+    detection = min(max(watched.born_at - incident.time, 0.0), recovery)
+    start = max(recovery - detection - sum(watched.phases.values()), 0.0)
+    found = {
+        "detection": detection,
+        "start": start,
+        **watched.phases,
+        "redo": incident.seconds_lost,
+    }
+    return {name: round(seconds, 3) for name, seconds in found.items()}
 
 
 def _in_hindsight(watched: Watched, incident: Incident) -> Incident:

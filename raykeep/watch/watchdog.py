@@ -13,6 +13,7 @@ import ray
 
 from raykeep.memory import amount
 from raykeep.probe import site
+from raykeep.probe.processes import age
 from raykeep.store.folder import WATCHDOG, RunFolder
 from raykeep.store.mark import finished_steps
 from raykeep.store.processes import (
@@ -51,7 +52,7 @@ class Watchdog:
         site.join(folder, launch, namespace, WATCHDOG, pulse, site.rays_monitor())
         self.enrol(WATCHDOG, str(context.get_actor_id()), Enrolment())
         self.admit(WATCHDOG, worker_id, os.getpid(), context.get_node_id())
-        self.ready(WATCHDOG, worker_id, "read its state from the run folder", 0)
+        self.ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
         threading.Thread(target=self._poll, name="raykeep-watchdog", daemon=True).start()
 
     def __repr__(self) -> str:
@@ -108,13 +109,22 @@ class Watchdog:
                 return group.assembly
             return replace(watched)
 
-    def ready(self, name: str, worker_id: str, done: str, memory: int) -> None:
+    def ready(
+        self,
+        name: str,
+        worker_id: str,
+        done: str,
+        memory: int,
+        age: float,
+        phases: dict[str, float],
+    ) -> None:
         """The incarnation is restored. That of a group's last rank ends the group's incidents."""
         with self._lock:
             watched = self._register.actors[name]
             if watched.worker_id == worker_id and watched.is_alive:
                 watched.ready_at, watched.was_ever_ready, watched.done = time.time(), True, done
                 watched.memory_when_ready, watched.memory_needed = memory, 0
+                watched.born_at, watched.phases = watched.ready_at - age, phases
                 self._register.save(watched)
                 group, fate = self._register.group(watched), self._register.fate(watched)
                 if all(each.ready_at for each in fate) and (group is None or group.is_whole()):
