@@ -144,7 +144,8 @@ class Admission:
             final = isinstance(error, RaykeepError)
             explained = final or isinstance(error, CallAbandoned)
             if not explained and not isinstance(error, SystemExit):
-                traceback.print_exception(error)
+                with suppress(OSError):  # its log may be on the disk that is full
+                    traceback.print_exception(error)
             text = str(error) if explained else f"{type(error).__name__}: {error}"
             report = cause_of_exception(error), text[:2000], final
             with suppress(Exception):

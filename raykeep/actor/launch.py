@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 
 
@@ -15,6 +16,7 @@ class Launch:
     journal_limit: int
     several_nodes: bool  # at its start
     driver_node: str
+    audit: TrialFolder | None = None  # in a drill's undisturbed run
 
 
 # Set in the driver during `raykeep.start`, and in each kept actor. A handle or a version that is

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ray
@@ -9,6 +10,7 @@ import ray
 from raykeep.actor import scope
 from raykeep.actor.anchors import Anchors, kept_attributes, walk
 from raykeep.actor.as_built import fingerprints
+from raykeep.actor.audit import Audit
 from raykeep.actor.calls import Arguments, Header, Outcome
 from raykeep.actor.methods import Kind
 from raykeep.actor.packing import Packed
@@ -19,7 +21,10 @@ INIT = Header("", 0, "__init__")
 
 
 class Performer:
-    def __init__(self, cls: type, init: Arguments, thread: UserThread, *, hold: bool) -> None:
+    def __init__(
+        self, cls: type, init: Arguments, thread: UserThread, audit: Audit | None, *, hold: bool
+    ) -> None:
+        self._audit = audit
         self._cls = cls
         self._init = init
         self._thread = thread
@@ -37,12 +42,16 @@ class Performer:
     ) -> tuple[Outcome, BaseException | None]:
         """The outcome, and the exception if it is one. `__init__` needs no arguments."""
         if kind != Kind.SETUP:
-            return self._call(header, arguments, running)
+            with self._audited(header, kind):
+                return self._call(header, arguments, running)
         before, prints = walk(self.actor), fingerprints(kept_attributes(self.actor))
         result = self._call(header, arguments, running)
         self.anchors.add_new(self.actor, before, prints)
         self.setups.append(setup_identity(header, arguments.packed if arguments else None))
         return result
+
+    def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
+        return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
 
     def _call(
         self, header: Header, arguments: Arguments | None, running: scope.Scope
@@ -65,7 +74,8 @@ class Performer:
     async def perform_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         try:
             args, kwargs = arguments.open()
-            value = await getattr(self.actor, header.method)(*args, **kwargs)
+            with self._audited(header, Kind.READONLY):
+                value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value)
         except Exception as error:
             return _failure(header, error)

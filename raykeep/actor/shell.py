@@ -13,6 +13,7 @@ from ray import cloudpickle
 from raykeep import memory
 from raykeep.actor import launch
 from raykeep.actor.admission import Admission
+from raykeep.actor.audit import Audit, kept_prints
 from raykeep.actor.blueprint import Blueprint, Live
 from raykeep.actor.calls import Arguments, Header, Outcome
 from raykeep.actor.gate import Gate, Ticket
@@ -29,7 +30,7 @@ from raykeep.store.processes import IMPORTING, Enrolment
 
 # The driver's own calls. They pass the gate in order with its calls of the user's methods.
 STAND, SAVE, REWIND, FINISH = "@stand", "@save", "@rewind", "@finish"
-TRIM, RESTART = "@trim", "@restart"
+TRIM, RESTART, PRINTS = "@trim", "@restart", "@prints"
 
 
 class Shell:
@@ -109,6 +110,7 @@ class Shell:
         actions: dict[str, Callable[..., object]] = {
             STAND: lambda *a: keeper.stand(header, *a)._replace(usage=admission.usage()),
             TRIM: memory.trim,
+            PRINTS: lambda: kept_prints(keeper.parts.performer.actor),
             RESTART: admission.restart,
             SAVE: keeper.save,
             FINISH: keeper.parts.saver.wait,
@@ -144,7 +146,8 @@ class Shell:
             cls = cloudpickle.loads(plan.cls)
         self._life = Incarnation(process, self._open_gate)
         rehearsal = plan.resuming and self._life.must_rehearse()
-        performer = Performer(cls, plan.arguments, self._thread, hold=rehearsal)
+        audit = Audit(self._launch.audit, self._seat) if self._launch.audit else None
+        performer = Performer(cls, plan.arguments, self._thread, audit, hold=rehearsal)
         return self._life.start(performer, rehearsal=rehearsal)
 
     def _open_gate(self, recovered: Recovered) -> None:

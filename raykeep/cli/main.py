@@ -96,6 +96,26 @@ def _parser() -> argparse.ArgumentParser:
     panel.add_argument(
         "--allow-host", action="append", default=[], metavar="NAME", help="that browsers may use"
     )
+    drill = commands.add_parser(
+        "drill",
+        help="run with injected faults, and compare with an undisturbed run",
+        usage="raykeep drill [options] (CONFIG [key=value ...] | -- COMMAND...)",
+    )
+    drill.add_argument("config", metavar="CONFIG", nargs="?")
+    drill.add_argument("overrides", metavar="key=value", nargs="*", default=[])
+    drill.add_argument("--seed", type=_count, default=0, help="(default: %(default)s)")
+    drill.add_argument(
+        "--faults", type=_count, default=10, metavar="N", help="in a run (default: %(default)s)"
+    )
+    drill.add_argument(
+        "--rounds", type=_count, default=1, metavar="N", help="runs, with the next seeds"
+    )
+    drill.add_argument("--kinds", metavar="A,B", help="of fault (default: all)")
+    drill.add_argument(
+        "--ignore", action="append", default=[], metavar="NAME", help="a value or an attribute"
+    )
+    drill.add_argument("--dir", help="in which it makes its folder (default: runs)")
+    drill.add_argument("--json", action="store_true", help="print one JSON document")
     return parser
 
 
@@ -137,12 +157,18 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             from raykeep.cli.panel import panel
 
             panel(arguments)
+        case "drill":
+            from raykeep.cli.drill import drill
+
+            return 0 if drill(arguments, arguments.words) else 1
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)
+    parser, given = _parser(), list(sys.argv[1:] if argv is None else argv)
+    end = given.index("--") if given[:1] == ["drill"] and "--" in given else len(given)
+    arguments, rest = parser.parse_known_args(given[:end])
+    vars(arguments).setdefault("words", given[end + 1 :])
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag

@@ -59,7 +59,7 @@ class Cluster:
 
 
 @contextmanager
-def connected(hook: str | None = None) -> Iterator[Cluster]:
+def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cluster]:
     """A connection that was there before is left as it is.
 
     An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
@@ -76,7 +76,7 @@ def connected(hook: str | None = None) -> Iterator[Cluster]:
         embedded = address in ("", "local")
         # Ray's own handlers would exit in the middle of a step.
         with patch.object(utils, "set_sigterm_handler", lambda handler: None):
-            _start(hook) if embedded else _join(address)
+            _start(hook, dashboard) if embedded else _join(address)
         yield _take_charge(worker._global_node) if embedded else Cluster(_dashboard())
 
 
@@ -101,7 +101,7 @@ def _join(address: str) -> Any:
         raise RaykeepError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
 
 
-def _start(hook: str | None) -> Any:
+def _start(hook: str | None, dashboard: bool) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
     private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     private[PRELOAD_VARIABLE] = os.environ.get(PRELOAD_VARIABLE, _PRELOADED)
@@ -131,8 +131,9 @@ def _start(hook: str | None) -> Any:
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         patch.object(services, "start_api_server", start_dashboard_quietly),
     ):
-        hooked: dict[str, Any] = {_HOOK: hook} if _takes_a_hook() else {}
-        return ray.init(address="local", logging_level=logging.ERROR, **hooked)
+        options: dict[str, Any] = {_HOOK: hook} if _takes_a_hook() else {}
+        options |= {} if dashboard else {"include_dashboard": False}
+        return ray.init(address="local", logging_level=logging.ERROR, **options)
 
 
 def _takes_a_hook() -> bool:

@@ -27,6 +27,7 @@ from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import placement
 from raykeep.job.fleet import Fleet
 from raykeep.job.progress import say
+from raykeep.store.drill import Prints
 from raykeep.store.folder import file_name, publisher_of
 from raykeep.store.mark import Mark
 
@@ -173,6 +174,12 @@ class Roster:
             if not (pending := [first for first, ranks in saved.items() if None in ranks]):
                 break
         return all(map(all, saved.values()))
+
+    def prints(self) -> dict[str, Prints]:
+        found = self._ask(self._seats.values(), shell.PRINTS).items()
+        return {
+            s.label: p for first, ranks in found for s, p in zip(first.all(), ranks, strict=True)
+        }
 
     def trim(self, seat: Seat) -> int:
         """Returns how many bytes the actor gave back to the system."""

@@ -10,6 +10,7 @@ from raykeep.actor.packing import Packed, pack, storable, unpack
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
 from raykeep.job.claim import Claim
+from raykeep.job.drilled import Drilled
 from raykeep.job.memory_care import MemoryCare
 from raykeep.job.progress import Progress, say
 from raykeep.job.roster import Roster
@@ -25,7 +26,10 @@ T = TypeVar("T")
 class Run:
     """One job's steps, its metrics, and the driver's own state. `raykeep.start` makes it."""
 
-    def __init__(self, claim: Claim, roster: Roster, stopping: Stopping) -> None:
+    def __init__(
+        self, claim: Claim, roster: Roster, stopping: Stopping, drilled: Drilled | None
+    ) -> None:
+        self._drilled = drilled
         self._stopping = stopping
         self._claim = claim
         self._roster = roster
@@ -130,6 +134,7 @@ class Run:
         clock = StepClock(self._claim.folder, self._claim.info.launch)
         try:
             while self._step < total:
+                self._await_the_drill()
                 self._stopping.enter(Phase.STEP)
                 row = self._row = {}
                 yield self._step
@@ -140,9 +145,14 @@ class Run:
                 clock.finished(self._step - 1)
                 if self._progress is not None:
                     self._progress.show(self._step, row)
+            self._await_the_drill()
             self._stopping.enter(Phase.FINISHING)
         finally:
             self._leave_loop()
+
+    def _await_the_drill(self) -> None:
+        if self._drilled is not None:
+            self._drilled.before(self._step)
 
     def _leave_loop(self) -> None:
         self._row = None

@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,11 @@ from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.job import cluster
+from raykeep.job.chores import every
 from raykeep.job.claim import Claim, claimed
+from raykeep.job.drilled import Drilled
 from raykeep.job.fleet import Fleet
+from raykeep.job.minder import mind_the_watchdog
 from raykeep.job.notices import Notices, without_rays_death_messages
 from raykeep.job.panel import Panel
 from raykeep.job.progress import say
@@ -24,7 +28,8 @@ from raykeep.job.roster import Roster
 from raykeep.job.run import Run
 from raykeep.job.shared_folder import require_shared
 from raykeep.job.stopping import Phase, Stopping
-from raykeep.panel import gauges
+from raykeep.panel.gauges import EVERY_SECONDS, Gauges
+from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
@@ -60,15 +65,18 @@ def start(
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise RaykeepError(f"{name} must be a number of seconds, not {seconds!r}")
     limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
-    folder = RunFolder(Path(run_dir).expanduser().resolve())
+    trial = TrialFolder.of_this_process()  # a drill never touches the script's own folder
+    folder = trial.run if trial else RunFolder(Path(run_dir).expanduser().resolve())
     with Stopping(grace) as stopping, claimed(folder, config) as claim:
         state = "stopped"
         try:
             stopping.attend(claim)
-            with _launched(claim, stopping, *limits, room_timeout) as roster:
-                run = Run(claim, roster, stopping)
+            with _launched(claim, stopping, trial, *limits, room_timeout) as (roster, drilled):
+                run = Run(claim, roster, stopping, drilled)
                 try:
                     yield run
+                    if drilled is not None:
+                        drilled.finish(run._kept)
                 finally:
                     state = run._close()
         except BaseException as error:
@@ -86,20 +94,22 @@ def start(
 def _launched(
     claim: Claim,
     stopping: Stopping,
+    trial: TrialFolder | None,
     budget: int,
     keep: int,
     journal_limit: int,
     room_timeout: float,
-) -> Iterator[Roster]:
+) -> Iterator[tuple[Roster, Drilled | None]]:
     with ExitStack() as stack:
         stack.enter_context(without_rays_death_messages())
         panel = _panel(stack, claim.folder)
-        connection = stack.enter_context(cluster.connected(f"{panel.url}/hook" if panel else None))
+        hook = f"{panel.url}/hook" if panel else None
+        connection = stack.enter_context(cluster.connected(hook, dashboard=trial is None))
         stack.callback(stopping.enter, Phase.CLOSING)
         stopping.connected(connection)
         if connection.dashboard:
             _show(connection, connection.dashboard, panel)
-        stack.enter_context(gauges.published(claim.folder))
+        stack.enter_context(every(EVERY_SECONDS, Gauges(claim.folder).publish, "gauges"))
         require_shared(claim.folder, claim.lease.scratch("nodes"))
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
         namespace = f"raykeep-{uuid.uuid4().hex}"
@@ -112,14 +122,16 @@ def _launched(
             journal_limit,
             several_nodes,
             ray.get_runtime_context().get_node_id(),
+            audit=trial if trial and not trial.leave.exists() else None,
         )
         fleet = Fleet(here, room_timeout)
+        stack.enter_context(every(1.0, partial(mind_the_watchdog, here), "minder"))
         roster = Roster(here, claim.mark, fleet)
         notices = Notices(claim.folder, here.number, say)
         raised = False
         try:
             launch.current, kept.create = here, roster.create
-            yield roster
+            yield roster, Drilled(trial, roster, connection.vitals.get("raylet")) if trial else None
             roster.drain()
         except (ActorLost, RayActorError) as error:
             loss = error if isinstance(error, ActorLost) else fleet.loss()

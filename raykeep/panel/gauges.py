@@ -1,17 +1,15 @@
 """The panel's figures for Prometheus, through Ray, which puts `ray_` before each name."""
 
-import logging
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import ray
 from ray.util.metrics import Gauge
 
 from raykeep.panel.figures import Figures
 from raykeep.store.folder import RunFolder
 
-_EVERY_SECONDS = 4.0  # Ray forgets a value that is not set between two of its reports
+EVERY_SECONDS = 4.0  # Ray forgets a value that is not set between two of its reports
 _ACTOR = "role", "rank"
 
 # Each with its labels besides `run`.
@@ -63,32 +61,19 @@ def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...
         yield "checkpoint_peak_memory_bytes", save["peak_memory"], (role,)
 
 
-@contextmanager
-def published(folder: RunFolder) -> Iterator[None]:
+class Gauges:
     """For a process that is connected to Ray."""
-    over, using_ray = threading.Event(), threading.Lock()
 
-    def publish(figures: Figures, gauges: dict[str, Gauge]) -> None:
-        found = [each for each in readings(figures.summary()) if isinstance(each[1], int | float)]
-        with using_ray:
-            for name, value, label_values in [] if over.is_set() else found:
+    def __init__(self, folder: RunFolder) -> None:
+        self._figures = Figures(folder)
+        self._gauges: dict[str, Gauge] = {}
+
+    def publish(self) -> None:
+        summary = self._figures.summary()
+        for name, value, label_values in readings(summary):
+            if isinstance(value, int | float) and ray.is_initialized():
                 description, labels = GAUGES[name]
-                if name not in gauges:
-                    gauges[name] = Gauge(f"raykeep_{name}", description, ("run", *labels))
-                tags = dict(zip(labels, label_values, strict=True), run=str(folder.path))
-                gauges[name].set(float(value), tags)
-
-    def keep_publishing() -> None:
-        figures, gauges = Figures(folder), dict[str, Gauge]()
-        while not over.wait(_EVERY_SECONDS):
-            try:
-                publish(figures, gauges)
-            except Exception:  # a folder that fails is the run's to report
-                logging.getLogger(__name__).debug("the gauges were not set", exc_info=True)
-
-    threading.Thread(target=keep_publishing, name="raykeep-gauges", daemon=True).start()
-    try:
-        yield
-    finally:
-        with using_ray:  # which is about to be shut down
-            over.set()
+                if name not in self._gauges:
+                    self._gauges[name] = Gauge(f"raykeep_{name}", description, ("run", *labels))
+                tags = dict(zip(labels, label_values, strict=True), run=summary["path"])
+                self._gauges[name].set(float(value), tags)

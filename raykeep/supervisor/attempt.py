@@ -24,6 +24,7 @@ from raykeep.supervisor.family import Family
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.plan import Plan
 from raykeep.supervisor.requests import HEARD, Requests
+from raykeep.watch.hangs import STOPPED_SECONDS, stopped_for
 
 _LOOK_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
@@ -43,7 +44,9 @@ class Attempt:
         self._told: dict[int, float] = {}  # when each process was last asked to end
         self._look_at = self._sample_at = 0.0
         self._exit: Exit | None = None
+        self._stopped_samples = 0
         self.announced: Announcement | None = None
+        self.hang: str | None = None  # why the driver was ended
 
     def run(
         self, command: Sequence[str], started: Callable[[int], None]
@@ -114,6 +117,7 @@ class Attempt:
             self._sample_at = now + _SAMPLE_SECONDS - _LOOK_SECONDS / 2
             self._output.follow_window()
             with suppress(OSError, ValueError):  # a full disk costs a sample, and not the job
+                self._end_a_stopped_driver()
                 self._sample()
         if self._exit is None and now >= self._requests.deadline:
             for pid in descendants.living():
@@ -182,6 +186,21 @@ class Attempt:
                 if is_an_orphan and self._tells_first(pid, min(began, requests.since)):
                     descendants.send(pid, signal.SIGTERM)
             self._turn()
+
+    def _end_a_stopped_driver(self) -> None:
+        """Samples are counted and not seconds, so a job that is suspended whole is left alone."""
+        family, run, pid = self._family, self._run_folder, None
+        with suppress(RaykeepError):
+            pid = info.driver_pid if run and (info := run.read_info()) else None
+        member, stat = family.members.get(pid or 0), stat_of(pid or 0)
+        # A debugger's stop is "t", as is any stop of a process that is traced from here.
+        if member and stat and stat.state == ("t" if member.traced else "T"):
+            self._stopped_samples += 1
+        else:
+            self._stopped_samples = 0
+        if member and (seconds := self._stopped_samples * _SAMPLE_SECONDS) >= STOPPED_SECONDS:
+            self.hang = stopped_for(seconds)
+            descendants.send(member.pid, signal.SIGKILL)
 
     def _sample(self) -> None:
         node, family = memory.of_node(None), self._family

@@ -12,7 +12,7 @@ from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.folder import RunFolder
+from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import Incident, add_incident
 from raykeep.store.mark import finished_steps
 from raykeep.store.supervision import EXIT_CODES, Announcement, Supervision, read_supervision
@@ -100,6 +100,8 @@ class Supervisor:
                 info = attempt.announced.folder.read_info() if attempt.announced else None
             stop, tail = self._requests.stop, self._output.tail
             outcome = outcome_of(own, others, tail, stop, info, guard=plan.guard)
+            if attempt.hang is not None and outcome.state == "dead":
+                outcome = replace(outcome, finding=Finding("hang", [attempt.hang], actor=DRIVER))
             code = own.code if own.code >= 0 else 128 - own.code
             if outcome.reported or outcome.state not in ("dead", "failed"):
                 return self._end(outcome, code)

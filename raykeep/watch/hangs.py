@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from raykeep.store.nodes import Sighting
 from raykeep.store.processes import is_overdue
 
-_STOPPED_SECONDS = 15.0
+STOPPED_SECONDS = 15.0
 _STILL_SECONDS = 30.0
 _STILL_TIMES_USUAL = 20.0
 _MORE_PATIENCE_EACH_TRY = 4  # in case it was only waiting, for something that cannot be seen
@@ -20,6 +20,10 @@ class Hang:
     evidence: list[str]
 
 
+def stopped_for(seconds: float) -> str:
+    return f"it has been stopped, as by SIGSTOP, for {seconds:.0f} s"
+
+
 def judge(
     seen: Mapping[str, Sighting], limit: float | None, seconds_ready: float, tries: int
 ) -> Hang | None:
@@ -28,9 +32,8 @@ def judge(
     A rank may have waited for a peer's recovery, so no time before all were ready counts.
     """
     for name, each in seen.items():
-        if each.stopped_seconds >= _STOPPED_SECONDS:
-            stopped = f"it has been stopped, as by SIGSTOP, for {each.stopped_seconds:.0f} s"
-            return Hang(name, each.call, True, [stopped])
+        if each.stopped_seconds >= STOPPED_SECONDS:
+            return Hang(name, each.call, True, [stopped_for(each.stopped_seconds)])
     calling = [each for each in seen.values() if each.call]
     if not calling:
         return None

@@ -1,0 +1,67 @@
+"""In a drill's undisturbed run: finds the changes of state that no recovery would bring back."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raykeep.actor import shards
+from raykeep.actor.anchors import attributes_of, kept_attributes, walk
+from raykeep.actor.methods import Kind
+from raykeep.actor.prints import prints_of
+from raykeep.actor.seat import Seat
+from raykeep.checkpoint.stateful import is_stateful
+from raykeep.store import documents
+from raykeep.store.drill import Changes, Prints, TrialFolder, differing
+
+_FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
+
+
+def kept_prints(actor: Any) -> Prints:
+    """Of a group, every rank must do this at the same point."""
+    shards.reshard(shards.fsdp_modules(value for _, value, _ in walk(actor).values()))
+    return prints_of(_kept(actor))
+
+
+def _kept(actor: Any) -> dict[Any, Any]:
+    state = actor.state_dict() if is_stateful(actor) else kept_attributes(actor)
+    return state if isinstance(state, dict) else {"state_dict()": state}
+
+
+class Audit:
+    def __init__(self, trial: TrialFolder, seat: Seat) -> None:
+        self._path, self._is_rank = trial.changes(seat.label), seat.size > 0
+        self._found = Changes(seat.label)
+        self._calls: Counter[str] = Counter()
+        self._seconds: dict[str, float] = {}
+
+    @contextmanager
+    def during(self, actor: Any, method: str, kind: Kind) -> Iterator[None]:
+        """Where looking is slow, it looks at a method's first calls and then ever more rarely."""
+        self._calls[method] += 1
+        nth, began = self._calls[method], time.monotonic()
+        is_due = (
+            nth <= _FIRST_CALLS or not nth & (nth - 1) or self._seconds[method] < _CHEAP_SECONDS
+        )
+        if kind in (Kind.SETUP, Kind.LATEST) or not is_due:  # a restart makes those again
+            self._seconds.setdefault(method, 0.0)
+            yield
+            return
+        before = self._look(actor, kind)
+        self._seconds[method] = time.monotonic() - began
+        yield
+        lists = self._found.in_readonly, self._found.transient
+        count = sum(map(len, lists))
+        for found, then, now in zip(lists, before, self._look(actor, kind), strict=True):
+            for name in differing(then, now):
+                found.setdefault(name, method)
+        if sum(map(len, lists)) > count:
+            documents.write(self._path, self._found)
+
+    def _look(self, actor: Any, kind: Kind) -> tuple[Prints, Prints]:
+        own, attributes = is_stateful(actor), attributes_of(actor)
+        # A rank's own `state_dict` may hold collectives, and this call may be to one rank alone.
+        kept = _kept(actor) if kind == Kind.READONLY and not (own and self._is_rank) else {}
+        names = attributes.keys() - (set() if own else kept_attributes(actor).keys())
+        return prints_of(kept), prints_of({name: attributes[name] for name in sorted(names)})

@@ -1,0 +1,132 @@
+"""`raykeep drill`."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from raykeep.drill.results import Calm
+from raykeep.drill.rounds import Conductor, Result, Round
+from raykeep.drill.schedule import KINDS, schedule
+from raykeep.drill.trial import Subject, Trial
+from raykeep.errors import RaykeepError
+from raykeep.supervisor import descendants
+
+
+def drill(arguments: Namespace, command: Sequence[str]) -> bool:
+    subject, kinds = _subject(arguments, command), _kinds(arguments.kinds)
+    home = _home(arguments.dir)
+    say = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+    descendants.adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is ended on the way out
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    calm = _calm(subject, home, arguments.ignore)
+    say(f"undisturbed: {calm.steps} steps in {calm.seconds:.0f} s")
+    mistakes, rounds = list(calm.mistakes()), []
+    for mistake in mistakes:
+        say(f"MISTAKE {mistake}")
+    for seed in range(arguments.seed, arguments.seed + arguments.rounds):
+        faults = schedule(seed, arguments.faults, calm.steps, calm.actors, kinds)
+        say(f"seed {seed}: {len(faults)} fault{'s' * (len(faults) != 1)}")
+        trial, passed = Trial(subject, home / f"seed-{seed}"), False
+        try:
+            rounds.append(Conductor(trial, calm, lambda r: say(_line(r))).play(seed, faults))
+            passed = _passed(rounds[-1])
+        finally:
+            trial.close(keep_rays_logs=not passed)
+        for problem in rounds[-1].problems or ["the results are the same"]:
+            say(f"  {'PROBLEM ' * bool(rounds[-1].problems)}{problem}")
+        if passed:
+            shutil.rmtree(trial.folder.path)
+        else:
+            say(f"  its folder is {trial.folder.path}. Again: {_again(arguments, command, seed)}")
+    if ok := not mistakes and all(map(_passed, rounds)):
+        shutil.rmtree(home)
+    if arguments.json:
+        report = {"ok": ok, "mistakes": mistakes, "rounds": list(map(asdict, rounds))}
+        print(json.dumps(report, indent=2))
+    verdicts = Counter(result.verdict for each in rounds for result in each.results)
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+    lost = sum(result.seconds_lost for each in rounds for result in each.results)
+    say(f"{'PASSED' if ok else 'FAILED'}. Faults: {counts or 'none'}; {lost:.0f} s lost")
+    return ok
+
+
+def _subject(arguments: Namespace, command: Sequence[str]) -> Subject:
+    if bool(arguments.config) == bool(command):
+        raise RaykeepError("drill takes a config, or a command: raykeep drill -- python train.py")
+    if command:
+        return Subject(command, is_config=False)
+    if arguments.config.endswith(".py"):
+        raise RaykeepError(f"a script goes after two dashes: drill -- python {arguments.config}")
+    return Subject([arguments.config, *arguments.overrides], is_config=True)
+
+
+def _kinds(given: str | None) -> list[str]:
+    kinds = [each.strip() for each in given.split(",")] if given is not None else list(KINDS)
+    if unknown := [each for each in kinds if each not in KINDS]:
+        raise RaykeepError(f"there is no fault {unknown[0]!r}; known: {', '.join(KINDS)}")
+    return kinds
+
+
+def _home(given: str | None) -> Path:
+    name = f"drill-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    home = Path(given or "runs", name).expanduser().resolve()
+    try:
+        home.mkdir(mode=0o700, parents=True)
+    except OSError as error:
+        raise RaykeepError(f"cannot make {home}: {error.strerror}") from error
+    return home
+
+
+def _calm(subject: Subject, home: Path, ignored: Sequence[str]) -> Calm:
+    trial, began = Trial(subject, home / "undisturbed"), time.monotonic()
+    try:
+        trial.start(restarts=0)
+        if code := trial.process.wait():
+            raise RaykeepError(
+                f"with no fault, the job ends with exit status {code}:\n{trial.last_words()}"
+            )
+        calm = Calm.of(trial, time.monotonic() - began, ignored)
+    finally:
+        trial.close(keep_rays_logs=False)
+    if calm.steps < 2 or not calm.actors:
+        raise RaykeepError(
+            "a drill needs a job with a kept actor and at least two `run.steps`; this one had "
+            f"{len(calm.actors)} and {calm.steps}. Its output is in {trial.folder.output}"
+        )
+    return calm
+
+
+def _passed(played: Round) -> bool:
+    return not played.problems and all(each.verdict != "wrong" for each in played.results)
+
+
+def _line(result: Result) -> str:
+    said = f"{' and '.join(result.causes) or 'nothing'} for {result.true_cause}"
+    outcome = {
+        "right": f"{result.true_cause}, {result.seconds_lost:.1f} s lost",
+        "undecided": f"{said}, {result.seconds_lost:.1f} s lost",
+        "wrong": f"WRONG: {said}",
+    }.get(result.verdict, result.verdict)
+    return f"  step {result.fault.step:<5} {result.fault!s:<44} {outcome}" + (
+        f" ({result.note})" * bool(result.note)
+    )
+
+
+def _again(arguments: Namespace, command: Sequence[str], seed: int) -> str:
+    flags = [f"--seed={seed}", f"--faults={arguments.faults}"]
+    flags += [f"--kinds={arguments.kinds}"] * bool(arguments.kinds)
+    flags += [f"--ignore={name}" for name in arguments.ignore]
+    job = ["--", *command] if command else [arguments.config, *arguments.overrides]
+    return shlex.join(["raykeep", "drill", *flags, *job])

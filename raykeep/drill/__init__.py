@@ -1,0 +1,1 @@
+"""Runs a job undisturbed and under faults, and compares the two."""

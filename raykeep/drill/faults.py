@@ -1,0 +1,138 @@
+"""Does one fault to a job, and says what its incidents should then be."""
+
+import os
+import resource
+import shutil
+import signal
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raykeep.drill.schedule import Fault
+from raykeep.drill.trial import Trial
+from raykeep.store import journal
+from raykeep.store.drill import Halt
+from raykeep.store.folder import DRIVER, History
+
+_SIGNALS = {
+    "segfault": (signal.SIGSEGV, "crash"),
+    "hang": (signal.SIGSTOP, "hang"),
+}
+_FULL_AT = 512  # bytes; a file that is rewritten in place, as a pulse is, still can be
+
+
+class NotPossible(Exception):
+    pass
+
+
+@dataclass
+class Harm:
+    """The true cause, and the names under which incidents may be recorded."""
+
+    cause: str = "killed"
+    names: set[str] = field(default_factory=set)
+    least: int = 1  # incidents
+    most: int = 1
+    doomed: list[int] = field(default_factory=list)  # processes that must be replaced
+    undo: ExitStack = field(default_factory=ExitStack)
+
+
+class Saboteur:
+    def __init__(self, trial: Trial, patience: float) -> None:
+        self._trial = trial
+        self._patience = patience
+        self.damaged: list[Path] = []
+
+    def strike(self, fault: Fault, halt: Halt, delay: float, until: float) -> Harm:
+        """Lets the driver, which waits at `halt`, go on as far as the step `until`."""
+        trial, kind = self._trial, fault.kind
+        actors = {each["name"]: each for each in trial.present()["actors"]}
+        pids = {name: each["pid"] for name, each in actors.items()} | {DRIVER: halt.pid}
+        for name in fault.targets:
+            if not trial.owns(pids.get(name)):
+                raise NotPossible(f"{name} is not there yet, or was not started by the drill")
+        if kind == "node" and halt.raylet is None:
+            raise NotPossible("the script starts Ray itself")
+        if kind == "damaged_checkpoint":
+            self._damage(trial.folder.run.actor(actors[fault.targets[0]]["role"]).history)
+        else:
+            trial.allow(until)
+            time.sleep(delay)
+        roles = {actors[name]["role"] for name in fault.targets if name in actors}
+        harm = Harm(names={*fault.targets}, doomed=[pids[name] for name in fault.targets])
+        if kind == "hangup":
+            trial.process.send_signal(signal.SIGHUP)
+            return Harm("none", least=0, most=0)
+        if kind == "node":
+            assert halt.raylet is not None
+            _send([halt.raylet, *(each["pid"] for each in actors.values())], signal.SIGKILL)
+            return Harm("node_lost", {"raylet"}, doomed=[halt.pid])
+        if kind == "disk_full":
+            return _fill_the_disk(harm.names, harm.doomed[0])
+        number, harm.cause = _SIGNALS.get(kind, (signal.SIGKILL, "killed"))
+        _send(harm.doomed[: 1 if kind == "in_recovery" else None], number)
+        trial.allow(until)
+        if kind == "in_recovery":
+            harm.doomed[1] = self._second_victim(fault, pids)
+            _send(harm.doomed[1:], signal.SIGKILL)
+        # The ranks of a group that die together are one incident.
+        harm.least, harm.most = max(len(roles), 1), len(harm.doomed)
+        harm.least += kind == "in_recovery" and len(harm.names) == 1
+        return harm
+
+    def _second_victim(self, fault: Fault, before: dict[str, Any]) -> int:
+        """Once the first has a new process, and so has a peer of the first."""
+        first, second = fault.targets
+
+        def victim() -> int | None:
+            now = {each["name"]: each for each in self._trial.present()["actors"]}
+            if not {first, second} <= now.keys():
+                return None
+            new = [first, second] if now[first]["role"] == now[second]["role"] else [first]
+            return now[second]["pid"] if all(now[n]["pid"] != before[n] for n in new) else None
+
+        return self._trial.until(victim, f"a new process of {first}", self._patience)
+
+    def _damage(self, history: History) -> None:
+        """Changes a byte of the newest checkpoint, if there is another way back."""
+        positions = history.checkpoints()
+        has_another = len(positions) > 1 or journal.segments(history.journal)[:1] == [0]
+        earlier = any(path.exists() and history.path in path.parents for path in self.damaged)
+        if not positions or not has_another or earlier:
+            raise NotPossible("it has only one sound checkpoint")
+        try:
+            folder = history.checkpoint(positions[-1])
+            shard = max(folder.rglob("*.safetensors"), key=lambda path: path.stat().st_size)
+            # On a copy, since the file may be linked into other checkpoints.
+            shutil.copyfile(shard, copy := self._trial.folder.path / "damaged")
+            with copy.open("r+b") as file:
+                file.seek(-1, os.SEEK_END)
+                last = file.read(1)[0]
+                file.seek(-1, os.SEEK_END)
+                file.write(bytes([last ^ 0x10]))
+            copy.replace(shard)
+        except (OSError, ValueError) as error:
+            raise NotPossible(f"its checkpoint could not be changed: {error}") from error
+        self.damaged.append(folder)
+
+
+def _send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def _fill_the_disk(names: set[str], pid: int) -> Harm:
+    """As far as that one process can tell. It may outlast that, or die of it."""
+
+    def lift(limits: tuple[int, int]) -> None:
+        with suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+
+    harm = Harm("disk_full", names, least=0)
+    with suppress(ProcessLookupError):
+        harm.undo.callback(lift, before := resource.prlimit(pid, resource.RLIMIT_FSIZE))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (_FULL_AT, before[1]))
+    return harm

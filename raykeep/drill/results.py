@@ -1,0 +1,141 @@
+"""What a finished trial has left, and how that differs from the undisturbed one's."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raykeep.drill.trial import Trial
+from raykeep.store import documents
+from raykeep.store.drill import Changes, Endstate, TrialFolder, differing
+from raykeep.store.folder import DRIVER
+from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.mark import read_mark
+from raykeep.supervisor.senders import command_of
+
+_NAMED = 3
+_HALF_MADE = re.compile(r"^\.(?!raykeep\.lock$)|^rehearsal$|\.revoked-")
+
+
+@dataclass(frozen=True)
+class Calm:
+    folder: TrialFolder
+    seconds: float
+    steps: int
+    step_seconds: dict[int, float]
+    actors: list[str]
+    temporary: int  # files and folders that it left in TMPDIR
+    ignored: Collection[str]  # logged values and attributes
+
+    @classmethod
+    def of(cls, trial: Trial, seconds: float, ignored: Collection[str]) -> "Calm":
+        times = {r["step"]: r["ended"] - r["began"] for r in _rows(trial.folder.run.step_times)}
+        actors = sorted(_endstate(trial.folder).keys() - {DRIVER})
+        temporary = len(os.listdir(trial.scratch))
+        return cls(trial.folder, seconds, len(times), times, actors, temporary, ignored)
+
+    def changes(self) -> list[Changes]:
+        return list(filter(None, (documents.read(Changes, p) for p in self.folder.all_changes())))
+
+    def mistakes(self) -> Iterator[str]:
+        for each in self.changes():
+            for method in dict.fromkeys(each.in_readonly.values()):
+                names = [name for name, by in each.in_readonly.items() if by == method]
+                if names := [name for name in names if not self.ignores(name)]:
+                    yield (
+                        f"{each.actor}: {method} is @readonly, but changes {_some(names)}. A death "
+                        "would lose that: remove the decorator, or make the attribute transient"
+                    )
+
+    def ignores(self, name: str) -> bool:
+        return any(name == each or name.startswith(f"{each}.") for each in self.ignored)
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith(b"}")]
+
+
+def _endstate(folder: TrialFolder) -> dict[str, Any]:
+    return found.actors if (found := documents.read(Endstate, folder.endstate)) else {}
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+
+
+def _unequal(calm: Calm, then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    keys = (key for key in then | now if not calm.ignores(key))
+    return [key for key in keys if then.get(key, ...) != now.get(key, ...)]
+
+
+def differences(calm: Calm, trial: TrialFolder, first_fault: int) -> list[str]:
+    found = [*_in_metrics(calm, trial, first_fault)]
+    infos = [folder.run.read_info() for folder in (calm.folder, trial)]
+    if keys := _unequal(calm, *(info.summary if info else {} for info in infos)):
+        found.append(f"the summary differs in {_some(keys)}")
+    then, now = _endstate(calm.folder), _endstate(trial)
+    for actor in sorted(then.keys() | now.keys()):
+        names = differing(then.get(actor, {}), now.get(actor, {}))
+        if names := [name for name in names if not calm.ignores(name)]:
+            found.append(f"{actor} ends with another {_some(names)}")
+    if found:
+        found += _suspects(calm, trial)
+    finished = Counter(row["step"] for row in _rows(trial.run.step_times))
+    if again := [str(step) for step, count in finished.items() if count > 1]:
+        found.append(f"a finished step was lost and made again: {_some(again)}")
+    return found
+
+
+def _in_metrics(calm: Calm, trial: TrialFolder, first_fault: int) -> Iterator[str]:
+    then, now = _rows(calm.folder.run.metrics), _rows(trial.run.metrics)
+    if len(then) != len(now):
+        yield f"it logged {len(now)} steps, and not {len(then)}"
+    for step, (a, b) in enumerate(zip(then, now, strict=False)):
+        if keys := _unequal(calm, a, b):
+            key, early = keys[0], step < first_fault
+            yield (
+                f"step {step} is the first to differ, in {_some(keys)}: "
+                f"{str(a.get(key))[:60]} became {str(b.get(key))[:60]}"
+                + (
+                    ". That is before any fault, so the job does not repeat itself: seed its "
+                    "generators, or --ignore a value that holds a time"
+                    if early
+                    else ""
+                )
+            )
+            return
+
+
+def _suspects(calm: Calm, trial: TrialFolder) -> Iterator[str]:
+    incidents = read_incidents(incident_paths(trial.run))
+    for each in calm.changes():
+        if each.transient:
+            names = [f"{name} (in {method})" for name, method in each.transient.items()]
+            yield f"a suspect: {each.actor} changes {_some(names)}, which it may not keep"
+    replays = {
+        f"a suspect: in {each.actor}, {method} gave another result when it was replayed"
+        for each in incidents
+        for method in re.findall(r"(\w+) gave another result", each.done)
+    }
+    yield from sorted(replays)
+
+
+def leftovers(calm: Calm, trial: Trial, damaged: Sequence[Path]) -> Iterator[str]:
+    for pid in trial.orphans():
+        yield f"process {pid} ({command_of(pid)}) outlived the job"
+    if len(temporary := os.listdir(trial.scratch)) > calm.temporary:
+        yield f"it left more in the temporary folder than an undisturbed run: {_some(temporary)}"
+    run = trial.folder.run
+    mark = read_mark(run)
+    stray = [p for p in run.path.rglob("*") if _HALF_MADE.search(p.name)]
+    needed = {*os.listdir(calm.folder.run.versions), *(mark.versions if mark else ())}
+    stray += [path for path in run.versions.iterdir() if path.name not in needed]
+    if len(set_aside := list(run.actors.glob("*/checkpoints/*.damaged-*"))) > len(damaged):
+        stray += set_aside
+    if stray:
+        yield f"it left {_some([str(path.relative_to(run.path)) for path in stray])}"

@@ -1,0 +1,123 @@
+"""One run of the job under a supervisor, in a folder of its own."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from raykeep import disk
+from raykeep.errors import RaykeepError
+from raykeep.store import documents
+from raykeep.store.drill import TRIAL_VARIABLE, Halt, Leave, TrialFolder
+from raykeep.store.status import read_present
+from raykeep.supervisor import descendants
+
+T = TypeVar("T")
+_ORPHAN_SECONDS = 5.0
+
+
+class Stuck(Exception):
+    """The job did not do what was waited for."""
+
+
+class Ended(Stuck):
+    pass
+
+
+@dataclass(frozen=True)
+class Subject:
+    words: Sequence[str]  # a config and its overrides, or a command
+    is_config: bool
+
+    def command(self, folder: TrialFolder, restarts: int) -> list[str]:
+        ours, budget = [sys.executable, "-m", "raykeep"], f"--restarts={restarts}"
+        if self.is_config:
+            return [
+                *ours,
+                "run",
+                *self.words,
+                f"run_dir={json.dumps(str(folder.run.path))}",
+                budget,
+            ]
+        return [*ours, "guard", "--dir", str(folder.path / "guard"), budget, "--", *self.words]
+
+
+class Trial:
+    """This process must adopt orphans, so that every process of the job stays below it."""
+
+    process: subprocess.Popen[bytes]
+
+    def __init__(self, subject: Subject, path: Path) -> None:
+        self._subject = subject
+        self.folder = TrialFolder(path)
+        self._others = descendants.living()
+        path.mkdir(mode=0o700)
+        self.scratch = Path(tempfile.mkdtemp(prefix="rk"))  # short, as Ray puts sockets in it
+
+    def start(self, restarts: int = 1_000_000) -> None:
+        # A cluster of its own, since only processes that were started here may be harmed.
+        environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+        environment |= {TRIAL_VARIABLE: str(self.folder.path), "TMPDIR": str(self.scratch)}
+        environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{self.folder.path.parent}/inductor")
+        with self.folder.output.open("ab") as output:
+            self.process = subprocess.Popen(
+                self._subject.command(self.folder, restarts),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: descendants.end_with_parent(signal.SIGKILL),
+            )
+
+    def allow(self, step: float) -> None:
+        disk.replace_file(self.folder.leave, documents.encode(Leave(step)), durable=False)
+
+    def halt(self, step: int) -> Halt | None:
+        """If a living driver waits before that step, or at the end of its block."""
+        halt = documents.read(Halt, self.folder.halt)
+        return halt if halt is not None and halt.step >= step and self.owns(halt.pid) else None
+
+    def present(self) -> dict[str, Any]:
+        with suppress(RaykeepError, OSError):
+            return read_present(self.folder.run)
+        return {"state": None, "step": 0, "actors": []}
+
+    def owns(self, pid: int | None) -> bool:
+        return pid in descendants.living(but=self._others)
+
+    def until(self, condition: Callable[[], T | None], what: str, patience: float) -> T:
+        deadline, pause = time.monotonic() + patience, 0.002
+        while not (value := condition()):
+            if self.process.poll() is not None:
+                raise Ended(f"the job ended with exit status {self.process.returncode}")
+            if time.monotonic() > deadline:
+                raise Stuck(f"the job is stuck: waited {patience:.0f} s for {what}")
+            time.sleep(pause := min(1.3 * pause, 0.05))
+        return value
+
+    def last_words(self) -> str:
+        lines = self.folder.output.read_bytes()[-4000:].decode(errors="replace").splitlines()
+        return "\n".join(f"  {line}" for line in lines[-12:])
+
+    def orphans(self) -> list[int]:
+        deadline = time.monotonic() + _ORPHAN_SECONDS
+        while (left := descendants.living(but=self._others)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return left
+
+    def close(self, *, keep_rays_logs: bool) -> None:
+        descendants.kill_all(but=self._others)
+        for logs in self.scratch.glob("ray/session_2*/logs") if keep_rays_logs else ():
+            with suppress(OSError):
+                shutil.copytree(logs, self.folder.path / "ray" / logs.parent.name)
+        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -1,0 +1,27 @@
+"""The watchdog restarts an actor that has been stopped. This does the same for the watchdog."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import ray
+
+from raykeep.actor.launch import Launch
+from raykeep.errors import RaykeepError
+from raykeep.store import documents
+from raykeep.store.folder import WATCHDOG
+from raykeep.store.nodes import NodeReport, report_path
+from raykeep.store.processes import Watched, watched_path, write_watched
+from raykeep.watch.hangs import judge
+
+
+def mind_the_watchdog(launch: Launch) -> None:
+    folder, number = launch.folder, launch.number
+    with suppress(OSError, RaykeepError, ValueError):
+        report = documents.read(NodeReport, report_path(folder, number, launch.driver_node))
+        seen = report.actors.get(WATCHDOG) if report else None
+        if seen is None or (hang := judge({WATCHDOG: seen}, None, 0.0, 0)) is None:
+            return
+        watched = documents.read(Watched, watched_path(folder, number, WATCHDOG))
+        if watched is not None and watched.worker_id == seen.worker_id and not watched.hang:
+            write_watched(folder, number, replace(watched, hang=hang.evidence, stacks=seen.stacks))
+            ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)

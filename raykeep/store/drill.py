@@ -1,0 +1,79 @@
+"""What `raykeep drill` and the job under it leave for each other, in the folder of one trial."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raykeep.store.folder import RunFolder, file_name
+
+TRIAL_VARIABLE = "RAYKEEP_DRILL"
+Prints = dict[str, str | None]  # a hash of each attribute; None for one that cannot be read
+
+
+def differing(one: Prints, other: Prints) -> list[str]:
+    pairs = ((name, one.get(name, ""), other.get(name, "")) for name in one | other)
+    return [name for name, a, b in pairs if a != b and None not in (a, b)]
+
+
+@dataclass(frozen=True)
+class Leave:
+    step: float  # the last that the driver may begin
+
+
+@dataclass(frozen=True)
+class Halt:
+    """The driver waits before this step."""
+
+    step: float
+    pid: int
+    raylet: int | None  # of an embedded cluster
+
+
+@dataclass(frozen=True)
+class Endstate:
+    actors: dict[str, Prints]  # the driver's kept objects are among them
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What an actor's calls changed that no recovery would bring back, with the method."""
+
+    actor: str
+    in_readonly: dict[str, str] = field(default_factory=dict)  # kept attributes
+    transient: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @classmethod
+    def of_this_process(cls) -> "TrialFolder | None":
+        return cls(Path(path)) if (path := os.environ.get(TRIAL_VARIABLE)) else None
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path / "run")
+
+    @property
+    def leave(self) -> Path:
+        """Only a trial with faults has one."""
+        return self.path / "leave.json"
+
+    @property
+    def halt(self) -> Path:
+        return self.path / "halt.json"
+
+    @property
+    def endstate(self) -> Path:
+        return self.path / "endstate.json"
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output.log"
+
+    def changes(self, actor: str) -> Path:
+        return self.path / f"changes-{file_name(actor)}.json"
+
+    def all_changes(self) -> list[Path]:
+        return sorted(self.path.glob("changes-*.json"))
