@@ -61,9 +61,7 @@ class Admission:
         self._me = label, context.get_worker_id()
         self._node_id = context.get_node_id()
         self._watchdog = ray.get_actor(WATCHDOG, launch.namespace)
-        await self._watchdog.enrol.remote(label, context.get_actor_id(), self._enrolment)
-        self._entry = await self._watchdog.admit.remote(*self._me, os.getpid(), self._node_id)
-        self._heed(self._entry)
+        # The probe comes first, so that it sees the death of any process that `status` has shown.
         if disk.exists(launch.folder.watch(launch.number)):
             pulse = pulse_path(launch.folder, launch.number, *self._me)
             self._pulse = PulseWriter(pulse)
@@ -72,6 +70,10 @@ class Admission:
             self._link = site.join(
                 *where, label, pulse, self._monitor, self._enrolment.call_timeout
             )
+        await self._watchdog.enrol.remote(label, context.get_actor_id(), self._enrolment)
+        self._entry = await self._watchdog.admit.remote(*self._me, os.getpid(), self._node_id)
+        self._heed(self._entry)
+        if self._pulse is not None:
             await self._wait_for_memory(self._pulse)
         await asyncio.sleep(min(self._entry.start_at - time.time(), _LONGEST_BACK_OFF))
         if self._seat.size:

@@ -1,6 +1,7 @@
 """Names the first cause in the end of a whole job: from its processes' exits, or from silence."""
 
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -32,6 +33,7 @@ class Exit:
     signal: tuple[float, str, str] | None = None  # the last from outside: time, name and account
     growth: str | None = None
     is_the_command: bool = False
+    parent: int | None = None
 
     @property
     def code(self) -> int:
@@ -83,6 +85,8 @@ def _first(command: Exit, others: Sequence[Exit]) -> Exit | None:
             return each.was_signalled and before < _TOGETHER_SECONDS
         if each.rank is not None:
             return each.code != 0 or each.was_signalled
+        if _went_with_another(each, [command, *others]):
+            return False
         return (each.code < 0 or each.was_signalled) and before < _HELPER_SECONDS
 
     def began(each: Exit) -> float:
@@ -95,6 +99,15 @@ def _first(command: Exit, others: Sequence[Exit]) -> Exit | None:
     if command.code != 0 or command.was_signalled:
         candidates.append(command)
     return min(candidates, key=began, default=None)
+
+
+def _went_with_another(helper: Exit, everyone: Sequence[Exit]) -> bool:
+    """Ray's processes ask for a SIGKILL when their parent dies, and may be seen to go first."""
+    evidence = helper.evidence
+    if helper.code != -signal.SIGKILL or evidence.oom_kills or evidence.kernel_log:
+        return False
+    together = (each for each in everyone if abs(each.time - helper.time) < _TOGETHER_SECONDS)
+    return any(each.pid == helper.parent and each.code < 0 for each in together)
 
 
 def _of_one(death: Exit, last_words: str) -> Verdict:

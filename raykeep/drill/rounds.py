@@ -110,7 +110,7 @@ class Conductor:
                 harm.undo.close()
             if any((stat := stat_of(pid)) and stat.state != "Z" for pid in harm.doomed):
                 return None
-            if (halt := trial.halt(step)) is None:
+            if (halt := trial.halt(step)) is None or halt.pid in harm.doomed:
                 return None
             actors = trial.present()["actors"]
             is_back = all(e["state"] == "ready" and e["pid"] not in harm.doomed for e in actors)

@@ -1,7 +1,7 @@
 """The watchdog restarts an actor that has been stopped. This does the same for the watchdog."""
 
+import time
 from contextlib import suppress
-from dataclasses import replace
 
 import ray
 
@@ -23,5 +23,7 @@ def mind_the_watchdog(launch: Launch) -> None:
             return
         watched = documents.read(Watched, watched_path(folder, number, WATCHDOG))
         if watched is not None and watched.worker_id == seen.worker_id and not watched.hang:
-            write_watched(folder, number, replace(watched, hang=hang.evidence, stacks=seen.stacks))
+            watched.hang, watched.stacks = hang.evidence, seen.stacks
+            watched.hung_at = time.time() - hang.seconds
+            write_watched(folder, number, watched)
             ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)

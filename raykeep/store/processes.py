@@ -49,6 +49,7 @@ class Watched:
     error_is_final: bool = False
     planned_exit: bool = False  # the driver has asked it to restart
     hang: list[str] = field(default_factory=list)  # why the watchdog is ending it
+    hung_at: float = 0.0
     stacks: str = ""
     # For the restart policy:
     memory_when_ready: int = 0

@@ -140,5 +140,6 @@ class Family:
                     else None,
                     growth=member.curve.growth(),
                     is_the_command=member is self.head,
+                    parent=member.parent.pid if member.parent else None,
                 )
             )

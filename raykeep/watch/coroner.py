@@ -59,10 +59,10 @@ class Coroner:
             self._record(watched, worker_id, refusal)
         watched.deaths += 1
         self._register.save(watched)
-        remove_pulse(pulse)
-        if watched.node_id and watched.worker_id:
-            probed = exit_path(self._folder, self._launch, watched.node_id, watched.worker_id)
-            probed.unlink(missing_ok=True)
+        for dead in filter(None, {watched.worker_id, worker_id}):  # it may not have been admitted
+            remove_pulse(pulse_path(self._folder, self._launch, watched.name, dead))
+            if watched.node_id:
+                exit_path(self._folder, self._launch, watched.node_id, dead).unlink(missing_ok=True)
 
     def _was_meant(self, watched: Watched, worker_id: str | None) -> bool:
         group = self._register.group(watched)

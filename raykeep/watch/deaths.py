@@ -61,6 +61,8 @@ def investigate(
     )
     verdict = diagnose(evidence)
     died_at = exit_.time if exit_ and exit_.time else time.time()
+    # The part of the call in flight that must be done again, or the time for which it hung.
+    began = [died_at, *[pulse.since] * bool(pulse.call), *[watched.hung_at] * bool(evidence.hang)]
     incident = Incident(
         actor=watched.name,
         launch=launch,
@@ -81,8 +83,7 @@ def investigate(
         stderr=evidence.stderr,
         stacks=(admitted and watched.stacks) or stacks or _stacks_in(evidence.stderr),
         memory_curve=[list(sample) for sample in evidence.memory_curve],
-        # The part of the call in flight that must be done again. The recovery is added later.
-        seconds_lost=round(max(0.0, died_at - pulse.since), 3) if pulse.call else 0.0,
+        seconds_lost=round(died_at - min(began), 3),  # the recovery is added later
     )
     seconds_ready = died_at - watched.ready_at if admitted and watched.ready_at else 0.0
     hopeless = error is not None and (watched.error_is_final or not watched.was_ever_ready)

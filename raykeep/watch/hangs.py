@@ -18,6 +18,7 @@ class Hang:
     call: str | None  # the one that drew attention, on whichever rank
     restart: bool
     evidence: list[str]
+    seconds: float  # that it has cost so far
 
 
 def stopped_for(seconds: float) -> str:
@@ -33,7 +34,9 @@ def judge(
     """
     for name, each in seen.items():
         if each.stopped_seconds >= STOPPED_SECONDS:
-            return Hang(name, each.call, True, [stopped_for(each.stopped_seconds)])
+            return Hang(
+                name, each.call, True, [stopped_for(each.stopped_seconds)], each.stopped_seconds
+            )
     calling = [each for each in seen.values() if each.call]
     if not calling:
         return None
@@ -53,7 +56,7 @@ def judge(
     else:
         return None
     culprit, why = _laggard(seen, longest)
-    return Hang(culprit, longest.call, restart, evidence + why)
+    return Hang(culprit, longest.call, restart, evidence + why, seconds)
 
 
 def _laggard(seen: Mapping[str, Sighting], longest: Sighting) -> tuple[str, list[str]]:

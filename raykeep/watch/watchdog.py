@@ -199,6 +199,7 @@ class Watchdog:
             entry = gcs.actor(watched.actor_id)
             if entry and entry.restarts == watched.incarnation and not watched.hang:
                 watched.hang, watched.stacks = hang.evidence, stacks
+                watched.hung_at = time.time() - hang.seconds
                 ray.kill(ray.get_actor(watched.name, self._register.namespace), no_restart=False)
                 self._register.save(watched)
 

@@ -39,6 +39,12 @@ def test_the_first_cause_is_found(others, log, expected):
     assert (finding.cause, finding.rank) == expected
 
 
+def test_a_child_that_is_killed_with_its_parent_is_not_blamed():
+    crashed = replace(LAUNCHER, evidence=Evidence(wait_status=signal.SIGSEGV))
+    finding, _ = of_a_command(crashed, [ended(99.9, None, signal.SIGKILL, parent=1)], QUIET, "")
+    assert finding.cause == "crash"
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

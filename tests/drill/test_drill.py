@@ -1,0 +1,56 @@
+"""A short seeded campaign, and the mistakes that a drill must catch."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.runs import ROOT, cli, run_python
+
+JOB = "--", sys.executable, "-m", "tests.support.drilled"
+PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.shell raykeep.watch.watchdog torch"}
+
+
+def drill(tmp_path, *arguments, code=0, env=None):
+    command = "-m", "raykeep", "drill", "--json", "--dir", tmp_path / "drills", *arguments
+    job = run_python(tmp_path, *command, code=code, env=env)
+    return json.loads(job.stdout), job.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
+    report, _ = drill(tmp_path, "--seed=1", "--faults=20", *JOB, 24, "groups", env=PRELOADED)
+    [played] = report["rounds"]
+    assert (report["ok"], report["mistakes"], played["problems"]) == (True, [], [])
+    done = {each["fault"]["kind"] for each in played["results"] if each["verdict"] != "skipped"}
+    assert len(done) == 9
+    assert not any((tmp_path / "drills").iterdir())
+    assert not (ROOT / "runs/never-used").exists()
+
+
+@pytest.mark.slow
+def test_a_users_mistakes_are_named_with_the_actor_and_the_attribute(tmp_path):
+    arguments = "--kinds=damaged_checkpoint,two", "--faults=3", *JOB, 6, "mistakes"
+    report, said = drill(tmp_path, *arguments, code=1)
+    assert report["mistakes"][0].startswith("careless: look is @readonly, but changes looks.")
+    problems = "\n".join(report["rounds"][0]["problems"])
+    assert "is the first to differ, in total" in problems
+    assert "careless ends with another" in problems
+    assert "a suspect: careless changes calls (in add)" in problems
+    assert "Again: raykeep drill --seed=0 --faults=3 --kinds=damaged_checkpoint,two -- " in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "takes a config, or a command"),
+        (["train.py"], "a script goes after two dashes"),
+        (["--kinds=kill,fire", "grpo"], "there is no fault 'fire'"),
+        (["nowhere.yaml"], "there is no config file nowhere.yaml"),
+        (["--", "true"], "needs a job with a kept actor"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, arguments, words):
+    result = cli("drill", "--dir", tmp_path, *arguments)
+    assert (result.returncode, words in result.stderr) == (1, True), result.stderr
