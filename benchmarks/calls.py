@@ -18,6 +18,11 @@ class Plain:
     def call(self) -> None: ...
 
 
+@ray.remote(num_cpus=0)
+class Async:
+    async def call(self) -> None: ...
+
+
 class Kept(raykeep.KeptActor):
     def call(self) -> None: ...
 
@@ -35,7 +40,9 @@ def milliseconds(method: Any, calls: int = 500) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, raykeep.start(folder):
         plain, kept = Plain.remote(), Kept.remote()
-        methods = {"plain": plain.call, "journalled": kept.call, "read-only": kept.read}
+        asynchronous = Async.remote()
+        methods = {"plain": plain.call, "async": asynchronous.call}
+        methods |= {"journalled": kept.call, "read-only": kept.read}
         rounds = [{name: milliseconds(each) for name, each in methods.items()} for _ in range(8)]
     for name in methods:
         print(f"{name}: {statistics.median(each[name] for each in rounds[1:]):.2f} ms")

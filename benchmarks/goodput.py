@@ -12,6 +12,7 @@ import os
 import shutil
 import signal
 import time
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
@@ -99,7 +100,7 @@ def main():
     ideal = plain(folder / "never", 0, {}, overrides)
     report("plain, never saved or killed", ideal, ideal)
     events = rows(folder / "never/events.jsonl")
-    pairs = list(zip(events, events[1:], strict=False))
+    pairs = list(pairwise(events))
     calls = {
         role: median(b["time"] - a["time"] for a, b in pairs if a.get("role") == role)
         for role in KILLS.values()

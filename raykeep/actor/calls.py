@@ -1,13 +1,15 @@
 """A call on its way to an actor, and its outcome on the way back."""
 
+import marshal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
 
-from raykeep.actor.packing import InTransit, Packed, pack, pack_error, storable, unpack
+from raykeep.actor.packing import Packed, in_transit, pack, pack_error, storable, unpack
 
 _NO_ARGUMENTS = pack(([], {}, []))
+_SMALL = 1 << 14
 _KEPT_CALLER = "actor:"
 
 
@@ -66,6 +68,20 @@ class Arguments(NamedTuple):
         return storable(pack((*self.open(), [])) if self.inputs else self.packed)
 
 
+def for_the_wire(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]:
+    """Ray passes bytes on much faster than objects. It must see a ref, and shares what is large."""
+    if packed.outside or len(packed.data) > _SMALL:
+        return header, packed
+    return marshal.dumps((tuple(header), packed.data, packed.versions))
+
+
+def from_the_wire(message: bytes | tuple[Header, Packed]) -> tuple[Header, Packed]:
+    if isinstance(message, tuple):
+        return message
+    header, data, versions = marshal.loads(message)
+    return Header(*header), Packed(data, (), versions)
+
+
 class Outcome(NamedTuple):
     values: tuple[Packed, ...]  # one for each returned ref, or one error for them all
     failed: bool = False
@@ -91,5 +107,5 @@ class Outcome(NamedTuple):
         if self.failed:
             values = [unpack(self.values[0])] * num_returns
         else:
-            values = [InTransit(value) for value in self.values]
+            values = list(map(in_transit, self.values))
         return values[0] if num_returns == 1 else tuple(values)

@@ -1,5 +1,6 @@
 """The process-wide random generators of Python, NumPy and torch."""
 
+import ctypes
 import pickle
 import random
 import sys
@@ -9,13 +10,14 @@ import numpy.random
 
 # By generator. The values compare with ==.
 States = dict[str, Any]
+_TWISTER_BYTES = 624 * 4 + 4  # its key and its position
 
 
 def capture() -> States:
     """Never imports torch or starts CUDA: a generator that does not exist yet is left out."""
     states: States = {
         "python": random.getstate(),
-        "numpy": pickle.dumps(numpy.random.get_state(legacy=False)),
+        "numpy": _of_numpy(),
     }
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
@@ -24,11 +26,30 @@ def capture() -> States:
     return states
 
 
+_last_of_numpy = b"", b""  # the twister's memory, and the state that went with it
+
+
+def _of_numpy() -> bytes:
+    """Asking NumPy takes a tenth of an empty call, so it is asked only if the twister has moved."""
+    global _last_of_numpy
+    source, memory = numpy.random.mtrand.get_bit_generator(), b""
+    if type(source) is numpy.random.MT19937:
+        memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+        if memory == _last_of_numpy[0]:
+            return _last_of_numpy[1]
+    state = numpy.random.get_state(legacy=False)
+    # A normal number that is held in reserve can be drawn without moving it.
+    _last_of_numpy = b"" if state["has_gauss"] else memory, pickle.dumps(state)
+    return _last_of_numpy[1]
+
+
 def changes(new: States, old: States) -> States:
     return {name: state for name, state in new.items() if old.get(name) != state}
 
 
 def restore(states: States) -> None:
+    global _last_of_numpy
+    _last_of_numpy = b"", b""
     if "python" in states:
         random.setstate(states["python"])
     if "numpy" in states:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.actor import ActorHandle
 
-from raykeep.actor.calls import Arguments, Header
+from raykeep.actor.calls import Arguments, Header, for_the_wire
 from raykeep.errors import RaykeepError
 
 _TICK_SECONDS = 0.05
@@ -66,11 +66,12 @@ class Line:
             header = Header(
                 self._caller, number, request.method, request.num_returns, floor, acked, after
             )
-            arguments = request.arguments
-            refs = self._sender(request).remote(header, arguments.packed, *arguments.inputs)
+            packed, inputs = request.arguments
+            refs = self._sender(request).remote(for_the_wire(header, packed), *inputs)
             self._next = number + 1
             self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
-        _switchboard.busy.set()
+        if not _switchboard.busy.is_set():
+            _switchboard.busy.set()
         return refs
 
     def _sender(self, request: Request) -> Any:

@@ -183,9 +183,15 @@ def _without_sharing(packed: Packed) -> bytes:
     return packer.pack(unpack(packed)).data
 
 
-class InTransit:
-    """Arrives through Ray as the value that was packed."""
+def in_transit(packed: Packed) -> Any:
+    """What arrives through Ray as the value that was packed."""
+    return None if packed == _NONE else _InTransit(packed)
 
+
+_NONE = pack(None)
+
+
+class _InTransit:
     def __init__(self, packed: Packed) -> None:
         self._packed = revived(packed)
 

@@ -1,6 +1,7 @@
 """One actor's checkpoints: when to take one, writing it in the background, and which to keep."""
 
 import math
+import os
 import pickle
 import shutil
 import sys
@@ -34,7 +35,7 @@ from raykeep.store import documents, journal
 from raykeep.store.documents import require_version
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Lease
-from raykeep.store.timings import Save, add_save
+from raykeep.store.timings import Save, add_save, read_saves
 
 VERSION = 1
 _BOOK = "@book"
@@ -71,6 +72,12 @@ def to_keep(
     return kept, needed
 
 
+def _give_way() -> None:
+    """This thread, and those that it starts, then interrupt no computation when they wake."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class Saver:
     def __init__(
         self, launch: Launch, name: str, history: History, shelf: Shelf, lease: Lease, team: Team
@@ -82,10 +89,11 @@ class Saver:
         self._launch = launch
         self._history = history
         self._shelf = shelf
-        self._thread = ThreadPoolExecutor(1, "raykeep-save")
+        self._thread = ThreadPoolExecutor(1, "raykeep-save", _give_way)
         self._saving: Future[None] | None = None
         self.newest = max(history.checkpoints(), default=0)
-        self._save_seconds = 0.0
+        earlier = read_saves(history.saves)
+        self._save_seconds = earlier.recent[-1].seconds if earlier else 0.0
         self._replay_seconds = 0.0
         self._replaceable_seconds = 0.0
         self._bytes = 0

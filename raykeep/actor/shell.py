@@ -15,7 +15,7 @@ from raykeep.actor import launch
 from raykeep.actor.admission import Admission
 from raykeep.actor.audit import Audit, kept_prints
 from raykeep.actor.blueprint import Blueprint, Live
-from raykeep.actor.calls import Arguments, Header, Outcome
+from raykeep.actor.calls import Arguments, Header, Outcome, from_the_wire
 from raykeep.actor.gate import Gate, Ticket
 from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.methods import Kind
@@ -48,7 +48,8 @@ class Shell:
     def __repr__(self) -> str:
         return self._seat.label if hasattr(self, "_seat") else type(self).__name__
 
-    async def call(self, header: Header, packed: Any, *inputs: Any) -> Any:
+    async def call(self, message: Any, *inputs: Any) -> Any:
+        header, packed = from_the_wire(message)
         self._pending[header.method] += 1
         try:
             outcome = await self._outcome(header, Arguments(packed, inputs))

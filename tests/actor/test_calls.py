@@ -153,7 +153,7 @@ def test_an_old_call_that_ray_makes_again_takes_no_second_effect(box):
 
     def again(number, method, *args):
         header = Header(line.line_to(address)._caller, number, method)
-        return ray.get(raw.call.remote(header, Arguments.of(args, {}).packed))
+        return ray.get(raw.call.remote((header, Arguments.of(args, {}).packed)))
 
     assert again(0, "put", "a") == ["a"]
     with pytest.raises(raykeep.RaykeepError, match="old call of look is lost"):
