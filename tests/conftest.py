@@ -6,6 +6,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+# Or Ray's housekeeping takes an eighth of a core in each lane.
+FRUGAL = {
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 WITH_TORCH = "raykeep.actor.shell raykeep.watch.watchdog torch._dynamo torch.distributed.fsdp"
 
 
@@ -34,7 +40,9 @@ def cluster(request):
                 patch.setenv(PRELOAD_VARIABLE, HEAVY_MODULES)  # as `raykeep run` has its own
             elif "actor" in folders:
                 patch.setenv(PRELOAD_VARIABLE, WITH_TORCH)
-            stack.enter_context(connected())
+            for name, value in FRUGAL.items():
+                patch.setenv(name, value)
+            stack.enter_context(connected(dashboard="panel" in folders))
         yield ray.get_runtime_context().gcs_address
 
 

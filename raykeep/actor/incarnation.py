@@ -13,6 +13,7 @@ from raykeep.actor.saver import first_generators
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.folder import Owner
+from raykeep.store.processes import IDLE
 
 
 class Incarnation:
@@ -86,7 +87,7 @@ class Incarnation:
                 generators.restore(first_generators(self._folder.history, parts.launch.budget))
             parts.pulse.between_calls("in __init__")
             self.keeper.initialise()
-        parts.pulse.between_calls("while idle")
+        parts.pulse.between_calls(IDLE)
 
     def _note_abandoned(self, parts: Parts, recovered: Recovered) -> None:
         """The journal must tell of these itself, to a later launch."""

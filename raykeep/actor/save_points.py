@@ -10,6 +10,7 @@ from raykeep.actor.book import Book, Record
 from raykeep.actor.capture import Capture, Unsaveable, capture
 from raykeep.actor.parts import Parts
 from raykeep.actor.team import RankFailed
+from raykeep.store.processes import SAVING
 
 _REPLY_PATIENCE = 1.0
 
@@ -72,7 +73,7 @@ class SavePoints:
         return unsaved and not self._parts.is_rehearsal
 
     def _blocking(self) -> None:
-        with self._parts.pulse.meanwhile("while saving"):
+        with self._parts.pulse.meanwhile(SAVING):
             self._try()
             self._saver.wait()
 
@@ -104,10 +105,12 @@ class SavePoints:
         if team.agree(lambda: bool(parts.outbox.unanswered()), any):
             return False
         self.align()
-        with parts.pulse.meanwhile("while saving"):
+        with parts.pulse.meanwhile(SAVING):
             state = team.each(self._capture)
         team.each(parts.journal.start_segment)
-        self._saver.begin(parts.journal.position, self._book, state, self._changed(state))
+        saving = self._saver.begin(parts.journal.position, self._book, state, self._changed(state))
+        parts.pulse.saving_in_the_background(True)
+        saving.add_done_callback(lambda _: parts.pulse.saving_in_the_background(False))
         return True
 
     def _changed(self, state: Capture) -> dict[str, str | None]:

@@ -40,7 +40,7 @@ from raykeep.store.timings import Save, add_save, read_saves
 VERSION = 1
 _BOOK = "@book"
 _SHORTEST_INTERVAL = 2.0  # seconds of replay
-_REPLAY_PER_SAVE = 4.0  # so that a slow disk is kept busy for at most a fifth of the time
+_REPLAY_PER_SAVE = 8.0  # so that a slow disk is kept busy for at most a ninth of the time
 _SECONDS_A_RECORD = 1e-4
 _ROOM_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
@@ -134,7 +134,7 @@ class Saver:
 
     def begin(
         self, position: int, book: Book, state: Capture, changed: dict[str, str | None]
-    ) -> None:
+    ) -> "Future[None]":
         """The state must not change until `wait` returns. The book may."""
         skeleton = storable(state.skeleton)
         if skeleton.versions:
@@ -167,6 +167,7 @@ class Saver:
 
         self._wanted_at = math.inf
         self._saving = self._thread.submit(write)
+        return self._saving
 
     def _write(self, position: int, part: Part, plan: Plan) -> list[int]:
         """Returns the positions of all the checkpoints."""

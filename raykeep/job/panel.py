@@ -1,18 +1,16 @@
 """The run's own panel: a process of its own, which starts when someone first looks."""
 
-import os
 import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from raykeep.job.progress import say
+from raykeep.probe.processes import as_a_program
 from raykeep.store.folder import RunFolder
 from raykeep.store.processes import STOP_SIGNALS
 
@@ -69,13 +67,13 @@ class Panel:
     def _serve(self, dashboard: str) -> None:
         fd = self._listener.fileno()
         arguments = str(fd), str(self._folder.path), dashboard
-        path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
+        command, environment = as_a_program("raykeep.panel.server")
         with self._lock:
             if self._closed:
                 return
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "raykeep.panel.server", *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                [*command, *arguments],
+                env=environment,
                 pass_fds=[fd],
                 stdin=subprocess.PIPE,  # it ends when this does
                 stdout=subprocess.DEVNULL,

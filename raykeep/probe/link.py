@@ -6,13 +6,13 @@ import os
 import socket
 import struct
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
+
+from raykeep.probe.processes import as_a_program
 
 _PATIENCE = 10.0
 _PR_SET_PTRACER = 0x59616D61
@@ -88,11 +88,10 @@ class Link:
                 return
             listener.listen(1024)
             arguments = str(listener.fileno()), json.dumps(self._site)
-            # The worker may have found raykeep through a runtime environment.
-            path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
+            command, environment = as_a_program("raykeep.probe.main")
             subprocess.run(
-                [sys.executable, "-P", "-m", "raykeep.probe.main", *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                [*command, *arguments],
+                env=environment,
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -13,10 +13,10 @@ from pathlib import Path
 from raykeep import lock, memory
 from raykeep.errors import RaykeepError
 from raykeep.probe import processes, readings
-from raykeep.probe.kernel_log import KernelLog
 from raykeep.probe.link import MESSAGE_SIZE, Introduction, Site, peer_of
 from raykeep.probe.recorder import Recorder
 from raykeep.probe.subject import Subject
+from raykeep.probe.witness import Witness
 from raykeep.store import documents, nodes
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
@@ -42,13 +42,10 @@ class Probe:
         self._monitor = site.monitor and memory.Monitor(*site.monitor)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
-        self._tree, self._kernel_log = processes.Tree(), KernelLog()
+        self._tree, self._witness = processes.Tree(), Witness()
         self._living: list[Subject] = []
         self._dying: list[Subject] = []
         self._dead: list[Subject] = []
-        self._oom_kills = [readings.oom_kills()] * 2  # at the last two ticks
-        self._shm_free: int | None = None
-        self._memory_limit: int | None = None
         self._last_company = time.monotonic()
 
     def run(self) -> None:
@@ -121,12 +118,6 @@ class Probe:
             self._write(path, self._exit(subject, subject.died_at, status))
 
     def _exit(self, subject: Subject, died_at: float, status: int | None) -> nodes.Exit:
-        before, now, shm = (
-            self._oom_kills[0],
-            readings.oom_kills(),
-            readings.space(Path("/dev/shm")),
-        )
-        kernel_log, others_killed = self._kernel_log.about([subject.pid])
         neighbours = {}
         for each in (*self._dead, *self._dying, *self._living):
             sizes = [size for at, size, _ in each.curve if died_at - at < _RECENT_SECONDS]
@@ -135,13 +126,8 @@ class Probe:
         return nodes.Exit(
             died_at,
             status,
-            oom_kills=now[1] - before[1] if now and before else 0,
-            oom_counter=now[0] if now else "",
-            kernel_log=kernel_log,
-            others_killed=others_killed,
+            **self._witness.account(subject.pid),
             stderr=subject.last_stderr(),
-            shm_free=min(shm["free"], self._shm_free or shm["free"]) if shm else None,
-            memory_limit=self._memory_limit,
             memory_curve=[list(sample) for sample in subject.curve],
             neighbours=neighbours,
         )
@@ -149,12 +135,10 @@ class Probe:
     def _report(self) -> None:
         site = self._site
         self._tree.refresh()
-        self._kernel_log.catch_up()
-        self._oom_kills = [self._oom_kills[1], readings.oom_kills()]
         self._dead = [each for each in self._dead if time.time() - (each.died_at or 0) < 2 * _TICK]
         node = readings.read_node(self._folder.path, site.raylet, self._monitor)
-        used, self._memory_limit = node["memory"]["used"], node["memory"]["limit"]
-        self._shm_free = node["shm"] and node["shm"]["free"]
+        used = node["memory"]["used"]
+        self._witness.look(node["memory"]["limit"])
         gpu = {pid: size for _, holders in readings.gpus() for pid, size in holders.items()}
         # Time in which the whole node or job was suspended counts against no actor.
         raylet = processes.stat_of(site.raylet)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -35,6 +36,12 @@ def age() -> float:
     """The seconds since this process began."""
     began = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) / _TICKS
     return time.clock_gettime(time.CLOCK_BOOTTIME) - began
+
+
+def as_a_program(module: str) -> tuple[list[str], dict[str, str]]:
+    """A command and its environment. This raykeep may be one that only this process has found."""
+    path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
+    return [sys.executable, "-P", "-m", module], os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
 
 class Tree:

@@ -130,6 +130,7 @@ def is_overdue(seconds: float, usual: float | None) -> bool:
 
 
 WAITING_FOR_MEMORY = "while waiting for memory"
+IDLE, SAVING = "while idle", "while saving"
 IMPORTING, SETTING_UP = "while importing", "while setting up"
 LOADING, REPLAYING = "while loading its checkpoint", "while replaying its journal"
 PHASES = {"imports": IMPORTING, "setup": SETTING_UP, "load": LOADING, "replay": REPLAYING}
@@ -172,6 +173,7 @@ class PulseWriter:
         self._calls: dict[str, tuple[str, float, str]] = {}
         self._between = "while starting"
         self._finished = 0
+        self._is_saving = False
         self._changed_at = time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
 
@@ -191,6 +193,12 @@ class PulseWriter:
         finally:
             self.between_calls(before)
 
+    def saving_in_the_background(self, is_saving: bool) -> None:
+        with self._lock:
+            self._is_saving = is_saving
+            if not self._calls:  # whose pulse names the thread that wrote it
+                self._write()
+
     def begin(self, call: str, doing: str, usual: float | None) -> None:
         with self._lock:
             self._calls[call] = (doing, time.time(), "" if usual is None else f"{usual:.4g}")
@@ -203,7 +211,8 @@ class PulseWriter:
             self._write()
 
     def _write(self) -> None:
-        between = "", (self._between, 0.0, "")
+        is_only_saving = self._is_saving and self._between == IDLE
+        between = "", (SAVING if is_only_saving else self._between, 0.0, "")
         call, (doing, since, usual) = next(reversed(self._calls.items()), between)
         numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
         line = f"{documents.VERSION}\t{numbers}\t{call[-220:]}\t{doing[:200]}"

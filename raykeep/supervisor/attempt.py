@@ -37,7 +37,6 @@ class Attempt:
 
     def __init__(self, plan: Plan, number: int, output: Output, requests: Requests) -> None:
         self._plan = plan
-        self._number = number
         self._output = output
         self._requests = requests
         self._curves = CurveFile(plan.folder.memory_curves, number)

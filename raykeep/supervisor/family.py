@@ -10,9 +10,8 @@ from pathlib import Path
 from raykeep import memory
 from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import Exit
-from raykeep.probe import readings
-from raykeep.probe.kernel_log import KernelLog
 from raykeep.probe.processes import Tree, stat_of
+from raykeep.probe.witness import Witness
 from raykeep.store.supervision import Signal
 from raykeep.supervisor import tracer
 from raykeep.supervisor.curves import Curve
@@ -65,10 +64,7 @@ class Member:
 class Family:
     def __init__(self, command_pid: int, *, trace: bool, trace_all: bool) -> None:
         self._trace, self._trace_all = trace, trace_all
-        self._tree, self._kernel_log = Tree(), KernelLog()
-        self._oom_kills = [readings.oom_kills()] * 2  # at the last two samples
-        self._memory_limit: int | None = None
-        self._shm_free: int | None = None
+        self._tree, self._witness = Tree(), Witness()
         self.members: dict[int, Member] = {}
         self.exits: deque[Exit] = deque(maxlen=2000)
         self.head = self._admit(command_pid, None, trace)
@@ -99,10 +95,8 @@ class Family:
             del self.members[pid]
 
     def sample(self, node: memory.NodeMemory) -> None:
-        self._oom_kills = [self._oom_kills[1], readings.oom_kills()]
-        self._kernel_log.catch_up()
-        shm, now = readings.space(Path("/dev/shm")), time.time()
-        self._memory_limit, self._shm_free = node.limit, shm["free"] if shm else None
+        self._witness.look(node.limit)
+        now = time.time()
         for member in self.members.values():
             if size := memory.anonymous(member.pid):
                 member.curve.add(now, size, node.used)
@@ -113,18 +107,8 @@ class Family:
             return
         evidence = Evidence(wait_status=wait_status)
         if wait_status:
-            before, now = self._oom_kills[0], readings.oom_kills()
-            kernel_log, others_killed = self._kernel_log.about([pid])
-            evidence = Evidence(
-                wait_status=wait_status,
-                oom_kills=now[1] - before[1] if now and before else 0,
-                oom_counter=now[0] if now else "",
-                kernel_log=kernel_log,
-                others_killed=others_killed,
-                shm_free=self._shm_free,
-                memory_limit=self._memory_limit,
-                memory_curve=list(member.curve.recent),
-            )
+            seen, curve = self._witness.account(pid), list(member.curve.recent)
+            evidence = Evidence(wait_status=wait_status, memory_curve=curve, **seen)
         if wait_status or member.signals or member is self.head:
             outside = [each for each in member.signals if not each.from_the_job]
             self.exits.append(

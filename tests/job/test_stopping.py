@@ -186,6 +186,21 @@ def test_under_guard_a_script_is_resumed_and_stopped(cluster, tmp_path, run_dir)
     assert f"from process {os.getpid()} " in now["evidence"][0]
 
 
+def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, run_dir):
+    guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", "--"
+    command = *guard, sys.executable, "-c", GATED, run_dir, tmp_path, 20
+    with Job(tmp_path, *command, env={"RAY_ADDRESS": cluster}) as job:
+        in_a_step(job, run_dir)
+        os.kill(actor_status(run_dir, "watchdog")["pid"], signal.SIGSTOP)
+        job.until(lambda: time.sleep(0.5) or incidents(run_dir, "outcome") == ["recovered"], "it")
+        os.kill(status(run_dir)["driver_pid"], signal.SIGSTOP)
+        for step in "012":
+            (tmp_path / step).touch()
+        job.finish()
+    assert incidents(run_dir, "actor", "cause") == [("watchdog", "hang"), ("driver", "hang")]
+    assert min(incidents(run_dir, "seconds_lost")) >= 12  # the time for which each was stopped
+
+
 @pytest.mark.slow
 def test_a_script_whose_ray_dies_says_so_quickly(tmp_path, run_dir):
     with Job(tmp_path, "-c", GATED, run_dir, tmp_path, 20) as job:

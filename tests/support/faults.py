@@ -73,10 +73,10 @@ class Faults:
 
 
 def wait_for(condition, what, timeout=120):
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause := min(1.1 * pause, 0.06))
     return value
 
 
