@@ -2,8 +2,9 @@
 
     python scripts/loopback_only.py python -m benchmarks.goodput FOLDER [--intervals 5 3]
 
-Each contender runs 30 steps. All but the first, which never saves, have each role killed once,
-half way through its call.
+Each contender runs 30 steps, and has each role killed once, part way through its call. A machine's
+speed drifts by more than the differences in question. So raykeep takes its steps in turn with plain
+actors that are never saved or killed, and the baseline is held against its own steps less their saves.
 """
 
 import argparse
@@ -12,18 +13,18 @@ import os
 import shutil
 import signal
 import time
-from itertools import pairwise
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
-from tests.support.grpo import GRPO
 from tests.support.runs import Job, actor_status, metrics, status
 
+PLAIN = "-m", "benchmarks.plain_grpo"
 STEPS = 30
 # These lie 1, 2 and 3 steps after a save of every fifth, and 0, 2 and 1 after one of every third.
-KILLS = {6: "rollout", 17: "policy", 28: "reference"}
+KILLS = {"rollout": 6, "policy": 17, "reference": 28}
+HALF_A_CALL = {"rollout": 1.1, "policy": 1.4, "reference": 0.35}  # seconds, on two cores
 
 
 def rows(path):
@@ -32,59 +33,80 @@ def rows(path):
 
 
 def wait(job, condition):
-    while not (value := condition()):
+    while not condition():
         assert job.process.poll() is None, job.stderr
         time.sleep(0.1)
-    return value
 
 
-def plain(folder, interval, calls, overrides):
-    """Returns when each step first ended, and its gradient's norm."""
+def plain_steps(log):
+    """The seconds of each step's last try, without any save; and its gradient's norm."""
+    began = {row["step"]: row["time"] for row in rows(log) if row.get("role") == "rollout"}
+    trained = {row["trained"]: row for row in rows(log) if "trained" in row}
+    work = [trained[step]["time"] - began[step] for step in range(STEPS)]
+    return work, [trained[step]["grad_norm"] for step in range(STEPS)]
+
+
+def baseline(folder, interval, overrides):
     folder.mkdir()
     log = folder / "events.jsonl"
-    for step, role in [*(KILLS.items() if interval else ()), (None, None)]:
-        with Job(folder, "-m", "benchmarks.plain_grpo", folder, interval, *overrides) as job:
-            if step is not None:
+    for role, step in [*KILLS.items(), (None, None)]:
+        with Job(folder, *PLAIN, folder, interval, *overrides) as job:
+            if role is not None:
                 wanted = {"role": role, "step": step}.items()
                 wait(job, lambda w=wanted: any(w <= row.items() for row in rows(log)))
-                time.sleep(calls[role] / 2)
+                time.sleep(HALF_A_CALL[role])
                 os.kill([r["pids"] for r in rows(log) if "pids" in r][-1][role], signal.SIGKILL)
-            job.finish(0 if step is None else 1)
-    (folder / "checkpoint.pt").unlink(missing_ok=True)
-    ends = {row["ended"]: row for row in reversed(rows(log)) if "ended" in row}
-    return tuple([ends[step][key] for step in range(STEPS)] for key in ("time", "grad_norm"))
+            job.finish(0 if role is None else 1)
+    (folder / "checkpoint.pt").unlink()
+    ends = {row["ended"]: row["time"] for row in reversed(rows(log)) if "ended" in row}
+    trained = {row["trained"]: row["time"] for row in reversed(rows(log)) if "trained" in row}
+    work, norms = plain_steps(log)
+    seconds = [0.0, *(ends[step] - ends[step - 1] for step in range(1, STEPS))]
+    undisturbed = [work[step] + ends[step] - trained[step] for step in range(STEPS)]
+    lost = {role: seconds[step] - undisturbed[step] for role, step in KILLS.items()}
+    report(f"saved every {interval}", sum(undisturbed[1:]) / sum(work[1:]), lost, work, seconds)
+    return norms
 
 
-def kept(folder, calls, overrides):
+def kept(folder, overrides):
     folder.mkdir()
-    run = RunFolder(folder / "run")
-    with Job(folder, *GRPO, f"run_dir={run.path}", *overrides) as job:
-        for step, role in KILLS.items():
-            wait(job, lambda step=step: finished_steps(run) >= step)
+    run, kills = RunFolder(folder / "run"), {}
+
+    def is_due(role):
+        """The policy dies three steps after a save, which is a little worse than on average."""
+        step = finished_steps(run)
+        if role != "policy" or step < 12:
+            return step >= KILLS[role]
+        return step - actor_status(run.path, role)["checkpoint"]["step"] == 3
+
+    with Job(folder, *PLAIN, folder, "in-turns", f"run_dir={run.path}", *overrides) as job:
+        for role in KILLS:
+            wait(job, lambda role=role: is_due(role))
             wait(job, lambda role=role: actor_status(run.path, role)["doing"])
-            time.sleep(calls[role] / 2)
+            time.sleep(HALF_A_CALL[role])
             os.kill(actor_status(run.path, role)["pid"], signal.SIGKILL)
+            kills[role] = finished_steps(run)
         job.finish()
+    work, norms = plain_steps(folder / "events.jsonl")
+    seconds = [row["ended"] - row["began"] - work[row["step"]] for row in rows(run.step_times)]
+    calm = [step for step in range(1, STEPS) if step not in kills.values()]
+    ratio = sum(seconds[step] for step in calm) / sum(work[step] for step in calm)
+    lost = {role: seconds[step] - ratio * work[step] for role, step in kills.items()}
+    report("raykeep", ratio, lost, work, seconds)
     for each in status(run.path)["incidents"]:
         print(f"  {each['actor']} {each['doing']}: {each['phases']}; {each['done']}")
-    norms = [row["grad_norm"] for row in metrics(run.path)]
+    assert norms == [row["grad_norm"] for row in metrics(run.path)], "the gradients differ"
     for large in ("actors", "versions", "model"):
         shutil.rmtree(run.path / large)
-    return [row["ended"] for row in rows(run.step_times)], norms
+    return norms
 
 
-def report(name, result, ideal):
-    """A kill is charged with its own step and the next, beyond two undisturbed ones."""
-    (ends, norms), (ideal_ends, ideal_norms) = result, ideal
-    seconds = {step: ends[step] - ends[step - 1] for step in range(1, STEPS)}
-    calm = mean(s for step, s in seconds.items() if step not in KILLS and step - 1 not in KILLS)
-    lost = {role: seconds[step] + seconds[step + 1] - 2 * calm for step, role in KILLS.items()}
-    share = (ideal_ends[-1] - ideal_ends[0]) / (ends[-1] - ends[0])
+def report(name, ratio, lost, work, seconds):
     each = ", ".join(f"{role} {value:.1f}" for role, value in lost.items())
     print(
-        f"{name}: an undisturbed step {calm:.2f} s; a kill {mean(lost.values()):.1f} s ({each}); "
-        f"useful {share:.1%}; {'the same' if norms == ideal_norms else 'OTHER'} gradients\n  "
-        + " ".join(f"{value:.1f}" for value in seconds.values()),
+        f"{name}: undisturbed {ratio - 1:+.1%} on a plain step of {mean(work[1:]):.2f} s; a kill "
+        f"{mean(lost.values()):.1f} s ({each}); useful {sum(work[1:]) / sum(seconds[1:]):.1%}\n  "
+        + " ".join(f"{a:.1f}/{b:.1f}" for a, b in zip(seconds[1:], work[1:], strict=True)),
         flush=True,
     )
 
@@ -97,18 +119,9 @@ def main():
     given = parser.parse_args()
     folder, overrides = given.folder.absolute(), [*given.overrides, f"steps={STEPS}"]
     folder.mkdir(parents=True)
-    ideal = plain(folder / "never", 0, {}, overrides)
-    report("plain, never saved or killed", ideal, ideal)
-    events = rows(folder / "never/events.jsonl")
-    pairs = list(pairwise(events))
-    calls = {
-        role: median(b["time"] - a["time"] for a, b in pairs if a.get("role") == role)
-        for role in KILLS.values()
-    }
-    report("raykeep", kept(folder / "raykeep", calls, overrides), ideal)
+    norms = kept(folder / "raykeep", overrides)
     for interval in given.intervals:
-        result = plain(folder / f"every-{interval}", interval, calls, overrides)
-        report(f"plain, saved every {interval}", result, ideal)
+        assert baseline(folder / f"every-{interval}", interval, overrides) == norms
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """The usual practice: the GRPO recipe's own roles as plain Ray actors, saved every few steps.
 
-    python -m benchmarks.plain_grpo FOLDER INTERVAL [key=value ...]
+    python -m benchmarks.plain_grpo FOLDER INTERVAL|in-turns [key=value ...]
 
 Weights go to the rollout actor through Ray's object store. A save is `torch.save` of the model and
 the optimizer, with no fsync. It dies with any actor, and started again it goes on from that save.
-An INTERVAL of 0 never saves.
+With `in-turns` it never saves, and takes its steps in turn with the recipe on raykeep.
 """
 
 import json
@@ -17,10 +17,12 @@ from pathlib import Path
 import ray
 import torch
 
+from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo import task
 from raykeep.recipes.grpo.objective import group_advantages
 from raykeep.recipes.grpo.pretrained import Pretrained
+from raykeep.recipes.grpo.records import Records
 from raykeep.recipes.grpo.roles import Policy, Reference
 from raykeep.recipes.grpo.rollout import Rollout
 from raykeep.recipes.grpo.schedule import learning_rate
@@ -64,45 +66,80 @@ class Plain:
         return state
 
 
-def main(folder, interval, overrides):
-    def note(**event):
-        with (folder / "events.jsonl").open("a") as file:
+class PlainJob:
+    def __init__(self, config, folder):
+        self.config, self.folder, self.path = config, folder, folder / "checkpoint.pt"
+        self.deck, self.judge = Deck(task.read_problems(config)[0], config.seed), task.Judge(config)
+        roles = {"policy": Policy, "reference": Reference, "rollout": Rollout}
+        pretrained = Pretrained.find(config.model)
+        self.actors = {name: Plain.remote(cls, config, pretrained) for name, cls in roles.items()}
+        self.policy, self.rollout = self.actors["policy"], self.actors["rollout"]
+
+    def note(self, **event):
+        with (self.folder / "events.jsonl").open("a") as file:
             print(json.dumps({"time": time.time(), **event}), file=file)
 
-    def call(name, *arguments):
-        note(role=name, step=step)
-        return ray.get(actors[name].call.remote(*arguments))
+    def resume(self):
+        """Returns the first step to do."""
+        state = {"step": 0}
+        if self.path.exists():
+            state = ray.get(self.policy.load.remote(self.path))
+            self.deck.load_state_dict(state["deck"])
+            self.rollout.generator.remote(state["generator"])
+            ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
+        self.note(pids={name: ray.get(each.pid.remote()) for name, each in self.actors.items()})
+        return state["step"]
 
-    config, path = read_config("grpo", overrides), folder / "checkpoint.pt"
-    deck, judge = Deck(task.read_problems(config)[0], config.seed), task.Judge(config)
-    pretrained, size = Pretrained.find(config.model), config.sampling.group_size
-    ray.init(address="local", logging_level="ERROR")
-    roles = {"policy": Policy, "reference": Reference, "rollout": Rollout}
-    actors = {name: Plain.remote(cls, config, pretrained) for name, cls in roles.items()}
-    policy, rollout, first = actors["policy"], actors["rollout"], 0
-    if path.exists():
-        state = ray.get(policy.load.remote(path))
-        first = state["step"]
-        deck.load_state_dict(state["deck"])
-        rollout.generator.remote(state["generator"])
-        ray.get(rollout.take_weights.remote(policy.weights.remote()))
-    note(pids=dict(zip(actors, ray.get([a.pid.remote() for a in actors.values()]), strict=True)))
-    for step in range(first, config.steps):
-        batch = [each for each in deck.deal(config.sampling.prompts) for _ in range(size)]
+    def step(self, step):
+        def call(name, *arguments):
+            self.note(role=name, step=step)
+            return ray.get(self.actors[name].call.remote(*arguments))
+
+        config, size = self.config, self.config.sampling.group_size
+        batch = [each for each in self.deck.deal(config.sampling.prompts) for _ in range(size)]
         samples = call("rollout", "generate", [each.prompt for each in batch])
-        scores = judge.score(batch, samples, step)
+        scores = self.judge.score(batch, samples, step)
         advantages = group_advantages(torch.tensor(scores.totals), size)
         reference = call("reference", "logprobs", samples)
         rate = learning_rate(config.training, step, config.steps)
         stats = call("policy", "train", samples, advantages, reference, rate)
-        note(role=None, step=step)
-        ray.get(rollout.take_weights.remote(policy.weights.remote()))
-        if interval and (step + 1) % interval == 0:
-            generator = ray.get(rollout.generator.remote())
-            more = {"step": step + 1, "deck": deck.state_dict(), "generator": generator}
-            ray.get(policy.save.remote(path, more))
-        note(ended=step, grad_norm=stats["grad_norm"])
+        ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
+        self.note(trained=step, grad_norm=stats["grad_norm"])
+
+    def save(self, steps):
+        generator = ray.get(self.rollout.generator.remote())
+        more = {"step": steps, "deck": self.deck.state_dict(), "generator": generator}
+        ray.get(self.policy.save.remote(self.path, more))
+
+
+def alone(config, folder, interval):
+    ray.init(address="local", logging_level="ERROR")
+    job = PlainJob(config, folder)
+    for step in range(job.resume(), config.steps):
+        job.step(step)
+        if (step + 1) % interval == 0:
+            job.save(step + 1)
+        job.note(ended=step)
+
+
+def in_turns_with_raykeep(config, folder):
+    """Its turn is just before the end of raykeep's step, when no save of raykeep's is running."""
+    jobs, last_of_a_step = [], Records.samples
+
+    def then_a_plain_step(records, rows):
+        last_of_a_step(records, rows)
+        if not jobs:
+            jobs.append(PlainJob(config, folder))
+            jobs[0].resume()
+        jobs[0].step(records._run.step)
+
+    Records.samples = then_a_plain_step
+    drive(config)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    where, how, *overrides = sys.argv[1:]
+    if how == "in-turns":
+        in_turns_with_raykeep(read_config("grpo", overrides), Path(where))
+    else:
+        alone(read_config("grpo", overrides), Path(where), int(how))

@@ -43,6 +43,9 @@ def test_a_wheel_runs_the_bundled_config_with_a_progress_bar(tiny_model, tmp_pat
     screen = run_on_a_terminal([tmp_path / "site/bin/raykeep", *arguments], **options)
     assert re.search(r"\rstep 3/3 \|\S+\| 00:00 left, reward \d", screen)
     assert status(tmp_path / "runs/grpo")["state"] == "finished"
+    report = [tmp_path / "site/bin/raykeep", "panel", "runs/grpo", "--html", "report.html"]
+    subprocess.run(report, check=True, **options)
+    assert "The MIT License" in (tmp_path / "report.html").read_text()  # the chart library's
 
 
 WITHOUT = """
