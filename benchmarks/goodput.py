@@ -4,7 +4,8 @@
 
 Each contender runs 30 steps, and has each role killed once, part way through its call. A machine's
 speed drifts by more than the differences in question. So raykeep takes its steps in turn with plain
-actors that are never saved or killed, and the baseline is held against its own steps less their saves.
+actors that are never saved or killed, and the baseline is held against its own steps
+less their saves.
 """
 
 import argparse

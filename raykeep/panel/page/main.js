@@ -43,7 +43,9 @@ function render() {
   show("memory-head", h("h2", null, "Memory"),
     view.hosts.length > 1 && choice("Node", "host", options(view.hosts), host),
     memory && choice("Actor", "actor", [["", "all"], ...options([...neighbours])], wishes.actor));
-  show("timeline-head", h("h2", null, "Timeline"), choice("Period, here and for memory", "last",
+  show("timeline-head", h("h2", null, "Timeline"),
+    view.saves > view.checkpoints.length && h("span", { class: "quiet" }, `with the last ${view.checkpoints.length} saves`),
+    choice("Period, here and for memory", "last",
     [["", "whole run"], ["86400", "last day"], ["3600", "last hour"], ["120", "last 2 minutes"]], wishes.last));
   show("incidents", incidentList(view, incidents, shown));
   show("actors", actorTable(view, shown));

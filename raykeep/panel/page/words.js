@@ -7,17 +7,17 @@ const short = (n) => String(Number.isInteger(n) ? n : Number(n.toPrecision(3)));
 
 function amount(bytes) {
   if (bytes == null) return null;
-  if (bytes >= 999 * MIB) return `${(bytes / 1024 / MIB).toFixed(1)} GiB`;
-  return bytes >= MIB ? `${Number((bytes / MIB).toPrecision(3))} MiB` : `${Math.ceil(bytes / 1024)} KiB`;
+  if (bytes >= 999 * MIB) return `${(bytes / 1024 / MIB).toFixed(1)}\u00a0GiB`;
+  return bytes >= MIB ? `${Number((bytes / MIB).toPrecision(3))}\u00a0MiB` : `${Math.ceil(bytes / 1024)}\u00a0KiB`;
 }
 
 function duration(seconds) {
   if (seconds == null) return null;
-  if (seconds === 0) return "0 s";
-  if (seconds < 0.995) return `${Math.max(Math.round(seconds * 1000), 0)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)} s`;
-  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
-  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} days`;
+  if (seconds === 0) return "0\u00a0s";
+  if (seconds < 0.995) return `${Math.max(Math.round(seconds * 1000), 0)}\u00a0ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)}\u00a0s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)}\u00a0min`;
+  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)}\u00a0h` : `${(seconds / 86400).toFixed(1)}\u00a0days`;
 }
 
 const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
@@ -41,7 +41,7 @@ function badge(state, tone = TONES[state] ?? "quiet") {
 // Whether memory will last on the node that is nearest to trouble: [tone, verdict, reason].
 function outlook(view) {
   const node = view.nodes[0];
-  if (!node) return ["quiet", "No reading", "yet"];
+  if (!node) return ["quiet", "–", "no reading"];
   const use = `${amount(node.used)} of ${amount(node.limit)}`;
   const share = `${Math.round((100 * node.used) / node.limit)}% used`;
   if (view.state !== "running") return ["quiet", share, `last ${use}`];
