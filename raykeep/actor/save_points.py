@@ -108,9 +108,8 @@ class SavePoints:
         with parts.pulse.meanwhile(SAVING):
             state = team.each(self._capture)
         team.each(parts.journal.start_segment)
-        saving = self._saver.begin(parts.journal.position, self._book, state, self._changed(state))
-        parts.pulse.saving_in_the_background(True)
-        saving.add_done_callback(lambda _: parts.pulse.saving_in_the_background(False))
+        changed, shown = self._changed(state), parts.pulse.saving_in_the_background()
+        self._saver.begin(parts.journal.position, self._book, state, changed, shown)
         return True
 
     def _changed(self, state: Capture) -> dict[str, str | None]:

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -133,8 +133,13 @@ class Saver:
             self._report(error=str(error))
 
     def begin(
-        self, position: int, book: Book, state: Capture, changed: dict[str, str | None]
-    ) -> "Future[None]":
+        self,
+        position: int,
+        book: Book,
+        state: Capture,
+        changed: dict[str, str | None],
+        shown: AbstractContextManager[None],
+    ) -> None:
         """The state must not change until `wait` returns. The book may."""
         skeleton = storable(state.skeleton)
         if skeleton.versions:
@@ -150,7 +155,7 @@ class Saver:
             reuse = [self._history.checkpoint(self.newest), *self._shelf.newest()]
             plan = Plan(reuse, state.frozen, leave_free=_ROOM_FOR_JOURNALS, make_parents=False)
             try:
-                with Peak() as peak:
+                with shown, Peak() as peak:
                     self._team.each(lambda: self._shelf.make_durable(published))
                     checkpoints = self._write(position, part, plan)
             except Exception as error:
@@ -167,7 +172,6 @@ class Saver:
 
         self._wanted_at = math.inf
         self._saving = self._thread.submit(write)
-        return self._saving
 
     def _write(self, position: int, part: Part, plan: Plan) -> list[int]:
         """Returns the positions of all the checkpoints."""

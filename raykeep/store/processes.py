@@ -193,7 +193,15 @@ class PulseWriter:
         finally:
             self.between_calls(before)
 
-    def saving_in_the_background(self, is_saving: bool) -> None:
+    @contextmanager
+    def saving_in_the_background(self) -> Iterator[None]:
+        self._set_saving(True)
+        try:
+            yield
+        finally:
+            self._set_saving(False)
+
+    def _set_saving(self, is_saving: bool) -> None:
         with self._lock:
             self._is_saving = is_saving
             if not self._calls:  # whose pulse names the thread that wrote it

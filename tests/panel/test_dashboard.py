@@ -75,12 +75,12 @@ def check_that_a_dead_panel_harms_nothing(job, dashboard, token):
         with suppress(psutil.Error):
             return [p for p in job.process.children() if "raykeep.panel.server" in p.cmdline()]
 
-    for _ in range(4):
-        if "the panel keeps failing" not in job.stderr:
-            assert ask(dashboard, "/raykeep/view", token=token)[0] == 200
-            (server := wait_for(servers, "the panel's process")[0]).kill()
-            wait_for(lambda server=server: not server.is_running(), "its end")
-            time.sleep(0.1)
+    deaths = 0
+    while deaths < 9 and ask(dashboard, "/raykeep/view", token=token)[0] == 200:
+        (server := wait_for(servers, "the panel's process")[0]).kill()
+        wait_for(lambda server=server: not server.is_running(), "its end")
+        deaths += 1
+    assert deaths in (3, 4)  # the first does not count if it has lived for a while
     assert "the panel keeps failing" in job.stderr
     code, index = ask(dashboard, "/")
     assert (code, "raykeep" in index, 'id="root"' in index) == (200, False, True)
