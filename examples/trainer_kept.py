@@ -53,7 +53,7 @@ async def fit(folder: Path) -> None:
             losses = await asyncio.gather(*(rank.train.remote(step) for rank in ranks))
             await asyncio.gather(*(rank.move_to.remote(host=True) for rank in ranks))
             if (step + 1) % 25 == 0:
-                await asyncio.gather(*(rank.save_model.remote(run.path) for rank in ranks))
+                await asyncio.gather(*(rank.save_model.remote(folder) for rank in ranks))
                 print(f"step {step + 1}: loss {losses[0]:.4f}")
 
 
