@@ -120,7 +120,7 @@ class Probe:
     def _exit(self, subject: Subject, died_at: float, status: int | None) -> nodes.Exit:
         neighbours = {}
         for each in (*self._dead, *self._dying, *self._living):
-            sizes = [size for at, size, _ in each.curve if died_at - at < _RECENT_SECONDS]
+            sizes = each.sizes_since(died_at - _RECENT_SECONDS)
             if sizes and died_at - (each.died_at or died_at) < 2 * _TICK:
                 neighbours[each.about.name] = min(sizes), sizes[-1], each.family
         return nodes.Exit(

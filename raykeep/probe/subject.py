@@ -15,7 +15,7 @@ from raykeep.probe.link import Introduction
 from raykeep.probe.stacks import stacks_of
 from raykeep.probe.wait_status import ExitWatch
 from raykeep.store.nodes import Sighting
-from raykeep.store.processes import Pulse, is_overdue, read_pulse
+from raykeep.store.processes import IDLE, Pulse, is_overdue, read_pulse
 
 _CURVE = 120  # samples
 _CLOSER_LOOK_SECONDS = 2.0
@@ -33,6 +33,7 @@ class Subject:
         self.family = [pid]
         self.curve: deque[tuple[float, int, int]] = deque(maxlen=_CURVE)
         self.died_at: float | None = None
+        self._ready_at = 0.0  # of the first sample after its start-up
         self._stderr_sizes = deque([self._stderr_size()], maxlen=_STDERR_TICKS)
         # What a walk of the page tables adds to the cheap figures: for all, and for the children.
         self._corrections = 0, 0
@@ -60,11 +61,13 @@ class Subject:
             self._walk_at = min(self._walk_at, time.monotonic() + 1)
         self.family = family
         stats = [stat for stat in map(processes.stat_of, family) if stat]
+        pulse = read_pulse(Path(self.about.pulse))
         size = self._memory(among)
         self.curve.append((round(time.time(), 1), size, node_used))
         self._stderr_sizes.append(self._stderr_size())
         self._stopped = self._stopped + tick if stats and stats[0].state == "T" else 0.0
-        pulse = read_pulse(Path(self.about.pulse))
+        if not self._ready_at and (pulse.call or pulse.doing == IDLE):
+            self._ready_at = self.curve[-1][0]
         self._pulse_age = self._pulse_age + tick if pulse == self._pulse else 0.0
         self._pulse = pulse
         self._look_closer(tick)
@@ -83,6 +86,11 @@ class Subject:
             self._answer.get("collectives") if self._unanswered < 2 else None,
             self._current_stacks(),
         )
+
+    def sizes_since(self, start: float) -> list[int]:
+        """Once it has started, what it took to start no longer counts as growth."""
+        sizes = [size for at, size, _ in self.curve if at >= max(start, self._ready_at)]
+        return sizes or [size for at, size, _ in self.curve if at >= start][-1:]
 
     def forget_its_collapse(self) -> None:
         """A large process takes a while to die, and the last look may have seen it half gone."""
