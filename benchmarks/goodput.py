@@ -10,6 +10,7 @@ less their saves.
 
 import argparse
 import json
+import math
 import os
 import shutil
 import signal
@@ -19,6 +20,7 @@ from statistics import mean
 
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
+from raykeep.store.timings import read_saves
 from tests.support.runs import Job, actor_status, metrics, status
 
 PLAIN = "-m", "benchmarks.plain_grpo"
@@ -74,11 +76,13 @@ def kept(folder, overrides):
     run, kills = RunFolder(folder / "run"), {}
 
     def is_due(role):
-        """The policy dies three steps after a save, which is a little worse than on average."""
+        """The policy dies with the average number of steps to replay, rounded up."""
         step = finished_steps(run)
-        if role != "policy" or step < 12:
+        if role != "policy" or step < 14:
             return step >= KILLS[role]
-        return step - actor_status(run.path, role)["checkpoint"]["step"] == 3
+        saved = [each.step for each in read_saves(run.actor(role).history.saves).recent]
+        interval = (saved[-1] - saved[0]) / (len(saved) - 1)
+        return step - saved[-1] == math.ceil((interval - 1) / 2)
 
     with Job(folder, *PLAIN, folder, "in-turns", f"run_dir={run.path}", *overrides) as job:
         for role in KILLS:

@@ -68,6 +68,7 @@ class Shelf:
         def commit() -> None:
             self._lease.put(draft, path, durable=plan.durable)
 
+        self._delete_retired()
         try:
             if team.size:
                 write_jointly(team, draft, part, notes, here.budget, plan, commit)
@@ -76,6 +77,17 @@ class Shelf:
                 commit()
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def _delete_retired(self) -> None:
+        """Frees their page cache too, which a checkpoint's link to the same file would hold."""
+        for prefix in {self._own, self._joint}:
+            for path in self._launch.folder.retired.glob(f"{prefix}*"):
+                with suppress(OSError):  # another rank, or the driver, is deleting it too
+                    in_use = {f.stat().st_ino for each in self.newest() for f in each.rglob("*")}
+                    for file in path.rglob("*.safetensors"):
+                        if (found := file.stat()).st_nlink > 1 and found.st_ino not in in_use:
+                            disk.uncache(file)
+                shutil.rmtree(path, ignore_errors=True)
 
     def drop_from(self, number: int, *, joint: bool = False) -> None:
         """Remove what was published by calls that are not in the journal.

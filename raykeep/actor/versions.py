@@ -11,6 +11,7 @@ from raykeep.actor import launch, scope
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder
 
 _alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
 
@@ -79,6 +80,21 @@ def stored_names(folder: Path) -> set[str]:
 def remove(folder: Path, names: Iterable[str]) -> None:
     for name in names:
         shutil.rmtree(folder / name, ignore_errors=True)
+
+
+def retire(folder: RunFolder, names: Iterable[str]) -> None:
+    """Leave them for their publisher's next `publish` to delete, or else for the next step's end.
+
+    A virtual machine may return free pages to its host within seconds, and writing to those is
+    several times slower than writing to pages that were freed just now.
+    """
+    shutil.rmtree(folder.retired, ignore_errors=True)
+    for name in names:
+        try:
+            folder.retired.mkdir(exist_ok=True)
+            (folder.versions / name).rename(folder.retired / name)
+        except OSError:
+            remove(folder.versions, [name])
 
 
 def unusable(folder: Path, names: Iterable[str], budget: int) -> set[str]:

@@ -185,7 +185,7 @@ class Run:
         )
         write_mark(folder, self._claim.lease, mark, pickle.dumps((states, generators.capture())))
         self._step = mark.step
-        versions.remove(folder.versions, stored - needed)
+        versions.retire(folder, stored - needed)
         self._memory_care.after_step(self._step, self._total or 0)
         if self._step == self._total:  # so that it can go on at another number of ranks
             self._roster.save(self._roster.groups)

@@ -124,6 +124,11 @@ class RunFolder:
         return self.path / ".leases"
 
     @property
+    def retired(self) -> Path:
+        """Versions that nothing needs. Among the leases, so that it is cleared with them."""
+        return self.leases / "retired"
+
+    @property
     def mark(self) -> Path:
         return self.path / "mark"
 

@@ -107,6 +107,27 @@ def test_only_the_versions_that_a_restore_needs_are_kept(undisturbed):
     assert sorted(os.listdir(run_dir / "versions")) == ["trainer.3", "trainer.7"]
 
 
+def test_a_retired_version_goes_at_the_next_publish_or_else_at_the_next_step(run_dir):
+    def stored():
+        return sorted(str(path.relative_to(run_dir)) for path in run_dir.rglob("trainer.[0-9]"))
+
+    seen = []
+    with raykeep.start(run_dir) as run:
+        trainer = Trainer.options(name="trainer").remote()
+        trainer.build.remote(0)
+        for step in run.steps(5):
+            seen.append(stored())
+            if step < 3:
+                ray.get(trainer.publish.remote())
+                seen.append(stored())
+    assert seen[4:] == [
+        [".leases/retired/trainer.0", "versions/trainer.1"],
+        ["versions/trainer.1", "versions/trainer.2"],
+        [".leases/retired/trainer.1", "versions/trainer.2"],
+        ["versions/trainer.2"],
+    ]
+
+
 def test_deaths_change_no_bit_and_replay_skips_replaced_calls(undisturbed, run_dir):
     def kill(step, trainer, sampler):
         if step == 6:
