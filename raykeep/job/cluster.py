@@ -25,6 +25,12 @@ from raykeep.store.processes import STOP_SIGNALS
 _JOIN_PATIENCE = 20.0
 # And so Ray. Not NumPy or torch, which fix their number of threads when they are imported.
 _PRELOADED = "raykeep.watch.watchdog"
+_DEFAULTS = {
+    PRELOAD_VARIABLE: _PRELOADED,
+    # Ray's own limits let its GCS grow by hundreds of MiB. Its dashboard lists no more than these.
+    "RAY_task_events_max_num_task_in_gcs": "10000",
+    "RAY_task_events_max_dropped_task_attempts_tracked_per_job_in_gcs": "10000",
+}
 _HOOK = "proxy_server_url"  # experimental, so it may go
 
 
@@ -104,7 +110,7 @@ def _join(address: str) -> Any:
 def _start(hook: str | None, dashboard: bool) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
     private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    private[PRELOAD_VARIABLE] = os.environ.get(PRELOAD_VARIABLE, _PRELOADED)
+    private |= {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
     start_dashboard = services.start_api_server
 
     def start_dashboard_quietly(*args: Any, **kwargs: Any) -> Any:

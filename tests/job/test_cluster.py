@@ -85,3 +85,31 @@ def test_the_example_survives_its_own_kill(cluster, tmp_path):
         slope, intercept = map(float, re.findall(r"\d\.\d+", job.finish().stdout))
     assert (slope, intercept) == pytest.approx((3, 2), abs=0.01)
     assert "learner died at step 100" in job.stderr
+
+
+MANY_TASKS = """
+import sys, time, ray, raykeep
+from ray._private.state import state
+
+@ray.remote(num_cpus=0)
+class Plain:
+    def call(self): ...
+    def last(self): ...
+
+def stored():
+    events = state._connect_and_get_accessor().get_task_events()
+    return events if any(b"Plain.last" in each for each in events) else None
+
+with raykeep.start(sys.argv[1]):
+    actor = Plain.remote()
+    ray.get([actor.call.remote() for _ in range(11_000)] + [actor.last.remote()])
+    while not (events := stored()):
+        time.sleep(0.5)
+    print(len(events))
+"""
+
+
+def test_the_embedded_cluster_forgets_old_tasks(tmp_path):
+    with Job(tmp_path, "-c", MANY_TASKS, tmp_path / "run") as job:
+        job.finish()
+    assert job.stdout.split()[-1] == "10000"
