@@ -28,9 +28,13 @@ def reading(folder):
         name: f"{memory.anonymous(pid) / 2**20:.1f} MiB, {psutil.Process(pid).num_fds()} open"
         for name, pid in pids.items()
     }
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    return found | {"run folder": on_disk(folder), "Ray's logs": on_disk(logs)}
+
+
+def on_disk(folder):
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in METRICS]
-    size = sum(path.stat().st_size for path in files)
-    return found | {"run folder": f"{size / 2**20:.1f} MiB in {len(files)} files"}
+    return f"{sum(path.stat().st_size for path in files) / 2**20:.1f} MiB in {len(files)} files"
 
 
 def main():
@@ -42,11 +46,13 @@ def main():
         for step in run.steps(10_000, progress=False):
             run.log(result=ray.get(learner.train.remote(sampler.sample.remote())))
             ray.get(sampler.load.remote(learner.publish.remote()))
-            if step + 1 in (1_000, 10_000):
-                run.checkpoint()  # so that both are at the same point between saves
+            # So that each reading finds the same length of journal, whatever the machine's speed.
+            if (step + 1) % 1_000 in (0, 980, 990):
+                run.checkpoint()
+            if step + 1 in (1_000, 4_000, 7_000, 10_000):
                 readings.append(reading(Path(folder)))
     for name in readings[0]:
-        print(f"| {name} | {readings[0][name]} | {readings[1][name]} |")
+        print(f"| {name} | {' | '.join(each[name] for each in readings)} |")
 
 
 if __name__ == "__main__":
