@@ -37,7 +37,7 @@ class Notices:
         self._launch = launch
         self._say = say
         self._told: set[Path] = set()
-        self._waits_told: set[tuple[str, float]] = set()
+        self._waits_told: dict[str, tuple[float, str]] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="raykeep-notices", daemon=True)
         self._thread.start()
@@ -56,13 +56,15 @@ class Notices:
 
     def _tell_waits(self) -> None:
         waits = documents.read(Waits, waits_path(self._folder, self._launch))
-        for name, since in set(waits.since.items()) - self._waits_told if waits else ():
-            assert waits is not None
-            self._waits_told.add((name, since))
-            self._say(
-                f"{name} is waiting for {waits.reasons[name]}. The run goes on when there is one, "
-                f"and otherwise stops, resumable, after {waits.timeout:g} s"
-            )
+        if waits is None:
+            return
+        for name, reason in waits.reasons.items():
+            if self._waits_told.get(name) != (wait := (waits.since[name], reason)):
+                self._waits_told[name] = wait
+                self._say(
+                    f"{name} is waiting for {reason}. The run goes on when there is one, "
+                    f"and otherwise stops, resumable, after {waits.timeout:g} s"
+                )
 
     def _tell(self, skip: tuple[str, ...]) -> None:
         try:
