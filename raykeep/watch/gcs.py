@@ -85,10 +85,10 @@ def node_death(node_id: str) -> str | None:
     return None
 
 
-def node_resources(*, free: bool) -> list[dict[str, float]]:
+def node_resources(*, free: bool) -> dict[str, dict[str, float]]:
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     amounts = state.available_resources_per_node() if free else alive
-    return [amounts.get(node, {}) for node in alive]
+    return {node: dict(amounts.get(node, {})) for node in alive}
 
 
 def is_placed(placement_group: str) -> bool:

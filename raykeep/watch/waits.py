@@ -17,7 +17,9 @@ class WaitingRoom:
         self._since = dict(self._stored.since)
 
     def update(
-        self, unplaced: Mapping[str, Sequence[tuple[Watched, gcs.ActorEntry]]]
+        self,
+        unplaced: Mapping[str, Sequence[tuple[Watched, gcs.ActorEntry]]],
+        placed: Sequence[Watched],
     ) -> dict[str, str]:
         """Takes the unplaced actors, by group or lone name. Returns why to give up on which."""
         now = time.time()
@@ -27,7 +29,7 @@ class WaitingRoom:
             if (seconds := now - self._since[name]) >= room.SURE_SECONDS:
                 watched, entry = actors[0]
                 ranks = len(actors) if watched.enrolment.size else 0
-                asks, has_room = watched.enrolment.asks, _has_room(watched, entry)
+                asks, has_room = watched.enrolment.asks, _has_room(watched, entry, placed)
                 if reason := room.waiting_for(room.Unplaced(asks, ranks, seconds, has_room)):
                     reasons[name] = reason
         waits = Waits(reasons, {name: self._since[name] for name in reasons}, self._timeout)
@@ -41,9 +43,15 @@ class WaitingRoom:
         }
 
 
-def _has_room(watched: Watched, entry: gcs.ActorEntry) -> bool:
+def _has_room(watched: Watched, entry: gcs.ActorEntry, placed: Sequence[Watched]) -> bool:
     if entry.placement_group is not None:
         return gcs.is_placed(entry.placement_group)
     # An actor whose worker is starting holds its share already, and would seem to find none free.
     displaced = watched.node_id is not None and gcs.node_death(watched.node_id) is not None
-    return room.fits(watched.enrolment.asks, gcs.node_resources(free=displaced))
+    nodes = gcs.node_resources(free=displaced)
+    if not displaced:  # its node lives, but another actor may have taken its place there
+        for other in placed:
+            node = nodes.get(str(other.node_id), {})
+            for resource, amount in other.enrolment.asks.items():
+                node[resource] = node.get(resource, 0) - amount
+    return room.fits(watched.enrolment.asks, list(nodes.values()))

@@ -175,16 +175,18 @@ class Watchdog:
             if self._finished:
                 return
             entries = gcs.actors_of_this_job()
-            unplaced = defaultdict(list)
+            unplaced, placed = defaultdict(list), []
             for watched in self._register.actors.values():
                 if entry := entries.get(watched.actor_id):
                     self._coroner.catch_up(watched, entry)
                     if entry.is_unplaced:
                         unplaced[watched.enrolment.group or watched.name].append((watched, entry))
+                    elif watched.is_alive:
+                        placed.append(watched)
             for group in self._register.groups.values():
                 group.end_survivors()
             self._end_hangs()
-            for name, reason in self._waiting_room.update(unplaced).items():
+            for name, reason in self._waiting_room.update(unplaced, placed).items():
                 self._coroner.give_up_waiting(
                     [watched for watched, _ in unplaced[name]], name, reason
                 )
