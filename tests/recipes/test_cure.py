@@ -15,6 +15,8 @@ from tests.support.grpo import weights
 from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
 from tests.support.tiny_model import write_tiny_coder
 
+pytestmark = pytest.mark.timeout(600)
+
 TASK = {
     "question": "Double it.",
     "test_time_limit": 1,

@@ -20,6 +20,8 @@ pytestmark = [
 STEPS = 24
 TOLERANCE = 1e-4  # of the mean difference in a token's log-probability, in float32
 ON_A_CPU = "rollout.vllm={enforce_eager: true, kv_cache_memory_bytes: 67108864}"
+# Even when eager, vLLM compiles its sampler to C++, which takes minutes on a busy CPU.
+UNCOMPILED = {"TORCH_COMPILE_DISABLE": "1"}
 
 
 def test_grpo_learns_through_the_deaths_of_the_actor_and_of_its_engine(tmp_path, run_dir):
@@ -35,9 +37,8 @@ def test_grpo_learns_through_the_deaths_of_the_actor_and_of_its_engine(tmp_path,
     settings = *tiny_overrides(model), f"steps={STEPS}", "sampling.temperature=0.9"
     settings += ("sampling.prompts=12",)  # all of them, so that the steps' rewards can be compared
     settings += "rollout.engine=vllm", ON_A_CPU, "rollout.colocate=true", "training.kl_weight=0"
-    with Job(
-        tmp_path, "-m", "tests.support.hooked", "grpo", f"run_dir={run_dir}", *settings
-    ) as job:
+    command = "-m", "tests.support.hooked", "grpo", f"run_dir={run_dir}", *settings
+    with Job(tmp_path, *command, env=UNCOMPILED) as job:
         after_steps(4)
         first = engine()
         kill_actor(run_dir, "rollout")
