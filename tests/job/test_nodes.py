@@ -105,26 +105,29 @@ def test_an_actor_whose_room_went_to_another_says_so(nodes, tmp_path, run_dir, f
     def waits_for_room(name):
         return f"{name} is waiting for a node with 1 desk free" in job.stderr
 
-    with nodes.add(desk=1) as first, nodes.add(desk=1):
-        with Job(tmp_path, "-c", PAIR, run_dir, faults.folder, env=nodes.env) as job:
+    with (
+        nodes.add(desk=1) as first,
+        nodes.add(desk=1),
+        Job(tmp_path, "-c", PAIR, run_dir, faults.folder, env=nodes.env) as job,
+    ):
+        job.until(
+            lambda: all(actor_status(run_dir, n).get("state") == "ready" for n in "ab"), "both"
+        )
+        pids = {name: actor_status(run_dir, name)["pid"] for name in "ab"}
+        on_first = {process.pid for process in first.everyone()}
+        displaced, survivor = "ab" if pids["a"] in on_first else "ba"
+        first.kill_everything()
+        job.until(lambda: waits_for_room(displaced), "the first wait")
+        # Ray gives the freed desk to either of them.
+        while actor_status(run_dir, displaced)["pid"] == pids[displaced]:
+            os.kill(old := actor_status(run_dir, survivor)["pid"], signal.SIGKILL)
+            stale = {old, pids[displaced]}
             job.until(
-                lambda: all(actor_status(run_dir, n).get("state") == "ready" for n in "ab"), "both"
+                lambda stale=stale: {actor_status(run_dir, n)["pid"] for n in "ab"} - stale,
+                "a restart",
             )
-            pids = {name: actor_status(run_dir, name)["pid"] for name in "ab"}
-            on_first = {process.pid for process in first.everyone()}
-            displaced, survivor = "ab" if pids["a"] in on_first else "ba"
-            first.kill_everything()
-            job.until(lambda: waits_for_room(displaced), "the first wait")
-            # Ray gives the freed desk to either of them.
-            while actor_status(run_dir, displaced)["pid"] == pids[displaced]:
-                os.kill(old := actor_status(run_dir, survivor)["pid"], signal.SIGKILL)
-                stale = {old, pids[displaced]}
-                job.until(
-                    lambda stale=stale: {actor_status(run_dir, n)["pid"] for n in "ab"} - stale,
-                    "a restart",
-                )
-            job.until(lambda: waits_for_room(survivor), "the second wait")
-            assert list(status(run_dir)["waiting"]) == [survivor]
+        job.until(lambda: waits_for_room(survivor), "the second wait")
+        assert list(status(run_dir)["waiting"]) == [survivor]
 
 
 def test_a_node_that_does_not_see_the_run_folder_is_named(nodes, tmp_path):
