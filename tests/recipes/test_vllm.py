@@ -14,7 +14,7 @@ from tests.support.tiny_model import tiny_overrides, write_tiny_model
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(900),
+    pytest.mark.timeout(1800),  # three engines start, beside two other lanes
     pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"),
 ]
 STEPS = 24
