@@ -11,14 +11,16 @@ import importlib.util
 import marshal
 import os
 import runpy
+import select
 import signal
 import socket
 import struct
 import sys
+import time
 from contextlib import suppress
 
 PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
-_PATIENCE = 20.0  # for the template's imports; the raylet waits 60 s for a worker
+_RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
 
 
 def _rays_worker() -> str:
@@ -34,11 +36,22 @@ def _is_ours(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
+def _answers(template: socket.socket) -> bool:
+    """Waits almost as long as the raylet does. Where imports are slow, it is slower still for
+    every worker to give up and make its own.
+    """
+    deadline = time.monotonic() + _RAYLET_WAITS * 5 / 6
+    if select.select([template], [], [], _RAYLET_WAITS / 3)[0]:
+        return True
+    runpy.run_path(_rays_worker())  # imports Ray, to register at once if the wait is in vain
+    return bool(select.select([template], [], [], max(deadline - time.monotonic(), 0))[0])
+
+
 def _hand_over(address: str) -> bool:
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_RAYLET_WAITS / 3)
         connection.connect(address)
-        if _is_ours(connection) and connection.recv(1):
+        if _is_ours(connection) and _answers(connection) and connection.recv(1):
             connection.settimeout(None)
             connection.send(marshal.dumps((sys.argv, dict(os.environ))))
             return bool(connection.recv(1))

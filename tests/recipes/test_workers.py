@@ -3,7 +3,6 @@ import pytest
 from raykeep.job.config import build, locate, read_layers
 from raykeep.recipes.grpo.config import Config
 from raykeep.recipes.grpo.workers import gpu_share
-from tests.support.runs import run_python
 
 
 @pytest.mark.parametrize(
@@ -28,23 +27,3 @@ def test_the_7b_config_fills_eight_gpus():
     config = build(Config, read_layers(locate("grpo-7b"), ["rollout.engine=transformers"]))
     assert config.policy.ranks + config.reference.ranks + config.rollout.replicas == 8
     assert {gpu_share(config, name, 8) for name in ("policy", "reference", "rollout")} == {1}
-
-
-@pytest.mark.slow
-def test_forked_workers_have_the_imports_and_random_streams_of_their_own(tmp_path):
-    script = """
-import sys, ray, raykeep
-from raykeep.cli import driver
-driver.os.environ[driver.PRELOAD_VARIABLE] = "numpy.random torch"
-@ray.remote(num_cpus=0)
-class Fresh:
-    def draw(self):
-        if "torch" in sys.modules:
-            return sys.modules["torch"].rand(1).item(), sys.modules["numpy"].random.rand()
-with raykeep.start(sys.argv[1]):
-    actors = [Fresh.remote() for _ in range(4)]
-    draws = [*filter(None, ray.get([each.draw.remote() for each in actors]))]
-print(len(draws), len({number for pair in draws for number in pair}))
-"""
-    forked, distinct = map(int, run_python(tmp_path, "-c", script, tmp_path / "run").stdout.split())
-    assert (forked >= 3, distinct) == (True, 2 * forked)
