@@ -11,7 +11,6 @@ import importlib.util
 import marshal
 import os
 import runpy
-import select
 import signal
 import socket
 import struct
@@ -36,26 +35,24 @@ def _is_ours(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
-def _answers(template: socket.socket) -> bool:
-    """Waits almost as long as the raylet does. Where imports are slow, it is slower still for
-    every worker to give up and make its own.
-    """
-    deadline = time.monotonic() + _RAYLET_WAITS * 5 / 6
-    if select.select([template], [], [], _RAYLET_WAITS / 3)[0]:
-        return True
-    runpy.run_path(_rays_worker())  # imports Ray, to register at once if the wait is in vain
-    return bool(select.select([template], [], [], max(deadline - time.monotonic(), 0))[0])
-
-
-def _hand_over(address: str) -> bool:
+def _ask_for_a_fork(address: str, patience: float) -> bool:
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.settimeout(_RAYLET_WAITS / 3)
+        connection.settimeout(patience)
         connection.connect(address)
-        if _is_ours(connection) and _answers(connection) and connection.recv(1):
+        if _is_ours(connection) and connection.recv(1):
             connection.settimeout(None)
             connection.send(marshal.dumps((sys.argv, dict(os.environ))))
             return bool(connection.recv(1))
     return False
+
+
+def _hand_over(address: str) -> bool:
+    """Waits almost as long as the raylet does: slow imports get slower if each worker does them."""
+    deadline = time.monotonic() + _RAYLET_WAITS * 5 / 6
+    if _ask_for_a_fork(address, _RAYLET_WAITS / 3):
+        return True
+    runpy.run_path(_rays_worker())  # imports Ray, to register at once if the wait is in vain
+    return _ask_for_a_fork(address, max(deadline - time.monotonic(), 0.1))
 
 
 def _preload(modules: list[str]) -> bool:
