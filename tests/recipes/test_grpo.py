@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import statistics
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -57,9 +58,60 @@ def stop_by_ctrl_c(run_dir, command, cluster):
     assert "from the kernel" in found["evidence"][0]
 
 
-def finish_without_terminal_driver_or_raylet(run_dir, command):
+def run_on(cluster, folder, *command, code=0):
+    return run_python(folder, *command, code=code, env={"RAY_ADDRESS": cluster})
+
+
+@pytest.fixture(scope="module")
+def calm(cluster, tiny_model, tmp_path_factory):
+    """An undisturbed run, finished at 30 steps and again at 70, and its results at both."""
+    folder = tmp_path_factory.mktemp("calm")
+    command = (*GRPO, f"run_dir={folder / 'run'}", *tiny_overrides(tiny_model))
+    results = {}
+    for steps in (30, 70):
+        job = run_on(cluster, folder, *command, f"steps={steps}")
+        assert f"step {steps}/{steps}, 00:00 left, reward" in job.stderr
+        results[steps] = weights(folder / "run"), metrics(folder / "run")
+    return SimpleNamespace(command=command, results=results)
+
+
+def test_a_finished_run_goes_on_only_for_a_larger_steps(cluster, calm, tmp_path):
+    _, rows = calm.results[70]
+    assert [row["step"] for row in rows] == list(range(70))
+    rewards = [row["reward"] for row in rows]
+    assert statistics.mean(rewards[-10:]) > statistics.mean(rewards[:10]) + 0.1
+
+    again = run_on(cluster, tmp_path, *calm.command, "steps=70")
+    assert "already finished 70 steps" in again.stdout
+    refusal = run_on(cluster, tmp_path, *calm.command, "seed=1", "training.clip=0.3", code=1)
+    assert "seed was 0 and is now 1; training.clip was 0.2 and is now 0.3" in refusal.stderr
+
+
+def test_kills_and_stops_change_nothing(cluster, calm, tiny_model, tmp_path, run_dir):
+    command = run_with_kills(tmp_path, run_dir, [*tiny_overrides(tiny_model), "steps=70"], every=3)
+    stop_by_a_signal_to_every_process(tmp_path, run_dir, command)
+    stop_by_ctrl_c(run_dir, command, cluster)
+    run_on(cluster, tmp_path, *command)
+    assert (weights(run_dir), metrics(run_dir)) == calm.results[70]
+    assert incidents(run_dir, "actor", "cause", "outcome")[len(ACTORS) :] == [
+        ("driver", "killed", "recovered")
+    ]
+
+    assert "as of step 70 of 70" in cli("export", run_dir, tmp_path / "exported").stdout
+    assert (tmp_path / "exported/model.safetensors").read_bytes() == weights(run_dir)
+    assert cli("verify", run_dir).returncode == 0
+
+    report = json.loads(cli("status", run_dir, "--json").stdout)
+    assert (report["state"], report["step"]) == ("finished", 70)
+    assert {actor["name"]: actor["restarts"] for actor in report["actors"]} == dict.fromkeys(
+        ACTORS, 1
+    )
+    assert "finished, 70 of 70 steps" in cli("status", run_dir).stdout
+
+
+def test_losing_the_terminal_the_driver_and_the_raylet_changes_nothing(calm, tiny_model, run_dir):
     with Terminal() as terminal:
-        terminal.run(python(*command))
+        terminal.run(python(*GRPO, f"run_dir={run_dir}", *tiny_overrides(tiny_model), "steps=30"))
         wait_for_a_step(run_dir)
         terminal.hang_up()
         supervisor = psutil.Process(status(run_dir)["supervisor"]["pid"])
@@ -73,48 +125,13 @@ def finish_without_terminal_driver_or_raylet(run_dir, command):
             wait_for(lambda old=driver: status(run_dir)["driver_pid"] not in (old, None), "another")
             assert survivors(launch) == []
         wait_for(lambda: status(run_dir)["state"] != "running", "the end", timeout=300)
-    assert incidents(run_dir, "actor", "cause", "outcome")[len(ACTORS) :] == [
-        ("driver", "killed", "recovered"),
+    assert (weights(run_dir), metrics(run_dir)) == calm.results[30]
+    assert incidents(run_dir, "actor", "cause", "outcome") == [
         ("driver", "killed", "recovered"),
         ("raylet", "node_lost", "recovered"),
     ]
     assert "SIGKILL" in incidents(run_dir, "evidence")[-1][0]
     assert "The model is in" in (run_dir / "output.log").read_text()
-
-
-def test_kills_change_nothing_and_a_larger_steps_goes_on(cluster, tiny_model, tmp_path, run_dir):
-    overrides, calm = tiny_overrides(tiny_model), tmp_path / "calm"
-
-    def run_calmly(*more, code=0):
-        command = (*GRPO, f"run_dir={calm}", *overrides, *more)
-        return run_python(tmp_path, *command, code=code, env={"RAY_ADDRESS": cluster})
-
-    assert "step 20/20, 00:00 left, reward" in run_calmly("steps=20").stderr
-    assert "already finished 20 steps" in run_calmly("steps=20").stdout
-    refusal = run_calmly("seed=1", "training.clip=0.3", code=1).stderr
-    assert "seed was 0 and is now 1; training.clip was 0.2 and is now 0.3" in refusal
-    run_calmly("steps=70")
-
-    command = run_with_kills(tmp_path, run_dir, [*overrides, "steps=70"], every=3)
-    stop_by_a_signal_to_every_process(tmp_path, run_dir, command)
-    stop_by_ctrl_c(run_dir, command, cluster)
-    finish_without_terminal_driver_or_raylet(run_dir, command)
-    assert weights(run_dir) == weights(calm)
-    assert metrics(run_dir) == metrics(calm)
-    assert [row["step"] for row in metrics(run_dir)] == list(range(70))
-    rewards = [row["reward"] for row in metrics(run_dir)]
-    assert statistics.mean(rewards[-10:]) > statistics.mean(rewards[:10]) + 0.1
-
-    assert "as of step 70 of 70" in cli("export", run_dir, tmp_path / "exported").stdout
-    assert (tmp_path / "exported/model.safetensors").read_bytes() == weights(calm)
-    assert cli("verify", run_dir).returncode == 0
-
-    report = json.loads(cli("status", run_dir, "--json").stdout)
-    assert (report["state"], report["step"]) == ("finished", 70)
-    assert {actor["name"]: actor["restarts"] for actor in report["actors"]} == dict.fromkeys(
-        ACTORS, 1
-    )
-    assert "finished, 70 of 70 steps" in cli("status", run_dir).stdout
 
 
 def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):
