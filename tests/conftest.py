@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -17,6 +18,9 @@ WITH_TORCH = "raykeep.actor.shell raykeep.watch.watchdog torch._dynamo torch.dis
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # Under nohup. The processes that tests hang up on would inherit SIG_IGN, but not a handler.
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
