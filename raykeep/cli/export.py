@@ -11,7 +11,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
 from raykeep.errors import RaykeepError
-from raykeep.recipes.model_files import fetch
+from raykeep.recipes.hub import download_description
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark, read_mark
 
@@ -117,7 +117,7 @@ def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
         raise RaykeepError("name the model that has the config and the tokenizer, with --base")
     path = Path(name).expanduser()
     if not path.is_dir():
-        path = fetch(name, _DESCRIPTION, f"--base {name}")
+        path = download_description(name, f"--base {name}")
     if not (path / "config.json").is_file():
         raise RaykeepError(f"{name} has no config.json; name a model that has one, with --base")
     return path

@@ -1,15 +1,14 @@
-"""A model's files, in a folder or on the Hugging Face hub. Nothing here imports torch."""
+"""A model's files, in a folder or on the Hugging Face hub. Only a download imports torch."""
 
 import json
 import math
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from raykeep import RaykeepError
+from raykeep.recipes import hub
 
-DESCRIPTION = "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"
 _HUB_PATIENCE = 5.0
 
 
@@ -26,20 +25,7 @@ def local(name: str) -> Path | None:
 
 
 def download(name: str) -> Path:
-    return _complete(name, fetch(name, [*DESCRIPTION, "*.safetensors"], f"model: {name}"))
-
-
-def fetch(name: str, patterns: Sequence[str], called: str) -> Path:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*patterns], ignore_patterns=["*/*"]))
-    except Exception as error:
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise RaykeepError(
-            f"{called} is not a folder, and the Hugging Face hub did not give it: {reason}"
-        ) from error
+    return _complete(name, hub.download_model(name))
 
 
 def _complete(name: str, folder: Path) -> Path:

@@ -1,0 +1,127 @@
+"""Downloads a model's files into transformers' cache, each by its name.
+
+Many mirrors and caches serve files and no listing of a repository. So nothing here asks for one,
+and whatever serves `from_pretrained` serves raykeep.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from raykeep import RaykeepError
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER = "tokenizer_config.json"
+_BESIDE_ANY_TOKENIZER = (
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_USUAL_VOCABULARIES = "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"
+_PROCESSORS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+def download_model(name: str) -> Path:
+    """The folder with its config, its tokenizer, and its weights if they are safetensors."""
+    with _blaming(f"model: {name}"):
+        repository = _Repository(name)
+        repository.fetch("generation_config.json")
+        repository.fetch_tokenizer()
+        if not repository.fetch(_WEIGHTS) and repository.fetch(_INDEX):
+            for shard in sorted(set(repository.read(_INDEX)["weight_map"].values())):
+                repository.fetch(shard, required=True)
+        return repository.folder
+
+
+def download_description(name: str, called: str) -> Path:
+    """The folder with all that an export needs beside its weights. No downloaded code is run."""
+    with _blaming(called):
+        repository = _Repository(name)
+        for file in ("generation_config.json", _TOKENIZER, *_PROCESSORS):
+            repository.fetch(file)
+        for file in ("config.json", _TOKENIZER, *_PROCESSORS):
+            for module in _own_modules(repository.read(file)):
+                repository.fetch_module(module)
+        if "auto_map" in repository.read(_TOKENIZER):
+            repository.fetch_unknown_vocabulary()
+        elif repository.read(_TOKENIZER) or repository.fetch("tokenizer.json"):
+            repository.fetch_tokenizer()
+        else:
+            with suppress(Exception):  # a model for images has none
+                repository.fetch_tokenizer()
+        return repository.folder
+
+
+class _Repository:
+    def __init__(self, name: str) -> None:
+        from transformers.utils import cached_file  # takes seconds
+
+        self._name = name
+        self._modules: set[str] = set()
+        if (config := cached_file(name, "config.json")) is None:
+            raise FileNotFoundError("it has no config.json")
+        self.folder = Path(config).parent
+
+    def fetch(self, file: str, *, required: bool = False) -> bool:
+        """Whether the repository has that file."""
+        from transformers.utils import cached_file
+
+        if not (self.folder / file).is_file():
+            path = cached_file(self._name, file, _raise_exceptions_for_missing_entries=required)
+            if path is not None and Path(path) != self.folder / file:
+                raise OSError("it changed during the download; try again")
+        return (self.folder / file).is_file()
+
+    def read(self, file: str) -> dict[str, Any]:
+        path = self.folder / file
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+    def fetch_tokenizer(self) -> None:
+        """Only its class knows the names of its files."""
+        from transformers import AutoTokenizer
+
+        AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
+
+    def fetch_module(self, module: str) -> None:
+        from transformers.dynamic_module_utils import get_relative_imports
+
+        if module not in self._modules and self.fetch(f"{module}.py"):
+            self._modules.add(module)
+            for imported in get_relative_imports(self.folder / f"{module}.py"):
+                self.fetch_module(imported)
+
+    def fetch_unknown_vocabulary(self) -> None:
+        """For a tokenizer with code of its own: the files that this code names."""
+        code = "".join((self.folder / f"{module}.py").read_text() for module in self._modules)
+        named = re.findall(r"""["']([\w.-]+\.(?:model|tiktoken|json|txt))["']""", code)
+        for file in sorted({*named, *_BESIDE_ANY_TOKENIZER, *_USUAL_VOCABULARIES}):
+            self.fetch(file)
+
+
+def _own_modules(config: dict[str, Any]) -> set[str]:
+    """Those that its `auto_map` names as `module.Class`, and not as `repository--module.Class`."""
+    return set(re.findall(r'"([\w.]+)\.\w+"', json.dumps(config.get("auto_map", {}))))
+
+
+@contextmanager
+def _blaming(called: str) -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise RaykeepError(
+            f"{called} is not a folder, and the Hugging Face hub did not give it: {reason}"
+        ) from error

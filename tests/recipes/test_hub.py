@@ -1,0 +1,92 @@
+"""Models by their hub name, from an empty cache and a mirror that lists nothing."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from raykeep import checkpoint
+from tests.support.hub import mirror
+from tests.support.runs import run_python
+
+pytestmark = pytest.mark.fit
+
+# One process for all, as it takes seconds to import transformers. The hub's settings are read then.
+SCRIPT = """
+import json, sys
+from raykeep import RaykeepError
+from raykeep.cli.main import main
+from raykeep.recipes.grpo.pretrained import Pretrained
+
+def loaded(name):
+    try:
+        found = Pretrained.find(name)
+        weights = sum(each.sum().item() for each in found.model().parameters())
+        tokenizer = found.tokenizer()
+        return weights, tokenizer("What is 2").input_ids, found.stop_tokens(tokenizer)
+    except RaykeepError as error:
+        return str(error)
+
+codes = [main(["export", "saved", f"{n}-out", "--base", f"owner/{n}"]) for n in sys.argv[1].split()]
+print(json.dumps({"codes": codes} | {name: loaded(name) for name in sys.argv[2:]}))
+"""
+
+
+def change(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@pytest.fixture
+def repositories(tiny_model, tmp_path):
+    def copy(name, *without):
+        ignore = shutil.ignore_patterns(*without)
+        return shutil.copytree(tiny_model, tmp_path / "hub/owner" / name, ignore=ignore)
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    checkpoint.save(model.state_dict(), tmp_path / "saved")
+    (copy("whole") / "pytorch_model.bin").write_text("never needed")
+    for name in ("sharded", "torn"):
+        model.save_pretrained(copy(name, "*.safetensors"), max_shard_size="40KB")
+    change(tmp_path / "hub/owner/sharded/generation_config.json", eos_token_id=[0, 5])
+    max((tmp_path / "hub/owner/torn").glob("*.safetensors")).unlink()
+    copy("weightless", "*.safetensors")
+
+    own = copy("own-code")
+    change(own / "config.json", auto_map={"AutoModel": "modeling.Own", "AutoConfig": "a/b--c.D"})
+    change(own / "tokenizer_config.json", auto_map={"AutoTokenizer": ["words.Own", None]})
+    (own / "modeling.py").write_text("from .layers import Block\nraise SystemExit('it was run')")
+    (own / "layers.py").write_text("from .modeling import Own")
+    (own / "words.py").write_text("FILES = {'vocab_file': 'own.tiktoken'}")
+    (own / "own.tiktoken").write_text("YQ== 0")
+    return tmp_path / "hub"
+
+
+def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model, tmp_path):
+    def ask(address, offline, *arguments):
+        env = {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": offline,
+        }
+        env["HF_HUB_CACHE"] = str(tmp_path / "cache/hub")
+        job = run_python(tmp_path, "-c", SCRIPT, *arguments, env=env, cwd=tmp_path)
+        return json.loads(job.stdout.splitlines()[-1]), job.stderr
+
+    names = [f"owner/{name}" for name in ("whole", "sharded", "torn", "weightless", "absent")]
+    with mirror(repositories) as (address, sent):
+        found, said = ask(address, "0", "weightless own-code absent", tiny_model, *names)
+    local = found[str(tiny_model)]
+    assert (found["owner/whole"], found["owner/sharded"]) == (local, [*local[:2], [0, 5]])
+    assert "pytorch_model.bin" not in sent
+    assert "owner/torn does not appear to have a file named model-0" in found["owner/torn"]
+    assert found["owner/weightless"] == "model: owner/weightless has no *.safetensors"
+    assert "owner/absent is not a folder, and the Hugging Face hub did not" in found["owner/absent"]
+
+    assert (found["codes"], "--base owner/absent is not a folder" in said) == ([0, 0, 1], True)
+    for name in ("weightless", "own-code"):
+        described = {path.name for path in (repositories / "owner" / name).iterdir()}
+        assert described <= {path.name for path in (tmp_path / f"{name}-out").iterdir()}
+
+    again, _ = ask(address, "1", "", *names[:2])  # from the cache, with the mirror gone
+    assert [again[name] for name in names[:2]] == [found[name] for name in names[:2]]

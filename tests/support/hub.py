@@ -1,0 +1,50 @@
+"""A mirror of the Hugging Face hub on loopback. It serves files by name, and no listing."""
+
+import hashlib
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@contextmanager
+def mirror(root):
+    """Each folder `root/OWNER/NAME` is a repository. Yields the address, and the files sent."""
+    sent = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            named = re.fullmatch(
+                rf"/([\w-]+/[\w-]+)/resolve/(?:main|{COMMIT})/(\w[\w.-]*)", self.path
+            )
+            path = named and root / named[1] / named[2]
+            data = path.read_bytes() if path and path.is_file() else None
+            self.send_response(404 if data is None else 200)
+            if data is not None:
+                self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
+            elif path:
+                self.send_header(
+                    "X-Error-Code", "EntryNotFound" if path.parent.exists() else "RepoNotFound"
+                )
+            elif "/tree/" in self.path and "additional_chat_templates" in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("Content-Length", str(len(data or b"")))
+            self.end_headers()
+            return data
+
+        def do_GET(self):
+            if (data := self.do_HEAD()) is not None:
+                sent.append(self.path.rpartition("/")[2])
+                self.wfile.write(data)
+
+        def log_message(self, *_): ...
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", sent
+        finally:
+            server.shutdown()
