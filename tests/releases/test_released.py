@@ -1,0 +1,128 @@
+"""What a release has stored opens whole. `freeze.py` says how the archives are made."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from raykeep import checkpoint
+from raykeep.cli.main import main
+from tests.releases import jobs
+from tests.releases.freeze import RECIPES, SCRIPTS
+from tests.support.bwrap import needs_bwrap
+from tests.support.releases import ARCHIVES, unpack_release
+from tests.support.runs import metrics, run_python, status
+from tests.support.states import assert_same
+
+pytestmark = pytest.mark.fit
+
+RUNS = *SCRIPTS, *RECIPES
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name[:7])
+def home(request, tmp_path):
+    """The folders of one release, and what it made of them."""
+    return unpack_release(tmp_path, request.param)
+
+
+def expected(home, name):
+    return json.loads((home / "expected.json").read_text())[name]
+
+
+def assert_holds(found, then, where="", tolerance=0.0):
+    """Every field is there with its value. Later releases may add fields."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(found[key], value, f"{where}.{key}", tolerance)
+    elif isinstance(then, list):
+        assert len(found) == len(then), where
+        for n, pair in enumerate(zip(found, then, strict=True)):
+            assert_holds(*pair, f"{where}[{n}]", tolerance)
+    elif isinstance(then, float):
+        assert found == pytest.approx(then, rel=tolerance, abs=tolerance / 10), where
+    else:
+        assert found == then, where
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", [*RUNS, "guard", "checkpoint"])
+def test_the_commands_answer_as_that_release_did(home, name, monkeypatch, capsys):
+    def ask(command, *arguments):
+        assert main([command, name, *arguments]) == then[command]["code"]
+        return "".join(capsys.readouterr())
+
+    monkeypatch.chdir(home)
+    then, before = expected(home, name), contents(home / name)
+    for command in ("status", "verify"):
+        said = ask(command, "--json")
+        if then[command]["code"] == 0:
+            assert_holds(json.loads(said), json.loads(then[command]["said"]))
+
+    assert ask("export", f"{name}-model", "--base", "tiny") == then["export"]["said"]
+    if then["export"]["code"] == 0:
+        weights = (home / f"{name}-model/model.safetensors").read_bytes()
+        assert hashlib.sha256(weights).hexdigest() == then["export"]["sha256"]
+
+    ask("panel", "--html", "report.html")
+    if then["panel"]["code"] == 0:
+        state = json.loads(then["status"]["said"])["state"]
+        assert f'"state":"{state}"' in (home / "report.html").read_text()
+    assert contents(home / name) == before
+
+
+def test_a_plain_checkpoint_loads(home):
+    state = checkpoint.load({}, home / "checkpoint")
+    assert_same(state, jobs.plain_state())
+    assert state["model"]["tied"].data_ptr() == state["model"]["weight"].data_ptr()
+
+
+# The stored results come from one processor and one release of torch. Others round differently.
+ROUNDING = 1e-4
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_resumes_to_the_result_of_an_undisturbed_run(cluster, home, tmp_path, name):
+    script = shutil.copy(jobs.__file__, tmp_path)
+    job = run_python(tmp_path, script, ".", name, cwd=home, env={"RAY_ADDRESS": cluster})
+    assert f"after step {jobs.CUT_IN_STEP} of" in job.stderr
+    assert "another result" not in job.stderr
+    found = {"result": json.loads(job.stdout)[name], "metrics": metrics(home / name)}
+    then = expected(home, name)
+    assert_holds(found, {key: then[key] for key in found}, tolerance=ROUNDING)
+    assert main(["verify", str(home / name)]) == 0
+
+
+@pytest.mark.parametrize("name", ["grpo", "lora", pytest.param("cure", marks=needs_bwrap)])
+def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(cluster, home, tmp_path, name):
+    then, step = expected(home, name), status(home / name)["step"]
+    # As if this key had come in a later release.
+    info = json.loads((home / name / "run.json").read_text())
+    del info["config"]["training.clip"]
+    (home / name / "run.json").write_text(json.dumps(info))
+
+    command = "-m", "raykeep.run", *then["arguments"], f"run_dir={name}"
+    options = {"cwd": home, "env": {"RAY_ADDRESS": cluster}}
+    refusal = run_python(tmp_path, *command, "training.clip=0.3", code=1, **options)
+    assert "training.clip was 0.2 and is now 0.3" in refusal.stderr
+    assert f"after step {step} of" in run_python(tmp_path, *command, **options).stderr
+    assert_holds(metrics(home / name), then["metrics"], tolerance=10 * ROUNDING)
+    weights = (
+        load_file(home / p) for p in (f"{name}/model/model.safetensors", f"{name}.safetensors")
+    )
+    torch.testing.assert_close(*weights, rtol=0, atol=ROUNDING)
+
+
+@pytest.mark.slow
+def test_guard_goes_on_in_its_folder(home, tmp_path):
+    command = "-m", "raykeep", "guard", "--dir", home / "guard", "echo", "step 8"
+    assert "last time, the job died" in run_python(tmp_path, *command).stderr
+    now = status(home / "guard")
+    assert (now["state"], now["signals"][0]["name"]) == ("finished", "SIGHUP")
+    assert now["incidents"][0]["outcome"] == "restarted"
+    assert (home / "guard/output.log").read_text().count("step ") >= 3
