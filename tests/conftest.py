@@ -7,30 +7,42 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-# Or Ray's housekeeping takes an eighth of a core in each lane.
+# For every process of every test, so that a test behaves the same alone as in a lane.
+BESIDE_OTHER_TESTS = {
+    "OMP_WAIT_POLICY": "passive",  # an idle thread would spin on another lane's core
+    "RAY_worker_niceness": "0",  # at Ray's 15, actors starve beside another lane's driver
+}
+# Or the shared cluster's housekeeping takes an eighth of a core.
 FRUGAL = {
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
     "RAY_enable_metrics_collection": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
-WITH_TORCH = "raykeep.actor.shell raykeep.watch.watchdog torch._dynamo torch.distributed.fsdp"
+SLOW_MARKS = "alone", "drills", "pretrained", "vllm"
+LONGEST_FIRST = "recipes", "releases", "job", "actor", "watch", "drill", "supervisor", "panel"
 
 
 def pytest_configure():
     os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
+    os.environ.update(BESIDE_OTHER_TESTS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         # Under nohup. The processes that tests hang up on would inherit SIG_IGN, but not a handler.
         signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"browser", "cluster", "tiny_model"} & set(item.fixturenames):
+        needs = {"browser", "cluster", "tiny_model"} & set(item.fixturenames)
+        if needs or any(map(item.get_closest_marker, SLOW_MARKS)):
             item.add_marker(pytest.mark.slow)
+    # So that the lanes end together.
+    order = {name: place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
 
 
 @pytest.fixture(scope="session")
-def cluster(request):
+def cluster():
     """One real Ray cluster for the tests that need none of their own. Yields its address."""
     import ray
 
@@ -39,15 +51,21 @@ def cluster(request):
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
-            folders = {item.path.parent.name for item in request.session.items}
-            if folders == {"recipes"}:
-                patch.setenv(PRELOAD_VARIABLE, HEAVY_MODULES)  # as `raykeep run` has its own
-            elif "actor" in folders:
-                patch.setenv(PRELOAD_VARIABLE, WITH_TORCH)
+            patch.setenv(PRELOAD_VARIABLE, f"{HEAVY_MODULES} torch._dynamo torch.distributed.fsdp")
             for name, value in FRUGAL.items():
                 patch.setenv(name, value)
-            stack.enter_context(connected(dashboard="panel" in folders))
+            stack.enter_context(connected(dashboard=False))
         yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture
+def timeouts(monkeypatch):
+    """Shortens the named timeouts, for the runs that this test starts in any process."""
+    import json
+
+    from raykeep.timeouts import VARIABLE
+
+    return lambda **seconds: monkeypatch.setenv(VARIABLE, json.dumps(seconds))
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ class Admission:
             self._monitor = site.rays_monitor()
             where = launch.folder, launch.number, launch.namespace
             self._link = site.join(
-                *where, label, pulse, self._monitor, self._enrolment.call_timeout
+                *where, label, pulse, self._monitor, launch.timeouts, self._enrolment.call_timeout
             )
         await self._watchdog.enrol.remote(label, context.get_actor_id(), self._enrolment)
         self._entry = await self._watchdog.admit.remote(*self._me, os.getpid(), self._node_id)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
+from raykeep.timeouts import DEFAULT, Timeouts
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Launch:
     several_nodes: bool  # at its start
     driver_node: str
     audit: TrialFolder | None = None  # in a drill's undisturbed run
+    timeouts: Timeouts = DEFAULT
 
 
 # Set in the driver during `raykeep.start`, and in each kept actor. A handle or a version that is

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from enum import StrEnum
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from raykeep.errors import RaykeepError
@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MARK = "__raykeep_kind__"
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     CHANGING = "changing"
     READONLY = "readonly"
     SETUP = "setup"
@@ -28,7 +28,9 @@ class Method(NamedTuple):
 def _marked(method: F, kind: Kind) -> F:
     function = getattr(method, "__func__", method)
     if (earlier := getattr(function, _MARK, kind)) != kind:
-        raise RaykeepError(f"{function.__qualname__} cannot be both @{earlier} and @{kind}")
+        raise RaykeepError(
+            f"{function.__qualname__} cannot be both @{earlier.value} and @{kind.value}"
+        )
     setattr(function, _MARK, kind)
     return method
 

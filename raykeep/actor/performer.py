@@ -59,7 +59,7 @@ class Performer:
         token = scope.active.set(running)
         try:
             if arguments is None:
-                arguments = Arguments(self._init.packed, ray.get(list(self._init.inputs)))
+                arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
             args, kwargs = arguments.open()
             value = getattr(self.actor, header.method)(*args, **kwargs)
             if inspect.iscoroutine(value):

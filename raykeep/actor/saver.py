@@ -30,14 +30,15 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob
 from raykeep.errors import RaykeepError
+from raykeep.formats import Format
 from raykeep.memory import Peak
 from raykeep.store import documents, journal
-from raykeep.store.documents import require_version
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Lease
 from raykeep.store.timings import Save, add_save, read_saves
 
-VERSION = 1
+# An upgrade takes the book's fields and the state's skeleton.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format()
 _BOOK = "@book"
 _SHORTEST_INTERVAL = 2.0  # seconds of replay
 _REPLAY_PER_SAVE = 8.0  # so that a slow disk is kept busy for at most a ninth of the time
@@ -47,8 +48,9 @@ _ROOM_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run 
 
 def read_book(checkpoint: Checkpoint, budget: int) -> tuple[Book, Packed]:
     """The book and the skeleton of the actor's state."""
-    require_version(checkpoint.manifest.layout.get("actor"), VERSION, checkpoint.folder)
-    fields, skeleton = pickle.loads(checkpoint.read_bytes(_BOOK, budget))
+    version = FORMAT.check(checkpoint.manifest.layout.get("actor"), checkpoint.folder)
+    stored = pickle.loads(checkpoint.read_bytes(_BOOK, budget))
+    fields, skeleton = FORMAT.upgrade(stored, version, checkpoint.folder)
     return Book(**fields), skeleton
 
 
@@ -146,8 +148,8 @@ class Saver:
             book.pins.append(Pin(skeleton.versions, position + 1))
         sources = {_BOOK: Blob(pickle.dumps((vars(book), skeleton), protocol=5)), **state.sources}
         step, marks, published = max(book.marks, default=0), [*book.marks.values()], book.published
-        layout = {"actor": VERSION, "step": step, "blocks": state.blocks, "tensors": state.tensors}
-        part = Part(sources, state.placed, layout | {"changed": changed})
+        layout = {"actor": FORMAT.version, "step": step, "blocks": state.blocks}
+        part = Part(sources, state.placed, layout | {"tensors": state.tensors, "changed": changed})
         replay_seconds, journal_bytes = self._replay_seconds, self._bytes
 
         def write() -> None:

@@ -10,10 +10,11 @@ import xxhash
 
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.formats import Format
 
 NAME = "manifest.json"
-FORMAT = "raykeep-checkpoint"
-VERSION = 1
+FORMAT: Format[dict[str, Any]] = Format(error=CheckpointError)  # an upgrade takes the body
+_KIND = "raykeep-checkpoint"
 SEGMENT = 1 << 20  # each run of this many bytes of an array has a checksum of its own
 
 
@@ -59,7 +60,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         body = json.dumps(self, default=vars, separators=(",", ":")).encode()
-        head = json.dumps({"format": FORMAT, "version": VERSION, "checksum": checksum(body)})
+        head = json.dumps({"format": _KIND, "version": FORMAT.version, "checksum": checksum(body)})
         return head[:-1].encode() + _BODY + body + b"}"
 
 
@@ -69,7 +70,7 @@ _BODY = b',\n"body":'
 def is_checkpoint(folder: Path) -> bool:
     try:
         with (folder / NAME).open("rb") as file:
-            return FORMAT.encode() in file.read(64)
+            return _KIND.encode() in file.read(64)
     except OSError:
         return False
 
@@ -90,16 +91,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _decode(data: bytes, path: Path) -> Manifest:
     document = json.loads(data)
-    if document.get("format") != FORMAT:
+    if document.get("format") != _KIND:
         raise Damaged(f"{path} is not the manifest of a raykeep checkpoint")
-    if document["version"] != VERSION:
-        raise CheckpointError(
-            f"{path} has format version {document['version']!r}, and this raykeep reads "
-            f"version {VERSION}; open it with the release that wrote it, or a later one"
-        )
+    version = FORMAT.check(document["version"], path)
     if checksum(data.partition(_BODY)[2][:-1]) != document["checksum"]:
         raise Damaged(f"{path} is damaged: its checksum does not match")
-    body = document["body"]
+    body = FORMAT.upgrade(document["body"], version, path)
     shards = {name: Shard(**shard) for name, shard in body["shards"].items()}
     for name, shard in shards.items():
         _counts([shard.size, shard.header_size])

@@ -21,7 +21,7 @@ def train(arguments: Namespace) -> int:
         raise folder.unwritable(error) from error
     info = folder.read_info()
     if info is not None and (done := finished_steps(folder)):
-        require_same_meaning(folder, info, config.meaning())
+        require_same_meaning(folder, info, config.meaning(), config.defaults())
         if info.state == "finished" and done >= config.steps and (folder.path / "model").is_dir():
             print(f"{folder.path} has already finished {done} steps; nothing to train.")
             print(f"The model is in {folder.path / 'model'}. A larger `steps` goes on from there.")

@@ -58,7 +58,7 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
         yield folder.mark, partial(read_driver_state, folder)
         with suppress(RaykeepError):  # the check above has said so
             mark = read_mark(folder)
-    for history in (History(path) for path in sorted(folder.actors.glob("*/"))):
+    for history in (History(path) for path in sorted(folder.actors.glob("*")) if path.is_dir()):
         yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())
         for log in (History(history.path, rank).journal for rank in history.ranks()):
             for first in journal.segments(log):

@@ -20,6 +20,8 @@ from raykeep.store.metrics import plain
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
 from raykeep.supervisor.endings import settle
 
+Settings = Mapping[str, Any] | None
+
 
 class Claim:
     def __init__(self, folder: RunFolder, lease: Lease, info: RunInfo, mark: Mark | None) -> None:
@@ -36,7 +38,7 @@ class Claim:
 
 
 @contextmanager
-def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Claim]:
+def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> Iterator[Claim]:
     try:
         held = _lock(folder)
     except OSError as error:
@@ -46,7 +48,7 @@ def claimed(folder: RunFolder, config: Mapping[str, Any] | None) -> Iterator[Cla
         try:
             lease = Lease.for_driver(folder)
             stack.callback(_end_leases, folder, lease)
-            claim = _begin_launch(folder, lease, config)
+            claim = _begin_launch(folder, lease, config, defaults)
         except OSError as error:
             raise folder.unwritable(error) from error
         yield claim
@@ -75,7 +77,7 @@ def _announce(claim: Claim) -> None:
             documents.write(RunFolder(Path(supervisor)).announcement, announcement)
 
 
-def _begin_launch(folder: RunFolder, lease: Lease, config: Mapping[str, Any] | None) -> Claim:
+def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: Settings) -> Claim:
     if death := settle(folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)):
         say(f"last time, {death.report()}")
     earlier, mark = folder.read_info(), read_mark(folder)
@@ -84,8 +86,10 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Mapping[str, Any] | N
     )
     if earlier is not None and mark is not None:
         if config is not None:
-            require_same_meaning(folder, earlier, config)
-        info = replace(info, steps=earlier.steps, config=earlier.config, summary=earlier.summary)
+            require_same_meaning(folder, earlier, config, defaults)
+        # A new key is stored from now on, so that a later change of its default is noticed.
+        known = info.config | earlier.config
+        info = replace(info, steps=earlier.steps, config=known, summary=earlier.summary)
     elif _has_rows_of_several_steps(folder):
         raise RaykeepError(f"{folder.mark} is missing, and without it the run cannot be resumed")
     if earlier is None and folder.path.stat().st_uid == os.geteuid():
@@ -125,7 +129,7 @@ def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def flat(config: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:
+def flat(config: Settings, prefix: str = "") -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in (config or {}).items():
         if isinstance(value, Mapping):
@@ -138,8 +142,11 @@ def flat(config: Mapping[str, Any] | None, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def require_same_meaning(folder: RunFolder, info: RunInfo, config: Mapping[str, Any]) -> None:
-    then, now = info.config, flat(config)
+def require_same_meaning(
+    folder: RunFolder, info: RunInfo, config: Settings, defaults: Settings
+) -> None:
+    """A key that either side lacks has its default there, as one that is newer than the run."""
+    then, now = flat(defaults) | info.config, flat(defaults) | flat(config)
     differences = [
         f"{key} was {then.get(key, 'not set')!r} and is now {now.get(key, 'not set')!r}"
         for key in sorted(then.keys() | now.keys())

@@ -7,19 +7,18 @@ import signal
 import site
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services, utils, worker
 
+from raykeep._ray import private
 from raykeep.errors import RaykeepError
-from raykeep.job.ray_worker import PRELOAD_VARIABLE
+from raykeep.job.ray_worker import PRELOAD_VARIABLE, WORKER_VARIABLE
 from raykeep.store.processes import STOP_SIGNALS
 
 _JOIN_PATIENCE = 20.0
@@ -31,14 +30,14 @@ _DEFAULTS = {
     "RAY_task_events_max_num_task_in_gcs": "10000",
     "RAY_task_events_max_dropped_task_attempts_tracked_per_job_in_gcs": "10000",
 }
-_HOOK = "proxy_server_url"  # experimental, so it may go
 
 
 @dataclass(frozen=True)
 class Cluster:
     dashboard: str | None = None
+    lacks: list[str] = field(default_factory=list)  # what raykeep cannot do on this release of Ray
+    is_embedded: bool = False
     # Of an embedded one:
-    is_hooked: bool = False
     vitals: dict[str, int] = field(default_factory=dict)
     processes: list[psutil.Process] = field(default_factory=list)
 
@@ -71,7 +70,7 @@ def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cl
     An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
     """
     if ray.is_initialized():
-        yield Cluster(_dashboard())
+        yield _joined()
         return
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
@@ -81,13 +80,17 @@ def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cl
         address = os.environ.get("RAY_ADDRESS", "")
         embedded = address in ("", "local")
         # Ray's own handlers would exit in the middle of a step.
-        with patch.object(utils, "set_sigterm_handler", lambda handler: None):
+        with private.SIGTERM_HANDLER.replaced(lambda _: lambda handler: None):
             _start(hook, dashboard) if embedded else _join(address)
-        yield _take_charge(worker._global_node) if embedded else Cluster(_dashboard())
+        yield _take_charge() if embedded else _joined()
+
+
+def _joined() -> Cluster:
+    return Cluster(_dashboard(), private.lacking(private.OF_ANY_CLUSTER))
 
 
 def _dashboard() -> str | None:
-    url = getattr(worker._global_node, "webui_url", None)
+    url = getattr(private.NODE.find(), "webui_url", None)
     return (url if "://" in url else f"http://{url}") if url else None
 
 
@@ -109,13 +112,30 @@ def _join(address: str) -> Any:
 
 def _start(hook: str | None, dashboard: bool) -> Any:
     # Outside "cluster mode" Ray binds to loopback, and aims no socket outward to learn its address.
-    private = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    private |= {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
-    start_dashboard = services.start_api_server
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables |= {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+    options: dict[str, Any] = {}
+    if private.DASHBOARD_HOOK.find():
+        options["proxy_server_url"] = hook
+    if not dashboard or not private.START_DASHBOARD.find():
+        options["include_dashboard"] = False
+    with ExitStack() as stack:
+        # Only raykeep's own worker unblocks the signals again, and only a kill ends the others.
+        if private.START_RAYLET.find() and private.END_NODE.find():
+            stack.enter_context(_blocked(*STOP_SIGNALS, signal.SIGHUP))
+            stack.enter_context(private.START_RAYLET.replaced(_with_our_worker))
+        stack.enter_context(_environment(variables))
+        stack.enter_context(private.CLUSTER_MODE.replaced(lambda _: False))
+        stack.enter_context(private.START_DASHBOARD.replaced(_without_metadata_requests))
+        return ray.init(address="local", logging_level=logging.ERROR, **options)
 
-    def start_dashboard_quietly(*args: Any, **kwargs: Any) -> Any:
-        # The dashboard asks the cloud metadata addresses where it runs, even with usage stats
-        # off, unless it finds this file. So it alone gets a home that has one.
+
+def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[..., Any]:
+    """The dashboard asks the cloud metadata addresses where it runs, even with usage stats off,
+    unless it finds a bootstrap config. So it alone gets a home that has one.
+    """
+
+    def start(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(start_dashboard).bind(*args, **kwargs)
         (home := Path(given.arguments["session_dir"], "dashboard-home")).mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -123,27 +143,18 @@ def _start(hook: str | None, dashboard: bool) -> Any:
         with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
             return start_dashboard(*args, **kwargs)
 
-    start_raylet = services.start_raylet
+    return start
 
-    def start_raylet_with_our_worker(*args: Any, **kwargs: Any) -> Any:
+
+def _with_our_worker(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
+    def start(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(start_raylet).bind(*args, **kwargs)
+        rays_worker = given.arguments["worker_path"]
         given.arguments["worker_path"] = str(Path(__file__).with_name("ray_worker.py"))
-        return start_raylet(*given.args, **given.kwargs)
+        with _environment({WORKER_VARIABLE: rays_worker}):
+            return start_raylet(*given.args, **given.kwargs)
 
-    with (
-        _blocked(*STOP_SIGNALS, signal.SIGHUP),
-        patch.object(services, "start_raylet", start_raylet_with_our_worker),
-        _environment(private),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(services, "start_api_server", start_dashboard_quietly),
-    ):
-        options: dict[str, Any] = {_HOOK: hook} if _takes_a_hook() else {}
-        options |= {} if dashboard else {"include_dashboard": False}
-        return ray.init(address="local", logging_level=logging.ERROR, **options)
-
-
-def _takes_a_hook() -> bool:
-    return _HOOK in inspect.signature(ray.init).parameters
+    return start
 
 
 @contextmanager
@@ -156,20 +167,25 @@ def _blocked(*numbers: int) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _take_charge(node: Any) -> Cluster:
+def _take_charge() -> Cluster:
     """Has Ray's shutdown kill its processes, since they cannot be asked to end."""
-    own = {name: each[0].process.pid for name, each in node.all_processes.items()}
-    # Its agents would wait a minute for a dead GCS, and are no longer found below a dead raylet.
-    processes = [*map(psutil.Process, own.values()), *psutil.Process(own["raylet"]).children()]
-    vitals = {name: own[name] for name in ("gcs_server", "raylet")}
-    cluster = Cluster(_dashboard(), _takes_a_hook(), vitals, processes)
-    reap = node.kill_all_processes
+    lacks = private.lacking([*private.OF_ANY_CLUSTER, *private.OF_AN_EMBEDDED_CLUSTER])
+    known = private.NODE_PROCESSES.find() or {}
+    own = {name: each[0].process.pid for name, each in known.items()}
+    vitals = {name: own[name] for name in ("gcs_server", "raylet") if name in own}
+    processes = [*map(psutil.Process, own.values())]
+    if "raylet" in own:
+        # Its agents would wait a minute for a dead GCS, and are not found below a dead raylet.
+        processes += psutil.Process(own["raylet"]).children()
+    cluster = Cluster(_dashboard(), lacks, is_embedded=True, vitals=vitals, processes=processes)
+    if (node := private.NODE.find()) and private.END_NODE.find():
+        reap = node.kill_all_processes
 
-    def kill_all(**_: Any) -> None:
-        cluster.kill()
-        reap(check_alive=False)
+        def kill_all(**_: Any) -> None:
+            cluster.kill()
+            reap(check_alive=False)
 
-    node.kill_all_processes = kill_all
+        node.kill_all_processes = kill_all
     return cluster
 
 

@@ -24,7 +24,7 @@ Layers = list[tuple[str, DictConfig]]
 def locate(name: str) -> Path:
     """The file itself, or else the bundled config that `conf/NAME.yaml` or `NAME` stands for."""
     path = Path(name).expanduser()
-    if path.exists():
+    if path.exists() and not path.is_dir():  # a run folder may well be named for its config
         return path
     # In a wheel they lie inside the package, and in a checkout beside it.
     folder = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -32,6 +32,8 @@ def locate(name: str) -> Path:
     for spelling in (str(path), f"conf/{path}", f"conf/{path}.yaml"):
         if spelling in bundled:
             return bundled[spelling]
+    if path.is_dir():
+        raise RaykeepError(f"cannot read {name}: it is a folder, and a config is a YAML file")
     raise RaykeepError(f"there is no config file {name}; raykeep comes with {', '.join(bundled)}")
 
 

@@ -38,7 +38,7 @@ class Fleet:
         self._watchdog: Any = (
             ray.remote(Watchdog)
             .options(name=WATCHDOG, namespace=launch.namespace, **options)
-            .remote(launch.folder, launch.number, launch.namespace, room_timeout)
+            .remote(launch.folder, launch.number, launch.namespace, room_timeout, launch.timeouts)
         )
 
     @property

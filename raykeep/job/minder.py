@@ -19,7 +19,7 @@ def mind_the_watchdog(launch: Launch) -> None:
     with suppress(OSError, RaykeepError, ValueError):
         report = documents.read(NodeReport, report_path(folder, number, launch.driver_node))
         seen = report.actors.get(WATCHDOG) if report else None
-        if seen is None or (hang := judge({WATCHDOG: seen}, None, 0.0, 0)) is None:
+        if seen is None or (hang := judge({WATCHDOG: seen}, None, 0.0, 0, launch.timeouts)) is None:
             return
         watched = documents.read(Watched, watched_path(folder, number, WATCHDOG))
         if watched is not None and watched.worker_id == seen.worker_id and not watched.hang:

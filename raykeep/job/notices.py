@@ -7,10 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from ray._private import ray_logging
-
+from raykeep._ray import private
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
@@ -88,8 +86,8 @@ def without_rays_death_messages() -> Iterator[None]:
     """Ray has no setting for this. They stay in its logs, and in the errors of plain actors."""
     with ExitStack() as stack:
         # Ahead of the deduplicators, which hold lines back and would print them after the run.
-        for each in (ray_logging.stdout_deduplicator, ray_logging.stderr_deduplicator):
-            stack.enter_context(patch.object(each, "deduplicate", partial(_rest, each.deduplicate)))
+        for each in private.DEDUPLICATORS:
+            stack.enter_context(each.replaced(lambda deduplicate: partial(_rest, deduplicate)))
         yield
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from raykeep._ray import private
 from raykeep.errors import RaykeepError
 from raykeep.job import resources
 
@@ -35,6 +36,8 @@ def checked(name: str, size: int, given: Mapping[str, Any]) -> dict[str, Any]:
             f"{name} needs num_gpus above 0.5: Ray could put two ranks on one GPU, "
             "which NCCL refuses"
         )
+    if "label_selector" in options:
+        private.BUNDLE_LABELS.require()
     strategy = options.get("scheduling_strategy")
     if size and isinstance(strategy, PlacementGroupSchedulingStrategy):
         if strategy.placement_group.bundle_count < size:
@@ -56,10 +59,8 @@ def for_ranks(
         group = strategy.placement_group
     else:
         labels = options.pop("label_selector", None)
-        group = made = placement_group(
-            [dict(resources.asked_by(options) or _TOKEN)] * size,
-            _STRATEGIES[strategy],
-            bundle_label_selector=[labels] * size if labels else None,
-        )
+        selectors: dict[str, Any] = {"bundle_label_selector": [labels] * size} if labels else {}
+        bundles = [dict(resources.asked_by(options) or _TOKEN)] * size
+        group = made = placement_group(bundles, _STRATEGIES[strategy], **selectors)
     strategies = (PlacementGroupSchedulingStrategy(group, rank) for rank in range(size))
     return [options | {"scheduling_strategy": each} for each in strategies], made

@@ -7,7 +7,7 @@ If RAYKEEP_PRELOAD names modules, the first of these processes imports them and 
 template. Each later one has the template fork its worker, which saves seconds at every restart.
 """
 
-import importlib.util
+import importlib
 import marshal
 import os
 import runpy
@@ -19,14 +19,15 @@ import time
 from contextlib import suppress
 
 PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
+WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
 _RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
+# How long a worker waits for the template before it imports Ray itself, and how long in all.
+_FIRST_WAIT = float(os.environ.get("RAYKEEP_TEST_FIRST_FORK_WAIT") or _RAYLET_WAITS / 3)
+_WHOLE_WAIT = float(os.environ.get("RAYKEEP_TEST_FORK_WAIT") or _RAYLET_WAITS * 5 / 6)
 
 
 def _rays_worker() -> str:
-    spec = importlib.util.find_spec("ray")
-    return os.path.join(
-        os.path.dirname(str(spec and spec.origin)), "_private/workers/default_worker.py"
-    )
+    return os.environ[WORKER_VARIABLE]
 
 
 def _is_ours(connection: socket.socket) -> bool:
@@ -48,8 +49,8 @@ def _ask_for_a_fork(address: str, patience: float) -> bool:
 
 def _hand_over(address: str) -> bool:
     """Waits almost as long as the raylet does: slow imports get slower if each worker does them."""
-    deadline = time.monotonic() + _RAYLET_WAITS * 5 / 6
-    if _ask_for_a_fork(address, _RAYLET_WAITS / 3):
+    deadline = time.monotonic() + _WHOLE_WAIT
+    if _ask_for_a_fork(address, _FIRST_WAIT):
         return True
     runpy.run_path(_rays_worker())  # imports Ray, to register at once if the wait is in vain
     return _ask_for_a_fork(address, max(deadline - time.monotonic(), 0.1))
@@ -108,9 +109,10 @@ def main() -> None:
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         sys.path[0] = os.path.dirname(_rays_worker())
     modules = os.environ.get(PRELOAD_VARIABLE, "").split()
+    node = next((each for each in sys.argv if each.startswith("--node-id=")), None)
     # A runtime environment may change what an import gives.
-    if modules and "--runtime-env-hash=0" in sys.argv:
-        address = "\0raykeep" + next(each for each in sys.argv if each.startswith("--node-id="))
+    if modules and node and "--runtime-env-hash=0" in sys.argv:
+        address = f"\0raykeep{node}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             try:
                 listener.bind(address)

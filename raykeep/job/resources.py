@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
-from ray._private.state import state
 
+from raykeep._ray import private
 from raykeep.watch.room import SLACK, Amounts, fits
 
 
@@ -23,8 +23,10 @@ def asked_by(options: Mapping[str, Any]) -> Amounts:
 
 
 def node_sizes() -> list[Amounts] | None:
-    """None on a cluster that can grow."""
-    config = state.get_cluster_config()
+    """None on a cluster that may grow."""
+    if (cluster_config := private.CLUSTER_CONFIG.find()) is None:
+        return None
+    config = cluster_config()
     if config is not None and any(group.max_count != 0 for group in config.node_group_configs):
         return None
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
+from raykeep._ray import private
 from raykeep.actor import kept, launch
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.diagnose.errors import cause_of_exception
@@ -33,6 +34,8 @@ from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
+from raykeep.timeouts import Timeouts
+from raykeep.watch import gcs
 
 
 @contextmanager
@@ -40,6 +43,7 @@ def start(
     run_dir: str | os.PathLike[str],
     *,
     config: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
     budget: int | str = DEFAULT_BUDGET,
     keep: int = 2,
     journal_limit: int | str = "256MiB",
@@ -49,6 +53,8 @@ def start(
     """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
 
     `config` holds the settings that give the run its meaning: a resume with others is refused.
+    A run that began before a setting existed is taken to have had its value in `defaults`.
+
     Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
     and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
     no node for `room_timeout` seconds, the run stops.
@@ -67,7 +73,7 @@ def start(
     limits = parse_budget(budget), keep, parse_size(journal_limit, "journal_limit")
     trial = TrialFolder.of_this_process()  # a drill never touches the script's own folder
     folder = trial.run if trial else RunFolder(Path(run_dir).expanduser().resolve())
-    with Stopping(grace) as stopping, claimed(folder, config) as claim:
+    with Stopping(grace) as stopping, claimed(folder, config, defaults) as claim:
         state = "stopped"
         try:
             stopping.attend(claim)
@@ -107,8 +113,16 @@ def _launched(
         connection = stack.enter_context(cluster.connected(hook, dashboard=trial is None))
         stack.callback(stopping.enter, Phase.CLOSING)
         stopping.connected(connection)
+        gcs.require_actor_table()
+        for lack in connection.lacks:
+            say(f"warning: {lack}")
         if connection.dashboard:
             _show(connection, connection.dashboard, panel)
+        elif connection.is_embedded and trial is None:
+            say(
+                "Ray runs without its dashboard, which needs `pip install 'ray[default]'`. "
+                f"For the panel, run `raykeep panel {claim.folder.path}`"
+            )
         stack.enter_context(every(EVERY_SECONDS, Gauges(claim.folder).publish, "gauges"))
         require_shared(claim.folder, claim.lease.scratch("nodes"))
         several_nodes = sum(node["Alive"] for node in ray.nodes()) > 1
@@ -123,6 +137,7 @@ def _launched(
             several_nodes,
             ray.get_runtime_context().get_node_id(),
             audit=trial if trial and not trial.leave.exists() else None,
+            timeouts=Timeouts.from_environment(),
         )
         fleet = Fleet(here, room_timeout)
         stack.enter_context(every(1.0, partial(mind_the_watchdog, here), "minder"))
@@ -153,9 +168,10 @@ def _panel(stack: ExitStack, folder: RunFolder) -> Panel | None:
 
 
 def _show(connection: cluster.Cluster, dashboard: str, panel: Panel | None) -> None:
-    say(
-        f"Ray dashboard: {dashboard}{', with a raykeep tab' * bool(panel and connection.is_hooked)}"
-    )
+    tab, hook = "", private.DASHBOARD_HOOK
+    if panel is not None and connection.is_embedded:
+        tab = ", with a raykeep tab" if hook.find() else f" ({hook.lack()})"
+    say(f"Ray dashboard: {dashboard}{tab}")
     if panel is not None:
         panel.open(dashboard)
         say(f"raykeep panel: {panel.url}/raykeep/")

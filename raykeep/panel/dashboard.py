@@ -1,5 +1,6 @@
 """Ray's dashboard as the panel deals with it: with the viewer's credentials, never its own."""
 
+import asyncio
 import json
 import time
 from pathlib import Path
@@ -48,7 +49,7 @@ class Dashboard:
                 if answer.status != 200:
                     raise ClientError(f"status {answer.status}")
                 return await answer.read()
-        except (ClientError, TimeoutError) as error:
+        except (ClientError, asyncio.TimeoutError) as error:
             raise self._silent(error) from error
 
     async def admit(self, request: web.Request) -> None:
@@ -93,7 +94,7 @@ class Dashboard:
                 await response.prepare(request)
                 async for chunk in answer.content.iter_any():
                     await response.write(chunk)
-        except (ClientError, TimeoutError, ConnectionError) as error:
+        except (ClientError, asyncio.TimeoutError, ConnectionError) as error:
             if not response.prepared:
                 raise self._silent(error) from error
         return response

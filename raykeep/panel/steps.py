@@ -7,8 +7,8 @@ from itertools import groupby
 from typing import Any
 
 from raykeep.panel.files import Rows
-from raykeep.store.documents import VERSION, require_version
 from raykeep.store.folder import RunFolder
+from raykeep.store.timings import STEP_TIMES
 
 _POINTS, _RECENT, _PACE, _METRICS = 400, 200, 50, 200
 _NUMBERS = int, float
@@ -76,8 +76,9 @@ class Times:
         self.launches: dict[int, Span] = {}
 
     def catch_up(self) -> None:
-        for rows in filter(None, self._rows.new()):
-            require_version(rows[-1].get("version"), VERSION, self._folder.step_times)
+        path = self._folder.step_times
+        for stored in filter(None, self._rows.new()):
+            rows = [STEP_TIMES.upgrade(row, row.get("version"), path) for row in stored]
             while rows[-1]["step"] // self._width >= _POINTS:
                 self._width *= 2
                 narrow, self._bins = self._bins, {}

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from raykeep.probe.processes import as_a_program
+from raykeep.timeouts import DEFAULT
 
 _PATIENCE = 10.0
 _PR_SET_PTRACER = 0x59616D61
@@ -41,6 +42,8 @@ class Introduction(NamedTuple):
     pulse: str
     stderr: str
     call_timeout: float | None = None
+    stopped_timeout: float = DEFAULT.stopped
+    overdue_timeout: float = DEFAULT.overdue
 
 
 def peer_of(connection: socket.socket) -> int:

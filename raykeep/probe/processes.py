@@ -12,6 +12,11 @@ from typing import NamedTuple
 from raykeep import memory
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+# `python -P -m`, which Python 3.10 lacks: a user's file in the working folder shadows no module.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 class Stat(NamedTuple):
@@ -41,7 +46,8 @@ def age() -> float:
 def as_a_program(module: str) -> tuple[list[str], dict[str, str]]:
     """A command and its environment. This raykeep may be one that only this process has found."""
     path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
-    return [sys.executable, "-P", "-m", module], os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+    command = [sys.executable, "-c", _RUN_MODULE, module]
+    return command, os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
 
 class Tree:

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import ray
-from ray._private import worker
-from ray._private.state import state
 
+from raykeep._ray import private
 from raykeep.memory import Monitor
 from raykeep.probe.link import Introduction, Link, Site
 from raykeep.probe.signals import record_signals
 from raykeep.store.folder import RunFolder
+from raykeep.timeouts import Timeouts
 
 _DEFAULTS = {
     "memory_usage_threshold": 0.95,
@@ -24,7 +24,8 @@ def rays_monitor() -> Monitor | None:
     """A worker has its raylet's environment. The cluster's own config overrides that."""
     settings = {name: float(os.environ.get(f"RAY_{name}", v)) for name, v in _DEFAULTS.items()}
     with suppress(Exception):
-        settings |= {k: float(v) for k, v in state.get_system_config().items() if k in settings}
+        config = private.SYSTEM_CONFIG.require()()
+        settings |= {k: float(v) for k, v in config.items() if k in settings}
     if not settings["memory_monitor_refresh_ms"]:
         return None
     return Monitor(settings["memory_usage_threshold"], int(settings["min_memory_free_bytes"]))
@@ -37,13 +38,15 @@ def join(
     name: str,
     pulse: Path,
     monitor: Monitor | None,
+    timeouts: Timeouts,
     call_timeout: float | None = None,
 ) -> Link:
     record_signals(folder, pulse)
     context = ray.get_runtime_context()
     site = Site(str(folder.path), launch, namespace, context.get_node_id(), _raylet(), monitor)
-    stderr = worker.global_worker.get_err_file_path()
-    return Link(site, Introduction(name, context.get_worker_id(), str(pulse), stderr, call_timeout))
+    stderr = path() if (path := private.STDERR_PATH.find()) else ""
+    limits = call_timeout, timeouts.stopped, timeouts.overdue
+    return Link(site, Introduction(name, context.get_worker_id(), str(pulse), stderr, *limits))
 
 
 def _raylet() -> int:

@@ -19,7 +19,7 @@ from raykeep.store.processes import IDLE, Pulse, is_overdue, read_pulse
 
 _CURVE = 120  # samples
 _CLOSER_LOOK_SECONDS = 2.0
-_STOPPED_SECONDS = 5.0  # before its stacks are taken
+_STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
 _SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all subjects together
 
@@ -131,10 +131,10 @@ class Subject:
                 self._activity, self._still = now, 0.0
 
     def _current_stacks(self) -> str:
-        pulse, limit = self._pulse, self.about.call_timeout
+        pulse, limit, least = self._pulse, self.about.call_timeout, self.about.overdue_timeout
         reasons = {
-            "stopped": self._stopped >= _STOPPED_SECONDS,
-            "overdue": pulse.call and is_overdue(self._pulse_age, pulse.usual),
+            "stopped": self._stopped >= _STACKS_AT * self.about.stopped_timeout,
+            "overdue": pulse.call and is_overdue(self._pulse_age, pulse.usual, least),
             "past its limit": pulse.call and limit is not None and self._pulse_age >= limit,
         }
         if not any(reasons.values()):

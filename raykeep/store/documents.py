@@ -1,4 +1,7 @@
-"""Small JSON files that each hold one dataclass, with a format version."""
+"""Small JSON files that each hold one dataclass, with a format version.
+
+A dataclass whose stored form has changed has a `FORMAT` of its own, with the upgrades.
+"""
 
 import json
 from dataclasses import fields
@@ -7,34 +10,32 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
+from raykeep.formats import Format
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T", bound="DataclassInstance")
-VERSION = 1
+_UNCHANGED: Format[dict[str, Any]] = Format()
 
 
 class UnreadableFile(RaykeepError):
     """A file of the run folder is damaged."""
 
 
-def require_version(found: object, known: int, path: Path) -> None:
-    if found != known:
-        raise RaykeepError(
-            f"{path} has format version {found!r}, and this raykeep reads version {known}; "
-            "open it with the release that wrote it, or a later one"
-        )
+def _format_of(kind: type) -> Format[dict[str, Any]]:
+    return getattr(kind, "FORMAT", _UNCHANGED)
 
 
 def encode(document: "DataclassInstance") -> bytes:
-    return json.dumps({"version": VERSION, **vars(document)}, default=vars).encode()
+    version = _format_of(type(document)).version
+    return json.dumps({"version": version, **vars(document)}, default=vars).encode()
 
 
 def decode(kind: type[T], data: bytes, path: Path) -> T:
     try:
         values: dict[str, Any] = json.loads(data)
-        require_version(values["version"], VERSION, path)
+        values = _format_of(kind).upgrade(values, values["version"], path)
         return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
     except (ValueError, TypeError, KeyError) as error:
         raise UnreadableFile(f"{path} is damaged: {error!r}") from error

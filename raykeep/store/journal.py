@@ -17,10 +17,11 @@ from pathlib import Path
 import xxhash
 
 from raykeep import disk
-from raykeep.store.documents import UnreadableFile, require_version
+from raykeep.formats import Format
+from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
 
-VERSION = 1
+FORMAT: Format[bytes] = Format()  # an upgrade takes one record
 _MAGIC = b"RKJL"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
@@ -51,7 +52,7 @@ def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
         magic, version = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
         if magic != _MAGIC:
             raise UnreadableFile(f"{path} is damaged: it does not start as a journal does")
-        require_version(version, VERSION, path)
+        FORMAT.check(version, path)
         offset = _HEAD.size
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             length, checksum, _ = _FRAME.unpack(frame)
@@ -67,7 +68,7 @@ def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
                     return
                 raise UnreadableFile(f"{path} is damaged in the record at byte {offset}")
             offset = file.tell()
-            yield record
+            yield FORMAT.upgrade(record, version, path)
 
 
 def read_segment(folder: Path, first: int) -> Iterator[bytes]:
@@ -136,7 +137,7 @@ class Journal:
         """Records from here on go to a new file."""
         self.sync()
         made = self._lease.scratch("segment")
-        self._lease.write(made, _HEAD.pack(_MAGIC, VERSION))
+        self._lease.write(made, _HEAD.pack(_MAGIC, FORMAT.version))
         # Opened before it has its name, which a successor may give to a file of its own.
         fd = os.open(made, os.O_WRONLY)
         try:

@@ -124,9 +124,9 @@ class Pulse:
     thread: int = 0
 
 
-def is_overdue(seconds: float, usual: float | None) -> bool:
+def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
     """A first call has no history to be far beyond."""
-    return usual is not None and seconds >= max(10.0, 10 * usual)
+    return usual is not None and seconds >= max(least, 10 * usual)
 
 
 WAITING_FOR_MEMORY = "while waiting for memory"
@@ -138,7 +138,7 @@ STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a schedul
 FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 
-_PULSE_SIZE = 512
+_PULSE_SIZE, _PULSE_VERSION = 512, 1
 
 
 def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
@@ -223,5 +223,5 @@ class PulseWriter:
         between = "", (SAVING if is_only_saving else self._between, 0.0, "")
         call, (doing, since, usual) = next(reversed(self._calls.items()), between)
         numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
-        line = f"{documents.VERSION}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
+        line = f"{_PULSE_VERSION}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
         os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)

@@ -8,13 +8,16 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from raykeep.errors import RaykeepError
+from raykeep.formats import Format
 from raykeep.store import documents
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.lease import Lease
 
 SAVES_KEPT = 50
+STEP_TIMES: Format[dict[str, Any]] = Format()  # an upgrade takes one row
 
 
 class StepClock:
@@ -27,7 +30,7 @@ class StepClock:
     def finished(self, step: int) -> None:
         began, self._began = self._began, time.time()
         times = {"began": round(began, 3), "ended": round(self._began, 3)}
-        row = {"version": documents.VERSION, "launch": self._launch, "step": step, **times}
+        row = {"version": STEP_TIMES.version, "launch": self._launch, "step": step, **times}
         with suppress(OSError), self._path.open("a") as file:
             file.write(f"{self._lead * bool(file.tell())}{json.dumps(row)}\n")
             self._lead = ""

@@ -24,7 +24,8 @@ from raykeep.supervisor.family import Family
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.plan import Plan
 from raykeep.supervisor.requests import HEARD, Requests
-from raykeep.watch.hangs import STOPPED_SECONDS, stopped_for
+from raykeep.timeouts import Timeouts
+from raykeep.watch.hangs import stopped_for
 
 _LOOK_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
@@ -44,6 +45,7 @@ class Attempt:
         self._look_at = self._sample_at = 0.0
         self._exit: Exit | None = None
         self._stopped_samples = 0
+        self._stopped_timeout = Timeouts.from_environment().stopped
         self.announced: Announcement | None = None
         self.hang: str | None = None  # why the driver was ended
 
@@ -197,7 +199,8 @@ class Attempt:
             self._stopped_samples += 1
         else:
             self._stopped_samples = 0
-        if member and (seconds := self._stopped_samples * _SAMPLE_SECONDS) >= STOPPED_SECONDS:
+        seconds = self._stopped_samples * _SAMPLE_SECONDS
+        if member and seconds >= self._stopped_timeout:
             self.hang = stopped_for(seconds)
             descendants.send(member.pid, signal.SIGKILL)
 

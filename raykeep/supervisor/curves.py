@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raykeep.memory import amount
-from raykeep.store.documents import VERSION
 from raykeep.watch.creep import HISTORY, Growth, growth_of
 
 _LEAST_SECONDS, _LEAST_GROWTH = 10.0, 128 << 20  # imports take less time, or add less
 _REACH = 100  # a forecast goes at most this many times as far as the growth has been seen
 _LONGEST_GAP = 60.0
+_VERSION = 1  # of a row
 
 
 class Curve:
@@ -83,7 +83,7 @@ class CurveFile:
             self._due = now + min((now - self._began) / 300, _LONGEST_GAP)
             names = {pid: name for pid, (name, _) in processes.items()}
             row = {
-                "version": VERSION,
+                "version": _VERSION,
                 "time": round(time.time(), 1),
                 "attempt": self._attempt,
                 "node": node_used,

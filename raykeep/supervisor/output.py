@@ -1,5 +1,6 @@
 """The job's output: into the log, and on to whoever is watching. A watcher never holds it up."""
 
+import fcntl
 import os
 import select
 import termios
@@ -103,8 +104,9 @@ class Output:
 
     def follow_window(self) -> None:
         for real, theirs in self._terminals.items():
-            with suppress(termios.error):
-                termios.tcsetwinsize(theirs, termios.tcgetwinsize(real))
+            with suppress(OSError):
+                size = fcntl.ioctl(real, termios.TIOCGWINSZ, bytes(8))  # a struct winsize
+                fcntl.ioctl(theirs, termios.TIOCSWINSZ, size)
 
     def _pump(self, sources: dict[int, _Relay]) -> None:
         """Standard output first, so that a job's last steps stand before its traceback."""

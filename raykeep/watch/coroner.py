@@ -26,7 +26,8 @@ _MEMORY_PATIENCE = 300.0
 
 
 class Coroner:
-    def __init__(self, register: Register, room_timeout: float) -> None:
+    def __init__(self, register: Register, room_timeout: float, back_off: float) -> None:
+        self._back_off = back_off
         self._register = register
         self._folder, self._launch = register.folder, register.launch
         self._casebook = Casebook(register.folder, register.launch)
@@ -86,7 +87,7 @@ class Coroner:
             watched.memory_needed = policy.memory_to_restore(incident, watched, fate)
             watched.memory_deadline = time.time() + self.memory_patience
         decision = policy.after_death(
-            found.death, watched.streak, restarts, watched.enrolment.max_restarts
+            found.death, watched.streak, restarts, watched.enrolment.max_restarts, self._back_off
         )
         watched.incidents += 1
         if watched.name == WATCHDOG:

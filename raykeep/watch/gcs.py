@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import state
-from ray.core.generated import common_pb2, gcs_pb2
+from ray.util.placement_group import PlacementGroup, placement_group_table
+
+from raykeep._ray import private
+from raykeep.errors import RaykeepError
 
 
 @dataclass(frozen=True)
 class ActorEntry:
+    actor_id: str
     restarts: int
     worker_id: str
-    earlier_worker_ids: list[str]  # of the last few incarnations, oldest first
+    earlier_worker_ids: list[str]  # of the last few incarnations, oldest first, if Ray tells
     final_error: str | None  # set once Ray will not restart it
     is_unplaced: bool  # Ray is looking for a node, or starting a worker
     placement_group: str | None
@@ -35,15 +38,35 @@ class WorkerExit:
     pid: int
 
 
-def _actor_entry(data: Any) -> ActorEntry:
-    final_error = None
-    if data.state == gcs_pb2.ActorTableData.DEAD:
+def accessor() -> Any:
+    state = private.STATE.require()
+    if hasattr(state, "_connect_and_get_accessor"):
+        return state._connect_and_get_accessor()
+    state._check_connected()
+    return state.global_state_accessor
+
+
+def require_actor_table() -> None:
+    """For the driver, so that a Ray on which no death would be seen is refused at the start."""
+    try:
+        actors_of_this_job()
+        actor(ray.ActorID.from_random().hex())
+        _actor_entry(b"")
+    except (AttributeError, TypeError) as error:
+        raise RaykeepError(f"{private.ACTOR_TABLE.lack()} ({error})") from error
+
+
+def _actor_entry(row: bytes) -> ActorEntry:
+    table = private.ACTOR_TABLE.require()
+    data, final_error = table.FromString(row), None
+    if data.state == table.DEAD:
         which = data.death_cause.WhichOneof("context")
         context = getattr(data.death_cause, which) if which else None
         final_error = getattr(context, "error_message", "") or "Ray gives no reason"
-    earlier = [each.worker_id.hex() for each in data.previous_incarnations]
-    table, group = gcs_pb2.ActorTableData, data.placement_group_id
+    earlier = [each.worker_id.hex() for each in getattr(data, "previous_incarnations", ())]
+    group = data.placement_group_id
     return ActorEntry(
+        data.actor_id.hex(),
         data.num_restarts,
         data.address.worker_id.hex(),
         earlier,
@@ -55,23 +78,28 @@ def _actor_entry(data: Any) -> ActorEntry:
 
 def actors_of_this_job() -> dict[str, ActorEntry]:
     job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
-    rows = state._connect_and_get_accessor().get_actor_table(job, None)
-    table = map(gcs_pb2.ActorTableData.FromString, rows)
-    return {data.actor_id.hex(): _actor_entry(data) for data in table}
+    entries = map(_actor_entry, accessor().get_actor_table(job, None))
+    return {entry.actor_id: entry for entry in entries}
 
 
 def actor(actor_id: str) -> ActorEntry | None:
-    row = state._connect_and_get_accessor().get_actor_info(ray.ActorID.from_hex(actor_id))
-    return _actor_entry(gcs_pb2.ActorTableData.FromString(row)) if row else None
+    row = accessor().get_actor_info(ray.ActorID.from_hex(actor_id))
+    return _actor_entry(row) if row else None
 
 
 def _worker(worker_id: str) -> Any:
-    row = state._connect_and_get_accessor().get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
-    return gcs_pb2.WorkerTableData.FromString(row) if row else None
+    if private.lacking([private.WORKER_TABLE, private.WORKER_INFO, private.EXIT_TYPES]):
+        return None
+    row = accessor().get_worker_info(ray.WorkerID(bytes.fromhex(worker_id)))
+    return private.WORKER_TABLE.require().FromString(row) if row else None
 
 
 def node_of(worker_id: str) -> str | None:
-    return data.worker_address.node_id.hex() if (data := _worker(worker_id)) else None
+    if (data := _worker(worker_id)) is None:
+        return None
+    address = data.worker_address
+    node_id: bytes = getattr(address, "node_id", None) or getattr(address, "raylet_id", b"")
+    return node_id.hex() or None
 
 
 def node_death(node_id: str) -> str | None:
@@ -79,20 +107,20 @@ def node_death(node_id: str) -> str | None:
     for node in ray.nodes():
         if node["NodeID"] == node_id and not node["Alive"]:
             where = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-            return (
-                f"Ray declared the node {where} dead: {node['DeathReasonMessage'] or 'no reason'}"
-            )
+            reason = node.get("DeathReasonMessage") or "no reason"
+            return f"Ray declared the node {where} dead: {reason}"
     return None
 
 
 def node_resources(*, free: bool) -> dict[str, dict[str, float]]:
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    amounts = state.available_resources_per_node() if free else alive
+    available = private.FREE_RESOURCES.find() if free else None
+    amounts = available() if available else alive
     return {node: dict(amounts.get(node, {})) for node in alive}
 
 
 def is_placed(placement_group: str) -> bool:
-    table = state.placement_group_table(ray.PlacementGroupID.from_hex(placement_group))
+    table = placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(placement_group)))
     return bool(table and table["state"] == "CREATED")
 
 
@@ -100,5 +128,5 @@ def worker_exit(worker_id: str) -> WorkerExit | None:
     """None while Ray holds the worker to be alive, or has forgotten it."""
     if (data := _worker(worker_id)) is None or data.is_alive:
         return None
-    exit_type = common_pb2.WorkerExitType.Name(data.exit_type)
+    exit_type = private.EXIT_TYPES.require().Name(data.exit_type)
     return WorkerExit(exit_type, data.exit_detail, data.end_time_ms / 1000, data.pid)

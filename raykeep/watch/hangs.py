@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from raykeep.store.nodes import Sighting
 from raykeep.store.processes import is_overdue
+from raykeep.timeouts import DEFAULT, Timeouts
 
-STOPPED_SECONDS = 15.0
-_STILL_SECONDS = 30.0
 _STILL_TIMES_USUAL = 20.0
 _MORE_PATIENCE_EACH_TRY = 4  # in case it was only waiting, for something that cannot be seen
 
@@ -26,14 +25,18 @@ def stopped_for(seconds: float) -> str:
 
 
 def judge(
-    seen: Mapping[str, Sighting], limit: float | None, seconds_ready: float, tries: int
+    seen: Mapping[str, Sighting],
+    limit: float | None,
+    seconds_ready: float,
+    tries: int,
+    timeouts: Timeouts = DEFAULT,
 ) -> Hang | None:
     """`seen` has a lone actor, or every rank of a group. `tries`: its deaths in this call so far.
 
     A rank may have waited for a peer's recovery, so no time before all were ready counts.
     """
     for name, each in seen.items():
-        if each.stopped_seconds >= STOPPED_SECONDS:
+        if each.stopped_seconds >= timeouts.stopped:
             return Hang(
                 name, each.call, True, [stopped_for(each.stopped_seconds)], each.stopped_seconds
             )
@@ -45,10 +48,10 @@ def judge(
     lasted = f"it had been {longest.doing} for {seconds:.0f} s"
     if limit is not None and seconds >= limit:
         restart, evidence = True, [f"{lasted}, and its call_timeout is {limit:g} s"]
-    elif usual is not None and is_overdue(seconds, usual):
+    elif usual is not None and is_overdue(seconds, usual, timeouts.overdue):
         evidence = [f"{lasted}, where its longest earlier call took {usual:.2g} s"]
         still = min(each.still_seconds for each in seen.values())
-        patience = max(_STILL_SECONDS, _STILL_TIMES_USUAL * usual) * _MORE_PATIENCE_EACH_TRY**tries
+        patience = max(timeouts.still, _STILL_TIMES_USUAL * usual) * _MORE_PATIENCE_EACH_TRY**tries
         if restart := still >= patience:
             evidence.append(
                 f"for {still:.0f} s its thread has not run, and nothing else has worked"

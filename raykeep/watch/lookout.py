@@ -8,15 +8,17 @@ from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
 from raykeep.store.processes import Watched
 from raykeep.store.warnings import Alert, write_alert
+from raykeep.timeouts import Timeouts
 from raykeep.watch.hangs import Hang, judge
 
 _EVERY_SECONDS = 1.0
 
 
 class Lookout:
-    def __init__(self, folder: RunFolder, launch: int) -> None:
+    def __init__(self, folder: RunFolder, launch: int, timeouts: Timeouts) -> None:
         self._folder = folder
         self._launch = launch
+        self._timeouts = timeouts
         self._due = 0.0
         self._reported: dict[str, float] = {}
         self._warned: dict[str, str | None] = {}
@@ -38,7 +40,8 @@ class Lookout:
             ready = [w.ready_at for w in fate if w.ready_at and w.name in seen and w.is_alive]
             seconds_ready = time.time() - max(ready) if len(ready) == len(fate) else 0.0
             tries = sum(w.streak.count(seen[w.name].call or "") for w in fate if w.name in seen)
-            if (hang := judge(seen, fate[0].enrolment.call_timeout, seconds_ready, tries)) is None:
+            limit = fate[0].enrolment.call_timeout
+            if (hang := judge(seen, limit, seconds_ready, tries, self._timeouts)) is None:
                 continue
             if hang.restart:
                 yield hang, seen[hang.actor].stacks

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from raykeep.store.incidents import Incident
 from raykeep.store.processes import WAITING_FOR_MEMORY, Pulse, Watched
+from raykeep.timeouts import DEFAULT
 
 MEMORY_CAUSES = "ray_oom", "host_oom"
 KILLS_BY_ONE_CALL = 3
@@ -41,7 +42,11 @@ def streak_after(death: Death, streak: Sequence[str | None]) -> list[str | None]
 
 
 def after_death(
-    death: Death, streak: Sequence[str | None], restarts: int, max_restarts: int
+    death: Death,
+    streak: Sequence[str | None],
+    restarts: int,
+    max_restarts: int,
+    back_off: float = DEFAULT.back_off,
 ) -> Restart | GiveUp:
     """`streak` includes this death. A call that keeps killing its actor is a bug to be shown."""
     if death.hopeless:
@@ -52,7 +57,7 @@ def after_death(
         return GiveUp(f"it died {len(streak)} times in a row without finishing a call")
     if 0 <= max_restarts <= restarts:
         return GiveUp(f"max_restarts is {max_restarts}")
-    return Restart(0.0 if len(streak) == 1 else 0.125 * 2 ** (len(streak) - 1))
+    return Restart(0.0 if len(streak) == 1 else back_off * 2 ** (len(streak) - 2))
 
 
 def memory_to_restore(incident: Incident, watched: Watched, fate: Sequence[Watched]) -> int:

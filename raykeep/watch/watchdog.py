@@ -24,6 +24,7 @@ from raykeep.store.processes import (
     pulse_path,
 )
 from raykeep.store.warnings import Alert, write_alert
+from raykeep.timeouts import Timeouts
 from raykeep.watch import gcs
 from raykeep.watch.coroner import Coroner
 from raykeep.watch.lookout import Lookout
@@ -35,21 +36,28 @@ _LONG_POLL_SECONDS = 5.0
 
 
 class Watchdog:
-    def __init__(self, folder: RunFolder, launch: int, namespace: str, room_timeout: float) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        launch: int,
+        namespace: str,
+        room_timeout: float,
+        timeouts: Timeouts,
+    ) -> None:
         self._folder = folder
         self._launch = launch
         self._register = Register(folder, launch, namespace)
         self._finished = False
         self._lock = threading.RLock()
-        self._coroner = Coroner(self._register, room_timeout)
+        self._coroner = Coroner(self._register, room_timeout, timeouts.back_off)
         self._waiting_room = WaitingRoom(folder, launch, room_timeout)
-        self._lookout = Lookout(folder, launch)
+        self._lookout = Lookout(folder, launch, timeouts)
         self._assembled: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
         context = ray.get_runtime_context()
         worker_id = context.get_worker_id()
         pulse = pulse_path(folder, launch, WATCHDOG, worker_id)
         PulseWriter(pulse).between_calls("")
-        site.join(folder, launch, namespace, WATCHDOG, pulse, site.rays_monitor())
+        site.join(folder, launch, namespace, WATCHDOG, pulse, site.rays_monitor(), timeouts)
         self.enrol(WATCHDOG, str(context.get_actor_id()), Enrolment())
         self.admit(WATCHDOG, worker_id, os.getpid(), context.get_node_id())
         self.ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
@@ -102,7 +110,7 @@ class Watchdog:
         if is_current and group.has(watched):
             self._assembled.pop(key, asyncio.Event()).set()
         elif not watched.lost:
-            with suppress(TimeoutError):
+            with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._assembled[key].wait(), _LONG_POLL_SECONDS)
         with self._lock:
             if watched.worker_id == worker_id and group.has(watched) and group.assembly:

@@ -207,13 +207,15 @@ class Meeting(raykeep.KeptActor):
     def __init__(self):
         random.seed(0)
         self.inside = 0
-        self.full = asyncio.Barrier(3)
+        self.full = asyncio.Semaphore(0)
         self.log = []
 
     @raykeep.readonly
     async def attend(self):
         self.inside += 1
-        await self.full.wait()
+        for _ in range(3 * (self.inside == 3)):  # the third lets all three go on
+            self.full.release()
+        await self.full.acquire()
         await asyncio.sleep(0.05)
         self.inside -= 1
         return len(self.log)

@@ -95,7 +95,7 @@ def test_a_manifest_with_a_sound_checksum_and_unsound_contents_is_refused_cleanl
     else:
         del holder[key]
     text = json.dumps(body).encode()
-    head = {"format": manifest.FORMAT, "version": 1, "checksum": manifest.checksum(text)}
+    head = {"format": "raykeep-checkpoint", "version": 1, "checksum": manifest.checksum(text)}
     (path / manifest.NAME).write_bytes(json.dumps(head)[:-1].encode() + b',\n"body":' + text + b"}")
     for read in (lambda: checkpoint.load({}, path), lambda: checkpoint.StagedReader(path)):
         try:

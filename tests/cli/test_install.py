@@ -1,6 +1,7 @@
 """What a user gets who installs raykeep, away from the checkout."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -12,6 +13,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support.made_run import MadeRun
 from tests.support.runs import ROOT, status
 from tests.support.tiny_model import tiny_overrides
 
@@ -55,16 +57,32 @@ for name in sys.argv[1].split():
 """
 
 
-@pytest.mark.parametrize(
-    ("absent", "code"),
-    [
-        (
-            "ray omegaconf",
-            "import raykeep.checkpoint as c; c.save([1], 'c'); print(c.load([], 'c'))",
-        ),
-        ("ray torch", "from raykeep.cli.main import main; print([main(['status', '.'])])"),
-    ],
-)
-def test_parts_work_without_the_heavy_dependencies(tmp_path, absent, code):
+OF_THE_RECIPES = "datasets huggingface_hub math_verify peft pyarrow tensorboardX transformers vllm"
+
+
+def printed_without(absent, code, folder):
     command = [sys.executable, "-c", WITHOUT + code, absent]
-    assert subprocess.check_output(command, text=True, cwd=tmp_path) == "[1]\n"
+    return subprocess.check_output(command, text=True, cwd=folder)
+
+
+def test_checkpoints_work_without_ray(tmp_path):
+    code = "import raykeep.checkpoint as c; c.save([7], 'c'); print(c.load([], 'c'))"
+    assert printed_without("ray omegaconf", code, tmp_path) == "[7]\n"
+
+
+def test_status_works_without_ray_and_torch(tmp_path, run_dir):
+    MadeRun(run_dir).add_steps(7)
+    code = "from raykeep.cli.main import main; sys.exit(main(['status', 'run', '--json']))"
+    report = json.loads(printed_without("ray torch", code, tmp_path))
+    assert (report["state"], report["step"]) == ("finished", 7)
+
+
+@pytest.mark.slow
+def test_the_core_imports_none_of_the_recipes_libraries(tmp_path):
+    code = """
+import importlib, pkgutil, raykeep
+names = [each.name for each in pkgutil.walk_packages(raykeep.__path__, "raykeep.")]
+print(*(importlib.import_module(name).__name__ for name in names if ".recipes" not in name))
+"""
+    imported = printed_without(OF_THE_RECIPES, code, tmp_path).split()
+    assert {"raykeep.job.start", "raykeep.cli.export", "raykeep.checkpoint.plugin"} < set(imported)

@@ -17,7 +17,7 @@ def drill(tmp_path, *arguments, code=0, env=None):
     return json.loads(job.stdout), job.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.drills
 @pytest.mark.timeout(600)
 def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
     report, _ = drill(tmp_path, "--seed=6", "--faults=20", *JOB, 24, "groups", env=PRELOADED)

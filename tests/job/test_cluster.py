@@ -89,7 +89,7 @@ def test_the_example_survives_its_own_kill(cluster, tmp_path):
 
 MANY_TASKS = """
 import sys, time, ray, raykeep
-from ray._private.state import state
+from raykeep.watch import gcs
 
 @ray.remote(num_cpus=0)
 class Plain:
@@ -97,7 +97,7 @@ class Plain:
     def last(self): ...
 
 def stored():
-    events = state._connect_and_get_accessor().get_task_events()
+    events = gcs.accessor().get_task_events()
     return events if any(b"Plain.last" in each for each in events) else None
 
 with raykeep.start(sys.argv[1]):

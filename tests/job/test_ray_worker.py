@@ -32,14 +32,30 @@ def preloading(folder, others, until):
     return {"PYTHONPATH": str(folder), "RAYKEEP_PRELOAD": f"{others} slow"}
 
 
-def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(tmp_path):
-    env = preloading(tmp_path, "numpy.random torch", until=30)
+def shortened_and_real(shortened, real):
+    return [
+        pytest.param(*shortened, id="shortened"),
+        pytest.param(*real, id="real", marks=pytest.mark.drills),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("waits", "until"), shortened_and_real([{"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5"}, 6], [{}, 30])
+)
+def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(
+    tmp_path, waits, until
+):
+    env = preloading(tmp_path, "numpy.random torch", until) | waits
     job = run_python(tmp_path, "-c", DRAWS, env=env)
     forked, distinct = map(int, job.stdout.split())
     assert (forked >= 3, distinct) == (True, 2 * forked)
 
 
-def test_workers_start_in_the_raylets_time_though_an_import_hangs(tmp_path):
-    job = run_python(tmp_path, "-c", ANSWERS, env=preloading(tmp_path, "", until=3600))
+BRIEF = {"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5", "RAYKEEP_TEST_FORK_WAIT": "2"}
+
+
+@pytest.mark.parametrize("waits", shortened_and_real([BRIEF], [{}]))
+def test_workers_start_in_the_raylets_time_though_an_import_hangs(tmp_path, waits):
+    job = run_python(tmp_path, "-c", ANSWERS, env=preloading(tmp_path, "", until=3600) | waits)
     assert job.stdout.split() == ["False"]
     assert "not registered" not in job.stderr

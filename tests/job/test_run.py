@@ -126,6 +126,23 @@ def test_rows_summary_and_a_loop_left_early(cluster, run_dir):
     )
 
 
+def test_a_setting_that_is_newer_than_the_run_is_taken_to_have_had_its_default(cluster, run_dir):
+    def job(steps, defaults=None, **config):
+        with raykeep.start(
+            run_dir, config={"loss": config}, defaults={"loss": defaults or {}}
+        ) as run:
+            return list(run.steps(steps))
+
+    assert job(1, clip=0.2) == [0]
+    with pytest.raises(raykeep.RaykeepError, match=r"loss\.beta was 'not set' and is now 0"):
+        job(2, clip=0.2, beta=0)
+    with pytest.raises(raykeep.RaykeepError, match=r"loss\.beta was 0 and is now 1"):
+        job(2, {"beta": 0}, clip=0.2, beta=1)
+    assert job(2, {"beta": 0, "clip": 9}, clip=0.2, beta=0) == [1]
+    with pytest.raises(raykeep.RaykeepError, match=r"loss\.beta was 0 and is now 1"):
+        job(3, {"beta": 1}, clip=0.2, beta=1)  # a default that has changed since
+
+
 def test_a_resume_that_would_lose_or_change_something_is_refused(cluster, run_dir, faults):
     def job(steps, name="tally", **config):
         with raykeep.start(run_dir, config={"optimizer": config}) as run:

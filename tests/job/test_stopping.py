@@ -186,7 +186,8 @@ def test_under_guard_a_script_is_resumed_and_stopped(cluster, tmp_path, run_dir)
     assert f"from process {os.getpid()} " in now["evidence"][0]
 
 
-def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, run_dir):
+def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, run_dir, timeouts):
+    timeouts(stopped=4)
     guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", "--"
     command = *guard, sys.executable, "-c", GATED, run_dir, tmp_path, 20
     with Job(tmp_path, *command, env={"RAY_ADDRESS": cluster}) as job:
@@ -198,7 +199,7 @@ def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, ru
             (tmp_path / step).touch()
         job.finish()
     assert incidents(run_dir, "actor", "cause") == [("watchdog", "hang"), ("driver", "hang")]
-    assert min(incidents(run_dir, "seconds_lost")) >= 12  # the time for which each was stopped
+    assert min(incidents(run_dir, "seconds_lost")) >= 0.8 * 4  # the time for which each was stopped
 
 
 @pytest.mark.slow

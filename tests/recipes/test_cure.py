@@ -82,6 +82,7 @@ def assert_both_kinds_have_advantages(run_dir):
         assert all(row[f"{kind}/advantage"] > 0 < row[f"{kind}/grad_norm"] for row in updates)
 
 
+@pytest.mark.pretrained
 @needs_bwrap
 def test_a_real_model_gets_signal_from_a_bundled_task(cluster, tmp_path, run_dir):
     # One step has one task, and on the easiest ones every program is correct.

@@ -134,6 +134,7 @@ def test_losing_the_terminal_the_driver_and_the_raylet_changes_nothing(calm, tin
     assert "The model is in" in (run_dir / "output.log").read_text()
 
 
+@pytest.mark.pretrained
 def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):
     job = run_python(tmp_path, *GRPO, f"run_dir={run_dir}")
     summary = status(run_dir)["summary"]
@@ -143,6 +144,8 @@ def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):
     model = AutoModelForCausalLM.from_pretrained(run_dir / "model")
     tokenizer = AutoTokenizer.from_pretrained(run_dir / "model")
     chat = [{"role": "system", "content": ""}, {"role": "user", "content": "What is 2 + 4?"}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
     answer = model.generate(**inputs, max_new_tokens=10)[0, inputs["input_ids"].shape[1] :]
     assert "6" in tokenizer.decode(answer)

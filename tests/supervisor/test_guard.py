@@ -139,7 +139,7 @@ def test_a_stop_is_passed_on_once_and_its_sender_is_named(guard, waiter, run_dir
     assert (now["state"], now["cause"], now["incidents"]) == ("stopped", "terminated", [])
     (sent,) = now["signals"]
     assert (sent["name"], sent["pid"], sent["user"]) == ("SIGTERM", os.getpid(), getpass.getuser())
-    assert "pytest" in sent["command"]
+    assert " ".join(psutil.Process().cmdline()[1:3]) in sent["command"]
 
 
 def test_a_job_that_ignores_a_signal_to_all_gets_it_once_and_is_killed(guard, waiter, run_dir):

@@ -144,7 +144,10 @@ def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(clu
         kill_actor(run_dir, "watchdog", signal.SIGKILL)
         (node,) = status(run_dir)["nodes"]
         second = psutil.Process(probe().pid)
-    assert incidents(run_dir, "cause") == ["killed"] or not kernel_tells_wait_status()
+    [(actor, cause, outcome)] = incidents(run_dir, "actor", "cause", "outcome")
+    assert (actor, outcome) == ("watchdog", "recovered")
+    # An older kernel tells the status only to a probe that is quicker than the raylet.
+    assert cause in (["killed"] if kernel_tells_wait_status() else ["killed", "unknown"])
     assert node["memory"]["ray_threshold"] <= 0.95 * psutil.virtual_memory().total
     assert node["object_store"]["size"] >= ray.cluster_resources()["object_store_memory"]
     assert all([node["shm"]["free"], node["disk"]["free"], node["threads"]["limit"]])

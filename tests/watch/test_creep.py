@@ -1,5 +1,6 @@
 import math
 import random
+import re
 
 import pytest
 
@@ -124,7 +125,7 @@ with raykeep.job.cluster.connected():
 """
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_leak_that_kills_a_plain_actor_costs_a_kept_one_only_restarts(tmp_path):
     job = run_python(tmp_path, "-c", LEAKY, tmp_path)
     assert "the plain actor was killed" in job.stdout
@@ -136,7 +137,11 @@ def test_a_leak_that_kills_a_plain_actor_costs_a_kept_one_only_restarts(tmp_path
     warning, *restarts = status(tmp_path / "leaky")["warnings"]
     assert warning["step"] < restarts[0]["step"] < warning["limit_step"] < 70
     assert {each["kind"] for each in restarts} == {"restarted"}
-    assert "warning: leaky has grown 50 MiB a step" in job.stderr
+    # It is measured: the buffers of a save in the background add a few MiB to some steps.
+    assert int(re.match(r"leaky has grown (\d+) MiB a step", warning["text"])[1]) == pytest.approx(
+        50, abs=3
+    )
+    assert f"warning: {warning['text']}" in job.stderr
 
     assert [each["kind"] for each in status(tmp_path / "litter")["warnings"]] == ["trimmed"]
 

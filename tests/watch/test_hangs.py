@@ -11,6 +11,7 @@ import ray
 import raykeep
 from raykeep.store.nodes import Sighting
 from raykeep.watch.hangs import judge
+from tests.support.faults import wait_for
 from tests.support.runs import incidents, status
 
 
@@ -51,6 +52,7 @@ class Sticky(raykeep.KeptActor):
         rank = int(os.environ.get("RANK", 1))
         if how is not None and rank == 1 and not once.exists():
             once.touch()
+            self.enough = once.with_name("enough")
             getattr(self, how)()
         if "RANK" in os.environ:
             import torch.distributed
@@ -68,7 +70,7 @@ class Sticky(raykeep.KeptActor):
         ctypes.PyDLL(None).sleep(1000)
 
     def crawl(self):
-        for _ in range(175):
+        while not self.enough.exists():
             time.sleep(0.2)
 
     def crawl_in_a_thread(self):
@@ -77,13 +79,19 @@ class Sticky(raykeep.KeptActor):
         thread.join()
 
     def wait_for_ray(self):
-        ray.get(ray.remote(num_cpus=0)(lambda: time.sleep(34)).remote())
+        ray.get(ray.remote(num_cpus=0)(wait_for).remote(self.enough.exists, "the test"))
 
     def doze(self):
-        time.sleep(35)
+        with open(self.enough.with_name("bell")) as bell:  # a pipe, so nothing here ever wakes
+            bell.read()
 
 
-def test_hangs_are_ended_with_their_stacks_and_slow_work_is_left_alone(cluster, run_dir, tmp_path):
+def test_hangs_are_ended_with_their_stacks_and_slow_work_is_left_alone(
+    cluster, run_dir, tmp_path, timeouts
+):
+    timeouts(stopped=3, overdue=3, still=4)
+    os.mkfifo(tmp_path / "bell")
+    bell = os.open(tmp_path / "bell", os.O_RDWR)
     with raykeep.start(run_dir):
         names = "deadlock", "stop", "crawl", "crawl_in_a_thread", "wait_for_ray", "idle"
         actors = {name: Sticky.options(name=name).remote() for name in names}
@@ -93,7 +101,11 @@ def test_hangs_are_ended_with_their_stacks_and_slow_work_is_left_alone(cluster, 
         ray.get([*group.work.remote(), *group.work.remote()])
         first_call = Sticky.options(name="first").remote().work.remote("doze", tmp_path / "doze")
         refs = {n: a.work.remote(n, tmp_path / n) for n, a in actors.items() if n != "idle"}
-        ray.get([first_call, *group.work.remote("deadlock", tmp_path / "group")])
+        ray.get([refs["deadlock"], *group.work.remote("deadlock", tmp_path / "group")])
+        time.sleep(3)  # the slow calls have now lasted longer than the hung ones did
+        (tmp_path / "enough").touch()
+        os.close(bell)
+        ray.get(first_call)
         restarted = {name for name, ref in refs.items() if ray.get(ref) != pids[name]}
     assert restarted == {"deadlock", "stop", "hold_the_gil"}
     found = {each["actor"]: each for each in status(run_dir)["incidents"]}

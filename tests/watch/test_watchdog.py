@@ -49,7 +49,8 @@ def test_a_call_that_kills_three_times_is_given_up_even_by_a_new_watchdog(cluste
     assert job(first=False) == 3
 
 
-def test_an_actor_that_keeps_dying_without_progress_is_given_up(cluster, run_dir, faults):
+def test_an_actor_that_keeps_dying_without_progress_is_given_up(cluster, run_dir, faults, timeouts):
+    timeouts(back_off=1 / 16)
     with raykeep.start(run_dir):
         tally = Tally.options(name="tally").remote(faults)
         ray.get(tally.add.remote(0))
@@ -59,7 +60,7 @@ def test_an_actor_that_keeps_dying_without_progress_is_given_up(cluster, run_dir
             ray.get(tally.add.remote(1))
     times = incidents(run_dir, "time")
     assert len(times) == policy.DEATHS_WITHOUT_PROGRESS
-    assert times[-1] - times[-2] >= 8  # the back-off
+    assert times[-1] - times[-2] >= 2  # the back-off, doubled five times
 
 
 class Broken(raykeep.KeptActor):
@@ -120,16 +121,15 @@ def test_killing_the_watchdog_with_an_actor_loses_nothing(cluster, run_dir, faul
 
 GREEDY = """
 import os, pathlib, sys, time
-import ray, raykeep, raykeep.job.cluster
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
+import psutil, ray, raykeep, raykeep.job.cluster
+from raykeep import memory
 from tests.support.actors import Tally
 from tests.support.faults import Faults
 
 GIB = 1 << 30
 folder = pathlib.Path(sys.argv[1])
 # Room for Ray's own processes and little more.
-limit = (get_used_memory() + 2.5 * GIB) / get_system_memory()
+limit = (memory.of_node(None).used + 2.5 * GIB) / psutil.virtual_memory().total
 os.environ["RAY_memory_usage_threshold"] = str(limit)
 
 class Greedy(Tally):
@@ -155,6 +155,7 @@ with raykeep.job.cluster.connected():
 """
 
 
+@pytest.mark.alone
 def test_a_kill_by_rays_memory_monitor_is_told_apart_and_changes_nothing(run_dir, tmp_path):
     job = run_python(tmp_path, "-c", GREEDY, tmp_path)
     found = incidents(run_dir, "actor", "doing", "cause", "ray_exit_type")

@@ -27,7 +27,7 @@ def train(config: Config) -> None:
     tasks, held_out = read_tasks(config)
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster)
+    settings = vars(config.checkpoint) | vars(config.cluster) | {"defaults": config.defaults()}
 
     with raykeep.start(config.run_dir, config=config.meaning(), **settings) as run:
         learner = Learner(config, pretrained)

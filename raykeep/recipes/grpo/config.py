@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import reduce
 from importlib.util import find_spec
 from typing import Any
@@ -258,3 +258,16 @@ class Config:
         for section, keys in _CIRCUMSTANCES_WITHIN.items():
             values[section] = {k: v for k, v in values[section].items() if k not in keys}
         return values
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """What a run is taken to have had for a key that its release lacked.
+
+        So the default of a new key must give the behaviour from before that key.
+        """
+        return {
+            each.name: asdict(each.default_factory())
+            if callable(each.default_factory)
+            else each.default
+            for each in fields(cls)
+        }

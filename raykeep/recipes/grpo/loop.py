@@ -17,7 +17,7 @@ def train(config: Config) -> None:
     problems, held_out = task.read_problems(config)
     judge, pretrained = task.Judge(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster)
+    settings = vars(config.checkpoint) | vars(config.cluster) | {"defaults": config.defaults()}
 
     with raykeep.start(config.run_dir, config=config.meaning(), **settings) as run:
         learner = Learner(config, pretrained)

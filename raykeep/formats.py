@@ -1,0 +1,37 @@
+"""Versions of stored formats. A reader upgrades an older version and refuses a newer one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from raykeep.errors import RaykeepError
+
+T = TypeVar("T")
+
+
+class Format(Generic[T]):
+    """One stored format, given by its upgrades: from version 1 to 2, from 2 to 3, and so on.
+
+    The version is counted from them, so it cannot be raised without a way up from each earlier one.
+    An upgrade works on what was read and never rewrites the file, which may be read-only.
+    """
+
+    def __init__(self, *upgrades: Callable[[T], T], error: type[Exception] = RaykeepError) -> None:
+        self._upgrades = upgrades
+        self._error = error
+        self.version = len(upgrades) + 1
+
+    def check(self, found: object, path: Path) -> int:
+        """Returns the version that was found in `path`, if this release can read it."""
+        if not isinstance(found, int) or not 1 <= found <= self.version:
+            known = f"versions 1 to {self.version}" if self._upgrades else "version 1"
+            raise self._error(
+                f"{path} has format version {found!r}, and this raykeep reads {known}; "
+                "open it with the release that wrote it, or a later one"
+            )
+        return found
+
+    def upgrade(self, stored: T, found: object, path: Path) -> T:
+        for step in self._upgrades[self.check(found, path) - 1 :]:
+            stored = step(stored)
+        return stored

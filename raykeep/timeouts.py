@@ -1,0 +1,28 @@
+"""The long waits of the rules for hangs and restarts, in one value that tests can shorten."""
+
+import json
+import os
+from typing import NamedTuple
+
+from raykeep.errors import RaykeepError
+
+VARIABLE = "RAYKEEP_TEST_TIMEOUTS"  # a JSON object of fields; no part of the public interface
+
+
+class Timeouts(NamedTuple):
+    """In seconds. The driver reads them once and passes them to its watchdog and probes."""
+
+    stopped: float = 15.0  # a process that has been stopped for this long has hung
+    still: float = 30.0  # the least time without activity that makes an overdue call a hang
+    overdue: float = 10.0  # no shorter call is overdue
+    back_off: float = 0.25  # before the second restart in a row; it doubles with each later one
+
+    @classmethod
+    def from_environment(cls) -> "Timeouts":
+        try:
+            return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
+        except (ValueError, TypeError) as error:
+            raise RaykeepError(f"{VARIABLE} is not a JSON object of timeouts: {error}") from error
+
+
+DEFAULT = Timeouts()

@@ -1,0 +1,137 @@
+"""A kept actor without Ray: its real shell, gate, journal and checkpoints, moved step by step.
+
+What Ray, the watchdog and the scheduler would decide is left to the test: when a call arrives, when
+the user's thread runs, and when the process dies.
+"""
+
+import asyncio
+import itertools
+import os
+from collections import deque
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
+
+from ray import cloudpickle
+
+from raykeep import KeptActor
+from raykeep.actor import launch, outbox, shell
+from raykeep.actor.blueprint import Blueprint
+from raykeep.actor.calls import Arguments, for_the_wire
+from raykeep.actor.methods import methods_of
+from raykeep.actor.parts import Process
+from raykeep.actor.seat import Seat
+from raykeep.actor.team import Team
+from raykeep.store.journal import Journal
+from raykeep.store.lease import Lease
+from raykeep.store.processes import Enrolment, PulseWriter
+
+SEAT = Seat("actor")
+
+
+class Killed(BaseException):
+    """Ends a job on the user's thread as SIGKILL would: nothing catches it."""
+
+
+def torn_append(after):
+    """Lets that many records through. The process is then killed in the middle of the next."""
+    append, count = Journal.append, itertools.count()
+
+    def append_or_tear(journal, record):
+        append(journal, record)
+        if next(count) == after:
+            os.ftruncate(journal._fd, journal.segment_bytes - len(record) // 2)
+            raise Killed
+
+    return patch.object(Journal, "append", append_or_tear)
+
+
+class SteppedThread:
+    def __init__(self, on_failure):
+        self.jobs = deque()
+
+    def submit(self, job):
+        self.jobs.append((future := asyncio.get_running_loop().create_future(), job))
+        return future
+
+
+class Admitted:
+    """The watchdog's part, which always says yes."""
+
+    peers = fail = restart = None
+
+    def __init__(self, process):
+        self.take_seat = lambda: process
+
+    async def ask(self): ...
+
+    async def ready(self, done):
+        self.done = done
+
+    def usage(self): ...
+
+
+def write_blueprint(here, cls, resuming):
+    pickled, methods = cloudpickle.dumps(cls), methods_of(cls, KeptActor)
+    Blueprint(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(here, SEAT.group)
+
+
+class ActorProcess(ExitStack):
+    """One incarnation. Closing it is its death."""
+
+    def __init__(self, here, number):
+        super().__init__()
+        self._loop = asyncio.new_event_loop()
+        lease = Lease.for_actor(here.folder, here.number, SEAT.label, number)
+        pulse = PulseWriter(here.folder.watch(here.number) / f"{number}.pulse")
+        self.admission = Admitted(Process(here, SEAT, lease, pulse, Team(), None, False))
+        self.enter_context(patch.object(shell, "Admission", lambda *_: self.admission))
+        self.enter_context(patch.object(shell, "UserThread", SteppedThread))
+        for module, name in (launch, "current"), (outbox, "_own"):  # which an actor sets
+            self.enter_context(patch.object(module, name, None))
+        self.enter_context(patch.dict(os.environ))
+        self.callback(os.close, pulse._fd)
+        self.callback(self._end)
+        self._shell = self._on_the_loop(lambda: shell.Shell(here, SEAT, Enrolment(), ((), ())))
+
+    @property
+    def has_work(self):
+        return bool(self._shell._thread.jobs)
+
+    @property
+    def parts(self):
+        return self._shell._life.keeper.parts
+
+    def work(self):
+        """The user's thread runs its next job, and any save that this begins is finished."""
+        future, job = self._shell._thread.jobs.popleft()
+        self._on_the_loop(lambda: future.set_result(job()))
+        self.parts.saver.wait()
+
+    def call(self, header, *args):
+        message = for_the_wire(header, Arguments.of(args, {}).packed)
+        return self._on_the_loop(lambda: asyncio.ensure_future(self._shell.call(message)))
+
+    def advance(self, caller, floor):
+        self._on_the_loop(lambda: asyncio.ensure_future(self._shell.advance(caller, floor)))
+
+    def cancel(self, task):
+        self._on_the_loop(task.cancel)
+
+    def _on_the_loop(self, action):
+        async def act_and_settle():
+            result = action()
+            for _ in range(12):  # more turns than the longest chain of callbacks
+                await asyncio.sleep(0)
+            return [result]
+
+        return self._loop.run_until_complete(act_and_settle())[0]
+
+    def _end(self):
+        with suppress(AttributeError):  # it had not started
+            self.parts.journal.close()
+        self._shell._thread.jobs.clear()
+        self._on_the_loop(lambda: [task.cancel() for task in self._others()])
+        self._loop.close()
+
+    def _others(self):
+        return asyncio.all_tasks() - {asyncio.current_task()}
