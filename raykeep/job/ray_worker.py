@@ -7,6 +7,7 @@ If RAYKEEP_PRELOAD names modules, the first of these processes imports them and 
 template. Each later one has the template fork its worker, which saves seconds at every restart.
 """
 
+import gc
 import importlib
 import marshal
 import os
@@ -59,12 +60,16 @@ def _hand_over(address: str) -> bool:
 def _preload(modules: list[str]) -> bool:
     """Whether this process can still be forked: it has no other thread, and holds no GPU."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
+    gc.disable()
     try:
         runpy.run_path(_rays_worker())
         for name in modules:
             importlib.import_module(name)
     except Exception:  # the actor that needs it will say why
         return False
+    finally:
+        gc.freeze()  # or each worker's first full collection would copy every page that it shares
+        gc.enable()
     files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     holds_a_gpu = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
     return len(os.listdir("/proc/self/task")) == 1 and not holds_a_gpu

@@ -44,24 +44,29 @@ def undisturbed(cluster, tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize(
-    "points",
-    [
-        pytest.param(["in-init"], id="in __init__"),
-        pytest.param(["before-add-0"], id="before the first call"),
-        pytest.param(
-            ["before-add-30", "in-add-50", "after-add-210"], id="before, in, after a call"
-        ),
-        pytest.param(["before-call-add-60"], id="between the update and the journal"),
-        pytest.param(["after-call-add-60"], id="between the journal and the reply"),
-        pytest.param(["in-sample-9", "after-answer-sample-61"], id="in and after a random draw"),
-        pytest.param(["before-answer-digest-92", "after-answer-digest-122"], id="recording a read"),
-        pytest.param(["before-reply"], id="in the first reply"),
-        pytest.param(["after-shard-write"], id="in the first save"),
-        pytest.param(["in-add-120", "after-read-table"], id="in a load"),
-        pytest.param(["in-add-40", "after-replay-call-add-30", "in-init"], id="in replay"),
+# Each list is one run, in which the actor dies once at each point.
+DEATHS = {
+    "around calls": [
+        "in-init",
+        "before-add-0",  # the first call
+        *("before-add-30", "in-add-50", "after-add-210"),
+        *("in-sample-9", "after-answer-sample-61"),  # a random draw
     ],
-)
+    "around the journal": [
+        "after-shard-write",  # in the first save
+        "before-call-add-60",  # between the update and the journal
+        *("before-answer-digest-92", "after-answer-digest-122"),  # recording a read
+        "after-call-add-150",  # between the journal and the reply
+    ],
+    "in a reply and in recoveries": [
+        "before-reply",
+        *("in-add-40", "after-replay-call-add-30"),
+        *("in-add-120", "after-read-table"),
+    ],
+}
+
+
+@pytest.mark.parametrize("points", DEATHS.values(), ids=DEATHS)
 def test_a_death_changes_no_result(undisturbed, run_dir, faults, points):
     for point in points:
         faults.arm(point)
@@ -72,13 +77,15 @@ def test_a_death_changes_no_result(undisturbed, run_dir, faults, points):
 
 
 @pytest.mark.parametrize(
-    "point",
-    ["after-segment", "after-shard-write", "before-commit", "after-commit", "after-discard"],
+    "points",
+    [["after-segment", "after-shard-write", "before-commit", "after-commit"], ["after-discard"]],
+    ids=["up to its commit", "in its pruning"],
 )
-def test_a_death_in_a_later_save_changes_no_result(undisturbed, run_dir, faults, point):
-    assert scenario(run_dir, faults, arm_late=[point]) == undisturbed
+def test_a_death_in_a_later_save_changes_no_result(undisturbed, run_dir, faults, timeouts, points):
+    timeouts(back_off=0.01)
+    assert scenario(run_dir, faults, arm_late=points) == undisturbed
     assert faults.armed() == []
-    assert incidents(run_dir, "outcome") == ["recovered"]
+    assert incidents(run_dir, "outcome") == ["recovered"] * len(points)
 
 
 @ray.remote(num_cpus=0)
@@ -99,11 +106,12 @@ def test_two_callers_each_keep_their_order(cluster, run_dir, faults):
     assert faults.armed() == []
 
 
-def test_kills_from_outside_with_thousands_of_calls_pending(cluster, tmp_path, faults):
+@pytest.mark.parametrize("hundreds", [6, pytest.param(30, marks=pytest.mark.drills)])
+def test_kills_from_outside_with_many_calls_pending(cluster, tmp_path, faults, hundreds):
     def play(run_dir, kills):
         with raykeep.start(run_dir, journal_limit="2MiB"):
             tally = Tally.options(name="tally").remote(faults)
-            methods = random.Random(0).choices(["add", "sample", "digest"], k=3000)
+            methods = random.Random(0).choices(["add", "sample", "digest"], k=100 * hundreds)
             refs = [getattr(tally, m).remote(*[n] * (m == "add")) for n, m in enumerate(methods)]
             for at, sig in kills:
                 ray.get(refs[at])
@@ -112,9 +120,9 @@ def test_kills_from_outside_with_thousands_of_calls_pending(cluster, tmp_path, f
 
     kills = [
         (0, signal.SIGKILL),
-        (400, signal.SIGTERM),
-        (900, signal.SIGKILL),
-        (1500, signal.SIGHUP),
+        (13 * hundreds, signal.SIGTERM),
+        (30 * hundreds, signal.SIGKILL),
+        (50 * hundreds, signal.SIGHUP),
     ]
     assert play(tmp_path / "killed", kills) == play(tmp_path / "calm", [])
 

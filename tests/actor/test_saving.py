@@ -11,7 +11,7 @@ import torch
 import raykeep
 from tests.support.actors import Tally
 from tests.support.faults import on_small_disk, wait_for
-from tests.support.runs import actor_status, incidents, kill_actor, run_python
+from tests.support.runs import BARE_RAY, actor_status, incidents, kill_actor, run_python
 
 
 class SlowDisk(Tally):
@@ -111,7 +111,15 @@ def test_a_save_that_finds_the_disk_full_is_reported_and_retried(tmp_path, fault
     (disk := tmp_path / "disk").mkdir()
     program, *prefix = on_small_disk(disk, "32m")
     job = run_python(
-        tmp_path, *prefix, sys.executable, "-c", FULL_DISK, disk, faults.folder, python=program
+        tmp_path,
+        *prefix,
+        sys.executable,
+        "-c",
+        FULL_DISK,
+        disk,
+        faults.folder,
+        python=program,
+        env=BARE_RAY,
     )
     report = json.loads(job.stdout)
     assert (report["saved"], report["saved again"], report["during"]["step"]) == (False, False, 0)

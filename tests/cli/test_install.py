@@ -14,7 +14,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support.made_run import MadeRun
-from tests.support.runs import ROOT, status
+from tests.support.runs import BARE_RAY, ROOT, status
 from tests.support.tiny_model import tiny_overrides
 
 
@@ -36,7 +36,8 @@ def run_on_a_terminal(command, **options):
 def test_a_wheel_runs_the_bundled_config_with_a_progress_bar(tiny_model, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
     subprocess.run([*pip, "--no-build-isolation", "--target", tmp_path / "site", ROOT], check=True)
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    path = f"{tmp_path / 'site'}:{BARE_RAY['PYTHONPATH']}"
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
     where = "from raykeep.job.config import locate; print(locate('conf/grpo.yaml'))"
     found = subprocess.check_output([sys.executable, "-c", where], text=True, **options)
     assert found.strip() == str(tmp_path / "site/raykeep/conf/grpo.yaml")

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from raykeep._ray import private
 from tests.support.runs import ROOT, Job
 
 pytestmark = pytest.mark.slow
@@ -60,6 +61,13 @@ def test_the_embedded_cluster_keeps_to_loopback_and_leaves_no_process(tmp_path):
     with Job(tmp_path, *bare, *command, python="env", env={"HOME": str(home)}) as job:
         report = json.loads(job.finish().stdout)
 
+    tab = (
+        "with a raykeep tab"
+        if private.DASHBOARD_HOOK.find()
+        else "so its dashboard has no raykeep tab"
+    )
+    assert (tab in job.stderr, "raykeep panel: http://127.0.0.1:" in job.stderr) == (True, True)
+
     trace = (tmp_path / "trace").read_text()
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
     assert "127.0.0.1" in addresses
@@ -109,6 +117,7 @@ with raykeep.start(sys.argv[1]):
 """
 
 
+@pytest.mark.drills
 def test_the_embedded_cluster_forgets_old_tasks(tmp_path):
     with Job(tmp_path, "-c", MANY_TASKS, tmp_path / "run") as job:
         job.finish()

@@ -101,6 +101,7 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
     assert cli("verify", run_dir).returncode == 0
 
 
+@pytest.mark.drills
 def test_an_actor_whose_room_went_to_another_says_so(nodes, tmp_path, run_dir, faults):
     def waits_for_room(name):
         return f"{name} is waiting for a node with 1 desk free" in job.stderr

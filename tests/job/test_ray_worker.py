@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.runs import run_python
+from tests.support.runs import BARE_RAY, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def preloading(folder, others, until):
     """The last module's import lasts until its process is that many seconds old."""
     age = "time.time() - psutil.Process().create_time()"
     (folder / "slow.py").write_text(f"import psutil, time\ntime.sleep(max({until} - ({age}), 0))")
-    return {"PYTHONPATH": str(folder), "RAYKEEP_PRELOAD": f"{others} slow"}
+    return {"PYTHONPATH": f"{folder}:{BARE_RAY['PYTHONPATH']}", "RAYKEEP_PRELOAD": f"{others} slow"}
 
 
 def shortened_and_real(shortened, real):

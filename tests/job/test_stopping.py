@@ -13,7 +13,17 @@ import ray
 import raykeep
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
-from tests.support.runs import Job, actor_status, cli, incidents, run_python, status, survivors
+from tests.support.runs import (
+    BARE_RAY,
+    Job,
+    actor_status,
+    cli,
+    incidents,
+    run_python,
+    status,
+    survivors,
+)
+from tests.support.terminal import Terminal, python
 
 # Each step lasts until its gate is opened.
 GATED = """
@@ -184,6 +194,30 @@ def test_under_guard_a_script_is_resumed_and_stopped(cluster, tmp_path, run_dir)
     assert (now["state"], now["step"]) == ("stopped", 2)
     assert incidents(run_dir, "actor", "cause") == [("driver", "killed")]
     assert f"from process {os.getpid()} " in now["evidence"][0]
+
+
+@pytest.mark.slow
+def test_under_guard_a_script_outlives_its_terminal_and_its_raylet(tmp_path, run_dir):
+    (script := tmp_path / "gated.py").write_text(GATED)
+    guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", "--"
+    command = python(*guard, sys.executable, script, run_dir, tmp_path, 20)
+    (tmp_path / "0").touch()
+    with Terminal() as terminal:
+        terminal.run(f"PYTHONPATH={BARE_RAY['PYTHONPATH']} {command}")
+        wait_for(lambda: status(run_dir)["step"] == 1, "a step")
+        terminal.hang_up()
+        (tmp_path / "1").touch()
+        wait_for(lambda: status(run_dir)["step"] == 2, "a step without the terminal")
+        launch = psutil.Process(status(tmp_path / "guard")["supervisor"]["pid"]).children(
+            recursive=True
+        )
+        next(each for each in launch if each.name() == "raylet").kill()
+        wait_for(lambda: status(run_dir)["launch"] == 2, "another launch")
+        assert survivors(launch) == []
+        (tmp_path / "2").touch()
+        wait_for(lambda: status(tmp_path / "guard")["state"] != "running", "the end")
+    assert (status(run_dir)["state"], status(run_dir)["step"]) == ("finished", 3)
+    assert incidents(run_dir, "actor", "cause", "outcome") == [("raylet", "node_lost", "recovered")]
 
 
 def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, run_dir, timeouts):

@@ -13,9 +13,8 @@ import pytest
 import ray
 from playwright.sync_api import expect
 
-import raykeep
+from raykeep._ray import private
 from raykeep.panel.gauges import GAUGES
-from tests.support.actors import Tally
 from tests.support.browser import new_page
 from tests.support.faults import wait_for
 from tests.support.panels import ask, served
@@ -87,7 +86,8 @@ def check_that_a_dead_panel_harms_nothing(job, dashboard, token):
     assert ask(dashboard, "/api/version", token=token)[0] == 200
 
 
-@pytest.mark.slow
+@pytest.mark.alone  # it gives the page three seconds
+@pytest.mark.skipif(not private.DASHBOARD_HOOK.find(), reason="this Ray has no hook")
 def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path, run_dir):
     token, secret = secrets.token_hex(), secrets.token_hex()
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "SERVICE_TOKEN": secret}
@@ -145,31 +145,50 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
     assert (survivors(everyone), incidents(run_dir, "actor")) == ([], [NAME])
 
 
-def test_the_command_adds_the_tab_to_a_cluster_that_has_no_hook(
-    cluster, browser, faults, tmp_path, run_dir
-):
-    from ray._raylet import AuthenticationTokenLoader
+# Each part lasts until its gate is opened.
+LATER = """
+import pathlib, sys, ray, raykeep
+from raykeep.job.cluster import connected
+from tests.support.actors import Tally
+from tests.support.faults import Faults, wait_for
 
-    dashboard = ray._private.worker._global_node.webui_url
-    headers = AuthenticationTokenLoader.instance().get_token_for_http_header()
-    token = next(iter(headers.values())).removeprefix("Bearer ")
-    with served(tmp_path, "--dashboard", dashboard) as url:
-        for path in ("/raykeep/view", "/api/v0/actors"):
-            assert ask(url, path)[0] == 401
-        assert ask(url, "/api/jobs/", "POST", token)[0] == 405
-        page, errors = new_page(browser)
-        sign_in(page, url.removesuffix("raykeep/"), token)
-        page.get_by_role("link", name="raykeep", exact=True).click()
-        panel = page.frame_locator("iframe[title=raykeep]")
-        expect(panel.locator("#notice")).to_contain_text("No run yet")
-        assert ask(url, "/api/v0/actors")[0] == 401  # the browser's cookie has not stuck
-        errors.clear()
-        with raykeep.start(run_dir):
-            ray.get(Tally.remote(faults).add.remote(1))
+folder = pathlib.Path(sys.argv[1])
+with connected() as cluster:
+    print(cluster.dashboard, flush=True)
+    wait_for((folder / "begin").exists, "the test")
+    with raykeep.start(folder / "run"):
+        ray.get(Tally.remote(Faults(folder / "faults")).add.remote(1))
+        wait_for((folder / "end").exists, "the test")
+    wait_for((folder / "leave").exists, "the test")
+"""
+
+
+def test_the_command_adds_the_tab_to_a_cluster_that_has_no_hook(browser, tmp_path, run_dir):
+    token = secrets.token_hex()
+    refusal = (
+        401 if hasattr(ray._raylet, "AuthenticationTokenLoader") else 200
+    )  # an old Ray has none
+    env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    with Job(tmp_path, "-c", LATER, tmp_path, env=env) as job:
+        dashboard = job.until(lambda: re.search(r"(http://\S+)\n", job.stdout), "the dashboard")[1]
+        with served(tmp_path, "--dashboard", dashboard) as url:
+            for path in ("/raykeep/view", "/api/v0/actors"):
+                assert ask(url, path)[0] == refusal
+            assert ask(url, "/api/jobs/", "POST", token)[0] == 405
+            page, errors = new_page(browser)
+            home = url.removesuffix("raykeep/")
+            sign_in(page, home, token) if refusal == 401 else page.goto(home)
+            page.get_by_role("link", name="raykeep", exact=True).click()
+            panel = page.frame_locator("iframe[title=raykeep]")
+            expect(panel.locator("#notice")).to_contain_text("No run yet")
+            assert ask(url, "/api/v0/actors")[0] == refusal  # the browser's cookie has not stuck
+            errors.clear()
+            (tmp_path / "begin").touch()
             expect(panel.locator("#actors")).to_contain_text("Tally")
             expect(panel.locator("#runs")).to_have_text(str(run_dir))
-        expect(panel.locator("#tiles")).to_contain_text("finished")
-        assert without_rays_own(errors) == []
+            (tmp_path / "end").touch()
+            expect(panel.locator("#tiles")).to_contain_text("finished")
+            assert without_rays_own(errors) == []
 
 
 def test_the_grafana_dashboard_shows_every_gauge_and_no_other():

@@ -11,7 +11,7 @@ from raykeep.recipes.cure.sandbox import Sandbox
 from raykeep.recipes.cure.tasks import read_tasks
 from tests.support.bwrap import needs_bwrap
 from tests.support.faults import Faults
-from tests.support.grpo import weights
+from tests.support.grpo import train_here, weights
 from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
 from tests.support.tiny_model import write_tiny_coder
 
@@ -97,15 +97,17 @@ def test_a_real_model_gets_signal_from_a_bundled_task(cluster, tmp_path, run_dir
 def test_kills_change_nothing_though_one_is_in_a_save(cluster, tmp_path, run_dir):
     (tmp_path / "tasks.json").write_text(json.dumps([TASK]))
     settings = f"model={write_tiny_coder(tmp_path / 'coder')}", f"data.path={tmp_path}/tasks.json"
-    settings += "sampling.max_new_tokens=1", "steps=12", "training.learning_rate=1e-3"
+    settings += "sampling.max_new_tokens=1", "steps=4", "training.learning_rate=1e-3"
     command, env = ("-m", "tests.support.hooked", "cure", *settings), {"RAY_ADDRESS": cluster}
-    run_python(tmp_path, *command, f"run_dir={(calm := tmp_path / 'calm')}", env=env)
+    train_here("cure", *settings, f"run_dir={(calm := tmp_path / 'calm')}")
     faults = Faults(f"{run_dir}-faults").of(0)
     faults.arm("after-shard-write")
+    (hold := faults.folder / "hold-5").touch()  # a step has two updates
     with Job(tmp_path, *command, f"run_dir={run_dir}", env=env) as job:
         job.until(lambda: status(run_dir)["step"] >= 2, "step 2")
         for name in ("policy", "rollout"):
             kill_actor(run_dir, name)
+        hold.unlink()
         job.finish()
     assert incidents(run_dir, "actor", "doing")[0] == ("policy", "while saving")
     assert len(status(run_dir)["incidents"]) == 3

@@ -9,8 +9,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.faults import wait_for
-from tests.support.grpo import ACTORS, GRPO, run_with_kills, weights
+from tests.support.grpo import ACTORS, GRPO, run_with_kills, train_here, weights
 from tests.support.runs import (
+    BARE_RAY,
     Job,
     cli,
     explained,
@@ -33,7 +34,7 @@ def wait_for_a_step(run_dir):
 
 def stop_by_a_signal_to_every_process(tmp_path, run_dir, command):
     before = status(run_dir)["step"]
-    with Job(tmp_path, *command) as job:
+    with Job(tmp_path, *command, env=BARE_RAY) as job:
         wait_for_a_step(run_dir)
         everyone = job.signal_everything(signal.SIGTERM)
         job.finish(75)
@@ -67,11 +68,10 @@ def calm(cluster, tiny_model, tmp_path_factory):
     """An undisturbed run, finished at 30 steps and again at 70, and its results at both."""
     folder = tmp_path_factory.mktemp("calm")
     command = (*GRPO, f"run_dir={folder / 'run'}", *tiny_overrides(tiny_model))
-    results = {}
-    for steps in (30, 70):
-        job = run_on(cluster, folder, *command, f"steps={steps}")
-        assert f"step {steps}/{steps}, 00:00 left, reward" in job.stderr
-        results[steps] = weights(folder / "run"), metrics(folder / "run")
+    train_here(*command[2:], "steps=30")
+    results = {30: (weights(folder / "run"), metrics(folder / "run"))}
+    assert "step 70/70, 00:00 left, reward" in run_on(cluster, folder, *command, "steps=70").stderr
+    results[70] = weights(folder / "run"), metrics(folder / "run")
     return SimpleNamespace(command=command, results=results)
 
 
@@ -109,6 +109,7 @@ def test_kills_and_stops_change_nothing(cluster, calm, tiny_model, tmp_path, run
     assert "finished, 70 of 70 steps" in cli("status", run_dir).stdout
 
 
+@pytest.mark.drills
 def test_losing_the_terminal_the_driver_and_the_raylet_changes_nothing(calm, tiny_model, run_dir):
     with Terminal() as terminal:
         terminal.run(python(*GRPO, f"run_dir={run_dir}", *tiny_overrides(tiny_model), "steps=30"))

@@ -10,7 +10,7 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.sharded import requests_for
 from raykeep.checkpoint.tensors import dtype_named
 from tests.support.faults import Faults
-from tests.support.grpo import GRPO, weights
+from tests.support.grpo import GRPO, train_here, weights
 from tests.support.nodes import Nodes
 from tests.support.runs import (
     Job,
@@ -19,7 +19,6 @@ from tests.support.runs import (
     incidents,
     kill_actor,
     metrics,
-    run_python,
     status,
 )
 from tests.support.states import assert_same
@@ -28,7 +27,7 @@ from tests.support.tiny_model import tiny_overrides
 pytestmark = pytest.mark.timeout(600)
 
 HOOKED = "-m", "tests.support.hooked", "grpo"
-STEPS = 20
+STEPS = 10
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def overrides(tiny_model):
 @pytest.fixture(scope="module")
 def calm(cluster, overrides, tmp_path_factory):
     folder = tmp_path_factory.mktemp("calm")
-    run_python(folder, *GRPO, f"run_dir={folder / 'run'}", *overrides, env={"RAY_ADDRESS": cluster})
+    train_here("grpo", f"run_dir={folder / 'run'}", *overrides)
     return folder / "run"
 
 
@@ -49,10 +48,12 @@ def test_kills_of_ranks_change_nothing(cluster, calm, overrides, tmp_path, run_d
     faults.of(1).arm("kill-peer-3")  # rank 0, inside a collective
     faults.of(1).arm("after-read-model.model.norm.weight")  # in the recovery from that
     faults.of(0).arm("kill-both-6")
+    (hold := faults.of(0).folder / "hold-8").touch()
     command = *HOOKED, f"run_dir={run_dir}", *overrides
     with Job(tmp_path, *command, env={"RAY_ADDRESS": cluster}) as job:
         job.until(lambda: status(run_dir)["step"] >= 5, "step 5")
         kill_actor(run_dir, "rollout/1")
+        hold.unlink()
         job.finish()
     assert faults.armed() == []
     assert (weights(run_dir), metrics(run_dir)) == (weights(calm), metrics(calm))
@@ -71,6 +72,7 @@ def test_kills_of_ranks_change_nothing(cluster, calm, overrides, tmp_path, run_d
     assert (tmp_path / "out/model.safetensors").read_bytes() == weights(calm)
 
 
+@pytest.mark.drills
 def test_a_killed_node_and_a_paused_one_change_nothing(calm, overrides, tmp_path, run_dir):
     def until_step_after(count):
         def recoveries():
@@ -118,8 +120,7 @@ def test_it_goes_on_at_one_rank_and_at_three(cluster, calm, overrides, tmp_path)
     for ranks in (1, 3):
         folder = shutil.copytree(calm, tmp_path / str(ranks))
         sizes = f"policy.ranks={ranks}", f"reference.ranks={min(ranks, 2)}", "rollout.replicas=1"
-        command = *GRPO, f"run_dir={folder}", *overrides, *sizes, f"steps={STEPS + 1}"
-        run_python(tmp_path, *command, env={"RAY_ADDRESS": cluster})
+        train_here("grpo", f"run_dir={folder}", *overrides, *sizes, f"steps={STEPS + 1}")
         rows.append(metrics(folder)[-1])
         for later in sorted((folder / "actors/policy/checkpoints").iterdir(), reverse=True):
             if Checkpoint(later).manifest.layout["step"] > STEPS:

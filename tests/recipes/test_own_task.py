@@ -10,13 +10,17 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from tests.support.grpo import weights
-from tests.support.runs import ROOT, Job, cli, metrics, run_python, status
+from raykeep.cli.main import main
+from tests.support.grpo import train_here, weights
+from tests.support.runs import ROOT, Job, metrics, status
 
 STEPS = 24
 
 
-def test_it_resumes_exactly_and_leaves_an_adapter(cluster, tiny_model, tmp_path, run_dir):
+def test_it_resumes_exactly_and_leaves_an_adapter(
+    cluster, tiny_model, tmp_path, run_dir, capfd, monkeypatch
+):
+    monkeypatch.chdir(ROOT)
     rows = (ROOT / "examples/own_task/capitals.csv").read_text() + "What " * 40 + ",Nowhere\n"
     (tmp_path / "rows.csv").write_text(rows)
     settings = f"model={tiny_model}", f"steps={STEPS}", "sampling.max_new_tokens=4"
@@ -32,9 +36,9 @@ def test_it_resumes_exactly_and_leaves_an_adapter(cluster, tiny_model, tmp_path,
     )
     command = "-m", "raykeep.run", "examples/own_task/config.yaml", *settings
     calm, env = tmp_path / "calm", {"RAY_ADDRESS": cluster}
-    job = run_python(tmp_path, *command, "training.learning_rate=0.02", f"run_dir={calm}", env=env)
-    assert "prompts have more than 20 tokens" in job.stderr
-    assert ("rows.csv, line 22" in job.stderr, status(calm)["summary"]["prompts_too_long"]) == (
+    train_here(*command[2:], "training.learning_rate=0.02", f"run_dir={calm}")
+    assert "prompts have more than 20 tokens" in (said := capfd.readouterr().err)
+    assert ("rows.csv, line 22" in said, status(calm)["summary"]["prompts_too_long"]) == (
         True,
         1,
     )
@@ -67,6 +71,9 @@ def test_it_resumes_exactly_and_leaves_an_adapter(cluster, tiny_model, tmp_path,
     base, tokens = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[2, 3, 7, 5]])
     before = base(tokens).logits
     adapted = peft.PeftModel.from_pretrained(base, run_dir / "adapter")(tokens).logits
-    merged = AutoModelForCausalLM.from_pretrained(run_dir / "model", dtype="float32")(tokens).logits
+    merged = AutoModelForCausalLM.from_pretrained(run_dir / "model", torch_dtype="float32")(
+        tokens
+    ).logits
     assert (merged - adapted).abs().max() < 0.05 * (before - adapted).abs().max()
-    assert "LoRA run" in cli("export", run_dir, tmp_path / "out").stderr
+    assert main(["export", str(run_dir), str(tmp_path / "out")]) == 1
+    assert "LoRA run" in capfd.readouterr().err

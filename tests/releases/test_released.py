@@ -13,6 +13,7 @@ from raykeep.cli.main import main
 from tests.releases import jobs
 from tests.releases.freeze import RECIPES, SCRIPTS
 from tests.support.bwrap import needs_bwrap
+from tests.support.grpo import train_here
 from tests.support.releases import ARCHIVES, unpack_release
 from tests.support.runs import metrics, run_python, status
 from tests.support.states import assert_same
@@ -86,31 +87,39 @@ def test_a_plain_checkpoint_loads(home):
 ROUNDING = 1e-4
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_resumes_to_the_result_of_an_undisturbed_run(cluster, home, tmp_path, name):
+def test_the_scripts_resume_to_the_results_of_undisturbed_runs(cluster, home, tmp_path):
     script = shutil.copy(jobs.__file__, tmp_path)
-    job = run_python(tmp_path, script, ".", name, cwd=home, env={"RAY_ADDRESS": cluster})
-    assert f"after step {jobs.CUT_IN_STEP} of" in job.stderr
+    job = run_python(tmp_path, script, ".", *SCRIPTS, cwd=home, env={"RAY_ADDRESS": cluster})
+    assert job.stderr.count(f"after step {jobs.CUT_IN_STEP} of") == len(SCRIPTS)
     assert "another result" not in job.stderr
-    found = {"result": json.loads(job.stdout)[name], "metrics": metrics(home / name)}
-    then = expected(home, name)
-    assert_holds(found, {key: then[key] for key in found}, tolerance=ROUNDING)
-    assert main(["verify", str(home / name)]) == 0
+    for name, line in zip(SCRIPTS, job.stdout.splitlines(), strict=True):
+        found = {"result": json.loads(line)[name], "metrics": metrics(home / name)}
+        then = expected(home, name)
+        assert_holds(found, {key: then[key] for key in found}, name, ROUNDING)
+        assert main(["verify", str(home / name)]) == 0
 
 
 @pytest.mark.parametrize("name", ["grpo", "lora", pytest.param("cure", marks=needs_bwrap)])
-def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(cluster, home, tmp_path, name):
+def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
+    cluster, home, tmp_path, name, monkeypatch, capfd
+):
     then, step = expected(home, name), status(home / name)["step"]
     # As if this key had come in a later release.
     info = json.loads((home / name / "run.json").read_text())
     del info["config"]["training.clip"]
     (home / name / "run.json").write_text(json.dumps(info))
 
-    command = "-m", "raykeep.run", *then["arguments"], f"run_dir={name}"
-    options = {"cwd": home, "env": {"RAY_ADDRESS": cluster}}
-    refusal = run_python(tmp_path, *command, "training.clip=0.3", code=1, **options)
-    assert "training.clip was 0.2 and is now 0.3" in refusal.stderr
-    assert f"after step {step} of" in run_python(tmp_path, *command, **options).stderr
+    monkeypatch.chdir(home)
+    arguments = [*then["arguments"], f"run_dir={name}"]
+    assert main(["run", *arguments, "training.clip=0.3"]) == 1
+    assert "training.clip was 0.2 and is now 0.3" in capfd.readouterr().err
+    if name == "grpo":  # one of them as a user does it, under a supervisor
+        env = {"RAY_ADDRESS": cluster}
+        said = run_python(tmp_path, "-m", "raykeep.run", *arguments, cwd=home, env=env).stderr
+    else:
+        train_here(*arguments)
+        said = capfd.readouterr().err
+    assert f"after step {step} of" in said
     assert_holds(metrics(home / name), then["metrics"], tolerance=10 * ROUNDING)
     weights = (
         load_file(home / p) for p in (f"{name}/model/model.safetensors", f"{name}.safetensors")

@@ -25,7 +25,8 @@ class Faults:
         return sorted(path.name for path in self.folder.rglob("*.[0-9]*"))
 
     def trip(self, point):
-        for path in self.folder.glob(f"{point}.*"):
+        # Each call passes several points, and a glob would compile a new pattern at each.
+        for path in [self.folder / n for n in os.listdir(self.folder) if n.startswith(f"{point}.")]:
             sig = int(path.read_text())
             path.unlink()
             os.kill(os.getpid(), sig)
@@ -76,7 +77,7 @@ def wait_for(condition, what, timeout=120):
     deadline, pause = time.monotonic() + timeout, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(pause := min(1.1 * pause, 0.06))
+        time.sleep(pause := min(1.1 * pause, 0.1))
     return value
 
 

@@ -1,5 +1,8 @@
 """The main job from its command line, killed from outside."""
 
+from importlib import import_module
+
+from raykeep.cli.recipe import read_config
 from tests.support.runs import Job, incidents, kill_actor, status
 
 GRPO = ("-m", "raykeep.run", "conf/grpo.yaml")
@@ -8,6 +11,12 @@ ACTORS = ["policy", "reference", "rollout", "watchdog"]
 
 def weights(run_dir):
     return (run_dir / "model/model.safetensors").read_bytes()
+
+
+def train_here(name, *overrides):
+    """In this process and on its `cluster`, which saves the seconds of a new driver's imports."""
+    config = read_config(str(name), overrides)
+    import_module(f"raykeep.recipes.{config.recipe}.loop").train(config)
 
 
 def run_with_kills(tmp_path, run_dir, overrides, every):

@@ -29,6 +29,8 @@ class HookedPolicy(Policy):
 
     def train(self, samples, *args):
         self.trained += 1
+        while (self.faults.folder / f"hold-{self.trained}").exists():  # so that a kill is in time
+            time.sleep(0.05)
         for victims in ("peer", "both"):
             if (order := Path(self.faults.folder, f"kill-{victims}-{self.trained}.0")).exists():
                 order.unlink()

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.runs import Job
+from tests.support.runs import BARE_RAY, Job
 
 # So that Ray declares a silent node dead in about 6 s and not in a minute.
 HEALTH = {
@@ -32,6 +32,7 @@ class Nodes(contextlib.ExitStack):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self.env = {
+            **BARE_RAY,
             "RAY_ADDRESS": f"127.0.0.2:{port}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_AUTH_MODE": "token",

@@ -20,6 +20,7 @@ from raykeep.store.nodes import read_reports
 from tests.support.faults import on_small_disk, wait_for
 from tests.support.nodes import has_ended
 from tests.support.runs import (
+    BARE_RAY,
     cli,
     incidents,
     kernel_tells_wait_status,
@@ -173,6 +174,14 @@ with raykeep.start(sys.argv[1]) as run:
 """
     python, *prefix = on_small_disk("/dev/shm", "16m")
     run_python(
-        tmp_path, *prefix, sys.executable, "-c", script, run_dir, tmp_path / "once", python=python
+        tmp_path,
+        *prefix,
+        sys.executable,
+        "-c",
+        script,
+        run_dir,
+        tmp_path / "once",
+        python=python,
+        env=BARE_RAY,
     )
     assert incidents(run_dir, "cause") == ["shm_full"]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from raykeep.watch.creep import MIB, Action, action_for, growth_of
-from tests.support.runs import incidents, metrics, run_python, status
+from tests.support.runs import BARE_RAY, incidents, metrics, run_python, status
 
 SHAPES = {
     "noise": lambda step: random.Random(step).uniform(0, 200),
@@ -127,7 +127,7 @@ with raykeep.job.cluster.connected():
 
 @pytest.mark.alone
 def test_a_leak_that_kills_a_plain_actor_costs_a_kept_one_only_restarts(tmp_path):
-    job = run_python(tmp_path, "-c", LEAKY, tmp_path)
+    job = run_python(tmp_path, "-c", LEAKY, tmp_path, env=BARE_RAY)
     assert "the plain actor was killed" in job.stdout
     assert metrics(tmp_path / "leaky") == metrics(tmp_path / "steady")[:70]
     assert (incidents(tmp_path / "leaky", "cause"), status(tmp_path / "steady")["warnings"]) == (

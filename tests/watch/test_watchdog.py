@@ -10,6 +10,7 @@ from raykeep.watch import policy
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
 from tests.support.runs import (
+    BARE_RAY,
     actor_status,
     incidents,
     kill_actor,
@@ -157,7 +158,7 @@ with raykeep.job.cluster.connected():
 
 @pytest.mark.alone
 def test_a_kill_by_rays_memory_monitor_is_told_apart_and_changes_nothing(run_dir, tmp_path):
-    job = run_python(tmp_path, "-c", GREEDY, tmp_path)
+    job = run_python(tmp_path, "-c", GREEDY, tmp_path, env=BARE_RAY)
     found = incidents(run_dir, "actor", "doing", "cause", "ray_exit_type")
     assert ("greedy", "in hoard", "ray_oom", "NODE_OUT_OF_MEMORY") in found
     assert "killed by Ray's memory monitor" in job.stderr

@@ -17,6 +17,7 @@ from raykeep.recipes.grpo import adapters
 from raykeep.recipes.grpo.config import Config
 from raykeep.recipes.grpo.pretrained import Pretrained
 
+_TESTED = "0.32"
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",  # an engine keeps to one node
@@ -36,7 +37,7 @@ class VllmEngine:
     ) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        from vllm import LLM
+        from vllm import LLM, __version__
         from vllm.platforms import current_platform
 
         rollout = config.rollout
@@ -66,7 +67,10 @@ class VllmEngine:
         try:
             self._llm = LLM(**settings | rollout.vllm)
         except (TypeError, ValueError) as error:
-            raise raykeep.RaykeepError(f"vLLM refuses its settings: {str(error)[:600]}") from error
+            message = f"vLLM refuses its settings: {str(error)[:600]}"
+            if not __version__.startswith(f"{_TESTED}."):
+                message += f". This is vLLM {__version__}, and the engine is tested with {_TESTED}"
+            raise raykeep.RaykeepError(message) from error
         workers = self._llm.collective_rpc("raykeep_follow", args=(os.getpid(),))
         self._processes = [psutil.Process(pid) for pids in workers for pid in pids]
         self._death = on_death(self._processes)

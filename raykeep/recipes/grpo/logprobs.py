@@ -47,12 +47,14 @@ def _with_cache(model: Any, prompts: Tensor) -> dict[str, Any]:
 
     # transformers is renaming this argument.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    arguments: dict[str, Any] = {name: DynamicCache(config=model.config), "use_cache": True}
+    takes_config = "config" in inspect.signature(DynamicCache.__init__).parameters
+    cache = DynamicCache(config=model.config) if takes_config else DynamicCache()
+    arguments: dict[str, Any] = {name: cache, "use_cache": True}
     distinct, which = prompts.unique(dim=0, return_inverse=True)
     tokens, attention, positions = distinct.unbind(dim=1)
     model.base_model(
         input_ids=tokens, attention_mask=attention, position_ids=positions, **arguments
     )
     # Not batch_select_indices, whose gradient a CPU's threads add up in any order.
-    arguments[name].reorder_cache(which)
+    cache.reorder_cache(which)
     return arguments

@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from raykeep import RaykeepError
 from raykeep.recipes import model_files
@@ -24,7 +26,8 @@ class Pretrained:
     def model(self, *, bf16: bool = False) -> Any:
         """On the host, with dropout off."""
         dtype = torch.bfloat16 if bf16 else torch.float32
-        return self._load("AutoModelForCausalLM", dtype=dtype).eval()
+        name = "dtype" if Version(version("transformers")) >= Version("4.56") else "torch_dtype"
+        return self._load("AutoModelForCausalLM", **{name: dtype}).eval()
 
     def skeleton(self) -> Any:
         from transformers import AutoModelForCausalLM

@@ -137,12 +137,23 @@ class AdapterPolicy(Policy):
 def _recompute_activations(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise raykeep.RaykeepError(f"{type(model).__name__} has no gradient checkpointing")
-    renamed = getattr(model, "activation_checkpointing_enable", None)
-    (renamed or model.gradient_checkpointing_enable)()
-    for module in model.modules():
-        # Only a block in training mode recomputes. What is inside it stays without dropout.
-        if any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__):
-            module.training = True
+    if renamed := getattr(model, "activation_checkpointing_enable", None):
+        renamed()
+    else:  # the reentrant kind gives an adapter on frozen embeddings no gradient
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Each block decides whether to recompute, or in an older transformers the stack of them does.
+    blocks = [each for each in model.modules() if _is_a(each, "GradientCheckpointingLayer")]
+    stacks = [each for each in model.modules() if getattr(each, "gradient_checkpointing", False)]
+    for module in blocks or stacks:
+        # It does so only in training mode. It and what is inside it must stay without dropout.
+        module.training = True
+        for name, value in vars(module).items():
+            if "drop" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
+def _is_a(module: Any, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(module).__mro__)
 
 
 class Reference(raykeep.KeptActor):

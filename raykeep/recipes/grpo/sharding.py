@@ -56,7 +56,7 @@ def like(weight: Any, tensor: Tensor) -> Any:
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements)
 
 
 def whole(tensor: Any) -> Any:
