@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import psutil
 import ray
@@ -51,16 +52,18 @@ class Rendezvous:
         import torch
         import torch.distributed as dist
 
+        connect = partial(
+            dist.TCPStore,  # type: ignore[attr-defined]
+            assembly.host,
+            assembly.port,
+            timeout=_FOREVER,
+            wait_for_workers=False,
+            use_libuv=torch.__version__ >= "2.8",  # before, that server takes no open socket
+        )
         with _without_dns():
-            store = dist.TCPStore(  # type: ignore[attr-defined]
-                assembly.host,
-                assembly.port,
-                is_master=rank == 0,
-                timeout=_FOREVER,
-                wait_for_workers=False,
-                master_listen_fd=self._listener.detach() if self._listener else None,
-            )
-        team = Ranks(store, rank, size)
+            listener = self._listener.detach() if self._listener else None
+            store = connect(is_master=rank == 0, master_listen_fd=listener)
+        team = Ranks(connect, rank, size)
         if on_gpu:
             torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

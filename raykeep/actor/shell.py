@@ -1,7 +1,6 @@
 """The Ray actor around a user's object. Ray restarts it; it restores what was inside."""
 
 import asyncio
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 from ray import cloudpickle
 
 from raykeep import memory
+from raykeep._ray import private
 from raykeep.actor import launch
 from raykeep.actor.admission import Admission
 from raykeep.actor.audit import Audit, kept_prints
@@ -43,7 +43,7 @@ class Shell:
         self._pending: Counter[str] = Counter()  # calls that have arrived, by method
         self._opening = asyncio.ensure_future(self._open(live))
         # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
-        os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
+        private.allow_blocking_calls()
 
     def __repr__(self) -> str:
         return self._seat.label if hasattr(self, "_seat") else type(self).__name__

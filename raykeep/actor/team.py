@@ -56,8 +56,11 @@ class Team:
 class Ranks(Team):
     """Over the rendezvous store. It waits as long as need be: a peer's death ends this process."""
 
-    def __init__(self, store: Any, rank: int, size: int, name: str = "main") -> None:
-        self._store = store.clone()  # a connection serves one wait at a time
+    def __init__(
+        self, connect: Callable[[], Any], rank: int, size: int, name: str = "main"
+    ) -> None:
+        self._connect = connect
+        self._store = connect()  # a connection serves one wait at a time
         self.rank, self.size = rank, size
         self._prefix = f"raykeep/{name}"
         self._spent: list[str] = []
@@ -65,7 +68,7 @@ class Ranks(Team):
 
     def for_thread(self, name: str) -> Team:
         if name not in self._threads:
-            self._threads[name] = Ranks(self._store, self.rank, self.size, name)
+            self._threads[name] = Ranks(self._connect, self.rank, self.size, name)
         return self._threads[name]
 
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:

@@ -56,7 +56,7 @@ def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
 
 
 def build(schema: type[T], layers: Layers) -> T:
-    merged = OmegaConf.structured(schema)
+    merged = _writable(OmegaConf.structured(schema))
     for source, layer in layers:
         _check_keys(schema, OmegaConf.to_container(layer), source, "")
         with _blaming(source):
@@ -65,6 +65,15 @@ def build(schema: type[T], layers: Layers) -> T:
         config = OmegaConf.to_object(merged)
     assert isinstance(config, schema)
     return config
+
+
+def _writable(section: Any) -> Any:
+    """OmegaConf 2.3 merges nothing into the sections of a frozen dataclass."""
+    OmegaConf.set_readonly(section, False)
+    for _, value in section.items_ex(resolve=False):
+        if isinstance(value, DictConfig):
+            _writable(value)
+    return section
 
 
 def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:

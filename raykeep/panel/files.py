@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import orjson
 
@@ -16,7 +17,8 @@ _CHUNK = 1 << 20
 _SETTLED_SECONDS = 2.0  # a second change within a tick of the file system's clock leaves no trace
 
 
-class Entry(NamedTuple, Generic[T]):
+@dataclass(frozen=True)
+class Entry(Generic[T]):
     value: T
     revision: int
     stamp: tuple[int, ...]

@@ -64,7 +64,7 @@ def download_description(name: str, called: str) -> Path:
 
 class _Repository:
     def __init__(self, name: str) -> None:
-        from transformers.utils import cached_file  # takes seconds
+        from transformers.utils.hub import cached_file  # takes seconds
 
         self._name = name
         self._modules: set[str] = set()
@@ -74,7 +74,7 @@ class _Repository:
 
     def fetch(self, file: str, *, required: bool = False) -> bool:
         """Whether the repository has that file."""
-        from transformers.utils import cached_file
+        from transformers.utils.hub import cached_file
 
         if not (self.folder / file).is_file():
             path = cached_file(self._name, file, _raise_exceptions_for_missing_entries=required)

@@ -71,9 +71,7 @@ def test_it_resumes_exactly_and_leaves_an_adapter(
     base, tokens = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[2, 3, 7, 5]])
     before = base(tokens).logits
     adapted = peft.PeftModel.from_pretrained(base, run_dir / "adapter")(tokens).logits
-    merged = AutoModelForCausalLM.from_pretrained(run_dir / "model", torch_dtype="float32")(
-        tokens
-    ).logits
+    merged = AutoModelForCausalLM.from_pretrained(run_dir / "model").float()(tokens).logits
     assert (merged - adapted).abs().max() < 0.05 * (before - adapted).abs().max()
     assert main(["export", str(run_dir), str(tmp_path / "out")]) == 1
     assert "LoRA run" in capfd.readouterr().err

@@ -70,7 +70,8 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
 
 def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
     import datasets
-    import trl
+
+    trl = pytest.importorskip("trl", minversion="1.0")  # which needs a newer transformers than 4.51
 
     noise = torch.Generator().manual_seed(0)
     samples = role(Rollout, "sampling.temperature=0.7").generate(PROMPTS)

@@ -103,6 +103,9 @@ def test_the_scripts_resume_to_the_results_of_undisturbed_runs(cluster, home, tm
 def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
     cluster, home, tmp_path, name, monkeypatch, capfd
 ):
+    # An older transformers builds other models, and an older torch draws other tokens.
+    pytest.importorskip("transformers", minversion="5.27")
+    pytest.importorskip("torch", minversion="2.13")
     then, step = expected(home, name), status(home / name)["step"]
     # As if this key had come in a later release.
     info = json.loads((home / name / "run.json").read_text())

@@ -27,9 +27,10 @@ def train(config: Config) -> None:
     tasks, held_out = read_tasks(config)
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster) | {"defaults": config.defaults()}
+    settings = vars(config.checkpoint) | vars(config.cluster)
+    meaning, defaults = config.meaning(), config.defaults()
 
-    with raykeep.start(config.run_dir, config=config.meaning(), **settings) as run:
+    with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         count, tasks = len(tasks) + len(held_out), fitting(tasks, rollout)

@@ -17,9 +17,10 @@ def train(config: Config) -> None:
     problems, held_out = task.read_problems(config)
     judge, pretrained = task.Judge(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster) | {"defaults": config.defaults()}
+    settings = vars(config.checkpoint) | vars(config.cluster)
+    meaning, defaults = config.meaning(), config.defaults()
 
-    with raykeep.start(config.run_dir, config=config.meaning(), **settings) as run:
+    with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         judge.start()
