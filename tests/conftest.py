@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 # For every process of every test, so that a test behaves the same alone as in a lane.
 BESIDE_OTHER_TESTS = {
     "OMP_WAIT_POLICY": "passive",  # an idle thread would spin on another lane's core
-    "TOKENIZERS_PARALLELISM": "false",  # or a test that has tokenised changes the output of later ones
+    "TOKENIZERS_PARALLELISM": "false",  # or a test that tokenises changes the output of later ones
     "RAY_worker_niceness": "0",  # at Ray's 15, actors starve beside another lane's driver
 }
 # Or the shared cluster's housekeeping takes an eighth of a core.

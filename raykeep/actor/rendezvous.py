@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
+from typing import Any
 
 import psutil
 import ray
@@ -52,20 +52,26 @@ class Rendezvous:
         import torch
         import torch.distributed as dist
 
-        connect = partial(
-            dist.TCPStore,  # type: ignore[attr-defined]
-            assembly.host,
-            assembly.port,
-            timeout=_FOREVER,
-            wait_for_workers=False,
-            use_libuv=torch.__version__ >= "2.8",  # before, that server takes no open socket
-        )
-        with _without_dns():
-            listener = self._listener.detach() if self._listener else None
-            store = connect(is_master=rank == 0, master_listen_fd=listener)
+        from raykeep.actor.cpu_fsdp import allow_fsdp_on_cpus
+
+        def connect(listener: int | None = None) -> Any:
+            with _without_dns():
+                return dist.TCPStore(  # type: ignore[attr-defined]
+                    assembly.host,
+                    assembly.port,
+                    is_master=listener is not None,
+                    timeout=_FOREVER,
+                    wait_for_workers=False,
+                    master_listen_fd=listener,
+                    use_libuv=torch.__version__ >= "2.8",  # an older one takes no open socket
+                )
+
+        store = connect(self._listener.detach() if self._listener else None)
         team = Ranks(connect, rank, size)
         if on_gpu:
             torch.cuda.set_device(device)
+        else:
+            allow_fsdp_on_cpus()
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         self._store = store  # the first rank's is the server
@@ -83,9 +89,9 @@ class Rendezvous:
 
 @contextmanager
 def _without_dns() -> Iterator[None]:
-    """For its log, torch asks DNS for the name of any address, even of loopback, until that fails.
+    """For its log, torch asks DNS for the name of any address, even of loopback.
 
-    So the first time, this thread's resolver is allowed no tries.
+    So meanwhile this thread's resolver is allowed no tries.
     """
     libc = ctypes.CDLL(None)
     libc["__res_init"]()

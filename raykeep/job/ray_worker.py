@@ -8,7 +8,7 @@ template. Each later one has the template fork its worker, which saves seconds a
 """
 
 import gc
-import importlib
+import importlib.util
 import marshal
 import os
 import runpy
@@ -64,7 +64,8 @@ def _preload(modules: list[str]) -> bool:
     try:
         runpy.run_path(_rays_worker())
         for name in modules:
-            importlib.import_module(name)
+            if importlib.util.find_spec(name):  # another release of its package may lack it
+                importlib.import_module(name)
     except Exception:  # the actor that needs it will say why
         return False
     finally:

@@ -49,13 +49,15 @@ def spy(folder, shards, budget, **options):
     return write_shards(folder, shards, budget, **options)
 commit.write_shards = spy
 
+caching = {"enable_plan_caching": True} if torch.__version__ >= "2.7" else {}
+
 def work(rank, ranks):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/meet{ranks}", rank=rank, world_size=ranks)
     mesh = init_device_mesh("cpu", (ranks,))
     if ranks == 2:
         state = {"w": distribute_tensor(whole, mesh, [Shard(0)]), "everywhere": torch.ones(3)}
-        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        planner = dcp.DefaultSavePlanner(**caching)
         for budget in ("8MiB", "1MiB"):  # to share, and to take turns with
             dcp.save(state, storage_writer=StagedWriter(f"{folder}/c", budget), planner=planner)
         assert staged == [4 << 20, 1 << 20], staged

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import ray
 
 from raykeep._ray import private
 from tests.support.runs import ROOT, Job
@@ -49,11 +50,20 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def without_searches_for_a_port(trace):
+    """That Ray binds any address to see whether a port is free, and never listens there."""
+    wildcard = r'^(\d+) +bind\((\d+), .*"0\.0\.0\.0".*'
+    for found in re.finditer(wildcard, trace, re.MULTILINE):
+        then = re.search(rf"^{found[1]} +(\w+)\({found[2]},", trace[found.end() :], re.MULTILINE)
+        assert not then or then[1] != "listen"
+    return re.sub(wildcard, "", trace, flags=re.MULTILINE)
+
+
 def test_the_embedded_cluster_keeps_to_loopback_and_leaves_no_process(tmp_path):
     if not all(map(shutil.which, ["strace", "ip"])) or subprocess.call([*UNSHARE, "true"]):
         pytest.skip("needs strace, ip and a network namespace")
     (home := tmp_path / "home").mkdir()
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    calls = "trace=connect,bind,listen,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"]
     command = [*UNSHARE, *strace, sys.executable, "-c", EMBEDDED, tmp_path / "run"]
     # None of the settings that would do raykeep's work for it.
@@ -69,6 +79,8 @@ def test_the_embedded_cluster_keeps_to_loopback_and_leaves_no_process(tmp_path):
     assert (tab in job.stderr, "raykeep panel: http://127.0.0.1:" in job.stderr) == (True, True)
 
     trace = (tmp_path / "trace").read_text()
+    if ray.__version__.startswith("2.43."):
+        trace = without_searches_for_a_port(trace)
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
     assert "127.0.0.1" in addresses
     assert [address for address in addresses if not is_loopback(address)] == []
