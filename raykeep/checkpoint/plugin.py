@@ -58,6 +58,7 @@ def _ranks_on_each_node(plans: Sequence[SavePlan | LoadPlan]) -> list[int]:
 @dataclass(frozen=True)
 class _Assignment:
     draft: Draft
+    rank: int  # an older torch does not tell a writer its own
     ranks_on_node: int
 
 
@@ -75,7 +76,6 @@ class StagedWriter(StorageWriter):
         self._path = Path(path)
         self._budget = parse_budget(budget)
         self._draft: Draft | None = None
-        self._rank = 0
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -88,7 +88,6 @@ class StagedWriter(StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise CheckpointError("StagedWriter commits once for all ranks: keep use_collectives")
-        self._rank = kwargs.get("rank", 0)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return replace(plan, storage_data=node_name())
@@ -97,8 +96,8 @@ class StagedWriter(StorageWriter):
         draft = self._draft = Draft.begin(self._path)
         counts = _ranks_on_each_node(plans)
         return [
-            replace(plan, storage_data=_Assignment(draft, count))
-            for plan, count in zip(plans, counts, strict=True)
+            replace(plan, storage_data=_Assignment(draft, rank, counts[rank]))
+            for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -120,8 +119,8 @@ class StagedWriter(StorageWriter):
             assignment.draft if assignment.draft.folder.is_dir() else Draft.under_way(self._path)
         )
         with draft.guarded():
-            ranks = assignment.ranks_on_node
-            written = draft.write(sources, self._budget, rank=self._rank, ranks_on_node=ranks)
+            rank, ranks = assignment.rank, assignment.ranks_on_node
+            written = draft.write(sources, self._budget, rank=rank, ranks_on_node=ranks)
         results = []
         for key, item in items.items():
             chunk = written.chunks[key]

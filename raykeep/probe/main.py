@@ -20,7 +20,7 @@ from raykeep.probe.witness import Witness
 from raykeep.store import documents, nodes
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
-from raykeep.store.processes import STOP_SIGNALS
+from raykeep.store.processes import STOP_SIGNALS, Watched, watched_path
 
 _TICK = 1.0
 _REAPING_PATIENCE = 0.3
@@ -157,6 +157,17 @@ class Probe:
         )
         self._write(nodes.report_path(self._folder, site.launch, site.node_id), report)
         self._recorder.add(report)
+        for subject in self._living:
+            if actors[subject.about.name].stopped_seconds and self._was_found_hung(subject):
+                subject.kill()
+
+    def _was_found_hung(self, subject: Subject) -> bool:
+        """The watchdog has then asked Ray to end it. An older Ray only asks the process in turn."""
+        path = watched_path(self._folder, self._site.launch, subject.about.name)
+        with suppress(RaykeepError):
+            if watched := documents.read(Watched, path):
+                return bool(watched.hang) and watched.worker_id == subject.about.worker_id
+        return False
 
     def _write(self, path: Path, document: nodes.Exit | nodes.NodeReport) -> None:
         self._lease.write(path, documents.encode(document), durable=False)

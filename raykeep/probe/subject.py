@@ -1,6 +1,8 @@
 """One process that the probe watches."""
 
 import json
+import os
+import signal
 import socket
 import time
 from collections import deque
@@ -49,6 +51,11 @@ class Subject:
     def tell(self, **message: int) -> None:
         with suppress(OSError):  # it is stopped and its buffer is full, or it has died
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
+
+    def kill(self) -> None:
+        """It is stopped, so its id cannot have passed to another process."""
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
 
     def hear(self, answer: dict[str, Any]) -> None:
         self._answer, self._unanswered = answer, 0

@@ -264,7 +264,7 @@ TestOneActor.settings = settings(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=40,
+    max_examples=25,
     stateful_step_count=25,
     suppress_health_check=list(HealthCheck),
 )

@@ -37,7 +37,9 @@ def command(capsys, monkeypatch):
 
 
 def assert_opens_as(folder, weights):
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, torch_dtype="auto"
+    )
     assert not any(report.values())
     assert_same(dict(loaded.state_dict()), dict(weights))
     assert AutoTokenizer.from_pretrained(folder)("What is 1")["input_ids"] == [2, 3, 7]

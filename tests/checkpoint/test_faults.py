@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,7 +192,8 @@ def test_an_io_error_leaves_the_earlier_checkpoint(saved, monkeypatch, call):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     with monkeypatch.context() as patched:
-        patched.setattr(os, call, fail)
+        # Python 3.10's Path keeps its own reference to the functions of os.
+        patched.setattr(Path if hasattr(Path, call) else os, call, fail)
         with pytest.raises(CheckpointError, match=r"cannot save .*Input/output error"):
             checkpoint.save(blank(), saved, "1MiB")
     assert checkpoint.load({}, saved)["a"].all()

@@ -22,7 +22,7 @@ def noise(dtype, shape):
     return raw.view(dtype).reshape(shape) if raw.numel() else torch.empty(shape, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", [name for name in DTYPES if hasattr(torch, name)])
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_dtype_comes_back_exactly(name, tmp_path):
     dtype = getattr(torch, name)

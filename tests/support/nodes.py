@@ -20,6 +20,13 @@ HEALTH = {
     "health_check_timeout_ms": 2000,
     "health_check_failure_threshold": 3,
 }
+# Ray's own command. On Python 3.10, Ray 2.43 cannot copy the options of click 8.3 without help.
+RAY = """
+import enum
+enum.Enum.__deepcopy__ = lambda member, _: member
+from ray.scripts.scripts import main
+main()
+"""
 
 
 class Nodes(contextlib.ExitStack):
@@ -50,7 +57,7 @@ class Nodes(contextlib.ExitStack):
         return self._start([address, f"--resources={json.dumps(resources)}"], prefix)
 
     def _start(self, options, prefix=()):
-        command = [*prefix, sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+        command = [*prefix, sys.executable, "-c", RAY, "start", "--block"]
         small = "--num-cpus=1", "--object-store-memory=100000000", "--dashboard-agent-listen-port=0"
         options = [*options, f"--node-ip-address={next(self._hosts)}"]
         logs = tempfile.mkdtemp(dir=self._folder)
