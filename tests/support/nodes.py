@@ -64,6 +64,9 @@ class Nodes(contextlib.ExitStack):
         node = Job(logs, *command[1:], *options, *small, python=command[0], env=self.env)
         self.enter_context(node)
         node.until(lambda: "Ray runtime started" in node.stdout, "the node's start")
+        # Each node of an older Ray writes its address here, and a driver then joins that node.
+        for path in self._folder.glob("ray/session_latest/node_ip_address.json"):
+            path.write_text(json.dumps({"node_ip_address": "127.0.0.2"}))
         return node
 
     def wake(self, processes):

@@ -7,5 +7,6 @@ ARCHIVES = sorted((ROOT / "tests/releases").glob("*.tar.xz"))
 
 def unpack_release(folder, archive=ARCHIVES[0]):
     with tarfile.open(archive) as opened:
-        opened.extractall(folder / "home", filter="data")
+        opened.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
+        opened.extractall(folder / "home")
     return folder / "home"
