@@ -13,18 +13,9 @@ from tests.support.bwrap import needs_bwrap
 from tests.support.faults import Faults
 from tests.support.grpo import train_here, weights
 from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
-from tests.support.tiny_model import write_tiny_coder
+from tests.support.tiny_model import TASK, write_tiny_coder
 
 pytestmark = pytest.mark.timeout(600)
-
-TASK = {
-    "question": "Double it.",
-    "test_time_limit": 1,
-    "example_input": ["1\n"],
-    "example_output": ["2\n"],
-    "test_input": ["2\n", "3\n"],
-    "test_output": ["4\n", "6\n"],
-}
 
 
 def table(*rows):

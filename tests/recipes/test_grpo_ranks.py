@@ -27,7 +27,7 @@ from tests.support.tiny_model import tiny_overrides
 pytestmark = pytest.mark.timeout(600)
 
 HOOKED = "-m", "tests.support.hooked", "grpo"
-STEPS = 10
+STEPS = 20
 
 
 @pytest.fixture(scope="module")

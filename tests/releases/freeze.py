@@ -23,17 +23,9 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.mark import read_mark
 from tests.releases import jobs
 from tests.support.runs import Job, kill_actor, metrics, run_python, status
-from tests.support.tiny_model import tiny_overrides, write_tiny_coder, write_tiny_model
+from tests.support.tiny_model import TASK, tiny_overrides, write_tiny_coder, write_tiny_model
 
 SCRIPTS = "lone", "group", "handles", "failed"
-TASK = {
-    "question": "Double it.",
-    "test_time_limit": 1,
-    "example_input": ["1\n"],
-    "example_output": ["2\n"],
-    "test_input": ["2\n", "3\n"],
-    "test_output": ["4\n", "6\n"],
-}
 RECIPES = {
     "grpo": ["conf/grpo.yaml", *tiny_overrides("tiny")],
     "lora": ["conf/grpo.yaml", *tiny_overrides("tiny"), "lora.rank=2"],

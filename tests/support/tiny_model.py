@@ -5,6 +5,15 @@ import torch
 import transformers
 
 SUMS = ["What", "is", "+", "?", *map(str, range(7))]
+# For the tiny coder.
+TASK = {
+    "question": "Double it.",
+    "test_time_limit": 1,
+    "example_input": ["1\n"],
+    "example_output": ["2\n"],
+    "test_input": ["2\n", "3\n"],
+    "test_output": ["4\n", "6\n"],
+}
 
 
 def write_tiny_coder(folder):
