@@ -19,6 +19,9 @@ FRUGAL = {
     "RAY_enable_metrics_collection": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
+ALSO_PRELOADED = (
+    "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
+)
 SLOW_MARKS = "alone", "drills", "pretrained", "vllm"
 LONGEST_FIRST = "recipes", "releases", "job", "actor", "watch", "drill", "supervisor", "panel"
 
@@ -52,7 +55,7 @@ def cluster():
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(PRELOAD_VARIABLE, f"{HEAVY_MODULES} torch._dynamo torch.distributed.fsdp")
+            patch.setenv(PRELOAD_VARIABLE, f"{HEAVY_MODULES} {ALSO_PRELOADED}")
             for name, value in FRUGAL.items():
                 patch.setenv(name, value)
             stack.enter_context(connected(dashboard=False))

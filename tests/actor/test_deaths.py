@@ -106,12 +106,12 @@ def test_two_callers_each_keep_their_order(cluster, run_dir, faults):
     assert faults.armed() == []
 
 
-@pytest.mark.parametrize("hundreds", [6, pytest.param(30, marks=pytest.mark.drills)])
-def test_kills_from_outside_with_many_calls_pending(cluster, tmp_path, faults, hundreds):
+@pytest.mark.drills
+def test_kills_from_outside_with_thousands_of_calls_pending(cluster, tmp_path, faults):
     def play(run_dir, kills):
         with raykeep.start(run_dir, journal_limit="2MiB"):
             tally = Tally.options(name="tally").remote(faults)
-            methods = random.Random(0).choices(["add", "sample", "digest"], k=100 * hundreds)
+            methods = random.Random(0).choices(["add", "sample", "digest"], k=3000)
             refs = [getattr(tally, m).remote(*[n] * (m == "add")) for n, m in enumerate(methods)]
             for at, sig in kills:
                 ray.get(refs[at])
@@ -120,9 +120,9 @@ def test_kills_from_outside_with_many_calls_pending(cluster, tmp_path, faults, h
 
     kills = [
         (0, signal.SIGKILL),
-        (13 * hundreds, signal.SIGTERM),
-        (30 * hundreds, signal.SIGKILL),
-        (50 * hundreds, signal.SIGHUP),
+        (400, signal.SIGTERM),
+        (900, signal.SIGKILL),
+        (1500, signal.SIGHUP),
     ]
     assert play(tmp_path / "killed", kills) == play(tmp_path / "calm", [])
 

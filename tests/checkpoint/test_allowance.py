@@ -84,6 +84,7 @@ print(load(state, sys.argv[1], "1GiB")["a"].min().item())
 
 
 @pytest.mark.parametrize("spare_mib", [8, 40])
+@pytest.mark.slow
 def test_a_process_with_almost_no_memory_left_still_saves_and_loads(tmp_path, spare_mib):
     command = [sys.executable, "-c", SHORT_OF_MEMORY, tmp_path / "c", str(spare_mib)]
     assert subprocess.check_output(command, text=True) == "1.0\n"

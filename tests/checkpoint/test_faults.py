@@ -155,6 +155,7 @@ for replacing in (False, True):
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path):
     command = [sys.executable, "-c", KILL_AT_EACH_OPERATION, tmp_path]
     outcomes = set(subprocess.check_output(command, text=True).splitlines())
@@ -178,6 +179,7 @@ print(load({}, path)["a"].all().item(), os.listdir(sys.argv[1]), len(os.listdir(
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoint(tmp_path):
     command = [*on_small_disk(tmp_path, "6m"), sys.executable, "-c", FULL_DISK, tmp_path]
     assert subprocess.check_output(command, text=True).splitlines() == [

@@ -66,6 +66,7 @@ def printed_without(absent, code, folder):
     return subprocess.check_output(command, text=True, cwd=folder)
 
 
+@pytest.mark.slow
 def test_checkpoints_work_without_ray(tmp_path):
     code = "import raykeep.checkpoint as c; c.save([7], 'c'); print(c.load([], 'c'))"
     assert printed_without("ray omegaconf", code, tmp_path) == "[7]\n"

@@ -183,6 +183,7 @@ def test_several_logs_give_one_cause_in_any_order(cause, logs):
 
 
 @pytest.mark.parametrize("filler", ["all is well\n", "a signal of timeout\n", "x"])
+@pytest.mark.slow
 def test_a_death_is_found_in_the_middle_of_a_long_log(filler):
     padding = filler * ((3 << 20) // len(filler))
     found = finding(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.runs import ROOT, cli, run_python
+from tests.support.runs import BARE_RAY, ROOT, cli, run_python
 
 JOB = "--", sys.executable, "-m", "tests.support.drilled"
 PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.shell raykeep.watch.watchdog torch"}
@@ -32,7 +32,7 @@ def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
 @pytest.mark.slow
 def test_a_users_mistakes_are_named_with_the_actor_and_the_attribute(tmp_path):
     arguments = "--kinds=damaged_checkpoint,two", "--faults=3", *JOB, 6, "mistakes"
-    report, said = drill(tmp_path, *arguments, code=1)
+    report, said = drill(tmp_path, *arguments, code=1, env=BARE_RAY)
     assert report["mistakes"][0].startswith("careless: look is @readonly, but changes looks.")
     problems = "\n".join(report["rounds"][0]["problems"])
     assert "is the first to differ, in total" in problems
@@ -51,6 +51,7 @@ def test_a_users_mistakes_are_named_with_the_actor_and_the_attribute(tmp_path):
         (["--", "true"], "needs a job with a kept actor"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_named(tmp_path, arguments, words):
     result = cli("drill", "--dir", tmp_path, *arguments)
     assert (result.returncode, words in result.stderr) == (1, True), result.stderr

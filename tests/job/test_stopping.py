@@ -238,7 +238,7 @@ def test_a_stopped_watchdog_and_a_stopped_driver_are_hangs(cluster, tmp_path, ru
 
 @pytest.mark.slow
 def test_a_script_whose_ray_dies_says_so_quickly(tmp_path, run_dir):
-    with Job(tmp_path, "-c", GATED, run_dir, tmp_path, 20) as job:
+    with Job(tmp_path, "-c", GATED, run_dir, tmp_path, 20, env=BARE_RAY) as job:
         in_a_step(job, run_dir)
         everyone = job.everyone()
         next(each for each in everyone if each.name() == "gcs_server").kill()

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.faults import wait_for
 from tests.support.grpo import ACTORS, GRPO, run_with_kills, train_here, weights
 from tests.support.runs import (
-    BARE_RAY,
     Job,
     cli,
     explained,
@@ -32,9 +31,9 @@ def wait_for_a_step(run_dir):
     wait_for(lambda: status(run_dir)["step"] > step, "a step", timeout=300)
 
 
-def stop_by_a_signal_to_every_process(tmp_path, run_dir, command):
+def stop_by_a_signal_to_every_process(tmp_path, run_dir, command, cluster):
     before = status(run_dir)["step"]
-    with Job(tmp_path, *command, env=BARE_RAY) as job:
+    with Job(tmp_path, *command, env={"RAY_ADDRESS": cluster}) as job:
         wait_for_a_step(run_dir)
         everyone = job.signal_everything(signal.SIGTERM)
         job.finish(75)
@@ -89,7 +88,7 @@ def test_a_finished_run_goes_on_only_for_a_larger_steps(cluster, calm, tmp_path)
 
 def test_kills_and_stops_change_nothing(cluster, calm, tiny_model, tmp_path, run_dir):
     command = run_with_kills(tmp_path, run_dir, [*tiny_overrides(tiny_model), "steps=70"], every=3)
-    stop_by_a_signal_to_every_process(tmp_path, run_dir, command)
+    stop_by_a_signal_to_every_process(tmp_path, run_dir, command, cluster)
     stop_by_ctrl_c(run_dir, command, cluster)
     run_on(cluster, tmp_path, *command)
     assert (weights(run_dir), metrics(run_dir)) == calm.results[70]

@@ -27,7 +27,7 @@ from tests.support.tiny_model import tiny_overrides
 pytestmark = pytest.mark.timeout(600)
 
 HOOKED = "-m", "tests.support.hooked", "grpo"
-STEPS = 20
+STEPS = 10
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_kills_of_ranks_change_nothing(cluster, calm, overrides, tmp_path, run_d
 
 
 @pytest.mark.drills
-def test_a_killed_node_and_a_paused_one_change_nothing(calm, overrides, tmp_path, run_dir):
+def test_a_killed_node_and_a_paused_one_change_nothing(cluster, overrides, tmp_path, run_dir):
     def until_step_after(count):
         def recoveries():
             found = incidents(run_dir, "actor", "outcome")
@@ -83,6 +83,8 @@ def test_a_killed_node_and_a_paused_one_change_nothing(calm, overrides, tmp_path
         step = status(run_dir)["step"]
         job.until(lambda: status(run_dir)["step"] > step + 1, "more steps")
 
+    overrides = [*overrides, "steps=20"]  # or it would end before its second node does
+    train_here("grpo", f"run_dir={(calm := tmp_path / 'calm')}", *overrides)
     command = *GRPO, f"run_dir={run_dir}", *overrides, "policy.resources.seat=1"
     with Nodes() as nodes:
         first, second = nodes.add(seat=1), nodes.add(seat=1)

@@ -15,6 +15,8 @@ from tests.support.faults import wait_for
 from tests.support.runs import Job, cli, explained, incidents, status, survivors
 from tests.support.terminal import Terminal, python
 
+pytestmark = pytest.mark.slow
+
 # It says when it is ready, and goes on until its gate is opened.
 WAITS = """
 import os, signal, sys, time
@@ -246,7 +248,6 @@ def test_detach_follow_and_stop(waiter, run_dir, tmp_path):
     assert json.loads(cli("status", run_dir, "--follow", "--json").stdout)["state"] == "stopped"
 
 
-@pytest.mark.slow
 def test_a_leak_is_warned_of_and_each_curve_is_kept(guard, run_dir):
     script = """
 import os, time

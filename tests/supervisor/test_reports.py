@@ -33,6 +33,7 @@ def guarded(run_dir, *flags):
     return "-m", "raykeep", "guard", "--dir", run_dir, *flags, "--", sys.executable
 
 
+@pytest.mark.drills
 def test_torchrun_under_nohup_dies_of_a_hangup(tmp_path):
     out, log = tmp_path / "out", tmp_path / "log"
     with Terminal() as terminal:
