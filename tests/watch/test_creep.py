@@ -45,19 +45,17 @@ def test_a_leak_under_any_of_them_is_forecast_and_met_in_time(shape):
 
 
 LEAKY = """
-import ctypes, os, pathlib, sys, time
+import ctypes, pathlib, sys, time
 import psutil, ray, raykeep, raykeep.job.cluster
-from raykeep import memory
 from tests.support.actors import Tally
 from tests.support.faults import Faults, wait_for
+from tests.support.node_memory import limit_rays_memory
 from tests.support.runs import status
 
 MIB = 1 << 20
 folder = pathlib.Path(sys.argv[1])
-faults, node = Faults(folder / "faults"), memory.of_node(None)
-# Room for Ray's own processes and little more.
-threshold = (node.used + 2200 * MIB) / psutil.virtual_memory().total
-os.environ["RAY_memory_usage_threshold"] = str(threshold)
+faults = Faults(folder / "faults")
+limit_rays_memory(2400 * MIB)  # room for Ray's own processes and little more
 
 class Leaky(Tally):
     transient = ("leaked", "ballast")
@@ -96,13 +94,6 @@ class Plain:
 with raykeep.job.cluster.connected():
     play("steady", 500, lambda actor, step: actor.work.remote(step, 0))
     play("leaky", 70, lambda actor, step: actor.work.remote(step, 50))
-    plain = Plain.remote()
-    try:
-        for _ in range(70):
-            ray.get(plain.work.remote())
-    except ray.exceptions.OutOfMemoryError:
-        print("the plain actor was killed")
-
     play("litter", 40, lambda actor, step: actor.litter.remote())
 
     # Another process fills the node. Ray then kills every new worker, until there is room.
@@ -122,6 +113,15 @@ with raykeep.job.cluster.connected():
         assert ray.wait([later], timeout=1)[0] == []
         hoard.clear()
         assert ray.get(later)[0] == 1
+    del more
+
+    # Last, since what it frees may count as used for a while, right up to the threshold.
+    plain = Plain.remote()
+    try:
+        for _ in range(70):
+            ray.get(plain.work.remote())
+    except ray.exceptions.OutOfMemoryError:
+        print("the plain actor was killed")
 """
 
 

@@ -121,17 +121,15 @@ def test_killing_the_watchdog_with_an_actor_loses_nothing(cluster, run_dir, faul
 
 
 GREEDY = """
-import os, pathlib, sys, time
-import psutil, ray, raykeep, raykeep.job.cluster
-from raykeep import memory
+import pathlib, sys, time
+import ray, raykeep, raykeep.job.cluster
 from tests.support.actors import Tally
 from tests.support.faults import Faults
+from tests.support.node_memory import limit_rays_memory
 
 GIB = 1 << 30
 folder = pathlib.Path(sys.argv[1])
-# Room for Ray's own processes and little more.
-limit = (memory.of_node(None).used + 2.5 * GIB) / psutil.virtual_memory().total
-os.environ["RAY_memory_usage_threshold"] = str(limit)
+limit_rays_memory(2.5 * GIB)  # room for Ray's own processes and little more
 
 class Greedy(Tally):
     def hoard(self, once):
