@@ -14,6 +14,7 @@ from typing import Any
 
 from raykeep import RaykeepError
 
+TIMEOUT = 5.0  # of a question that raykeep can do without
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER = "tokenizer_config.json"
 _BESIDE_ANY_TOKENIZER = (
@@ -40,6 +41,8 @@ def download_model(name: str) -> Path:
         if not repository.fetch(_WEIGHTS) and repository.fetch(_INDEX):
             for shard in sorted(set(repository.read(_INDEX)["weight_map"].values())):
                 repository.fetch(shard, required=True)
+        if repository.is_offline and not any(repository.folder.glob("*.safetensors")):
+            raise ConnectionError("it cannot be reached, and the cache lacks the weights")
         return repository.folder
 
 
@@ -62,13 +65,33 @@ def download_description(name: str, called: str) -> Path:
         return repository.folder
 
 
+def cached_folder(name: str) -> Path | None:
+    """The folder of what has been downloaded of that model before."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _answers(name: str) -> bool:
+    from huggingface_hub import get_session, hf_hub_url
+
+    with suppress(Exception):  # of requests or of httpx, by the release of huggingface_hub
+        return (
+            get_session().head(hf_hub_url(name, "config.json"), timeout=TIMEOUT).status_code < 500
+        )
+    return False
+
+
 class _Repository:
     def __init__(self, name: str) -> None:
         from transformers.utils.hub import cached_file  # takes seconds
 
         self._name = name
         self._modules: set[str] = set()
-        if (config := cached_file(name, "config.json")) is None:
+        # Or transformers would retry for 23 s at each file, in every restart of a job.
+        self.is_offline = cached_folder(name) is not None and not _answers(name)
+        if (config := cached_file(name, "config.json", local_files_only=self.is_offline)) is None:
             raise FileNotFoundError("it has no config.json")
         self.folder = Path(config).parent
 
@@ -77,7 +100,12 @@ class _Repository:
         from transformers.utils.hub import cached_file
 
         if not (self.folder / file).is_file():
-            path = cached_file(self._name, file, _raise_exceptions_for_missing_entries=required)
+            path = cached_file(
+                self._name,
+                file,
+                local_files_only=self.is_offline,
+                _raise_exceptions_for_missing_entries=required,
+            )
             if path is not None and Path(path) != self.folder / file:
                 raise OSError("it changed during the download; try again")
         return (self.folder / file).is_file()
@@ -90,7 +118,9 @@ class _Repository:
         """Only its class knows the names of its files."""
         from transformers import AutoTokenizer
 
-        AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
+        AutoTokenizer.from_pretrained(
+            self._name, trust_remote_code=False, local_files_only=self.is_offline
+        )
 
     def fetch_module(self, module: str) -> None:
         from transformers.dynamic_module_utils import get_relative_imports

@@ -9,8 +9,6 @@ from pathlib import Path
 from raykeep import RaykeepError
 from raykeep.recipes import hub
 
-_HUB_PATIENCE = 5.0
-
 
 def local(name: str) -> Path | None:
     """None if it is a name to ask the hub for."""
@@ -41,13 +39,12 @@ def parameters(name: str) -> int | None:
     with suppress(Exception):  # loading the model will name the trouble
         if folder is None:
             os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-            from huggingface_hub import model_info, try_to_load_from_cache
+            from huggingface_hub import model_info
 
-            cached = try_to_load_from_cache(name, "config.json")
-            if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
-                counts = model_info(name, timeout=_HUB_PATIENCE).safetensors
+            folder = hub.cached_folder(name)
+            if folder is None or not any(folder.glob("*.safetensors")):
+                counts = model_info(name, timeout=hub.TIMEOUT).safetensors
                 return counts.total if counts else None
-            folder = Path(cached).parent
         return sum(map(_parameters_in, folder.glob("*.safetensors")))
     return None
 

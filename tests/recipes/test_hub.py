@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from raykeep import checkpoint
-from tests.support.hub import mirror
+from tests.support.hub import mirror, outage
 from tests.support.runs import run_python
 
 pytestmark = pytest.mark.fit
@@ -62,20 +62,17 @@ def repositories(tiny_model, tmp_path):
     return tmp_path / "hub"
 
 
-def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model, tmp_path):
-    def ask(address, offline, *arguments):
-        env = {
-            "HF_ENDPOINT": address,
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": offline,
-        }
-        env["HF_HUB_CACHE"] = str(tmp_path / "cache/hub")
-        job = run_python(tmp_path, "-c", SCRIPT, *arguments, env=env, cwd=tmp_path)
-        return json.loads(job.stdout.splitlines()[-1]), job.stderr
+def ask(folder, address, offline, *arguments):
+    env = {"HF_ENDPOINT": address, "HF_HUB_OFFLINE": offline}
+    env |= {"HF_HOME": str(folder / "cache"), "HF_HUB_CACHE": str(folder / "cache/hub")}
+    job = run_python(folder, "-c", SCRIPT, *arguments, env=env, cwd=folder)
+    return json.loads(job.stdout.splitlines()[-1]), job.stderr
 
+
+def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model, tmp_path):
     names = [f"owner/{name}" for name in ("whole", "sharded", "torn", "weightless", "absent")]
     with mirror(repositories) as (address, sent):
-        found, said = ask(address, "0", "weightless own-code absent", tiny_model, *names)
+        found, said = ask(tmp_path, address, "0", "weightless own-code absent", tiny_model, *names)
     local = found[str(tiny_model)]
     assert (found["owner/whole"], found["owner/sharded"]) == (local, [*local[:2], [0, 5]])
     assert "pytorch_model.bin" not in sent
@@ -88,5 +85,10 @@ def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model,
         described = {path.name for path in (repositories / "owner" / name).iterdir()}
         assert described <= {path.name for path in (tmp_path / f"{name}-out").iterdir()}
 
-    again, _ = ask(address, "1", "", *names[:2])  # from the cache, with the mirror gone
-    assert [again[name] for name in names[:2]] == [found[name] for name in names[:2]]
+    with outage() as (address, asked):
+        again, _ = ask(tmp_path, address, "0", "sharded", *names[:2], "owner/own-code")
+        offline, _ = ask(tmp_path, address, "1", "", *names[:2])
+    for name in names[:2]:
+        assert again[name] == offline[name] == found[name]
+    assert (again["codes"], asked) == ([0], ["config.json"] * 4)  # one for each model
+    assert again["owner/own-code"].endswith("cannot be reached, and the cache lacks the weights")

@@ -10,6 +10,22 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
+def outage():
+    """A hub that fails every request. Yields the address, and the files asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.extend(re.findall(r"/resolve/\w+/(.*)", self.path))
+            self.send_error(503)
+
+        do_GET = do_HEAD
+
+    with _served(Handler) as address:
+        yield address, asked
+
+
+@contextmanager
 def mirror(root):
     """Each folder `root/OWNER/NAME` is a repository. Yields the address, and the files sent."""
     sent = []
@@ -40,11 +56,16 @@ def mirror(root):
                 sent.append(self.path.rpartition("/")[2])
                 self.wfile.write(data)
 
-        def log_message(self, *_): ...
+    with _served(Handler) as address:
+        yield address, sent
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+
+@contextmanager
+def _served(handler):
+    handler.log_message = lambda *_: None
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", sent
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

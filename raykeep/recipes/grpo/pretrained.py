@@ -52,7 +52,7 @@ class Pretrained:
         return self._load("AutoTokenizer")
 
     def _load(self, auto_class: str, **options: Any) -> Any:
-        import transformers  # takes seconds, and the driver has no use for it
+        import transformers  # takes seconds, and the driver needs it only for a download
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
