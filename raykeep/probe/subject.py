@@ -157,7 +157,10 @@ class Subject:
         return 0
 
     def last_stderr(self) -> str:
-        with suppress(OSError), open(self.about.stderr, "rb") as file:
-            file.seek(max(self._stderr_sizes[0], self._stderr_size() - _STDERR_BYTES))
-            return file.read(_STDERR_BYTES).decode(errors="replace")
+        log = Path(self.about.stderr)
+        # Where there are many logs, Ray moves a dead worker's away within moments.
+        for path in (log, log.parent / "old" / log.name):
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(max(self._stderr_sizes[0], file.seek(0, os.SEEK_END) - _STDERR_BYTES))
+                return file.read(_STDERR_BYTES).decode(errors="replace")
         return ""

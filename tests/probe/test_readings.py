@@ -12,6 +12,8 @@ from raykeep import memory
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.probe import readings, stacks, wait_status
 from raykeep.probe.kernel_log import KernelLog
+from raykeep.probe.link import Introduction
+from raykeep.probe.subject import Subject
 from raykeep.store.processes import STACKS_SIGNAL, signal_path
 from tests.support.faults import wait_for
 
@@ -140,3 +142,13 @@ def test_a_gpu_that_fails_to_answer_is_reported_beside_those_that_do(monkeypatch
     (first, holders), (second, _) = readings.gpus()
     assert (first["used"], first["busy"], holders) == (30, 0.5, {os.getpid(): 20})
     assert second["error"] == "GPU is lost"
+
+
+def test_a_dead_workers_last_output_is_found_though_ray_has_moved_its_log(tmp_path):
+    (log := tmp_path / "worker.err").write_text("long ago\n")
+    subject = Subject(os.getpid(), Introduction("a", "", "", str(log)), None)
+    subject.exit_watch.close()
+    log.write_text("long ago\nlast words\n")
+    assert subject.last_stderr() == "last words\n"
+    os.renames(log, tmp_path / "old/worker.err")
+    assert subject.last_stderr() == "last words\n"
