@@ -12,7 +12,7 @@ from raykeep.checkpoint import CheckpointError, manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.formats import Format
 from raykeep.panel import steps
-from raykeep.store import documents, journal
+from raykeep.store import documents, journal, processes
 from tests.support.journals import open_journal
 from tests.support.made_run import MadeRun
 from tests.support.releases import unpack_release
@@ -72,6 +72,16 @@ def test_an_actors_checkpoint_is_upgraded(tmp_path, monkeypatch):
     stored = Checkpoint(max(unpack_release(tmp_path).glob("lone/actors/policy/checkpoints/*")))
     monkeypatch.setattr(saver, "FORMAT", Format(lambda old: (old[0] | {"published": 9}, old[1])))
     assert saver.read_book(stored, 1 << 20)[0].published == 9
+
+
+def test_a_pulse_is_upgraded(tmp_path, monkeypatch):
+    (writer := processes.PulseWriter(path := tmp_path / "a.pulse")).between_calls("while idle")
+    with monkeypatch.context() as later:
+        later.setattr(processes, "PULSE_FORMAT", Format(lambda old: [*old[:-1], old[-1].upper()]))
+        assert processes.read_pulse(path).doing == "WHILE IDLE"
+        writer.between_calls("while saving")
+    with pytest.raises(RaykeepError, match="format version 2"):
+        processes.read_pulse(path)
 
 
 def test_the_times_of_steps_are_upgraded(run_dir, monkeypatch):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykeep.formats import Format
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
 
@@ -138,7 +139,8 @@ STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a schedul
 FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 
-_PULSE_SIZE, _PULSE_VERSION = 512, 1
+_PULSE_SIZE = 512
+PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
 
 
 def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
@@ -157,7 +159,9 @@ def remove_pulse(pulse: Path) -> None:
 
 def read_pulse(path: Path) -> Pulse:
     try:
-        _, since, finished, usual, thread, call, doing = path.read_text().rstrip(" ").split("\t")
+        version, *stored = path.read_text().rstrip(" ").split("\t")
+        fields = PULSE_FORMAT.upgrade(stored, int(version), path)
+        since, finished, usual, thread, call, doing = fields
         longest = float(usual) if usual else None
         return Pulse(doing, call or None, float(since), int(finished), longest, int(thread))
     except (OSError, ValueError):
@@ -223,5 +227,5 @@ class PulseWriter:
         between = "", (SAVING if is_only_saving else self._between, 0.0, "")
         call, (doing, since, usual) = next(reversed(self._calls.items()), between)
         numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
-        line = f"{_PULSE_VERSION}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
+        line = f"{PULSE_FORMAT.version}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
         os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)
