@@ -3,8 +3,10 @@
 import shutil
 import signal
 
+import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.sharded import requests_for
@@ -131,3 +133,14 @@ def test_it_goes_on_at_one_rank_and_at_three(cluster, calm, overrides, tmp_path)
         assert parts == ranks
         assert_same(found, expected)
     assert rows[0] == pytest.approx(rows[1], rel=1e-3, abs=1e-6)
+
+
+def test_ranks_merge_an_adapter_as_peft_does(cluster, tiny_model, run_dir):
+    settings = "policy.ranks=2", "lora.rank=2", "lora.merge=true", "training.kl_weight=0", "steps=2"
+    train_here("grpo", f"run_dir={run_dir}", *tiny_overrides(tiny_model), *settings)
+    base = AutoModelForCausalLM.from_pretrained(tiny_model)
+    before = base.model.layers[0].mlp.up_proj.weight.clone()
+    expected = peft.PeftModel.from_pretrained(base, run_dir / "adapter").merge_and_unload()
+    found = AutoModelForCausalLM.from_pretrained(run_dir / "model")
+    torch.testing.assert_close(found.state_dict(), expected.state_dict())
+    assert (found.model.layers[0].mlp.up_proj.weight - before).abs().max() > 1e-3

@@ -1,9 +1,11 @@
 """The roles as plain objects, on the tiny model."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from raykeep.job.config import build, locate, read_layers
 from raykeep.recipes.grpo.config import Config
@@ -18,9 +20,9 @@ PROMPTS = ["What is 1 + 2?", "3?"] * 16
 
 @pytest.fixture
 def role(tiny_model):
-    def role(cls, *overrides):
+    def role(cls, *overrides, model=tiny_model):
         layers = read_layers(locate("grpo"), [*tiny_overrides(tiny_model), *overrides])
-        return cls(build(Config, layers), Pretrained.find(str(tiny_model)))
+        return cls(build(Config, layers), Pretrained.find(str(model)))
 
     return role
 
@@ -66,6 +68,26 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
         gradients.append(torch.cat(moments) * 10)  # Adam's first moment is a tenth of it
     torch.testing.assert_close(*gradients, atol=1e-7, rtol=1e-3)
     assert gradients[0].norm().item() == pytest.approx(0.1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("opt", {"ffn_dim": 64, "dropout": 0.5, "attention_dropout": 0.5, "layerdrop": 0.5}),
+        ("gpt2", {"resid_pdrop": 0.5, "attn_pdrop": 0.5, "embd_pdrop": 0.5}),
+    ],
+)
+def test_gradient_checkpointing_switches_no_dropout_on(role, tiny_model, tmp_path, kind, settings):
+    folder = shutil.copytree(tiny_model, tmp_path / kind)
+    sizes = {"vocab_size": 13, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings, eos_token_id=0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    samples, gradients = role(Rollout).generate(PROMPTS), []
+    for recompute in (True, False):
+        policy = role(Policy, f"training.gradient_checkpointing={recompute}", model=folder)
+        policy._accumulate(samples, torch.linspace(-5, 5, len(PROMPTS)), None, {})
+        gradients.append({name: each.grad for name, each in policy.model.named_parameters()})
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
 def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
