@@ -21,6 +21,8 @@ from contextlib import suppress
 
 PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
 WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
+# Ray imports these at a worker's first call, which is half of the time that a forked one needs.
+_RAYS_LATE_IMPORTS = "pydantic.main", "pydantic.fields", "pydantic.v1"
 _RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
 # How long a worker waits for the template before it imports Ray itself, and how long in all.
 _FIRST_WAIT = float(os.environ.get("RAYKEEP_TEST_FIRST_FORK_WAIT") or _RAYLET_WAITS / 3)
@@ -57,15 +59,21 @@ def _hand_over(address: str) -> bool:
     return _ask_for_a_fork(address, max(deadline - time.monotonic(), 0.1))
 
 
+def _exists(module: str) -> bool:
+    """Its package may be absent, or of a release that lacks it."""
+    with suppress(ModuleNotFoundError):
+        return importlib.util.find_spec(module) is not None
+    return False
+
+
 def _preload(modules: list[str]) -> bool:
     """Whether this process can still be forked: it has no other thread, and holds no GPU."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
     gc.disable()
     try:
         runpy.run_path(_rays_worker())
-        for name in modules:
-            if importlib.util.find_spec(name):  # another release of its package may lack it
-                importlib.import_module(name)
+        for name in filter(_exists, [*modules, *_RAYS_LATE_IMPORTS]):
+            importlib.import_module(name)
     except Exception:  # the actor that needs it will say why
         return False
     finally:

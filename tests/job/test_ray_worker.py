@@ -45,7 +45,7 @@ def shortened_and_real(shortened, real):
 def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(
     tmp_path, waits, until
 ):
-    env = preloading(tmp_path, "numpy.random numpy.absent torch", until) | waits
+    env = preloading(tmp_path, "numpy.random numpy.absent absent.absent torch", until) | waits
     job = run_python(tmp_path, "-c", DRAWS, env=env)
     forked, distinct = map(int, job.stdout.split())
     assert (forked >= 3, distinct) == (True, 2 * forked)
