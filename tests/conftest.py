@@ -1,4 +1,5 @@
 import os
+import runpy
 import shutil
 import signal
 from contextlib import ExitStack
@@ -27,6 +28,10 @@ LONGEST_FIRST = "recipes", "releases", "job", "actor", "watch", "drill", "superv
 
 
 def pytest_configure():
+    from tests.support.runs import SITE
+
+    runpy.run_path(SITE / "sitecustomize.py")
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
     os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
     os.environ.update(BESIDE_OTHER_TESTS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:

@@ -13,7 +13,7 @@ from tests.support.bwrap import needs_bwrap
 from tests.support.faults import Faults
 from tests.support.grpo import train_here, weights
 from tests.support.runs import ROOT, Job, incidents, kill_actor, metrics, run_python, status
-from tests.support.tiny_model import TASK, write_tiny_coder
+from tests.support.tiny_model import ONE_THREAD, TASK, write_tiny_coder
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -88,7 +88,7 @@ def test_a_real_model_gets_signal_from_a_bundled_task(cluster, tmp_path, run_dir
 def test_kills_change_nothing_though_one_is_in_a_save(cluster, tmp_path, run_dir):
     (tmp_path / "tasks.json").write_text(json.dumps([TASK]))
     settings = f"model={write_tiny_coder(tmp_path / 'coder')}", f"data.path={tmp_path}/tasks.json"
-    settings += "sampling.max_new_tokens=1", "steps=4", "training.learning_rate=1e-3"
+    settings += "sampling.max_new_tokens=1", "steps=4", "training.learning_rate=1e-3", *ONE_THREAD
     command, env = ("-m", "tests.support.hooked", "cure", *settings), {"RAY_ADDRESS": cluster}
     train_here("cure", *settings, f"run_dir={(calm := tmp_path / 'calm')}")
     faults = Faults(f"{run_dir}-faults").of(0)

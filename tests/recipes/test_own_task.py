@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from raykeep.cli.main import main
 from tests.support.grpo import train_here, weights
 from tests.support.runs import ROOT, Job, metrics, status
+from tests.support.tiny_model import ONE_THREAD
 
 STEPS = 24
 
@@ -33,6 +34,7 @@ def test_it_resumes_exactly_and_leaves_an_adapter(
         "training.bf16=true",
         "training.gradient_checkpointing=true",
         "rollout.colocate=true",
+        *ONE_THREAD,
     )
     command = "-m", "raykeep.run", "examples/own_task/config.yaml", *settings
     calm, env = tmp_path / "calm", {"RAY_ADDRESS": cluster}

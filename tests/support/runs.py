@@ -17,8 +17,9 @@ from raykeep.supervisor.endings import status_with_cause
 from tests.support.faults import wait_for
 
 ROOT = Path(__file__).parents[2]
+SITE = ROOT / "tests/support/site"
 # For a cluster of a test's own that needs no dashboard. It starts in two thirds of the time.
-BARE_RAY = {"PYTHONPATH": str(ROOT / "tests/support/bare_ray")}
+BARE_RAY = {"PYTHONPATH": f"{ROOT / 'tests/support/bare_ray'}:{SITE}"}
 
 
 def status(run_dir):

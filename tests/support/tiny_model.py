@@ -5,6 +5,8 @@ import torch
 import transformers
 
 SUMS = ["What", "is", "+", "?", *map(str, range(7))]
+# At this size a second thread adds half to the CPU time, and saves none.
+ONE_THREAD = [f"{role}.threads=1" for role in ("policy", "reference", "rollout")]
 # For the tiny coder.
 TASK = {
     "question": "Double it.",
@@ -61,4 +63,5 @@ def tiny_overrides(model):
         "training.updates=2",
         "policy.micro_batch=12",
         "rollout.micro_batch=20",
+        *ONE_THREAD,
     ]
