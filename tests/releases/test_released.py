@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import shutil
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from safetensors.torch import load_file
 
 from raykeep import checkpoint
 from raykeep.cli.main import main
+from raykeep.store.folder import RunFolder
+from raykeep.store.supervision import read_heartbeat
+from raykeep.supervisor import endings
 from tests.releases import jobs
 from tests.releases.freeze import RECIPES, SCRIPTS
 from tests.support.bwrap import needs_bwrap
@@ -28,6 +33,21 @@ RUNS = *SCRIPTS, *RECIPES
 def home(request, tmp_path):
     """The folders of one release, and what it made of them."""
     return unpack_release(tmp_path, request.param)
+
+
+@pytest.fixture
+def as_on_its_machine(monkeypatch):
+    """Shows `status` the machine and time zone that wrote a folder, as its answer has both."""
+
+    def move_to(path, **changes):
+        then = read_heartbeat(RunFolder(path))
+        monkeypatch.setattr(endings, "heartbeat", lambda *_: replace(then, **changes))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "UTC")
+        time.tzset()
+        yield move_to
+    time.tzset()
 
 
 def expected(home, name):
@@ -54,12 +74,15 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", [*RUNS, "guard", "checkpoint"])
-def test_the_commands_answer_as_that_release_did(home, name, monkeypatch, capsys):
+def test_the_commands_answer_as_that_release_did(
+    home, name, as_on_its_machine, monkeypatch, capsys
+):
     def ask(command, *arguments):
         assert main([command, name, *arguments]) == then[command]["code"]
         return "".join(capsys.readouterr())
 
     monkeypatch.chdir(home)
+    as_on_its_machine(home / name)
     then, before = expected(home, name), contents(home / name)
     for command in ("status", "verify"):
         said = ask(command, "--json")
@@ -76,6 +99,17 @@ def test_the_commands_answer_as_that_release_did(home, name, monkeypatch, capsys
         state = json.loads(then["status"]["said"])["state"]
         assert f'"state":"{state}"' in (home / "report.html").read_text()
     assert contents(home / name) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"boot_id": "later"}, "node_lost"), ({"boot_id": "other", "host": "other"}, "unknown")],
+    ids=["after a reboot", "on another machine"],
+)
+def test_a_silent_death_is_not_called_a_kill(home, as_on_its_machine, changes, cause, capsys):
+    as_on_its_machine(home / "guard", **changes)
+    main(["status", str(home / "guard"), "--json"])
+    assert json.loads(capsys.readouterr().out)["cause"] == cause
 
 
 def test_a_plain_checkpoint_loads(home):
