@@ -16,6 +16,7 @@ from raykeep import RaykeepError
 
 TIMEOUT = 5.0  # of a question that raykeep can do without
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CHANGED = "it changed during the download; try again"
 _TOKENIZER = "tokenizer_config.json"
 _BESIDE_ANY_TOKENIZER = (
     "tokenizer.json",
@@ -85,13 +86,18 @@ def _answers(name: str) -> bool:
 
 class _Repository:
     def __init__(self, name: str) -> None:
-        from transformers.utils.hub import cached_file  # takes seconds
+        from transformers.utils import hub  # takes seconds
 
         self._name = name
         self._modules: set[str] = set()
         # Or transformers would retry for 23 s at each file, in every restart of a job.
         self.is_offline = cached_folder(name) is not None and not _answers(name)
-        if (config := cached_file(name, "config.json", local_files_only=self.is_offline)) is None:
+        self._options: dict[str, Any] = {"local_files_only": self.is_offline}
+        # A newer transformers asks the hub's API for the commit, and an older one each file.
+        # A mirror may give them different answers, and all files must land in one folder.
+        if resolve := getattr(hub, "resolve_revision", None):
+            self._options["revision"] = resolve(name, **self._options)
+        if (config := hub.cached_file(name, "config.json", **self._options)) is None:
             raise FileNotFoundError("it has no config.json")
         self.folder = Path(config).parent
 
@@ -101,13 +107,10 @@ class _Repository:
 
         if not (self.folder / file).is_file():
             path = cached_file(
-                self._name,
-                file,
-                local_files_only=self.is_offline,
-                _raise_exceptions_for_missing_entries=required,
+                self._name, file, _raise_exceptions_for_missing_entries=required, **self._options
             )
             if path is not None and Path(path) != self.folder / file:
-                raise OSError("it changed during the download; try again")
+                raise OSError(_CHANGED)
         return (self.folder / file).is_file()
 
     def read(self, file: str) -> dict[str, Any]:
@@ -118,9 +121,9 @@ class _Repository:
         """Only its class knows the names of its files."""
         from transformers import AutoTokenizer
 
-        AutoTokenizer.from_pretrained(
-            self._name, trust_remote_code=False, local_files_only=self.is_offline
-        )
+        AutoTokenizer.from_pretrained(self._name, trust_remote_code=False, **self._options)
+        if not self._options.get("revision") and cached_folder(self._name) != self.folder:
+            raise OSError(_CHANGED)
 
     def fetch_module(self, module: str) -> None:
         from transformers.dynamic_module_utils import get_relative_imports

@@ -1,6 +1,7 @@
 """Models by their hub name, from an empty cache and a mirror that lists nothing."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -51,6 +52,8 @@ def repositories(tiny_model, tmp_path):
     change(tmp_path / "hub/owner/sharded/generation_config.json", eos_token_id=[0, 5])
     max((tmp_path / "hub/owner/torn").glob("*.safetensors")).unlink()
     copy("weightless", "*.safetensors")
+    copy("stale")
+    copy("moving")
 
     own = copy("own-code")
     change(own / "config.json", auto_map={"AutoModel": "modeling.Own", "AutoConfig": "a/b--c.D"})
@@ -70,25 +73,29 @@ def ask(folder, address, offline, *arguments):
 
 
 def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model, tmp_path):
-    names = [f"owner/{name}" for name in ("whole", "sharded", "torn", "weightless", "absent")]
-    with mirror(repositories) as (address, sent):
-        found, said = ask(tmp_path, address, "0", "weightless own-code absent", tiny_model, *names)
+    names = [f"owner/{n}" for n in ("whole", "sharded", "stale", "torn", "weightless", "absent")]
+    bases = "weightless own-code stale absent moving"
+    with mirror(repositories, stale="owner/stale", moving="owner/moving") as (address, sent):
+        found, said = ask(tmp_path, address, "0", bases, tiny_model, *names)
     local = found[str(tiny_model)]
     assert (found["owner/whole"], found["owner/sharded"]) == (local, [*local[:2], [0, 5]])
+    assert found["owner/stale"] == local
     assert "pytorch_model.bin" not in sent
     assert "owner/torn does not appear to have a file named model-0" in found["owner/torn"]
     assert found["owner/weightless"] == "model: owner/weightless has no *.safetensors"
     assert "owner/absent is not a folder, and the Hugging Face hub did not" in found["owner/absent"]
 
-    assert (found["codes"], "--base owner/absent is not a folder" in said) == ([0, 0, 1], True)
-    for name in ("weightless", "own-code"):
+    assert found["codes"] == [0, 0, 0, 1, 1]
+    assert "--base owner/absent is not a folder" in said
+    assert re.search("--base owner/moving .* changed during the download; try again", said)
+    for name in ("weightless", "own-code", "stale"):
         described = {path.name for path in (repositories / "owner" / name).iterdir()}
         assert described <= {path.name for path in (tmp_path / f"{name}-out").iterdir()}
 
     with outage() as (address, asked):
-        again, _ = ask(tmp_path, address, "0", "sharded", *names[:2], "owner/own-code")
-        offline, _ = ask(tmp_path, address, "1", "", *names[:2])
-    for name in names[:2]:
+        again, _ = ask(tmp_path, address, "0", "sharded", *names[:3], "owner/own-code")
+        offline, _ = ask(tmp_path, address, "1", "", *names[:3])
+    for name in names[:3]:
         assert again[name] == offline[name] == found[name]
-    assert (again["codes"], asked) == ([0], ["config.json"] * 4)  # one for each model
+    assert (again["codes"], asked) == ([0], ["config.json"] * 5)  # one for each model
     assert again["owner/own-code"].endswith("cannot be reached, and the cache lacks the weights")

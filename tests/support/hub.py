@@ -1,12 +1,13 @@
 """A mirror of the Hugging Face hub on loopback. It serves files by name, and no listing."""
 
 import hashlib
+import json
 import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "c0ffee" + "0" * 34
+COMMIT, NEWER = "c0ffee" + "0" * 34, "decade" + "0" * 34
 
 
 @contextmanager
@@ -26,17 +27,26 @@ def outage():
 
 
 @contextmanager
-def mirror(root):
-    """Each folder `root/OWNER/NAME` is a repository. Yields the address, and the files sent."""
-    sent = []
+def mirror(root, *, stale, moving):
+    """Each folder `root/OWNER/NAME` is a repository. Yields the address, and the files sent.
+
+    Only `stale` is served by commit and known to the API, which names a newer commit than the
+    files of `main` do. `moving` gets a commit when its tokenizer is asked for.
+    """
+    sent, commits = [], {}
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            named = re.fullmatch(
-                rf"/([\w-]+/[\w-]+)/resolve/(?:main|{COMMIT})/(\w[\w.-]*)", self.path
-            )
+            by_commit = f"/{stale}/resolve/{NEWER}/"
+            asked = self.path.replace(by_commit, f"/{stale}/resolve/main/")
+            named = re.fullmatch(r"/([\w-]+/[\w-]+)/resolve/main/(\w[\w.-]*)", asked)
             path = named and root / named[1] / named[2]
             data = path.read_bytes() if path and path.is_file() else None
+            if re.fullmatch(rf"/api/models/{stale}(/revision/main)?", self.path):
+                data = json.dumps({"id": stale, "sha": NEWER}).encode()
+            if path == root / moving / "tokenizer.json":
+                commits[moving] = NEWER
+            commit = NEWER if by_commit in self.path else commits.get(named and named[1], COMMIT)
             self.send_response(404 if data is None else 200)
             if data is not None:
                 self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
@@ -46,7 +56,7 @@ def mirror(root):
                 )
             elif "/tree/" in self.path and "additional_chat_templates" in self.path:
                 self.send_header("X-Error-Code", "EntryNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("Content-Length", str(len(data or b"")))
             self.end_headers()
             return data
