@@ -1,12 +1,22 @@
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.support.faults import on_small_disk, wait_for
-from tests.support.nodes import Nodes, has_ended
-from tests.support.runs import Job, actor_status, cli, incidents, metrics, run_python, status
+from tests.support.nodes import Nodes
+from tests.support.runs import (
+    Job,
+    actor_status,
+    cli,
+    incidents,
+    metrics,
+    run_python,
+    status,
+    survivors,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +65,8 @@ def nodes():
 
 def is_stopped(run_dir):
     pid = actor_status(run_dir, "tally").get("pid")
-    return pid and psutil.pid_exists(pid) and psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    with suppress(psutil.NoSuchProcess):
+        return pid and psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
 def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_path, faults):
@@ -77,7 +88,7 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
         job.until(lambda: status(run_dir)["step"] == 3, "the new node")
         # Alone at first, so that its raylet cannot end it before it tries to finish its call.
         nodes.wake([old])
-        wait_for(lambda: has_ended(old), "the old process to find itself replaced")
+        wait_for(lambda: not survivors([old]), "the old process to find itself replaced")
         nodes.wake(paused)
         assert "(raylet)" not in job.stdout + job.stderr
     assert incidents(run_dir, "actor", "doing", "cause") == [("tally", "in add", "node_lost")]

@@ -79,7 +79,3 @@ class Nodes(contextlib.ExitStack):
 def _quietly(action):
     with contextlib.suppress(psutil.NoSuchProcess):
         action()
-
-
-def has_ended(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -18,7 +18,6 @@ from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.store.folder import RunFolder
 from raykeep.store.nodes import read_reports
 from tests.support.faults import on_small_disk, wait_for
-from tests.support.nodes import has_ended
 from tests.support.runs import (
     BARE_RAY,
     cli,
@@ -27,6 +26,7 @@ from tests.support.runs import (
     kill_actor,
     run_python,
     status,
+    survivors,
 )
 
 pytestmark = pytest.mark.slow
@@ -152,7 +152,7 @@ def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(clu
     assert node["memory"]["ray_threshold"] <= 0.95 * psutil.virtual_memory().total
     assert node["object_store"]["size"] >= ray.cluster_resources()["object_store_memory"]
     assert all([node["shm"]["free"], node["disk"]["free"], node["threads"]["limit"]])
-    wait_for(lambda: has_ended(second), "the probe's end", timeout=10)
+    wait_for(lambda: not survivors([second]), "the probe's end", timeout=10)
 
 
 class Mapper(raykeep.KeptActor):
