@@ -144,7 +144,7 @@ def work(rank):
     dcp.save({"model": model}, storage_writer=checkpoint.StagedWriter(f"{folder}/c"))
     checkpoint.export(model, f"{folder}/live", AutoTokenizer.from_pretrained(base))
     assert os.path.exists(f"{folder}/live/config.json")
-    dist.destroy_process_group()
+    # No destroy_process_group: in torch 2.6 it holds the GIL and joins a thread that may need it.
 
 torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
 """

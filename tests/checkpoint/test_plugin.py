@@ -65,7 +65,7 @@ def work(rank, ranks):
         state = {"w": distribute_tensor(whole * 0, mesh, [Shard(1)])}
         dcp.load(state, storage_reader=StagedReader(f"{folder}/c", "1MiB"))
         assert torch.equal(state["w"].full_tensor(), whole)
-    dist.destroy_process_group()
+    # No destroy_process_group: in torch 2.6 it holds the GIL and joins a thread that may need it.
 
 for ranks in (2, 3):
     torch.multiprocessing.start_processes(work, (ranks,), ranks, start_method="fork")

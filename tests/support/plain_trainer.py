@@ -18,9 +18,11 @@ dist.init_process_group("gloo")
 state = {"step": 0, "weights": torch.zeros(64)}
 if arguments.resume:
     state = torch.load(arguments.resume / "state.pt")
+reduced = []  # if Gloo's thread frees one, torch 2.6 can deadlock in destroy_process_group
 for step in range(state["step"] + 1, 21):
     gradient = torch.rand(64, generator=torch.Generator().manual_seed(2 * step + rank))
     dist.all_reduce(gradient)
+    reduced.append(gradient)
     state = {"step": step, "weights": 0.9 * state["weights"] + gradient}
     if rank == 0:
         print(f"step {step}", flush=True)
