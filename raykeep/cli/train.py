@@ -8,6 +8,7 @@ from raykeep.cli import recipe
 from raykeep.cli.guard import hand_over
 from raykeep.errors import RaykeepError
 from raykeep.job.claim import require_same_meaning
+from raykeep.recipes.model_files import WEIGHTS_KEY
 from raykeep.store.mark import finished_steps
 from raykeep.supervisor.plan import Plan
 
@@ -21,7 +22,9 @@ def train(arguments: Namespace) -> int:
         raise folder.unwritable(error) from error
     info = folder.read_info()
     if info is not None and (done := finished_steps(folder)):
-        require_same_meaning(folder, info, config.meaning(), config.defaults())
+        # The driver compares the weights, as it may have to download them.
+        weights = {key: value for key, value in info.config.items() if key == WEIGHTS_KEY}
+        require_same_meaning(folder, info, config.meaning() | weights, config.defaults())
         if info.state == "finished" and done >= config.steps and (folder.path / "model").is_dir():
             print(f"{folder.path} has already finished {done} steps; nothing to train.")
             print(f"The model is in {folder.path / 'model'}. A larger `steps` goes on from there.")

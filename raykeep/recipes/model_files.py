@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face hub. Only a download imports torch."""
 
+import hashlib
 import json
 import math
 import os
@@ -8,6 +9,9 @@ from pathlib import Path
 
 from raykeep import RaykeepError
 from raykeep.recipes import hub
+
+WEIGHTS_KEY = "model_weights"  # beside a run's config
+_BLOCKS, _BLOCK_BYTES = 1024, 4096
 
 
 def local(name: str) -> Path | None:
@@ -31,6 +35,17 @@ def _complete(name: str, folder: Path) -> Path:
         if not any(folder.glob(pattern)):
             raise RaykeepError(f"model: {name} has no {pattern}")
     return folder
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of blocks spread over its weights. To read them all would slow every restart."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("model.safetensors"), *folder.glob("*-of-*.safetensors")]):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
+    return digest.hexdigest()[:16]
 
 
 def parameters(name: str) -> int | None:

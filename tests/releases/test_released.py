@@ -159,6 +159,7 @@ def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
         train_here(*arguments)
         said = capfd.readouterr().err
     assert f"after step {step} of" in said
+    assert "model_weights" in json.loads((home / name / "run.json").read_text())["config"]
     assert_holds(metrics(home / name), then["metrics"], tolerance=10 * ROUNDING)
     weights = (
         load_file(home / p) for p in (f"{name}/model/model.safetensors", f"{name}.safetensors")

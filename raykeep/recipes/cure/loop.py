@@ -28,7 +28,8 @@ def train(config: Config) -> None:
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
     settings = vars(config.checkpoint) | vars(config.cluster)
-    meaning, defaults = config.meaning(), config.defaults()
+    weights = pretrained.meaning()
+    meaning, defaults = config.meaning() | weights, config.defaults() | weights
 
     with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
         learner = Learner(config, pretrained)

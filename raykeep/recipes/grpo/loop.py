@@ -18,7 +18,8 @@ def train(config: Config) -> None:
     judge, pretrained = task.Judge(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
     settings = vars(config.checkpoint) | vars(config.cluster)
-    meaning, defaults = config.meaning(), config.defaults()
+    weights = pretrained.meaning()
+    meaning, defaults = config.meaning() | weights, config.defaults() | weights
 
     with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
         learner = Learner(config, pretrained)

@@ -23,6 +23,13 @@ class Pretrained:
         """Downloads it once, in the driver, so that no restart depends on the hub."""
         return cls(name, (model_files.local(name) or model_files.download(name)).absolute())
 
+    def meaning(self) -> dict[str, str]:
+        """What a resume may not change: checkpoints leave out the reference and LoRA's base."""
+        try:
+            return {model_files.WEIGHTS_KEY: model_files.fingerprint(self.folder)}
+        except OSError as error:
+            raise RaykeepError(f"model: {self.name} cannot be loaded: {error}") from error
+
     def model(self, *, bf16: bool = False) -> Any:
         """On the host, with dropout off."""
         dtype = torch.bfloat16 if bf16 else torch.float32
