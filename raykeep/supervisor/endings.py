@@ -1,5 +1,6 @@
 """Puts the end of a launch on record when its driver could not, and reads what is known of one."""
 
+import math
 import os
 import socket
 import time
@@ -124,6 +125,9 @@ def settle(folder: RunFolder, *, supervisor_is_gone: bool) -> Incident | None:
         }
     elif silent:
         verdict, when = _of_silence(folder, supervised=supervisor_is_gone)
+        # It outlived what it put on record, which may be later than its last heartbeat.
+        for earlier in read_incidents(incident_paths(folder)):
+            when = max(when, earlier.closed_at or math.nextafter(earlier.time, math.inf))
         ending = {"state": "dead", "cause": verdict.cause, "evidence": verdict.evidence}
         if info is not None:
             incident = incident_of(folder, DRIVER, info.launch, info.driver_pid, verdict, when)
