@@ -122,12 +122,15 @@ class Parent(raykeep.KeptActor):
     transient = ("block",)
 
     def fork(self):
+        """Returns the MiB that it had before. Its share of them depends on the other workers."""
+        before = psutil.Process().memory_info()
         self.block = b"x" * (300 << 20)
         for _ in range(2):
             if os.fork() == 0:
                 ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # with its parent
                 self.block += b"" if _ else b"y"  # the first makes a copy of its own
                 ctypes.PyDLL(None).sleep(1000)
+        return (before.rss - before.shared) >> 20
 
 
 def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(cluster, run_dir):
@@ -136,9 +139,9 @@ def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(clu
         return report
 
     with raykeep.start(run_dir):
-        ray.get(Parent.options(name="parent").remote().fork.remote())
+        most = 600 + ray.get(Parent.options(name="parent").remote().fork.remote())
         wait_for(lambda: "parent" in probe().actors, "a report")
-        wait_for(lambda: 600 < probe().actors["parent"].memory >> 20 < 800, "the family's memory")
+        wait_for(lambda: 600 < probe().actors["parent"].memory >> 20 < most, "the family's memory")
         first = probe().pid
         os.kill(first, signal.SIGKILL)
         wait_for(lambda: probe().pid != first and len(probe().actors) == 2, "a new probe")
