@@ -153,7 +153,9 @@ def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(clu
     # An older kernel tells the status only to a probe that is quicker than the raylet.
     assert cause in (["killed"] if kernel_tells_wait_status() else ["killed", "unknown"])
     assert node["memory"]["ray_threshold"] <= 0.95 * psutil.virtual_memory().total
-    assert node["object_store"]["size"] >= ray.cluster_resources()["object_store_memory"]
+    # Plasma leaves 2 KiB for dlmalloc's bookkeeping, and dlmalloc rounds the rest up.
+    asked = ray.cluster_resources()["object_store_memory"] - 2048
+    assert asked <= node["object_store"]["size"] < asked + (1 << 20)
     assert all([node["shm"]["free"], node["disk"]["free"], node["threads"]["limit"]])
     wait_for(lambda: not survivors([second]), "the probe's end", timeout=10)
 
