@@ -41,5 +41,10 @@ class Blueprint:
         return replace(stored, arguments=Arguments(packed, live[1]))
 
 
+def remove_all(launch: Launch) -> None:
+    for path in launch.folder.watch(launch.number).glob("*.blueprint"):
+        path.unlink()
+
+
 def _path(launch: Launch, name: str) -> Path:
     return launch.folder.watch(launch.number) / f"{file_name(name)}.blueprint"

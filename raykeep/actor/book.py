@@ -1,9 +1,9 @@
 """The journal's records, and the book: all that a checkpoint must remember of them."""
 
-import pickle
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from raykeep import pickling
 from raykeep.actor.calls import Header, Outcome, is_kept_caller
 from raykeep.actor.gate import numbers_between
 from raykeep.actor.generators import States
@@ -36,11 +36,11 @@ class Record:
     resized: bool = False  # the records before it are from another number of ranks
 
     def encode(self) -> bytes:
-        return pickle.dumps({key: v for key, v in vars(self).items() if v or v == 0}, protocol=5)
+        return pickling.dumps({key: v for key, v in vars(self).items() if v or v == 0})
 
     @classmethod
     def decode(cls, data: bytes) -> "Record":
-        return cls(**pickle.loads(data))
+        return cls(**pickling.loads(data))
 
     @property
     def method(self) -> str:

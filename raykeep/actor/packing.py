@@ -1,8 +1,4 @@
-"""Values as bytes that no later call can change: arguments, results and the driver's state.
-
-Stored pickles name the functions that rebuild them, here and in the modules that this one's
-picklers use. Those names and signatures are part of the run folder's format.
-"""
+"""Serialises arguments, results and the driver's state to bytes that no later call can change."""
 
 import io
 import pickle
@@ -17,6 +13,7 @@ from ray import cloudpickle
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
+from raykeep import pickling
 from raykeep.actor import launch, script_classes
 from raykeep.actor.versions import Version
 from raykeep.errors import RaykeepError
@@ -42,7 +39,7 @@ class _StoredHandle(NamedTuple):
     data: bytes
 
 
-class Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
+class Packer(script_classes.ByValuePickler):
     def __init__(self) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, protocol=5)
@@ -105,7 +102,7 @@ def pack(value: object) -> Packed:
 def unpack(packed: Packed) -> Any:
     token = _outside.set(revived(packed).outside)
     try:
-        return pickle.loads(packed.data)
+        return pickling.loads(packed.data)
     finally:
         _outside.reset(token)
 

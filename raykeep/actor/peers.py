@@ -4,7 +4,6 @@ If a peer waits in a collective that this rank will now never join, the call is 
 effect on no rank, each answers it with the exception, and the group restarts without it.
 """
 
-import pickle
 import threading
 import time
 import uuid
@@ -17,7 +16,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import ray
 
-from raykeep import disk
+from raykeep import disk, pickling
 from raykeep.actor.calls import Header, Outcome
 from raykeep.actor.launch import Launch
 from raykeep.actor.rendezvous import collectives_begun, is_broken_link
@@ -190,7 +189,7 @@ class Peers:
     def _abandon(self, answers: dict[Seat, Whereabouts], outcome: Outcome) -> None:
         halves = {s.rank: (a.identity, a.sent) for s, a in answers.items() if a.identity}
         self._folder.mkdir(parents=True, exist_ok=True)
-        data = pickle.dumps((halves, outcome.for_journal()))
+        data = pickling.dumps((halves, outcome.for_journal()))
         disk.replace_file(self._folder / uuid.uuid4().hex, data)
 
 
@@ -198,7 +197,7 @@ def _read_abandoned(folder: Path, rank: int) -> dict[str, Abandoned]:
     """This rank's abandoned calls of this launch, by their identities."""
     found = {}
     for path in folder.glob("[!.]*") if disk.exists(folder.parent) and disk.exists(folder) else ():
-        halves, outcome = pickle.loads(path.read_bytes())
+        halves, outcome = pickling.loads(path.read_bytes())
         if rank in halves:
             found[halves[rank][0]] = Abandoned(outcome, halves[rank][1])
     return found

@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import shutil
 import sys
 import time
@@ -14,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raykeep import pickling
 from raykeep.actor.book import Book, Pin, Record
 from raykeep.actor.capture import Capture
 from raykeep.actor.generators import States
@@ -49,7 +49,7 @@ _ROOM_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run 
 def read_book(checkpoint: Checkpoint, budget: int) -> tuple[Book, Packed]:
     """The book and the skeleton of the actor's state."""
     version = FORMAT.check(checkpoint.manifest.layout.get("actor"), checkpoint.folder)
-    stored = pickle.loads(checkpoint.read_bytes(_BOOK, budget))
+    stored = pickling.loads(checkpoint.read_bytes(_BOOK, budget))
     fields, skeleton = FORMAT.upgrade(stored, version, checkpoint.folder)
     return Book(**fields), skeleton
 
@@ -146,7 +146,7 @@ class Saver:
         skeleton = storable(state.skeleton)
         if skeleton.versions:
             book.pins.append(Pin(skeleton.versions, position + 1))
-        sources = {_BOOK: Blob(pickle.dumps((vars(book), skeleton), protocol=5)), **state.sources}
+        sources = {_BOOK: Blob(pickling.dumps((vars(book), skeleton))), **state.sources}
         step, marks, published = max(book.marks, default=0), [*book.marks.values()], book.published
         layout = {"actor": FORMAT.version, "step": step, "blocks": state.blocks}
         part = Part(sources, state.placed, layout | {"tensors": state.tensors, "changed": changed})

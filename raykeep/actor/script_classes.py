@@ -5,12 +5,29 @@ own class: `isinstance` would fail, and an enum's members would no longer be the
 """
 
 import functools
+import io
 import sys
 from typing import Any
 
 from ray import cloudpickle
 
+from raykeep import pickling
+
 _found: dict[str, type] = {}
+
+
+class ByValuePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """cloudpickle, with raykeep's own classes and functions written by their stored names."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = pickling.reduce_by_name(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def _by_value(cls: type) -> bytes:
+    stream = io.BytesIO()
+    ByValuePickler(stream, protocol=5).dump(cls)
+    return stream.getvalue()
 
 
 def is_script_class(value: object) -> bool:
@@ -22,7 +39,7 @@ def is_script_class(value: object) -> bool:
 @functools.cache
 def reduce_class(cls: type) -> tuple[Any, ...]:
     _found.setdefault(cls.__qualname__, cls)
-    return _script_class, (cls.__qualname__, cloudpickle.dumps(cls))
+    return _script_class, (cls.__qualname__, _by_value(cls))
 
 
 def _script_class(qualname: str, by_value: bytes) -> type:
@@ -33,7 +50,7 @@ def _script_class(qualname: str, by_value: bytes) -> type:
         return own  # type: ignore[no-any-return]
     if qualname not in _found:
         # In a worker, the script's classes arrived with the actor's, and no module lists them.
-        _found[qualname] = _among_all_classes(qualname) or cloudpickle.loads(by_value)
+        _found[qualname] = _among_all_classes(qualname) or pickling.loads(by_value)
     return _found[qualname]
 
 

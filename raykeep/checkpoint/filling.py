@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 import torch
 
+from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.reader import Checkpoint, Request
 from raykeep.checkpoint.sharded import is_sharded, local_of, requests_for
@@ -66,7 +67,7 @@ class _Plan:
     def _object(self, stored: str) -> Any:
         data = self._checkpoint.read_bytes(stored, self._budget)
         try:
-            return torch.load(io.BytesIO(data), weights_only=False)
+            return torch.load(io.BytesIO(data), pickle_module=pickling, weights_only=False)
         except Exception as error:
             where = f"{stored} in {self._checkpoint.folder}"
             raise CheckpointError(f"{where} cannot be unpickled: {error}") from error

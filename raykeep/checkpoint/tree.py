@@ -16,6 +16,7 @@ from typing import Any
 import numpy
 import torch
 
+from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_identity
@@ -122,7 +123,7 @@ class Flattened:
 def serialise(value: object, key: str) -> bytes:
     stream = io.BytesIO()
     try:
-        torch.save(value, stream)
+        torch.save(value, stream, pickle_module=pickling)
     except Exception as error:
         raise CheckpointError(f"{key} cannot be saved: {error}") from error
     return stream.getvalue()

@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykeep.actor import line, shell
-from raykeep.actor.blueprint import Blueprint, Live
+from raykeep.actor.blueprint import Blueprint, Live, remove_all
 from raykeep.actor.launch import Launch
 from raykeep.actor.seat import Seat
 from raykeep.errors import ActorLost, RaykeepError
@@ -111,3 +111,5 @@ class Fleet:
                 ray.kill(actor)
             for group in self._placement_groups.values():
                 remove_placement_group(group)
+        with suppress(OSError):
+            remove_all(self._launch)

@@ -1,10 +1,10 @@
 """The `Run` that `raykeep.start` yields."""
 
-import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from raykeep import pickling
 from raykeep.actor import generators, versions
 from raykeep.actor.packing import Packed, pack, storable, unpack
 from raykeep.checkpoint.stateful import is_stateful
@@ -107,7 +107,7 @@ class Run:
         return self._roster.save(self._roster.names)
 
     def _resume(self, mark: Mark, total: int) -> None:
-        states, random_states = pickle.loads(read_driver_state(self._claim.folder))
+        states, random_states = pickling.loads(read_driver_state(self._claim.folder))
         missing = [
             f"the actor {name!r}" for name in self._left_out(mark) if name not in mark.stateless
         ]
@@ -183,7 +183,7 @@ class Run:
             ranks=ranks,
             stateless=[name for name in self._early if standings[name].stateless],
         )
-        write_mark(folder, self._claim.lease, mark, pickle.dumps((states, generators.capture())))
+        write_mark(folder, self._claim.lease, mark, pickling.dumps((states, generators.capture())))
         self._step = mark.step
         versions.retire(folder, stored - needed)
         self._memory_care.after_step(self._step, self._total or 0)
