@@ -20,13 +20,14 @@ import torch
 from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo import task
-from raykeep.recipes.grpo.objective import group_advantages
-from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.records import Records
-from raykeep.recipes.grpo.roles import Policy, Reference
-from raykeep.recipes.grpo.rollout import Rollout
-from raykeep.recipes.grpo.schedule import learning_rate
-from raykeep.recipes.tasks.problems import Deck
+from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.objective import group_advantages
+from raykeep.recipes.roles.policy import Policy
+from raykeep.recipes.roles.reference import Reference
+from raykeep.recipes.roles.rollout import Rollout
+from raykeep.recipes.roles.schedule import learning_rate
+from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.tasks.problems import PromptSampler
 
 
 @ray.remote(num_cpus=0)
@@ -69,7 +70,10 @@ class Plain:
 class PlainJob:
     def __init__(self, config, folder):
         self.config, self.folder, self.path = config, folder, folder / "checkpoint.pt"
-        self.deck, self.judge = Deck(task.read_problems(config)[0], config.seed), task.Judge(config)
+        self.sampler, self.judge = (
+            PromptSampler(task.read_problems(config)[0], config.seed),
+            task.Scorer(config),
+        )
         roles = {"policy": Policy, "reference": Reference, "rollout": Rollout}
         pretrained = Pretrained.find(config.model)
         self.actors = {name: Plain.remote(cls, config, pretrained) for name, cls in roles.items()}
@@ -84,7 +88,7 @@ class PlainJob:
         state = {"step": 0}
         if self.path.exists():
             state = ray.get(self.policy.load.remote(self.path))
-            self.deck.load_state_dict(state["deck"])
+            self.sampler.load_state_dict(state["deck"])
             self.rollout.generator.remote(state["generator"])
             ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
         self.note(pids={name: ray.get(each.pid.remote()) for name, each in self.actors.items()})
@@ -96,7 +100,9 @@ class PlainJob:
             return ray.get(self.actors[name].call.remote(*arguments))
 
         config, size = self.config, self.config.sampling.group_size
-        batch = [each for each in self.deck.deal(config.sampling.prompts) for _ in range(size)]
+        batch = [
+            each for each in self.sampler.next_batch(config.sampling.prompts) for _ in range(size)
+        ]
         samples = call("rollout", "generate", [each.prompt for each in batch])
         scores = self.judge.score(batch, samples, step)
         advantages = group_advantages(torch.tensor(scores.totals), size)
@@ -108,7 +114,7 @@ class PlainJob:
 
     def save(self, steps):
         generator = ray.get(self.rollout.generator.remote())
-        more = {"step": steps, "deck": self.deck.state_dict(), "generator": generator}
+        more = {"step": steps, "deck": self.sampler.state_dict(), "generator": generator}
         ray.get(self.policy.save.remote(self.path, more))
 
 
@@ -124,7 +130,7 @@ def alone(config, folder, interval):
 
 def in_turns_with_raykeep(config, folder):
     """Its turn is just before the end of raykeep's step, when no save of raykeep's is running."""
-    jobs, last_of_a_step = [], Records.samples
+    jobs, last_of_a_step = [], RunLog.samples
 
     def then_a_plain_step(records, rows):
         last_of_a_step(records, rows)
@@ -133,7 +139,7 @@ def in_turns_with_raykeep(config, folder):
             jobs[0].resume()
         jobs[0].step(records._run.step)
 
-    Records.samples = then_a_plain_step
+    RunLog.samples = then_a_plain_step
     drive(config)
 
 

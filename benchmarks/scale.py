@@ -17,8 +17,8 @@ import psutil
 import ray
 
 import raykeep
-from raykeep.job.cluster import connected
-from raykeep.job.notices import without_rays_death_messages
+from raykeep.driver.callbacks.notices import without_rays_death_messages
+from raykeep.driver.cluster import connected
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths
 from raykeep.store.nodes import read_reports

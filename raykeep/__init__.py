@@ -8,10 +8,10 @@ from raykeep.errors import ActorLost, RaykeepError
 if TYPE_CHECKING:
     from raykeep import checkpoint
     from raykeep.actor.kept import KeptActor
-    from raykeep.actor.methods import latest, readonly, setup
-    from raykeep.actor.versions import Version, publish
-    from raykeep.job.run import Run
-    from raykeep.job.start import start
+    from raykeep.calls.methods import latest, readonly, setup
+    from raykeep.driver.run import Run
+    from raykeep.driver.start import start
+    from raykeep.weights.versions import Version, publish
 
 __all__ = [
     "ActorLost",
@@ -30,13 +30,13 @@ __all__ = [
 # Imported on first use: `raykeep.checkpoint` and `raykeep status` work without importing Ray.
 _MODULES = {
     "KeptActor": "actor.kept",
-    "latest": "actor.methods",
-    "readonly": "actor.methods",
-    "setup": "actor.methods",
-    "Version": "actor.versions",
-    "publish": "actor.versions",
-    "Run": "job.run",
-    "start": "job.start",
+    "latest": "calls.methods",
+    "readonly": "calls.methods",
+    "setup": "calls.methods",
+    "Version": "weights.versions",
+    "publish": "weights.versions",
+    "Run": "driver.run",
+    "start": "driver.start",
 }
 
 

@@ -29,10 +29,10 @@ def _release_inherited() -> None:
 os.register_at_fork(after_in_child=_release_inherited)
 
 
-def acquire(path: Path, patience: float) -> Lock | None:
+def acquire(path: Path, timeout: float) -> Lock | None:
     """None if someone else still holds it after `patience` seconds."""
     lock = Lock(fd := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     try:
         while not _try(fd, fcntl.LOCK_EX):
             if time.monotonic() >= deadline:

@@ -114,5 +114,5 @@ def dumps(value: object) -> bytes:
     return stream.getvalue()
 
 
-def loads(data: bytes) -> Any:
+def loads(data: bytes | bytearray) -> Any:
     return Unpickler(io.BytesIO(data)).load()

@@ -24,7 +24,10 @@ ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
 SLOW_MARKS = "alone", "drills", "pretrained", "vllm"
-LONGEST_FIRST = "recipes", "releases", "job", "actor", "watch", "drill", "supervisor", "panel"
+LONGEST_FIRST = (
+    *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
+    *("watchdog", "drill", "supervisor", "panel"),
+)
 
 
 def pytest_configure():
@@ -56,7 +59,7 @@ def cluster():
     import ray
 
     from raykeep.cli.driver import HEAVY_MODULES, PRELOAD_VARIABLE
-    from raykeep.job.cluster import connected
+    from raykeep.driver.cluster import connected
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:

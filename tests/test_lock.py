@@ -18,7 +18,7 @@ def test_a_lock_ends_with_its_process_though_a_fork_lives_on(tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         assert lock.is_held(tmp_path / "lock")
-        assert lock.acquire(tmp_path / "lock", patience=0) is None
+        assert lock.acquire(tmp_path / "lock", timeout=0) is None
         holder.kill()
         holder.wait()
         assert not lock.is_held(tmp_path / "lock")

@@ -20,7 +20,7 @@ from raykeep.errors import RaykeepError
 
 
 @dataclass(frozen=True)
-class Part:
+class PrivateApi:
     path: str  # module:attribute.attribute
     loss: str  # ends the sentence "Ray lacks this, so ..."
     parameter: str | None = None  # that the function at `path` must take
@@ -63,43 +63,43 @@ def allow_blocking_calls() -> None:
         )
 
 
-def lacking(parts: Iterable[Part]) -> list[str]:
+def lacking(parts: Iterable[PrivateApi]) -> list[str]:
     """A sentence for each loss."""
     return list({part.loss: part.lack() for part in parts if part.find() is None}.values())
 
 
 _NO_WATCHDOG = "raykeep cannot see an actor die. It is tested with Ray 2.43 to 2.61"
-STATE = Part("ray._private.state:state", _NO_WATCHDOG)
-ACTOR_TABLE = Part("ray.core.generated.gcs_pb2:ActorTableData", _NO_WATCHDOG)
+STATE = PrivateApi("ray._private.state:state", _NO_WATCHDOG)
+ACTOR_TABLE = PrivateApi("ray.core.generated.gcs_pb2:ActorTableData", _NO_WATCHDOG)
 
 _NO_EXITS = "a death is diagnosed without Ray's own account of it"
-WORKER_TABLE = Part("ray.core.generated.gcs_pb2:WorkerTableData", _NO_EXITS)
-WORKER_INFO = Part("ray._raylet:GlobalStateAccessor.get_worker_info", _NO_EXITS)
-EXIT_TYPES = Part("ray.core.generated.common_pb2:WorkerExitType", _NO_EXITS)
-STDERR_PATH = Part(
+WORKER_TABLE = PrivateApi("ray.core.generated.gcs_pb2:WorkerTableData", _NO_EXITS)
+WORKER_INFO = PrivateApi("ray._raylet:GlobalStateAccessor.get_worker_info", _NO_EXITS)
+EXIT_TYPES = PrivateApi("ray.core.generated.common_pb2:WorkerExitType", _NO_EXITS)
+STDERR_PATH = PrivateApi(
     "ray._private.worker:global_worker.get_err_file_path",
     "a death is diagnosed without the worker's last output",
 )
-SYSTEM_CONFIG = Part(
+SYSTEM_CONFIG = PrivateApi(
     f"{STATE.path}.get_system_config",
     "its memory monitor's settings are taken from the environment alone",
 )
-FREE_RESOURCES = Part(
+FREE_RESOURCES = PrivateApi(
     f"{STATE.path}.available_resources_per_node",
     "an actor may wait for a node with no notice, and beyond room_timeout",
 )
-CLUSTER_CONFIG = Part(
+CLUSTER_CONFIG = PrivateApi(
     f"{STATE.path}.get_cluster_config",
     "an actor that no node can hold waits for room_timeout, and is not refused at once",
 )
 DEDUPLICATORS = [
-    Part(
+    PrivateApi(
         f"ray._private.ray_logging:{stream}_deduplicator.deduplicate",
         "its own messages about a death are shown beside raykeep's",
     )
     for stream in ("stdout", "stderr")
 ]
-SIGTERM_HANDLER = Part(
+SIGTERM_HANDLER = PrivateApi(
     "ray._private.utils:set_sigterm_handler",
     "a SIGTERM while Ray starts may end the driver at once",
 )
@@ -108,28 +108,32 @@ OF_ANY_CLUSTER = [
     *(FREE_RESOURCES, CLUSTER_CONFIG, *DEDUPLICATORS, SIGTERM_HANDLER),
 ]
 
-CLUSTER_MODE = Part(
+CLUSTER_MODE = PrivateApi(
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
     "the embedded cluster may listen on other addresses than loopback",
 )
-START_DASHBOARD = Part(
+START_DASHBOARD = PrivateApi(
     "ray._private.services:start_api_server",
     "the embedded cluster has no dashboard, and Ray may ask a cloud's metadata address where it is",
     parameter="session_dir",
 )
-START_RAYLET = Part(
+START_RAYLET = PrivateApi(
     "ray._private.services:start_raylet",
     "actors start more slowly, and a signal to the whole job ends Ray before the step is finished",
     parameter="worker_path",
 )
-NODE = Part("ray._private.worker:_global_node", "the death of the embedded cluster is noticed late")
-NODE_PROCESSES = Part(f"{NODE.path}.all_processes", NODE.loss)
-END_NODE = Part("ray._private.node:Node.kill_all_processes", START_RAYLET.loss)
+NODE = PrivateApi(
+    "ray._private.worker:_global_node", "the death of the embedded cluster is noticed late"
+)
+NODE_PROCESSES = PrivateApi(f"{NODE.path}.all_processes", NODE.loss)
+END_NODE = PrivateApi("ray._private.node:Node.kill_all_processes", START_RAYLET.loss)
 OF_AN_EMBEDDED_CLUSTER = [CLUSTER_MODE, START_DASHBOARD, START_RAYLET, NODE_PROCESSES, END_NODE]
 
 # These speak up where they are used.
-DASHBOARD_HOOK = Part("ray:init", "its dashboard has no raykeep tab", parameter="proxy_server_url")
-BUNDLE_LABELS = Part(
+DASHBOARD_HOOK = PrivateApi(
+    "ray:init", "its dashboard has no raykeep tab", parameter="proxy_server_url"
+)
+BUNDLE_LABELS = PrivateApi(
     "ray.util.placement_group:placement_group",
     "an actor cannot take the option label_selector",
     parameter="bundle_label_selector",

@@ -1,1 +1,1 @@
-"""Kept actors: numbered calls, an ordered gate, a journal, and checkpoints of the user's object."""
+"""Defines `KeptActor`, and runs, saves and recovers one inside its Ray worker."""

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raykeep.actor import shards
-from raykeep.actor.anchors import attributes_of, kept_attributes, walk
-from raykeep.actor.methods import Kind
-from raykeep.actor.prints import prints_of
-from raykeep.actor.seat import Seat
+from raykeep.calls.methods import Kind
 from raykeep.checkpoint.stateful import is_stateful
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.state import fsdp
+from raykeep.state.fingerprint import fingerprints_of
+from raykeep.state.live_objects import attributes_of, kept_attributes, walk
 from raykeep.store import documents
-from raykeep.store.drill import Changes, Prints, TrialFolder, differing
+from raykeep.store.drill import Changes, Fingerprints, TrialFolder, differing
 
 _FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
 
 
-def kept_prints(actor: Any) -> Prints:
+def kept_fingerprints(actor: Any) -> Fingerprints:
     """Of a group, every rank must do this at the same point."""
-    shards.reshard(shards.fsdp_modules(value for _, value, _ in walk(actor).values()))
-    return prints_of(_kept(actor))
+    fsdp.reshard(fsdp.fsdp_modules(value for _, value, _ in walk(actor).values()))
+    return fingerprints_of(_kept(actor))
 
 
 def _kept(actor: Any) -> dict[Any, Any]:
@@ -30,9 +30,9 @@ def _kept(actor: Any) -> dict[Any, Any]:
 
 
 class Audit:
-    def __init__(self, trial: TrialFolder, seat: Seat) -> None:
-        self._path, self._is_rank = trial.changes(seat.label), seat.size > 0
-        self._found = Changes(seat.label)
+    def __init__(self, trial: TrialFolder, identity: ActorIdentity) -> None:
+        self._path, self._is_rank = trial.changes(identity.label), identity.size > 0
+        self._found = Changes(identity.label)
         self._calls: Counter[str] = Counter()
         self._seconds: dict[str, float] = {}
 
@@ -59,9 +59,11 @@ class Audit:
         if sum(map(len, lists)) > count:
             documents.write(self._path, self._found)
 
-    def _look(self, actor: Any, kind: Kind) -> tuple[Prints, Prints]:
+    def _look(self, actor: Any, kind: Kind) -> tuple[Fingerprints, Fingerprints]:
         own, attributes = is_stateful(actor), attributes_of(actor)
         # A rank's own `state_dict` may hold collectives, and this call may be to one rank alone.
         kept = _kept(actor) if kind == Kind.READONLY and not (own and self._is_rank) else {}
         names = attributes.keys() - (set() if own else kept_attributes(actor).keys())
-        return prints_of(kept), prints_of({name: attributes[name] for name in sorted(names)})
+        return fingerprints_of(kept), fingerprints_of(
+            {name: attributes[name] for name in sorted(names)}
+        )

@@ -14,7 +14,7 @@ create: Create | None = None
 
 
 @dataclass(frozen=True)
-class Configured:
+class ClassWithOptions:
     """A class with its options."""
 
     _cls: type
@@ -36,8 +36,8 @@ class Configured:
             )
         return create(self._cls, self._options, size, args, kwargs)
 
-    def options(self, **options: Any) -> "Configured":
-        return Configured(self._cls, {**self._options, **options})
+    def options(self, **options: Any) -> "ClassWithOptions":
+        return ClassWithOptions(self._cls, {**self._options, **options})
 
 
 class KeptActor:
@@ -50,16 +50,16 @@ class KeptActor:
     transient: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def options(cls, **options: Any) -> Configured:
+    def options(cls, **options: Any) -> ClassWithOptions:
         """Ray's own actor options, such as `name` and `num_gpus`; and `call_timeout`."""
-        return Configured(cls, options)
+        return ClassWithOptions(cls, options)
 
     @classmethod
     def remote(cls, /, *args: Any, **kwargs: Any) -> Any:
         """Start the actor, and return its handle."""
-        return Configured(cls, {}).remote(*args, **kwargs)
+        return ClassWithOptions(cls, {}).remote(*args, **kwargs)
 
     @classmethod
     def group(cls, size: int, /, *args: Any, **kwargs: Any) -> Any:
         """Start `size` ranks with `torch.distributed` set up. Returns a sequence of handles."""
-        return Configured(cls, {}).group(size, *args, **kwargs)
+        return ClassWithOptions(cls, {}).group(size, *args, **kwargs)

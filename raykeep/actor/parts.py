@@ -3,19 +3,19 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from raykeep.actor.calls import Header
-from raykeep.actor.launch import Launch
-from raykeep.actor.outbox import Outbox
-from raykeep.actor.peers import Peers
-from raykeep.actor.performer import Performer
-from raykeep.actor.saver import Saver
-from raykeep.actor.seat import Seat
-from raykeep.actor.shelf import Shelf
-from raykeep.actor.team import Team
+from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.user_object import UserObject
+from raykeep.calls.messages import Header
+from raykeep.calls.outbox import Outbox
+from raykeep.context import Launch
+from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.peers import Peers
+from raykeep.store.actor_records import PulseWriter
 from raykeep.store.folder import History
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
-from raykeep.store.processes import PulseWriter
+from raykeep.weights.store import VersionStore
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Process:
     """What lasts as long as the incarnation."""
 
     launch: Launch
-    seat: Seat
+    identity: ActorIdentity
     lease: Lease
     pulse: PulseWriter
-    team: Team
+    coordinator: Coordinator
     peers: Peers | None  # None for a lone actor
     several_nodes: bool
 
@@ -39,35 +39,40 @@ class Parts(Process):
     history: History
     is_rehearsal: bool
     journal: Journal
-    shelf: Shelf
-    saver: Saver
+    shelf: VersionStore
+    saver: Checkpointer
     outbox: Outbox
-    performer: Performer
+    performer: UserObject
 
 
 def open_parts(
     process: Process,
-    performer: Performer,
+    performer: UserObject,
     *,
     rehearsal: bool,
     rewind_to: int | None = None,
     resized: bool = False,
 ) -> Parts:
-    launch, seat, lease, team = process.launch, process.seat, process.lease, process.team
-    folder = launch.folder.actor(seat.name, seat.rank)
+    launch, identity, lease, coordinator = (
+        process.launch,
+        process.identity,
+        process.lease,
+        process.coordinator,
+    )
+    folder = launch.folder.actor(identity.name, identity.rank)
     history = folder.rehearsal if rehearsal else folder.history
     journal = Journal(
         history.journal,
         lease,
         rewind_to=rewind_to,
-        may_be_new=resized and seat.rank > 0,
+        may_be_new=resized and identity.rank > 0,
         several_nodes=process.several_nodes,
     )
-    for position in history.checkpoints() if seat.rank == 0 else ():
+    for position in history.checkpoints() if identity.rank == 0 else ():
         if position > journal.position:
             lease.remove(history.checkpoint(position))
-    shelf = Shelf(launch, seat, lease, team, rehearsal=rehearsal)
-    outbox = Outbox(seat.actor)
+    shelf = VersionStore(launch, identity, lease, coordinator, rehearsal=rehearsal)
+    outbox = Outbox(identity.actor)
     if process.peers is not None:
         process.peers.sent = lambda: outbox.counts
     return Parts(
@@ -76,7 +81,9 @@ def open_parts(
         is_rehearsal=rehearsal,
         journal=journal,
         shelf=shelf,
-        saver=Saver(launch, seat.name, history, shelf, lease, team.for_thread("save")),
+        saver=Checkpointer(
+            launch, identity.name, history, shelf, lease, coordinator.for_thread("save")
+        ),
         outbox=outbox,
         performer=performer,
     )

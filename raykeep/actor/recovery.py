@@ -8,26 +8,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from raykeep.actor import generators, rebuild
-from raykeep.actor.blocks import Loaded
-from raykeep.actor.book import Book, Record
-from raykeep.actor.calls import Arguments
-from raykeep.actor.line import Address, Request
-from raykeep.actor.methods import Kind
-from raykeep.actor.outbox import Replies, refs_for
-from raykeep.actor.packing import alike
+from raykeep.actor.checkpointer import read_replay_state
 from raykeep.actor.parts import Parts
-from raykeep.actor.performer import setup_identity
-from raykeep.actor.resize import Resize
-from raykeep.actor.saver import read_book
-from raykeep.actor.scope import Scope
-from raykeep.actor.skips import Skips, agreed
+from raykeep.actor.user_object import setup_identity
+from raykeep.calls.messages import Arguments
+from raykeep.calls.methods import Kind
+from raykeep.calls.outbox import Replies, refs_for
+from raykeep.calls.scope import CallScope
+from raykeep.calls.serialization import are_equal
+from raykeep.calls.stream import Address, CallRequest
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
+from raykeep.replay.resize import Resize
+from raykeep.replay.skips import SkipPlan, agreed
+from raykeep.replay.state import Record, ReplayState
+from raykeep.state import restore, rng
+from raykeep.state.blocks import LoadedBlocks
 from raykeep.store import journal
+from raykeep.store.actor_records import LOADING, REPLAYING, SETTING_UP
 from raykeep.store.mark import read_mark
-from raykeep.store.processes import LOADING, REPLAYING, SETTING_UP
 
 
 class ReplayFailed(Exception):
@@ -36,7 +36,7 @@ class ReplayFailed(Exception):
 
 @dataclass
 class Recovered:
-    book: Book = field(default_factory=Book)
+    book: ReplayState = field(default_factory=ReplayState)
     intent: Record | None = None  # the call that was running, if it had called other actors
     position: int = 0  # of the checkpoint
     step: int | None = None
@@ -65,21 +65,25 @@ def recover(parts: Parts, resize: Resize | None = None) -> Recovered:
         if resize is not None:  # no journal can be replayed at another size
             return [parts.journal.position], 0
         mark = None if parts.is_rehearsal else read_mark(parts.launch.folder)
-        cut = mark.positions.get(parts.seat.name, 0) if mark else 0
+        cut = mark.positions.get(parts.identity.name, 0) if mark else 0
         return [*starts, None] if all(whole_journals) else starts, cut
 
-    starts, cut = parts.team.agree(lambda: journal.segments(history.journal)[0] == 0, choices)
+    starts, cut = parts.coordinator.agree(
+        lambda: journal.segments(history.journal)[0] == 0, choices
+    )
     damaged: dict[int | None, Damaged] = {}
     for position in starts:
         try:
-            recovered = _Replay(parts, cut if parts.team.size else math.inf, resize).run(position)
+            recovered = _Replay(parts, cut if parts.coordinator.size else math.inf, resize).run(
+                position
+            )
         except Damaged as error:
             damaged[position] = error
             continue
         for bad, reason in damaged.items():
             # Set aside only now that there is a way without it: the error may have been passing.
             path = history.checkpoint(bad or 0)
-            if parts.seat.rank == 0 and (taken := parts.lease.take_in(path)):
+            if parts.identity.rank == 0 and (taken := parts.lease.take_in(path)):
                 parts.lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
             recovered.damage.append(str(reason))
         return recovered
@@ -103,8 +107,8 @@ class _Replay:
     def run(self, position: int | None) -> Recovered:
         parts, result, performer = self._parts, self._result, self._parts.performer
         result.position = start = position or 0
-        skips = parts.team.each(lambda: self._prepare(position))
-        skipped = skips.positions(parts.team.agree(skips.proposal, agreed))
+        skips = parts.coordinator.each(lambda: self._prepare(position))
+        skipped = skips.positions(parts.coordinator.agree(skips.proposal, agreed))
         book = result.book
 
         parts.pulse.between_calls(SETTING_UP)
@@ -115,9 +119,9 @@ class _Replay:
                 self._replay(record, record.before, at)
         if (checkpoint := self._checkpoint) is not None:
             parts.pulse.between_calls(LOADING)
-            load = partial(Loaded, performer.anchors, checkpoint, parts.launch.budget)
-            loaded = parts.team.each(partial(load, resized=self._resize is not None))
-            rebuild.restore(performer.actor, loaded, self._skeleton)
+            load = partial(LoadedBlocks, performer.live_objects, checkpoint, parts.launch.budget)
+            loaded = parts.coordinator.each(partial(load, resized=self._resize is not None))
+            restore.restore(performer.actor, loaded, self._skeleton)
 
         parts.pulse.between_calls(REPLAYING)
         self._met(start)
@@ -130,33 +134,33 @@ class _Replay:
             result.intent = record if record.type == "intent" else None
             if record.step is not None:
                 self._met(at + 1)
-        generators.restore(book.generators)
+        rng.restore(book.generators)
         return result
 
     def _met(self, position: int) -> None:
         if self._parts.peers is not None:
             self._parts.peers.met(position)
 
-    def _prepare(self, position: int | None) -> Skips:
+    def _prepare(self, position: int | None) -> SkipPlan:
         """Reads the book, and looks ahead in the journal."""
         parts, result, resize = self._parts, self._result, self._resize
         if position is not None:
-            path, rank = parts.history.checkpoint(position), parts.seat.rank
+            path, rank = parts.history.checkpoint(position), parts.identity.rank
             source = rank if resize is None else resize.source(rank)
             self._checkpoint = Checkpoint(path, source, whole=resize is not None)
-            result.book, self._skeleton = read_book(self._checkpoint, parts.launch.budget)
+            result.book, self._skeleton = read_replay_state(self._checkpoint, parts.launch.budget)
             result.step = self._checkpoint.manifest.layout["step"]
             if resize is not None:
                 resize.adapt(result.book, rank, position)
         book, self._last_met = result.book, position or 0
-        book.is_rank = parts.team.size > 0
+        book.is_rank = parts.coordinator.size > 0
         for record in (book.setups | book.latest).values():
             self._replies |= record.replies
-        if parts.team.size:
+        if parts.coordinator.size:
             self._abandoned |= {
                 r.abandons for _, r, _ in self._records(position or 0) if r.abandons
             }
-        skips = Skips(book, self._cut)
+        skips = SkipPlan(book, self._cut)
         for at, record, _ in self._records(position or 0):
             if record.resized:
                 raise Damaged(f"checkpoint {position} is from another number of ranks")
@@ -169,35 +173,31 @@ class _Replay:
     def _records(self, start: int) -> Iterator[tuple[int, Record, int]]:
         for at, data in self._parts.journal.read(start):
             record = Record.decode(data)
-            if (
-                record.type == "call"
-                and record.header
-                and record.header.identity in self._abandoned
-            ):
+            if record.type == "call" and record.header and record.header.call_id in self._abandoned:
                 record.type, record.arguments = "answer", None
             yield at, record, len(data)
 
-    def _reuse_or_discard(self, book: Book) -> set[int]:
+    def _reuse_or_discard(self, book: ReplayState) -> set[int]:
         """A resumed driver has built the object already. Returns the setups that it has made."""
         performer = self._parts.performer
         wanted = [setup_identity(r.header, r.arguments) for r in book.setups.values() if r.header]
         differs = performer.setups != wanted[: len(performer.setups)]
-        if self._parts.team.agree(lambda: differs, any):
+        if self._parts.coordinator.agree(lambda: differs, any):
             performer.discard()
             gc.collect()
         return set(list(book.setups)[: len(performer.setups)])
 
-    def _replay(self, record: Record, states: generators.States, position: int) -> None:
+    def _replay(self, record: Record, states: rng.RngStates, position: int) -> None:
         assert record.header is not None
         assert record.kind is not None
         assert record.outcome is not None
-        generators.restore(states)
+        rng.restore(states)
         parts = self._parts
         publish = None if record.kind == Kind.READONLY else self._publisher(record, position)
         arguments = Arguments(record.arguments) if record.arguments else None
         with parts.during(record.header, replayed=True):
             outcome, error = parts.performer.perform(
-                record.header, record.kind, arguments, Scope(self._sender(record), publish)
+                record.header, record.kind, arguments, CallScope(self._sender(record), publish)
             )
         if error is not None and parts.peers is not None:
             parts.peers.vouch_for(error)
@@ -207,14 +207,14 @@ class _Replay:
             return  # its result may rightly differ, as a process's id does
         if error is not None and not record.outcome.failed:
             raise ReplayFailed(f"{record.method} raised {error!r} when it was replayed") from error
-        same_values = all(map(alike, outcome.values, record.outcome.values))
+        same_values = all(map(are_equal, outcome.values, record.outcome.values))
         if outcome.failed != record.outcome.failed or not (outcome.failed or same_values):
             self._result.diverged[record.method] += 1
 
-    def _sender(self, record: Record) -> Callable[[Address, Request], Any]:
+    def _sender(self, record: Record) -> Callable[[Address, CallRequest], Any]:
         unsent = list(record.sent)
 
-        def send(address: Address, request: Request) -> Any:
+        def send(address: Address, request: CallRequest) -> Any:
             call = next((call for call in unsent if call[0] == address.name), None)
             if call is None:
                 raise RaykeepError(f"it calls {address.name} more often than it did at first")

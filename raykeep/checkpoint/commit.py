@@ -13,16 +13,16 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.checkpoint import manifest
-from raykeep.checkpoint.allowance import allowance
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import Array, Manifest
+from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.reuse import link_unchanged
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.writer import SHARD_SIZE, Written, size_of, split_into_shards, write_shards
 
 
 @dataclass(frozen=True)
-class Plan:
+class WriteOptions:
     reuse: Collection[Path] = ()  # checkpoints whose shards may be linked
     frozen: Collection[str] = ()  # keys that are not expected to change
     durable: bool = True
@@ -78,24 +78,24 @@ class Draft:
         *,
         rank: int = 0,
         ranks_on_node: int | None = None,
-        plan: Plan | None = None,
+        options: WriteOptions | None = None,
     ) -> Written:
-        plan = plan or Plan()
+        options = options or WriteOptions()
         prefix = f"{self.token}-{rank:05d}"
-        with allowance(budget, ranks_on_node) as size:
-            written, unchanged = link_unchanged(self.folder, sources, plan.reuse, prefix)
-            if plan.durable:
+        with rank_budget(budget, ranks_on_node) as size:
+            written, unchanged = link_unchanged(self.folder, sources, options.reuse, prefix)
+            if options.durable:
                 for name in written.shards:
                     disk.sync(self.folder / name)
             rest = {key: source for key, source in sources.items() if key not in written.chunks}
-            self._require_room(sum(map(size_of, rest.values())), plan.leave_free)
+            self._require_room(sum(map(size_of, rest.values())), options.leave_free)
             # What does not change gets shards of its own, which the next save can link.
             groups: tuple[dict[str, Source], ...] = ({}, {})
             for key, source in rest.items():
-                groups[key in unchanged or key in plan.frozen][key] = source
+                groups[key in unchanged or key in options.frozen][key] = source
             shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
             named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
-            written.update(write_shards(self.folder, named, size, durable=plan.durable))
+            written.update(write_shards(self.folder, named, size, durable=options.durable))
         return written
 
     def _require_room(self, size: int, leave_free: int) -> None:
@@ -142,11 +142,13 @@ def write_checkpoint(
     sources: Mapping[str, Source],
     layout: dict[str, Any],
     budget: int,
-    plan: Plan | None = None,
+    options: WriteOptions | None = None,
 ) -> None:
     """Save whole arrays from one process."""
-    plan = plan or Plan()
-    draft = Draft.begin(path, make_parents=plan.make_parents)
+    options = options or WriteOptions()
+    draft = Draft.begin(path, make_parents=options.make_parents)
     with draft.guarded():
-        written = draft.write(sources, budget, plan=plan)
-        draft.commit(Manifest(written.shards, whole_arrays(sources, written), plan.durable, layout))
+        written = draft.write(sources, budget, options=options)
+        draft.commit(
+            Manifest(written.shards, whole_arrays(sources, written), options.durable, layout)
+        )

@@ -10,13 +10,9 @@ from typing import Any
 
 import torch
 
-from raykeep.checkpoint.allowance import allowance
 from raykeep.checkpoint.errors import CheckpointError
-from raykeep.checkpoint.model_folder import (
-    exported_dtype,
-    require_replaceable,
-    write_model_folder,
-)
+from raykeep.checkpoint.model_folder import exported_dtype, require_replaceable, write_model_folder
+from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import (
     DEFAULT_BUDGET,
@@ -61,7 +57,7 @@ def export(
         key: TensorSource(tensor, exported_dtype(dtype_name(tensor.dtype), dtype))
         for key, tensor in state.items()
     }
-    with allowance(limits[0], ranks=1) as size:
+    with rank_budget(limits[0], ranks=1) as size:
         write_model_folder(path, weights, add_files, size, limits[1])
 
 
@@ -113,7 +109,7 @@ def export_stored(
     shard_size: int,
 ) -> None:
     tensors = weights_in(checkpoint, key)
-    with allowance(budget, ranks=1) as size:
+    with rank_budget(budget, ranks=1) as size:
         half = max(size // 2, MIB)  # one for reading, and one for writing
         weights = {
             name: StoredSource(checkpoint, each, exported_dtype(each.dtype, dtype), half)

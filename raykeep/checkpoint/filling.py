@@ -10,7 +10,7 @@ import torch
 
 from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
-from raykeep.checkpoint.reader import Checkpoint, Request
+from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.sharded import is_sharded, local_of, requests_for
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.checkpoint.tensors import dtype_named, require_stageable
@@ -22,7 +22,7 @@ _Finish = Callable[[], Any]
 
 def fill(checkpoint: Checkpoint, node: Node, state: Any, budget: int) -> Any:
     """Load `node` into `state`. What `state` lacks, or all of it if it is None, is made anew."""
-    plan = _Plan(checkpoint, budget)
+    plan = _LoadPlan(checkpoint, budget)
     with checkpoint.interpreting():
         finish = plan.match(node, state, "")
     checkpoint.read(plan.requests.values(), budget)
@@ -37,12 +37,12 @@ def _holds_arrays(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or is_stateful(value)
 
 
-class _Plan:
+class _LoadPlan:
     def __init__(self, checkpoint: Checkpoint, budget: int) -> None:
         self._checkpoint = checkpoint
         self._budget = budget
         self._made: dict[str, torch.Tensor] = {}
-        self.requests: dict[object, Request] = {}
+        self.requests: dict[object, ReadRequest] = {}
 
     def match(self, node: Node, live: Any, key: str) -> _Finish:
         kind, content = kind_of(node)

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from raykeep import disk
 from raykeep.checkpoint import manifest
-from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.manifest import SEGMENT, Manifest, checksum
 from raykeep.checkpoint.parts import Placed, part_name
 from raykeep.checkpoint.reuse import segment_sums
@@ -18,7 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Team(Protocol):
+class RankAgreement(Protocol):
     @property
     def rank(self) -> int: ...
 
@@ -30,7 +30,7 @@ class Team(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class RankPart:
     """What one rank has to save."""
 
     sources: Mapping[str, Source]
@@ -39,12 +39,12 @@ class Part:
 
 
 def write_jointly(
-    team: Team,
+    coordinator: RankAgreement,
     draft: Path,
-    part: Part,
+    part: RankPart,
     notes: dict[str, Any],
     budget: int,
-    plan: Plan,
+    options: WriteOptions,
     commit: Callable[[], R],
 ) -> R:
     """Every rank calls this. The first rank's `draft` is the folder, and its `commit` is run.
@@ -52,14 +52,14 @@ def write_jointly(
     An array that equals the first rank's of the same name is written by that rank alone.
     `notes` go into the top manifest's layout.
     """
-    rank = team.rank
+    rank = coordinator.rank
     unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}
 
     def begin(_: object) -> tuple[str, dict[str, str]]:
         draft.mkdir()
         return str(draft), _digests(unsharded)
 
-    folder, theirs = team.agree(lambda: None, begin)
+    folder, theirs = coordinator.agree(lambda: None, begin)
 
     def write() -> None:
         ours = _digests({key: s for key, s in unsharded.items() if rank and key in theirs})
@@ -68,15 +68,15 @@ def write_jointly(
         sources = {key: source for key, source in part.sources.items() if key not in borrowed}
         placed = {key: at[:2] for key, at in part.placed.items() if key in sources}
         layout = part.layout | {"placed": placed, "borrows": sorted(set(borrowed.values()))}
-        own = replace(plan, reuse=[path / part_name(rank) for path in plan.reuse])
+        own = replace(options, reuse=[path / part_name(rank) for path in options.reuse])
         write_checkpoint(Path(folder, part_name(rank)), sources, layout, budget, own)
 
     def finish(parts: list[None]) -> R:
-        top = Manifest({}, {}, plan.durable, notes | {"parts": len(parts)})
-        disk.replace_file(draft / manifest.NAME, top.encode(), durable=plan.durable)
+        top = Manifest({}, {}, options.durable, notes | {"parts": len(parts)})
+        disk.replace_file(draft / manifest.NAME, top.encode(), durable=options.durable)
         return commit()
 
-    return team.agree(write, finish)
+    return coordinator.agree(write, finish)
 
 
 def _digests(sources: Mapping[str, Source]) -> dict[str, str]:

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from raykeep.checkpoint.allowance import allowance
 from raykeep.checkpoint.commit import write_checkpoint
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
+from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.checkpoint.tree import Flattened, Node
@@ -29,7 +29,7 @@ def load(state: Any, path: str | os.PathLike[str], budget: int | str = DEFAULT_B
     Only the top-level keys of `state` are loaded; an empty dict gets them all. A wrong shape or
     a missing key is refused before anything changes.
     """
-    with allowance(parse_budget(budget)) as size:
+    with rank_budget(parse_budget(budget)) as size:
         checkpoint = Checkpoint(Path(path))
         return fill(checkpoint, tree_in(checkpoint), state, size)
 

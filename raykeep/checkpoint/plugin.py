@@ -23,20 +23,15 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from raykeep.checkpoint import manifest
-from raykeep.checkpoint.allowance import allowance, node_name
 from raykeep.checkpoint.commit import Draft
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
 from raykeep.checkpoint.manifest import Array, Chunk, Manifest, Shard
 from raykeep.checkpoint.nested import tree_in
-from raykeep.checkpoint.reader import Checkpoint, Request
+from raykeep.checkpoint.node_budget import node_name, rank_budget
+from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, Blob, Source, parse_budget
-from raykeep.checkpoint.tensors import (
-    TensorSource,
-    TensorTarget,
-    dtype_named,
-    require_stageable,
-)
+from raykeep.checkpoint.tensors import TensorSource, TensorTarget, dtype_named, require_stageable
 from raykeep.checkpoint.tree import KeyPath, Node, kind_of, leaves_of, serialise, tree_of
 from raykeep.checkpoint.writer import size_of
 
@@ -211,7 +206,7 @@ class StagedReader(StorageReader):
             if item.type == LoadItemType.TENSOR
         ]
         requests = [self._request(*pair) for pair in tensors]
-        with allowance(self._budget, plan.storage_data) as size:
+        with rank_budget(self._budget, plan.storage_data) as size:
             self._checkpoint.read(requests, size)
             data = [self._value_bytes(item.storage_index.fqn, size) for item in values]
         for item, tensor in tensors:
@@ -220,7 +215,7 @@ class StagedReader(StorageReader):
             planner.load_bytes(item, io.BytesIO(value))
         return _finished(None)
 
-    def _request(self, item: ReadItem, tensor: torch.Tensor) -> Request:
+    def _request(self, item: ReadItem, tensor: torch.Tensor) -> ReadRequest:
         require_stageable(item.dest_index.fqn, tensor)
         key = self._leaves[item.storage_index.fqn]["tensor"]
         array = self._checkpoint.manifest.arrays[key]
@@ -229,7 +224,7 @@ class StagedReader(StorageReader):
         target = TensorTarget(tensor, array.dtype, chunk.shape, tuple(item.storage_offsets))
         start, stop = target.box.run_within(chunk.shape)
         size = dtype_named(array.dtype).itemsize
-        return Request(key, chunk, start * size, stop * size, target)
+        return ReadRequest(key, chunk, start * size, stop * size, target)
 
     def _value_bytes(self, key: str, budget: int) -> bytes | bytearray:
         kind, stored = kind_of(self._leaves[key])

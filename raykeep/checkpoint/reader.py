@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeep.checkpoint import dtypes
-from raykeep.checkpoint.crew import Crew
 from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.parts import joined
 from raykeep.checkpoint.shard_file import read_range
@@ -19,7 +19,7 @@ _LARGEST_READ = 4 * MIB
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """Bytes `start:stop` of one chunk of `key`. With no target they are only checked."""
 
     key: str
@@ -62,12 +62,12 @@ class Checkpoint:
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise CheckpointError(f"cannot make sense of {self.folder}: {error!r}") from error
 
-    def request(self, key: str, chunk: Chunk, target: Target | None) -> Request:
+    def request(self, key: str, chunk: Chunk, target: Target | None) -> ReadRequest:
         """A request for all of one chunk."""
         size = dtypes.nbytes(self.manifest.arrays[key].dtype, chunk.shape)
-        return Request(key, chunk, 0, size, target)
+        return ReadRequest(key, chunk, 0, size, target)
 
-    def whole(self, key: str, target: Target) -> Request:
+    def whole(self, key: str, target: Target) -> ReadRequest:
         """A request for an array that was saved in one chunk."""
         (chunk,) = self.manifest.arrays[key].chunks
         return self.request(key, chunk, target)
@@ -82,7 +82,7 @@ class Checkpoint:
         arrays = self.manifest.arrays
         self.read((self.request(k, c, None) for k in arrays for c in arrays[k].chunks), budget)
 
-    def read(self, requests: Iterable[Request], budget: int) -> None:
+    def read(self, requests: Iterable[ReadRequest], budget: int) -> None:
         count = min(_THREADS, budget // SEGMENT)
         size = min(budget // count // SEGMENT * SEGMENT, _LARGEST_READ)
         ordered = sorted(requests, key=lambda each: (each.chunk.file, each.chunk.start))
@@ -106,7 +106,7 @@ class Checkpoint:
 
         with (
             closing(Staging(count, size + 2 * PAGE)) as staging,
-            closing(Crew(count, "raykeep-read")) as threads,
+            closing(IOPool(count, "raykeep-read")) as threads,
         ):
             try:
                 for future in [threads.submit(work, staging.take()) for _ in range(count)]:
@@ -114,14 +114,14 @@ class Checkpoint:
             finally:
                 failed.set()
 
-    def _pieces(self, request: Request, size: int) -> Iterator[tuple[Request, int, int]]:
+    def _pieces(self, request: ReadRequest, size: int) -> Iterator[tuple[ReadRequest, int, int]]:
         """The whole segments that cover a request, in runs of at most `size` bytes."""
         total = dtypes.nbytes(self.manifest.arrays[request.key].dtype, request.chunk.shape)
         end = min(-(-request.stop // SEGMENT) * SEGMENT, total)
         for start in range(request.start - request.start % SEGMENT, end, size):
             yield request, start, min(start + size, end)
 
-    def _read_piece(self, request: Request, start: int, stop: int, buffer: Buffer) -> None:
+    def _read_piece(self, request: ReadRequest, start: int, stop: int, buffer: Buffer) -> None:
         chunk = request.chunk
         path = self.folder / chunk.file
         try:

@@ -9,7 +9,7 @@ from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.parts import Placed
-from raykeep.checkpoint.reader import Checkpoint, Request
+from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 
 
 def is_dtensor(value: object) -> bool:
@@ -61,7 +61,7 @@ def _offsets(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
 
 
-def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[Request]:
+def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[ReadRequest]:
     """The reads that fill a tensor, or this rank's shard of a DTensor, from the array `key`."""
     from raykeep.checkpoint.tensors import TensorTarget
 
@@ -75,6 +75,6 @@ def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[Requ
             target = TensorTarget(part, array.dtype, chunk.shape, origin)
             start, stop = target.box.run_within(chunk.shape)
             missing -= common.numel
-            yield Request(key, chunk, start * size, stop * size, target)
+            yield ReadRequest(key, chunk, start * size, stop * size, target)
     if missing:
         raise CheckpointError(f"{checkpoint.folder} holds {key} sharded in another way")

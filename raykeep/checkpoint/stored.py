@@ -10,7 +10,7 @@ from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import Chunk
-from raykeep.checkpoint.reader import Checkpoint, Request
+from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.staging import Buffer, Target
 from raykeep.checkpoint.tensors import TensorTarget, dtype_named, staged_boxes
 from raykeep.checkpoint.tree import KeyPath, kind_of, leaves_of
@@ -71,7 +71,7 @@ class StoredSource:
         requests = [request for box, staged in parts for request in self._requests(box, staged)]
         self._checkpoint.read(requests, self._budget)
 
-    def _requests(self, box: Box, staged: torch.Tensor) -> Iterator[Request]:
+    def _requests(self, box: Box, staged: torch.Tensor) -> Iterator[ReadRequest]:
         tensor, size = self._tensor, dtypes.itemsize(self._tensor.dtype)
         wanted = Box(*(tuple(part[dim] for dim in self._order) for part in box))
         for chunk, held in self._chunks:
@@ -84,10 +84,10 @@ class StoredSource:
                 first, last = target.box.run_within(held.shape)
                 yield self._request(chunk, target, first * size, last * size)
 
-    def _request(self, chunk: Chunk, target: Target, start: int, stop: int) -> Request:
+    def _request(self, chunk: Chunk, target: Target, start: int, stop: int) -> ReadRequest:
         shift = self._tensor.offset * dtypes.itemsize(self._tensor.dtype)
         window = _Window(target, shift, start + shift, stop + shift)
-        return Request(self._tensor.key, chunk, window.start, window.stop, window)
+        return ReadRequest(self._tensor.key, chunk, window.start, window.stop, window)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import xxhash
 
 from raykeep import disk
 from raykeep.checkpoint import dtypes
-from raykeep.checkpoint.crew import Crew
+from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
 from raykeep.checkpoint.shard_file import OutputFile, round_up, takes_direct_io
 from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Source, Staging
@@ -66,7 +66,7 @@ def write_shards(
         staging = Staging(_BUFFERS, size)
         stack.callback(staging.close)
         files = stack.enter_context(ExitStack())
-        threads = stack.enter_context(closing(Crew(_BUFFERS - 1, "raykeep-write")))
+        threads = stack.enter_context(closing(IOPool(_BUFFERS - 1, "raykeep-write")))
         pipeline = _Pipeline(staging, threads)
         for name, sources in shards.items():
             # Wide elements first, so that every array is aligned without gaps.
@@ -137,7 +137,7 @@ class _Load:
 
 
 class _Pipeline:
-    def __init__(self, staging: Staging, threads: Crew) -> None:
+    def __init__(self, staging: Staging, threads: IOPool) -> None:
         self._staging = staging
         self._threads = threads
         self._pending: deque[Future[None]] = deque()

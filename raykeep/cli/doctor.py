@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from raykeep.supervisor.checks import Needs, check_all
+from raykeep.supervisor.preflight import Needs, check_all
 
 
 def doctor(config: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:

@@ -14,33 +14,33 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from raykeep.drill.results import Calm
-from raykeep.drill.rounds import Conductor, Result, Round
+from raykeep.drill.results import Baseline
+from raykeep.drill.rounds import FaultResult, Round, RoundRunner
 from raykeep.drill.schedule import KINDS, schedule
-from raykeep.drill.trial import Subject, Trial
+from raykeep.drill.trial import DrillJob, Trial
 from raykeep.errors import RaykeepError
 from raykeep.supervisor import descendants
 
 
 def drill(arguments: Namespace, command: Sequence[str]) -> bool:
-    subject, kinds = _subject(arguments, command), _kinds(arguments.kinds)
+    job, kinds = _job(arguments, command), _kinds(arguments.kinds)
     home = _home(arguments.dir)
     say = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
     descendants.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is ended on the way out
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    calm = _calm(subject, home, arguments.ignore)
-    say(f"undisturbed: {calm.steps} steps in {calm.seconds:.0f} s")
-    mistakes, rounds = list(calm.mistakes()), []
+    baseline = _baseline(job, home, arguments.ignore)
+    say(f"undisturbed: {baseline.steps} steps in {baseline.seconds:.0f} s")
+    mistakes, rounds = list(baseline.mistakes()), []
     for mistake in mistakes:
         say(f"MISTAKE {mistake}")
     for seed in range(arguments.seed, arguments.seed + arguments.rounds):
-        faults = schedule(seed, arguments.faults, calm.steps, calm.actors, kinds)
+        faults = schedule(seed, arguments.faults, baseline.steps, baseline.actors, kinds)
         say(f"seed {seed}: {len(faults)} fault{'s' * (len(faults) != 1)}")
-        trial, passed = Trial(subject, home / f"seed-{seed}"), False
+        trial, passed = Trial(job, home / f"seed-{seed}"), False
         try:
-            rounds.append(Conductor(trial, calm, lambda r: say(_line(r))).play(seed, faults))
+            rounds.append(RoundRunner(trial, baseline, lambda r: say(_line(r))).run(seed, faults))
             passed = _passed(rounds[-1])
         finally:
             trial.close(keep_rays_logs=not passed)
@@ -62,14 +62,14 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
     return ok
 
 
-def _subject(arguments: Namespace, command: Sequence[str]) -> Subject:
+def _job(arguments: Namespace, command: Sequence[str]) -> DrillJob:
     if bool(arguments.config) == bool(command):
         raise RaykeepError("drill takes a config, or a command: raykeep drill -- python train.py")
     if command:
-        return Subject(command, is_config=False)
+        return DrillJob(command, is_config=False)
     if arguments.config.endswith(".py"):
         raise RaykeepError(f"a script goes after two dashes: drill -- python {arguments.config}")
-    return Subject([arguments.config, *arguments.overrides], is_config=True)
+    return DrillJob([arguments.config, *arguments.overrides], is_config=True)
 
 
 def _kinds(given: str | None) -> list[str]:
@@ -89,30 +89,30 @@ def _home(given: str | None) -> Path:
     return home
 
 
-def _calm(subject: Subject, home: Path, ignored: Sequence[str]) -> Calm:
-    trial, began = Trial(subject, home / "undisturbed"), time.monotonic()
+def _baseline(job: DrillJob, home: Path, ignored: Sequence[str]) -> Baseline:
+    trial, began = Trial(job, home / "undisturbed"), time.monotonic()
     try:
         trial.start(restarts=0)
         if code := trial.process.wait():
             raise RaykeepError(
                 f"with no fault, the job ends with exit status {code}:\n{trial.last_words()}"
             )
-        calm = Calm.of(trial, time.monotonic() - began, ignored)
+        baseline = Baseline.of(trial, time.monotonic() - began, ignored)
     finally:
         trial.close(keep_rays_logs=False)
-    if calm.steps < 2 or not calm.actors:
+    if baseline.steps < 2 or not baseline.actors:
         raise RaykeepError(
             "a drill needs a job with a kept actor and at least two `run.steps`; this one had "
-            f"{len(calm.actors)} and {calm.steps}. Its output is in {trial.folder.output}"
+            f"{len(baseline.actors)} and {baseline.steps}. Its output is in {trial.folder.output}"
         )
-    return calm
+    return baseline
 
 
-def _passed(played: Round) -> bool:
-    return not played.problems and all(each.verdict != "wrong" for each in played.results)
+def _passed(round_: Round) -> bool:
+    return not round_.problems and all(each.verdict != "wrong" for each in round_.results)
 
 
-def _line(result: Result) -> str:
+def _line(result: FaultResult) -> str:
     said = f"{' and '.join(result.causes) or 'nothing'} for {result.true_cause}"
     outcome = {
         "right": f"{result.true_cause}, {result.seconds_lost:.1f} s lost",

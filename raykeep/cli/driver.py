@@ -4,18 +4,15 @@ import os
 import pickle
 import signal
 import sys
-from importlib import import_module
 from typing import Any
 
+from raykeep._ray.worker import PRELOAD_VARIABLE
 from raykeep.cli.main import reporting
-from raykeep.job.ray_worker import PRELOAD_VARIABLE
 from raykeep.probe import readings
+from raykeep.recipes import registry
 
-# Seconds of each start of a recipe's actor.
-HEAVY_MODULES = (
-    "raykeep.actor.shell raykeep.watch.watchdog raykeep.recipes.grpo.rollout "
-    "transformers.modeling_utils transformers.generation.utils transformers.modeling_layers "
-    "transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto"
+HEAVY_MODULES = " ".join(
+    ["raykeep.actor.server", "raykeep.watchdog.service", *registry.SLOW_IMPORTS]
 )
 
 
@@ -24,7 +21,7 @@ def drive(config: Any) -> int:
     signal.signal(signal.SIGHUP, lambda *_: None)
     if not readings.gpus():  # forking after these imports has not been tried beside a GPU
         os.environ.setdefault(PRELOAD_VARIABLE, HEAVY_MODULES)
-    import_module(f"raykeep.recipes.{config.recipe}.loop").train(config)
+    registry.train(config)
     return 0
 
 

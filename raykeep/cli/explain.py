@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.diagnose import log_verdict
-from raykeep.diagnose.log_events import Story
+from raykeep.diagnose.log_events import LogEvents
 from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.supervision import Signal, read_supervision
-from raykeep.supervisor.endings import status_with_cause
+from raykeep.store.supervision import SignalRecord, read_supervision
+from raykeep.supervisor.postmortem import status_with_cause
 
 _LOG_SUFFIXES = {".log", ".out", ".err", ".txt"}
 _EARLIER_SHOWN = 5
@@ -42,10 +42,10 @@ def _document(finding: Finding, notes: list[str]) -> dict[str, Any]:
 
 def _of_logs(sources: Sequence[str]) -> dict[str, Any]:
     notes: list[str] = []
-    stories = {name: _story(name, notes) for source in sources for name in _files(source)}
-    if not any(story.lines for story in stories.values()):
-        raise RaykeepError(f"{printable(', '.join(stories))}: there is no text to read")
-    return _document(log_verdict.explain(stories), notes)
+    logs = {name: _story(name, notes) for source in sources for name in _files(source)}
+    if not any(story.lines for story in logs.values()):
+        raise RaykeepError(f"{printable(', '.join(logs))}: there is no text to read")
+    return _document(log_verdict.explain(logs), notes)
 
 
 def _files(source: str) -> list[str]:
@@ -58,12 +58,12 @@ def _files(source: str) -> list[str]:
     return sorted(map(str, found))
 
 
-def _story(name: str, notes: list[str]) -> Story:
+def _story(name: str, notes: list[str]) -> LogEvents:
     if name == "-":
-        return log_verdict.story_of(passages(sys.stdin.buffer, "standard input", notes))
+        return log_verdict.events_of(passages(sys.stdin.buffer, "standard input", notes))
     try:
         with Path(name).expanduser().open("rb") as file:
-            return log_verdict.story_of(passages(file, printable(name), notes))
+            return log_verdict.events_of(passages(file, printable(name), notes))
     except OSError as error:
         raise RaykeepError(f"cannot read {printable(name)}: {error.strerror}") from error
 
@@ -91,7 +91,7 @@ def _of_run(folder: RunFolder) -> dict[str, Any]:
     ended = cause != "none" or (state == "stopped" and status["evidence"])
     chosen = next(iter(lost or ([] if ended else incidents[-1:])), None)
     notes += [f"also: {i.headline()}" for i in incidents[-_EARLIER_SHOWN:] if i is not chosen]
-    signals = [str(Signal(**each)) for each in status["signals"] if not each["from_the_job"]]
+    signals = [str(SignalRecord(**each)) for each in status["signals"] if not each["from_the_job"]]
     notes += [each for each in signals[-_EARLIER_SHOWN:] if each not in status["evidence"]]
     if chosen is not None:
         rank = re.fullmatch(r"(?:.+/|rank )([0-9]+)", chosen.actor)

@@ -11,7 +11,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
 from raykeep.errors import RaykeepError
-from raykeep.recipes.hub import download_description
+from raykeep.recipes.models.hub import download_description
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark, read_mark
 

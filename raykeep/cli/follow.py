@@ -9,8 +9,8 @@ from typing import IO, Any
 from raykeep import lock
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.status import holders
-from raykeep.supervisor.endings import status_with_cause
+from raykeep.store.status import lock_holders
+from raykeep.supervisor.postmortem import status_with_cause
 
 _POLL_SECONDS = 0.25
 _TAIL_BYTES, _TAIL_LINES = 16_000, 10
@@ -46,7 +46,7 @@ def _follow_log(folder: RunFolder, log: IO[bytes]) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
         time.sleep(0 if data else _POLL_SECONDS)
-        going = any(holders(folder))
+        going = any(lock_holders(folder))
         data = log.read(1 << 20)
 
 

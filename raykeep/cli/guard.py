@@ -11,9 +11,9 @@ from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
-from raykeep.supervisor.checks import Check, Needs, check_all
-from raykeep.supervisor.front import supervise
-from raykeep.supervisor.plan import Plan, Resume
+from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
+from raykeep.supervisor.frontend import supervise
+from raykeep.supervisor.preflight import Check, Needs, check_all
 
 
 def guard(arguments: Namespace) -> int:
@@ -22,7 +22,7 @@ def guard(arguments: Namespace) -> int:
         raise RaykeepError("guard needs a command: raykeep guard -- torchrun ...")
     name = arguments.dir or f"runs/guard-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     folder = RunFolder(Path(name).expanduser().resolve())
-    plan = Plan(
+    plan = SupervisorConfig(
         folder,
         command,
         arguments.grace,
@@ -35,7 +35,7 @@ def guard(arguments: Namespace) -> int:
     return hand_over(plan, check_all(folder.path, Needs()), detach=arguments.detach)
 
 
-def _resume(arguments: Namespace) -> Resume | None:
+def _resume(arguments: Namespace) -> ResumeConfig | None:
     if arguments.checkpoints is None and arguments.resume_with is None:
         return None
     if arguments.checkpoints is None or arguments.resume_with is None:
@@ -52,10 +52,10 @@ def _resume(arguments: Namespace) -> Resume | None:
             f"--checkpoints takes a quoted pattern that matches each one, such as "
             f"'{os.path.join(pattern, 'checkpoint-*')}'"
         )
-    return Resume(pattern, words if any("{}" in word for word in words) else [*words, "{}"])
+    return ResumeConfig(pattern, words if any("{}" in word for word in words) else [*words, "{}"])
 
 
-def hand_over(plan: Plan, checks: Sequence[Check], *, detach: bool) -> int:
+def hand_over(plan: SupervisorConfig, checks: Sequence[Check], *, detach: bool) -> int:
     warnings = [f"warning: {check}" for check in checks if check.level != "ok"]
     code = supervise(replace(plan, notes=[*plan.notes, *warnings]), detach=detach)
     if detach:

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.panel import html
-from raykeep.panel.figures import Figures, Wishes
+from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
-from raykeep.store.status import read_present
+from raykeep.store.status import read_current_status
 
 _RAYS_PORT = 8265
 
@@ -21,13 +21,13 @@ _RAYS_PORT = 8265
 def panel(arguments: Namespace) -> None:
     folder = None if arguments.run is None else Path(arguments.run).expanduser().resolve()
     if folder is not None:
-        read_present(RunFolder(folder))  # refuses what is not a run
+        read_current_status(RunFolder(folder))  # refuses what is not a run
     if arguments.html is not None:
         if folder is None:
             raise RaykeepError("--html needs a run folder: raykeep panel RUN --html FILE")
         _write(RunFolder(folder), Path(arguments.html).expanduser())
         return
-    from raykeep.panel.server import Settings, serve
+    from raykeep.panel.server import ServerConfig, serve
 
     dashboard = _dashboard(arguments.dashboard) if arguments.dashboard or not folder else None
     listener = _listen(arguments.host, arguments.port)
@@ -42,11 +42,11 @@ def panel(arguments: Namespace) -> None:
     print(
         f"The panel: {url}/raykeep/{f'#token={token}' * bool(token)}\nCtrl-C ends it.", flush=True
     )
-    serve(listener, Settings(folder, dashboard, token, tuple(name.lower() for name in names)))
+    serve(listener, ServerConfig(folder, dashboard, token, tuple(name.lower() for name in names)))
 
 
 def _write(folder: RunFolder, path: Path) -> None:
-    page = html.page(Figures(folder).view(Wishes(), everything=True))
+    page = html.page(Figures(folder).view(ViewOptions(), everything=True))
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         raise RaykeepError(f"{path} exists and is not an .html file; choose another name")
     try:

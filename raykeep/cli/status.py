@@ -13,8 +13,8 @@ from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.supervision import Signal
-from raykeep.supervisor.endings import status_with_cause
+from raykeep.store.supervision import SignalRecord
+from raykeep.supervisor.postmortem import status_with_cause
 
 _INCIDENTS_SHOWN = 10
 
@@ -86,7 +86,7 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     for warning in status["warnings"][-_INCIDENTS_SHOWN:]:
         when = "" if warning["step"] is None else f" at step {warning['step']}"
         yield f"warning{when}: {warning['text']}"
-    outside = [Signal(**each) for each in status["signals"] if not each["from_the_job"]]
+    outside = [SignalRecord(**each) for each in status["signals"] if not each["from_the_job"]]
     for each in outside[-_INCIDENTS_SHOWN:]:
         yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(each.time))} {each}"
     if incidents := status["incidents"]:

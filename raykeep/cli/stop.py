@@ -7,8 +7,8 @@ from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
-from raykeep.store.status import holders, read_status
-from raykeep.store.supervision import Stop, read_stop, write_stop
+from raykeep.store.status import lock_holders, read_status
+from raykeep.store.supervision import StopRequest, read_stop, write_stop
 from raykeep.supervisor.senders import user_name
 
 _TAKES_LONG = 60.0
@@ -20,9 +20,9 @@ def stop(run: str, grace: float | None) -> None:
         print(f"{run} is not running: it is {state}")
         return
     who = f"process {os.getpid()} (user {user_name(os.getuid())}, on {socket.gethostname()})"
-    request, asked = Stop("none", f"`raykeep stop` was run by {who}", grace), False
+    request, asked = StopRequest("none", f"`raykeep stop` was run by {who}", grace), False
     long_at = time.monotonic() + _TAKES_LONG
-    while any(holders(folder)):
+    while any(lock_holders(folder)):
         if not asked or read_stop(folder) is None:  # a driver that starts clears old requests
             try:
                 write_stop(folder, request)

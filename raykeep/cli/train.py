@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from raykeep.cli import recipe
 from raykeep.cli.guard import hand_over
+from raykeep.driver.claim import require_same_config
 from raykeep.errors import RaykeepError
-from raykeep.job.claim import require_same_meaning
-from raykeep.recipes.model_files import WEIGHTS_KEY
+from raykeep.recipes import registry
 from raykeep.store.mark import finished_steps
-from raykeep.supervisor.plan import Plan
+from raykeep.supervisor.config import SupervisorConfig
 
 
 def train(arguments: Namespace) -> int:
@@ -22,9 +22,8 @@ def train(arguments: Namespace) -> int:
         raise folder.unwritable(error) from error
     info = folder.read_info()
     if info is not None and (done := finished_steps(folder)):
-        # The driver compares the weights, as it may have to download them.
-        weights = {key: value for key, value in info.config.items() if key == WEIGHTS_KEY}
-        require_same_meaning(folder, info, config.meaning() | weights, config.defaults())
+        settings = registry.settings_to_compare(config, info.config)
+        require_same_config(folder, info, settings, config.defaults())
         if info.state == "finished" and done >= config.steps and (folder.path / "model").is_dir():
             print(f"{folder.path} has already finished {done} steps; nothing to train.")
             print(f"The model is in {folder.path / 'model'}. A larger `steps` goes on from there.")
@@ -32,7 +31,7 @@ def train(arguments: Namespace) -> int:
     checks = recipe.checks_for(config)
     if (problems := [str(c) for c in checks if c.level == "problem"]) and not arguments.force:
         raise RaykeepError(f"{'. '.join(problems)}. --force starts it anyway")
-    plan = Plan(
+    plan = SupervisorConfig(
         folder,
         [sys.executable, "-m", "raykeep.cli.driver"],
         arguments.grace,

@@ -155,7 +155,7 @@ _FATAL = re.compile(r"Fatal Python error: .{0,60}|\*\*\* SIG(?:SEGV|ABRT|BUS|ILL
 
 
 def _printed(stderr: str) -> Verdict:
-    return log_verdict.explain({"stderr": log_verdict.story_of([stderr])})
+    return log_verdict.explain({"stderr": log_verdict.events_of([stderr])})
 
 
 def _first_sentence(detail: str) -> list[str]:
@@ -170,12 +170,12 @@ def _memory(evidence: Evidence, cause: str) -> list[str]:
     if evidence.memory_curve and evidence.memory_limit and cause != "ray_oom":
         share = evidence.memory_curve[-1][2] / evidence.memory_limit
         lines.append(f"the node was last at {share:.0%} of {amount(evidence.memory_limit)}")
-    if cause != "killed" and (taker := taker_of_memory(evidence)):
+    if cause != "killed" and (taker := memory_culprit(evidence)):
         lines.append(taker)
     return lines
 
 
-def taker_of_memory(evidence: Evidence) -> str | None:
+def memory_culprit(evidence: Evidence) -> str | None:
     """The actor that made most of the node's rise in the last minute, or else the largest process.
 
     Ray's own list is from the moment of the kill, which the probe's last look may have missed.

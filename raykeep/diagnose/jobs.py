@@ -23,7 +23,7 @@ _NEAR_THE_LIMIT_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Exit:
+class ProcessExit:
     time: float
     pid: int
     name: str
@@ -53,8 +53,8 @@ def cause_of_stop(name: str, now: float, slurm_end: float | None) -> str:
 
 
 def of_a_command(
-    command: Exit, others: Sequence[Exit], log: Finding, last_words: str
-) -> tuple[Finding, Exit | None]:
+    command: ProcessExit, others: Sequence[ProcessExit], log: Finding, last_words: str
+) -> tuple[Finding, ProcessExit | None]:
     """The finding, and the process that died first if one is known."""
     first = _first(command, others)
     if first is None:
@@ -76,8 +76,8 @@ def of_a_command(
     return Finding(verdict.cause, evidence, first.rank, first.name, log.step, log.doing), first
 
 
-def _first(command: Exit, others: Sequence[Exit]) -> Exit | None:
-    def matters(each: Exit) -> bool:
+def _first(command: ProcessExit, others: Sequence[ProcessExit]) -> ProcessExit | None:
+    def matters(each: ProcessExit) -> bool:
         before = command.time - each.time
         if before < 0 or each.ended_by_the_job:
             return False
@@ -89,7 +89,7 @@ def _first(command: Exit, others: Sequence[Exit]) -> Exit | None:
             return False
         return (each.code < 0 or each.was_signalled) and before < _HELPER_SECONDS
 
-    def began(each: Exit) -> float:
+    def began(each: ProcessExit) -> float:
         if each.signal is not None and each.was_signalled:
             return each.signal[0] - _TOGETHER_SECONDS
         # A large process takes a while to be gone, and its peers may fail of that sooner.
@@ -101,7 +101,7 @@ def _first(command: Exit, others: Sequence[Exit]) -> Exit | None:
     return min(candidates, key=began, default=None)
 
 
-def _went_with_another(helper: Exit, everyone: Sequence[Exit]) -> bool:
+def _went_with_another(helper: ProcessExit, everyone: Sequence[ProcessExit]) -> bool:
     """Ray's processes ask for a SIGKILL when their parent dies, and may be seen to go first."""
     evidence = helper.evidence
     if helper.code != -signal.SIGKILL or evidence.oom_kills or evidence.kernel_log:
@@ -110,7 +110,7 @@ def _went_with_another(helper: Exit, everyone: Sequence[Exit]) -> bool:
     return any(each.pid == helper.parent and each.code < 0 for each in together)
 
 
-def _of_one(death: Exit, last_words: str) -> Verdict:
+def _of_one(death: ProcessExit, last_words: str) -> Verdict:
     verdict = diagnose(replace(death.evidence, stderr=last_words))
     if death.signal is None or not death.was_signalled:
         return verdict
@@ -123,7 +123,7 @@ def _of_one(death: Exit, last_words: str) -> Verdict:
     )
 
 
-def _log_knows_better(first: Exit, verdict: Verdict, log: Finding) -> bool:
+def _log_knows_better(first: ProcessExit, verdict: Verdict, log: Finding) -> bool:
     if log.cause == "none" or first.was_signalled:
         return False
     if first.code >= 0:  # which says little, and ranks that fail together exit in any order
@@ -141,7 +141,7 @@ def _log_knows_better(first: Exit, verdict: Verdict, log: Finding) -> bool:
     return is_helper and failed and verdict.cause in ("killed", "terminated", "unknown")
 
 
-def _status(command: Exit) -> str:
+def _status(command: ProcessExit) -> str:
     return (
         f"the command's exit status was {command.code if command.code >= 0 else 128 - command.code}"
     )

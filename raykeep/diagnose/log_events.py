@@ -80,7 +80,7 @@ class Event:
 
 
 @dataclass
-class Story:
+class LogEvents:
     """One log's events, since the job last showed that it was alive."""
 
     events: list[Event] = field(default_factory=list)
@@ -90,9 +90,9 @@ class Story:
     lines: int = 0
 
 
-class Reader:
+class EventReader:
     def __init__(self) -> None:
-        self.story = Story()
+        self.story = LogEvents()
         self._counters: dict[str, int] = {}
         self._harmless: set[str] = set()
         self._advances = 0

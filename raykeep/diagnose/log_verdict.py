@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from raykeep.diagnose.causes import DEEP, Verdict
-from raykeep.diagnose.log_events import Event, Reader, Story
+from raykeep.diagnose.log_events import Event, EventReader, LogEvents
 from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.signatures import Weight
 
@@ -27,31 +27,29 @@ class Finding(Verdict):
     file: str | None = None
 
 
-def story_of(passages: Iterable[str]) -> Story:
-    reader = Reader()
+def events_of(passages: Iterable[str]) -> LogEvents:
+    reader = EventReader()
     for passage in passages:
         reader.read(passage)
     return reader.story
 
 
-def explain(stories: Mapping[str, Story]) -> Finding:
+def explain(logs: Mapping[str, LogEvents]) -> Finding:
     """The stories are by the names of their logs."""
-    firsts = {name: first for name, story in stories.items() if (first := _first_of(story))}
+    firsts = {name: first for name, story in logs.items() if (first := _first_of(story))}
     if not firsts:
-        return _no_death(list(stories.values()))
+        return _no_death(list(logs.values()))
     name = min(firsts, key=lambda each: _precedence(firsts[each], firsts.values()))
-    first, story = firsts[name], stories[name]
-    everything = [
-        (n, e) for n in (name, *(n for n in stories if n != name)) for e in stories[n].events
-    ]
+    first, story = firsts[name], logs[name]
+    everything = [(n, e) for n in (name, *(n for n in logs if n != name)) for e in logs[n].events]
     # The lines that say the same, and those of the launcher or the shell that saw it die.
     told = [
         (n, e)
         for n, e in everything
         if e is not first and (e.sign.cause == first.sign.cause or _explains(first, e))
     ] or [(n, e) for n, e in everything if e is not first][-1:]
-    lines = [_quoted(e.line, n if len(stories) > 1 else None) for n, e in [(name, first), *told]]
-    steps = [first.step, *(each.step for each in stories.values() if each is not story)]
+    lines = [_quoted(e.line, n if len(logs) > 1 else None) for n, e in [(name, first), *told]]
+    steps = [first.step, *(each.step for each in logs.values() if each is not story)]
     return Finding(
         first.sign.cause,
         list(dict.fromkeys(lines))[:_EVIDENCE_LINES],
@@ -63,7 +61,7 @@ def explain(stories: Mapping[str, Story]) -> Finding:
     )
 
 
-def _first_of(story: Story) -> Event | None:
+def _first_of(story: LogEvents) -> Event | None:
     first = _first(story.events)
     if first is not None and first.sign.weight is Weight.EFFECT:
         # Other processes may go on for a while after one has been killed.
@@ -135,12 +133,10 @@ def _is_same_death(first: Event, other: Event) -> bool:
     return other.sign.pid is not None or other.sign.cause == first.sign.cause
 
 
-def _no_death(stories: list[Story]) -> Finding:
-    finished = [_quoted(story.finished) for story in stories if story.finished]
-    survived = [
-        f"it went on after: {_quoted(e.line)}" for s in stories if (e := _first(s.survived))
-    ]
-    step = next((story.step for story in stories if story.step is not None), None)
+def _no_death(logs: list[LogEvents]) -> Finding:
+    finished = [_quoted(story.finished) for story in logs if story.finished]
+    survived = [f"it went on after: {_quoted(e.line)}" for s in logs if (e := _first(s.survived))]
+    step = next((story.step for story in logs if story.step is not None), None)
     if finished:
         return Finding("none", [*finished, *survived][:_EVIDENCE_LINES], step=step)
     silence = "no line tells of a death; if the job is gone, it went without a word, as by SIGKILL"

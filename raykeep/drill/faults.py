@@ -13,7 +13,7 @@ from typing import Any
 from raykeep.drill.schedule import Fault
 from raykeep.drill.trial import Trial
 from raykeep.store import journal
-from raykeep.store.drill import Halt
+from raykeep.store.drill import Pause
 from raykeep.store.folder import DRIVER, History
 
 _SIGNALS = {
@@ -28,32 +28,32 @@ class NotPossible(Exception):
 
 
 @dataclass
-class Harm:
+class Injection:
     """The true cause, and the names under which incidents may be recorded."""
 
     cause: str = "killed"
     names: set[str] = field(default_factory=set)
     least: int = 1  # incidents
     most: int = 1
-    doomed: list[int] = field(default_factory=list)  # processes that must be replaced
+    victims: list[int] = field(default_factory=list)  # processes that must be replaced
     undo: ExitStack = field(default_factory=ExitStack)
 
 
-class Saboteur:
-    def __init__(self, trial: Trial, patience: float) -> None:
+class FaultInjector:
+    def __init__(self, trial: Trial, timeout: float) -> None:
         self._trial = trial
-        self._patience = patience
+        self._timeout = timeout
         self.damaged: list[Path] = []
 
-    def strike(self, fault: Fault, halt: Halt, delay: float, until: float) -> Harm:
+    def inject(self, fault: Fault, pause: Pause, delay: float, until: float) -> Injection:
         """Lets the driver, which waits at `halt`, go on as far as the step `until`."""
         trial, kind = self._trial, fault.kind
         actors = {each["name"]: each for each in trial.present()["actors"]}
-        pids = {name: each["pid"] for name, each in actors.items()} | {DRIVER: halt.pid}
+        pids = {name: each["pid"] for name, each in actors.items()} | {DRIVER: pause.pid}
         for name in fault.targets:
             if not trial.owns(pids.get(name)):
                 raise NotPossible(f"{name} is not there yet, or was not started by the drill")
-        if kind == "node" and halt.raylet is None:
+        if kind == "node" and pause.raylet is None:
             raise NotPossible("the script starts Ray itself")
         if kind == "damaged_checkpoint":
             self._damage(trial.folder.run.actor(actors[fault.targets[0]]["role"]).history)
@@ -61,26 +61,28 @@ class Saboteur:
             trial.allow(until)
             time.sleep(delay)
         roles = {actors[name]["role"] for name in fault.targets if name in actors}
-        harm = Harm(names={*fault.targets}, doomed=[pids[name] for name in fault.targets])
+        injection = Injection(
+            names={*fault.targets}, victims=[pids[name] for name in fault.targets]
+        )
         if kind == "hangup":
             trial.process.send_signal(signal.SIGHUP)
-            return Harm("none", least=0, most=0)
+            return Injection("none", least=0, most=0)
         if kind == "node":
-            assert halt.raylet is not None
-            _send([halt.raylet, *(each["pid"] for each in actors.values())], signal.SIGKILL)
-            return Harm("node_lost", {"raylet"}, doomed=[halt.pid])
+            assert pause.raylet is not None
+            _send([pause.raylet, *(each["pid"] for each in actors.values())], signal.SIGKILL)
+            return Injection("node_lost", {"raylet"}, victims=[pause.pid])
         if kind == "disk_full":
-            return _fill_the_disk(harm.names, harm.doomed[0])
-        number, harm.cause = _SIGNALS.get(kind, (signal.SIGKILL, "killed"))
-        _send(harm.doomed[: 1 if kind == "in_recovery" else None], number)
+            return _fill_the_disk(injection.names, injection.victims[0])
+        number, injection.cause = _SIGNALS.get(kind, (signal.SIGKILL, "killed"))
+        _send(injection.victims[: 1 if kind == "in_recovery" else None], number)
         trial.allow(until)
         if kind == "in_recovery":
-            harm.doomed[1] = self._second_victim(fault, pids)
-            _send(harm.doomed[1:], signal.SIGKILL)
+            injection.victims[1] = self._second_victim(fault, pids)
+            _send(injection.victims[1:], signal.SIGKILL)
         # The ranks of a group that die together are one incident.
-        harm.least, harm.most = max(len(roles), 1), len(harm.doomed)
-        harm.least += kind == "in_recovery" and len(harm.names) == 1
-        return harm
+        injection.least, injection.most = max(len(roles), 1), len(injection.victims)
+        injection.least += kind == "in_recovery" and len(injection.names) == 1
+        return injection
 
     def _second_victim(self, fault: Fault, before: dict[str, Any]) -> int:
         """Once the first has a new process, and so has a peer of the first."""
@@ -93,7 +95,7 @@ class Saboteur:
             new = [first, second] if now[first]["role"] == now[second]["role"] else [first]
             return now[second]["pid"] if all(now[n]["pid"] != before[n] for n in new) else None
 
-        return self._trial.until(victim, f"a new process of {first}", self._patience)
+        return self._trial.until(victim, f"a new process of {first}", self._timeout)
 
     def _damage(self, history: History) -> None:
         """Changes a byte of the newest checkpoint, if there is another way back."""
@@ -124,15 +126,15 @@ def _send(pids: list[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def _fill_the_disk(names: set[str], pid: int) -> Harm:
+def _fill_the_disk(names: set[str], pid: int) -> Injection:
     """As far as that one process can tell. It may outlast that, or die of it."""
 
     def lift(limits: tuple[int, int]) -> None:
         with suppress(ProcessLookupError):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
 
-    harm = Harm("disk_full", names, least=0)
+    injection = Injection("disk_full", names, least=0)
     with suppress(ProcessLookupError):
-        harm.undo.callback(lift, before := resource.prlimit(pid, resource.RLIMIT_FSIZE))
+        injection.undo.callback(lift, before := resource.prlimit(pid, resource.RLIMIT_FSIZE))
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (_FULL_AT, before[1]))
-    return harm
+    return injection

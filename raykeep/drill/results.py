@@ -11,7 +11,7 @@ from typing import Any
 
 from raykeep.drill.trial import Trial
 from raykeep.store import documents
-from raykeep.store.drill import Changes, Endstate, TrialFolder, differing
+from raykeep.store.drill import Changes, FinalState, TrialFolder, differing
 from raykeep.store.folder import DRIVER
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import read_mark
@@ -22,7 +22,7 @@ _HALF_MADE = re.compile(r"^\.(?!raykeep\.lock$)|^rehearsal$|\.revoked-")
 
 
 @dataclass(frozen=True)
-class Calm:
+class Baseline:
     folder: TrialFolder
     seconds: float
     steps: int
@@ -32,9 +32,9 @@ class Calm:
     ignored: Collection[str]  # logged values and attributes
 
     @classmethod
-    def of(cls, trial: Trial, seconds: float, ignored: Collection[str]) -> "Calm":
+    def of(cls, trial: Trial, seconds: float, ignored: Collection[str]) -> "Baseline":
         times = {r["step"]: r["ended"] - r["began"] for r in _rows(trial.folder.run.step_times)}
-        actors = sorted(_endstate(trial.folder).keys() - {DRIVER})
+        actors = sorted(_final_state(trial.folder).keys() - {DRIVER})
         temporary = len(os.listdir(trial.scratch))
         return cls(trial.folder, seconds, len(times), times, actors, temporary, ignored)
 
@@ -60,43 +60,43 @@ def _rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.endswith(b"}")]
 
 
-def _endstate(folder: TrialFolder) -> dict[str, Any]:
-    return found.actors if (found := documents.read(Endstate, folder.endstate)) else {}
+def _final_state(folder: TrialFolder) -> dict[str, Any]:
+    return found.actors if (found := documents.read(FinalState, folder.final_state)) else {}
 
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
-def _unequal(calm: Calm, then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    keys = (key for key in then | now if not calm.ignores(key))
+def _unequal(baseline: Baseline, then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    keys = (key for key in then | now if not baseline.ignores(key))
     return [key for key in keys if then.get(key, ...) != now.get(key, ...)]
 
 
-def differences(calm: Calm, trial: TrialFolder, first_fault: int) -> list[str]:
-    found = [*_in_metrics(calm, trial, first_fault)]
-    infos = [folder.run.read_info() for folder in (calm.folder, trial)]
-    if keys := _unequal(calm, *(info.summary if info else {} for info in infos)):
+def differences(baseline: Baseline, trial: TrialFolder, first_fault: int) -> list[str]:
+    found = [*_in_metrics(baseline, trial, first_fault)]
+    infos = [folder.run.read_info() for folder in (baseline.folder, trial)]
+    if keys := _unequal(baseline, *(info.summary if info else {} for info in infos)):
         found.append(f"the summary differs in {_some(keys)}")
-    then, now = _endstate(calm.folder), _endstate(trial)
+    then, now = _final_state(baseline.folder), _final_state(trial)
     for actor in sorted(then.keys() | now.keys()):
         names = differing(then.get(actor, {}), now.get(actor, {}))
-        if names := [name for name in names if not calm.ignores(name)]:
+        if names := [name for name in names if not baseline.ignores(name)]:
             found.append(f"{actor} ends with another {_some(names)}")
     if found:
-        found += _suspects(calm, trial)
+        found += _suspects(baseline, trial)
     finished = Counter(row["step"] for row in _rows(trial.run.step_times))
     if again := [str(step) for step, count in finished.items() if count > 1]:
         found.append(f"a finished step was lost and made again: {_some(again)}")
     return found
 
 
-def _in_metrics(calm: Calm, trial: TrialFolder, first_fault: int) -> Iterator[str]:
-    then, now = _rows(calm.folder.run.metrics), _rows(trial.run.metrics)
+def _in_metrics(baseline: Baseline, trial: TrialFolder, first_fault: int) -> Iterator[str]:
+    then, now = _rows(baseline.folder.run.metrics), _rows(trial.run.metrics)
     if len(then) != len(now):
         yield f"it logged {len(now)} steps, and not {len(then)}"
     for step, (a, b) in enumerate(zip(then, now, strict=False)):
-        if keys := _unequal(calm, a, b):
+        if keys := _unequal(baseline, a, b):
             key, early = keys[0], step < first_fault
             yield (
                 f"step {step} is the first to differ, in {_some(keys)}: "
@@ -111,9 +111,9 @@ def _in_metrics(calm: Calm, trial: TrialFolder, first_fault: int) -> Iterator[st
             return
 
 
-def _suspects(calm: Calm, trial: TrialFolder) -> Iterator[str]:
+def _suspects(baseline: Baseline, trial: TrialFolder) -> Iterator[str]:
     incidents = read_incidents(incident_paths(trial.run))
-    for each in calm.changes():
+    for each in baseline.changes():
         if each.transient:
             names = [f"{name} (in {method})" for name, method in each.transient.items()]
             yield f"a suspect: {each.actor} changes {_some(names)}, which it may not keep"
@@ -125,15 +125,15 @@ def _suspects(calm: Calm, trial: TrialFolder) -> Iterator[str]:
     yield from sorted(replays)
 
 
-def leftovers(calm: Calm, trial: Trial, damaged: Sequence[Path]) -> Iterator[str]:
+def leftovers(baseline: Baseline, trial: Trial, damaged: Sequence[Path]) -> Iterator[str]:
     for pid in trial.orphans():
         yield f"process {pid} ({command_of(pid)}) outlived the job"
-    if len(temporary := os.listdir(trial.scratch)) > calm.temporary:
+    if len(temporary := os.listdir(trial.scratch)) > baseline.temporary:
         yield f"it left more in the temporary folder than an undisturbed run: {_some(temporary)}"
     run = trial.folder.run
     mark = read_mark(run)
     stray = [p for p in run.path.rglob("*") if _HALF_MADE.search(p.name)]
-    needed = {*os.listdir(calm.folder.run.versions), *(mark.versions if mark else ())}
+    needed = {*os.listdir(baseline.folder.run.versions), *(mark.versions if mark else ())}
     stray += [path for path in run.versions.iterdir() if path.name not in needed]
     if len(set_aside := list(run.actors.glob("*/checkpoints/*.damaged-*"))) > len(damaged):
         stray += set_aside

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.drill import TRIAL_VARIABLE, Halt, Leave, TrialFolder
-from raykeep.store.status import read_present
+from raykeep.store.drill import TRIAL_VARIABLE, Pause, Permission, TrialFolder
+from raykeep.store.status import read_current_status
 from raykeep.supervisor import descendants
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Ended(Stuck):
 
 
 @dataclass(frozen=True)
-class Subject:
+class DrillJob:
     words: Sequence[str]  # a config and its overrides, or a command
     is_config: bool
 
@@ -56,8 +56,8 @@ class Trial:
 
     process: subprocess.Popen[bytes]
 
-    def __init__(self, subject: Subject, path: Path) -> None:
-        self._subject = subject
+    def __init__(self, job: DrillJob, path: Path) -> None:
+        self._job = job
         self.folder = TrialFolder(path)
         self._others = descendants.living()
         path.mkdir(mode=0o700)
@@ -70,7 +70,7 @@ class Trial:
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{self.folder.path.parent}/inductor")
         with self.folder.output.open("ab") as output:
             self.process = subprocess.Popen(
-                self._subject.command(self.folder, restarts),
+                self._job.command(self.folder, restarts),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -80,28 +80,28 @@ class Trial:
             )
 
     def allow(self, step: float) -> None:
-        disk.replace_file(self.folder.leave, documents.encode(Leave(step)), durable=False)
+        disk.replace_file(self.folder.permission, documents.encode(Permission(step)), durable=False)
 
-    def halt(self, step: int) -> Halt | None:
+    def paused_at(self, step: int) -> Pause | None:
         """If a living driver waits before that step, or at the end of its block."""
-        halt = documents.read(Halt, self.folder.halt)
-        return halt if halt is not None and halt.step >= step and self.owns(halt.pid) else None
+        pause = documents.read(Pause, self.folder.pause)
+        return pause if pause is not None and pause.step >= step and self.owns(pause.pid) else None
 
     def present(self) -> dict[str, Any]:
         with suppress(RaykeepError, OSError):
-            return read_present(self.folder.run)
+            return read_current_status(self.folder.run)
         return {"state": None, "step": 0, "actors": []}
 
     def owns(self, pid: int | None) -> bool:
         return pid in descendants.living(but=self._others)
 
-    def until(self, condition: Callable[[], T | None], what: str, patience: float) -> T:
-        deadline, pause = time.monotonic() + patience, 0.002
+    def until(self, condition: Callable[[], T | None], what: str, timeout: float) -> T:
+        deadline, pause = time.monotonic() + timeout, 0.002
         while not (value := condition()):
             if self.process.poll() is not None:
                 raise Ended(f"the job ended with exit status {self.process.returncode}")
             if time.monotonic() > deadline:
-                raise Stuck(f"the job is stuck: waited {patience:.0f} s for {what}")
+                raise Stuck(f"the job is stuck: waited {timeout:.0f} s for {what}")
             time.sleep(pause := min(1.3 * pause, 0.05))
         return value
 

@@ -13,17 +13,17 @@ from typing import Any
 from raykeep.diagnose.causes import Verdict
 from raykeep.panel.files import Documents
 from raykeep.panel.memory import Histories, nodes_of
-from raykeep.panel.secrets import Censor
+from raykeep.panel.secrets import Redactor
 from raykeep.panel.steps import Curves, Span, Times, union, useful_share
 from raykeep.store import documents
 from raykeep.store.folder import WATCHDOG, History, RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import read_mark
 from raykeep.store.memory_history import MIB
-from raykeep.store.status import count_restarts, read_present
+from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
 from raykeep.store.warnings import Alert
-from raykeep.supervisor.endings import with_cause
+from raykeep.supervisor.postmortem import with_cause
 
 _SAVES, _WARNINGS, _TEXT = 200, 20, 4000
 _OF_AN_INCIDENT = (
@@ -33,7 +33,7 @@ _OF_AN_INCIDENT = (
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ViewOptions:
     """What one viewer has chosen."""
 
     metric: str = ""
@@ -55,7 +55,7 @@ class Figures:
         self._alerts = Documents(partial(documents.read, Alert))
         self._saves = Documents(read_saves)
         self._revisions, self._saves_revision = (-1, -1), -1
-        self._censor = Censor(os.environ)
+        self._redact = Redactor(os.environ)
         self._config: dict[str, Any] = {}
         self._launch = 0
         self._checkpoints: list[dict[str, Any]] = []
@@ -63,13 +63,13 @@ class Figures:
     def summary(self) -> dict[str, Any]:
         """The present, and the totals."""
         folder, now = self.folder, time.time()
-        status, mark = with_cause(folder, read_present(folder)), read_mark(folder)
+        status, mark = with_cause(folder, read_current_status(folder)), read_mark(folder)
         end = mark.metrics_bytes if mark else 0
         if end < self._curves.rows.offset or status["launch"] < self._launch:
             self._begin()  # another run has taken the folder's place
         if status["launch"] != self._launch and (info := folder.read_info()):
-            self._launch, self._censor = info.launch, Censor(os.environ, info.config)
-            self._config = self._censor(info.config)
+            self._launch, self._redact = info.launch, Redactor(os.environ, info.config)
+            self._config = self._redact(info.config)
         self._curves.catch_up(end)
         self._times.catch_up()
         self._catch_up_with_incidents()
@@ -82,7 +82,7 @@ class Figures:
                 "restarts": self._restarts[actor["name"]],
                 "host": hosts.get(actor["node_id"]),
             }
-            actor["error"] = self._censor((actor.pop("checkpoint") or {}).get("error"))
+            actor["error"] = self._redact((actor.pop("checkpoint") or {}).get("error"))
         ending = None
         if status["cause"] not in (None, "none"):
             verdict = Verdict(status["cause"], status["evidence"])
@@ -95,7 +95,7 @@ class Figures:
         held = max((each.held_seconds for each in self._saves.values()), default=0.0)
         return {
             **{key: status[key] for key in ("state", "step", "steps", "actors")},
-            **self._censor({key: status[key] for key in ("error", "evidence", "waiting")}),
+            **self._redact({key: status[key] for key in ("error", "evidence", "waiting")}),
             "path": str(folder.path),
             "now": now,
             "ending": ending,
@@ -106,20 +106,20 @@ class Figures:
             "seconds_lost": sum(ended - began for began, ended in union(lost)),
             "seconds_held": held,
             "causes": self._causes,
-            "values": self._censor(_shortened(status["summary"] | self._curves.latest)),
+            "values": self._redact(_shortened(status["summary"] | self._curves.latest)),
             "nodes": nodes,
             "checkpoints": self._checkpoints,
             "saves": sum(each.count for each in self._saves.values()),
         }
 
-    def view(self, wishes: Wishes, *, everything: bool = False) -> dict[str, Any]:
+    def view(self, options: ViewOptions, *, everything: bool = False) -> dict[str, Any]:
         """With `everything`, each choice that a viewer could make is answered at once."""
         summary, names = self.summary(), self._curves.names
         hosts = [node["host"] for node in summary["nodes"]]
         hosts += [host for host in self._histories.catch_up() if host not in hosts]
-        metric = next((each for each in (wishes.metric, "reward", *names) if each in names), None)
-        host = next((each for each in (wishes.host, *hosts) if each in hosts), None)
-        epoch, _, revision = wishes.seen.partition(".")
+        metric = next((each for each in (options.metric, "reward", *names) if each in names), None)
+        host = next((each for each in (options.host, *hosts) if each in hosts), None)
+        epoch, _, revision = options.seen.partition(".")
         seen = int(revision[:9]) if epoch == self._epoch and revision.isdecimal() else -1
         problems = self._incidents.problems | self._alerts.problems
         return summary | {
@@ -132,7 +132,7 @@ class Figures:
             "hosts": hosts,
             "host": host,
             "memory": [
-                [each, self._chart(summary, each, None if everything else wishes.actor)]
+                [each, self._chart(summary, each, None if everything else options.actor)]
                 for each in hosts
                 if everything or each == host
             ],
@@ -154,7 +154,7 @@ class Figures:
 
     def _incidents_since(self, revision: int) -> list[dict[str, Any]]:
         def shown(path: Path, incident: Incident) -> dict[str, Any]:
-            fields = {name: self._censor(getattr(incident, name)) for name in _OF_AN_INCIDENT}
+            fields = {name: self._redact(getattr(incident, name)) for name in _OF_AN_INCIDENT}
             return fields | {"id": path.stem, "stderr": fields["stderr"][-_TEXT:]}
 
         entries = self._incidents.entries.items()
@@ -173,7 +173,7 @@ class Figures:
         self._open = [e.time - e.seconds_lost for e in costly if e.outcome == "recovering"]
         self._lost = union(map(_span_of, costly))
         self._warnings = [
-            self._censor({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
+            self._redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
             for each in heapq.nlargest(_WARNINGS, alerts, key=lambda each: each.time)
         ]
 

@@ -31,7 +31,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS.search(words) and words != "pwd"
 
 
-class Censor:
+class Redactor:
     def __init__(self, *sources: Mapping[str, Any]) -> None:
         """The values that a source has under a secret's name are hidden wherever they appear."""
         found = {value for source in sources for value in _secret_values(source, False)}

@@ -28,7 +28,7 @@ from aiohttp import web
 from raykeep.errors import RaykeepError
 from raykeep.panel import html
 from raykeep.panel.dashboard import PLAIN, Dashboard
-from raykeep.panel.figures import Figures, Wishes
+from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
 
 _SEARCH_SECONDS = 5.0
@@ -42,7 +42,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerConfig:
     """A viewer needs what the `dashboard` asks for, or without one the `token`."""
 
     folder: Path | None  # None for whichever runs the cluster has
@@ -52,7 +52,7 @@ class Settings:
 
 
 class _Panel:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerConfig) -> None:
         self._settings = settings
         self._dashboard: Dashboard | None = None
         self._runs: dict[str, Figures] = {}
@@ -111,12 +111,14 @@ class _Panel:
         asked = request.query.get("run", "")
         key = asked if asked in self._runs else next(reversed(self._runs), None)
         runs = [[each, str(figures.folder.path)] for each, figures in self._runs.items()]
-        wishes = Wishes(**{f.name: request.query.get(f.name, "") for f in fields(Wishes)})
+        options = ViewOptions(
+            **{f.name: request.query.get(f.name, "") for f in fields(ViewOptions)}
+        )
 
         def answer() -> str:
             found = {"runs": runs, "run": key, "has_ray": self._dashboard is not None}
             try:
-                found |= self._runs[key].view(wishes) if key else {}
+                found |= self._runs[key].view(options) if key else {}
             except (RaykeepError, OSError) as error:
                 found["unreadable"] = str(error)
             return json.dumps(found, separators=(",", ":"))
@@ -162,7 +164,7 @@ class _Panel:
         return await self._dashboard.relay(request)
 
 
-def serve(listener: socket.socket, settings: Settings, *, handle_signals: bool = True) -> None:
+def serve(listener: socket.socket, settings: ServerConfig, *, handle_signals: bool = True) -> None:
     web.run_app(
         _Panel(settings).application(),
         sock=listener,
@@ -182,4 +184,6 @@ def _end_with_the_driver() -> None:
 if __name__ == "__main__":  # as `job/panel.py` starts it
     threading.Thread(target=_end_with_the_driver, daemon=True).start()
     fd, folder, dashboard = sys.argv[1:]
-    serve(socket.socket(fileno=int(fd)), Settings(Path(folder), dashboard), handle_signals=False)
+    serve(
+        socket.socket(fileno=int(fd)), ServerConfig(Path(folder), dashboard), handle_signals=False
+    )

@@ -40,8 +40,8 @@ class Curves:
             for key, some in _binned(rows, self.width):
                 for name in [*some[0], *sorted(set().union(*some) - some[0].keys())]:
                     numbers: list[Any] = [v for row in some if type(v := row.get(name)) in _NUMBERS]
-                    has_room = name in self._sums or len(self._sums) < _METRICS
-                    if numbers and name != "step" and has_room:
+                    fits = name in self._sums or len(self._sums) < _METRICS
+                    if numbers and name != "step" and fits:
                         _add(self._sums.setdefault(name, {}), key, sum(numbers), len(numbers))
 
     def _widen(self) -> None:

@@ -43,14 +43,14 @@ def age() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - began
 
 
-def as_a_program(module: str) -> tuple[list[str], dict[str, str]]:
+def module_command(module: str) -> tuple[list[str], dict[str, str]]:
     """A command and its environment. This raykeep may be one that only this process has found."""
     path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
     command = [sys.executable, "-c", _RUN_MODULE, module]
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
 
-class Tree:
+class ProcessTree:
     """Looks up only the processes that are new since the last time."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Tree:
     def __contains__(self, pid: int) -> bool:
         return pid in self._parents
 
-    def family(self, *pids: int) -> list[int]:
+    def with_descendants(self, *pids: int) -> list[int]:
         members, seen = list(pids), set(pids)
         for member in members:
             members += (
@@ -94,7 +94,7 @@ def proportional(pid: int) -> tuple[int, int] | None:
     return None
 
 
-def wakings(pid: int, thread: int) -> int:
+def wakeups(pid: int, thread: int) -> int:
     with suppress(OSError, ValueError):
         path = Path(f"/proc/{pid}/task/{thread}/status")
         return memory.number_in(path, "voluntary_ctxt_switches:")
@@ -107,7 +107,7 @@ def bytes_moved(pid: int) -> int:
     return 0
 
 
-def waits_on_the_outside(pid: int, thread: int) -> bool:
+def waits_for_io(pid: int, thread: int) -> bool:
     """For a socket or a disk, and not for a lock, a timer or a child."""
     with suppress(OSError):
         channel = Path(f"/proc/{pid}/task/{thread}/wchan").read_text()

@@ -11,11 +11,11 @@ from ctypes import CDLL, c_void_p
 from functools import partial
 from pathlib import Path
 
+from raykeep.store.actor_records import STACKS_SIGNAL, STOP_SIGNALS, signal_path
 from raykeep.store.folder import RunFolder
-from raykeep.store.processes import STACKS_SIGNAL, STOP_SIGNALS, signal_path
 from raykeep.store.supervision import read_stop
 
-_PATIENCE = 0.4  # for the driver to get the same signal, and to say so
+_TIMEOUT = 0.4  # for the driver to get the same signal, and to say so
 
 
 def record_signals(folder: RunFolder, pulse: Path) -> None:
@@ -35,7 +35,9 @@ def record_signals(folder: RunFolder, pulse: Path) -> None:
         _dump_to(number, theirs, chain=False)
         pipes[ours] = number
     arguments = folder, pulse, pipes
-    threading.Thread(target=_heed, args=arguments, name="raykeep-signals", daemon=True).start()
+    threading.Thread(
+        target=_die_unless_stopping, args=arguments, name="raykeep-signals", daemon=True
+    ).start()
 
 
 def _opened(pulse: Path, number: int) -> int:
@@ -48,13 +50,13 @@ def _dump_to(number: int, fd: int, *, chain: bool) -> None:
     os.register_at_fork(after_in_child=partial(faulthandler.unregister, number))
 
 
-def _heed(folder: RunFolder, pulse: Path, pipes: dict[int, signal.Signals]) -> None:
+def _die_unless_stopping(folder: RunFolder, pulse: Path, pipes: dict[int, signal.Signals]) -> None:
     waiting = select.poll()
     for fd in pipes:
         waiting.register(fd, select.POLLIN)
     while True:
         fd = waiting.poll()[0][0]
-        time.sleep(_PATIENCE)
+        time.sleep(_TIMEOUT)
         stacks = os.read(fd, 1 << 16)
         if read_stop(folder) is None:
             with suppress(OSError):

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from raykeep.store.processes import STACKS_SIGNAL, signal_path
+from raykeep.store.actor_records import STACKS_SIGNAL, signal_path
 
 LONGEST = 16_000
 

@@ -7,21 +7,21 @@ from pathlib import Path
 from raykeep.store.folder import RunFolder, file_name
 
 TRIAL_VARIABLE = "RAYKEEP_DRILL"
-Prints = dict[str, str | None]  # a hash of each attribute; None for one that cannot be read
+Fingerprints = dict[str, str | None]  # a hash of each attribute; None for one that cannot be read
 
 
-def differing(one: Prints, other: Prints) -> list[str]:
+def differing(one: Fingerprints, other: Fingerprints) -> list[str]:
     pairs = ((name, one.get(name, ""), other.get(name, "")) for name in one | other)
     return [name for name, a, b in pairs if a != b and None not in (a, b)]
 
 
 @dataclass(frozen=True)
-class Leave:
+class Permission:
     step: float  # the last that the driver may begin
 
 
 @dataclass(frozen=True)
-class Halt:
+class Pause:
     """The driver waits before this step."""
 
     step: float
@@ -30,8 +30,8 @@ class Halt:
 
 
 @dataclass(frozen=True)
-class Endstate:
-    actors: dict[str, Prints]  # the driver's kept objects are among them
+class FinalState:
+    actors: dict[str, Fingerprints]  # the driver's kept objects are among them
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,16 @@ class TrialFolder:
         return RunFolder(self.path / "run")
 
     @property
-    def leave(self) -> Path:
+    def permission(self) -> Path:
         """Only a trial with faults has one."""
         return self.path / "leave.json"
 
     @property
-    def halt(self) -> Path:
+    def pause(self) -> Path:
         return self.path / "halt.json"
 
     @property
-    def endstate(self) -> Path:
+    def final_state(self) -> Path:
         return self.path / "endstate.json"
 
     @property

@@ -9,7 +9,7 @@ from raykeep.store.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ProcessSample:
     """One actor's process, with its children."""
 
     worker_id: str
@@ -35,15 +35,15 @@ class NodeReport:
     pid: int
     time: float
     readings: dict[str, Any]
-    actors: dict[str, Sighting]
+    actors: dict[str, ProcessSample]
 
     def __post_init__(self) -> None:
         for name, each in self.actors.items():
-            self.actors[name] = Sighting(**each) if isinstance(each, dict) else each
+            self.actors[name] = ProcessSample(**each) if isinstance(each, dict) else each
 
 
 @dataclass(frozen=True)
-class Exit:
+class ExitReport:
     """Any of it may be missing."""
 
     time: float

@@ -9,11 +9,18 @@ from typing import Any
 from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
+from raykeep.store.actor_records import (
+    ActorRecord,
+    Waits,
+    pulse_path,
+    read_actor_records,
+    read_pulse,
+    waits_path,
+)
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
-from raykeep.store.processes import Waits, Watched, pulse_path, read_pulse, read_watched, waits_path
 from raykeep.store.supervision import (
     Supervision,
     read_heartbeat,
@@ -26,7 +33,7 @@ from raykeep.store.warnings import Alert, alert_paths, read_alerts
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """The document that `raykeep status --json` prints."""
-    status = read_present(folder)
+    status = read_current_status(folder)
     incidents, alerts = read_incidents(incident_paths(folder)), read_alerts(alert_paths(folder))
     restarts = count_restarts(incidents, alerts)
     for actor in status["actors"]:
@@ -40,17 +47,17 @@ def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Co
     return restarts
 
 
-def read_present(folder: RunFolder) -> dict[str, Any]:
+def read_current_status(folder: RunFolder) -> dict[str, Any]:
     """The part of the status that does not grow with the run."""
     # The driver writes its last state before it lets go of the lock, and takes the lock before
     # it writes "running": a run is dead only if the lock is free on both sides of the read.
     # The same goes for a supervisor.
-    before = holders(folder)
+    before = lock_holders(folder)
     info, supervision = folder.read_info(), read_supervision(folder)
     if (record := info or supervision) is None:
         problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
         raise RaykeepError(f"{folder.path} {problem}")
-    driven, supervised = map(max, before, holders(folder))
+    driven, supervised = map(max, before, lock_holders(folder))
     supervised = supervised and supervision is not None and supervision.state == "running"
     launched = driven and record.state == "running"
     state, cause, evidence = record.state, record.cause, record.evidence
@@ -67,7 +74,7 @@ def read_present(folder: RunFolder) -> dict[str, Any]:
     last_save = cache(partial(_last_save, folder))
     reports = read_reports(folder, info.launch)
     current = reports if launched else []
-    sightings = {each.worker_id: each for report in current for each in report.actors.values()}
+    samples = {each.worker_id: each for report in current for each in report.actors.values()}
     waits = documents.read(Waits, waits_path(folder, info.launch)) if launched else None
     actors = [
         {
@@ -79,13 +86,13 @@ def read_present(folder: RunFolder) -> dict[str, Any]:
             "worker_id": watched.worker_id,
             "node_id": watched.node_id,
             **{
-                key: getattr(sightings.get(watched.worker_id or ""), key, None)
+                key: getattr(samples.get(watched.worker_id or ""), key, None)
                 for key in ("memory", "gpu_memory", "threads")
             },
             "checkpoint": last_save(watched.enrolment.group or watched.name),
             **_activity(folder, info.launch, watched, launched),
         }
-        for watched in read_watched(folder, info.launch)
+        for watched in read_actor_records(folder, info.launch)
     ]
     return {
         "state": state,
@@ -120,7 +127,7 @@ def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[
     return shown | {"log": str(folder.log), "processes": heartbeat.processes if heartbeat else []}
 
 
-def holders(folder: RunFolder) -> tuple[bool, bool]:
+def lock_holders(folder: RunFolder) -> tuple[bool, bool]:
     """Whether a driver has the folder, and whether a supervisor has."""
     try:
         return lock.is_held(folder.lock), lock.is_held(folder.supervisor_lock)
@@ -130,7 +137,9 @@ def holders(folder: RunFolder) -> tuple[bool, bool]:
         raise RaykeepError(f"cannot read {folder.path}: {error.strerror}") from error
 
 
-def _activity(folder: RunFolder, launch: int, watched: Watched, running: bool) -> dict[str, Any]:
+def _activity(
+    folder: RunFolder, launch: int, watched: ActorRecord, running: bool
+) -> dict[str, Any]:
     if watched.lost is not None:
         return {"state": "lost", "doing": None, "since": None}
     if not running:

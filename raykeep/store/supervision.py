@@ -20,7 +20,7 @@ _SIGNALS_READ = 100
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopRequest:
     """A request to stop. While it is there, a signal that goes to the whole job ends no actor."""
 
     cause: str
@@ -34,7 +34,7 @@ class Stop:
 
 
 @dataclass(frozen=True)
-class Signal:
+class SignalRecord:
     time: float
     name: str
     receiver: str
@@ -119,26 +119,26 @@ def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
     return None
 
 
-def read_stop(folder: RunFolder) -> Stop | None:
+def read_stop(folder: RunFolder) -> StopRequest | None:
     with suppress(OSError, RaykeepError):
-        return documents.read(Stop, folder.stop) if disk.exists(folder.stop) else None
+        return documents.read(StopRequest, folder.stop) if disk.exists(folder.stop) else None
     return None
 
 
-def write_stop(folder: RunFolder, stop: Stop) -> None:
+def write_stop(folder: RunFolder, stop: StopRequest) -> None:
     disk.replace_file(folder.stop, documents.encode(stop), durable=False)
 
 
-def append_signal(folder: RunFolder, signal: Signal) -> None:
+def append_signal(folder: RunFolder, signal: SignalRecord) -> None:
     with folder.signals.open("ab") as file:
         file.write(documents.encode(signal) + b"\n")
 
 
-def read_signals(folder: RunFolder) -> list[Signal]:
+def read_signals(folder: RunFolder) -> list[SignalRecord]:
     """The latest, oldest first."""
     found = []
     with suppress(FileNotFoundError), folder.signals.open("rb") as file:
         for line in deque(file, _SIGNALS_READ):
             with suppress(documents.UnreadableFile):  # torn by a kill or a full disk
-                found.append(documents.decode(Signal, line, folder.signals))
+                found.append(documents.decode(SignalRecord, line, folder.signals))
     return found

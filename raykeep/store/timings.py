@@ -37,7 +37,7 @@ class StepClock:
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveStats:
     time: float  # of its start
     step: int
     position: int
@@ -50,25 +50,27 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Saves:
+class SaveHistory:
     actor: str
-    recent: list[Save] = field(default_factory=list)
+    recent: list[SaveStats] = field(default_factory=list)
     count: int = 0
     held_seconds: float = 0.0  # of all
 
     def __post_init__(self) -> None:
-        self.recent[:] = [Save(**each) if isinstance(each, dict) else each for each in self.recent]
+        self.recent[:] = [
+            SaveStats(**each) if isinstance(each, dict) else each for each in self.recent
+        ]
 
 
-def read_saves(path: Path) -> Saves | None:
+def read_saves(path: Path) -> SaveHistory | None:
     with suppress(OSError, documents.UnreadableFile):
-        return documents.read(Saves, path)
+        return documents.read(SaveHistory, path)
     return None
 
 
-def add_save(history: History, lease: Lease, actor: str, save: Save) -> None:
+def add_save(history: History, lease: Lease, actor: str, save: SaveStats) -> None:
     with suppress(OSError, RaykeepError):
-        old = read_saves(history.saves) or Saves(actor)
+        old = read_saves(history.saves) or SaveHistory(actor)
         held = round(old.held_seconds + save.held_seconds, 3)
-        new = Saves(actor, [*old.recent, save][-SAVES_KEPT:], old.count + 1, held)
+        new = SaveHistory(actor, [*old.recent, save][-SAVES_KEPT:], old.count + 1, held)
         lease.write(history.saves, documents.encode(new), durable=False)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from raykeep import disk, lock, memory
-from raykeep.diagnose.jobs import Exit
+from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
 from raykeep.probe.processes import stat_of
 from raykeep.store import documents
@@ -18,14 +18,14 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.supervision import FOLDER_VARIABLE, GRACE_VARIABLE, Announcement
 from raykeep.store.warnings import Alert, write_alert
 from raykeep.supervisor import descendants, senders, tracer
-from raykeep.supervisor.curves import CurveFile
-from raykeep.supervisor.endings import heartbeat
-from raykeep.supervisor.family import Family
+from raykeep.supervisor.config import SupervisorConfig
+from raykeep.supervisor.job_processes import JobProcesses
+from raykeep.supervisor.memory_curves import MemoryLog
 from raykeep.supervisor.output import Output
-from raykeep.supervisor.plan import Plan
-from raykeep.supervisor.requests import HEARD, Requests
+from raykeep.supervisor.postmortem import heartbeat
+from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
 from raykeep.timeouts import Timeouts
-from raykeep.watch.hangs import stopped_for
+from raykeep.watchdog.hangs import stopped_for
 
 _LOOK_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
@@ -34,16 +34,18 @@ _PROCESSES_SHOWN = 64
 
 
 class Attempt:
-    _family: Family
+    _processes: JobProcesses
 
-    def __init__(self, plan: Plan, number: int, output: Output, requests: Requests) -> None:
-        self._plan = plan
+    def __init__(
+        self, config: SupervisorConfig, number: int, output: Output, requests: StopRequests
+    ) -> None:
+        self._config = config
         self._output = output
         self._requests = requests
-        self._curves = CurveFile(plan.folder.memory_curves, number)
-        self._told: dict[int, float] = {}  # when each process was last asked to end
+        self._curves = MemoryLog(config.folder.memory_curves, number)
+        self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
         self._look_at = self._sample_at = 0.0
-        self._exit: Exit | None = None
+        self._exit: ProcessExit | None = None
         self._stopped_samples = 0
         self._stopped_timeout = Timeouts.from_environment().stopped
         self.announced: Announcement | None = None
@@ -51,47 +53,49 @@ class Attempt:
 
     def run(
         self, command: Sequence[str], started: Callable[[int], None]
-    ) -> tuple[Exit, list[Exit]]:
+    ) -> tuple[ProcessExit, list[ProcessExit]]:
         """Returns the command's exit, and the others'. Raises OSError if it cannot be started."""
-        plan = self._plan
-        plan.folder.announcement.unlink(missing_ok=True)
+        config = self._config
+        config.folder.announcement.unlink(missing_ok=True)
         with self._output.channels() as (stdout, stderr):
             process = self._start(command, stdout, stderr)
             try:
-                self._family = Family(process.pid, trace=plan.trace, trace_all=plan.guard)
+                self._processes = JobProcesses(
+                    process.pid, trace=config.trace, trace_all=config.guard
+                )
                 started(process.pid)
-                if plan.guard and self._family.head.traced is False:
+                if config.guard and self._processes.head.traced is False:
                     self._output.say(
                         "raykeep: ptrace is refused here, so the senders of signals that go "
                         "straight to the job's processes will not be known"
                     )
                 while self._exit is None:
-                    self._turn()
-                self._see_orphans_out()
+                    self._poll()
+                self._end_orphans()
             finally:
                 if left := descendants.kill_all():
                     self._output.say(f"raykeep: these processes outlive SIGKILL: {left}")
                 process.returncode = 0  # it was reaped with the rest
         self._read_announcement()
-        return self._exit, [each for each in self._family.exits if each is not self._exit]
+        return self._exit, [each for each in self._processes.exits if each is not self._exit]
 
     def _start(self, command: Sequence[str], stdout: int, stderr: int) -> subprocess.Popen[bytes]:
-        plan = self._plan
+        config = self._config
 
         def prepare() -> None:
-            descendants.end_with_parent(signal.SIGTERM if plan.guard else signal.SIGKILL)
-            for number in HEARD - {signal.SIGHUP}:
+            descendants.end_with_parent(signal.SIGTERM if config.guard else signal.SIGKILL)
+            for number in HANDLED_SIGNALS - {signal.SIGHUP}:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-        ours = {FOLDER_VARIABLE: str(plan.folder.path), GRACE_VARIABLE: str(plan.grace)}
+        ours = {FOLDER_VARIABLE: str(config.folder.path), GRACE_VARIABLE: str(config.grace)}
         # What a killed Python had buffered would be missing from the log.
         environment = {"PYTHONUNBUFFERED": "1"} | os.environ | ours
         with ExitStack() as stack:
             stdin = subprocess.DEVNULL if os.isatty(0) else None
-            if plan.stdin is not None:
+            if config.stdin is not None:
                 stack.callback(os.close, stdin := os.memfd_create("stdin"))
-                disk.write_all(stdin, plan.stdin, 0)
+                disk.write_all(stdin, config.stdin, 0)
             return subprocess.Popen(
                 command,
                 stdin=stdin,
@@ -102,17 +106,17 @@ class Attempt:
                 preexec_fn=prepare,
             )
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         self._requests.wait(0.05 if self._requests.stop or self._exit else _LOOK_SECONDS)
         for pid, status in tracer.exits(self._on_signal):
-            self._family.mourn(pid, status)
-            if pid == self._family.head.pid and self._exit is None:
-                self._exit = self._family.exits[-1]
+            self._processes.on_exit(pid, status)
+            if pid == self._processes.head.pid and self._exit is None:
+                self._exit = self._processes.exits[-1]
         if (now := time.monotonic()) >= self._look_at:
             self._look_at = now + _LOOK_SECONDS / 2
-            self._family.discover()
+            self._processes.discover()
             self._read_announcement()
-            for folder in {self._plan.folder, self._run_folder or self._plan.folder}:
+            for folder in {self._config.folder, self._run_folder or self._config.folder}:
                 self._requests.exchange(folder)
         if now >= self._sample_at:
             self._sample_at = now + _SAMPLE_SECONDS - _LOOK_SECONDS / 2
@@ -132,68 +136,70 @@ class Attempt:
 
     def _read_announcement(self) -> None:
         with suppress(OSError, RaykeepError):
-            self.announced = documents.read(Announcement, self._plan.folder.announcement)
+            self.announced = documents.read(Announcement, self._config.folder.announcement)
 
     def _on_signal(self, pid: int, number: int, code: int, sender: int, uid: int) -> None:
-        member, family = self._family.members.get(pid), self._family
+        member, processes = self._processes.members.get(pid), self._processes
         is_ours = code <= 0 and sender in (pid, os.getpid())
-        if member is None or is_ours or number not in (*HEARD, signal.SIGABRT):
+        if member is None or is_ours or number not in (*HANDLED_SIGNALS, signal.SIGABRT):
             return
-        name = member.name if self._plan.guard else "the driver"
-        heard = senders.signal_from(number, code, sender, uid, name, pid)
-        heard = replace(heard, from_the_job=heard.pid is not None and family.has(heard.pid))
-        member.signals.append(heard)
+        name = member.name if self._config.guard else "the driver"
+        received = senders.signal_from(number, code, sender, uid, name, pid)
+        received = replace(
+            received, from_the_job=received.pid is not None and processes.has(received.pid)
+        )
+        member.signals.append(received)
         if number not in (signal.SIGHUP, signal.SIGABRT):
-            self._told[pid] = time.monotonic()
-        if not self._plan.guard and number in HEARD:
-            self._requests.hear(heard)
+            self._signalled_at[pid] = time.monotonic()
+        if not self._config.guard and number in HANDLED_SIGNALS:
+            self._requests.on_signal(received)
             return
-        self._requests.record(heard)
-        if not heard.from_the_job and self._requests.stop is None:
-            self._output.say(f"raykeep: {heard}")
+        self._requests.record(received)
+        if not received.from_the_job and self._requests.stop is None:
+            self._output.say(f"raykeep: {received}")
 
-    def _tells_first(self, pid: int, since: float) -> bool:
+    def _is_first_signal(self, pid: int, since: float) -> bool:
         """A second signal may cut short what the first has begun."""
-        if is_first := self._told.get(pid, -math.inf) < since - 1.0:
-            self._told[pid] = time.monotonic()
+        if is_first := self._signalled_at.get(pid, -math.inf) < since - 1.0:
+            self._signalled_at[pid] = time.monotonic()
         return is_first
 
     def _pass_the_stop_on(self) -> None:
-        head, number, run = self._family.head.pid, self._requests.signal, self._run_folder
-        if not self._tells_first(head, self._requests.since):
+        head, number, run = self._processes.head.pid, self._requests.signal, self._run_folder
+        if not self._is_first_signal(head, self._requests.since):
             return
         with suppress(OSError, RaykeepError):
-            if run is not None and (lock.is_held(run.lock) or self._has_heeded(run)):
+            if run is not None and (lock.is_held(run.lock) or self._has_stopped(run)):
                 return  # its driver reads the request
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
         # workers of a trainer that is trying to finish its batch.
         descendants.send(-head if number == signal.SIGINT else head, number)
 
-    def _has_heeded(self, run: RunFolder) -> bool:
+    def _has_stopped(self, run: RunFolder) -> bool:
         """A quick driver has let go of the folder and of its handlers, and is about to exit."""
         info, stop = run.read_info(), self._requests.stop
         return info is not None and stop is not None and info.evidence == [stop.evidence]
 
-    def _see_orphans_out(self) -> None:
+    def _end_orphans(self) -> None:
         """A shell dies of a signal without passing it on, and a killed launcher leaves ranks."""
         requests, began = self._requests, time.monotonic()
-        while self._plan.guard and (left := descendants.living()):
+        while self._config.guard and (left := descendants.living()):
             if time.monotonic() >= (
                 requests.deadline if requests.stop else began + _ORPHAN_SECONDS
             ):
                 return
             for pid in left:
                 is_an_orphan = (stat := stat_of(pid)) and stat.parent == os.getpid()
-                if is_an_orphan and self._tells_first(pid, min(began, requests.since)):
+                if is_an_orphan and self._is_first_signal(pid, min(began, requests.since)):
                     descendants.send(pid, signal.SIGTERM)
-            self._turn()
+            self._poll()
 
     def _end_a_stopped_driver(self) -> None:
         """Samples are counted and not seconds, so a job that is suspended whole is left alone."""
-        family, run, pid = self._family, self._run_folder, None
+        processes, run, pid = self._processes, self._run_folder, None
         with suppress(RaykeepError):
             pid = info.driver_pid if run and (info := run.read_info()) else None
-        member, stat = family.members.get(pid or 0), stat_of(pid or 0)
+        member, stat = processes.members.get(pid or 0), stat_of(pid or 0)
         # A debugger's stop is "t", as is any stop of a process that is traced from here.
         if member and stat and stat.state == ("t" if member.traced else "T"):
             self._stopped_samples += 1
@@ -205,19 +211,19 @@ class Attempt:
             descendants.send(member.pid, signal.SIGKILL)
 
     def _sample(self) -> None:
-        node, family = memory.of_node(None), self._family
-        family.sample(node)
-        members = sorted(family.members.values(), key=lambda each: -each.curve.size)
+        node, processes = memory.of_node(None), self._processes
+        processes.sample(node)
+        members = sorted(processes.members.values(), key=lambda each: -each.curve.size)
         # The driver itself looks after kept actors.
         for member in (each for each in members if not (each.of_ray and self.announced)):
             if text := member.curve.warning(node.room):
                 self._output.say(f"warning: {member.name} {text}")
                 alert = Alert(member.name, "creep", time.time(), None, f"{member.name} {text}")
-                write_alert(self._plan.folder, 0, alert)
+                write_alert(self._config.folder, 0, alert)
         shown = [
             {"name": each.name, "pid": each.pid, "rank": each.rank, "memory": each.curve.size}
             for each in members[:_PROCESSES_SHOWN]
         ]
         data = documents.encode(heartbeat(node, shown))
-        disk.replace_file(self._plan.folder.heartbeat, data, durable=False)
+        disk.replace_file(self._config.folder.heartbeat, data, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

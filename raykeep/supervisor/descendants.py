@@ -7,11 +7,11 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from raykeep.probe.processes import Tree, stat_of
+from raykeep.probe.processes import ProcessTree, stat_of
 from raykeep.supervisor import tracer
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_PATIENCE = 10.0  # a process in a driver call or on a dead mount may never end
+_TIMEOUT = 10.0  # a process in a driver call or on a dead mount may never end
 
 
 def adopt_orphans() -> None:
@@ -24,8 +24,8 @@ def end_with_parent(number: int) -> None:
 
 def living(but: Collection[int] = ()) -> list[int]:
     """All but those and their own descendants."""
-    (tree := Tree()).refresh()
-    pids = set(tree.family(os.getpid())[1:]).difference(tree.family(*but))
+    (tree := ProcessTree()).refresh()
+    pids = set(tree.with_descendants(os.getpid())[1:]).difference(tree.with_descendants(*but))
     # A process whose main thread is a zombie may have others that are still ending.
     stats = {pid: stat_of(pid) for pid in pids}
     return [pid for pid, stat in stats.items() if stat and (stat.state != "Z" or stat.threads > 1)]
@@ -38,7 +38,7 @@ def send(pid: int, number: int) -> None:
 
 def kill_all(but: Collection[int] = ()) -> list[int]:
     """Returns those that would not end."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while True:
         left = living(but)
         for pid in left:

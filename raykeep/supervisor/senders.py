@@ -8,21 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from raykeep.diagnose.log_lines import printable
-from raykeep.store.supervision import Signal
+from raykeep.store.supervision import SignalRecord
 
 _LONGEST_COMMAND = 200
 
 
-def signal_from(number: int, code: int, pid: int, uid: int, receiver: str, to: int) -> Signal:
+def signal_from(number: int, code: int, pid: int, uid: int, receiver: str, to: int) -> SignalRecord:
     """`code`, `pid` and `uid` are siginfo's."""
     name = signal.Signals(number).name
     if code > 0:
-        return Signal(time.time(), name, receiver, to, None)
+        return SignalRecord(time.time(), name, receiver, to, None)
     command = command_of(pid)
-    return Signal(time.time(), name, receiver, to, pid, user_name(uid), command)
+    return SignalRecord(time.time(), name, receiver, to, pid, user_name(uid), command)
 
 
-def to_this_process(info: signal.struct_siginfo) -> Signal:
+def to_this_process(info: signal.struct_siginfo) -> SignalRecord:
     sender = info.si_code, info.si_pid, info.si_uid
     return signal_from(info.si_signo, *sender, "raykeep", os.getpid())
 

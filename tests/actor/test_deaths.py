@@ -133,9 +133,9 @@ def test_a_read_whose_reply_was_lost_is_answered_from_its_own_place(cluster, run
             """The reply of the next read never leaves, though the calls after it go on."""
             import asyncio
 
-            from raykeep.actor.gate import Gate
+            from raykeep.calls.ordering import CallSequencer
 
-            enter = Gate.enter
+            enter = CallSequencer.enter
 
             async def enter_and_linger(gate, ticket):
                 outcome = await enter(gate, ticket)
@@ -143,7 +143,7 @@ def test_a_read_whose_reply_was_lost_is_answered_from_its_own_place(cluster, run
                     await asyncio.Event().wait()
                 return outcome
 
-            Gate.enter = enter_and_linger
+            CallSequencer.enter = enter_and_linger
 
         lose_next_reply = raykeep.readonly(lose_next_reply)
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raykeep.actor.saver import to_keep
+from raykeep.actor.checkpointer import to_keep
 
 
 def test_an_old_mark_holds_its_own_stretch_of_journal_and_no_more():

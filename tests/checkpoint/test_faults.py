@@ -13,7 +13,7 @@ import torch
 
 from raykeep import checkpoint
 from raykeep.checkpoint import CheckpointError, writer
-from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.tree import Flattened
 from tests.support.faults import on_small_disk
 
@@ -215,7 +215,7 @@ def test_unchanged_tensors_are_linked_and_outlive_their_first_checkpoint(tmp_pat
     for n, path in enumerate(paths):
         moving[-1] = n
         flat = Flattened({f"frozen{n}": frozen, "moving": moving})
-        write_checkpoint(path, flat.sources, flat.layout(), 1 << 24, Plan(paths[:n]))
+        write_checkpoint(path, flat.sources, flat.layout(), 1 << 24, WriteOptions(paths[:n]))
     sizes = {shard.stat().st_nlink: shard.stat().st_size for shard in paths[2].glob("*.safe*")}
     assert sizes == {2: 4096 + frozen.nbytes, 1: 4096 + moving.nbytes}
     for shard in paths[1].iterdir():

@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
+from raykeep.cli.config import build, locate, read_layers
 from raykeep.cli.main import main
-from raykeep.job.config import build, locate, read_layers
-from raykeep.recipes.grpo.config import Config, Task
+from raykeep.recipes.config import Task
+from raykeep.recipes.grpo.config import GrpoConfig
 from tests.support.runs import run_python, status
 from tests.support.tiny_model import tiny_overrides
 
@@ -89,12 +90,12 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     text = locate("grpo").read_text().replace("\n", "\r\n")
     (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
     found, bundled = (
-        build(Config, read_layers(p, [])) for p in (tmp_path / "job.yaml", locate("grpo"))
+        build(GrpoConfig, read_layers(p, [])) for p in (tmp_path / "job.yaml", locate("grpo"))
     )
     assert (
         found
         == bundled
-        == Config(run_dir="runs/grpo", steps=12, model=found.model, task=Task(system=""))
+        == GrpoConfig(run_dir="runs/grpo", steps=12, model=found.model, task=Task(system=""))
     )
 
 

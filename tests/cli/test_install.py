@@ -38,7 +38,7 @@ def test_a_wheel_runs_the_bundled_config_with_a_progress_bar(tiny_model, tmp_pat
     subprocess.run([*pip, "--no-build-isolation", "--target", tmp_path / "site", ROOT], check=True)
     path = f"{tmp_path / 'site'}:{BARE_RAY['PYTHONPATH']}"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
-    where = "from raykeep.job.config import locate; print(locate('conf/grpo.yaml'))"
+    where = "from raykeep.cli.config import locate; print(locate('conf/grpo.yaml'))"
     found = subprocess.check_output([sys.executable, "-c", where], text=True, **options)
     assert found.strip() == str(tmp_path / "site/raykeep/conf/grpo.yaml")
 
@@ -87,4 +87,6 @@ names = [each.name for each in pkgutil.walk_packages(raykeep.__path__, "raykeep.
 print(*(importlib.import_module(name).__name__ for name in names if ".recipes" not in name))
 """
     imported = printed_without(OF_THE_RECIPES, code, tmp_path).split()
-    assert {"raykeep.job.start", "raykeep.cli.export", "raykeep.checkpoint.plugin"} < set(imported)
+    assert {"raykeep.driver.start", "raykeep.cli.export", "raykeep.checkpoint.plugin"} < set(
+        imported
+    )

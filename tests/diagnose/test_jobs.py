@@ -5,19 +5,21 @@ from dataclasses import replace
 import pytest
 
 from raykeep.diagnose.exits import Evidence
-from raykeep.diagnose.jobs import Exit, Silence, cause_of_stop, of_a_command, of_silence
+from raykeep.diagnose.jobs import ProcessExit, Silence, cause_of_stop, of_a_command, of_silence
 from raykeep.diagnose.log_verdict import Finding
-from raykeep.supervisor.curves import Curve
-from raykeep.supervisor.outcomes import reason_to_give_up
+from raykeep.supervisor.attempt_result import reason_to_give_up
+from raykeep.supervisor.memory_curves import MemoryCurve
 
 MIB = 1 << 20
 QUIET, RAISED = Finding("none", []), Finding("exception", ["KeyError"], rank=2)
-LAUNCHER = Exit(100.0, 1, "torchrun", None, Evidence(wait_status=1 << 8), is_the_command=True)
+LAUNCHER = ProcessExit(
+    100.0, 1, "torchrun", None, Evidence(wait_status=1 << 8), is_the_command=True
+)
 
 
 def ended(time, rank, status, **more):
     name = "helper" if rank is None else f"rank {rank}"
-    return Exit(time, 2, name, rank, Evidence(wait_status=status), **more)
+    return ProcessExit(time, 2, name, rank, Evidence(wait_status=status), **more)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_a_run_that_dies_at_one_step_is_given_up_before_its_budget():
 
 @pytest.mark.parametrize(("mib_an_hour", "warnings"), [(0, 0), (300, 1)])
 def test_a_slow_leak_under_a_sawtooth_is_seen_within_hours(mib_an_hour, warnings):
-    curve, noise, found = Curve(), random.Random(0), []
+    curve, noise, found = MemoryCurve(), random.Random(0), []
     for second in range(4 * 3600):
         size = 4000 + mib_an_hour * second / 3600 + second % 7 * 50 + noise.uniform(0, 20)
         curve.add(second, int(size * MIB), 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from raykeep.diagnose.log_text import passages
-from raykeep.diagnose.log_verdict import explain, story_of
+from raykeep.diagnose.log_verdict import events_of, explain
 from tests.support.runs import ROOT, cli
 
 LOGS = Path(__file__).parent / "logs"
@@ -22,7 +22,7 @@ LABELS = dict(line.split("\t")[:2] for line in (LOGS / "labels.tsv").read_text()
 def finding(*logs):
     data = (each if isinstance(each, bytes) else each.encode() for each in logs)
     return explain(
-        {str(n): story_of(passages(io.BytesIO(d), "log", [])) for n, d in enumerate(data)}
+        {str(n): events_of(passages(io.BytesIO(d), "log", [])) for n, d in enumerate(data)}
     )
 
 

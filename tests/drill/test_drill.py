@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import BARE_RAY, ROOT, cli, run_python
 
 JOB = "--", sys.executable, "-m", "tests.support.drilled"
-PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.shell raykeep.watch.watchdog torch"}
+PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.server raykeep.watchdog.service torch"}
 
 
 def drill(tmp_path, *arguments, code=0, env=None):

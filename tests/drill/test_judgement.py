@@ -5,10 +5,10 @@ import numpy
 import pytest
 import torch
 
-from raykeep.actor.prints import prints_of
-from raykeep.drill.faults import Harm
+from raykeep.drill.faults import Injection
 from raykeep.drill.rounds import judged
 from raykeep.drill.schedule import KINDS, Fault, schedule
+from raykeep.state.fingerprint import fingerprints_of
 from raykeep.store.drill import differing
 from raykeep.store.incidents import Incident
 
@@ -35,7 +35,7 @@ def test_a_seed_gives_one_schedule_with_every_kind():
 )
 def test_a_diagnosis_is_held_against_the_truth(said, verdict):
     incidents = [Incident(name, 1, 0, 0.0, 0, 1, "", cause, "", [], "") for name, cause in said]
-    result = judged(Fault("segfault", 1, 0.5, ["a"]), Harm("crash", {"a"}), incidents, None)
+    result = judged(Fault("segfault", 1, 0.5, ["a"]), Injection("crash", {"a"}), incidents, None)
     assert result.verdict == verdict
 
 
@@ -71,9 +71,9 @@ def state():
     ],
 )
 def test_a_change_of_state_is_found_and_a_copy_is_none(change, name):
-    before = prints_of(values := state())
+    before = fingerprints_of(values := state())
     assert None not in before.values()
     copied = copy.deepcopy({key: v for key, v in values.items() if key != "model"})
-    assert differing(before, prints_of(values | copied)) == []
+    assert differing(before, fingerprints_of(values | copied)) == []
     change(values)
-    assert differing(before, prints_of(values)) == [name]
+    assert differing(before, fingerprints_of(values)) == [name]

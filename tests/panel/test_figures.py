@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from raykeep.panel.figures import Figures, Wishes
-from raykeep.panel.secrets import Censor
+from raykeep.panel.figures import Figures, ViewOptions
+from raykeep.panel.secrets import Redactor
 from raykeep.store.memory_history import OLDER, RECENT, thinned
 from tests.support.made_run import START, MadeRun
 
@@ -18,8 +18,8 @@ def test_following_a_run_gives_what_opening_it_later_does(run_dir):
     following = Figures(run.folder)
     for count in (0, 1, 398, 2, 5000, 7):
         run.add_steps(count)
-        view = following.view(Wishes())
-    assert without_the_moment(view) == without_the_moment(Figures(run.folder).view(Wishes()))
+        view = following.view(ViewOptions())
+    assert without_the_moment(view) == without_the_moment(Figures(run.folder).view(ViewOptions()))
     [(name, (steps, means))] = view["curves"]
     assert (name, view["steps_a_point"], steps[0], steps[-1]) == ("reward", 16, 16, 5408)
     assert means[0] == pytest.approx(7.5e-5)
@@ -44,13 +44,13 @@ def test_a_viewer_gets_each_incident_once_and_again_if_it_changes(run_dir):
     run.add_incident(1)
     run.add_incident(2, outcome="recovering")
     figures = Figures(run.folder)
-    seen = figures.view(Wishes())["seen"]
-    assert figures.view(Wishes(seen=seen))["incidents"] == []
+    seen = figures.view(ViewOptions())["seen"]
+    assert figures.view(ViewOptions(seen=seen))["incidents"] == []
     run.deaths -= 1
     run.add_incident(2)
-    [changed] = figures.view(Wishes(seen=seen))["incidents"]
+    [changed] = figures.view(ViewOptions(seen=seen))["incidents"]
     assert (changed["time"], changed["outcome"]) == (START + 2, "recovered")
-    assert len(Figures(run.folder).view(Wishes(seen=seen))["incidents"]) == 2  # a new server
+    assert len(Figures(run.folder).view(ViewOptions(seen=seen))["incidents"]) == 2  # a new server
 
 
 def test_damage_costs_only_what_is_damaged(run_dir):
@@ -63,7 +63,7 @@ def test_damage_costs_only_what_is_damaged(run_dir):
     run.add_memory_and_saves()
     for name in ("incidents/1-x-0.json", "memory/1-0.json", "actors/role0/saves.json"):
         (run_dir / name).write_text("")
-    view = Figures(run.folder).view(Wishes(metric="huge"))
+    view = Figures(run.folder).view(ViewOptions(metric="huge"))
     assert (view["step"], len(view["bars"]), len(view["incidents"])) == (4, 4, 1)
     assert view["curves"] == [["huge", [[3, 4], [1e308, 1e308]]]]
     assert "1-x-0.json is damaged" in view["problems"][0]
@@ -75,7 +75,7 @@ def test_another_run_in_the_same_folder_is_not_mixed_with_the_last(run_dir):
     (figures := Figures(run.folder)).summary()
     shutil.rmtree(run_dir)
     MadeRun(run_dir).add_steps(3)
-    assert figures.view(Wishes())["curves"][0][1][0] == [1, 2, 3]
+    assert figures.view(ViewOptions())["curves"][0][1][0] == [1, 2, 3]
 
 
 def test_a_long_memory_history_keeps_its_size_and_its_peaks():
@@ -104,13 +104,13 @@ def test_a_long_memory_history_keeps_its_size_and_its_peaks():
 )
 def test_secrets_are_hidden(line):
     environment = {"MY_SERVICE_KEY": "s3cr3t-from-the-environment"}
-    censor = Censor(environment, {"reward.headers": {"apiKey": ["s3cr3t-from-the-config"]}})
+    censor = Redactor(environment, {"reward.headers": {"apiKey": ["s3cr3t-from-the-config"]}})
     assert "s3cr3t" not in censor(line)
 
 
 def test_what_only_looks_like_a_secret_is_shown():
     config = {"sampling.max_new_tokens": 12, "eos_token": "<|im_end|>", "tokenizer": "/models/a"}
     text = "the token was cut at <|im_end|> in /home/someone; max_new_tokens=12"
-    censor = Censor(config, {"PWD": "/home/someone"})
+    censor = Redactor(config, {"PWD": "/home/someone"})
     assert (censor(config), censor(text)) == (config, text)
     assert censor({"hub.token": "abc"}) == {"hub.token": "[hidden]"}

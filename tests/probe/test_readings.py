@@ -11,10 +11,10 @@ import pytest
 from raykeep import memory
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.probe import readings, stacks, wait_status
+from raykeep.probe.client import ProcessInfo
 from raykeep.probe.kernel_log import KernelLog
-from raykeep.probe.link import Introduction
-from raykeep.probe.subject import Subject
-from raykeep.store.processes import STACKS_SIGNAL, signal_path
+from raykeep.probe.watched_process import WatchedProcess
+from raykeep.store.actor_records import STACKS_SIGNAL, signal_path
 from tests.support.faults import wait_for
 
 GIB = 1 << 30
@@ -146,7 +146,7 @@ def test_a_gpu_that_fails_to_answer_is_reported_beside_those_that_do(monkeypatch
 
 def test_a_dead_workers_last_output_is_found_though_ray_has_moved_its_log(tmp_path):
     (log := tmp_path / "worker.err").write_text("long ago\n")
-    subject = Subject(os.getpid(), Introduction("a", "", "", str(log)), None)
+    subject = WatchedProcess(os.getpid(), ProcessInfo("a", "", "", str(log)), None)
     subject.exit_watch.close()
     log.write_text("long ago\nlast words\n")
     assert subject.last_stderr() == "last words\n"

@@ -5,7 +5,7 @@ import pytest
 from raykeep import RaykeepError
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.cure import rewards
-from raykeep.recipes.cure.config import Sandbox as Limits
+from raykeep.recipes.cure.config import SandboxLimits
 from raykeep.recipes.cure.loop import judge
 from raykeep.recipes.cure.sandbox import Sandbox
 from raykeep.recipes.cure.tasks import read_tasks
@@ -48,7 +48,7 @@ def tasks_of(tmp_path, *rows):
 def test_completions_are_parsed_run_and_rewarded(tmp_path):
     programs = ["print(2 * int(input()))\n```\nThis doubles it.", "print(int(input()) ** 2)", "1 +"]
     tests = ["5\nOutput:\n10\n\nInput:\n6", "2\nOutput: 4", "3\nOutput:\n9", "I cannot."]
-    found = judge(Sandbox(Limits()), tasks_of(tmp_path, TASK), programs, tests)
+    found = judge(Sandbox(SandboxLimits()), tasks_of(tmp_path, TASK), programs, tests)
     assert found == ([[1, 0.5, 0]], [[1, 0.5, -0.5, 0]])
 
 

@@ -7,7 +7,7 @@ import pytest
 from raykeep import RaykeepError
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo.task import read_problems
-from raykeep.recipes.tasks.problems import Deck, fingerprint
+from raykeep.recipes.tasks.problems import PromptSampler, fingerprint
 
 ROWS = [{"prompt": "Is 1, or 2; café?", "answer": 7}, {"prompt": 'Say "a"\nor b', "answer": 0.5}]
 LINES = "\n".join(map(json.dumps, ROWS))
@@ -95,6 +95,6 @@ def test_a_held_out_prompt_is_never_trained_on_and_other_rows_refuse_a_resume(tm
     assert (len(train), len(held_out)) == (32, 8)
     assert not any(one.prompt == other.prompt for one in train for other in held_out)
     with pytest.raises(RaykeepError, match="other rows"):
-        Deck(train, 0, fingerprint(train[1:])).load_state_dict(
-            Deck(train, 0, fingerprint(train)).state_dict()
+        PromptSampler(train, 0, fingerprint(train[1:])).load_state_dict(
+            PromptSampler(train, 0, fingerprint(train)).state_dict()
         )

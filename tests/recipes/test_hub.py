@@ -18,7 +18,7 @@ SCRIPT = """
 import json, sys
 from raykeep import RaykeepError
 from raykeep.cli.main import main
-from raykeep.recipes.grpo.pretrained import Pretrained
+from raykeep.recipes.models.pretrained import Pretrained
 
 def loaded(name):
     try:

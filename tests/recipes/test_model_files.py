@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from raykeep.recipes.model_files import fingerprint
+from raykeep.recipes.models.model_files import fingerprint
 from tests.support.grpo import GRPO, train_here
 from tests.support.runs import metrics, run_python, status
 from tests.support.tiny_model import tiny_overrides

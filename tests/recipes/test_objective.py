@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from raykeep.recipes.grpo import arithmetic
-from raykeep.recipes.grpo.objective import group_advantages, objective
-from raykeep.recipes.tasks.problems import Deck
+from raykeep.recipes.roles.objective import group_advantages, objective
+from raykeep.recipes.tasks.problems import PromptSampler
 
 BOUNDS = {"clip": 0.2, "importance_cap": 2.0}
 
@@ -66,8 +66,8 @@ def test_held_out_sums_are_trained_on_in_neither_order():
 
 
 def test_a_deck_deals_every_problem_once_a_round_and_resumes():
-    deck, resumed = Deck(list(range(5)), 0), Deck(list(range(5)), 0)
-    dealt = deck.deal(3) + deck.deal(7)
+    sampler, resumed = PromptSampler(list(range(5)), 0), PromptSampler(list(range(5)), 0)
+    dealt = sampler.next_batch(3) + sampler.next_batch(7)
     assert sorted(dealt[:5]) == sorted(dealt[5:]) == list(range(5))
-    resumed.load_state_dict(deck.state_dict())
-    assert resumed.deal(4) == deck.deal(4)
+    resumed.load_state_dict(sampler.state_dict())
+    assert resumed.next_batch(4) == sampler.next_batch(4)

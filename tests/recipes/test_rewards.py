@@ -3,10 +3,10 @@ import math
 import pytest
 
 from raykeep import RaykeepError
-from raykeep.recipes.grpo.config import Reward
+from raykeep.recipes.config import Reward
 from raykeep.recipes.tasks import builtin_rewards
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.tasks.reward_worker import Attempt
+from raykeep.recipes.tasks.reward_worker import RewardInput
 from raykeep.recipes.tasks.rewards import Rewards
 from raykeep.recipes.tasks.tables import Row
 
@@ -57,7 +57,7 @@ def score(cluster, tmp_path, monkeypatch):
     def score(texts, functions, **settings):
         chat = [{"role": "user", "content": "?"}]
         rows = [Row(f"a.csv, line {n}", {"answer": "yes", "Level": n}) for n in range(len(texts))]
-        attempts = [Attempt(Problem(chat, r), t, [5]) for r, t in zip(rows, texts, strict=True)]
+        attempts = [RewardInput(Problem(chat, r), t, [5]) for r, t in zip(rows, texts, strict=True)]
         return Rewards(Reward(functions, **settings), "answer", 9).score(attempts, 4)
 
     return score

@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 
-from raykeep.job.config import build, locate, read_layers
-from raykeep.recipes.grpo.config import Config
-from raykeep.recipes.grpo.objective import group_advantages
-from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.roles import Policy, Reference
-from raykeep.recipes.grpo.rollout import Rollout
+from raykeep.cli.config import build, locate, read_layers
+from raykeep.recipes.grpo.config import GrpoConfig
+from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.objective import group_advantages
+from raykeep.recipes.roles.policy import Policy
+from raykeep.recipes.roles.reference import Reference
+from raykeep.recipes.roles.rollout import Rollout
 from tests.support.tiny_model import tiny_overrides
 
 PROMPTS = ["What is 1 + 2?", "3?"] * 16
@@ -22,7 +23,7 @@ PROMPTS = ["What is 1 + 2?", "3?"] * 16
 def role(tiny_model):
     def role(cls, *overrides, model=tiny_model):
         layers = read_layers(locate("grpo"), [*tiny_overrides(tiny_model), *overrides])
-        return cls(build(Config, layers), Pretrained.find(str(model)))
+        return cls(build(GrpoConfig, layers), Pretrained.find(str(model)))
 
     return role
 

@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from raykeep import RaykeepError
-from raykeep.recipes.cure.config import Sandbox as Limits
-from raykeep.recipes.cure.sandbox import Job, Sandbox
+from raykeep.recipes.cure.config import SandboxLimits
+from raykeep.recipes.cure.sandbox import ProgramRun, Sandbox
 from tests.support.bwrap import needs_bwrap
 from tests.support.runs import survivors
 
@@ -25,8 +25,8 @@ GREEDY = {
 @needs_bwrap
 def test_code_that_takes_too_much_fails_only_its_own_test():
     before = set(psutil.pids())
-    jobs = {name: Job(code, "49\n", 0.3) for name, code in {**GREEDY, "good": GOOD}.items()}
-    printed = Sandbox(Limits(memory_mib=256, parallel=4)).run_all(jobs.values())
+    jobs = {name: ProgramRun(code, "49\n", 0.3) for name, code in {**GREEDY, "good": GOOD}.items()}
+    printed = Sandbox(SandboxLimits(memory_mib=256, parallel=4)).run_all(jobs.values())
     assert {name: printed[job] for name, job in jobs.items() if printed[job] is not None} == {
         "good": "7\n"
     }
@@ -47,18 +47,18 @@ def test_code_has_no_network_no_secret_and_nowhere_else_to_write(tmp_path, monke
             f"open('{tmp_path}/key')",
             f"open('{tmp_path}/new', 'w')",
         ]
-        jobs = [Job(code, "", 2) for code in tries]
-        assert list(Sandbox(Limits()).run_all(jobs).values()) == [None] * 4
-        unconfined = Sandbox(Limits(isolate=False)).run_all(jobs)
+        jobs = [ProgramRun(code, "", 2) for code in tries]
+        assert list(Sandbox(SandboxLimits()).run_all(jobs).values()) == [None] * 4
+        unconfined = Sandbox(SandboxLimits(isolate=False)).run_all(jobs)
     assert list(unconfined.values()) == ["", None, "", ""]
     folders = "/", "/usr", "/dev/shm", f"{sys.base_prefix}/lib", "/tmp"
-    look = Job(f"import os; print([f for f in {folders} if os.access(f, os.W_OK)])", "", 2)
-    assert Sandbox(Limits()).run_all([look])[look] == "['/tmp']\n"
+    look = ProgramRun(f"import os; print([f for f in {folders} if os.access(f, os.W_OK)])", "", 2)
+    assert Sandbox(SandboxLimits()).run_all([look])[look] == "['/tmp']\n"
 
 
 def test_without_a_sandbox_it_refuses_unless_told_not_to(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(RaykeepError, match=r"not installed.*sandbox\.isolate=false"):
-        Sandbox(Limits())
-    job = Job("print(input())", "a", 1)
-    assert Sandbox(Limits(isolate=False)).run_all([job]) == {job: "a\n"}
+        Sandbox(SandboxLimits())
+    job = ProgramRun("print(input())", "a", 1)
+    assert Sandbox(SandboxLimits(isolate=False)).run_all([job]) == {job: "a\n"}

@@ -1,8 +1,8 @@
 import pytest
 
-from raykeep.job.config import build, locate, read_layers
-from raykeep.recipes.grpo.config import Config
-from raykeep.recipes.grpo.workers import gpu_share
+from raykeep.cli.config import build, locate, read_layers
+from raykeep.recipes.grpo.config import GrpoConfig
+from raykeep.recipes.roles.clients import gpu_share
 
 
 @pytest.mark.parametrize(
@@ -19,11 +19,11 @@ from raykeep.recipes.grpo.workers import gpu_share
     ],
 )
 def test_ranks_get_whole_gpus_and_the_rest_share(overrides, gpus, shares):
-    config = build(Config, read_layers(locate("grpo"), overrides))
+    config = build(GrpoConfig, read_layers(locate("grpo"), overrides))
     assert [gpu_share(config, name, gpus) for name in ("policy", "reference", "rollout")] == shares
 
 
 def test_the_7b_config_fills_eight_gpus():
-    config = build(Config, read_layers(locate("grpo-7b"), ["rollout.engine=transformers"]))
+    config = build(GrpoConfig, read_layers(locate("grpo-7b"), ["rollout.engine=transformers"]))
     assert config.policy.ranks + config.reference.ranks + config.rollout.replicas == 8
     assert {gpu_share(config, name, 8) for name in ("policy", "reference", "rollout")} == {1}

@@ -15,7 +15,7 @@ from raykeep import checkpoint
 from raykeep.cli.main import main
 from raykeep.store.folder import RunFolder
 from raykeep.store.supervision import read_heartbeat
-from raykeep.supervisor import endings
+from raykeep.supervisor import postmortem
 from tests.releases import jobs
 from tests.releases.freeze import RECIPES, SCRIPTS
 from tests.support.bwrap import needs_bwrap
@@ -41,7 +41,7 @@ def as_on_its_machine(monkeypatch):
 
     def move_to(path, **changes):
         then = read_heartbeat(RunFolder(path))
-        monkeypatch.setattr(endings, "heartbeat", lambda *_: replace(then, **changes))
+        monkeypatch.setattr(postmortem, "heartbeat", lambda *_: replace(then, **changes))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TZ", "UTC")

@@ -1,9 +1,9 @@
 import pytest
 
-from raykeep.checkpoint.commit import Plan, write_checkpoint
+from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.staging import Blob
-from raykeep.job.claim import claimed
+from raykeep.driver.claim import claimed
 from raykeep.store.folder import RunFolder
 from raykeep.store.journal import Journal, read_segment, segment_path
 from raykeep.store.lease import Fenced, Lease
@@ -34,7 +34,7 @@ def test_a_replaced_writer_cannot_change_the_journal(folder, before):
 def test_nor_commit_or_remove_a_checkpoint(folder):
     def draft(lease):
         path = lease.scratch("checkpoint")
-        write_checkpoint(path, {"a": Blob(b"a")}, {}, 1 << 20, Plan(make_parents=False))
+        write_checkpoint(path, {"a": Blob(b"a")}, {}, 1 << 20, WriteOptions(make_parents=False))
         return path
 
     old = Lease.for_actor(folder, 1, "a", 1)

@@ -2,8 +2,8 @@
 
 from omegaconf import OmegaConf
 
-from raykeep.job.config import locate
-from raykeep.recipes.grpo.pretrained import Pretrained
+from raykeep.cli.config import locate
+from raykeep.recipes.models.pretrained import Pretrained
 
 if __name__ == "__main__":
     Pretrained.find(OmegaConf.load(locate("grpo")).model)

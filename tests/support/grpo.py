@@ -1,8 +1,7 @@
 """The main job from its command line, killed from outside."""
 
-from importlib import import_module
-
 from raykeep.cli.recipe import read_config
+from raykeep.recipes import registry
 from tests.support.runs import Job, incidents, kill_actor, status
 
 GRPO = ("-m", "raykeep.run", "conf/grpo.yaml")
@@ -16,7 +15,7 @@ def weights(run_dir):
 def train_here(name, *overrides):
     """In this process and on its `cluster`, which saves the seconds of a new driver's imports."""
     config = read_config(str(name), overrides)
-    import_module(f"raykeep.recipes.{config.recipe}.loop").train(config)
+    registry.train(config)
 
 
 def run_with_kills(tmp_path, run_dir, overrides, every):

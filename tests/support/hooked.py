@@ -9,9 +9,9 @@ from pathlib import Path
 
 from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
-from raykeep.recipes.grpo import workers
-from raykeep.recipes.grpo.logprobs import token_logprobs
-from raykeep.recipes.grpo.roles import Policy
+from raykeep.recipes.roles import clients
+from raykeep.recipes.roles.logprobs import token_logprobs
+from raykeep.recipes.roles.policy import Policy
 from tests.support.faults import Faults
 from tests.support.runs import actor_status
 
@@ -52,5 +52,5 @@ class HookedPolicy(Policy):
 if __name__ == "__main__":
     from tests.support import hooked
 
-    workers.Policy = hooked.HookedPolicy
+    clients.Policy = hooked.HookedPolicy
     sys.exit(drive(read_config(sys.argv[1], sys.argv[2:])))

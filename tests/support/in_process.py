@@ -13,19 +13,20 @@ from unittest.mock import patch
 
 from ray import cloudpickle
 
-from raykeep import KeptActor
-from raykeep.actor import launch, outbox, shell
-from raykeep.actor.blueprint import Blueprint
-from raykeep.actor.calls import Arguments, for_the_wire
-from raykeep.actor.methods import methods_of
+from raykeep import KeptActor, context
+from raykeep.actor import server
 from raykeep.actor.parts import Process
-from raykeep.actor.seat import Seat
-from raykeep.actor.team import Team
+from raykeep.actor.spec import ActorSpec
+from raykeep.calls import outbox
+from raykeep.calls.messages import Arguments, encode_call
+from raykeep.calls.methods import methods_of
+from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.store.actor_records import Enrolment, PulseWriter
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
-from raykeep.store.processes import Enrolment, PulseWriter
 
-SEAT = Seat("actor")
+IDENTITY = ActorIdentity("actor")
 
 
 class Killed(BaseException):
@@ -70,9 +71,11 @@ class Admitted:
     def usage(self): ...
 
 
-def write_blueprint(here, cls, resuming):
+def write_spec(here, cls, resuming):
     pickled, methods = cloudpickle.dumps(cls), methods_of(cls, KeptActor)
-    Blueprint(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(here, SEAT.group)
+    ActorSpec(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(
+        here, IDENTITY.group
+    )
 
 
 class ActorProcess(ExitStack):
@@ -81,17 +84,19 @@ class ActorProcess(ExitStack):
     def __init__(self, here, number):
         super().__init__()
         self._loop = asyncio.new_event_loop()
-        lease = Lease.for_actor(here.folder, here.number, SEAT.label, number)
+        lease = Lease.for_actor(here.folder, here.number, IDENTITY.label, number)
         pulse = PulseWriter(here.folder.watch(here.number) / f"{number}.pulse")
-        self.admission = Admitted(Process(here, SEAT, lease, pulse, Team(), None, False))
-        self.enter_context(patch.object(shell, "Admission", lambda *_: self.admission))
-        self.enter_context(patch.object(shell, "UserThread", SteppedThread))
-        for module, name in (launch, "current"), (outbox, "_own"):  # which an actor sets
+        self.admission = Admitted(Process(here, IDENTITY, lease, pulse, Coordinator(), None, False))
+        self.enter_context(patch.object(server, "WatchdogClient", lambda *_: self.admission))
+        self.enter_context(patch.object(server, "UserThread", SteppedThread))
+        for module, name in (context, "current"), (outbox, "_own"):  # which an actor sets
             self.enter_context(patch.object(module, name, None))
         self.enter_context(patch.dict(os.environ))
         self.callback(os.close, pulse._fd)
         self.callback(self._end)
-        self._shell = self._on_the_loop(lambda: shell.Shell(here, SEAT, Enrolment(), ((), ())))
+        self._shell = self._on_the_loop(
+            lambda: server.ActorServer(here, IDENTITY, Enrolment(), ((), ()))
+        )
 
     @property
     def has_work(self):
@@ -108,7 +113,7 @@ class ActorProcess(ExitStack):
         self.parts.saver.wait()
 
     def call(self, header, *args):
-        message = for_the_wire(header, Arguments.of(args, {}).packed)
+        message = encode_call(header, Arguments.of(args, {}).packed)
         return self._on_the_loop(lambda: asyncio.ensure_future(self._shell.call(message)))
 
     def advance(self, caller, floor):

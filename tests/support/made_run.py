@@ -5,12 +5,12 @@ import random
 from dataclasses import replace
 
 from raykeep.store import documents, memory_history, nodes
+from raykeep.store.actor_records import ActorRecord, Enrolment, write_actor_record
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.incidents import Incident, write_incident
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Mark, write_mark
-from raykeep.store.processes import Enrolment, Watched, write_watched
-from raykeep.store.timings import Save, Saves
+from raykeep.store.timings import SaveHistory, SaveStats
 
 GIB, START, STEP_SECONDS = 1 << 30, 1.79e9, 5.0
 METRICS = "loss", "kl", "grad_norm", "entropy", "clipped", "length", "learning_rate"
@@ -28,8 +28,10 @@ class MadeRun:
         self.names = [f"role{n // 8}/{n % 8}" for n in range(actors)]
         for n, name in enumerate(self.names):
             enrolment = Enrolment(group=name.partition("/")[0], rank=n % 8, size=8)
-            watched = Watched(name, f"{n:032x}", enrolment, incarnation=0, pid=n + 1, ready_at=1.0)
-            write_watched(folder, 1, replace(watched, worker_id=f"{n:x}", node_id=f"{n // 8}"))
+            watched = ActorRecord(
+                name, f"{n:032x}", enrolment, incarnation=0, pid=n + 1, ready_at=1.0
+            )
+            write_actor_record(folder, 1, replace(watched, worker_id=f"{n:x}", node_id=f"{n // 8}"))
 
     def add_steps(self, count, **values):
         with self.folder.metrics.open("a") as metrics, self.folder.step_times.open("a") as times:
@@ -70,15 +72,17 @@ class MadeRun:
             memory = {"limit": 512 * GIB, "used": 340 * GIB, "room": 146 * GIB}
             memory |= {"ray_threshold": 486 * GIB, "source": "machine"}
             seen = {
-                name: nodes.Sighting(f"{node * 8 + n:x}", 1, 35 * GIB, 1)
+                name: nodes.ProcessSample(f"{node * 8 + n:x}", 1, 35 * GIB, 1)
                 for n, name in enumerate(names)
             }
             report = nodes.NodeReport(str(node), host, 1, START + span, {"memory": memory}, seen)
             (path := nodes.report_path(self.folder, 1, str(node))).parent.mkdir(parents=True)
             documents.write(path, report)
             saves = [
-                Save(START + span * n / 50, self.step * n // 50, n, 9.0, 0.1, 80 * GIB, GIB, GIB)
+                SaveStats(
+                    START + span * n / 50, self.step * n // 50, n, 9.0, 0.1, 80 * GIB, GIB, GIB
+                )
                 for n in range(50)
             ]
             (path := self.folder.actor(f"role{node}").history.saves).parent.mkdir(parents=True)
-            documents.write(path, Saves(f"role{node}", saves, 50, 5.0))
+            documents.write(path, SaveHistory(f"role{node}", saves, 50, 5.0))

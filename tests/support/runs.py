@@ -13,7 +13,7 @@ import psutil
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
-from raykeep.supervisor.endings import status_with_cause
+from raykeep.supervisor.postmortem import status_with_cause
 from tests.support.faults import wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -1,10 +1,9 @@
 """The schema of `conf/cure.yaml`: GRPO's, with its own data and rewards."""
 
-import math
 from dataclasses import dataclass, field
 
 from raykeep import RaykeepError
-from raykeep.recipes.grpo import config as grpo
+from raykeep.recipes.config import RecipeConfig, Reward, Sampling
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Cure:
 
 
 @dataclass(frozen=True)
-class Sandbox:
+class SandboxLimits:
     isolate: bool = True
     memory_mib: int = 512
     processes: int = 8
@@ -35,15 +34,14 @@ _AT_LEAST = {
 
 
 @dataclass(frozen=True)
-class Config(grpo.Config):
+class CureConfig(RecipeConfig):
     recipe: str = "cure"
     cure: Cure = field(default_factory=Cure)
-    sandbox: Sandbox = field(default_factory=Sandbox)
+    sandbox: SandboxLimits = field(default_factory=SandboxLimits)
 
     def _check_task(self) -> None:
-        for key, least in _AT_LEAST.items():
-            self._require(key, f"at least {least}", lambda v, n=least: n <= v < math.inf)
-        if self.reward != grpo.Reward():
+        self._require_at_least(_AT_LEAST)
+        if self.reward != Reward():
             raise RaykeepError("CURE has rewards of its own, and takes no `reward` section")
-        if self.sampling.group_size != grpo.Sampling().group_size:
+        if self.sampling.group_size != Sampling().group_size:
             raise RaykeepError("in CURE, cure.programs and cure.tests are the sizes of the groups")

@@ -6,39 +6,32 @@ from typing import Any
 
 import torch
 
-import raykeep
 from raykeep.recipes.cure import rewards
-from raykeep.recipes.cure.config import Config
-from raykeep.recipes.cure.sandbox import Job, Sandbox
+from raykeep.recipes.cure.config import CureConfig
+from raykeep.recipes.cure.sandbox import ProgramRun, Sandbox
 from raykeep.recipes.cure.tasks import Test, asking_for_a_test, program_in, read_tasks, unit_test_in
-from raykeep.recipes.grpo.objective import group_advantages
-from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.records import Records
-from raykeep.recipes.grpo.samples import Samples
-from raykeep.recipes.grpo.schedule import learning_rate
-from raykeep.recipes.grpo.task import fitting
-from raykeep.recipes.grpo.workers import Learner, Rollouts
-from raykeep.recipes.tasks.problems import Deck, Problem, fingerprint
+from raykeep.recipes.engines.samples import Samples
+from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.clients import Learner, Rollouts
+from raykeep.recipes.roles.objective import group_advantages
+from raykeep.recipes.roles.schedule import learning_rate
+from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.tasks.problems import Problem, PromptSampler, fingerprint
+from raykeep.recipes.training import drop_long_prompts, print_result, start_run
 
 Groups = list[list[float] | None]  # each task's rewards
 
 
-def train(config: Config) -> None:
+def train(config: CureConfig) -> None:
     tasks, held_out = read_tasks(config)
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster)
-    weights = pretrained.meaning()
-    meaning, defaults = config.meaning() | weights, config.defaults() | weights
-
-    with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
+    with start_run(config, pretrained) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
-        count, tasks = len(tasks) + len(held_out), fitting(tasks, rollout)
-        held_out = fitting(held_out, rollout, may_be_none=True)
-        run.log(prompts=len(tasks), prompts_too_long=count - len(tasks) - len(held_out))
-        deck = run.keep("deck", Deck(tasks, config.seed, fingerprint(tasks)))
-        records = Records(run, config.log)
+        tasks, held_out = drop_long_prompts(run, rollout, tasks, held_out)
+        prompts = run.keep("deck", PromptSampler(tasks, config.seed, fingerprint(tasks)))
+        run_log = RunLog(run, config.log)
 
         def evaluate(key: str) -> dict[str, float]:
             if not held_out:
@@ -53,38 +46,30 @@ def train(config: Config) -> None:
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
-            batch = deck.deal(config.sampling.prompts)
+            batch = prompts.next_batch(config.sampling.prompts)
             programs = rollout.generate([t for t in batch for _ in range(sizes.programs)])
             tests = rollout.generate(
                 [asking_for_a_test(t) for t in batch for _ in range(sizes.tests)]
             )
             of_programs, of_tests = judge(sandbox, batch, programs.texts, tests.texts)
-            rollout.make_room()
-            row, rate = (
-                {"reward": _mean(of_programs)},
-                learning_rate(config.training, step, config.steps),
-            )
+            rollout.release_gpus()
+            row = {"reward": _mean(of_programs)}
+            rate = learning_rate(config.training, step, config.steps)
             for kind, samples, groups in (
                 ("programs", programs, of_programs),
                 ("tests", tests, of_tests),
             ):
                 stats = _update(learner, samples, groups, rate)
                 row |= {f"{kind}/{key}": value for key, value in stats.items()}
-                records.samples(_described(kind, batch, samples, groups))
+                run_log.samples(_sample_rows(kind, batch, samples, groups))
             rollout.load_weights(learner.publish())
-            records.log(row | (evaluate("held_out") if every and (step + 1) % every == 0 else {}))
+            run_log.log(row | (evaluate("held_out") if every and (step + 1) % every == 0 else {}))
 
         run.log(**(after := evaluate("held_out_after")))
-        rollout.make_room()
+        rollout.release_gpus()
         learner.save_model(run.path)
 
-    if held_out:
-        print(
-            "Held-out reward: {:.2f} before, {:.2f} after.".format(
-                *before.values(), *after.values()
-            )
-        )
-    print(f"The model is in {run.path / 'model'}.")
+    print_result(run, before, after)
 
 
 def judge(
@@ -111,11 +96,15 @@ def _passes(
     limits = [each.row.values["seconds"] for each in tasks]
     cases = list(zip(codes, tests, limits, strict=True))
     printed = sandbox.run_all(
-        Job(code, test.input, s) for some, its, s in cases for code in some for test in its if test
+        ProgramRun(code, test.input, s)
+        for some, its, s in cases
+        for code in some
+        for test in its
+        if test
     )
 
     def passes(code: str, test: Test | None, seconds: float) -> bool:
-        output = printed[Job(code, test.input, seconds)] if test else None
+        output = printed[ProgramRun(code, test.input, seconds)] if test else None
         return test is not None and output is not None and output.split() == test.output.split()
 
     return [[[passes(code, test, s) for test in its] for code in some] for some, its, s in cases]
@@ -143,7 +132,7 @@ def _mean(groups: Groups) -> float:
     return fmean([each for some in groups for each in some or ()] or [float("nan")])
 
 
-def _described(
+def _sample_rows(
     kind: str, tasks: Sequence[Problem], samples: Samples, groups: Groups
 ) -> Iterator[dict[str, Any]]:
     for task, texts, some in zip(tasks, _by_task(samples.texts, len(tasks)), groups, strict=True):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from raykeep import RaykeepError
-from raykeep.recipes.cure.config import Sandbox as Limits
+from raykeep.recipes.cure.config import SandboxLimits
 
 _SYSTEM = "/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache"
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "HOME": "/tmp"}
@@ -26,14 +26,14 @@ _TRIES = 3
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
 
-class Job(NamedTuple):
+class ProgramRun(NamedTuple):
     program: str
     input: str
     seconds: float  # of a core, so that a busy machine changes no reward
 
 
 class Sandbox:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SandboxLimits) -> None:
         self._limits = limits
         self._python = str(Path(sys.executable).resolve())  # outside any virtual environment
         self._confined = Path(__file__).with_name("confined.py").read_text()
@@ -44,13 +44,13 @@ class Sandbox:
         try:
             if limits.isolate and self._bwrap is None:
                 raise RaykeepError("bubblewrap (bwrap) is not installed")
-            if self._run(Job("print(1 + 1)", "", 5)) != "2\n":
+            if self._run(ProgramRun("print(1 + 1)", "", 5)) != "2\n":
                 raise RaykeepError("a trivial program fails in it")
             threads = "import threading as t, time\nt.stack_size(1 << 16)\n" + (
                 f"for _ in range({limits.processes}): "
                 "t.Thread(target=time.sleep, args=[9], daemon=True).start()"
             )
-            if limits.isolate and self._run(Job(threads, "", 5)) is not None:
+            if limits.isolate and self._run(ProgramRun(threads, "", 5)) is not None:
                 raise RaykeepError("the kernel does not limit this user's processes in it")
         except RaykeepError as error:
             raise RaykeepError(
@@ -58,7 +58,7 @@ class Sandbox:
                 "sandbox.isolate=false to let the code use your files and network"
             ) from error
 
-    def run_all(self, jobs: Iterable[Job]) -> dict[Job, str | None]:
+    def run_all(self, jobs: Iterable[ProgramRun]) -> dict[ProgramRun, str | None]:
         """What each printed; None if it failed or passed a limit."""
         distinct = list(dict.fromkeys(jobs))
         count = self._limits.parallel or len(os.sched_getaffinity(0))
@@ -69,7 +69,7 @@ class Sandbox:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, job: Job) -> str | None:
+    def _run(self, job: ProgramRun) -> str | None:
         for _ in range(_TRIES):
             with ExitStack() as stack:
                 texts = job.program, job.input, "", ""
@@ -87,7 +87,7 @@ class Sandbox:
                     cwd=scratch,
                     start_new_session=True,
                 )
-                code = _end(process, patience=2 + 3 * job.seconds)
+                code = _end(process, timeout=2 + 3 * job.seconds)
                 if b"\0" in (said := _contents(stderr)):
                     return None if code else _contents(stdout).decode(errors="replace")
         # That is no fault of the program's, and must not become its reward.
@@ -129,15 +129,15 @@ def _contents(file: IO[bytes]) -> bytes:
     return file.read()
 
 
-def _end(process: "subprocess.Popen[bytes]", patience: float) -> int:
+def _end(process: "subprocess.Popen[bytes]", timeout: float) -> int:
     """For one that sleeps, the limit on its core's time would never be met."""
     try:
         (waiting := select.poll()).register(ended := os.pidfd_open(process.pid), select.POLLIN)
     except (OSError, AttributeError):  # before Linux 5.3, or in conda's Python
         with suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+            process.wait(timeout)
     else:
-        waiting.poll(1000 * patience)
+        waiting.poll(1000 * timeout)
         os.close(ended)
     if process.returncode is None:
         with suppress(ProcessLookupError):

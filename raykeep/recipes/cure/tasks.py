@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raykeep.recipes.cure.config import Config
-from raykeep.recipes.grpo.task import divided
+from raykeep.recipes.cure.config import CureConfig
 from raykeep.recipes.tasks.problems import Problem
+from raykeep.recipes.tasks.splits import split_problems
 from raykeep.recipes.tasks.tables import Row, read_rows
 
 _BUNDLED = Path(__file__).with_name("tasks.jsonl")
@@ -20,17 +20,17 @@ class Test(NamedTuple):
     output: str
 
 
-def read_tasks(config: Config) -> tuple[list[Problem], list[Problem]]:
+def read_tasks(config: CureConfig) -> tuple[list[Problem], list[Problem]]:
     """Those to train on, and those held out. Each one's prompt asks for its program."""
     data = config.data
 
     def read(source: str, split: str) -> list[Problem]:
         return [_task(row, config) for row in read_rows(source, "question", data.subset, split)]
 
-    return divided(config, data.path or str(_BUNDLED), read)
+    return split_problems(config, data.path or str(_BUNDLED), read)
 
 
-def _task(row: Row, config: Config) -> Problem:
+def _task(row: Row, config: CureConfig) -> Problem:
     question, seconds = row.require("question"), row.get("test_time_limit") or 1
     if not isinstance(question, str):
         raise row.error(f"question must be text, not {question!r:.60}")

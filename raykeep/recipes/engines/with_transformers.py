@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 import raykeep
+from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.protocol import Completion
-from raykeep.recipes.grpo import adapters
-from raykeep.recipes.grpo.config import Config
-from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.samples import padded
+from raykeep.recipes.engines.samples import padded
+from raykeep.recipes.models import lora
+from raykeep.recipes.models.pretrained import Pretrained
 
 
 class TransformersEngine:
-    def __init__(self, config: Config, pretrained: Pretrained, stops: list[int]) -> None:
+    def __init__(self, config: RecipeConfig, pretrained: Pretrained, stops: list[int]) -> None:
         self._config = config
         self._stops = stops
         self._model = model = pretrained.model(bf16=config.training.bf16)
         if config.lora.rank:
-            adapters.add(model, config.lora)
+            lora.add(model, config.lora)
         model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
         self._device = model.device
         # The model's own top-k, top-p or penalties would make this another policy than is trained.
@@ -29,7 +29,7 @@ class TransformersEngine:
         )
 
     def load(self, version: raykeep.Version) -> None:
-        version.load(adapters.weights(self._model) if self._config.lora.rank else self._model)
+        version.load(lora.weights(self._model) if self._config.lora.rank else self._model)
 
     def sleep(self) -> None:
         self._model.to("cpu")

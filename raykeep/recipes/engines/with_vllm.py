@@ -10,12 +10,12 @@ from typing import Any
 import psutil
 
 import raykeep
+from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.deaths import first_dead, on_death
 from raykeep.recipes.engines.protocol import Completion
 from raykeep.recipes.engines.vllm_worker import Adapter, Update
-from raykeep.recipes.grpo import adapters
-from raykeep.recipes.grpo.config import Config
-from raykeep.recipes.grpo.pretrained import Pretrained
+from raykeep.recipes.models import lora
+from raykeep.recipes.models.pretrained import Pretrained
 
 _TESTED = "0.32"
 _ENVIRONMENT = {
@@ -33,7 +33,7 @@ class EngineDeadError(RuntimeError):
 
 class VllmEngine:
     def __init__(
-        self, config: Config, pretrained: Pretrained, stops: list[int], context: int
+        self, config: RecipeConfig, pretrained: Pretrained, stops: list[int], context: int
     ) -> None:
         for name, value in _ENVIRONMENT.items():
             os.environ.setdefault(name, value)
@@ -136,11 +136,13 @@ class VllmEngine:
         return future.result()
 
 
-def _published(config: Config, pretrained: Pretrained) -> tuple[dict[str, Any], Adapter | None]:
+def _published(
+    config: RecipeConfig, pretrained: Pretrained
+) -> tuple[dict[str, Any], Adapter | None]:
     """The names and shapes in the policy's versions, from a model that has no weights."""
     model = pretrained.skeleton()
     if not config.lora.rank:
         return {name: tuple(each.shape) for name, each in model.named_parameters()}, None
-    settings = adapters.add(model, config.lora).peft_config["default"]
-    shapes = {name: tuple(each.shape) for name, each in adapters.weights(model).items()}
+    settings = lora.add(model, config.lora).peft_config["default"]
+    shapes = {name: tuple(each.shape) for name, each in lora.weights(model).items()}
     return shapes, Adapter(settings.lora_alpha / settings.r, settings.fan_in_fan_out)

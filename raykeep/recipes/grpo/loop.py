@@ -2,39 +2,33 @@
 
 import torch
 
-import raykeep
 from raykeep.recipes.grpo import task
-from raykeep.recipes.grpo.config import Config
-from raykeep.recipes.grpo.objective import group_advantages
-from raykeep.recipes.grpo.pretrained import Pretrained
-from raykeep.recipes.grpo.records import Records
-from raykeep.recipes.grpo.schedule import learning_rate
-from raykeep.recipes.grpo.workers import Learner, Rollouts
-from raykeep.recipes.tasks.problems import Deck, fingerprint
+from raykeep.recipes.grpo.config import GrpoConfig
+from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.clients import Learner, Rollouts
+from raykeep.recipes.roles.objective import group_advantages
+from raykeep.recipes.roles.schedule import learning_rate
+from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.tasks.problems import PromptSampler, fingerprint
+from raykeep.recipes.training import drop_long_prompts, print_result, start_run
 
 
-def train(config: Config) -> None:
+def train(config: GrpoConfig) -> None:
     problems, held_out = task.read_problems(config)
-    judge, pretrained = task.Judge(config), Pretrained.find(config.model)
+    scorer, pretrained = task.Scorer(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
-    settings = vars(config.checkpoint) | vars(config.cluster)
-    weights = pretrained.meaning()
-    meaning, defaults = config.meaning() | weights, config.defaults() | weights
-
-    with raykeep.start(config.run_dir, config=meaning, defaults=defaults, **settings) as run:
+    with start_run(config, pretrained) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
-        judge.start()
-        count, problems = len(problems) + len(held_out), task.fitting(problems, rollout)
-        held_out = task.fitting(held_out, rollout, may_be_none=True)
-        run.log(prompts=len(problems), prompts_too_long=count - len(problems) - len(held_out))
-        deck = run.keep("deck", Deck(problems, config.seed, fingerprint(problems)))
-        records = Records(run, config.log)
+        scorer.start()
+        problems, held_out = drop_long_prompts(run, rollout, problems, held_out)
+        prompts = run.keep("deck", PromptSampler(problems, config.seed, fingerprint(problems)))
+        run_log = RunLog(run, config.log)
 
         def evaluate(key: str, step: int) -> dict[str, float]:
             if not held_out:
                 return {}
-            return {key: judge.score(held_out, rollout.generate(held_out, greedy=True), step).mean}
+            return {key: scorer.score(held_out, rollout.generate(held_out, greedy=True), step).mean}
 
         run.log(**(before := evaluate("held_out_before", 0)))
 
@@ -42,28 +36,26 @@ def train(config: Config) -> None:
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
-            batch = [each for each in deck.deal(config.sampling.prompts) for _ in range(group_size)]
+            batch = [
+                each
+                for each in prompts.next_batch(config.sampling.prompts)
+                for _ in range(group_size)
+            ]
             samples = rollout.generate(batch)
-            scores = judge.score(batch, samples, step)
+            scores = scorer.score(batch, samples, step)
             advantages = group_advantages(torch.tensor(scores.totals), group_size)
-            rollout.make_room()
+            rollout.release_gpus()
             stats = learner.train(
                 samples, advantages, learning_rate(config.training, step, config.steps)
             )
             rollout.load_weights(learner.publish())
             if every and (step + 1) % every == 0:
                 stats |= evaluate("held_out", step + 1)
-            records.log({"reward": scores.mean, **stats, **scores.metrics, **samples.statistics()})
-            records.samples(task.described(batch, samples, scores))
+            run_log.log({"reward": scores.mean, **stats, **scores.metrics, **samples.statistics()})
+            run_log.samples(task.sample_rows(batch, samples, scores))
 
         run.log(**(after := evaluate("held_out_after", run.step)))
-        rollout.make_room()
+        rollout.release_gpus()
         learner.save_model(run.path)
 
-    if held_out:
-        print(
-            "Held-out reward: {:.2f} before, {:.2f} after.".format(
-                *before.values(), *after.values()
-            )
-        )
-    print(f"The model is in {run.path / 'model'}.")
+    print_result(run, before, after)

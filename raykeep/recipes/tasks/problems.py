@@ -86,7 +86,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Deck(Generic[T]):
+class PromptSampler(Generic[T]):
     """Deals the problems over and over, in a new order each time through."""
 
     def __init__(self, problems: Sequence[T], seed: int, fingerprint: str = "") -> None:
@@ -97,7 +97,7 @@ class Deck(Generic[T]):
         self._epoch = -1
         self._order: list[T] = []
 
-    def deal(self, count: int) -> list[T]:
+    def next_batch(self, count: int) -> list[T]:
         hand: list[T] = []
         while len(hand) < count:
             epoch, start = divmod(self._dealt + len(hand), len(self._problems))

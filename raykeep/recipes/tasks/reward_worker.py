@@ -26,7 +26,7 @@ BUILT_IN = *WITH_AN_ANSWER, "format"
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RewardInput:
     problem: Problem
     text: str
     tokens: list[int]
@@ -84,7 +84,7 @@ class RewardWorker:
 
         return reward
 
-    def call(self, name: str, attempts: Sequence[Attempt], step: int, steps: int) -> Reply:
+    def call(self, name: str, attempts: Sequence[RewardInput], step: int, steps: int) -> Reply:
         function, metrics = self._functions[name], defaultdict(list)
         random.seed(step)  # so that a resumed run draws the same
         numpy.random.seed(step)
@@ -111,7 +111,7 @@ class RewardWorker:
         return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
 
 
-def _arguments(function: Callable[..., Any], attempts: Sequence[Attempt]) -> dict[str, Any]:
+def _arguments(function: Callable[..., Any], attempts: Sequence[RewardInput]) -> dict[str, Any]:
     rows = [each.problem.row for each in attempts]
     names = [key for row in rows for key in row.values]
     # A parameter finds its column in any letter case.

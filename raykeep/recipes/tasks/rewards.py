@@ -14,8 +14,14 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykeep import RaykeepError
-from raykeep.recipes.grpo.config import Reward
-from raykeep.recipes.tasks.reward_worker import BUILT_IN, Attempt, Reply, RewardWorker, split_name
+from raykeep.recipes.config import Reward
+from raykeep.recipes.tasks.reward_worker import (
+    BUILT_IN,
+    Reply,
+    RewardInput,
+    RewardWorker,
+    split_name,
+)
 
 _COMPLETION = "; the completion was "
 _LOADING_SECONDS = 600.0
@@ -56,7 +62,7 @@ class Rewards:
         if error is not None:
             raise RaykeepError(error)
 
-    def score(self, attempts: Sequence[Attempt], step: int) -> Scores:
+    def score(self, attempts: Sequence[RewardInput], step: int) -> Scores:
         scores, config = Scores([0.0] * len(attempts)), self._config
         weights, applied = config.weights or [1.0] * len(config.functions), set[int]()
         for name, label, weight in zip(config.functions, self._labels, weights, strict=True):
@@ -80,7 +86,7 @@ class Rewards:
         return scores
 
     def _values(
-        self, name: str, attempts: Sequence[Attempt], step: int
+        self, name: str, attempts: Sequence[RewardInput], step: int
     ) -> tuple[Reply, dict[int, str]]:
         reply, errors = self._call(name, attempts, step), dict[int, str]()
         if (of_the_batch := reply.error) is not None:
@@ -96,7 +102,7 @@ class Rewards:
         return reply, errors
 
     def _one_by_one(
-        self, name: str, attempts: Sequence[Attempt], step: int
+        self, name: str, attempts: Sequence[RewardInput], step: int
     ) -> tuple[Reply, dict[int, str]]:
         values, errors, hangs = [], dict[int, str](), Counter[str]()
         for n, attempt in enumerate(attempts):
@@ -116,7 +122,7 @@ class Rewards:
     def _hung(self) -> str:
         return f"did not return within reward.timeout, {self._config.timeout:g} s"
 
-    def _call(self, name: str, attempts: Sequence[Attempt], step: int) -> Reply:
+    def _call(self, name: str, attempts: Sequence[RewardInput], step: int) -> Reply:
         error = "crashed its process"
         for _ in range(2):  # it may have been killed from outside
             if self._worker is None:
@@ -134,6 +140,6 @@ class Rewards:
         return Reply([], {}, error)
 
 
-def _account(label: str, attempt: Attempt, error: str) -> str:
+def _account(label: str, attempt: RewardInput, error: str) -> str:
     where = attempt.problem.row.where
     return f"{where}: the reward {label} {error}{_COMPLETION}{attempt.text[:200]!r}"

@@ -1,0 +1,143 @@
+"""What the embedded raylet runs for a worker. It is run by its path, and imports nothing at first.
+
+It unblocks the signals that the raylet has blocked, since what a worker starts, such as a process
+pool, must be able to be terminated. Then it becomes Ray's own worker.
+
+If RAYKEEP_PRELOAD names modules, the first of these processes imports them and stays as a
+template. Each later one has the template fork its worker, which saves seconds at every restart.
+"""
+
+import gc
+import importlib.util
+import marshal
+import os
+import runpy
+import signal
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+
+PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
+WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
+# Ray imports these at a worker's first call, which is half of the time that a forked one needs.
+_RAYS_LATE_IMPORTS = "pydantic.main", "pydantic.fields", "pydantic.v1"
+_RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
+# How long a worker waits for the template before it imports Ray itself, and how long in all.
+_FIRST_WAIT = float(os.environ.get("RAYKEEP_TEST_FIRST_FORK_WAIT") or _RAYLET_WAITS / 3)
+_WHOLE_WAIT = float(os.environ.get("RAYKEEP_TEST_FORK_WAIT") or _RAYLET_WAITS * 5 / 6)
+
+
+def _rays_worker() -> str:
+    return os.environ[WORKER_VARIABLE]
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    """Any user may reach an abstract socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+def _ask_for_a_fork(address: str, timeout: float) -> bool:
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.settimeout(timeout)
+        connection.connect(address)
+        if _is_ours(connection) and connection.recv(1):
+            connection.settimeout(None)
+            connection.send(marshal.dumps((sys.argv, dict(os.environ))))
+            return bool(connection.recv(1))
+    return False
+
+
+def _hand_over(address: str) -> bool:
+    """Waits almost as long as the raylet does: slow imports get slower if each worker does them."""
+    deadline = time.monotonic() + _WHOLE_WAIT
+    if _ask_for_a_fork(address, _FIRST_WAIT):
+        return True
+    runpy.run_path(_rays_worker())  # imports Ray, to register at once if the wait is in vain
+    return _ask_for_a_fork(address, max(deadline - time.monotonic(), 0.1))
+
+
+def _exists(module: str) -> bool:
+    """Its package may be absent, or of a release that lacks it."""
+    with suppress(ModuleNotFoundError):
+        return importlib.util.find_spec(module) is not None
+    return False
+
+
+def _preload(modules: list[str]) -> bool:
+    """Whether this process can still be forked: it has no other thread, and holds no GPU."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
+    gc.disable()
+    try:
+        runpy.run_path(_rays_worker())
+        for name in filter(_exists, [*modules, *_RAYS_LATE_IMPORTS]):
+            importlib.import_module(name)
+    except Exception:  # the actor that needs it will say why
+        return False
+    finally:
+        gc.freeze()  # or each worker's first full collection would copy every page that it shares
+        gc.enable()
+    files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    holds_a_gpu = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
+    return len(os.listdir("/proc/self/task")) == 1 and not holds_a_gpu
+
+
+def _serve(listener: socket.socket, modules: list[str]) -> None:
+    """Returns only in a new worker."""
+    raylet = os.getppid()
+    listener.listen(1024)
+    if not os.fork():  # the worker that this process was started for
+        return
+    can_fork = _preload(modules)
+    listener.settimeout(0.2)
+    while os.getppid() == raylet:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        with suppress(OSError, EOFError), listener.accept()[0] as connection:
+            connection.settimeout(5.0)
+            if can_fork and _is_ours(connection) and connection.send(b"\0"):
+                arguments, environment = marshal.loads(connection.recv(1 << 20))
+                if not os.fork():
+                    _become(arguments, environment)
+                    return
+                connection.send(b"\0")
+    os._exit(0)
+
+
+def _become(arguments: list[str], environment: dict[str, str]) -> None:
+    sys.argv[:] = arguments
+    if "OMP_NUM_THREADS" not in environment:
+        del os.environ["OMP_NUM_THREADS"]
+    os.environ.update(environment)
+    # Python seeds its own generator anew after a fork, and these do not.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def main() -> None:
+    if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+        sys.path[0] = os.path.dirname(_rays_worker())
+    modules = os.environ.get(PRELOAD_VARIABLE, "").split()
+    node = next((each for each in sys.argv if each.startswith("--node-id=")), None)
+    # A runtime environment may change what an import gives.
+    if modules and node and "--runtime-env-hash=0" in sys.argv:
+        address = f"\0raykeep{node}"
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            try:
+                listener.bind(address)
+            except OSError:
+                if _hand_over(address):
+                    os._exit(0)
+            else:
+                _serve(listener, modules)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])  # as Ray has it
+    runpy.run_path(_rays_worker(), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""What each incarnation of an actor is built from.
+
+It lies in the run folder, not in Ray's object store, which loses what a dead node held.
+"""
+
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.calls.messages import Arguments
+from raykeep.calls.methods import Method
+from raykeep.context import Launch
+from raykeep.store.folder import file_name
+
+# The refs and Ray handles among the arguments of `__init__`, which only Ray can carry.
+RayArguments = tuple[tuple[Any, ...], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    # Unpickled only once the watchdog knows of the process, as its imports may take seconds.
+    cls: bytes
+    methods: dict[str, Method]
+    arguments: Arguments
+    sys_path: list[str]
+    resuming: bool
+    overlap: int
+
+    def write(self, launch: Launch, name: str) -> RayArguments:
+        packed, inputs = self.arguments
+        stored = replace(self, arguments=Arguments(packed._replace(outside=())))
+        disk.replace_file(_path(launch, name), pickle.dumps(stored), durable=False)
+        return packed.outside, tuple(inputs)
+
+    @staticmethod
+    def read(launch: Launch, name: str, live: RayArguments) -> "ActorSpec":
+        stored: ActorSpec = pickle.loads(_path(launch, name).read_bytes())
+        packed = stored.arguments.packed._replace(outside=live[0])
+        return replace(stored, arguments=Arguments(packed, live[1]))
+
+
+def remove_all(launch: Launch) -> None:
+    for path in launch.folder.watch(launch.number).glob("*.blueprint"):
+        path.unlink()
+
+
+def _path(launch: Launch, name: str) -> Path:
+    return launch.folder.watch(launch.number) / f"{file_name(name)}.blueprint"

@@ -1,0 +1,93 @@
+"""Holds the user's object and calls its methods."""
+
+import asyncio
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import ray
+
+from raykeep.actor.audit import Audit
+from raykeep.actor.user_thread import UserThread
+from raykeep.calls import scope
+from raykeep.calls.messages import Arguments, Header, Outcome
+from raykeep.calls.methods import Kind
+from raykeep.calls.serialization import Packed
+from raykeep.diagnose.errors import poisons_the_process
+from raykeep.state.live_objects import LiveObjects, kept_attributes, walk
+from raykeep.state.plain_values import plain_hashes
+
+INIT = Header("", 0, "__init__")
+
+
+class UserObject:
+    def __init__(
+        self, cls: type, init: Arguments, thread: UserThread, audit: Audit | None, *, hold: bool
+    ) -> None:
+        self._audit = audit
+        self._cls = cls
+        self._init = init
+        self._thread = thread
+        self._hold = hold
+        self.discard()
+
+    def discard(self) -> None:
+        """Start over with an object whose `__init__` has not run."""
+        self.actor: Any = object.__new__(self._cls)
+        self.live_objects = LiveObjects(hold=self._hold)
+        self.setups: list[tuple[str, bytes | None]] = []
+
+    def perform(
+        self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
+    ) -> tuple[Outcome, BaseException | None]:
+        """The outcome, and the exception if it is one. `__init__` needs no arguments."""
+        if kind != Kind.SETUP:
+            with self._audited(header, kind):
+                return self._call(header, arguments, running)
+        before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
+        result = self._call(header, arguments, running)
+        self.live_objects.add_new(self.actor, before, hashes)
+        self.setups.append(setup_identity(header, arguments.packed if arguments else None))
+        return result
+
+    def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
+        return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
+
+    def _call(
+        self, header: Header, arguments: Arguments | None, running: scope.CallScope
+    ) -> tuple[Outcome, BaseException | None]:
+        token = scope.active.set(running)
+        try:
+            if arguments is None:
+                arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
+            args, kwargs = arguments.open()
+            value = getattr(self.actor, header.method)(*args, **kwargs)
+            if inspect.iscoroutine(value):
+                value = self._thread.wait_for(value)
+            return Outcome.returning(header, value), None
+        except (Exception, asyncio.CancelledError) as error:
+            return _failure(header, error), error
+        finally:
+            running.close()
+            scope.active.reset(token)
+
+    async def perform_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
+        try:
+            args, kwargs = arguments.open()
+            with self._audited(header, Kind.READONLY):
+                value = await getattr(self.actor, header.method)(*args, **kwargs)
+            return Outcome.returning(header, value)
+        except Exception as error:
+            return _failure(header, error)
+
+
+def setup_identity(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:
+    return header.method, arguments.data if arguments else None
+
+
+def _failure(header: Header, error: BaseException) -> Outcome:
+    if poisons_the_process(error):
+        raise error  # which ends it
+    if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+        error.__traceback__ = error.__traceback__.tb_next  # start at the user's method
+    return Outcome.raising(header, error)

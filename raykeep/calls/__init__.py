@@ -1,0 +1,1 @@
+"""Carries a call to a kept actor: handles, numbering, ordering and serialisation."""

@@ -1,0 +1,139 @@
+"""What `Class.remote()` and `Class.group()` return. Used as Ray's actor handles are."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raykeep import context
+from raykeep.calls import outbox, scope
+from raykeep.calls.messages import Arguments
+from raykeep.calls.methods import Method
+from raykeep.calls.stream import Address, CallRequest, stream_to
+from raykeep.errors import RaykeepError
+
+
+class Handle:
+    def __init__(self, address: Address, methods: dict[str, Method]) -> None:
+        # Prefixed, since every other attribute is one of the user's methods.
+        self._raykeep_address = address
+        self._raykeep_methods = methods
+
+    def __getattr__(self, name: str) -> "RemoteMethod":
+        if name.startswith("_raykeep_") or name not in self._raykeep_methods:
+            raise AttributeError(f"this kept actor has no method {name!r}")
+        method = self._raykeep_methods[name]
+        if method.is_generator:
+            raise RaykeepError(f"{name} is a generator, and a stream of results cannot be replayed")
+        return RemoteMethod(self._raykeep_address, name, method.num_returns)
+
+    def __dir__(self) -> list[str]:
+        return list(self._raykeep_methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_handle, (self._raykeep_address, self._raykeep_methods)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and other._raykeep_address == self._raykeep_address
+
+    def __hash__(self) -> int:
+        return hash(self._raykeep_address)
+
+    def __repr__(self) -> str:
+        return f"KeptActor({self._raykeep_address.name!r})"
+
+
+def rebuild_handle(address: Address, methods: dict[str, Method]) -> Handle:
+    if context.current is not None:
+        address = Address(context.current.namespace, address.name)
+    return Handle(address, methods)
+
+
+@Sequence.register
+class GroupHandle:
+    """A sequence of its ranks' handles. A method called on it is called on every rank.
+
+    It does not inherit from `Sequence`, whose `count` and `index` would hide the user's.
+    """
+
+    def __init__(self, ranks: Iterable[Handle]) -> None:
+        self._raykeep_ranks = tuple(ranks)
+
+    def __len__(self) -> int:
+        return len(self._raykeep_ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._raykeep_ranks[index]
+
+    def __iter__(self) -> Iterator[Handle]:
+        return iter(self._raykeep_ranks)
+
+    def __getattr__(self, name: str) -> "GroupMethod":
+        if name.startswith("_raykeep_"):
+            raise AttributeError(name)
+        return GroupMethod(tuple(getattr(rank, name) for rank in self))
+
+    def __dir__(self) -> list[str]:
+        return dir(self[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupHandle, (self._raykeep_ranks,)
+
+    def __repr__(self) -> str:
+        return f"KeptGroup({self[0]._raykeep_address.name.rpartition('/')[0]!r}, {len(self)})"
+
+
+@dataclass(frozen=True)
+class GroupMethod:
+    _ranks: tuple["RemoteMethod", ...]
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method on every rank. Returns their ObjectRefs, in the order of the ranks."""
+        arguments = Arguments.of(args, kwargs)
+        return [rank._send(arguments) for rank in self._ranks]
+
+    def options(self, **options: Any) -> "GroupMethod":
+        return GroupMethod(tuple(rank.options(**options) for rank in self._ranks))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._ranks[0]()
+
+
+@dataclass(frozen=True)
+class RemoteMethod:
+    _address: Address
+    _method: str
+    _num_returns: int
+    _task_name: str | None = None
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the method. Returns a Ray ObjectRef, or a list of them for `num_returns` above 1."""
+        return self._send(Arguments.of(args, kwargs))
+
+    def _send(self, arguments: Arguments) -> Any:
+        request = CallRequest(self._method, arguments, self._num_returns, self._task_name)
+        if (running := scope.current()) is not None:
+            return running.send(self._address, request)
+        return stream_to(self._address).send(request, after=outbox.sent_so_far(self._address.name))
+
+    def options(
+        self, *, name: str | None = None, num_returns: int | None = None, **others: Any
+    ) -> "RemoteMethod":
+        if others:
+            raise RaykeepError(
+                f"a kept actor's method takes the options name and num_returns, not {min(others)}"
+            )
+        count = self._num_returns if num_returns is None else num_returns
+        if not isinstance(count, int) or count < 1:
+            raise RaykeepError(f"num_returns must be a whole number from 1, not {count!r}")
+        return replace(self, _num_returns=count, _task_name=name or self._task_name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"call an actor's method as {self._method}.remote(...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        handle = Handle(self._address, {})
+        return rebuild_remote_method, (handle, self._method, self._num_returns, self._task_name)
+
+
+def rebuild_remote_method(handle: Handle, *rest: Any) -> RemoteMethod:
+    return RemoteMethod(handle._raykeep_address, *rest)

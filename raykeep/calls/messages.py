@@ -1,0 +1,111 @@
+"""A call on its way to an actor, and its outcome on the way back."""
+
+import marshal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+
+from raykeep.calls.serialization import Packed, in_transit, pack, pack_error, storable, unpack
+
+_NO_ARGUMENTS = pack(([], {}, []))
+_SMALL = 1 << 14
+_KEPT_CALLER = "actor:"
+
+
+def kept_caller(actor: str) -> str:
+    """A kept actor numbers its calls on through restarts and resumes. Other callers do not."""
+    return _KEPT_CALLER + actor
+
+
+def is_kept_caller(caller: str) -> bool:
+    return caller.startswith(_KEPT_CALLER)
+
+
+class Header(NamedTuple):
+    caller: str
+    number: int
+    method: str
+    num_returns: int = 1
+    # The caller's calls before `floor` are over, whether or not they ever arrived. It will
+    # never ask again for the outcome of one before `acked`.
+    floor: int = 0
+    acked: int = 0
+    # Another caller, and how many of its calls must be admitted first.
+    after: tuple[str, int] | None = None
+
+    @property
+    def call_id(self) -> str:
+        return f"{self.caller}/{self.number}"
+
+
+class Arguments(NamedTuple):
+    """Top-level refs are left for Ray to resolve: `inputs` holds the refs, and later the values."""
+
+    packed: Packed
+    inputs: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+        if not args and not kwargs:
+            return cls(_NO_ARGUMENTS)
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        refs = {slot: each for slot, each in given if isinstance(each, ray.ObjectRef)}
+        rest = (
+            [None if slot in refs else each for slot, each in enumerate(args)],
+            {slot: None if slot in refs else each for slot, each in kwargs.items()},
+        )
+        return cls(pack((*rest, list(refs))), tuple(refs.values()))
+
+    def open(self) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs, slots = unpack(self.packed)
+        for slot, value in zip(slots, self.inputs, strict=True):
+            (args if isinstance(slot, int) else kwargs)[slot] = value
+        return args, kwargs
+
+    def for_journal(self) -> Packed:
+        """Everything by value, in a form that `Arguments(...)` opens with no inputs."""
+        return storable(pack((*self.open(), [])) if self.inputs else self.packed)
+
+
+def encode_call(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]:
+    """Ray passes bytes on much faster than objects. It must see a ref, and shares what is large."""
+    if packed.outside or len(packed.data) > _SMALL:
+        return header, packed
+    return marshal.dumps((tuple(header), packed.data, packed.versions))
+
+
+def decode_call(message: bytes | tuple[Header, Packed]) -> tuple[Header, Packed]:
+    if isinstance(message, tuple):
+        return message
+    header, data, versions = marshal.loads(message)
+    return Header(*header), Packed(data, (), versions)
+
+
+class Outcome(NamedTuple):
+    values: tuple[Packed, ...]  # one for each returned ref, or one error for them all
+    failed: bool = False
+
+    @classmethod
+    def returning(cls, header: Header, value: Any) -> "Outcome":
+        if header.num_returns == 1:
+            return cls((pack(value),))
+        if len(value) != header.num_returns:
+            raise ValueError(
+                f"{header.method} returned {len(value)} values, not {header.num_returns}"
+            )
+        return cls(tuple(map(pack, value)))
+
+    @classmethod
+    def raising(cls, header: Header, error: BaseException) -> "Outcome":
+        return cls((pack_error(header.method, error),), failed=True)
+
+    def for_journal(self) -> "Outcome":
+        return Outcome(tuple(map(storable, self.values)), self.failed)
+
+    def for_ray(self, num_returns: int) -> Any:
+        if self.failed:
+            values = [unpack(self.values[0])] * num_returns
+        else:
+            values = list(map(in_transit, self.values))
+        return values[0] if num_returns == 1 else tuple(values)

@@ -1,0 +1,173 @@
+"""Admits each caller's calls in order and once each. It lives on Ray's event loop."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raykeep.calls.messages import Header, Outcome, is_kept_caller
+
+Start = Callable[[], "asyncio.Future[Outcome]"]
+
+
+@dataclass(eq=False)
+class PendingCall:
+    header: Header
+    start: Start
+    alone: bool
+    stoppable: bool = False  # whether a cancellation may interrupt it
+    outcome: "asyncio.Future[Outcome]" = field(default_factory=asyncio.Future)
+    waiters: int = 0
+    stage: Literal["early", "admitted", "started"] = "early"
+    work: "asyncio.Future[Outcome] | None" = None
+
+
+@dataclass
+class _Caller:
+    floor: int = 0
+    turn: int = 0
+    acked: int = 0
+    tickets: dict[int, PendingCall] = field(default_factory=dict)
+    answers: dict[int, Outcome] = field(default_factory=dict)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class CallSequencer:
+    def __init__(self, overlap: int) -> None:
+        self._overlap = overlap
+        self._callers: dict[str, _Caller] = {}
+        self._held_back: set[str] = set()  # callers whose next call waits for another caller
+        self._queue: deque[PendingCall] = deque()
+        self._running: set[PendingCall] = set()
+
+    def learn(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
+        """Take up what a restored journal knows. It has the last word on kept callers."""
+        self._callers = {name: c for name, c in self._callers.items() if not is_kept_caller(name)}
+        for name, floor in floors.items():
+            self._callers.setdefault(name, _Caller(floor, answers=dict(answers.get(name, {}))))
+            self._admit(name)
+
+    def is_past(self, header: Header) -> bool:
+        """Whether this call is over and its outcome no longer at hand."""
+        caller = self._caller(header.caller)
+        known = header.number in caller.answers or header.number in caller.tickets
+        return not known and header.number < max(caller.floor, caller.turn)
+
+    def resume(self, ticket: PendingCall) -> None:
+        """Queue a call that was running at the last death, ahead of any other."""
+        self._caller(ticket.header.caller).tickets[ticket.header.number] = ticket
+        ticket.waiters += 1
+        self._enqueue(ticket)
+        self._move(ticket.header.caller, ticket.header.floor)
+
+    async def enter(self, ticket: PendingCall) -> Outcome:
+        header = ticket.header
+        caller = self._caller(header.caller)
+        if header.acked > caller.acked:
+            for number in numbers_between(caller.answers, caller.acked, header.acked):
+                del caller.answers[number]
+            caller.acked = header.acked
+        if header.number in caller.answers:
+            return caller.answers[header.number]
+        ticket = caller.tickets.setdefault(header.number, ticket)
+        ticket.waiters += 1
+        self._move(header.caller, header.floor)
+        try:
+            return await asyncio.shield(ticket.outcome)
+        except asyncio.CancelledError:
+            ticket.waiters -= 1
+            if not ticket.waiters and not ticket.outcome.done():
+                self._withdraw(ticket)
+            raise
+
+    async def advance(self, name: str, floor: int) -> None:
+        """The calls before `floor` are over. Returns when that one is over too."""
+        self._move(name, floor)
+        caller = self._caller(name)
+        while caller.floor <= floor and (caller.turn <= floor or floor in caller.tickets):
+            caller.changed.clear()
+            await caller.changed.wait()
+
+    def _caller(self, name: str) -> _Caller:
+        if name not in self._callers:
+            self._callers[name] = _Caller()
+        return self._callers[name]
+
+    def _move(self, name: str, floor: int) -> None:
+        caller = self._caller(name)
+        if floor > caller.floor:
+            # One that is over for its caller and has not begun here was cancelled on the way.
+            for number in numbers_between(caller.tickets, caller.turn, floor):
+                if caller.tickets[number].stage == "early":
+                    caller.tickets.pop(number).outcome.cancel()
+            caller.floor = floor
+        self._admit(name)
+        for other in list(self._held_back):
+            self._admit(other)
+        self._start_what_may()
+
+    def _admit(self, name: str) -> None:
+        caller = self._callers[name]
+        caller.turn = max(caller.turn, caller.floor)
+        self._held_back.discard(name)
+        while caller.turn in caller.answers or caller.turn in caller.tickets:
+            ticket = caller.tickets.get(caller.turn)
+            if ticket is not None and ticket.stage == "early":
+                after = ticket.header.after
+                if after is not None and self._caller(after[0]).turn < after[1]:
+                    self._held_back.add(name)
+                    break
+                self._enqueue(ticket)
+            caller.turn += 1
+        caller.changed.set()
+
+    def _enqueue(self, ticket: PendingCall) -> None:
+        ticket.stage = "admitted"
+        self._queue.append(ticket)
+
+    def _start_what_may(self) -> None:
+        while self._queue and len(self._running) < self._overlap:
+            if self._running and (self._queue[0].alone or next(iter(self._running)).alone):
+                return
+            self._start(self._queue.popleft())
+
+    def _start(self, ticket: PendingCall) -> None:
+        ticket.stage = "started"
+        self._running.add(ticket)
+        ticket.work = ticket.start()
+        ticket.work.add_done_callback(lambda work: self._finish(ticket, work))
+
+    def _finish(self, ticket: PendingCall, work: "asyncio.Future[Outcome]") -> None:
+        self._running.remove(ticket)
+        header = ticket.header
+        caller = self._caller(header.caller)
+        caller.tickets.pop(header.number, None)
+        if work.cancelled():
+            ticket.outcome.cancel()
+        else:
+            if header.number >= caller.acked:
+                caller.answers[header.number] = work.result()
+            ticket.outcome.set_result(work.result())
+        caller.changed.set()
+        self._start_what_may()
+
+    def _withdraw(self, ticket: PendingCall) -> None:
+        """A call that has begun runs to its end and takes effect, unless it is stoppable."""
+        if ticket.stage == "started":
+            if ticket.stoppable and ticket.work is not None:
+                ticket.work.cancel()
+            return
+        if ticket.stage == "admitted":
+            self._queue.remove(ticket)
+        caller = self._caller(ticket.header.caller)
+        del caller.tickets[ticket.header.number]
+        caller.changed.set()
+        self._start_what_may()
+
+
+def numbers_between(by_number: Mapping[int, object], start: int, stop: int) -> list[int]:
+    """The numbers from `start` up to `stop`, in time that grows with the smaller of the two."""
+    if stop - start > len(by_number):
+        return [number for number in by_number if start <= number < stop]
+    return [number for number in range(start, stop) if number in by_number]

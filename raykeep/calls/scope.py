@@ -1,0 +1,32 @@
+"""The call that is running, as the handles and `publish` inside it see it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class CallScope:
+    """Only a call that runs alone has one, so what it does happens in a repeatable order."""
+
+    send: Callable[..., Any]
+    publish: Callable[[Any, int], Any] | None
+    sent: list[tuple[str, int]] = field(default_factory=list)  # each call's target and number
+    published: list[tuple[str, int]] = field(default_factory=list)  # each name and its `keep`
+    loaded: set[str] = field(default_factory=set)  # versions
+    is_open: bool = True
+
+    def close(self) -> None:
+        self.is_open = False
+        # They refer back to the scope, and that cycle would keep the call's arguments alive.
+        del self.send, self.publish
+
+
+active: ContextVar[CallScope | None] = ContextVar("raykeep_scope", default=None)
+
+
+def current() -> CallScope | None:
+    """None outside a call, and in an asyncio task that has outlived its call."""
+    scope = active.get()
+    return scope if scope is not None and scope.is_open else None

@@ -1,0 +1,203 @@
+"""Serialises arguments, results and the driver's state to bytes that no later call can change."""
+
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import ray
+from ray import cloudpickle
+from ray.actor import ActorHandle
+from ray.exceptions import RayError, RayTaskError
+
+from raykeep import context, pickling
+from raykeep.calls import script_classes
+from raykeep.errors import RaykeepError
+
+_ATOMS = (type(None), bool, int, float, str, bytes)
+
+
+class VersionRef:
+    """The base of `raykeep.Version`. A packed value lists those in it, so that they are kept."""
+
+    name: str
+
+
+class Packed(NamedTuple):
+    data: bytes
+    # Ray must see object refs and actor handles to count them, so they travel beside the bytes.
+    outside: tuple[Any, ...] = ()
+    versions: frozenset[str] = frozenset()
+
+
+class _StoredValue(NamedTuple):
+    """Stands for an object ref, which does not outlive its owner."""
+
+    value: Packed
+
+
+class _StoredHandle(NamedTuple):
+    namespace: str | None
+    data: bytes
+
+
+class Packer(script_classes.ByValuePickler):
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, protocol=5)
+        self._outside: list[Any] = []
+        self._versions: set[str] = set()
+
+    def pack(self, value: object) -> Packed:
+        self.dump(value)
+        return Packed(self._stream.getvalue(), tuple(self._outside), frozenset(self._versions))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ray.ObjectRef | ActorHandle):
+            self._outside.append(value)
+            return _from_outside, (len(self._outside) - 1,)
+        if isinstance(value, VersionRef):
+            self._versions.add(value.name)
+        elif script_classes.is_script_class(value):
+            return script_classes.reduce_class(value)
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return self.reduce_tensor(value)
+        return super().reducer_override(value)
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        """Torch's own pickle holds a view's whole storage, and an address that never repeats."""
+        import torch
+
+        from raykeep.checkpoint.tensors import why_not_stageable
+
+        if type(tensor) is not torch.Tensor or why_not_stageable(tensor) or vars(tensor):
+            return NotImplemented
+        host = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
+        if tensor.numel():
+            host.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        details = tensor.dtype, tuple(tensor.shape), str(tensor.device), tensor.requires_grad
+        return _tensor, (pickle.PickleBuffer(host.numpy().data), *details)
+
+
+def _tensor(data: bytearray, dtype: Any, shape: Sequence[int], device: str, grad: bool) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if data:
+        tensor.copy_(torch.frombuffer(data, dtype=dtype).view(shape))
+    return tensor.requires_grad_(grad)
+
+
+_outside: ContextVar[Sequence[Any]] = ContextVar("raykeep_outside")
+
+
+def _from_outside(index: int) -> Any:
+    return _outside.get()[index]
+
+
+def pack(value: object) -> Packed:
+    if type(value) in _ATOMS:
+        return Packed(pickle.dumps(value, protocol=5))
+    return Packer().pack(value)
+
+
+def unpack(packed: Packed) -> Any:
+    token = _outside.set(from_storable(packed).outside)
+    try:
+        return pickling.loads(packed.data)
+    finally:
+        _outside.reset(token)
+
+
+def storable(packed: Packed) -> Packed:
+    """A form that outlives this process. It waits for each object ref, and keeps its value."""
+    if not packed.outside:
+        return packed
+    outside = tuple(map(_to_storable, packed.outside))
+    inner = (each.value.versions for each in outside if isinstance(each, _StoredValue))
+    return Packed(packed.data, outside, packed.versions.union(*inner))
+
+
+def _to_storable(thing: Any) -> Any:
+    if isinstance(thing, ray.ObjectRef):
+        return _StoredValue(fetch(thing))
+    if isinstance(thing, ActorHandle):
+        namespace = context.current.namespace if context.current else None
+        return _StoredHandle(namespace, cloudpickle.dumps(thing))
+    return thing
+
+
+def from_storable(packed: Packed) -> Packed:
+    """The reverse of `storable`."""
+    return (
+        packed._replace(outside=tuple(map(_from_storable, packed.outside)))
+        if packed.outside
+        else packed
+    )
+
+
+def _from_storable(thing: Any) -> Any:
+    if isinstance(thing, _StoredValue):
+        return ray.put(unpack(thing.value))
+    if not isinstance(thing, _StoredHandle):
+        return thing
+    if context.current is None or thing.namespace != context.current.namespace:
+        raise RaykeepError(
+            "a stored handle to a plain Ray actor cannot outlive the job that made that actor; "
+            "make it a KeptActor, or pass the handle to __init__"
+        )
+    return cloudpickle.loads(thing.data)
+
+
+def fetch(ref: "ray.ObjectRef[Any]") -> Packed:
+    """The ref's value or its error, storable. `ray.put` of either behaves as the ref did."""
+    try:
+        return storable(pack(ray.get(ref)))
+    except (RayError, RaykeepError) as error:
+        return pack_error("get", error)
+
+
+def pack_error(function: str, error: BaseException) -> Packed:
+    """Ray raises a RayTaskError that is a task's value as it raises the task's own exception."""
+    text = "".join(traceback.format_exception(error))
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    try:
+        unpack(pack(cause))
+    except Exception:
+        cause = RayError(f"{type(cause).__name__} does not survive pickling: {cause}")
+    return storable(pack(RayTaskError(function, text, cause)))
+
+
+def are_equal(one: Packed, other: Packed) -> bool:
+    """Equal values may be pickled differently, where one repeats an object and one a copy."""
+    if one.data == other.data:
+        return True
+    try:
+        return _without_sharing(one) == _without_sharing(other)
+    except (ValueError, RecursionError, pickle.PicklingError):  # a cycle
+        return False
+
+
+def _without_sharing(packed: Packed) -> bytes:
+    packer = Packer()
+    packer.fast = True
+    return packer.pack(unpack(packed)).data
+
+
+def in_transit(packed: Packed) -> Any:
+    """What arrives through Ray as the value that was packed."""
+    return None if packed == _NONE else _InTransit(packed)
+
+
+_NONE = pack(None)
+
+
+class _InTransit:
+    def __init__(self, packed: Packed) -> None:
+        self._packed = from_storable(packed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack, (self._packed,)

@@ -1,0 +1,170 @@
+"""The caller's end of an ordered stream of calls to one kept actor."""
+
+import threading
+import time
+import uuid
+from collections import deque
+from typing import Any, NamedTuple
+
+import ray
+from ray.actor import ActorHandle
+
+from raykeep.calls.messages import Arguments, Header, encode_call
+from raykeep.errors import RaykeepError
+
+_TICK_SECONDS = 0.05
+
+
+class Address(NamedTuple):
+    namespace: str
+    name: str
+
+
+class CallRequest(NamedTuple):
+    method: str
+    arguments: Arguments
+    num_returns: int = 1
+    task_name: str | None = None
+
+
+def is_done(ref: "ray.ObjectRef[Any]") -> bool:
+    return bool(ray.wait([ref], timeout=0, fetch_local=False)[0])
+
+
+class CallStream:
+    """Ray reorders the calls that it retries, so each gets a number and waits for its turn.
+
+    Only the caller knows of a number that will never arrive: a call that was cancelled, one
+    whose argument failed, or a read-only one that an earlier incarnation answered. So the line
+    tells the gate which calls are over: with each call, and apart when one keeps it waiting.
+    """
+
+    def __init__(self, address: Address, caller: str, actor: "ActorHandle[Any] | None") -> None:
+        self._address = address
+        self._caller = caller
+        self._actor = actor or _look_up(address)
+        self._lock = threading.Lock()
+        self._next = 0
+        self._pending: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
+        self._waiting_at_last_tick: int | None = None
+        self._told: tuple[int, ray.ObjectRef[Any]] | None = None
+        self._senders: dict[tuple[str, int], Any] = {}
+
+    def send(
+        self,
+        request: CallRequest,
+        *,
+        number: int | None = None,
+        acked: int | None = None,
+        after: tuple[str, int] | None = None,
+    ) -> Any:
+        with self._lock:
+            number = self._next if number is None else number
+            floor = self._oldest_pending()
+            floor = number if floor is None else floor
+            acked = floor if acked is None else acked
+            header = Header(
+                self._caller, number, request.method, request.num_returns, floor, acked, after
+            )
+            packed, inputs = request.arguments
+            refs = self._sender(request).remote(encode_call(header, packed), *inputs)
+            self._next = number + 1
+            self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
+        if not _switchboard.busy.is_set():
+            _switchboard.busy.set()
+        return refs
+
+    def _sender(self, request: CallRequest) -> Any:
+        if request.task_name is not None:
+            return self._actor.call.options(name=request.task_name, num_returns=request.num_returns)
+        key = (request.method, request.num_returns)
+        if key not in self._senders:
+            name = f"{self._address.name}.{request.method}"
+            self._senders[key] = self._sender(request._replace(task_name=name))
+        return self._senders[key]
+
+    def _oldest_pending(self) -> int | None:
+        while self._pending and is_done(self._pending[0][1]):
+            self._pending.popleft()
+        return self._pending[0][0] if self._pending else None
+
+    def tick(self) -> bool:
+        """Returns whether any call is pending."""
+        with self._lock:
+            oldest = self._oldest_pending()
+            told = self._told is not None and self._told[0] == oldest and not is_done(self._told[1])
+            if oldest is not None and oldest == self._waiting_at_last_tick and not told:
+                # It stays in flight as long as that call, so Ray repeats it to a new incarnation.
+                advance: Any = self._actor.advance.options(enable_task_events=False)
+                self._told = oldest, advance.remote(self._caller, oldest)
+            self._waiting_at_last_tick = oldest
+            return oldest is not None
+
+
+def _look_up(address: Address) -> "ActorHandle[Any]":
+    # Left to itself, Ray would start a new cluster to look in.
+    if ray.is_initialized():
+        try:
+            return ray.get_actor(address.name, namespace=address.namespace)
+        except ValueError:
+            pass
+    raise _no_such_actor(address)
+
+
+def _no_such_actor(address: Address) -> RaykeepError:
+    return RaykeepError(f"there is no actor {address.name!r}: its run has ended, or never made it")
+
+
+class _Switchboard:
+    """This process's lines, and the one thread that watches them."""
+
+    def __init__(self) -> None:
+        self.busy = threading.Event()
+        self._lock = threading.Lock()
+        self._lines: dict[tuple[Address, str | None], CallStream] = {}
+        self._ended: set[str] = set()
+        self._thread: threading.Thread | None = None
+
+    def line(
+        self, address: Address, caller: str | None, actor: "ActorHandle[Any] | None"
+    ) -> CallStream:
+        if line := self._lines.get((address, caller)):
+            return line
+        if address.namespace in self._ended:
+            raise _no_such_actor(address)
+        # A new name for each line: the journal may remember this process from an earlier launch.
+        line = CallStream(address, caller or uuid.uuid4().hex, actor)
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._watch, name="raykeep-lines")
+                self._thread.daemon = True
+                self._thread.start()
+            return self._lines.setdefault((address, caller), line)
+
+    def close_streams(self, namespace: str) -> None:
+        with self._lock:
+            self._ended.add(namespace)
+            self._lines = {k: v for k, v in self._lines.items() if k[0].namespace != namespace}
+
+    def _watch(self) -> None:
+        while True:
+            self.busy.wait()
+            time.sleep(_TICK_SECONDS)
+            self.busy.clear()
+            with self._lock:
+                if ray.is_initialized() and sum(line.tick() for line in self._lines.values()):
+                    self.busy.set()
+
+
+_switchboard = _Switchboard()
+
+
+def stream_to(
+    address: Address, caller: str | None = None, actor: "ActorHandle[Any] | None" = None
+) -> CallStream:
+    """All of a process's handles to an actor share one line, as their calls share an order."""
+    return _switchboard.line(address, caller, actor)
+
+
+def close_streams(namespace: str) -> None:
+    _switchboard.close_streams(namespace)

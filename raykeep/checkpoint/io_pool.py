@@ -1,0 +1,49 @@
+"""A few threads for I/O. A process too short of memory to start any does the work itself."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+
+class IOPool:
+    def __init__(self, size: int, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        with suppress(RuntimeError):  # "can't start new thread"
+            for _ in range(size):
+                thread = threading.Thread(target=self._work, name=name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def submit(self, job: Callable[..., None], *args: Any) -> "Future[None]":
+        """Jobs begin in the order given."""
+        future: Future[None] = Future()
+        if self._threads:
+            self._jobs.put(partial(_run, future, job, args))
+        else:
+            _run(future, job, args)
+        return future
+
+    def close(self) -> None:
+        """Waits for the jobs."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        for job in iter(self._jobs.get, None):
+            job()
+
+
+def _run(future: "Future[None]", job: Callable[..., None], args: tuple[Any, ...]) -> None:
+    try:
+        job(*args)
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)

@@ -1,0 +1,50 @@
+"""One process's part of a budget that all the ranks on its node share."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from raykeep import lock, memory
+from raykeep.checkpoint.staging import MIB
+
+_TURN_TIMEOUT = 600.0  # then go ahead: a rank that is stuck must not fail the others
+
+
+def node_name() -> str:
+    return socket.gethostname()
+
+
+def ranks_by_environment() -> int:
+    """As torchrun sets it."""
+    text = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(text)) if text.isdecimal() else 1
+
+
+def share(budget: int, ranks: int, available: int | None) -> tuple[int, bool]:
+    """Each rank's bytes, and whether the ranks must take turns to stay within them.
+
+    A node that is short of memory gives a quarter of what it has left.
+    """
+    total = budget if available is None else min(budget, available // 4)
+    if total // ranks >= MIB:
+        return total // ranks, False
+    return max(total, MIB), ranks > 1
+
+
+@contextmanager
+def rank_budget(budget: int, ranks: int | None = None) -> Iterator[int]:
+    """The block must not wait for another rank, which may be waiting for its turn."""
+    size, in_turns = share(budget, ranks or ranks_by_environment(), memory.available())
+    turn = None
+    if in_turns:
+        with suppress(OSError):
+            path = Path(tempfile.gettempdir(), f"raykeep-{os.geteuid()}-staging.lock")
+            turn = lock.acquire(path, _TURN_TIMEOUT)
+    try:
+        yield size
+    finally:
+        if turn is not None:
+            turn.release()

@@ -1,0 +1,1 @@
+"""Lets a group's ranks rendezvous, agree, and handle an error on one of them."""

@@ -1,0 +1,123 @@
+"""Sets up `torch.distributed` in a rank, anew after each death in its group."""
+
+import ctypes
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+
+from raykeep.diagnose.errors import chain
+from raykeep.distributed.coordinator import StoreCoordinator
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.store.actor_records import Membership
+
+_FOREVER = timedelta(days=20)  # torch counts this in milliseconds, in 32 bits
+
+
+class Rendezvous:
+    def __init__(self, identity: ActorIdentity) -> None:
+        self._identity = identity
+        self._host = ray.util.get_node_ip_address()
+        self._listener = None
+        self.master: tuple[str, int] | None = None
+        if identity.rank == 0:
+            # Ours from now on, so no other process can take the port. Torch would also listen on
+            # every interface.
+            family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+            self._listener = socket.create_server((self._host, 0), family=family, backlog=4096)
+            self.master = self._host, self._listener.getsockname()[1]
+
+    def join(self, membership: Membership) -> StoreCoordinator:
+        rank, size, nodes = self._identity.rank, self._identity.size, membership.nodes
+        on_gpu = bool(ray.get_gpu_ids())
+        # Code uses LOCAL_RANK as a device's index, and Ray shows each rank only its own GPUs.
+        masked = on_gpu and "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" not in os.environ
+        device = 0 if masked or not on_gpu else int(ray.get_gpu_ids()[0])
+        variables = {
+            "RANK": rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": device if on_gpu else nodes[:rank].count(nodes[rank]),
+            "LOCAL_WORLD_SIZE": nodes.count(nodes[rank]),
+            "MASTER_ADDR": membership.host,
+            "MASTER_PORT": membership.port,
+        }
+        os.environ.update({name: str(value) for name, value in variables.items()})
+        self._choose_interface()
+
+        import torch
+        import torch.distributed as dist
+
+        from raykeep.distributed.cpu_fsdp import allow_fsdp_on_cpus
+
+        def connect(listener: int | None = None) -> Any:
+            with _without_dns():
+                return dist.TCPStore(  # type: ignore[attr-defined]
+                    membership.host,
+                    membership.port,
+                    is_master=listener is not None,
+                    timeout=_FOREVER,
+                    wait_for_workers=False,
+                    master_listen_fd=listener,
+                    use_libuv=torch.__version__ >= "2.8",  # an older one takes no open socket
+                )
+
+        store = connect(self._listener.detach() if self._listener else None)
+        coordinator = StoreCoordinator(connect, rank, size)
+        if on_gpu:
+            torch.cuda.set_device(device)
+        else:
+            allow_fsdp_on_cpus()
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        self._store = store  # the first rank's is the server
+        return coordinator
+
+    def _choose_interface(self) -> None:
+        """Gloo would go by the host's name, which may lead elsewhere than Ray's address does."""
+        if self._host.startswith("127.") or self._host == "::1":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == self._host for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+@contextmanager
+def _without_dns() -> Iterator[None]:
+    """For its log, torch asks DNS for the name of any address, even of loopback.
+
+    So meanwhile this thread's resolver is allowed no tries.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__res_init"]()
+    state = libc["__res_state"]
+    state.restype = ctypes.POINTER(ctypes.c_int)
+    fields, retry = state(), 1
+    before, fields[retry] = fields[retry], 0
+    try:
+        yield
+    finally:
+        fields[retry] = before
+
+
+def collectives_begun() -> int:
+    """By this process, in all its process groups. Any thread may ask."""
+    from torch.distributed import distributed_c10d
+
+    groups = list(distributed_c10d._world.pg_map)
+    backends = {g._get_backend(device) for g in groups for device in g._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)  # type: ignore[attr-defined]
+
+
+def is_broken_link(error: BaseException | None) -> bool:
+    """Whether the error, or one that led to it, says that the ranks can no longer talk."""
+    return any(
+        type(link).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
+        or (type(link) is RuntimeError and "gloo/transport" in str(link))
+        for link in chain(error)
+    )

@@ -1,0 +1,41 @@
+"""The driver under `raykeep drill`: it waits for leave to go on, and leaves its last state."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from raykeep import disk
+from raykeep.driver.actor_manager import ActorManager
+from raykeep.errors import RaykeepError
+from raykeep.state.fingerprint import fingerprints_of
+from raykeep.store import documents
+from raykeep.store.drill import FinalState, Pause, Permission, TrialFolder
+from raykeep.store.folder import DRIVER
+
+
+class Drilled:
+    def __init__(self, trial: TrialFolder, actors: ActorManager, raylet: int | None) -> None:
+        self._trial, self._actors, self._raylet = trial, actors, raylet
+
+    def before(self, step: float) -> None:
+        said = False
+        while (
+            permission := documents.read(Permission, self._trial.permission)
+        ) and permission.step < step:
+            if not said:
+                pause = documents.encode(Pause(step, os.getpid(), self._raylet))
+                with suppress(OSError):  # the drill has filled the disk, and will clear it
+                    disk.replace_file(self._trial.pause, pause, durable=False)
+                    said = True
+            time.sleep(0.002)
+
+    def finish(self, kept: Mapping[str, Any]) -> None:
+        if self._trial.final_state.exists():
+            raise RaykeepError("a drill takes a script with one `raykeep.start`")
+        self.before(math.inf)
+        states = {name: each.state_dict() for name, each in kept.items()}
+        everyone = self._actors.prints() | {DRIVER: fingerprints_of(states)}
+        documents.write(self._trial.final_state, FinalState(everyone))

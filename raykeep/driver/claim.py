@@ -1,0 +1,161 @@
+"""Takes a run folder for one driver, and refuses one that is not its to take."""
+
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raykeep import lock
+from raykeep.driver.callbacks.progress import say
+from raykeep.errors import RaykeepError
+from raykeep.store import documents
+from raykeep.store.folder import History, RunFolder, RunInfo
+from raykeep.store.lease import Lease, revoke
+from raykeep.store.mark import Mark, read_mark
+from raykeep.store.metrics import plain
+from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
+from raykeep.supervisor.postmortem import record_silent_end
+
+Settings = Mapping[str, Any] | None
+
+
+class Claim:
+    def __init__(self, folder: RunFolder, lease: Lease, info: RunInfo, mark: Mark | None) -> None:
+        self.folder = folder
+        self.lease = lease
+        self.info = info
+        self.mark = mark
+        self._lock = threading.Lock()
+
+    def update(self, **changes: Any) -> None:
+        with self._lock:
+            self.info = replace(self.info, **changes)
+            self.lease.write(self.folder.info, documents.encode(self.info) + b"\n")
+
+
+@contextmanager
+def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> Iterator[Claim]:
+    try:
+        held = _lock(folder)
+    except OSError as error:
+        raise folder.unwritable(error) from error
+    with ExitStack() as stack:
+        stack.callback(held.release)
+        try:
+            lease = Lease.for_driver(folder)
+            stack.callback(_end_leases, folder, lease)
+            claim = _begin_launch(folder, lease, config, defaults)
+        except OSError as error:
+            raise folder.unwritable(error) from error
+        yield claim
+
+
+def _end_leases(folder: RunFolder, lease: Lease) -> None:
+    with suppress(OSError):
+        if lease.is_held():  # otherwise they are a later driver's
+            revoke(folder.leases)
+
+
+def _lock(folder: RunFolder) -> lock.Lock:
+    folder.require_free_of_others()
+    folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # A little patience, since `raykeep status` holds the lock for an instant to test it.
+    if held := lock.acquire(folder.lock, timeout=1.0):
+        return held
+    info = folder.read_info()
+    raise folder.in_use(info.driver_pid if info else None)
+
+
+def _announce(claim: Claim) -> None:
+    if supervisor := os.environ.get(FOLDER_VARIABLE):
+        announcement = Announcement(str(claim.folder.path), claim.info.launch)
+        with suppress(OSError):  # it is on another machine, or gone
+            documents.write(RunFolder(Path(supervisor)).announcement, announcement)
+
+
+def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: Settings) -> Claim:
+    if death := record_silent_end(
+        folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)
+    ):
+        say(f"last time, {death.report()}")
+    earlier, mark = folder.read_info(), read_mark(folder)
+    info = RunInfo(
+        earlier.launch + 1 if earlier else 1, "running", os.getpid(), config=flat(config)
+    )
+    if earlier is not None and mark is not None:
+        if config is not None:
+            require_same_config(folder, earlier, config, defaults)
+        # A new key is stored from now on, so that a later change of its default is noticed.
+        known = info.config | earlier.config
+        info = replace(info, steps=earlier.steps, config=known, summary=earlier.summary)
+    elif _has_rows_of_several_steps(folder):
+        raise RaykeepError(f"{folder.mark} is missing, and without it the run cannot be resumed")
+    if earlier is None and folder.path.stat().st_uid == os.geteuid():
+        folder.path.chmod(0o700)  # journals hold pickles: who can write here can run code
+    claim = Claim(folder, lease, info, mark)
+    claim.update()
+    _announce(claim)
+    # An actor of the last launch may have started since, and found its launch still current.
+    revoke(folder.leases / str(info.launch - 1))
+    _clear_leftovers(folder, mark)
+    for path in (folder.watch(info.launch), folder.actors, folder.versions):
+        path.mkdir(parents=True, exist_ok=True)
+    return claim
+
+
+def _has_rows_of_several_steps(folder: RunFolder) -> bool:
+    """One row may be from a first step that was killed before its mark."""
+    if not folder.metrics.exists():
+        return False
+    with folder.metrics.open("rb") as file:
+        return bool(file.readline() and file.readline())
+
+
+def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
+    """Of the last launch, and of work after the last finished step."""
+    marked = [folder.actor(name) for name in (mark.positions if mark else ())]
+    stale = {path for path in folder.actors.glob("*") if path.is_dir()}
+    stale -= {actor.path for actor in marked}
+    stale |= {actor.rehearsal.path for actor in marked} | {folder.watch(0).parent}
+    stale |= {p for p in folder.versions.glob("*") if not mark or p.name not in mark.versions}
+    for name in mark.positions if mark else ():
+        history, size = folder.actor(name).history, mark.ranks.get(name, 1) if mark else 1
+        stale |= {History(history.path, r).journal for r in history.ranks() if r >= size}
+    if mark is None:
+        folder.step_times.unlink(missing_ok=True)
+    for path in stale:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def flat(config: Settings, prefix: str = "") -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in (config or {}).items():
+        if isinstance(value, Mapping):
+            values |= flat(value, f"{prefix}{key}.")
+            continue
+        try:
+            values[f"{prefix}{key}"] = plain(value)
+        except TypeError as error:
+            raise RaykeepError(f"the config's {prefix}{key} cannot be stored: {error}") from error
+    return values
+
+
+def require_same_config(
+    folder: RunFolder, info: RunInfo, config: Settings, defaults: Settings
+) -> None:
+    """A key that either side lacks has its default there, as one that is newer than the run."""
+    then, now = flat(defaults) | info.config, flat(defaults) | flat(config)
+    differences = [
+        f"{key} was {then.get(key, 'not set')!r} and is now {now.get(key, 'not set')!r}"
+        for key in sorted(then.keys() | now.keys())
+        if then.get(key, ...) != now.get(key, ...)
+    ]
+    if differences:
+        raise RaykeepError(
+            f"{folder.path} holds a run with another config: {'; '.join(differences)}. "
+            "Put that back to resume it, or choose a new run folder"
+        )

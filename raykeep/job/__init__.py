@@ -1,1 +1,0 @@
-"""The driver's side of a run: its folder, its cluster, its actors and its steps."""

@@ -1,0 +1,118 @@
+"""A watched process's end of its line to the node's probe. It starts the probe if there is none."""
+
+import ctypes
+import json
+import os
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from raykeep.probe.processes import module_command
+from raykeep.timeouts import DEFAULT
+
+_TIMEOUT = 10.0
+_PR_SET_PTRACER = 0x59616D61
+MESSAGE_SIZE = 1 << 16
+
+
+class ProbeConfig(NamedTuple):
+    """One node, in one launch."""
+
+    folder: str
+    launch: int
+    namespace: str
+    node_id: str
+    raylet: int  # its pid
+    monitor: tuple[float, int] | None  # see memory.Monitor
+
+    @property
+    def address(self) -> str:
+        """Abstract, so it ends with its process, and to bind it is to be the only probe."""
+        return f"\0{self.namespace}-{self.node_id[:16]}"
+
+
+class ProcessInfo(NamedTuple):
+    name: str
+    worker_id: str
+    pulse: str
+    stderr: str
+    call_timeout: float | None = None
+    stopped_timeout: float = DEFAULT.stopped
+    overdue_timeout: float = DEFAULT.overdue
+
+
+def peer_of(connection: socket.socket) -> int:
+    """Its pid. Any user may reach an abstract socket, so another's is refused."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    if uid != os.geteuid():
+        raise PermissionError(f"the probe's socket has user {uid} at its other end")
+    return int(pid)
+
+
+class ProbeClient:
+    """Waits a little for the probe to know of this process. Without one, a verdict says less."""
+
+    def __init__(self, config: ProbeConfig, info: ProcessInfo) -> None:
+        self._config = config
+        self._info = info
+        self._known = threading.Event()
+        self.children_memory = 0
+        self.collectives: Callable[[], int | None] = lambda: None
+        threading.Thread(target=self._stay_connected, name="raykeep-probe", daemon=True).start()
+        self._rays_threads = {thread.native_id for thread in threading.enumerate()}
+        self._known.wait(_TIMEOUT)
+
+    def _stay_connected(self) -> None:
+        pause = 0.05
+        while True:
+            began = time.monotonic()
+            with suppress(OSError, subprocess.SubprocessError), _socket() as connection:
+                self._start_probe_if_none()
+                connection.connect(self._config.address)
+                peer_of(connection)
+                connection.send(json.dumps(self._info).encode())
+                while data := connection.recv(MESSAGE_SIZE):
+                    self._answer(connection, json.loads(data))
+            if pause > 0.5:
+                self._known.set()
+            time.sleep(pause := 0.05 if time.monotonic() - began > 60 else min(2 * pause, 60))
+
+    def _start_probe_if_none(self) -> None:
+        with _socket() as listener:
+            try:
+                listener.bind(self._config.address)
+            except OSError:
+                return
+            listener.listen(1024)
+            arguments = str(listener.fileno()), json.dumps(self._config)
+            command, environment = module_command("raykeep.probe.main")
+            subprocess.run(
+                [*command, *arguments],
+                env=environment,
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ray ends a dead worker's process group
+                check=True,
+            )
+
+    def _answer(self, connection: socket.socket, message: dict[str, int]) -> None:
+        if "probe" in message:
+            # So that it can read this process's stacks where only ancestors may trace.
+            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(message["probe"]), 0, 0, 0)
+            self._known.set()
+        self.children_memory = message.get("children", self.children_memory)
+        if "ask" in message:
+            threads = {thread.native_id for thread in threading.enumerate()} - self._rays_threads
+            answer = {"collectives": self.collectives(), "threads": [*filter(None, threads)][:1000]}
+            connection.send(json.dumps(answer).encode())
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

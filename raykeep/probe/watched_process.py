@@ -1,0 +1,166 @@
+"""One process that the probe watches."""
+
+import json
+import os
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raykeep import memory
+from raykeep.probe import activity, processes
+from raykeep.probe.client import ProcessInfo
+from raykeep.probe.stacks import stacks_of
+from raykeep.probe.wait_status import ExitWatch
+from raykeep.store.actor_records import IDLE, Pulse, is_overdue, read_pulse
+from raykeep.store.nodes import ProcessSample
+
+_CURVE = 120  # samples
+_CLOSER_LOOK_SECONDS = 2.0
+_STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
+_STDERR_TICKS, _STDERR_BYTES = 5, 16_000
+_SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all subjects together
+
+
+class WatchedProcess:
+    def __init__(self, pid: int, info: ProcessInfo, connection: socket.socket) -> None:
+        self.pid = pid
+        self.info = info
+        self.connection = connection
+        self.exit_watch = ExitWatch(pid)
+        self.tree_pids = [pid]
+        self.curve: deque[tuple[float, int, int]] = deque(maxlen=_CURVE)
+        self.died_at: float | None = None
+        self._ready_at = 0.0  # of the first sample after its start-up
+        self._stderr_sizes = deque([self._stderr_size()], maxlen=_STDERR_TICKS)
+        # What a walk of the page tables adds to the cheap figures: for all, and for the children.
+        self._corrections = 0, 0
+        self._walk_at = 0.0
+        self._children_told = 0
+        self._pulse, self._pulse_age = Pulse(), 0.0
+        self._activity: activity.Activity | None = None
+        self._still = self._stopped = 0.0
+        self._answer: dict[str, Any] = {}
+        self._unanswered = 0
+        self._stacks, self._stacks_for = "", ""
+
+    def send(self, **message: int) -> None:
+        with suppress(OSError):  # it is stopped and its buffer is full, or it has died
+            self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
+
+    def kill(self) -> None:
+        """It is stopped, so its id cannot have passed to another process."""
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+
+    def on_reply(self, answer: dict[str, Any]) -> None:
+        self._answer, self._unanswered = answer, 0
+
+    def sample(
+        self, tree_pids: list[int], tick: float, node_used: int, gpu: Mapping[int, int], among: int
+    ) -> ProcessSample:
+        """`tick` is the time since the last look in which the node itself was running."""
+        if len(tree_pids) != len(self.tree_pids):
+            self._walk_at = min(self._walk_at, time.monotonic() + 1)
+        self.tree_pids = tree_pids
+        stats = [stat for stat in map(processes.stat_of, tree_pids) if stat]
+        pulse = read_pulse(Path(self.info.pulse))
+        size = self._memory(among)
+        self.curve.append((round(time.time(), 1), size, node_used))
+        self._stderr_sizes.append(self._stderr_size())
+        self._stopped = self._stopped + tick if stats and stats[0].state == "T" else 0.0
+        if not self._ready_at and (pulse.call or pulse.doing == IDLE):
+            self._ready_at = self.curve[-1][0]
+        self._pulse_age = self._pulse_age + tick if pulse == self._pulse else 0.0
+        self._pulse = pulse
+        self._sample_activity(tick)
+        return ProcessSample(
+            self.info.worker_id,
+            self.pid,
+            size,
+            sum(stat.threads for stat in stats),
+            sum(gpu.get(pid, 0) for pid in tree_pids) if gpu else None,
+            self._stopped,
+            pulse.call,
+            pulse.doing,
+            self._pulse_age if pulse.call else 0.0,
+            pulse.usual,
+            self._still,
+            self._answer.get("collectives") if self._unanswered < 2 else None,
+            self._current_stacks(),
+        )
+
+    def sizes_since(self, start: float) -> list[int]:
+        """Once it has started, what it took to start no longer counts as growth."""
+        sizes = [size for at, size, _ in self.curve if at >= max(start, self._ready_at)]
+        return sizes or [size for at, size, _ in self.curve if at >= start][-1:]
+
+    def drop_dying_sample(self) -> None:
+        """A large process takes a while to die, and the last look may have seen it half gone."""
+        if len(self.curve) > 1 and self.curve[-1][1] < self.curve[-2][1]:
+            self.curve.pop()
+
+    def _memory(self, among: int) -> int:
+        rough = [memory.anonymous(pid) for pid in self.tree_pids]
+        if (now := time.monotonic()) >= self._walk_at:
+            exact = [
+                processes.proportional(pid) or (size, 0)
+                for pid, size in zip(self.tree_pids, rough, strict=True)
+            ]
+            anonymous, shared = map(sum, zip(*exact, strict=True))
+            self._corrections = anonymous + shared - sum(rough), anonymous - sum(rough)
+            cost = time.monotonic() - now
+            self._walk_at = now + max(cost * among / _SHARE_FOR_PAGE_WALKS, 1.0)
+        children = max(sum(rough[1:]) + self._corrections[1], 0) if len(rough) > 1 else 0
+        if children != self._children_told:
+            self.send(children=children)
+            self._children_told = children
+        return max(sum(rough) + self._corrections[0], rough[0])
+
+    def _sample_activity(self, tick: float) -> None:
+        pulse = self._pulse
+        if self._pulse_age < _CLOSER_LOOK_SECONDS:
+            self._activity, self._still, self._answer, self._unanswered = None, 0.0, {}, 0
+            return
+        if pulse.call or not self._answer:
+            self.send(ask=1)
+            self._unanswered += 1
+        if pulse.call:
+            helpers = self._answer.get("threads", ())
+            now = activity.read_activity(pulse.call, self.tree_pids, pulse.thread, helpers)
+            if self._activity and activity.is_still(self._activity, now, self._still + tick):
+                self._still += tick
+            else:
+                self._activity, self._still = now, 0.0
+
+    def _current_stacks(self) -> str:
+        pulse, limit, least = self._pulse, self.info.call_timeout, self.info.overdue_timeout
+        reasons = {
+            "stopped": self._stopped >= _STACKS_AT * self.info.stopped_timeout,
+            "overdue": pulse.call and is_overdue(self._pulse_age, pulse.usual, least),
+            "past its limit": pulse.call and limit is not None and self._pulse_age >= limit,
+        }
+        if not any(reasons.values()):
+            return ""
+        if (occasion := f"{pulse.call} {reasons}") != self._stacks_for:
+            self._stacks_for = occasion
+            self._stacks = stacks_of(self.pid, Path(self.info.pulse)) or "(they could not be read)"
+        return self._stacks
+
+    def _stderr_size(self) -> int:
+        with suppress(OSError):
+            return Path(self.info.stderr).stat().st_size
+        return 0
+
+    def last_stderr(self) -> str:
+        log = Path(self.info.stderr)
+        # Where there are many logs, Ray moves a dead worker's away within moments.
+        for path in (log, log.parent / "old" / log.name):
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(max(self._stderr_sizes[0], file.seek(0, os.SEEK_END) - _STDERR_BYTES))
+                return file.read(_STDERR_BYTES).decode(errors="replace")
+        return ""

@@ -1,0 +1,261 @@
+"""The schema of `conf/grpo.yaml`."""
+
+import math
+from dataclasses import asdict, dataclass, field, fields
+from functools import reduce
+from importlib.util import find_spec
+from typing import Any
+
+from omegaconf import MISSING
+
+from raykeep import RaykeepError
+
+
+@dataclass(frozen=True)
+class Role:
+    """The resources are those of each rank or replica."""
+
+    micro_batch: int = 16
+    num_cpus: float = 0
+    num_gpus: float | None = None
+    threads: int | None = None
+    call_timeout: float | None = None
+    resources: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sharded(Role):
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Replicated(Role):
+    micro_batch: int = 32
+    replicas: int = 1
+    engine: str = "transformers"
+    tensor_parallel: int = 1
+    colocate: bool = False
+    vllm: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    largest: int = 9
+    held_out: int = 32
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    eval_path: str | None = None
+    eval_split: str | None = None
+    prompt: str = "prompt"
+    answer: str = "answer"
+    chat: bool = True
+    max_prompt_tokens: int = 1024
+
+
+@dataclass(frozen=True)
+class Reward:
+    functions: list[str] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    pattern: str = r"<think>.*?</think>\s*<answer>.*?</answer>"
+    timeout: float = 120.0
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int = 0
+    alpha: int | None = None
+    targets: list[str] = field(default_factory=list)
+    merge: bool = True
+
+
+@dataclass(frozen=True)
+class Log:
+    evaluate_every: int = 0
+    samples: int = 4
+    tensorboard: bool = True
+
+
+@dataclass(frozen=True)
+class Sampling:
+    prompts: int = 2
+    group_size: int = 8
+    max_new_tokens: int = 10
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
+class Training:
+    learning_rate: float = 2e-5
+    weight_decay: float = 0.0
+    updates: int = 1
+    clip: float = 0.2
+    kl_weight: float = 0.01
+    max_grad_norm: float = 1.0
+    importance_cap: float = 2.0
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    decay_steps: int | None = None
+    bf16: bool = False
+    gradient_checkpointing: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    budget: str = "64MiB"
+    keep: int = 2
+
+
+@dataclass(frozen=True)
+class Cluster:
+    room_timeout: float = 1800.0
+
+
+_ROLES = "policy", "reference", "rollout"
+_AT_LEAST = {
+    "policy.ranks": 1,
+    "reference.ranks": 1,
+    "rollout.replicas": 1,
+    "cluster.room_timeout": 0,
+    "steps": 1,
+    "seed": 0,
+    "task.largest": 1,
+    "task.held_out": 0,
+    "sampling.prompts": 1,
+    "sampling.group_size": 2,
+    "sampling.max_new_tokens": 1,
+    "training.weight_decay": 0,
+    "training.updates": 1,
+    "training.kl_weight": 0,
+    "training.importance_cap": 0,
+    "training.warmup_steps": 0,
+    "training.decay_steps": 1,
+    "checkpoint.keep": 1,
+    "rollout.tensor_parallel": 1,
+    "data.max_prompt_tokens": 1,
+    "lora.rank": 0,
+    "lora.alpha": 1,
+    "log.evaluate_every": 0,
+    "log.samples": 0,
+} | {
+    f"{role}.{key}": least
+    for role in _ROLES
+    for key, least in (
+        ("micro_batch", 1),
+        ("num_cpus", 0),
+        ("num_gpus", 0),
+        ("threads", 1),
+        ("call_timeout", 1),
+    )
+}
+_POSITIVE = (
+    "sampling.temperature",
+    "training.learning_rate",
+    "training.clip",
+    "training.max_grad_norm",
+    "reward.timeout",
+)
+_CHOICES = {
+    "rollout.engine": ("transformers", "vllm"),
+    "training.schedule": ("constant", "linear", "cosine"),
+}
+
+
+_MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
+_MAY_CHANGE_WITHIN = {
+    "data": ("path", "eval_path"),  # the rows themselves are compared
+    "reward": ("timeout", "strict"),
+    "lora": ("merge",),
+    "training": ("gradient_checkpointing",),
+}
+
+
+def _are_custom(resources: dict[str, float]) -> bool:
+    amounts_fit = all(0 < amount < math.inf for amount in resources.values())
+    return amounts_fit and resources.keys().isdisjoint({"CPU", "GPU"})
+
+
+@dataclass(frozen=True)
+class RecipeConfig:
+    recipe: str = MISSING
+    run_dir: str = MISSING
+    steps: int = MISSING
+    seed: int = 0
+    model: str = MISSING
+    task: Task = field(default_factory=Task)
+    data: Data = field(default_factory=Data)
+    reward: Reward = field(default_factory=Reward)
+    lora: Lora = field(default_factory=Lora)
+    log: Log = field(default_factory=Log)
+    sampling: Sampling = field(default_factory=Sampling)
+    training: Training = field(default_factory=Training)
+    policy: Sharded = field(default_factory=Sharded)
+    reference: Sharded = field(default_factory=Sharded)
+    rollout: Replicated = field(default_factory=Replicated)
+    cluster: Cluster = field(default_factory=Cluster)
+    checkpoint: Checkpoints = field(default_factory=Checkpoints)
+
+    def __post_init__(self) -> None:
+        self._require_at_least(_AT_LEAST)
+        for key in _POSITIVE:
+            self._require(key, "above 0", lambda value: 0 < value < math.inf)
+        for key in ("run_dir", "model"):
+            self._require(key, "a name", str.strip)
+        for key in ("policy.num_gpus", "reference.num_gpus", "rollout.num_gpus"):
+            self._require(
+                key, "a fraction of one GPU, or a whole number", lambda v: v < 1 or v % 1 == 0
+            )
+        for key in ("policy.resources", "reference.resources", "rollout.resources"):
+            self._require(key, "amounts above 0, of resources other than CPU and GPU", _are_custom)
+        self._require("seed", "below 2**32", lambda value: value < 2**32)
+        self._require("task.largest", "below 1000", lambda value: value < 1000)
+        for key, choices in _CHOICES.items():
+            self._require(key, " or ".join(choices), choices.__contains__)
+        self._check_engine()
+        self._check_task()
+
+    def _check_engine(self) -> None:
+        rollout = self.rollout
+        if rollout.engine == "vllm" and find_spec("vllm") is None:
+            raise RaykeepError('rollout.engine=vllm needs vLLM: pip install ".[vllm]" in the clone')
+        if rollout.engine != "vllm" or rollout.colocate:
+            why = "with rollout.colocate" if rollout.colocate else "unless rollout.engine is vllm"
+            self._require("rollout.tensor_parallel", f"1 {why}", lambda value: value == 1)
+
+    def _check_task(self) -> None:
+        """Check the keys that belong to one recipe."""
+
+    def _require_at_least(self, minimums: dict[str, int]) -> None:
+        for key, least in minimums.items():
+            self._require(key, f"at least {least}", lambda v, n=least: n <= v < math.inf)
+
+    def _require(self, key: str, what: str, holds: Any) -> None:
+        value = reduce(getattr, key.split("."), self)
+        if value is not None and not holds(value):
+            raise RaykeepError(f"{key} must be {what}, not {value!r}")
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """What a resume may not change. The rest says where, how long and with what resources."""
+        values = {key: value for key, value in asdict(self).items() if key not in _MAY_CHANGE}
+        for section, keys in _MAY_CHANGE_WITHIN.items():
+            values[section] = {k: v for k, v in values[section].items() if k not in keys}
+        return values
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """What a run is taken to have had for a key that its release lacked.
+
+        So the default of a new key must give the behaviour from before that key.
+        """
+        return {
+            each.name: asdict(each.default_factory())
+            if callable(each.default_factory)
+            else each.default
+            for each in fields(cls)
+        }

@@ -1,0 +1,1 @@
+"""Finds, loads, shards and adapts a pretrained model."""

@@ -1,0 +1,72 @@
+"""LoRA through peft."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raykeep import RaykeepError
+from raykeep.recipes.config import Lora
+from raykeep.recipes.models import sharding
+
+
+def add(model: Any, lora: Lora) -> Any:
+    """Puts the adapter's layers into `model`, and returns peft's wrapper around it."""
+    import peft
+
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        target_modules=list(lora.targets) or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    try:
+        wrapper = peft.get_peft_model(model, settings).eval()
+    except ValueError as error:
+        raise RaykeepError(f"lora.targets: {str(error).splitlines()[0][:300]}") from error
+    if others := [n for n, p in model.named_parameters() if p.requires_grad and "lora_emb" in n]:
+        raise RaykeepError(f"lora.targets must be linear layers, which {others[0]} is not")
+    return wrapper
+
+
+def layers(model: Any) -> dict[str, Any]:
+    found = ((name.removesuffix(".default"), each) for name, each in model.named_modules())
+    return {n: m for n, m in found if n.endswith((".lora_A", ".lora_B")) and hasattr(m, "weight")}
+
+
+def weights(model: Any) -> dict[str, Tensor]:
+    return {f"{name}.weight": layer.weight.detach() for name, layer in layers(model).items()}
+
+
+def save(wrapper: Any, base: str, folder: Path, tokenizer: Any) -> None:
+    """A folder that peft opens. Every rank calls this."""
+    from safetensors.torch import save_file
+
+    found = weights(wrapper.get_base_model())
+    whole = {f"base_model.model.{name}": sharding.whole(each).cpu() for name, each in found.items()}
+    if sharding.rank() == 0:
+        shutil.rmtree(draft := folder.with_name(f".{folder.name}.draft"), ignore_errors=True)
+        settings = wrapper.peft_config["default"]
+        settings.base_model_name_or_path = base
+        settings.target_modules = sorted(settings.target_modules)
+        settings.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        save_file(whole, draft / "adapter_model.safetensors", {"format": "pt"})
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+
+
+def merge(wrapper: Any) -> None:
+    """Adds the adapter into the model's own weights and takes its layers out, for good."""
+    with torch.no_grad():
+        for module in wrapper.modules():
+            if hasattr(module, "get_delta_weight") and hasattr(module, "base_layer"):
+                change = sharding.whole(module.lora_B.default.weight) @ sharding.whole(
+                    module.lora_A.default.weight
+                )
+                change = (change.T if module.fan_in_fan_out else change) * module.scaling["default"]
+                weight = module.base_layer.weight
+                weight.add_(sharding.like(weight, change))
+    wrapper.unload()

@@ -1,0 +1,70 @@
+"""A model's files, in a folder or on the Hugging Face hub. Only a download imports torch."""
+
+import hashlib
+import json
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from raykeep import RaykeepError
+from raykeep.recipes.models import hub
+
+WEIGHTS_KEY = "model_weights"  # beside a run's config
+_BLOCKS, _BLOCK_BYTES = 1024, 4096
+
+
+def local(name: str) -> Path | None:
+    """None if it is a name to ask the hub for."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return _complete(name, folder)
+    if folder.is_absolute() or name.startswith("."):
+        raise RaykeepError(f"model: there is no folder {name}")
+    if name.count("/") > 1 or not all(c.isalnum() or c in "-_./" for c in name):
+        raise RaykeepError(f"model: {name} is not a folder, and cannot be a name on the hub")
+    return None
+
+
+def download(name: str) -> Path:
+    return _complete(name, hub.download_model(name))
+
+
+def _complete(name: str, folder: Path) -> Path:
+    for pattern in ("config.json", "*.safetensors"):
+        if not any(folder.glob(pattern)):
+            raise RaykeepError(f"model: {name} has no {pattern}")
+    return folder
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of blocks spread over its weights. To read them all would slow every restart."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("model.safetensors"), *folder.glob("*-of-*.safetensors")]):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
+    return digest.hexdigest()[:16]
+
+
+def parameters(name: str) -> int | None:
+    """How many it has, without downloading it. None if that cannot be learnt."""
+    folder = local(name)
+    with suppress(Exception):  # loading the model will name the trouble
+        if folder is None:
+            os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+            from huggingface_hub import model_info
+
+            folder = hub.cached_folder(name)
+            if folder is None or not any(folder.glob("*.safetensors")):
+                counts = model_info(name, timeout=hub.TIMEOUT).safetensors
+                return counts.total if counts else None
+        return sum(map(_parameters_in, folder.glob("*.safetensors")))
+    return None
+
+
+def _parameters_in(path: Path) -> int:
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100 << 20)))
+    return sum(math.prod(each["shape"]) for key, each in header.items() if key != "__metadata__")

@@ -1,0 +1,150 @@
+"""The driver's view of each role: one actor, a group of ranks, or several replicas."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from torch import Tensor
+
+import raykeep
+from raykeep.recipes.config import RecipeConfig, Role
+from raykeep.recipes.engines.samples import Samples
+from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.policy import AdapterPolicy, Policy
+from raykeep.recipes.roles.reference import Reference
+from raykeep.recipes.roles.rollout import Rollout
+from raykeep.recipes.tasks.problems import Problem
+
+
+class Learner:
+    """The policy, with the reference if there is a KL term."""
+
+    def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
+        cls = AdapterPolicy if config.lora.rank else Policy
+        self._policy, self._reference = _ranks_of(cls, "policy", config, pretrained), None
+        if config.training.kl_weight:
+            self._reference = _ranks_of(Reference, "reference", config, pretrained)
+        if config.rollout.colocate:  # an engine sizes itself by the memory that it finds
+            ray.get(self._policy.ready.remote())
+
+    def train(self, samples: Samples, advantages: Tensor, learning_rate: float) -> dict[str, float]:
+        logprobs = self._reference.logprobs.remote(samples) if self._reference else []
+        reference = logprobs[0] if logprobs else None
+        trained = self._policy.train.remote(samples, advantages, reference, learning_rate)
+        stats, *_ = ray.get([*trained, *logprobs])
+        return {**stats, "learning_rate": learning_rate}
+
+    def publish(self) -> raykeep.Version:
+        version: raykeep.Version = ray.get(self._policy.publish.remote())[0]
+        return version
+
+    def save_model(self, run_folder: Path) -> None:
+        ray.get(self._policy.save_model.remote(run_folder))
+
+
+def _ranks_of(
+    cls: type[raykeep.KeptActor], name: str, config: RecipeConfig, pretrained: Pretrained
+) -> Any:
+    """A group, or with one rank a lone actor that is called in the same way."""
+    configured, size = (
+        cls.options(name=name, **_options(config, name)),
+        getattr(config, name).ranks,
+    )
+    if size > 1:
+        return configured.group(size, config, pretrained)
+    return _AsGroup(configured.remote(config, pretrained))
+
+
+class _AsGroup:
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+
+    def __getattr__(self, method: str) -> "_AsGroup":
+        return _AsGroup(getattr(self._wrapped, method))
+
+    def remote(self, *args: Any) -> list[Any]:
+        return [self._wrapped.remote(*args)]
+
+
+class Rollouts:
+    """Replicas that live and die apart."""
+
+    def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
+        self._shares_gpus = config.rollout.colocate
+        count, configured = (
+            config.rollout.replicas,
+            Rollout.options(**_options(config, "rollout")),
+        )
+        names = [f"rollout/{n}" for n in range(count)] if count > 1 else ["rollout"]
+        self._replicas = [
+            configured.options(name=name).remote(config, pretrained, n)
+            for n, name in enumerate(names)
+        ]
+
+    def generate(self, problems: Sequence[Problem], *, greedy: bool = False) -> Samples:
+        """Each replica has a fixed share. Giving work to whichever is free would let a restart
+        change who samples what.
+        """
+        count, prompts = len(self._replicas), [each.prompt for each in problems]
+        shares = (
+            prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count]
+            for n in range(count)
+        )
+        pairs = zip(self._replicas, shares, strict=True)
+        parts = [each.generate.remote(share, greedy=greedy) for each, share in pairs if share]
+        return Samples.joined(ray.get(parts))
+
+    def measure(self, problems: Sequence[Problem]) -> tuple[list[int], int]:
+        """Each prompt's tokens, and how many one may have."""
+        lengths, limit = ray.get(self._replicas[0].measure.remote([p.prompt for p in problems]))
+        for problem, length in zip(problems, lengths, strict=True):
+            if isinstance(length, str):
+                raise problem.row.error(f"the prompt cannot be used: {length}")
+        return lengths, limit
+
+    def release_gpus(self) -> None:
+        """For the policy, if they share GPUs."""
+        if self._shares_gpus:
+            ray.get([replica.sleep.remote() for replica in self._replicas])
+
+    def load_weights(self, version: raykeep.Version) -> None:
+        ray.get([replica.load_weights.remote(version) for replica in self._replicas])
+
+
+def _options(config: RecipeConfig, name: str) -> dict[str, Any]:
+    role: Role = getattr(config, name)
+    gpus = role.num_gpus
+    if gpus is None:
+        gpus = gpu_share(config, name, int(ray.cluster_resources().get("GPU", 0)))
+    return {
+        "num_cpus": role.num_cpus,
+        "num_gpus": gpus,
+        "resources": dict(role.resources),
+        "call_timeout": role.call_timeout,
+    }
+
+
+def gpu_share(config: RecipeConfig, name: str, gpus: int) -> float:
+    """A GPU for each process if there are enough. Otherwise those that can share one do.
+
+    A rank cannot: Ray might give two ranks the same GPU, which NCCL refuses.
+    """
+    references = config.reference.ranks if config.training.kl_weight else 0
+    ranks, rollout = {"policy": config.policy.ranks, "reference": references}, config.rollout
+    counts = ranks | {"rollout": rollout.replicas * rollout.tensor_parallel}
+    if gpus and rollout.colocate:  # two ranks do not fit one GPU, nor two engines beside a rank
+        return {"policy": 0.55, "rollout": 0.4, "reference": 0.04 if references < 2 else 1}[name]
+    if gpus and name == "rollout" and rollout.tensor_parallel > 1:
+        return rollout.tensor_parallel
+    if gpus == 0 or gpus >= sum(counts.values()):
+        return min(gpus, 1)
+    whole = {role for role, count in ranks.items() if count > 1} | (
+        {"policy"} if gpus > 1 else set()
+    )
+    whole |= {"rollout"} if rollout.tensor_parallel > 1 else set()
+    if name in whole:
+        return 1
+    left = max(gpus - sum(counts[role] for role in whole), 1)
+    sharing = sum(count for role, count in counts.items() if role not in whole)
+    return 100 // -(-sharing // left) / 100

@@ -1,0 +1,66 @@
+"""Each step's figures and some of its completions, for people to read. A resume repeats none."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import raykeep
+from raykeep.recipes.config import Log
+
+
+class RunLog:
+    def __init__(self, run: raykeep.Run, config: Log) -> None:
+        self._run = run
+        self._config = config
+        self._size = 0  # of samples.jsonl, at the last finished step
+        self._events: Any = None
+        run.keep("records", self)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"size": self._size}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._size = state["size"]
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._run.log(**values)
+        if self._config.tensorboard:
+            self._to_tensorboard(values)
+
+    def samples(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """The first `log.samples`, and each that has an `error`."""
+        chosen = [row for n, row in enumerate(rows) if n < self._config.samples or "error" in row]
+        if not chosen:
+            return
+        with (self._run.path / "samples.jsonl").open("ab") as file:
+            file.truncate(min(self._size, file.tell()))
+            for row in chosen:
+                finite = {key: None if value != value else value for key, value in row.items()}
+                file.write(
+                    json.dumps({"step": self._run.step, **finite}, default=str).encode() + b"\n"
+                )
+            file.flush()
+            os.fsync(file.fileno())
+            self._size = os.fstat(file.fileno()).st_size
+
+    def _to_tensorboard(self, values: Mapping[str, Any]) -> None:
+        # Its SummaryWriter writes from a thread, which a kill would leave behind the last step.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        step, now = self._run.step, time.time()
+        if self._events is None:
+            (folder := self._run.path / "tensorboard").mkdir(exist_ok=True)
+            self._events = EventsWriter(str(folder / "events"), f".{os.getpid()}")
+            # TensorBoard then forgets what an earlier launch wrote from this step on.
+            start = SessionLog(status=SessionLog.START)
+            self._events.write_event(Event(wall_time=now, step=step, session_log=start))
+        event = Event(wall_time=now, step=step)
+        for key, value in values.items():
+            if math.isfinite(value):
+                event.summary.value.add(tag=key, simple_value=value)
+        self._events.write_event(event)
+        self._events.flush()

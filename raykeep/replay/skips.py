@@ -1,0 +1,49 @@
+"""Which of a journal's calls a replay may leave out."""
+
+from collections import defaultdict
+
+from raykeep.calls.methods import Kind
+from raykeep.checkpoint.manifest import checksum
+from raykeep.replay.state import Record, ReplayState
+
+
+class SkipPlan:
+    """A `latest` call that is replaced, and a rank's read-only call.
+
+    In a group either may hold collectives, so it is left out only if all ranks leave it out. That
+    is known only before the `cut`, a position at which they had all finished the same calls.
+    """
+
+    def __init__(self, book: ReplayState, cut: float) -> None:
+        self._cut = cut
+        self._is_rank = book.is_rank
+        self._replaceable = {record.method: at for at, record in book.latest.items()}
+        self._by_method: dict[str, dict[int, bool]] = defaultdict(dict)
+        for method, at in self._replaceable.items():
+            self._by_method[method][at] = False
+
+    def see(self, at: int, record: Record) -> None:
+        if at >= self._cut or record.type != "call":
+            return
+        calls = self._by_method[record.method]
+        if record.kind == Kind.READONLY and self._is_rank:
+            calls[at] = True
+        elif record.replaces_earlier:
+            calls[at] = False
+            if record.method in self._replaceable:
+                calls[self._replaceable.pop(record.method)] = True
+            if record.may_be_skipped:
+                self._replaceable[record.method] = at
+        else:
+            self._replaceable.clear()  # this call may depend on them
+
+    def proposal(self) -> dict[str, str]:
+        return {name: checksum(bytes(calls.values())) for name, calls in self._by_method.items()}
+
+    def positions(self, methods: list[str]) -> set[int]:
+        return {at for name in methods for at, skip in self._by_method[name].items() if skip}
+
+
+def agreed(proposals: list[dict[str, str]]) -> list[str]:
+    first, *others = proposals
+    return [name for name in first if all(each.get(name) == first[name] for each in others)]

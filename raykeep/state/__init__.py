@@ -1,0 +1,1 @@
+"""Turns a user's object into tensors and a small pickle, and restores it from them."""

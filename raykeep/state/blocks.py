@@ -1,0 +1,148 @@
+"""Reads a checkpoint's blocks of memory: into an anchor's own where it fits, else into new."""
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy
+
+from raykeep.checkpoint.manifest import SEGMENT
+from raykeep.checkpoint.node_budget import rank_budget
+from raykeep.checkpoint.reader import Checkpoint, ReadRequest
+from raykeep.checkpoint.reuse import segment_sums
+from raykeep.checkpoint.sharded import is_dtensor, local_of, requests_for
+from raykeep.checkpoint.staging import Blob, Buffer, Source, Target
+from raykeep.errors import RaykeepError
+from raykeep.state import fsdp
+from raykeep.state.live_objects import LiveObjects, is_stageable
+
+
+class Block(NamedTuple):
+    device: str | None  # None for a NumPy array's memory
+    home: str | None  # the anchor whose memory it is
+    unmoved: bool  # whether that anchor still had the memory that it was built with
+    like: str | None = None  # the parameter whose gradient or optimizer state it is
+    # Of a DTensor. The mesh's anchor is named only if neither of those shows how it is sharded.
+    is_shard: bool = False
+    mesh: str | None = None
+    dims: list[int | None] | None = None
+
+
+class LoadedBlocks:
+    """Making one reads the checkpoint. `resized` says that it is from another number of ranks."""
+
+    def __init__(
+        self,
+        live_objects: LiveObjects,
+        checkpoint: Checkpoint,
+        budget: int,
+        *,
+        resized: bool = False,
+    ) -> None:
+        self.live_objects = live_objects
+        self.resized = resized
+        self.blocks = {key: Block(*b) for key, b in checkpoint.manifest.layout["blocks"].items()}
+        self.memory: dict[str, Any] = {}  # a block's tensor or array of bytes
+        self.tensors: dict[str, Any] = {}  # in place of that, for one that was or now is sharded
+        self._checkpoint = checkpoint
+        self._claimed: set[object] = set()
+        fsdp.reshard(fsdp.fsdp_modules(value for _, value in live_objects.alive()))
+        requests: list[ReadRequest] = []
+        whole = []
+        for key, block in self.blocks.items():
+            if block.is_shard or is_dtensor(live_objects.find(block.home or block.like)):
+                self.tensors[key] = self._tensor(key, block)
+                requests += requests_for(checkpoint, key, self.tensors[key])
+            else:
+                whole.append(checkpoint.whole(key, self._target(key, block)))
+        with rank_budget(budget) as size:
+            with closing(Buffer(SEGMENT)) as buffer:
+                requests += [each for each in whole if not self._is_as_built(each, buffer)]
+            checkpoint.read(requests, size)
+
+    def _is_as_built(self, request: ReadRequest, buffer: Buffer) -> bool:
+        """Frozen weights need no reading. Checkpoints share their file, so it cannot fail all."""
+        if self.blocks[request.key].home is None:
+            return False
+        source: Source
+        if isinstance(memory := self.memory[request.key], numpy.ndarray):
+            source = Blob(memory.data)
+        else:
+            from raykeep.checkpoint.tensors import TensorSource
+
+            source = TensorSource(memory)
+        return all(map(str.__eq__, segment_sums(source, buffer), request.chunk.sums))
+
+    def _tensor(self, key: str, block: Block) -> Any:
+        """Sharded as the actor is now, whichever way it was saved."""
+        import torch
+
+        from raykeep.checkpoint.tensors import dtype_named
+
+        stored = self._checkpoint.manifest.arrays[key]
+        dtype, model = dtype_named(stored.dtype), self.live_objects.find(block.home or block.like)
+        device = _device(block, model)
+        if model is not None:
+            if tuple(model.shape) != stored.shape:
+                raise RaykeepError(
+                    f"{key} has the shape {stored.shape} in the checkpoint, "
+                    f"but was built with {tuple(model.shape)}"
+                )
+            if block.home and (model.dtype, local_of(model).device) == (dtype, device):
+                return model
+            return torch.empty_like(model.detach(), dtype=dtype, device=device)
+        if (mesh := self.live_objects.find(block.mesh)) is not None and block.dims is not None:
+            return fsdp.empty_on_mesh(stored.shape, dtype, mesh, block.dims).to(device)
+        if not self.resized:
+            raise no_longer_built(block.home or block.like or str(block.mesh))
+        return torch.empty(stored.shape, dtype=dtype, device=device)
+
+    def _target(self, key: str, block: Block) -> Target:
+        checkpoint, home = self._checkpoint, self.live_objects.find(block.home)
+        size = checkpoint.request(key, checkpoint.manifest.arrays[key].chunks[0], None).stop
+        if block.device is None:
+            fits = isinstance(home, numpy.ndarray) and home.nbytes == size and home.flags.writeable
+            self.memory[key] = bytes_of_array(home) if fits else numpy.empty(size, numpy.uint8)
+            return Blob(self.memory[key].data)
+
+        import torch
+
+        from raykeep.checkpoint.tensors import TensorTarget
+
+        device = _device(block, home)
+        storage = home.untyped_storage() if is_stageable(home) else None
+        if (
+            storage is None
+            or (storage.device, storage.nbytes()) != (device, size)
+            or (device, storage.data_ptr()) in self._claimed
+            # Memory that torch only borrows, as from Ray's object store, is not ours to repurpose.
+            or not (block.unmoved or storage.resizable())
+        ):
+            storage = torch.UntypedStorage(size, device=device)
+        self._claimed.add((device, storage.data_ptr()))
+        self.memory[key] = bytes_of_storage(storage)
+        return TensorTarget(self.memory[key], "uint8")
+
+
+def _device(block: Block, built: Any) -> Any:
+    import torch
+
+    device = torch.device(str(block.device))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        return local_of(built).device if torch.is_tensor(built) else torch.device("cpu")
+    return device
+
+
+def no_longer_built(key: str) -> RaykeepError:
+    return RaykeepError(
+        f"the checkpoint holds {key}, which __init__ and the setup calls no longer build"
+    )
+
+
+def bytes_of_storage(storage: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def bytes_of_array(array: Any) -> Any:
+    return array.reshape(-1, order="A").view(numpy.uint8)

@@ -1,0 +1,59 @@
+"""What saving and restoring an actor must know of FSDP and of `torch.distributed`'s objects."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from raykeep.checkpoint.sharded import is_dtensor, local_of
+
+# FSDP's own state, under a name that differs in each process.
+_FSDP_STATE = "__composable_api_state_key"
+
+
+def is_internal(owner: object, attribute: str) -> bool:
+    if attribute in ("_local_tensor", "_spec"):
+        return is_dtensor(owner)
+    return attribute.startswith(_FSDP_STATE)
+
+
+def is_process_group(value: object) -> bool:
+    """A process group or a device mesh, which belongs to one rendezvous."""
+    distributed = sys.modules.get("torch.distributed")
+    kinds = (getattr(distributed, name, ()) for name in ("ProcessGroup", "DeviceMesh"))
+    return isinstance(value, tuple(kinds))
+
+
+def fsdp_modules(values: Iterable[Any]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [each for each in values if isinstance(each, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """After a forward pass with no backward, a module shows gathered copies and not its shards.
+
+    This needs no message, but every rank must do it at the same point, or their next gathers
+    would not match.
+    """
+    for module in modules:
+        module.reshard()
+
+
+def sharded_dims(tensor: Any) -> list[int | None] | None:
+    """For each dimension of its mesh, the one of its own that is split. None if it is not so."""
+    from torch.distributed.tensor import Shard
+
+    if not all(each.is_replicate() or type(each) is Shard for each in tensor.placements):
+        return None
+    return [getattr(each, "dim", None) for each in tensor.placements]
+
+
+def empty_on_mesh(shape: tuple[int, ...], dtype: Any, mesh: Any, dims: list[int | None]) -> Any:
+    from torch.distributed.tensor import Replicate, Shard, empty
+
+    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+    return empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+
+
+def same_memory(one: Any, other: Any) -> bool:
+    one, other = local_of(one), local_of(other)
+    return (one.device, one.dtype, one.data_ptr()) == (other.device, other.dtype, other.data_ptr())

@@ -1,0 +1,35 @@
+"""Tells the plain attributes that are still as `__init__` or a setup call left them.
+
+Those may describe the rank, as `self.rank` does, so a resume at another number of ranks leaves
+them as it has just built them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import xxhash
+
+from raykeep.calls.serialization import Packer
+
+
+class _PlainPacker(Packer):
+    def reduce_tensor(self, tensor: Any) -> Any:
+        raise TypeError("not plain")
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, numpy.ndarray) or hasattr(type(value), "load_state_dict"):
+            raise TypeError("not plain")
+        return super().reducer_override(value)
+
+
+def plain_hashes(attributes: Mapping[str, Any]) -> dict[str, str | None]:
+    """None for what holds an array or a model, or cannot be pickled."""
+    return {name: _plain_hash(value) for name, value in attributes.items()}
+
+
+def _plain_hash(value: Any) -> str | None:
+    try:
+        return xxhash.xxh3_64_hexdigest(_PlainPacker().pack(value).data)
+    except Exception:
+        return None

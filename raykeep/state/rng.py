@@ -1,0 +1,68 @@
+"""The process-wide random generators of Python, NumPy and torch."""
+
+import ctypes
+import pickle
+import random
+import sys
+from typing import Any
+
+import numpy.random
+
+# By generator. The values compare with ==.
+RngStates = dict[str, Any]
+_TWISTER_BYTES = 624 * 4 + 4  # its key and its position
+
+
+def capture() -> RngStates:
+    """Never imports torch or starts CUDA: a generator that does not exist yet is left out."""
+    states: RngStates = {
+        "python": random.getstate(),
+        "numpy": _of_numpy(),
+    }
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+        if torch.cuda.is_initialized():
+            states["cuda"] = [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()]
+    return states
+
+
+_last_of_numpy = b"", b""  # the twister's memory, and the state that went with it
+
+
+def _of_numpy() -> bytes:
+    """Asking NumPy takes a tenth of an empty call, so it is asked only if the twister has moved."""
+    global _last_of_numpy
+    source, memory = numpy.random.mtrand.get_bit_generator(), b""
+    if type(source) is numpy.random.MT19937:
+        memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+        if memory == _last_of_numpy[0]:
+            return _last_of_numpy[1]
+    state = numpy.random.get_state(legacy=False)
+    # A normal number that is held in reserve can be drawn without moving it.
+    _last_of_numpy = b"" if state["has_gauss"] else memory, pickle.dumps(state)
+    return _last_of_numpy[1]
+
+
+def changes(new: RngStates, old: RngStates) -> RngStates:
+    return {name: state for name, state in new.items() if old.get(name) != state}
+
+
+def restore(states: RngStates) -> None:
+    global _last_of_numpy
+    _last_of_numpy = b"", b""
+    if "python" in states:
+        random.setstate(states["python"])
+    if "numpy" in states:
+        numpy.random.set_state(pickle.loads(states["numpy"]))
+    if "torch" in states:
+        import torch
+
+        def as_tensor(state: bytes) -> torch.Tensor:
+            return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+        torch.set_rng_state(as_tensor(states["torch"]))
+        if "cuda" in states and torch.cuda.is_available():
+            torch.cuda.init()
+            torch.cuda.set_rng_state_all(
+                map(as_tensor, states["cuda"][: torch.cuda.device_count()])
+            )

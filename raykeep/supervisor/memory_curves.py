@@ -1,0 +1,97 @@
+"""Each process's memory over time: kept in a file, and watched for creep."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+
+from raykeep.memory import amount
+from raykeep.watchdog.creep import HISTORY, Growth, growth_of
+
+_LEAST_SECONDS, _LEAST_GROWTH = 10.0, 128 << 20  # imports take less time, or add less
+_REACH = 100  # a forecast goes at most this many times as far as the growth has been seen
+_LONGEST_GAP = 60.0
+_VERSION = 1  # of a row
+
+
+class MemoryCurve:
+    """Takes a sample each second. Its series holds the floor of ever longer spans."""
+
+    def __init__(self) -> None:
+        self.recent: deque[tuple[float, int, int]] = deque(maxlen=120)  # time, its own, the node's
+        self._series: list[int] = []
+        self._pending: list[int] = []
+        self._span = 1
+        self._growth: Growth | None = None
+        self._headroom_when_warned: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.recent[-1][1] if self.recent else 0
+
+    def add(self, now: float, size: int, node_used: int) -> None:
+        self.recent.append((round(now, 1), size, node_used))
+        self._pending.append(size)
+        if len(self._pending) < self._span:
+            return
+        self._series.append(min(self._pending))
+        self._pending.clear()
+        if len(self._series) >= HISTORY:
+            self._series = list(map(min, self._series[::2], self._series[1::2]))
+            self._span *= 2
+        self._growth = growth_of(self._series)
+
+    def growth(self) -> str | None:
+        growth = self._growth
+        if not growth or growth.steps * self._span < _LEAST_SECONDS or growth.grown < _LEAST_GROWTH:
+            return None
+        rate, seen = growth.rate / self._span * 60, duration(growth.steps * self._span)
+        return f"has grown {amount(rate)} a minute for {seen}, to {amount(self.size)}"
+
+    def warning(self, headroom: int) -> str | None:
+        """Once, and again each time that three quarters of the room have gone since."""
+        if (text := self.growth()) is None or self._growth is None:
+            return None
+        steps_left, before = max(headroom, 0) / self._growth.rate, self._headroom_when_warned
+        if steps_left > _REACH * self._growth.steps or (
+            before is not None and headroom >= before / 4
+        ):
+            return None
+        self._headroom_when_warned = headroom
+        return f"{text}; at that rate memory runs out in {duration(steps_left * self._span)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+class MemoryLog:
+    """A row a second at first and a row a minute later on, so that a week is some megabytes."""
+
+    def __init__(self, path: Path, attempt: int) -> None:
+        self._path = path
+        self._attempt = attempt
+        self._began = self._due = time.monotonic()
+        self._peaks: dict[int, int] = {}
+        self._named: dict[int, str] = {}
+
+    def add(self, node_used: int, processes: Mapping[int, tuple[str, int]]) -> None:
+        for pid, (_, size) in processes.items():
+            self._peaks[pid] = max(size, self._peaks.get(pid, 0))
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + min((now - self._began) / 300, _LONGEST_GAP)
+            names = {pid: name for pid, (name, _) in processes.items()}
+            row = {
+                "version": _VERSION,
+                "time": round(time.time(), 1),
+                "attempt": self._attempt,
+                "node": node_used,
+                "memory": self._peaks,
+                "names": {pid: n for pid, n in names.items() if self._named.get(pid) != n},
+            }
+            self._peaks, self._named = {}, names
+            with self._path.open("a") as file:
+                file.write(json.dumps(row) + "\n")

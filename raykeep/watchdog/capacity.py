@@ -1,0 +1,33 @@
+"""Tells an actor for which the cluster has no room from one that Ray is merely starting."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+Resources = Mapping[str, float]
+
+SETTLE_SECONDS = 3.0
+_UNEXPLAINED_SECONDS = 60.0
+SLACK = 1e-4  # Ray counts resources in ten-thousandths
+
+
+@dataclass(frozen=True)
+class PendingActor:
+    asks: Resources
+    ranks: int  # how many of a group's ranks are not placed; 0 for a lone actor
+    seconds: float
+    has_capacity: bool  # as far as can be told: labels and affinities are not looked at
+
+
+def fits(asks: Resources, nodes: Sequence[Resources]) -> bool:
+    return any(all(node.get(r, 0) + SLACK >= n for r, n in asks.items()) for node in nodes)
+
+
+def waiting_for(actor: PendingActor) -> str | None:
+    if actor.seconds < (_UNEXPLAINED_SECONDS if actor.has_capacity else SETTLE_SECONDS):
+        return None
+    what = ", ".join(f"{amount:g} {resource}" for resource, amount in actor.asks.items())
+    if actor.has_capacity or not what:
+        return f"Ray to find it a node{f' with {what}' if what else ''} and start it"
+    if actor.ranks:
+        return f"a node with room for {actor.ranks} of its ranks, each of which needs {what}"
+    return f"a node with {what} free"

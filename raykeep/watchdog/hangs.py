@@ -1,0 +1,78 @@
+"""Whether a slow call is a hang, and whose. Pure functions of what the probes see."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from raykeep.store.actor_records import is_overdue
+from raykeep.store.nodes import ProcessSample
+from raykeep.timeouts import DEFAULT, Timeouts
+
+_STILL_TIMES_USUAL = 20.0
+_TIMEOUT_FACTOR_PER_RETRY = 4  # in case it was only waiting, for something that cannot be seen
+
+
+@dataclass(frozen=True)
+class Hang:
+    actor: str
+    call: str | None  # the one that drew attention, on whichever rank
+    restart: bool
+    evidence: list[str]
+    seconds: float  # that it has cost so far
+
+
+def stopped_for(seconds: float) -> str:
+    return f"it has been stopped, as by SIGSTOP, for {seconds:.0f} s"
+
+
+def find_hang(
+    seen: Mapping[str, ProcessSample],
+    limit: float | None,
+    seconds_ready: float,
+    tries: int,
+    timeouts: Timeouts = DEFAULT,
+) -> Hang | None:
+    """`seen` has a lone actor, or every rank of a group. `tries`: its deaths in this call so far.
+
+    A rank may have waited for a peer's recovery, so no time before all were ready counts.
+    """
+    for name, each in seen.items():
+        if each.stopped_seconds >= timeouts.stopped:
+            return Hang(
+                name, each.call, True, [stopped_for(each.stopped_seconds)], each.stopped_seconds
+            )
+    calling = [each for each in seen.values() if each.call]
+    if not calling:
+        return None
+    longest = max(calling, key=lambda each: each.seconds)
+    seconds, usual = min(longest.seconds, seconds_ready), longest.usual_seconds
+    lasted = f"it had been {longest.doing} for {seconds:.0f} s"
+    if limit is not None and seconds >= limit:
+        restart, evidence = True, [f"{lasted}, and its call_timeout is {limit:g} s"]
+    elif usual is not None and is_overdue(seconds, usual, timeouts.overdue):
+        evidence = [f"{lasted}, where its longest earlier call took {usual:.2g} s"]
+        still = min(each.still_seconds for each in seen.values())
+        timeout = max(timeouts.still, _STILL_TIMES_USUAL * usual) * _TIMEOUT_FACTOR_PER_RETRY**tries
+        if restart := still >= timeout:
+            evidence.append(
+                f"for {still:.0f} s its thread has not run, and nothing else has worked"
+            )
+    else:
+        return None
+    culprit, why = _straggler(seen, longest)
+    return Hang(culprit, longest.call, restart, evidence + why, seconds)
+
+
+def _straggler(seen: Mapping[str, ProcessSample], longest: ProcessSample) -> tuple[str, list[str]]:
+    """The rank that has begun the fewest collectives. One that cannot say holds the GIL."""
+    counts = {
+        name: -1 if each.collectives is None else each.collectives for name, each in seen.items()
+    }
+    behind = [name for name, count in counts.items() if count == min(counts.values())]
+    if len(behind) == len(seen):
+        why = ["no rank is behind the others in its collectives"] if len(seen) > 1 else []
+        return next(name for name, each in seen.items() if each is longest), why
+    name, others = behind[0], len(seen) - len(behind)
+    own = "does not answer" if counts[name] < 0 else f"has begun {counts[name]}"
+    waiting = "its peer waits" if others == 1 else f"{others} ranks wait"
+    idle = "" if seen[name].call else " and is in no call"
+    return name, [f"{waiting} in collective {max(counts.values())} for {name}, which {own}{idle}"]

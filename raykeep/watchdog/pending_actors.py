@@ -1,0 +1,62 @@
+"""Keeps track of the actors that have no node, for the driver and `status` to tell."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from raykeep._ray import gcs
+from raykeep.store import documents
+from raykeep.store.actor_records import ActorRecord, Waits, waits_path
+from raykeep.store.folder import RunFolder
+from raykeep.watchdog import capacity
+
+
+class PendingActors:
+    def __init__(self, folder: RunFolder, launch: int, timeout: float) -> None:
+        self._path = waits_path(folder, launch)
+        self._timeout = timeout
+        self._stored = documents.read(Waits, self._path) or Waits({}, {}, timeout)
+        self._since = dict(self._stored.since)
+
+    def update(
+        self,
+        unplaced: Mapping[str, Sequence[tuple[ActorRecord, gcs.ActorEntry]]],
+        placed: Sequence[ActorRecord],
+    ) -> dict[str, str]:
+        """Takes the unplaced actors, by group or lone name. Returns why to give up on which."""
+        now = time.time()
+        self._since = {name: self._since.get(name, now) for name in unplaced}
+        reasons = {}
+        for name, actors in unplaced.items():
+            if (seconds := now - self._since[name]) >= capacity.SETTLE_SECONDS:
+                watched, entry = actors[0]
+                ranks = len(actors) if watched.enrolment.size else 0
+                asks, has_capacity = watched.enrolment.asks, _has_capacity(watched, entry, placed)
+                if reason := capacity.waiting_for(
+                    capacity.PendingActor(asks, ranks, seconds, has_capacity)
+                ):
+                    reasons[name] = reason
+        waits = Waits(reasons, {name: self._since[name] for name in reasons}, self._timeout)
+        if waits != self._stored:
+            documents.write(self._path, waits)
+            self._stored = waits
+        return {
+            name: f"it waited {self._timeout:g} s for {reason}"
+            for name, reason in reasons.items()
+            if now - self._since[name] >= self._timeout
+        }
+
+
+def _has_capacity(
+    watched: ActorRecord, entry: gcs.ActorEntry, placed: Sequence[ActorRecord]
+) -> bool:
+    if entry.placement_group is not None:
+        return gcs.is_placed(entry.placement_group)
+    # An actor whose worker is starting holds its share already, and would seem to find none free.
+    displaced = watched.node_id is not None and gcs.node_death(watched.node_id) is not None
+    nodes = gcs.node_resources(free=displaced)
+    if not displaced:  # its node lives, but another actor may have taken its place there
+        for other in placed:
+            node = nodes.get(str(other.node_id), {})
+            for resource, amount in other.enrolment.asks.items():
+                node[resource] = node.get(resource, 0) - amount
+    return capacity.fits(watched.enrolment.asks, list(nodes.values()))

@@ -1,0 +1,72 @@
+"""A group's ranks share one fate: they start together, and one's death ends the others."""
+
+import time
+
+import ray
+
+from raykeep._ray import gcs
+from raykeep.store import documents
+from raykeep.store.actor_records import ActorRecord, Membership, membership_path
+from raykeep.store.folder import RunFolder
+
+_KILL_AGAIN_SECONDS = 5.0
+
+
+class RankGroup:
+    def __init__(self, folder: RunFolder, launch: int, namespace: str, name: str) -> None:
+        self._path = membership_path(folder, launch, name)
+        self._namespace = namespace
+        self.ranks: dict[int, ActorRecord] = {}
+        self.membership = documents.read(Membership, self._path)
+        # Not stored: a rank's request is repeated to a new watchdog.
+        self._joined: dict[int, str] = {}
+        self._master: tuple[str, int] | None = None
+        self._killed_at: dict[str, float] = {}
+        self._late_kills: dict[str, bool] = {}
+
+    def has(self, rank: ActorRecord) -> bool:
+        """Whether the rank's living process took part in the last rendezvous."""
+        took_part = (
+            self.membership and self.membership.workers[rank.enrolment.rank] == rank.worker_id
+        )
+        return bool(took_part) and rank.is_alive
+
+    def is_whole(self) -> bool:
+        return self.membership is not None and all(map(self.has, self.ranks.values()))
+
+    def join(self, rank: ActorRecord, master: tuple[str, int] | None) -> None:
+        """Makes a new assembly once every rank has a new process here."""
+        if self.has(rank):
+            return
+        self._joined[rank.enrolment.rank] = str(rank.worker_id)
+        self._master = master or self._master
+        if len(self._joined) < rank.enrolment.size:
+            return
+        ranks = [self.ranks[n] for n in range(rank.enrolment.size)]
+        if all(each.is_alive and self._joined[n] == each.worker_id for n, each in enumerate(ranks)):
+            assert self._master is not None
+            workers, nodes = [str(r.worker_id) for r in ranks], [str(r.node_id) for r in ranks]
+            membership = Membership(*self._master, workers, nodes)
+            self._path.parent.mkdir(exist_ok=True)
+            documents.write(self._path, membership)
+            self.membership, self._joined = membership, {}
+
+    def end_survivors(self) -> None:
+        """They are, or soon will be, stuck in a collective with the dead."""
+        for rank in [] if self.is_whole() else filter(self.has, self.ranks.values()):
+            if time.monotonic() - self._killed_at.get(rank.name, -1e9) < _KILL_AGAIN_SECONDS:
+                continue
+            # Ray ends whichever process the actor has by then.
+            if (entry := gcs.actor(rank.actor_id)) and entry.restarts == rank.incarnation:
+                self._killed_at[rank.name] = time.monotonic()
+                ray.kill(ray.get_actor(rank.name, self._namespace), no_restart=False)
+
+    def ended_by_us(self, rank: ActorRecord, worker_id: str | None) -> bool:
+        """For a death that is not yet on record: whether it only follows from a peer's."""
+        killed_at = self._killed_at.pop(rank.name, None)
+        if self.has(rank) and not self.is_whole():
+            self._late_kills[rank.name] = killed_at is not None
+            return True
+        # Our kill may have come after a death of its own, and so hit the next process.
+        exit_ = gcs.worker_exit(worker_id) if worker_id else None
+        return self._late_kills.pop(rank.name, False) and bool(exit_ and "ray.kill" in exit_.detail)

@@ -1,0 +1,74 @@
+"""Whether and when a dead actor may start again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raykeep.store.actor_records import WAITING_FOR_MEMORY, ActorRecord, Pulse
+from raykeep.store.incidents import Incident
+from raykeep.timeouts import DEFAULT
+
+MEMORY_CAUSES = "ray_oom", "host_oom"
+KILLS_BY_ONE_CALL = 3
+DEATHS_WITHOUT_PROGRESS = 8
+STEADY_SECONDS = 60.0  # an incarnation that was ready this long was not in a crash loop
+
+
+@dataclass(frozen=True)
+class Death:
+    call: str | None  # the one in flight
+    finished_calls: int
+    seconds_ready: float
+    hopeless: bool  # it reported something that no restart mends
+
+
+@dataclass(frozen=True)
+class Restart:
+    delay: float
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    reason: str
+
+
+def streak_after(death: Death, streak: Sequence[str | None]) -> list[str | None]:
+    """The calls in flight at each death since the actor last made progress.
+
+    Other callers' calls may finish between the tries of a deadly one, so its tries stay listed.
+    """
+    if death.finished_calls or (death.call is None and death.seconds_ready >= STEADY_SECONDS):
+        streak = [call for call in streak if call is not None and call == death.call]
+    return [*streak, death.call]
+
+
+def after_death(
+    death: Death,
+    streak: Sequence[str | None],
+    restarts: int,
+    max_restarts: int,
+    back_off: float = DEFAULT.back_off,
+) -> Restart | GiveUp:
+    """`streak` includes this death. A call that keeps killing its actor is a bug to be shown."""
+    if death.hopeless:
+        return GiveUp("another start would fail in the same way")
+    if death.call is not None and streak.count(death.call) >= KILLS_BY_ONE_CALL:
+        return GiveUp(f"it died {KILLS_BY_ONE_CALL} times in the same call")
+    if len(streak) >= DEATHS_WITHOUT_PROGRESS:
+        return GiveUp(f"it died {len(streak)} times in a row without finishing a call")
+    if 0 <= max_restarts <= restarts:
+        return GiveUp(f"max_restarts is {max_restarts}")
+    return Restart(0.0 if len(streak) == 1 else back_off * 2 ** (len(streak) - 2))
+
+
+def memory_to_restore(incident: Incident, watched: ActorRecord, fate: Sequence[ActorRecord]) -> int:
+    """The room for the ranks of one node to come back in. What a leak had added is not needed."""
+    lately = min((size for _, size, _ in incident.memory_curve[-60:]), default=0)
+    ranks = sum(each.node_id == watched.node_id for each in fate)
+    return ranks * max(watched.memory_when_ready, int(0.75 * lately), 1)
+
+
+def is_same_shortage(incident: Incident, watched: ActorRecord, now: float) -> bool:
+    """While a node is full, Ray kills each new process. It remembers only the last few."""
+    waiting = not watched.is_alive or incident.doing in (Pulse().doing, WAITING_FOR_MEMORY)
+    for_memory = incident.cause in MEMORY_CAUSES or incident.ray_exit_type is None
+    return waiting and for_memory and watched.memory_needed > 0 and now < watched.memory_deadline

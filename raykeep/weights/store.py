@@ -1,0 +1,119 @@
+"""Where an actor's published versions are written."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
+from raykeep.checkpoint.joint import RankPart, write_jointly
+from raykeep.context import Launch
+from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.store.folder import file_name
+from raykeep.store.lease import Lease
+from raykeep.store.mark import finished_steps
+from raykeep.weights.versions import Version
+
+
+class VersionStore:
+    """Versions are numbered in the order of publishing. A sharded one is named for the group."""
+
+    def __init__(
+        self,
+        here: Launch,
+        identity: ActorIdentity,
+        lease: Lease,
+        coordinator: Coordinator,
+        *,
+        rehearsal: bool,
+    ) -> None:
+        self._launch = here
+        self._lease = lease
+        self._coordinator = coordinator
+        self._rehearsal = rehearsal
+        infix = f".r{here.number}." if rehearsal else "."
+        self._own, self._joint = (
+            file_name(name) + infix for name in (identity.actor, identity.name)
+        )
+
+    def _paths(self, prefix: str) -> dict[int, Path]:
+        """The stored ones, by number."""
+        found = self._launch.folder.versions.glob(f"{prefix}*")
+        numbers = ((path.name.removeprefix(prefix), path) for path in found)
+        return {int(number): path for number, path in numbers if number.isdigit()}
+
+    def newest(self) -> list[Path]:
+        stored = (self._paths(prefix) for prefix in {self._own, self._joint})
+        return [paths[max(paths)] for paths in stored if paths]
+
+    def publish(self, state: Any, number: int, position: int, *, needed: bool = True) -> Version:
+        """`position` is the publishing call's in the journal. With the step, it dates an export.
+
+        A replay writes only what is still `needed`, but a peer may be making the call live.
+        """
+        here, name = self._launch, f"{self._own}{number}"
+        if needed or self._coordinator.size:
+            from raykeep.checkpoint.tree import Flattened
+
+            flat = Flattened(state, shards=self._coordinator.size > 0)
+            coordinator, prefix = (
+                (self._coordinator, self._joint) if flat.placed else (Coordinator(), self._own)
+            )
+            path = here.folder.versions / f"{prefix}{number}"
+            # It exists if this call is being run again, and someone may be reading it by now.
+            name, write = coordinator.first(lambda: (path.name, needed and not disk.exists(path)))
+            if write:
+                self._store(
+                    coordinator, RankPart(flat.sources, flat.placed, flat.layout()), path, position
+                )
+        return Version(name, str(here.folder.versions), here.budget)
+
+    def _store(self, coordinator: Coordinator, part: RankPart, path: Path, position: int) -> None:
+        here, draft = self._launch, self._lease.scratch(path.name)
+        # No journal will be there to publish a rehearsal's version again after a power cut.
+        plan = WriteOptions(reuse=self.newest(), durable=self._rehearsal, make_parents=False)
+        step = finished_steps(here.folder) + 1
+        notes = {"position": -1 if self._rehearsal else position, "step": step}
+
+        def commit() -> None:
+            self._lease.put(draft, path, durable=plan.durable)
+
+        self._delete_retired()
+        try:
+            if coordinator.size:
+                write_jointly(coordinator, draft, part, notes, here.budget, plan, commit)
+            else:
+                write_checkpoint(draft, part.sources, part.layout | notes, here.budget, plan)
+                commit()
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _delete_retired(self) -> None:
+        """Frees their page cache too, which a checkpoint's link to the same file would hold."""
+        for prefix in {self._own, self._joint}:
+            for path in self._launch.folder.retired.glob(f"{prefix}*"):
+                with suppress(OSError):  # another rank, or the driver, is deleting it too
+                    in_use = {f.stat().st_ino for each in self.newest() for f in each.rglob("*")}
+                    for file in path.rglob("*.safetensors"):
+                        if (found := file.stat()).st_nlink > 1 and found.st_ino not in in_use:
+                            disk.uncache(file)
+                shutil.rmtree(path, ignore_errors=True)
+
+    def drop_from(self, number: int, *, joint: bool = False) -> None:
+        """Remove what was published by calls that are not in the journal.
+
+        Another rank may have handed out a joint one, unless the call was abandoned.
+        """
+        for each, path in self._paths(self._joint if joint else self._own).items():
+            if each >= number:
+                self._lease.remove(path)
+
+    def make_durable(self, below: int) -> None:
+        """For a checkpoint, from which replay can no longer publish these again."""
+        for prefix in {self._own} if self._coordinator.rank else {self._own, self._joint}:
+            for number, path in self._paths(prefix).items():
+                with suppress(FileNotFoundError):  # the driver has just removed it
+                    for each in [*path.rglob("*"), path, path.parent] if number < below else []:
+                        disk.sync(each)

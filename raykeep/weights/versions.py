@@ -1,0 +1,109 @@
+"""Published weights: written once to the run folder, and passed between actors by name."""
+
+import shutil
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from raykeep import context, disk
+from raykeep.calls import scope
+from raykeep.calls.serialization import VersionRef
+from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.errors import RaykeepError
+from raykeep.store.folder import RunFolder
+
+_alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
+
+
+class Version(VersionRef):
+    """The name of a state that `raykeep.publish` stored. Small enough to pass and to journal."""
+
+    def __init__(self, name: str, _folder: str, _budget: int) -> None:
+        here = context.current
+        self.name = name
+        self._folder = str(here.folder.versions) if here else _folder
+        self._budget = here.budget if here else _budget
+        _alive[id(self)] = self
+
+    def load(self, state: Any) -> Any:
+        """Load the published state into `state`, in place, as `checkpoint.load` does."""
+        from raykeep.checkpoint import load
+
+        path = Path(self._folder, self.name)
+        if not disk.exists(path):
+            raise RaykeepError(
+                f"version {self.name} is no longer stored; "
+                "publish with a larger `keep` if it is used this long after"
+            )
+        if (running := scope.current()) is not None:
+            running.loaded.add(self.name)
+        return load(state, path, self._budget)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Version, (self.name, self._folder, self._budget)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Version) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"Version({self.name!r})"
+
+
+def publish(state: Any, keep: int = 2) -> Version:
+    """Store `state` (a model, say) for other actors to load. Does not wait for the disk.
+
+    Call it in a method that is not read-only. The version stays while a journal, the driver or
+    an actor refers to it, and while it is among the last `keep` that this actor published.
+    If the state is sharded, every rank of the group calls this and gets the same version.
+    """
+    running = scope.current()
+    if running is None or running.publish is None:
+        raise RaykeepError("raykeep.publish works only in a KeptActor method that is not @readonly")
+    if keep < 1:
+        raise RaykeepError(f"keep must be at least 1, not {keep}")
+    version: Version = running.publish(state, keep)
+    return version
+
+
+def held_in_this_process() -> set[str]:
+    return {version.name for ref in _alive.valuerefs() if (version := ref()) is not None}
+
+
+def stored_names(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("[!.]*")}
+
+
+def remove(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+def retire(folder: RunFolder, names: Iterable[str]) -> None:
+    """Leave them for their publisher's next `publish` to delete, or else for the next step's end.
+
+    A virtual machine may return free pages to its host within seconds, and writing to those is
+    several times slower than writing to pages that were freed just now.
+    """
+    shutil.rmtree(folder.retired, ignore_errors=True)
+    for name in names:
+        try:
+            folder.retired.mkdir(exist_ok=True)
+            (folder.versions / name).rename(folder.retired / name)
+        except OSError:
+            remove(folder.versions, [name])
+
+
+def unusable(folder: Path, names: Iterable[str], budget: int) -> set[str]:
+    """Those that a power cut has damaged or taken."""
+    bad = set()
+    for name in names:
+        try:
+            Checkpoint(folder / name).verify(budget)
+        except Damaged:
+            bad.add(name)
+    return bad

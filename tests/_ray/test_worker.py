@@ -1,0 +1,61 @@
+import pytest
+
+from tests.support.runs import BARE_RAY, run_python
+
+pytestmark = pytest.mark.slow
+
+DRAWS = """
+import sys, ray
+from raykeep.driver.cluster import connected
+@ray.remote(num_cpus=0)
+class Fresh:
+    def draw(self):
+        if "torch" in sys.modules:
+            return sys.modules["torch"].rand(1).item(), sys.modules["numpy"].random.rand()
+with connected(dashboard=False):
+    actors = [Fresh.remote() for _ in range(4)]
+    draws = [*filter(None, ray.get([each.draw.remote() for each in actors]))]
+print(len(draws), len({number for pair in draws for number in pair}))
+"""
+ANSWERS = """
+import sys, ray
+from raykeep.driver.cluster import connected
+with connected(dashboard=False):
+    print(ray.get(ray.remote(lambda: "slow" in sys.modules).remote()))
+"""
+
+
+def preloading(folder, others, until):
+    """The last module's import lasts until its process is that many seconds old."""
+    age = "time.time() - psutil.Process().create_time()"
+    (folder / "slow.py").write_text(f"import psutil, time\ntime.sleep(max({until} - ({age}), 0))")
+    return {"PYTHONPATH": f"{folder}:{BARE_RAY['PYTHONPATH']}", "RAYKEEP_PRELOAD": f"{others} slow"}
+
+
+def shortened_and_real(shortened, real):
+    return [
+        pytest.param(*shortened, id="shortened"),
+        pytest.param(*real, id="real", marks=pytest.mark.drills),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("waits", "until"), shortened_and_real([{"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5"}, 6], [{}, 30])
+)
+def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(
+    tmp_path, waits, until
+):
+    env = preloading(tmp_path, "numpy.random numpy.absent absent.absent torch", until) | waits
+    job = run_python(tmp_path, "-c", DRAWS, env=env)
+    forked, distinct = map(int, job.stdout.split())
+    assert (forked >= 3, distinct) == (True, 2 * forked)
+
+
+BRIEF = {"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5", "RAYKEEP_TEST_FORK_WAIT": "2"}
+
+
+@pytest.mark.parametrize("waits", shortened_and_real([BRIEF], [{}]))
+def test_workers_start_in_the_raylets_time_though_an_import_hangs(tmp_path, waits):
+    job = run_python(tmp_path, "-c", ANSWERS, env=preloading(tmp_path, "", until=3600) | waits)
+    assert job.stdout.split() == ["False"]
+    assert "not registered" not in job.stderr
