@@ -17,7 +17,7 @@ import psutil
 import ray
 
 import raykeep
-from raykeep.driver.callbacks.notices import without_rays_death_messages
+from raykeep._ray.log_filter import without_rays_death_messages
 from raykeep.driver.cluster import connected
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths

@@ -1,14 +1,25 @@
-"""What every process of one launch of a run shares."""
+"""Holds what a process knows of the run that it belongs to.
 
+It is one value for the process, since `Class.remote()`, a handle and a pickle that is being loaded
+have no argument to get it from.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.timeouts import DEFAULT, Timeouts
 
+# Takes the class, its options, the size of the group or 0, and the constructor's arguments.
+CreateActor = Callable[[type, Mapping[str, Any], int, tuple[Any, ...], dict[str, Any]], Any]
+
 
 @dataclass(frozen=True)
 class Launch:
+    """The settings of one start of the driver, which every process of the run shares."""
+
     folder: RunFolder
     number: int
     namespace: str  # of its actors in Ray
@@ -19,8 +30,30 @@ class Launch:
     driver_node: str
     audit: TrialFolder | None = None  # in a drill's undisturbed run
     timeouts: Timeouts = DEFAULT
+    log_level: str | None = None
 
 
-# Set in the driver during `raykeep.start`, and in each kept actor. A handle or a version that is
-# unpickled here belongs to this launch, whichever launch stored it.
-current: Launch | None = None
+@dataclass(frozen=True)
+class RunContext:
+    """A handle or version that is unpickled here belongs to `launch`, whichever one stored it."""
+
+    launch: Launch
+    create_actor: CreateActor | None = None  # in the driver
+    sent_so_far: Callable[[str], tuple[str, int] | None] | None = None  # in a kept actor
+
+
+_current: RunContext | None = None
+
+
+def current() -> RunContext | None:
+    """Return the context: set in the driver during `raykeep.start`, and in each kept actor."""
+    return _current
+
+
+def current_launch() -> Launch | None:
+    return _current.launch if _current else None
+
+
+def set_current(context: RunContext | None) -> None:
+    global _current
+    _current = context

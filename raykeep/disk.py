@@ -3,8 +3,11 @@
 import ctypes
 import errno
 import os
+import shutil
 import uuid
 from pathlib import Path
+
+from raykeep.log import ignored
 
 
 def sync(path: Path) -> None:
@@ -26,6 +29,12 @@ def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
     while view:
         written = os.pwrite(fd, view, offset)
         view, offset = view[written:], offset + written
+
+
+def remove_tree(path: Path) -> None:
+    """Delete as much of a folder as can be deleted. One that is absent is no error."""
+    if os.path.lexists(path):
+        shutil.rmtree(path, onerror=lambda _, __, raised: ignored(raised[1]))
 
 
 def is_gone(error: OSError) -> bool:

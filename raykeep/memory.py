@@ -5,12 +5,13 @@ import gc
 import os
 import re
 import resource
-import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from raykeep.log import ignored, ignoring
+from raykeep.periodic import Periodic
 
 _ROOT = Path("/")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -44,7 +45,7 @@ def of_node(monitor: Monitor | None, root: Path = _ROOT) -> NodeMemory:
     rays = levels[0]
     for folder in cgroups("memory", root):
         for (maximum, current, reclaimable), version in ((_V2, "cgroup v2"), (_V1, "cgroup v1")):
-            with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
+            with ignoring(OSError, ValueError):  # no such controller here, or the limit is "max"
                 if (limit := int((folder / maximum).read_text())) < total:
                     used = int((folder / current).read_text())
                     used -= number_in(folder / "memory.stat", reclaimable)
@@ -66,11 +67,11 @@ def available(root: Path = _ROOT) -> int | None:
 
 
 def _rooms(root: Path) -> Iterator[int]:
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         yield of_node(None, root).room
     for limit, usage in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):
         if (soft := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            with suppress(OSError, ValueError):
+            with ignoring(OSError, ValueError):
                 yield soft - number_in(root / "proc/self/status", usage) * 1024
 
 
@@ -79,7 +80,8 @@ def anonymous(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
             _, resident, shared, *_ = map(int, file.read().split())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        ignored(error)
         return 0
     return (resident - shared) * _PAGE
 
@@ -89,32 +91,31 @@ class Peak:
 
     def __enter__(self) -> "Peak":
         self.before = self.most = anonymous(os.getpid())
-        self._over = threading.Event()
-        with suppress(RuntimeError):  # no thread to be had
-            threading.Thread(target=self._sample, name="raykeep-peak", daemon=True).start()
+        self._sampler = Periodic("sampling memory", 0.02, self._sample)
+        with ignoring(RuntimeError):  # no thread to be had
+            self._sampler.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._over.set()
-        self.most = max(self.most, anonymous(os.getpid()))
+        self._sampler.stop(timeout=0)
+        self._sample()
 
     def _sample(self) -> None:
-        while not self._over.wait(0.02):
-            self.most = max(self.most, anonymous(os.getpid()))
+        self.most = max(self.most, anonymous(os.getpid()))
 
 
 def trim() -> int:
     """Give freed heap back to the system. Returns how many bytes that was."""
     before = anonymous(os.getpid())
     gc.collect()
-    with suppress(AttributeError):  # not glibc
+    with ignoring(AttributeError):  # not glibc
         ctypes.CDLL(None).malloc_trim(0)
     return max(before - anonymous(os.getpid()), 0)
 
 
 def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:
     """The folders in which this process's limits may be, the innermost first."""
-    with suppress(OSError):
+    with ignoring(OSError):
         yield from _cgroups(controller, root, (root / "proc/self/cgroup").read_text())
 
 

@@ -1,27 +1,31 @@
-"""What the driver does now and then beside the training loop, which it never disturbs."""
+"""Repeats a task on a background thread, which reports an error and goes on."""
 
-import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-_TIMEOUT = 2.0
+from raykeep.log import reporting
 
 
-@contextmanager
-def every(seconds: float, chore: Callable[[], None], name: str) -> Iterator[None]:
-    over = threading.Event()
+class Periodic:
+    """Calls `task` every `seconds`, from `start` until `stop`. `name` is for the log."""
 
-    def repeat() -> None:
-        while not over.wait(seconds):
-            try:
-                chore()
-            except Exception:  # a folder or a cluster that fails is the run's to report
-                logging.getLogger(__name__).debug("%s failed", name, exc_info=True)
+    def __init__(self, name: str, seconds: float, task: Callable[[], object]) -> None:
+        self._name = name
+        self._seconds = seconds
+        self._task = task
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._repeat, name=f"raykeep: {name}", daemon=True)
 
-    (thread := threading.Thread(target=repeat, name=f"raykeep-{name}", daemon=True)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join(_TIMEOUT)
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self, timeout: float | None = 2.0) -> None:
+        """Start no more calls, and wait up to `timeout` for one that is under way."""
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _repeat(self) -> None:
+        while not self._stopped.wait(self._seconds):
+            with reporting(self._name):
+                self._task()

@@ -45,8 +45,8 @@ LOCATIONS = {
     "header": "raykeep.calls.messages:Header",
     "kind": "raykeep.calls.methods:Kind",
     "outcome": "raykeep.calls.messages:Outcome",
-    "pin": "raykeep.replay.state:Pin",
-    "record": "raykeep.replay.state:Record",
+    "pin": "raykeep.replay.pins:Pin",
+    "record": "raykeep.replay.records:Record",
     # Packed values
     "outside": "raykeep.calls.serialization:_from_outside",
     "packed": "raykeep.calls.serialization:Packed",

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from raykeep import RaykeepError, checkpoint
-from raykeep.actor import checkpointer
+from raykeep.actor import checkpoint_format
 from raykeep.checkpoint import CheckpointError, manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.formats import Format
 from raykeep.panel import steps
-from raykeep.store import actor_records, documents, journal
+from raykeep.store import documents, journal, pulse
 from tests.support.journals import open_journal
 from tests.support.made_run import MadeRun
 from tests.support.releases import unpack_release
@@ -71,21 +71,19 @@ def test_a_manifest_is_upgraded_once_its_checksum_has_matched(tmp_path, monkeypa
 def test_an_actors_checkpoint_is_upgraded(tmp_path, monkeypatch):
     stored = Checkpoint(max(unpack_release(tmp_path).glob("lone/actors/policy/checkpoints/*")))
     monkeypatch.setattr(
-        checkpointer, "FORMAT", Format(lambda old: (old[0] | {"published": 9}, old[1]))
+        checkpoint_format, "FORMAT", Format(lambda old: (old[0] | {"published": 9}, old[1]))
     )
-    assert checkpointer.read_replay_state(stored, 1 << 20)[0].published == 9
+    assert checkpoint_format.read_replay_state(stored, 1 << 20)[0].version_pins.published == 9
 
 
 def test_a_pulse_is_upgraded(tmp_path, monkeypatch):
-    (writer := actor_records.PulseWriter(path := tmp_path / "a.pulse")).between_calls("while idle")
+    (writer := pulse.PulseWriter(path := tmp_path / "a.pulse")).between_calls("while idle")
     with monkeypatch.context() as later:
-        later.setattr(
-            actor_records, "PULSE_FORMAT", Format(lambda old: [*old[:-1], old[-1].upper()])
-        )
-        assert actor_records.read_pulse(path).doing == "WHILE IDLE"
+        later.setattr(pulse, "PULSE_FORMAT", Format(lambda old: [*old[:-1], old[-1].upper()]))
+        assert pulse.read_pulse(path).doing == "WHILE IDLE"
         writer.between_calls("while saving")
     with pytest.raises(RaykeepError, match="format version 2"):
-        actor_records.read_pulse(path)
+        pulse.read_pulse(path)
 
 
 def test_the_times_of_steps_are_upgraded(run_dir, monkeypatch):

@@ -119,6 +119,14 @@ def node_resources(*, free: bool) -> dict[str, dict[str, float]]:
     return {node: dict(amounts.get(node, {})) for node in alive}
 
 
+def cluster_may_grow() -> bool:
+    """Say whether an autoscaler could add nodes, or Ray does not tell."""
+    if (cluster_config := private.CLUSTER_CONFIG.find()) is None:
+        return True
+    config = cluster_config()
+    return config is not None and any(group.max_count != 0 for group in config.node_group_configs)
+
+
 def is_placed(placement_group: str) -> bool:
     table = placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(placement_group)))
     return bool(table and table["state"] == "CREATED")

@@ -5,9 +5,7 @@ had a part and a new one that has dropped it are treated alike.
 """
 
 import inspect
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from unittest.mock import patch
 import ray
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class PrivateApi:
         """None if this Ray lacks it."""
         try:
             found = pkgutil.resolve_name(self.path)
-        except (ImportError, AttributeError):
+        except (ImportError, AttributeError) as error:
+            ignored(error)
             return None
         if self.parameter is None or self.parameter in inspect.signature(found).parameters:
             return found
@@ -51,16 +51,6 @@ class PrivateApi:
     def lack(self) -> str:
         name = self.path.replace(":", ".") + (f"({self.parameter}=)" if self.parameter else "")
         return f"Ray {ray.__version__} lacks {name}, so {self.loss}"
-
-
-def allow_blocking_calls() -> None:
-    """Keeps Ray from warning of `ray.get` and `ray.wait` in an async actor."""
-    os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
-    # An older Ray has no such setting, and warns once.
-    if worker := sys.modules.get("ray._private.worker"):
-        vars(worker).update(
-            blocking_get_inside_async_warned=True, blocking_wait_inside_async_warned=True
-        )
 
 
 def lacking(parts: Iterable[PrivateApi]) -> list[str]:

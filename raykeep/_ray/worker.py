@@ -17,7 +17,8 @@ import socket
 import struct
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
 WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
@@ -27,6 +28,21 @@ _RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 6
 # How long a worker waits for the template before it imports Ray itself, and how long in all.
 _FIRST_WAIT = float(os.environ.get("RAYKEEP_TEST_FIRST_FORK_WAIT") or _RAYLET_WAITS / 3)
 _WHOLE_WAIT = float(os.environ.get("RAYKEEP_TEST_FORK_WAIT") or _RAYLET_WAITS * 5 / 6)
+
+
+@contextmanager
+def _ignoring(*errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        if not isinstance(error, TimeoutError | ChildProcessError):  # as in each idle turn
+            _log(error)
+
+
+def _log(error: Exception) -> None:
+    """Write a debug line. `raykeep.log` may not be importable before Ray has set the path."""
+    if os.environ.get("RAYKEEP_LOG_LEVEL", "").lower() == "debug":
+        print(f"raykeep's worker ignored {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _rays_worker() -> str:
@@ -40,7 +56,7 @@ def _is_ours(connection: socket.socket) -> bool:
 
 
 def _ask_for_a_fork(address: str, timeout: float) -> bool:
-    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+    with _ignoring(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(timeout)
         connection.connect(address)
         if _is_ours(connection) and connection.recv(1):
@@ -61,7 +77,7 @@ def _hand_over(address: str) -> bool:
 
 def _exists(module: str) -> bool:
     """Its package may be absent, or of a release that lacks it."""
-    with suppress(ModuleNotFoundError):
+    with _ignoring(ModuleNotFoundError):
         return importlib.util.find_spec(module) is not None
     return False
 
@@ -74,7 +90,8 @@ def _preload(modules: list[str]) -> bool:
         runpy.run_path(_rays_worker())
         for name in filter(_exists, [*modules, *_RAYS_LATE_IMPORTS]):
             importlib.import_module(name)
-    except Exception:  # the actor that needs it will say why
+    except Exception as error:  # the actor that needs it will say why
+        _log(error)
         return False
     finally:
         gc.freeze()  # or each worker's first full collection would copy every page that it shares
@@ -93,10 +110,10 @@ def _serve(listener: socket.socket, modules: list[str]) -> None:
     can_fork = _preload(modules)
     listener.settimeout(0.2)
     while os.getppid() == raylet:
-        with suppress(ChildProcessError):
+        with _ignoring(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        with suppress(OSError, EOFError), listener.accept()[0] as connection:
+        with _ignoring(OSError, EOFError), listener.accept()[0] as connection:
             connection.settimeout(5.0)
             if can_fork and _is_ours(connection) and connection.send(b"\0"):
                 arguments, environment = marshal.loads(connection.recv(1 << 20))
@@ -130,7 +147,8 @@ def main() -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             try:
                 listener.bind(address)
-            except OSError:
+            except OSError as error:  # there is a template already
+                _log(error)
                 if _hand_over(address):
                     os._exit(0)
             else:

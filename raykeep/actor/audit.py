@@ -10,8 +10,8 @@ from raykeep.calls.methods import Kind
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.state import fsdp
+from raykeep.state.attributes import attributes_of, kept_attributes, walk
 from raykeep.state.fingerprint import fingerprints_of
-from raykeep.state.live_objects import attributes_of, kept_attributes, walk
 from raykeep.store import documents
 from raykeep.store.drill import Changes, Fingerprints, TrialFolder, differing
 

@@ -1,10 +1,83 @@
-"""An actor's memory, as it tells the driver at the end of each step."""
+"""Defines the driver's control messages to an actor, and their results.
 
-from typing import NamedTuple
+They travel as calls, so they keep their place among the driver's calls of the user's methods.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from raykeep.distributed.coordinator import Barrier
+from raykeep.store.drill import Fingerprints
+
+R = TypeVar("R")
 
 
 class MemoryUsage(NamedTuple):
     worker_id: str
     node_id: str
-    size: int  # of its own memory and its children's
-    room: int  # on its node, until the first kill
+    size: int  # of the actor's own memory and its children's
+    headroom: int  # on its node, until the first kill
+
+
+class PrepareResult(NamedTuple):
+    """An actor's part of a step's mark."""
+
+    position: int
+    quiet: bool  # it has had no calls of its own under way since it was last asked
+    versions: set[str]  # that it needs kept
+    stateless: bool
+    usage: MemoryUsage
+
+
+class ControlMessage(Generic[R]):
+    """A message whose result has the type `R`."""
+
+    @classmethod
+    def method(cls) -> str:
+        """Return its name as a call, which no method of the user's can have."""
+        return f"@{cls.__name__}"
+
+
+@dataclass(frozen=True)
+class PrepareCommit(ControlMessage[PrepareResult]):
+    """Make the journal durable, for the mark that will say that `step` steps are finished."""
+
+    step: int
+    barrier: Barrier
+
+
+@dataclass(frozen=True)
+class SaveNow(ControlMessage[bool | None]):
+    """Write a checkpoint. The result is whether that succeeded, or None to be asked again."""
+
+    barrier: Barrier
+
+
+@dataclass(frozen=True)
+class Rewind(ControlMessage[list[str]]):
+    """Go back to the mark's `position`, where the group had `size` ranks. Results in warnings."""
+
+    position: int
+    size: int
+
+
+@dataclass(frozen=True)
+class WaitForSave(ControlMessage[None]):
+    """Answer once earlier calls and any background save are over."""
+
+
+@dataclass(frozen=True)
+class TrimHeap(ControlMessage[int]):
+    """Return freed heap to the system. The result is how many bytes that was."""
+
+
+@dataclass(frozen=True)
+class RestartProcess(ControlMessage[None]):
+    """Exit, if this is still that worker. The next process gets the message, and answers it."""
+
+    worker_id: str
+
+
+@dataclass(frozen=True)
+class FingerprintState(ControlMessage[Fingerprints]):
+    """Hash each kept attribute, for a drill to compare."""

@@ -1,16 +1,11 @@
 """`KeptActor`, the class that users derive from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raykeep import context
 from raykeep.errors import RaykeepError
-
-# The class, its options, the size of the group or 0, and the arguments.
-Create = Callable[[type, Mapping[str, Any], int, tuple[Any, ...], dict[str, Any]], Any]
-
-# Set by `raykeep.start`, for as long as its block runs.
-create: Create | None = None
 
 
 @dataclass(frozen=True)
@@ -29,12 +24,13 @@ class ClassWithOptions:
         return self._create(size, args, kwargs)
 
     def _create(self, size: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if create is None:
+        here = context.current()
+        if here is None or here.create_actor is None:
             raise RaykeepError(
                 f"{self._cls.__name__} is a KeptActor, so the driver creates it inside "
                 "`with raykeep.start(...)`"
             )
-        return create(self._cls, self._options, size, args, kwargs)
+        return here.create_actor(self._cls, self._options, size, args, kwargs)
 
     def options(self, **options: Any) -> "ClassWithOptions":
         return ClassWithOptions(self._cls, {**self._options, **options})

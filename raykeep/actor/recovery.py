@@ -1,45 +1,47 @@
-"""Brings an actor back: its setup calls, then its last sound checkpoint, then its journal."""
+"""Recovers an actor: runs its setup calls, loads a sound checkpoint, and replays the journal."""
 
 import gc
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-from raykeep.actor.checkpointer import read_replay_state
-from raykeep.actor.parts import Parts
-from raykeep.actor.user_object import setup_identity
-from raykeep.calls.messages import Arguments
-from raykeep.calls.methods import Kind
-from raykeep.calls.outbox import Replies, refs_for
-from raykeep.calls.scope import CallScope
-from raykeep.calls.serialization import are_equal
-from raykeep.calls.stream import Address, CallRequest
+from raykeep.actor.checkpoint_format import read_replay_state
+from raykeep.actor.replayer import CallReplayer
+from raykeep.actor.user_object import UserObject, setup_key
+from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
+from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
+from raykeep.replay.cost import ReplayCost
+from raykeep.replay.lookahead import Lookahead
+from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
-from raykeep.replay.skips import SkipPlan, agreed
-from raykeep.replay.state import Record, ReplayState
+from raykeep.replay.skips import agreed_methods
+from raykeep.replay.state import ReplayState
 from raykeep.state import restore, rng
 from raykeep.state.blocks import LoadedBlocks
-from raykeep.store import journal
-from raykeep.store.actor_records import LOADING, REPLAYING, SETTING_UP
-from raykeep.store.mark import read_mark
+from raykeep.store.folder import History
+from raykeep.store.journal import Journal, segments
+from raykeep.store.lease import Lease
+from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
 
-
-class ReplayFailed(Exception):
-    """A call that once succeeded raised when it was made again. Another start may do better."""
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Recovered:
-    book: ReplayState = field(default_factory=ReplayState)
+    """The result of a recovery."""
+
+    state: ReplayState
+    position: int  # of the checkpoint
+    step: int | None  # of the checkpoint; None if there was none
+    cost: ReplayCost = field(default_factory=ReplayCost)
     intent: Record | None = None  # the call that was running, if it had called other actors
-    position: int = 0  # of the checkpoint
-    step: int | None = None
     replayed: int = 0
     diverged: Counter[str] = field(default_factory=Counter)
     damage: list[str] = field(default_factory=list)
@@ -56,184 +58,147 @@ class Recovered:
         ]
 
 
-def recover(parts: Parts, resize: Resize | None = None) -> Recovered:
-    """A group's ranks do this together, and start from the same checkpoint."""
-    history = parts.history
+class _Base(NamedTuple):
+    """A checkpoint to start from, with the skeleton of the user's state in it."""
 
-    def choices(whole_journals: list[bool]) -> tuple[list[int | None], int]:
-        starts: list[int | None] = list(reversed(history.checkpoints()))
-        if resize is not None:  # no journal can be replayed at another size
-            return [parts.journal.position], 0
-        mark = None if parts.is_rehearsal else read_mark(parts.launch.folder)
-        cut = mark.positions.get(parts.identity.name, 0) if mark else 0
-        return [*starts, None] if all(whole_journals) else starts, cut
-
-    starts, cut = parts.coordinator.agree(
-        lambda: journal.segments(history.journal)[0] == 0, choices
-    )
-    damaged: dict[int | None, Damaged] = {}
-    for position in starts:
-        try:
-            recovered = _Replay(parts, cut if parts.coordinator.size else math.inf, resize).run(
-                position
-            )
-        except Damaged as error:
-            damaged[position] = error
-            continue
-        for bad, reason in damaged.items():
-            # Set aside only now that there is a way without it: the error may have been passing.
-            path = history.checkpoint(bad or 0)
-            if parts.identity.rank == 0 and (taken := parts.lease.take_in(path)):
-                parts.lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
-            recovered.damage.append(str(reason))
-        return recovered
-    reasons = "; ".join(map(str, damaged.values())) or f"there is none in {history.path}"
-    raise RaykeepError(f"no checkpoint can be loaded: {reasons}")
+    checkpoint: Checkpoint
+    skeleton: Packed
 
 
-class _Replay:
-    def __init__(self, parts: Parts, cut: float, resize: Resize | None) -> None:
-        self._parts = parts
-        self._cut = cut
+class Recovery:
+    """A group's ranks recover together, from the same checkpoint."""
+
+    def __init__(
+        self,
+        user_object: UserObject,
+        replayer: CallReplayer,
+        history: History,
+        journal: Journal,
+        *,
+        coordinator: Coordinator,
+        peers: Peers,
+        lease: Lease,
+        pulse: PulseWriter,
+        budget: int,
+        resize: Resize | None,
+    ) -> None:
+        self._user_object = user_object
+        self._replayer = replayer
+        self._history = history
+        self._journal = journal
+        self._coordinator = coordinator
+        self._peers = peers
+        self._lease = lease
+        self._pulse = pulse
+        self._budget = budget
         self._resize = resize
-        self._result = Recovered()
-        self._checkpoint: Checkpoint | None = None
-        self._replies: Replies = {}
-        self._abandoned = set(parts.peers.abandoned if parts.peers else ())
-        self._last_met = 0
-        mark = read_mark(parts.launch.folder)
-        self._versions_to_repair = set(mark.versions if mark else ())
 
-    def run(self, position: int | None) -> Recovered:
-        parts, result, performer = self._parts, self._result, self._parts.performer
-        result.position = start = position or 0
-        skips = parts.coordinator.each(lambda: self._prepare(position))
-        skipped = skips.positions(parts.coordinator.agree(skips.proposal, agreed))
-        book = result.book
+    def run(self, marked_position: int) -> Recovered:
+        """Recover from the newest checkpoint that is not damaged, or from the journal's start.
 
-        parts.pulse.between_calls(SETTING_UP)
-        done = self._reuse_or_discard(book)
-        self._met(0)
-        for at, record in sorted((book.setups | book.latest).items()):
+        `marked_position` is where the journal was at the last finished step.
+        """
+
+        def choose(journals_are_whole: list[bool]) -> tuple[list[int | None], int]:
+            if self._resize is not None:  # no journal can be replayed at another size
+                return [self._journal.position], 0
+            starts: list[int | None] = list(reversed(self._history.checkpoints()))
+            return [*starts, None] if all(journals_are_whole) else starts, marked_position
+
+        folder = self._history.journal
+        starts, cut = self._coordinator.agree(lambda: segments(folder)[0] == 0, choose)
+        damaged: dict[int, Damaged] = {}
+        for position in starts:
+            try:
+                recovered = self._run_from(position, cut if self._coordinator.size else math.inf)
+            except Damaged as error:
+                logger.info("cannot recover from checkpoint %s: %s", position, error)
+                damaged[position or 0] = error
+                continue
+            # Set aside only now that there is a way without them: the error may have been passing.
+            for bad, reason in damaged.items():
+                self._set_aside(bad)
+                recovered.damage.append(str(reason))
+            return recovered
+        reasons = "; ".join(map(str, damaged.values())) or f"there is none in {self._history.path}"
+        raise RaykeepError(f"no checkpoint can be loaded: {reasons}")
+
+    def _set_aside(self, position: int) -> None:
+        path = self._history.checkpoint(position)
+        if self._history.rank == 0 and (taken := self._lease.take_in(path)):
+            self._lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
+
+    def _run_from(self, position: int | None, cut: float) -> Recovered:
+        coordinator, start = self._coordinator, position or 0
+        logger.info(
+            "recovering %s from checkpoint %s, up to record %d",
+            *(self._history.journal, position, self._journal.position),
+        )
+        state, base, ahead = coordinator.on_each_rank(partial(self._read, position, cut))
+        skipped = ahead.skips.positions(coordinator.agree(ahead.skips.proposal, agreed_methods))
+        result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
+
+        def replay(record: Record, at: int, rng_states: rng.RngStates) -> None:
+            if not self._replayer.replay(record, at, rng_states, ahead):
+                result.diverged[record.method] += 1
+
+        self._pulse.between_calls(SETTING_UP)
+        done = self._reuse_or_reset(state)
+        self._peers.passed_barrier(0)
+        for at, record in state.setup_calls.in_order():
             if at not in skipped and at not in done:
-                self._replay(record, record.before, at)
-        if (checkpoint := self._checkpoint) is not None:
-            parts.pulse.between_calls(LOADING)
-            load = partial(LoadedBlocks, performer.live_objects, checkpoint, parts.launch.budget)
-            loaded = parts.coordinator.each(partial(load, resized=self._resize is not None))
-            restore.restore(performer.actor, loaded, self._skeleton)
+                replay(record, at, record.before)
 
-        parts.pulse.between_calls(REPLAYING)
-        self._met(start)
-        for at, record, size in self._records(start):
+        if base is not None:
+            self._pulse.between_calls(LOADING)
+            self._load(base)
+
+        self._pulse.between_calls(REPLAYING)
+        self._peers.passed_barrier(start)
+        for at, record, size in ahead.records():
             if record.type == "call" and at not in skipped:
-                self._replay(record, book.generators | record.before, at)
+                replay(record, at, state.generators | record.before)
                 result.replayed += record.method != "__init__"
-            book.enter(at, record)
-            parts.saver.count(record, size)
+            state.apply(at, record)
+            result.cost.add(record, size)
             result.intent = record if record.type == "intent" else None
             if record.step is not None:
-                self._met(at + 1)
-        rng.restore(book.generators)
+                self._peers.passed_barrier(at + 1)
+        rng.restore(state.generators)
         return result
 
-    def _met(self, position: int) -> None:
-        if self._parts.peers is not None:
-            self._parts.peers.met(position)
-
-    def _prepare(self, position: int | None) -> SkipPlan:
-        """Reads the book, and looks ahead in the journal."""
-        parts, result, resize = self._parts, self._result, self._resize
+    def _read(
+        self, position: int | None, cut: float
+    ) -> tuple[ReplayState, _Base | None, Lookahead]:
+        """Open the checkpoint at `position`, if any, and read ahead in the journal after it."""
+        resize, rank, is_rank = self._resize, self._history.rank, self._coordinator.size > 0
+        state, base = ReplayState(is_rank), None
         if position is not None:
-            path, rank = parts.history.checkpoint(position), parts.identity.rank
             source = rank if resize is None else resize.source(rank)
-            self._checkpoint = Checkpoint(path, source, whole=resize is not None)
-            result.book, self._skeleton = read_replay_state(self._checkpoint, parts.launch.budget)
-            result.step = self._checkpoint.manifest.layout["step"]
+            path = self._history.checkpoint(position)
+            checkpoint = Checkpoint(path, source, whole=resize is not None)
+            state, skeleton = read_replay_state(checkpoint, self._budget, is_rank=is_rank)
+            base = _Base(checkpoint, skeleton)
             if resize is not None:
-                resize.adapt(result.book, rank, position)
-        book, self._last_met = result.book, position or 0
-        book.is_rank = parts.coordinator.size > 0
-        for record in (book.setups | book.latest).values():
-            self._replies |= record.replies
-        if parts.coordinator.size:
-            self._abandoned |= {
-                r.abandons for _, r, _ in self._records(position or 0) if r.abandons
-            }
-        skips = SkipPlan(book, self._cut)
-        for at, record, _ in self._records(position or 0):
-            if record.resized:
-                raise Damaged(f"checkpoint {position} is from another number of ranks")
-            for call, reply in record.replies.items():
-                self._replies.setdefault(call, reply)
-            self._last_met = self._last_met if record.step is None else at + 1
-            skips.see(at, record)
-        return skips
+                state = resize.adapt(state, rank, position)
+        ahead = Lookahead(self._journal, position or 0, state, cut, self._peers.abandoned)
+        return state, base, ahead
 
-    def _records(self, start: int) -> Iterator[tuple[int, Record, int]]:
-        for at, data in self._parts.journal.read(start):
-            record = Record.decode(data)
-            if record.type == "call" and record.header and record.header.call_id in self._abandoned:
-                record.type, record.arguments = "answer", None
-            yield at, record, len(data)
+    def _load(self, base: _Base) -> None:
+        logger.info("loading %s", base.checkpoint.folder)
+        read = partial(LoadedBlocks, self._user_object.live_objects, base.checkpoint, self._budget)
+        blocks = self._coordinator.on_each_rank(partial(read, resized=self._resize is not None))
+        restore.restore(self._user_object.actor, blocks, base.skeleton)
 
-    def _reuse_or_discard(self, book: ReplayState) -> set[int]:
-        """A resumed driver has built the object already. Returns the setups that it has made."""
-        performer = self._parts.performer
-        wanted = [setup_identity(r.header, r.arguments) for r in book.setups.values() if r.header]
-        differs = performer.setups != wanted[: len(performer.setups)]
-        if self._parts.coordinator.agree(lambda: differs, any):
-            performer.discard()
+    def _reuse_or_reset(self, state: ReplayState) -> set[int]:
+        """Keep the object that a resumed driver has built, if the same setup calls built it.
+
+        Returns the positions of the setup calls that then need not run again.
+        """
+        user_object, setups = self._user_object, state.setup_calls.setups
+        wanted = [setup_key(each.header, each.arguments) for each in setups.values() if each.header]
+        differs = user_object.setups != wanted[: len(user_object.setups)]
+        if self._coordinator.agree(lambda: differs, any):
+            user_object.reset()
             gc.collect()
-        return set(list(book.setups)[: len(performer.setups)])
-
-    def _replay(self, record: Record, states: rng.RngStates, position: int) -> None:
-        assert record.header is not None
-        assert record.kind is not None
-        assert record.outcome is not None
-        rng.restore(states)
-        parts = self._parts
-        publish = None if record.kind == Kind.READONLY else self._publisher(record, position)
-        arguments = Arguments(record.arguments) if record.arguments else None
-        with parts.during(record.header, replayed=True):
-            outcome, error = parts.performer.perform(
-                record.header, record.kind, arguments, CallScope(self._sender(record), publish)
-            )
-        if error is not None and parts.peers is not None:
-            parts.peers.vouch_for(error)
-            if record.outcome.failed and position >= self._last_met:
-                parts.peers.settle(record.outcome, repr(error))
-        if record.kind == Kind.READONLY and error is None:
-            return  # its result may rightly differ, as a process's id does
-        if error is not None and not record.outcome.failed:
-            raise ReplayFailed(f"{record.method} raised {error!r} when it was replayed") from error
-        same_values = all(map(are_equal, outcome.values, record.outcome.values))
-        if outcome.failed != record.outcome.failed or not (outcome.failed or same_values):
-            self._result.diverged[record.method] += 1
-
-    def _sender(self, record: Record) -> Callable[[Address, CallRequest], Any]:
-        unsent = list(record.sent)
-
-        def send(address: Address, request: CallRequest) -> Any:
-            call = next((call for call in unsent if call[0] == address.name), None)
-            if call is None:
-                raise RaykeepError(f"it calls {address.name} more often than it did at first")
-            unsent.remove(call)
-            if call in self._replies:
-                return refs_for(self._replies[call])
-            return self._parts.outbox.send(address, request, call[1])
-
-        return send
-
-    def _publisher(self, record: Record, position: int) -> Callable[[Any, int], Any]:
-        names = [name for name, _ in record.published]
-        shelf = self._parts.shelf
-
-        def publish(state: Any, keep: int) -> Any:
-            if not names:
-                raise RaykeepError("it publishes more often than it did at first")
-            name = names.pop(0)
-            number, needed = int(name.rpartition(".")[2]), name in self._versions_to_repair
-            return shelf.publish(state, number, position, needed=needed)
-
-        return publish
+        return set(list(setups)[: len(user_object.setups)])

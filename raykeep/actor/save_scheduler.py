@@ -1,129 +1,142 @@
-"""Starts an actor's saves, between calls on the user's thread."""
-
-from collections.abc import Callable
+"""Chooses the moments between calls at which an actor saves, and captures its state there."""
 
 import ray
 
-from raykeep.actor.parts import Parts
-from raykeep.distributed.coordinator import RankFailed
-from raykeep.replay.state import Record, ReplayState
+from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.user_object import UserObject
+from raykeep.calls.outbox import Outbox
+from raykeep.distributed.coordinator import Coordinator, RankFailed
+from raykeep.replay.records import Record
+from raykeep.replay.writer import JournalWriter
+from raykeep.state.attributes import kept_attributes
 from raykeep.state.capture import Capture, Unsaveable, capture
-from raykeep.state.live_objects import kept_attributes
 from raykeep.state.plain_values import plain_hashes
-from raykeep.store.actor_records import SAVING
+from raykeep.store.pulse import SAVING, PulseWriter
 
 _REPLY_TIMEOUT = 1.0
 
 
 class SaveScheduler:
-    """A lone actor can save after any call."""
+    """For a lone actor, which can save after any call. It runs on the user's thread."""
 
-    def __init__(self, parts: Parts, book: ReplayState, append: Callable[[Record], None]) -> None:
-        self._parts = parts
-        self._saver = parts.saver
-        self._book = book
-        self._append = append
+    def __init__(
+        self,
+        user_object: UserObject,
+        writer: JournalWriter,
+        checkpointer: Checkpointer,
+        *,
+        outbox: Outbox,
+        coordinator: Coordinator,
+        pulse: PulseWriter,
+        is_rehearsal: bool,
+    ) -> None:
+        self._user_object = user_object
+        self._writer = writer
+        self._checkpointer = checkpointer
+        self._outbox = outbox
+        self._coordinator = coordinator
+        self._pulse = pulse
+        self._is_rehearsal = is_rehearsal
 
     def before_call(self) -> None:
-        if self._owes_first_save() and self._saver.may_try():
-            self.at_once()
+        if self._setup_is_unsaved() and self._checkpointer.can_start():
+            self.save_soon()
 
     def after_call(self) -> None:
-        if self._saver.is_due(at_step_end=False):
-            self._try()
+        if self._checkpointer.is_due(at_step_end=False):
+            self._try_to_start()
 
     def at_step_end(self) -> None:
-        if self._saver.is_due(at_step_end=True):
-            self._try()
+        if self._checkpointer.is_due(at_step_end=True):
+            self._try_to_start()
 
-    def at_once(self) -> None:
-        self._blocking()
+    def wait(self) -> None:
+        """Wait for a background save, which reads the live tensors, before they change."""
+        self._checkpointer.wait()
 
-    def check(self) -> Unsaveable | None:
-        """Finds an attribute that cannot be saved when it first appears, not hours later."""
+    def save_soon(self) -> None:
+        """Save at the first moment that allows it. For a lone actor that is now."""
+        self._save_and_wait()
+
+    def check_state(self) -> Unsaveable | None:
+        """Find an attribute that cannot be saved when it first appears, and not hours later."""
         try:
             self._capture()
         except Unsaveable as error:
             return error
         return None
 
-    def on_demand(self) -> bool | None:
-        """Whether the save succeeded. None if it must first wait for replies."""
-        self._saver.wait()
-        self.align()
-        if self._saver.newest != self._parts.journal.position:
+    def save_now(self) -> bool | None:
+        """Save, and say whether that succeeded. None if it must first wait for replies."""
+        self.wait()
+        self._writer.align(self._coordinator)
+        if self._checkpointer.newest != self._writer.position:
             try:
-                if not self._begin():
+                if not self._start():
                     return None
             except OSError as error:
-                self._saver.put_off(error)
-            self._saver.wait()
-        return self._saver.newest == self._parts.journal.position
+                self._checkpointer.back_off(error)
+            self.wait()
+        return self._checkpointer.newest == self._writer.position
 
-    def align(self) -> None:
-        """Bring the ranks' journals to one position, which can then name a checkpoint or a mark."""
-        journal = self._parts.journal
-        furthest = self._parts.coordinator.agree(lambda: journal.position, lambda ranks: max(ranks))
-        for _ in range(journal.position, furthest):
-            self._append(Record("note"))
+    def _setup_is_unsaved(self) -> bool:
+        """`__init__` and the setup calls might build something else if they ran again."""
+        last_setup = next(reversed(self._writer.state.setup_calls.setups))
+        return last_setup >= self._checkpointer.newest and not self._is_rehearsal
 
-    def _owes_first_save(self) -> bool:
-        """Nothing says that `__init__` and the setup calls would build the same again."""
-        unsaved = next(reversed(self._book.setups)) >= self._saver.newest
-        return unsaved and not self._parts.is_rehearsal
+    def _save_and_wait(self) -> None:
+        with self._pulse.meanwhile(SAVING):
+            self._try_to_start()
+            self.wait()
 
-    def _blocking(self) -> None:
-        with self._parts.pulse.meanwhile(SAVING):
-            self._try()
-            self._saver.wait()
-
-    def _try(self) -> None:
+    def _try_to_start(self) -> None:
         try:
-            if not self._begin():
-                self._saver.put_off()
+            if not self._start():
+                self._checkpointer.back_off()
         except (Unsaveable, OSError, RankFailed) as error:
-            self._saver.put_off(error)
+            self._checkpointer.back_off(error)
 
     def _capture(self) -> Capture:
-        performer = self._parts.performer
-        state = capture(performer.actor, performer.live_objects)
-        for key, placed in state.placed.items() if not self._parts.coordinator.size else ():
-            if placed.shape != state.sources[key].shape:
-                raise Unsaveable(
-                    f"{key} is sharded over several processes; create them with `.group(...)`"
-                )
-        return state
+        captured = capture(self._user_object.actor, self._user_object.live_objects)
+        if not self._coordinator.size:
+            for key, placed in captured.placed.items():
+                if placed.shape != captured.sources[key].shape:
+                    raise Unsaveable(
+                        f"{key} is sharded over several processes; create them with `.group(...)`"
+                    )
+        return captured
 
-    def _begin(self) -> bool:
-        parts, coordinator = self._parts, self._parts.coordinator
-        self._saver.wait()
+    def _start(self) -> bool:
+        """Start a background save. False while a call to another actor is unanswered."""
+        coordinator, writer, outbox = self._coordinator, self._writer, self._outbox
+        self.wait()
         # Replay makes an unanswered call again, which a checkpoint could not.
-        if unanswered := parts.outbox.unanswered():
+        if unanswered := outbox.unanswered():
             ray.wait(unanswered, num_returns=len(unanswered), timeout=_REPLY_TIMEOUT)
-            if replies := parts.outbox.arrived():
-                self._append(Record("note", replies=replies))
-        if coordinator.agree(lambda: bool(parts.outbox.unanswered()), any):
+            if replies := outbox.arrived():
+                writer.append(Record("note", replies=replies))
+        if coordinator.agree(lambda: bool(outbox.unanswered()), any):
             return False
-        self.align()
-        with parts.pulse.meanwhile(SAVING):
-            state = coordinator.each(self._capture)
-        coordinator.each(parts.journal.start_segment)
-        changed, shown = self._changed(state), parts.pulse.saving_in_the_background()
-        self._saver.begin(parts.journal.position, self._book, state, changed, shown)
+        writer.align(coordinator)
+        with self._pulse.meanwhile(SAVING):
+            captured = coordinator.on_each_rank(self._capture)
+        coordinator.on_each_rank(writer.journal.start_segment)
+        changed = self._changed_attributes(captured)
+        self._checkpointer.start(writer.position, writer.state, captured, changed)
         return True
 
-    def _changed(self, state: Capture) -> dict[str, str | None]:
+    def _changed_attributes(self, captured: Capture) -> dict[str, str | None]:
         return {}
 
 
 class GroupSaveScheduler(SaveScheduler):
-    """A group's ranks can save only when they have met, which they do at a step's end.
+    """For a rank, which can save only at a barrier with its peers, as at a step's end.
 
-    Even listing the state waits for that, since a `state_dict` may hold collectives.
+    Even a check of the state waits for that, since a `state_dict` may hold collectives.
     """
 
-    _owed = False
-    _unchecked = False
+    _save_is_urgent = False
+    _is_unchecked = False
 
     def before_call(self) -> None:
         pass
@@ -131,32 +144,33 @@ class GroupSaveScheduler(SaveScheduler):
     def after_call(self) -> None:
         pass
 
-    def at_once(self) -> None:
-        self._owed = True
+    def save_soon(self) -> None:
+        self._save_is_urgent = True
 
-    def check(self) -> None:
-        self._unchecked = True
+    def check_state(self) -> None:
+        self._is_unchecked = True
 
     def at_step_end(self) -> None:
-        saver = self._saver
+        checkpointer = self._checkpointer
 
-        def votes() -> tuple[bool, ...]:
-            urgent = self._owed or self._owes_first_save()
-            return self._unchecked, not saver.may_try(), urgent, saver.is_due(at_step_end=True)
+        def vote() -> tuple[bool, ...]:
+            urgent = self._save_is_urgent or self._setup_is_unsaved()
+            busy, due = not checkpointer.can_start(), checkpointer.is_due(at_step_end=True)
+            return self._is_unchecked, busy, urgent, due
 
-        unchecked, busy, urgent, due = self._parts.coordinator.agree(
-            votes, lambda ranks: [any(column) for column in zip(*ranks, strict=True)]
+        unchecked, busy, urgent, due = self._coordinator.agree(
+            vote, lambda votes: [any(column) for column in zip(*votes, strict=True)]
         )
         if unchecked:
-            self._parts.coordinator.each(self._capture)
-            self._unchecked = False
+            self._coordinator.on_each_rank(self._capture)
+            self._is_unchecked = False
         if urgent and not busy:
-            self._owed = False
-            self._blocking()
+            self._save_is_urgent = False
+            self._save_and_wait()
         elif due and not busy:
-            self._try()
+            self._try_to_start()
 
-    def _changed(self, state: Capture) -> dict[str, str | None]:
-        """For a resume at another size, which reports the attributes in which ranks differed."""
-        attributes = kept_attributes(self._parts.performer.actor)
-        return plain_hashes({n: v for n, v in attributes.items() if n not in state.unchanged})
+    def _changed_attributes(self, captured: Capture) -> dict[str, str | None]:
+        """Hash the plain attributes, for a resume at another size to say where ranks differed."""
+        attributes = kept_attributes(self._user_object.actor)
+        return plain_hashes({n: v for n, v in attributes.items() if n not in captured.unchanged})

@@ -1,18 +1,19 @@
-"""The Ray actor around a user's object. Ray restarts it; it restores what was inside."""
+"""Receives a kept actor's calls. This is the Ray actor, which Ray restarts after a death."""
 
 import asyncio
+import logging
 import sys
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ray import cloudpickle
 
-from raykeep import context, memory
-from raykeep._ray import private
+from raykeep import context, log, memory
+from raykeep._ray import runtime
+from raykeep.actor import control
 from raykeep.actor.audit import Audit, kept_fingerprints
-from raykeep.actor.lifecycle import ActorLifecycle
+from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.recovery import Recovered
 from raykeep.actor.spec import ActorSpec, RayArguments
 from raykeep.actor.user_object import INIT, UserObject
@@ -21,155 +22,189 @@ from raykeep.actor.watchdog_client import WatchdogClient
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
 from raykeep.calls.ordering import CallSequencer, PendingCall
+from raykeep.calls.outbox import Outbox
+from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallKey, PeerStatus
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.store.actor_records import IMPORTING, Enrolment
+from raykeep.store.actor_records import Enrolment
+from raykeep.store.pulse import IMPORTING
 
-# The driver's own calls. They pass the gate in order with its calls of the user's methods.
-STAND, SAVE, REWIND, FINISH = "@stand", "@save", "@rewind", "@finish"
-TRIM, RESTART, PRINTS = "@trim", "@restart", "@prints"
+logger = logging.getLogger(__name__)
 
 
 class ActorServer:
+    """Its coroutines run on Ray's event loop, and hand the rest to the user's thread."""
+
     def __init__(
-        self,
-        here: context.Launch,
-        identity: ActorIdentity,
-        enrolment: Enrolment,
-        live: RayArguments,
+        self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
-        self._launch = context.current = here
+        log.configure(launch.log_level)
+        self._launch = launch
         self._identity = identity
+        self._outbox = Outbox(identity.actor)
+        context.set_current(RunContext(launch, sent_so_far=self._outbox.sent_so_far))
+        self._watchdog = WatchdogClient(launch, identity, enrolment, self._outbox)
         self._lost: ActorLost | None = None
-        self._admission = WatchdogClient(here, identity, enrolment)
         self._admitted = asyncio.Event()
         self._pending: Counter[str] = Counter()  # calls that have arrived, by method
-        self._opening = asyncio.ensure_future(self._open(live))
+        self._starting = asyncio.ensure_future(self._start(held))
         # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
-        private.allow_blocking_calls()
+        runtime.allow_blocking_calls()
 
     def __repr__(self) -> str:
-        return self._identity.label if hasattr(self, "_seat") else type(self).__name__
+        return self._identity.label if hasattr(self, "_identity") else type(self).__name__
 
     async def call(self, message: Any, *inputs: Any) -> Any:
+        """Take a call of a user's method, or a control message."""
         header, packed = decode_call(message)
         self._pending[header.method] += 1
         try:
-            outcome = await self._outcome(header, Arguments(packed, inputs))
+            outcome = await self._outcome_of(header, Arguments(packed, inputs))
         finally:
             self._pending[header.method] -= 1
         return outcome.for_ray(header.num_returns)
 
-    async def _outcome(self, header: Header, arguments: Arguments) -> Outcome:
-        await self._admitted.wait()
-        if (peers := self._admission.peers) and header.call_id in peers.abandoned:
-            return peers.abandoned[header.call_id].outcome
-        if not self._opening.done():
-            await asyncio.shield(self._opening)
-        if self._lost is not None:
-            raise self._lost.with_traceback(None)
-        if self._gate.is_past(header):
-            return await self._thread.submit(lambda: self._life.keeper.recall(header))
-        return await self._gate.enter(self._ticket(header, arguments))
-
     async def advance(self, caller: str, floor: int) -> None:
-        await asyncio.shield(self._opening)
+        """Stop waiting for the caller's calls before number `floor`, which will never arrive."""
+        await asyncio.shield(self._starting)
         if self._lost is None:
-            await self._gate.advance(caller, floor)
+            await self._sequencer.advance(caller, floor)
 
-    async def whereabouts(self, which: CallKey | None) -> PeerStatus:
-        """For another rank. It is answered whatever the user's thread is stuck in."""
+    async def peer_status(self, key: CallKey | None) -> PeerStatus:
+        """Tell another rank how far this one is, whatever the user's thread is stuck in."""
         # The watchdog answers all ranks at once, so a peer may be ahead of this one by a moment.
         await self._admitted.wait()
-        if (peers := self._admission.peers) is None:
-            return PeerStatus(None)
-        expected = not self._opening.done() or (which and self._pending[which.method] > 0)
-        return peers.whereabouts(which, expected=bool(expected))
+        has_arrived = key is not None and self._pending[key.method] > 0
+        return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
 
-    def _ticket(self, header: Header, arguments: Arguments) -> PendingCall:
-        thread = self._thread
-        method = self._plan.methods.get(header.method)
+    async def _outcome_of(self, header: Header, arguments: Arguments) -> Outcome:
+        await self._admitted.wait()
+        if abandoned := self._watchdog.peers.abandoned.get(header.call_id):
+            return abandoned.outcome
+        if not self._starting.done():
+            await asyncio.shield(self._starting)
+        if self._lost is not None:
+            raise self._lost.with_traceback(None)
+        if self._sequencer.is_past(header):
+            return await self._thread.submit(
+                lambda: self._lifecycle.services.executor.recorded_outcome(header)
+            )
+        return await self._sequencer.submit(self._pending_call(header, arguments))
+
+    def _pending_call(self, header: Header, arguments: Arguments) -> PendingCall:
+        thread, method = self._thread, self._spec.methods.get(header.method)
         if method is None:
-            control = partial(self._control, header, arguments)
-            return PendingCall(
-                header, partial(thread.submit, control), alone=header.method != FINISH
-            )
+            job = partial(self._run_control, header, arguments)
+            exclusive = header.method != control.WaitForSave.method()
+            return PendingCall(header, partial(thread.submit, job), exclusive)
         # A rank's read-only calls may hold collectives, so they too need a repeatable order.
-        alone = method.kind != Kind.READONLY or self._identity.size > 0
-        if method.is_async and not alone:
-            overlapping = lambda: self._life.keeper.run_overlapping(header, arguments)  # noqa: E731
-            return PendingCall(
-                header, partial(thread.overlap, overlapping), alone=False, stoppable=True
-            )
+        exclusive = method.kind != Kind.READONLY or self._identity.size > 0
+        if method.is_async and not exclusive:
+            start = partial(thread.overlap, partial(self._run_overlapping, header, arguments))
+            return PendingCall(header, start, exclusive=False, cancellable=True)
         job = partial(self._run, header, method.kind, arguments)
-        return PendingCall(header, partial(thread.submit, job), alone=alone)
+        return PendingCall(header, partial(thread.submit, job), exclusive)
 
     def _run(self, header: Header, kind: Kind, args: Arguments, resumed: bool = False) -> Outcome:
-        outcome, error = self._life.keeper.run(header, kind, args, resumed=resumed)
-        if error is not None and (peers := self._admission.peers):
-            self._thread.put(partial(peers.settle, outcome, repr(error)))  # once it has replied
+        outcome, error = self._lifecycle.services.executor.run(header, kind, args, resumed=resumed)
+        if error is not None and self._identity.size:
+            # As the thread's next job, so that the caller need not wait for it.
+            self._thread.put(partial(self._watchdog.peers.resolve_error, outcome, repr(error)))
         return outcome
 
-    def _control(self, header: Header, arguments: Arguments) -> Outcome:
-        args, _ = arguments.open()
-        if header.method == REWIND:
-            return Outcome.returning(header, self._life.rewind(*args))
-        keeper, admission = self._life.keeper, self._admission
-        actions: dict[str, Callable[..., object]] = {
-            STAND: lambda *a: keeper.stand(header, *a)._replace(usage=admission.usage()),
-            TRIM: memory.trim,
-            PRINTS: lambda: kept_fingerprints(keeper.parts.performer.actor),
-            RESTART: admission.restart,
-            SAVE: keeper.save,
-            FINISH: keeper.parts.saver.wait,
-        }
+    async def _run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
+        return await self._lifecycle.services.executor.run_overlapping(header, arguments)
+
+    def _run_control(self, header: Header, arguments: Arguments) -> Outcome:
+        (message,), _ = arguments.open()
+        if isinstance(message, control.Rewind):  # an error in it ends the process
+            return Outcome.returning(header, self._lifecycle.rewind(message.position, message.size))
         try:
-            return Outcome.returning(header, actions[header.method](*args))
+            return Outcome.returning(header, self._handle(header, message))
         except RaykeepError as error:
-            keeper.parts.lease.check()
+            self._lease.check()
             return Outcome.raising(header, error)
 
-    async def _open(self, live: RayArguments) -> None:
+    def _handle(self, header: Header, message: object) -> object:
+        services = self._lifecycle.services
+        match message:
+            case control.PrepareCommit():
+                services.executor.drop_acknowledged(header)
+                return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
+            case control.SaveNow(barrier):
+                return services.saves.save_now() if self._coordinator.barrier(barrier) else None
+            case control.WaitForSave():
+                services.saves.wait()
+            case control.TrimHeap():
+                return memory.trim()
+            case control.RestartProcess(worker_id):
+                self._watchdog.exit_as_planned(worker_id)
+            case control.FingerprintState():
+                return kept_fingerprints(self._user_object.actor)
+            case _:
+                raise TypeError(f"{message!r} is not a control message")
+        return None
+
+    async def _start(self, held: RayArguments) -> None:
+        label = self._identity.label
         try:
             self._loop = asyncio.get_running_loop()
-            await self._admission.ask()
+            await self._watchdog.wait_for_permission()
             self._admitted.set()
-            self._thread = UserThread(self._admission.fail)
-            await self._admission.ready(await self._thread.submit(partial(self._start, live)))
+            self._thread = UserThread(self._watchdog.exit_on_error)
+            summary = await self._thread.submit(partial(self._build, held))
+            logger.info("%s is ready: %s", label, summary)
+            await self._watchdog.report_ready(summary)
         except ActorLost as lost:
             self._lost = lost
         except Exception as error:  # the watchdog could not write its record, say
-            label = self._identity.label
             message = f"{label} could not start: {error}"
             self._lost = ActorLost(label, cause_of_exception(error), message)
         finally:
             self._admitted.set()
 
-    def _start(self, live: RayArguments) -> str:
-        process = self._admission.take_seat()
-        plan = self._plan = ActorSpec.read(self._launch, self._identity.group, live)
-        self._gate = CallSequencer(plan.overlap)
-        sys.path += [path for path in plan.sys_path if path not in sys.path]
-        with process.pulse.meanwhile(IMPORTING):
-            cls = cloudpickle.loads(plan.cls)
-        self._life = ActorLifecycle(process, self._open_gate)
-        rehearsal = plan.resuming and self._life.must_rehearse()
-        audit = Audit(self._launch.audit, self._identity) if self._launch.audit else None
-        performer = UserObject(cls, plan.arguments, self._thread, audit, hold=rehearsal)
-        return self._life.start(performer, rehearsal=rehearsal)
+    def _build(self, held: RayArguments) -> str:
+        """Import the user's class, and build or recover its object. Returns what was done."""
+        launch, identity, watchdog = self._launch, self._identity, self._watchdog
+        self._lease = watchdog.take_lease()
+        self._coordinator = watchdog.join_group()
+        spec = self._spec = ActorSpec.read(launch, identity.group, held)
+        self._sequencer = CallSequencer(spec.overlap)
+        sys.path += [path for path in spec.sys_path if path not in sys.path]
+        logger.info("%s imports its class", identity.label)
+        with watchdog.pulse.meanwhile(IMPORTING):
+            cls = cloudpickle.loads(spec.cls)
+        rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
+        audit = Audit(launch.audit, identity) if launch.audit else None
+        self._user_object = UserObject(cls, spec.arguments, self._thread, audit, hold=rehearsal)
+        self._lifecycle = ActorLifecycle(
+            launch,
+            identity,
+            self._user_object,
+            outbox=self._outbox,
+            coordinator=self._coordinator,
+            peers=watchdog.peers,
+            lease=self._lease,
+            pulse=watchdog.pulse,
+            several_nodes=watchdog.spans_nodes(),
+            is_rehearsal=rehearsal,
+            on_recovered=self._restore_sequencer,
+        )
+        return self._lifecycle.start()
 
-    def _open_gate(self, recovered: Recovered) -> None:
-        book, intent = recovered.book, recovered.intent
-        answers = {caller: dict(answers) for caller, answers in book.answers.items()}
-        self._loop.call_soon_threadsafe(self._gate.learn, dict(book.floors), answers)
-        if intent is not None and (header := intent.header) not in (None, INIT):
-            assert header is not None
-            assert intent.kind is not None
-            assert intent.arguments is not None
-            job = partial(self._run, header, intent.kind, Arguments(intent.arguments), True)
-            start = partial(self._thread.submit, job)
-            self._loop.call_soon_threadsafe(
-                lambda: self._gate.resume(PendingCall(header, start, True))
-            )
+    def _restore_sequencer(self, recovered: Recovered) -> None:
+        """Hand it the journal's answers, and the call that must run first, if there is one."""
+        cache, intent = recovered.state.answer_cache, recovered.intent
+        answers = {caller: dict(answers) for caller, answers in cache.answers.items()}
+        self._loop.call_soon_threadsafe(self._sequencer.restore, dict(cache.floors), answers)
+        if intent is None or (header := intent.header) is None or header == INIT:
+            return
+        assert intent.kind is not None
+        assert intent.arguments is not None
+        job = partial(self._run, header, intent.kind, Arguments(intent.arguments), resumed=True)
+        start = partial(self._thread.submit, job)
+        self._loop.call_soon_threadsafe(
+            lambda: self._sequencer.resume(PendingCall(header, start, exclusive=True))
+        )

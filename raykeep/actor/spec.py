@@ -35,10 +35,10 @@ class ActorSpec:
         return packed.outside, tuple(inputs)
 
     @staticmethod
-    def read(launch: Launch, name: str, live: RayArguments) -> "ActorSpec":
+    def read(launch: Launch, name: str, held: RayArguments) -> "ActorSpec":
         stored: ActorSpec = pickle.loads(_path(launch, name).read_bytes())
-        packed = stored.arguments.packed._replace(outside=live[0])
-        return replace(stored, arguments=Arguments(packed, live[1]))
+        packed = stored.arguments.packed._replace(outside=held[0])
+        return replace(stored, arguments=Arguments(packed, held[1]))
 
 
 def remove_all(launch: Launch) -> None:

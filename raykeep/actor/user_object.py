@@ -13,8 +13,10 @@ from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.serialization import Packed
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
-from raykeep.state.live_objects import LiveObjects, kept_attributes, walk
+from raykeep.state.attributes import kept_attributes, walk
+from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 
 INIT = Header("", 0, "__init__")
@@ -29,31 +31,34 @@ class UserObject:
         self._init = init
         self._thread = thread
         self._hold = hold
-        self.discard()
+        self.reset()
 
-    def discard(self) -> None:
+    def reset(self) -> None:
         """Start over with an object whose `__init__` has not run."""
         self.actor: Any = object.__new__(self._cls)
         self.live_objects = LiveObjects(hold=self._hold)
         self.setups: list[tuple[str, bytes | None]] = []
 
-    def perform(
+    def call(
         self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
         """The outcome, and the exception if it is one. `__init__` needs no arguments."""
         if kind != Kind.SETUP:
             with self._audited(header, kind):
-                return self._call(header, arguments, running)
+                return self._invoke(header, arguments, running)
         before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
-        result = self._call(header, arguments, running)
+        result = self._invoke(header, arguments, running)
         self.live_objects.add_new(self.actor, before, hashes)
-        self.setups.append(setup_identity(header, arguments.packed if arguments else None))
+        self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
+
+    def is_stateless(self) -> bool:
+        return not kept_attributes(self.actor) and not is_stateful(self.actor)
 
     def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
         return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
 
-    def _call(
+    def _invoke(
         self, header: Header, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
         token = scope.active.set(running)
@@ -71,7 +76,7 @@ class UserObject:
             running.close()
             scope.active.reset(token)
 
-    async def perform_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
+    async def call_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         try:
             args, kwargs = arguments.open()
             with self._audited(header, Kind.READONLY):
@@ -81,7 +86,7 @@ class UserObject:
             return _failure(header, error)
 
 
-def setup_identity(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:
+def setup_key(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:
     return header.method, arguments.data if arguments else None
 
 

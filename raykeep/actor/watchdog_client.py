@@ -1,159 +1,194 @@
-"""One process's dealings with the watchdog: leave to start, its group's rendezvous, its end."""
+"""Asks the watchdog for permission to start, joins the rendezvous, and reports fatal errors."""
 
 import asyncio
+import logging
 import os
 import socket
 import sys
 import time
 import traceback
-from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ray
 
 from raykeep import disk, memory
+from raykeep._ray import runtime
 from raykeep.actor.control import MemoryUsage
-from raykeep.actor.parts import Process
+from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.distributed.peers import CallAbandoned, Peers, wait_to_be_killed
+from raykeep.distributed.peers import CallAbandoned, Peers, RankPeers, wait_to_be_killed
 from raykeep.distributed.rendezvous import Rendezvous
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.probe import attach
+from raykeep.log import ignoring
+from raykeep.probe.attach import attach
 from raykeep.probe.client import ProbeClient
 from raykeep.probe.processes import age
-from raykeep.store.actor_records import (
-    PHASES,
-    WAITING_FOR_MEMORY,
-    ActorRecord,
-    Enrolment,
-    Membership,
-    PulseWriter,
-    pulse_path,
-)
+from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
+from raykeep.store.pulse import PHASES, WAITING_FOR_MEMORY, PulseWriter, pulse_path
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_BACK_OFF = 30.0
 
 
 class WatchdogClient:
-    _entry: ActorRecord
-    _rendezvous: Rendezvous
-    _assembly: Membership
-    _link: ProbeClient
+    # From `wait_for_permission` on:
+    pulse: PulseWriter
+    _watchdog: Any
+    _probe: ProbeClient
     _monitor: memory.Monitor | None
+    _record: ActorRecord
+    _rendezvous: Rendezvous
+    _membership: Membership
 
-    def __init__(self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment) -> None:
+    def __init__(
+        self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, outbox: Outbox
+    ) -> None:
         self._launch = launch
         self._identity = identity
+        self._label = identity.label
         self._enrolment = enrolment
+        self._outbox = outbox
         self._lease: Lease | None = None
-        self._pulse: PulseWriter | None = None
-        self.peers: Peers | None = None
+        self.peers = Peers()  # until a rank has met its own
 
-    async def ask(self) -> None:
-        """Returns when this process may start, which a rank may once all its peers are there."""
-        launch, label, context = self._launch, self._identity.label, ray.get_runtime_context()
-        self._me = label, context.get_worker_id()
-        self._node_id = context.get_node_id()
+    async def wait_for_permission(self) -> None:
+        """Return when this process may start, or raise `ActorLost`. A rank waits for its peers."""
+        launch, worker = self._launch, ray.get_runtime_context()
+        self._worker_id, self._node_id = worker.get_worker_id(), worker.get_node_id()
         self._watchdog = ray.get_actor(WATCHDOG, launch.namespace)
+        self._sees_the_folder = disk.exists(launch.folder.watch(launch.number))
         # The probe comes first, so that it sees the death of any process that `status` has shown.
-        if disk.exists(launch.folder.watch(launch.number)):
-            pulse = pulse_path(launch.folder, launch.number, *self._me)
-            self._pulse = PulseWriter(pulse)
-            self._monitor = attach.rays_monitor()
-            where = launch.folder, launch.number, launch.namespace
-            self._link = attach.join(
-                *where, label, pulse, self._monitor, launch.timeouts, self._enrolment.call_timeout
-            )
-        await self._watchdog.enrol.remote(label, context.get_actor_id(), self._enrolment)
-        self._entry = await self._watchdog.admit.remote(*self._me, os.getpid(), self._node_id)
-        self._heed(self._entry)
-        if self._pulse is not None:
-            await self._wait_for_memory(self._pulse)
-        await asyncio.sleep(min(self._entry.start_at - time.time(), _LONGEST_BACK_OFF))
+        if self._sees_the_folder:
+            self._attach_to_the_probe()
+        logger.info("%s asks the watchdog for permission to start", self._label)
+        await self._watchdog.enrol.remote(self._label, worker.get_actor_id(), self._enrolment)
+        self._record = await self._watchdog.admit.remote(
+            self._label, self._worker_id, os.getpid(), self._node_id
+        )
+        self._require_permission(self._record)
+        if self._sees_the_folder:
+            await self._wait_for_memory()
+        delay = min(self._record.failures.start_at - time.time(), _LONGEST_BACK_OFF)
+        if delay > 0:
+            logger.info("%s backs off for %.2f s", self._label, delay)
+        await asyncio.sleep(delay)
         if self._identity.size:
-            self._rendezvous = Rendezvous(self._identity)
-            ask = partial(self._watchdog.assemble.remote, *self._me, self._rendezvous.master)
-            while not isinstance(answer := await ask(), Membership):
-                self._heed(answer)
-            self._assembly = answer
-            self.peers = Peers(launch, self._identity, answer.workers[0])
-            if self._pulse is not None:
-                self._link.collectives = self.peers.collectives
+            await self._wait_for_peers()
 
-    async def _wait_for_memory(self, pulse: PulseWriter) -> None:
-        """After a kill for memory, a restore into a full node would only be killed again."""
-        needed = self._entry.memory_needed and max(self._entry.memory_needed - self.usage().size, 1)
-        if not needed or (room := self.usage().room) >= needed:
-            return
-        await self._watchdog.waits_for_memory.remote(self._me[0], needed, room)
-        with pulse.meanwhile(WAITING_FOR_MEMORY):
-            while self.usage().room < needed and time.time() < self._entry.memory_deadline:
-                await asyncio.sleep(0.2)
+    def _attach_to_the_probe(self) -> None:
+        launch = self._launch
+        path = pulse_path(launch.folder, launch.number, self._label, self._worker_id)
+        self.pulse = PulseWriter(path)
+        self._monitor = runtime.memory_monitor()
+        self._probe = attach(
+            launch,
+            self._label,
+            path,
+            self._monitor,
+            call_timeout=self._enrolment.call_timeout,
+            count_collectives=lambda: self.peers.collectives(),
+        )
 
-    def usage(self) -> MemoryUsage:
-        size = memory.anonymous(os.getpid()) + self._link.children_memory
-        return MemoryUsage(self._me[1], self._node_id, size, memory.of_node(self._monitor).room)
-
-    def restart(self, worker_id: str) -> None:
-        """The next process gets this call again, and answers it."""
-        if worker_id == self._me[1]:
-            ray.get(self._watchdog.leaves.remote(*self._me))
-            _exit(0)
-
-    def _heed(self, entry: ActorRecord) -> None:
-        if entry.lost is not None:
-            raise ActorLost(entry.name, str(entry.lost_cause), entry.lost)
-        if entry.worker_id != self._me[1]:
+    def _require_permission(self, record: ActorRecord) -> None:
+        if record.failures.lost is not None:
+            raise ActorLost(record.name, str(record.failures.lost_cause), record.failures.lost)
+        if record.process.worker_id != self._worker_id:
             os._exit(1)  # Ray has given up on this process, and started another
 
-    def take_seat(self) -> Process:
-        launch, identity = self._launch, self._identity
-        if self._pulse is None:
+    async def _wait_for_memory(self) -> None:
+        """After a kill for memory, wait for headroom: a restore would only be killed again."""
+        failures = self._record.failures
+        if not failures.memory_needed:
+            return
+        usage = self.memory_usage()
+        needed = max(failures.memory_needed - usage.size, 1)
+        if usage.headroom >= needed:
+            return
+        logger.info("%s waits for %s of memory", self._label, memory.amount(needed))
+        await self._watchdog.report_memory_wait.remote(self._label, needed, usage.headroom)
+        with self.pulse.meanwhile(WAITING_FOR_MEMORY):
+            while self.memory_usage().headroom < needed and time.time() < failures.memory_deadline:
+                await asyncio.sleep(0.2)
+
+    async def _wait_for_peers(self) -> None:
+        rendezvous = self._rendezvous = Rendezvous(self._identity)
+        ask = partial(
+            self._watchdog.join_rendezvous.remote, self._label, self._worker_id, rendezvous.master
+        )
+        logger.info("%s waits for the other ranks", self._label)
+        while not isinstance(answer := await ask(), Membership):
+            self._require_permission(answer)
+        self._membership = answer
+        self.peers = RankPeers(
+            self._launch, self._identity, answer.workers[0], rendezvous.collectives, self._outbox
+        )
+
+    def take_lease(self) -> Lease:
+        """Fence off every earlier process of this actor."""
+        launch = self._launch
+        if not self._sees_the_folder:
             raise RaykeepError(
                 f"its node, {socket.gethostname()}, does not see the run folder "
                 f"{launch.folder.path}; mount it there at the same path"
             )
-        self._lease = Lease.for_actor(
-            launch.folder, launch.number, identity.label, self._entry.admissions
-        )
-        coordinator = Coordinator()
-        if self.peers is not None:
-            coordinator = self.peers.coordinator = self._rendezvous.join(self._assembly)
-        several_nodes = launch.several_nodes or self._node_id != launch.driver_node
-        return Process(
-            launch, identity, self._lease, self._pulse, coordinator, self.peers, several_nodes
+        admissions = self._record.process.admissions
+        self._lease = Lease.for_actor(launch.folder, launch.number, self._label, admissions)
+        return self._lease
+
+    def join_group(self) -> Coordinator:
+        """Set up `torch.distributed`, if this is a rank."""
+        if not self._identity.size:
+            return Coordinator()
+        host, port = self._membership.host, self._membership.port
+        logger.info("%s joins its process group at %s:%d", self._label, host, port)
+        return self._rendezvous.join(self._membership)
+
+    def spans_nodes(self) -> bool:
+        """Say whether the run has several nodes, so that this one may be lost by itself."""
+        return self._launch.several_nodes or self._node_id != self._launch.driver_node
+
+    def memory_usage(self) -> MemoryUsage:
+        size = memory.anonymous(os.getpid()) + self._probe.children_memory
+        return MemoryUsage(self._worker_id, self._node_id, size, memory.of_node(self._monitor).room)
+
+    async def report_ready(self, summary: str) -> None:
+        phases = {name: self.pulse.seconds[doing] for name, doing in PHASES.items()}
+        await self._watchdog.report_ready.remote(
+            self._label, self._worker_id, summary, self.memory_usage().size, age(), phases
         )
 
-    async def ready(self, done: str) -> None:
-        assert self._pulse is not None
-        phases = {name: self._pulse.seconds[doing] for name, doing in PHASES.items()}
-        await self._watchdog.ready.remote(*self._me, done, self.usage().size, age(), phases)
+    def exit_as_planned(self, worker_id: str) -> None:
+        """Exit with no incident, if this process is that worker."""
+        if worker_id == self._worker_id:
+            ray.get(self._watchdog.report_planned_exit.remote(self._label, worker_id))
+            _exit(0)
 
-    def fail(self, error: BaseException) -> NoReturn:
-        """The object may now be ahead of its journal, so only a new process can go on."""
+    def exit_on_error(self, error: BaseException) -> NoReturn:
+        """Report a fatal error and exit, as the object may now be ahead of its journal."""
         try:
+            logger.info("%s cannot go on after %r", self._label, error)
             if isinstance(error, Fenced) or (self._lease and not self._lease.is_held()):
                 os._exit(1)
             if isinstance(error, RankFailed):
                 wait_to_be_killed()  # that rank reports it
-            if self.peers is not None:
-                with suppress(Exception):
-                    self.peers.outlive()
+            with ignoring(Exception):
+                self.peers.require_alive()
             final = isinstance(error, RaykeepError)
             explained = final or isinstance(error, CallAbandoned)
             if not explained and not isinstance(error, SystemExit):
-                with suppress(OSError):  # its log may be on the disk that is full
+                with ignoring(OSError):  # its log may be on the disk that is full
                     traceback.print_exception(error)
             text = str(error) if explained else f"{type(error).__name__}: {error}"
             report = cause_of_exception(error), text[:2000], final
-            with suppress(Exception):
-                ray.get(self._watchdog.failed.remote(*self._me, *report))
+            with ignoring(Exception):
+                ray.get(self._watchdog.report_error.remote(self._label, self._worker_id, *report))
         finally:
             _exit(1)
 

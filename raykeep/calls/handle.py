@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raykeep import context
-from raykeep.calls import outbox, scope
+from raykeep.calls import scope
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Method
 from raykeep.calls.stream import Address, CallRequest, stream_to
@@ -43,8 +43,8 @@ class Handle:
 
 
 def rebuild_handle(address: Address, methods: dict[str, Method]) -> Handle:
-    if context.current is not None:
-        address = Address(context.current.namespace, address.name)
+    if (launch := context.current_launch()) is not None:
+        address = Address(launch.namespace, address.name)
     return Handle(address, methods)
 
 
@@ -113,7 +113,10 @@ class RemoteMethod:
         request = CallRequest(self._method, arguments, self._num_returns, self._task_name)
         if (running := scope.current()) is not None:
             return running.send(self._address, request)
-        return stream_to(self._address).send(request, after=outbox.sent_so_far(self._address.name))
+        # From an actor's own thread, say: it must not overtake what that actor's methods have sent.
+        here = context.current()
+        after = here.sent_so_far(self._address.name) if here and here.sent_so_far else None
+        return stream_to(self._address).send(request, after=after)
 
     def options(
         self, *, name: str | None = None, num_returns: int | None = None, **others: Any

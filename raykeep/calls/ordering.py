@@ -15,8 +15,8 @@ Start = Callable[[], "asyncio.Future[Outcome]"]
 class PendingCall:
     header: Header
     start: Start
-    alone: bool
-    stoppable: bool = False  # whether a cancellation may interrupt it
+    exclusive: bool
+    cancellable: bool = False  # whether a cancellation may interrupt it
     outcome: "asyncio.Future[Outcome]" = field(default_factory=asyncio.Future)
     waiters: int = 0
     stage: Literal["early", "admitted", "started"] = "early"
@@ -28,7 +28,7 @@ class _Caller:
     floor: int = 0
     turn: int = 0
     acked: int = 0
-    tickets: dict[int, PendingCall] = field(default_factory=dict)
+    pending: dict[int, PendingCall] = field(default_factory=dict)
     answers: dict[int, Outcome] = field(default_factory=dict)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -41,7 +41,7 @@ class CallSequencer:
         self._queue: deque[PendingCall] = deque()
         self._running: set[PendingCall] = set()
 
-    def learn(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
+    def restore(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
         """Take up what a restored journal knows. It has the last word on kept callers."""
         self._callers = {name: c for name, c in self._callers.items() if not is_kept_caller(name)}
         for name, floor in floors.items():
@@ -51,18 +51,18 @@ class CallSequencer:
     def is_past(self, header: Header) -> bool:
         """Whether this call is over and its outcome no longer at hand."""
         caller = self._caller(header.caller)
-        known = header.number in caller.answers or header.number in caller.tickets
+        known = header.number in caller.answers or header.number in caller.pending
         return not known and header.number < max(caller.floor, caller.turn)
 
-    def resume(self, ticket: PendingCall) -> None:
+    def resume(self, call: PendingCall) -> None:
         """Queue a call that was running at the last death, ahead of any other."""
-        self._caller(ticket.header.caller).tickets[ticket.header.number] = ticket
-        ticket.waiters += 1
-        self._enqueue(ticket)
-        self._move(ticket.header.caller, ticket.header.floor)
+        self._caller(call.header.caller).pending[call.header.number] = call
+        call.waiters += 1
+        self._enqueue(call)
+        self._raise_floor(call.header.caller, call.header.floor)
 
-    async def enter(self, ticket: PendingCall) -> Outcome:
-        header = ticket.header
+    async def submit(self, call: PendingCall) -> Outcome:
+        header = call.header
         caller = self._caller(header.caller)
         if header.acked > caller.acked:
             for number in numbers_between(caller.answers, caller.acked, header.acked):
@@ -70,22 +70,22 @@ class CallSequencer:
             caller.acked = header.acked
         if header.number in caller.answers:
             return caller.answers[header.number]
-        ticket = caller.tickets.setdefault(header.number, ticket)
-        ticket.waiters += 1
-        self._move(header.caller, header.floor)
+        call = caller.pending.setdefault(header.number, call)
+        call.waiters += 1
+        self._raise_floor(header.caller, header.floor)
         try:
-            return await asyncio.shield(ticket.outcome)
+            return await asyncio.shield(call.outcome)
         except asyncio.CancelledError:
-            ticket.waiters -= 1
-            if not ticket.waiters and not ticket.outcome.done():
-                self._withdraw(ticket)
+            call.waiters -= 1
+            if not call.waiters and not call.outcome.done():
+                self._cancel(call)
             raise
 
     async def advance(self, name: str, floor: int) -> None:
         """The calls before `floor` are over. Returns when that one is over too."""
-        self._move(name, floor)
+        self._raise_floor(name, floor)
         caller = self._caller(name)
-        while caller.floor <= floor and (caller.turn <= floor or floor in caller.tickets):
+        while caller.floor <= floor and (caller.turn <= floor or floor in caller.pending):
             caller.changed.clear()
             await caller.changed.wait()
 
@@ -94,76 +94,76 @@ class CallSequencer:
             self._callers[name] = _Caller()
         return self._callers[name]
 
-    def _move(self, name: str, floor: int) -> None:
+    def _raise_floor(self, name: str, floor: int) -> None:
         caller = self._caller(name)
         if floor > caller.floor:
             # One that is over for its caller and has not begun here was cancelled on the way.
-            for number in numbers_between(caller.tickets, caller.turn, floor):
-                if caller.tickets[number].stage == "early":
-                    caller.tickets.pop(number).outcome.cancel()
+            for number in numbers_between(caller.pending, caller.turn, floor):
+                if caller.pending[number].stage == "early":
+                    caller.pending.pop(number).outcome.cancel()
             caller.floor = floor
         self._admit(name)
         for other in list(self._held_back):
             self._admit(other)
-        self._start_what_may()
+        self._start_runnable()
 
     def _admit(self, name: str) -> None:
         caller = self._callers[name]
         caller.turn = max(caller.turn, caller.floor)
         self._held_back.discard(name)
-        while caller.turn in caller.answers or caller.turn in caller.tickets:
-            ticket = caller.tickets.get(caller.turn)
-            if ticket is not None and ticket.stage == "early":
-                after = ticket.header.after
+        while caller.turn in caller.answers or caller.turn in caller.pending:
+            call = caller.pending.get(caller.turn)
+            if call is not None and call.stage == "early":
+                after = call.header.after
                 if after is not None and self._caller(after[0]).turn < after[1]:
                     self._held_back.add(name)
                     break
-                self._enqueue(ticket)
+                self._enqueue(call)
             caller.turn += 1
         caller.changed.set()
 
-    def _enqueue(self, ticket: PendingCall) -> None:
-        ticket.stage = "admitted"
-        self._queue.append(ticket)
+    def _enqueue(self, call: PendingCall) -> None:
+        call.stage = "admitted"
+        self._queue.append(call)
 
-    def _start_what_may(self) -> None:
+    def _start_runnable(self) -> None:
         while self._queue and len(self._running) < self._overlap:
-            if self._running and (self._queue[0].alone or next(iter(self._running)).alone):
+            if self._running and (self._queue[0].exclusive or next(iter(self._running)).exclusive):
                 return
             self._start(self._queue.popleft())
 
-    def _start(self, ticket: PendingCall) -> None:
-        ticket.stage = "started"
-        self._running.add(ticket)
-        ticket.work = ticket.start()
-        ticket.work.add_done_callback(lambda work: self._finish(ticket, work))
+    def _start(self, call: PendingCall) -> None:
+        call.stage = "started"
+        self._running.add(call)
+        call.work = call.start()
+        call.work.add_done_callback(lambda work: self._finish(call, work))
 
-    def _finish(self, ticket: PendingCall, work: "asyncio.Future[Outcome]") -> None:
-        self._running.remove(ticket)
-        header = ticket.header
+    def _finish(self, call: PendingCall, work: "asyncio.Future[Outcome]") -> None:
+        self._running.remove(call)
+        header = call.header
         caller = self._caller(header.caller)
-        caller.tickets.pop(header.number, None)
+        caller.pending.pop(header.number, None)
         if work.cancelled():
-            ticket.outcome.cancel()
+            call.outcome.cancel()
         else:
             if header.number >= caller.acked:
                 caller.answers[header.number] = work.result()
-            ticket.outcome.set_result(work.result())
+            call.outcome.set_result(work.result())
         caller.changed.set()
-        self._start_what_may()
+        self._start_runnable()
 
-    def _withdraw(self, ticket: PendingCall) -> None:
-        """A call that has begun runs to its end and takes effect, unless it is stoppable."""
-        if ticket.stage == "started":
-            if ticket.stoppable and ticket.work is not None:
-                ticket.work.cancel()
+    def _cancel(self, call: PendingCall) -> None:
+        """A call that has begun runs to its end and takes effect, unless it is cancellable."""
+        if call.stage == "started":
+            if call.cancellable and call.work is not None:
+                call.work.cancel()
             return
-        if ticket.stage == "admitted":
-            self._queue.remove(ticket)
-        caller = self._caller(ticket.header.caller)
-        del caller.tickets[ticket.header.number]
+        if call.stage == "admitted":
+            self._queue.remove(call)
+        caller = self._caller(call.header.caller)
+        del caller.pending[call.header.number]
         caller.changed.set()
-        self._start_what_may()
+        self._start_runnable()
 
 
 def numbers_between(by_number: Mapping[int, object], start: int, stop: int) -> list[int]:

@@ -4,6 +4,7 @@ They are numbered on through restarts. A reply goes into this actor's journal, a
 answered from there. Until then the other actor keeps it, and a repeat gets it from that actor.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -17,20 +18,44 @@ Replies = dict[tuple[str, int], tuple[Packed, ...]]
 
 class Outbox:
     def __init__(self, actor: str) -> None:
-        global _own
-        _own = self
-        self.caller = kept_caller(actor)
-        self.counts: dict[str, int] = {}
+        self._caller = kept_caller(actor)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every call, before a recovery replays them."""
+        self._counts: dict[str, int] = {}
         self._unanswered: dict[str, dict[int, list[ray.ObjectRef[Any]]]] = {}
-        self.had_traffic = False  # whether anything has been sent or received, until it is reset
+        self._had_traffic = False
+
+    def resume_from(self, counts: Mapping[str, int]) -> None:
+        """Number the calls to each target on from what the journal has recorded."""
+        self._counts = dict(counts)
+        self._had_traffic = bool(counts)
+
+    def next_number(self, target: str, first: int) -> int:
+        return self._counts.get(target, first)
+
+    def last_numbers(self) -> tuple[tuple[str, int], ...]:
+        """Return each target with the number of the last call to it. Any thread may ask."""
+        return tuple((target, count - 1) for target, count in dict(self._counts).items())
+
+    def sent_so_far(self, target: str) -> tuple[str, int] | None:
+        """Return this caller's name and its count of calls to `target`, for `Header.after`."""
+        count = self._counts.get(target)
+        return None if count is None else (self._caller, count)
+
+    def has_been_quiet(self) -> bool:
+        """Say whether no call was sent, answered or pending since this was last asked."""
+        had_traffic, self._had_traffic = self._had_traffic, False
+        return not had_traffic and not self.unanswered()
 
     def send(self, address: Address, request: CallRequest, number: int) -> Any:
         unanswered = self._unanswered.setdefault(address.name, {})
         acked = min(number, next(iter(unanswered), number))
-        refs = stream_to(address, self.caller).send(request, number=number, acked=acked)
+        refs = stream_to(address, self._caller).send(request, number=number, acked=acked)
         unanswered[number] = refs if isinstance(refs, list) else [refs]
-        self.counts[address.name] = max(self.counts.get(address.name, 0), number + 1)
-        self.had_traffic = True
+        self._counts[address.name] = max(self._counts.get(address.name, 0), number + 1)
+        self._had_traffic = True
         return refs
 
     def arrived(self) -> Replies:
@@ -42,10 +67,10 @@ class Outbox:
             if is_done(refs[0])
         }
 
-    def journalled(self, replies: Replies) -> None:
+    def on_journalled(self, replies: Replies) -> None:
         for target, number in replies:
             del self._unanswered[target][number]
-            self.had_traffic = True
+            self._had_traffic = True
 
     def unanswered(self) -> "list[ray.ObjectRef[Any]]":
         return [refs[0] for calls in self._unanswered.values() for refs in calls.values()]
@@ -54,13 +79,3 @@ class Outbox:
 def refs_for(reply: tuple[Packed, ...]) -> Any:
     refs = [ray.put(unpack(value)) for value in reply]
     return refs if len(refs) > 1 else refs[0]
-
-
-_own: Outbox | None = None
-
-
-def sent_so_far(target: str) -> tuple[str, int] | None:
-    """What a call from outside any scope of this actor must wait for, to keep its order."""
-    if _own is None or target not in _own.counts:
-        return None
-    return _own.caller, _own.counts[target]

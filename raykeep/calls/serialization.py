@@ -16,6 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from raykeep import context, pickling
 from raykeep.calls import script_classes
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
@@ -125,8 +126,7 @@ def _to_storable(thing: Any) -> Any:
     if isinstance(thing, ray.ObjectRef):
         return _StoredValue(fetch(thing))
     if isinstance(thing, ActorHandle):
-        namespace = context.current.namespace if context.current else None
-        return _StoredHandle(namespace, cloudpickle.dumps(thing))
+        return _StoredHandle(_namespace(), cloudpickle.dumps(thing))
     return thing
 
 
@@ -144,12 +144,17 @@ def _from_storable(thing: Any) -> Any:
         return ray.put(unpack(thing.value))
     if not isinstance(thing, _StoredHandle):
         return thing
-    if context.current is None or thing.namespace != context.current.namespace:
+    if thing.namespace is None or thing.namespace != _namespace():
         raise RaykeepError(
             "a stored handle to a plain Ray actor cannot outlive the job that made that actor; "
             "make it a KeptActor, or pass the handle to __init__"
         )
     return cloudpickle.loads(thing.data)
+
+
+def _namespace() -> str | None:
+    launch = context.current_launch()
+    return launch.namespace if launch else None
 
 
 def fetch(ref: "ray.ObjectRef[Any]") -> Packed:
@@ -166,7 +171,8 @@ def pack_error(function: str, error: BaseException) -> Packed:
     cause = error.cause if isinstance(error, RayTaskError) else error
     try:
         unpack(pack(cause))
-    except Exception:
+    except Exception as unpicklable:
+        ignored(unpicklable)
         cause = RayError(f"{type(cause).__name__} does not survive pickling: {cause}")
     return storable(pack(RayTaskError(function, text, cause)))
 
@@ -177,7 +183,8 @@ def are_equal(one: Packed, other: Packed) -> bool:
         return True
     try:
         return _without_sharing(one) == _without_sharing(other)
-    except (ValueError, RecursionError, pickle.PicklingError):  # a cycle
+    except (ValueError, RecursionError, pickle.PicklingError) as error:  # a cycle
+        ignored(error)
         return False
 
 

@@ -11,6 +11,7 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.messages import Arguments, Header, encode_call
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring, reporting
 
 _TICK_SECONDS = 0.05
 
@@ -47,7 +48,7 @@ class CallStream:
         self._next = 0
         self._pending: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
         self._waiting_at_last_tick: int | None = None
-        self._told: tuple[int, ray.ObjectRef[Any]] | None = None
+        self._advanced: tuple[int, ray.ObjectRef[Any]] | None = None
         self._senders: dict[tuple[str, int], Any] = {}
 
     def send(
@@ -70,8 +71,8 @@ class CallStream:
             refs = self._sender(request).remote(encode_call(header, packed), *inputs)
             self._next = number + 1
             self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
-        if not _switchboard.busy.is_set():
-            _switchboard.busy.set()
+        if not _streams.busy.is_set():
+            _streams.busy.set()
         return refs
 
     def _sender(self, request: CallRequest) -> Any:
@@ -92,11 +93,15 @@ class CallStream:
         """Returns whether any call is pending."""
         with self._lock:
             oldest = self._oldest_pending()
-            told = self._told is not None and self._told[0] == oldest and not is_done(self._told[1])
-            if oldest is not None and oldest == self._waiting_at_last_tick and not told:
+            advanced = (
+                self._advanced is not None
+                and self._advanced[0] == oldest
+                and not is_done(self._advanced[1])
+            )
+            if oldest is not None and oldest == self._waiting_at_last_tick and not advanced:
                 # It stays in flight as long as that call, so Ray repeats it to a new incarnation.
                 advance: Any = self._actor.advance.options(enable_task_events=False)
-                self._told = oldest, advance.remote(self._caller, oldest)
+                self._advanced = oldest, advance.remote(self._caller, oldest)
             self._waiting_at_last_tick = oldest
             return oldest is not None
 
@@ -104,10 +109,8 @@ class CallStream:
 def _look_up(address: Address) -> "ActorHandle[Any]":
     # Left to itself, Ray would start a new cluster to look in.
     if ray.is_initialized():
-        try:
+        with ignoring(ValueError):
             return ray.get_actor(address.name, namespace=address.namespace)
-        except ValueError:
-            pass
     raise _no_such_actor(address)
 
 
@@ -115,56 +118,63 @@ def _no_such_actor(address: Address) -> RaykeepError:
     return RaykeepError(f"there is no actor {address.name!r}: its run has ended, or never made it")
 
 
-class _Switchboard:
-    """This process's lines, and the one thread that watches them."""
+class _Streams:
+    """This process's streams, and the one thread that ticks them while any call is pending."""
 
     def __init__(self) -> None:
         self.busy = threading.Event()
         self._lock = threading.Lock()
-        self._lines: dict[tuple[Address, str | None], CallStream] = {}
-        self._ended: set[str] = set()
+        self._streams: dict[tuple[Address, str | None], CallStream] = {}
+        self._closed: set[str] = set()  # namespaces
         self._thread: threading.Thread | None = None
 
-    def line(
+    def get(
         self, address: Address, caller: str | None, actor: "ActorHandle[Any] | None"
     ) -> CallStream:
-        if line := self._lines.get((address, caller)):
-            return line
-        if address.namespace in self._ended:
+        if stream := self._streams.get((address, caller)):
+            return stream
+        if address.namespace in self._closed:
             raise _no_such_actor(address)
-        # A new name for each line: the journal may remember this process from an earlier launch.
-        line = CallStream(address, caller or uuid.uuid4().hex, actor)
+        # A new name for each stream: the journal may remember this process from an earlier launch.
+        stream = CallStream(address, caller or uuid.uuid4().hex, actor)
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._watch, name="raykeep-lines")
-                self._thread.daemon = True
+                self._thread = threading.Thread(target=self._run, name="raykeep-calls", daemon=True)
                 self._thread.start()
-            return self._lines.setdefault((address, caller), line)
+            return self._streams.setdefault((address, caller), stream)
 
-    def close_streams(self, namespace: str) -> None:
+    def close(self, namespace: str) -> None:
         with self._lock:
-            self._ended.add(namespace)
-            self._lines = {k: v for k, v in self._lines.items() if k[0].namespace != namespace}
+            self._closed.add(namespace)
+            self._streams = {k: v for k, v in self._streams.items() if k[0].namespace != namespace}
 
-    def _watch(self) -> None:
+    def _run(self) -> None:
+        """Sleep while idle, unlike a `Periodic`: the probe takes a wake-up for progress."""
         while True:
             self.busy.wait()
             time.sleep(_TICK_SECONDS)
             self.busy.clear()
             with self._lock:
-                if ray.is_initialized() and sum(line.tick() for line in self._lines.values()):
+                if ray.is_initialized() and sum(map(_tick, self._streams.values())):
                     self.busy.set()
 
 
-_switchboard = _Switchboard()
+def _tick(stream: CallStream) -> bool:
+    with reporting("telling an actor of cancelled calls"):
+        return stream.tick()
+    return True
+
+
+_streams = _Streams()
 
 
 def stream_to(
     address: Address, caller: str | None = None, actor: "ActorHandle[Any] | None" = None
 ) -> CallStream:
-    """All of a process's handles to an actor share one line, as their calls share an order."""
-    return _switchboard.line(address, caller, actor)
+    """Return this process's stream to an actor. All its handles share one, and so one order."""
+    return _streams.get(address, caller, actor)
 
 
 def close_streams(namespace: str) -> None:
-    _switchboard.close_streams(namespace)
+    """Refuse further calls to the actors of a launch that has ended."""
+    _streams.close(namespace)

@@ -45,7 +45,7 @@ class Draft:
             if path.exists() and not _may_replace(path):
                 raise CheckpointError(f"{path} holds something that is not a raykeep checkpoint")
             for stale in _drafts_of(path):
-                shutil.rmtree(stale, ignore_errors=True)
+                disk.remove_tree(stale)
             draft.folder.mkdir(parents=make_parents)
         return draft
 
@@ -66,7 +66,7 @@ class Draft:
         try:
             yield
         except BaseException as error:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            disk.remove_tree(self.folder)
             if isinstance(error, OSError):
                 raise CheckpointError(f"cannot save {self.path}: {error.strerror}") from error
             raise

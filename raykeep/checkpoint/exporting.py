@@ -2,7 +2,6 @@
 
 import copy
 import os
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from raykeep import disk
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.model_folder import exported_dtype, require_replaceable, write_model_folder
 from raykeep.checkpoint.node_budget import rank_budget
@@ -93,7 +93,7 @@ def _export_sharded(
             export_stored(Checkpoint(shards), None, path, add_files, dtype, budget, shard_size)
         except Exception as error:  # the other ranks are waiting to hear
             failure = [str(error)]
-        shutil.rmtree(shards, ignore_errors=True)
+        disk.remove_tree(shards)
     torch.distributed.broadcast_object_list(failure, src=0)
     if failure[0] is not None:
         raise CheckpointError(failure[0])

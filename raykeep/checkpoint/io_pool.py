@@ -4,16 +4,17 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from raykeep.log import ignoring
 
 
 class IOPool:
     def __init__(self, size: int, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        with suppress(RuntimeError):  # "can't start new thread"
+        with ignoring(RuntimeError):  # "can't start new thread"
             for _ in range(size):
                 thread = threading.Thread(target=self._work, name=name, daemon=True)
                 thread.start()

@@ -11,6 +11,7 @@ import xxhash
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.formats import Format
+from raykeep.log import ignored
 
 NAME = "manifest.json"
 FORMAT: Format[dict[str, Any]] = Format(error=CheckpointError)  # an upgrade takes the body
@@ -71,7 +72,8 @@ def is_checkpoint(folder: Path) -> bool:
     try:
         with (folder / NAME).open("rb") as file:
             return _KIND.encode() in file.read(64)
-    except OSError:
+    except OSError as error:
+        ignored(error)
         return False
 
 

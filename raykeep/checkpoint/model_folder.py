@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -73,7 +72,7 @@ def write_model_folder(
         contents = Manifest(written.shards, whole_arrays(weights, written), layout=layout)
         disk.replace_file(draft.folder / manifest.NAME, contents.encode())
         disk.swap_in(draft.folder, draft.path)
-    shutil.rmtree(draft.folder, ignore_errors=True)
+    disk.remove_tree(draft.folder)
 
 
 def require_replaceable(path: Path) -> None:

@@ -4,11 +4,12 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from raykeep import lock, memory
 from raykeep.checkpoint.staging import MIB
+from raykeep.log import ignoring
 
 _TURN_TIMEOUT = 600.0  # then go ahead: a rank that is stuck must not fail the others
 
@@ -40,7 +41,7 @@ def rank_budget(budget: int, ranks: int | None = None) -> Iterator[int]:
     size, in_turns = share(budget, ranks or ranks_by_environment(), memory.available())
     turn = None
     if in_turns:
-        with suppress(OSError):
+        with ignoring(OSError):
             path = Path(tempfile.gettempdir(), f"raykeep-{os.geteuid()}-staging.lock")
             turn = lock.acquire(path, _TURN_TIMEOUT)
     try:

@@ -12,6 +12,7 @@ from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.writer import Written, size_of
+from raykeep.log import ignored
 
 _Place = tuple[Checkpoint, Chunk]
 
@@ -43,7 +44,8 @@ def link_unchanged(
         name = f"{prefix}-linked-{len(linked.shards):05d}.safetensors"
         try:
             os.link(checkpoint.folder / file, folder / name)
-        except OSError:  # the file has gone, or the file system has no hard links
+        except OSError as error:  # the file has gone, or the file system has no hard links
+            ignored(error)
             continue
         linked.shards[name] = shard
         for key, chunk in chunks.items():
@@ -56,7 +58,8 @@ def _index(folders: Iterable[Path]) -> dict[tuple[str, tuple[int, ...]], list[_P
     for folder in folders:
         try:
             checkpoint = Checkpoint(folder)
-        except CheckpointError:
+        except CheckpointError as error:
+            ignored(error)
             continue
         for array in checkpoint.manifest.arrays.values():
             for chunk in array.chunks:

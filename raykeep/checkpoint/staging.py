@@ -5,10 +5,11 @@ import mmap
 import queue
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Protocol
 
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.log import ignoring
 
 DEFAULT_BUDGET = "64MiB"
 DEFAULT_SHARD_SIZE = "5GB"  # of an export
@@ -49,7 +50,7 @@ class Buffer:
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         start = -base % _HUGE_PAGE if slack else 0
         if slack:
-            with suppress(OSError):  # a kernel without them
+            with ignoring(OSError):  # a kernel without them
                 self._map.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
         self.view = memoryview(self._map)[start : start + size]
         self.address = base + start

@@ -23,6 +23,7 @@ from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_id
 from raykeep.checkpoint.staging import Blob, Source
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.checkpoint.tensors import TensorSource, require_stageable
+from raykeep.log import ignored
 
 Node = Any
 KeyPath = tuple[str | int, ...]
@@ -46,7 +47,8 @@ def as_tensor(array: numpy.ndarray[Any, Any]) -> torch.Tensor | None:
         return None
     try:
         return torch.from_numpy(array)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        ignored(error)
         return None
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_origin
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml.reader import ReaderError
 
 from raykeep.errors import RaykeepError
 
@@ -39,12 +40,17 @@ def locate(name: str) -> Path:
 
 def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
     with _errors_from(str(path)):
-        data = path.read_bytes()
-        wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        if not isinstance(yaml.compose(text), yaml.MappingNode):
+        data = path.read_bytes()  # the YAML reader follows a byte-order mark
+        try:
+            is_mapping = isinstance(yaml.compose(data), yaml.MappingNode)
+        except ReaderError as error:
+            if error.encoding == "unicode":  # a control character, and not a wrong encoding
+                raise
+            line = data[: error.position].count(b"\n") + 1
+            raise RaykeepError(f"{path}, line {line}: not UTF-8; save it as that") from error
+        if not is_mapping:
             raise RaykeepError(f"{path} must hold lines of the form `key: value`")
-        base = OmegaConf.load(io.StringIO(text))
+        base = OmegaConf.load(io.BytesIO(data))
         assert isinstance(base, DictConfig)
     layers = [(str(path), base)]
     for override in overrides:
@@ -110,9 +116,6 @@ def _errors_from(source: str) -> Iterator[None]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RaykeepError(f"{source}{line}: {error.problem}") from error
-    except UnicodeDecodeError as error:
-        line_number = error.object[: error.start].count(b"\n") + 1
-        raise RaykeepError(f"{source}, line {line_number}: not UTF-8; save it as that") from error
     except yaml.YAMLError as error:
         raise RaykeepError(f"{source}: {str(error).splitlines()[0]}") from error
     except OSError as error:

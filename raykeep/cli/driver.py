@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from raykeep._ray.worker import PRELOAD_VARIABLE
-from raykeep.cli.main import reporting
+from raykeep.cli.main import run_command
 from raykeep.probe import readings
 from raykeep.recipes import registry
 
@@ -26,4 +26,4 @@ def drive(config: Any) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(reporting(lambda: drive(pickle.load(sys.stdin.buffer))))
+    sys.exit(run_command(lambda: drive(pickle.load(sys.stdin.buffer))))

@@ -16,6 +16,7 @@ from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import SignalRecord, read_supervision
 from raykeep.supervisor.postmortem import status_with_cause
 
@@ -82,13 +83,15 @@ def _of_run(folder: RunFolder) -> dict[str, Any]:
     )
     state, incidents = status["state"], [Incident(**each) for each in status["incidents"]]
     launch = info.launch if info else supervision.attempt if supervision else 0
-    lost = [each for each in incidents if each.outcome == "lost" and each.launch == launch]
+    lost = [
+        each for each in incidents if each.outcome == IncidentOutcome.LOST and each.launch == launch
+    ]
     notes = [
         f"the run is {state}, with {status['step']} steps finished" if info else f"it is {state}"
     ]
     notes += [each["text"] for each in status["warnings"][-_EARLIER_SHOWN:]]
     cause = status["cause"] or "none"
-    ended = cause != "none" or (state == "stopped" and status["evidence"])
+    ended = cause != "none" or (state == RunState.STOPPED and status["evidence"])
     chosen = next(iter(lost or ([] if ended else incidents[-1:])), None)
     notes += [f"also: {i.headline()}" for i in incidents[-_EARLIER_SHOWN:] if i is not chosen]
     signals = [str(SignalRecord(**each)) for each in status["signals"] if not each["from_the_job"]]
@@ -115,7 +118,11 @@ def _lines(document: dict[str, Any]) -> list[str]:
     if rank is not None and document["actor"] and "state" not in document:
         who += f" (rank {rank})"
     when = " ".join(filter(None, [None if step is None else f"at step {step}", document["doing"]]))
-    verb = "stopped" if document.get("state") == "stopped" and not document.get("done") else "died"
+    verb = (
+        "stopped"
+        if document.get("state") == RunState.STOPPED and not document.get("done")
+        else "died"
+    )
     headline = f"{who} {verb} {when}".rstrip() + f": {document['summary']} ({cause})"
     rows = {
         "evidence": [line for each in document["evidence"] for line in each.splitlines()],

@@ -11,6 +11,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 from raykeep.recipes.models.hub import download_description
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark, read_mark
@@ -96,14 +97,16 @@ def _actor(mark: Mark, asked: str | None) -> str:
 def _holds_weights(path: Path, key: str | None) -> bool:
     try:
         return bool(weights_in(Checkpoint(path), key))
-    except CheckpointError:
+    except CheckpointError as error:
+        ignored(error)
         return False
 
 
 def _step(path: Path, mark: Mark) -> object:
     try:
         return min(read_manifest(path).layout["step"], mark.step)
-    except Damaged:
+    except Damaged as error:
+        ignored(error)
         return "?"
 
 

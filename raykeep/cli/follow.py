@@ -9,6 +9,7 @@ from typing import IO, Any
 from raykeep import lock
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.status import lock_holders
 from raykeep.supervisor.postmortem import status_with_cause
 
@@ -27,11 +28,11 @@ def follow(folder: RunFolder, shown: dict[str, Any]) -> None:
         with folder.log.open("rb") as log:
             _follow_log(folder, log)
         return
-    told = [each for each in shown["incidents"] if each["outcome"] != "recovering"]
+    told = [each for each in shown["incidents"] if each["outcome"] != IncidentOutcome.RECOVERING]
     step = shown["step"]
     for status in _changes(folder):
         for incident in status["incidents"]:
-            if incident not in told and incident["outcome"] != "recovering":
+            if incident not in told and incident["outcome"] != IncidentOutcome.RECOVERING:
                 told.append(incident)
                 print(Incident(**incident).report(), flush=True)
         if status["step"] != step:
@@ -58,6 +59,6 @@ def _changes(folder: RunFolder) -> Iterator[dict[str, Any]]:
         if (gist := (status["state"], status["step"], outcomes, len(status["warnings"]))) != last:
             last = gist
             yield status
-        if status["state"] != "running":
+        if status["state"] != RunState.RUNNING:
             return
         time.sleep(2 * _POLL_SECONDS)

@@ -4,15 +4,16 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
+from raykeep import log
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store.supervision import DEFAULT_GRACE
 
 
 def _seconds(text: str) -> float:
-    with suppress(ValueError):
+    with ignoring(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
@@ -173,11 +174,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag
         arguments.overrides += rest
-    return reporting(lambda: _dispatch(arguments))
+    return run_command(lambda: _dispatch(arguments))
 
 
-def reporting(command: Callable[[], int]) -> int:
+def run_command(command: Callable[[], int]) -> int:
+    """Return the command's exit status, with one line in place of an expected error."""
     try:
+        log.configure(log.level_from_environment())
         return command()
     except RaykeepError as error:
         # One that was raised in an actor arrives wrapped in that actor's traceback.

@@ -13,6 +13,7 @@ from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.states import RunState
 from raykeep.store.supervision import SignalRecord
 from raykeep.supervisor.postmortem import status_with_cause
 
@@ -26,7 +27,7 @@ def show_status(run: str, *, as_json: bool, following: bool) -> None:
         return
     status = status_with_cause(folder)
     print(json.dumps(status, indent=2) if as_json else "\n".join(_lines(run, status)), flush=True)
-    if following and status["state"] == "running":
+    if following and status["state"] == RunState.RUNNING:
         follow(folder, status)
         print("\n".join(["", *_state(run, status_with_cause(folder))]))
 
@@ -43,10 +44,10 @@ def _of_node(node: dict[str, Any]) -> str:
 def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
     state, supervisor = status["state"], status["supervisor"]
     of = "" if status["steps"] is None else f" of {status['steps']}"
-    driver = f", driver pid {status['driver_pid']}" if state == "running" else ""
+    driver = f", driver pid {status['driver_pid']}" if state == RunState.RUNNING else ""
     if supervisor and supervisor["guard"] and status["steps"] is None:
         code = supervisor["exit_status"]
-        how = f", pid {status['driver_pid']}" if state == "running" else ""
+        how = f", pid {status['driver_pid']}" if state == RunState.RUNNING else ""
         how = how if code is None else f", exit status {code}"
         yield f"{run}: {state}{how}: {printable(shlex.join(supervisor['command']))}"
     else:
@@ -57,8 +58,8 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
         verdict = Verdict(status["cause"], status["evidence"])
         yield f"{verdict.summary} ({verdict.cause}): {'; '.join(verdict.evidence)}"
     else:
-        yield from status["evidence"] if state == "stopped" else ()
-    if state in ("dead", "stopped") and status["steps"] is not None:
+        yield from status["evidence"] if state == RunState.STOPPED else ()
+    if state in (RunState.DEAD, RunState.STOPPED) and status["steps"] is not None:
         yield "The same command goes on from here."
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
+from raykeep.store.states import RunState
 from raykeep.store.status import lock_holders, read_status
-from raykeep.store.supervision import StopRequest, read_stop, write_stop
+from raykeep.store.stop import StopRequest, read_stop, write_stop
 from raykeep.supervisor.senders import user_name
 
 _TAKES_LONG = 60.0
@@ -16,7 +17,7 @@ _TAKES_LONG = 60.0
 
 def stop(run: str, grace: float | None) -> None:
     folder = RunFolder(Path(run).expanduser())
-    if (state := read_status(folder)["state"]) != "running":
+    if (state := read_status(folder)["state"]) != RunState.RUNNING:
         print(f"{run} is not running: it is {state}")
         return
     who = f"process {os.getpid()} (user {user_name(os.getuid())}, on {socket.gethostname()})"

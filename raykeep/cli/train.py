@@ -10,6 +10,7 @@ from raykeep.driver.claim import require_same_config
 from raykeep.errors import RaykeepError
 from raykeep.recipes import registry
 from raykeep.store.mark import finished_steps
+from raykeep.store.states import RunState
 from raykeep.supervisor.config import SupervisorConfig
 
 
@@ -24,7 +25,11 @@ def train(arguments: Namespace) -> int:
     if info is not None and (done := finished_steps(folder)):
         settings = registry.settings_to_compare(config, info.config)
         require_same_config(folder, info, settings, config.defaults())
-        if info.state == "finished" and done >= config.steps and (folder.path / "model").is_dir():
+        if (
+            info.state == RunState.FINISHED
+            and done >= config.steps
+            and (folder.path / "model").is_dir()
+        ):
             print(f"{folder.path} has already finished {done} steps; nothing to train.")
             print(f"The model is in {folder.path / 'model'}. A larger `steps` goes on from there.")
             return 0

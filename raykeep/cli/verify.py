@@ -3,13 +3,13 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import journal
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.mark import read_driver_state, read_mark
@@ -56,7 +56,7 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
     mark = None
     if folder.mark.exists():
         yield folder.mark, partial(read_driver_state, folder)
-        with suppress(RaykeepError):  # the check above has said so
+        with ignoring(RaykeepError):  # the check above has said so
             mark = read_mark(folder)
     for history in (History(path) for path in sorted(folder.actors.glob("*")) if path.is_dir()):
         yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from raykeep.log import ignored
+
 LONGEST = 2000
 
 _ESCAPES = re.compile(
@@ -78,7 +80,8 @@ def _unboxed(line: str) -> list[str]:
     if line.startswith("{") and line.rstrip().endswith("}"):
         try:
             record = json.loads(line)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            ignored(error)
             return [line]
         keys = "log", "message", "msg", "MESSAGE", "textPayload", "exc_info", "exception"
         if texts := [record[key] for key in keys if isinstance(record.get(key), str)]:

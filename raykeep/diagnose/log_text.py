@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -22,12 +23,6 @@ _BEFORE, _AFTER = 300, 700  # bytes around a keyword
 # How many places are read for each keyword. A word on every line must not drown a rare one.
 _ALLOWANCE, _REFILL, _CHUNKS_TO_REFILL = 100, 4, 32
 _COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _CONTROL = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 _KEYWORDS = [each.encode() for each in KEYWORDS]
 
@@ -117,8 +112,10 @@ def _pieces(source: Any, name: str, notes: list[str]) -> Iterator[bytes]:
 
 
 def _wide_encoding(data: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if data.startswith(mark)), None):
+    """Name the encoding if it is UTF-16 or UTF-32."""
+    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
         return marked
+    # With no byte-order mark, its guess from four bytes would take a hole for UTF-32.
     even, odd = data[:4000:2], data[1:4000:2]
     for low, high, name in ((even, odd, "utf-16-le"), (odd, even, "utf-16-be")):
         if high.count(0) > 0.7 * len(high) and low.count(0) < 0.05 * len(low):

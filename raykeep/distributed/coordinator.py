@@ -31,17 +31,17 @@ class Coordinator:
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         return decide([work()])
 
-    def each(self, work: Callable[[], T]) -> T:
+    def on_each_rank(self, work: Callable[[], T]) -> T:
         """Returns this rank's own result, once all have succeeded."""
         results: list[T] = []
         self.agree(lambda: results.append(work()), len)
         return results[0]
 
-    def first(self, decide: Callable[[], R]) -> R:
+    def on_rank_zero(self, decide: Callable[[], R]) -> R:
         """The first rank does this for all, once all are here."""
         return self.agree(lambda: None, lambda _: decide())
 
-    def meet(self, meeting: Barrier) -> bool:
+    def barrier(self, barrier: Barrier) -> bool:
         """Whether all ranks are between calls at this moment, so that no collective is half done.
 
         The answer is the same on each. A rank must not wait for long: its peer may be inside a
@@ -63,7 +63,7 @@ class StoreCoordinator(Coordinator):
         self._store = connect()  # a connection serves one wait at a time
         self.rank, self.size = rank, size
         self._prefix = f"raykeep/{name}"
-        self._spent: list[str] = []
+        self._used_keys: list[str] = []
         self._threads: dict[str, Coordinator] = {}
 
     def for_thread(self, name: str) -> Coordinator:
@@ -92,9 +92,9 @@ class StoreCoordinator(Coordinator):
             failure = next((json.dumps(each) for each in results if "error" in each), None)
             self._store.set(key, failure or attempt(lambda: decide([r["value"] for r in results])))
             # Every rank has come here, so each has read what came before.
-            for old in [*self._spent, *keys]:
+            for old in [*self._used_keys, *keys]:
                 self._store.delete_key(old)
-            self._spent = [key]
+            self._used_keys = [key]
         decision = json.loads(self._store.get(key))
         if own:
             raise own.pop()
@@ -103,12 +103,12 @@ class StoreCoordinator(Coordinator):
         value: R = decision["value"]
         return value
 
-    def meet(self, meeting: Barrier) -> bool:
-        count, verdict = (f"{self._prefix}/{meeting.name}/{key}" for key in ("count", "verdict"))
+    def barrier(self, barrier: Barrier) -> bool:
+        count, verdict = (f"{self._prefix}/{barrier.name}/{key}" for key in ("count", "verdict"))
         if self.rank == 0:
-            self._spent += [count, verdict]
+            self._used_keys += [count, verdict]
         all_here = self._store.add(count, 1) == self.size
-        deadline, pause = time.monotonic() + meeting.timeout, 1e-4
+        deadline, pause = time.monotonic() + barrier.timeout, 1e-4
         while not (all_here or self._store.check([verdict]) or time.monotonic() > deadline):
             time.sleep(pause := min(2 * pause, 0.02))
         # The first to write decides for all.

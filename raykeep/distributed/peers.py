@@ -9,7 +9,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -18,10 +18,10 @@ import ray
 
 from raykeep import disk, pickling
 from raykeep.calls.messages import Header, Outcome
+from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
-from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.distributed.rendezvous import collectives_begun, is_broken_link
+from raykeep.distributed.rendezvous import is_broken_link
 from raykeep.store.folder import file_name
 
 _ARRIVAL_SECONDS = 0.25  # between the calls that a caller makes to each rank in turn
@@ -42,7 +42,7 @@ class LinkBroken(Exception):
 class CallKey(NamedTuple):
     """Names the same call on each rank: the nth of its method since they last met."""
 
-    met_at: int
+    barrier_at: int
     method: str
     nth: int
 
@@ -53,7 +53,7 @@ class PeerStatus(NamedTuple):
     call_id: str | None = None  # of that call on this rank
     collectives: int = 0
     in_collectives: bool = False  # the call that it is running has begun some
-    settling: bool = False
+    resolving: bool = False
     sent: tuple[tuple[str, int], ...] = ()
 
 
@@ -64,25 +64,62 @@ class Abandoned(NamedTuple):
 
 @dataclass
 class _Calls:
-    met_at: int = 0
+    barrier_at: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     call_ids: dict[CallKey, str] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, launch: Launch, identity: ActorIdentity, rendezvous: str) -> None:
+    """The peers of a lone actor, which has none. `RankPeers` says what each method is for."""
+
+    def __init__(self) -> None:
+        self.abandoned: dict[str, Abandoned] = {}  # in this launch, by call id
+
+    def passed_barrier(self, position: int) -> None:
+        pass
+
+    def tracking(self, header: Header, *, replayed: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def collectives(self) -> int | None:
+        return None
+
+    def status(self, key: CallKey | None, *, expected: bool) -> PeerStatus:
+        return PeerStatus(None)
+
+    def require_alive(self) -> None:
+        pass
+
+    def check_error(self, error: BaseException) -> None:
+        pass
+
+    def resolve_error(self, outcome: Outcome, error: str) -> None:
+        pass
+
+
+class RankPeers(Peers):
+    """The other ranks that joined the rendezvous whose id is `rendezvous`."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        identity: ActorIdentity,
+        rendezvous: str,
+        count_collectives: Callable[[], int],
+        outbox: Outbox,
+    ) -> None:
         self._launch = launch
         self._identity = identity
         self._rendezvous = rendezvous
+        self._count_collectives = count_collectives
+        self._outbox = outbox
         self._handles: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._calls = _Calls()
         self._last: CallKey | None = None
         self._live = False  # whether `_last` is running, and not as a replay
         self._collectives_before: int | None = None  # while a call runs
-        self._settling = False
-        self.coordinator: Coordinator | None = None
-        self.sent: Callable[[], dict[str, int]] = dict
+        self._resolving = False
         self.abandoned = _read_abandoned(self._folder, identity.rank)
 
     @property
@@ -90,15 +127,15 @@ class Peers:
         watch = self._launch.folder.watch(self._launch.number)
         return watch / "abandoned" / file_name(self._identity.group)
 
-    def met(self, position: int) -> None:
+    def passed_barrier(self, position: int) -> None:
         with self._lock:
             self._calls = _Calls(position)
 
     @contextmanager
-    def during(self, header: Header, *, replayed: bool) -> Iterator[None]:
+    def tracking(self, header: Header, *, replayed: bool) -> Iterator[None]:
         with self._lock:
             calls = self._calls
-            self._last = CallKey(calls.met_at, header.method, calls.counts[header.method])
+            self._last = CallKey(calls.barrier_at, header.method, calls.counts[header.method])
             calls.counts[header.method] += 1
             calls.call_ids[self._last] = header.call_id
             if len(calls.call_ids) > _REMEMBERED:
@@ -111,57 +148,57 @@ class Peers:
                 self._live, self._collectives_before = False, None
 
     def collectives(self) -> int:
-        return collectives_begun() + self.coordinator.exchanges if self.coordinator else 0
+        return self._count_collectives()
 
-    def whereabouts(self, which: CallKey | None, *, expected: bool) -> PeerStatus:
+    def status(self, key: CallKey | None, *, expected: bool) -> PeerStatus:
         """For a peer's question. `expected`: such a call has arrived, or replay may bring one."""
-        if which is None:
+        if key is None:
             return PeerStatus(self._rendezvous)
         with self._lock:
             calls, collectives = self._calls, self.collectives()
             stage: Any = "coming" if expected else "absent"
-            if self._live and which == self._last:
+            if self._live and key == self._last:
                 stage = "inside"
-            elif (calls.met_at, calls.counts[which.method]) > (which.met_at, which.nth):
+            elif (calls.barrier_at, calls.counts[key.method]) > (key.barrier_at, key.nth):
                 stage = "past"
             busy = self._collectives_before not in (None, collectives)
-            sent = tuple((target, count - 1) for target, count in dict(self.sent()).items())
-            call_id = calls.call_ids.get(which)
+            sent = self._outbox.last_numbers()
+            call_id = calls.call_ids.get(key)
             return PeerStatus(
-                self._rendezvous, stage, call_id, collectives, busy, self._settling, sent
+                self._rendezvous, stage, call_id, collectives, busy, self._resolving, sent
             )
 
-    def outlive(self) -> None:
+    def require_alive(self) -> None:
         """Returns only if every peer is alive. Otherwise the watchdog will end this process."""
         self._ask(None)
 
-    def vouch_for(self, error: BaseException) -> None:
+    def check_error(self, error: BaseException) -> None:
         """Returns only if the error is the call's own, and so the caller's to see."""
-        self.outlive()
+        self.require_alive()
         if is_broken_link(error):
             raise LinkBroken(f"a collective failed: {error}") from error
 
-    def _ask(self, which: CallKey | None) -> dict[ActorIdentity, PeerStatus]:
+    def _ask(self, key: CallKey | None) -> dict[ActorIdentity, PeerStatus]:
         others = [identity for identity in self._identity.all() if identity != self._identity]
         for label in {identity.label for identity in others} - self._handles.keys():
             self._handles[label] = ray.get_actor(label, self._launch.namespace)
-        answers = ray.get([self._handles[s.label].whereabouts.remote(which) for s in others])
+        answers = ray.get([self._handles[s.label].peer_status.remote(key) for s in others])
         if any(answer.rendezvous != self._rendezvous for answer in answers):
             wait_to_be_killed()
         return dict(zip(others, answers, strict=True))
 
-    def settle(self, outcome: Outcome, error: str) -> None:
+    def resolve_error(self, outcome: Outcome, error: str) -> None:
         """After a call that raised and before the next, whose collectives a stuck peer would
         take for those of this one.
         """
-        which, began, pause = self._last, time.monotonic(), 0.002
-        assert which is not None
+        key, began, pause = self._last, time.monotonic(), 0.002
+        assert key is not None
         changed: dict[ActorIdentity, tuple[PeerStatus, float]] = {}
-        self._settling = True
+        self._resolving = True
         while True:
-            answers, now = self._ask(which), time.monotonic()
+            answers, now = self._ask(key), time.monotonic()
             changed |= {s: (a, now) for s, a in answers.items() if a != changed.get(s, (None,))[0]}
-            waiting = {s for s, (a, since) in changed.items() if self._waits(a, now - since)}
+            waiting = {s for s, (a, since) in changed.items() if self._is_stuck(a, now - since)}
             inside = {s for s, a in answers.items() if a.stage == "inside"}
             # One that waits for us in another call will not come to this one before we go on.
             coming = [s for s, a in answers.items() if a.stage == "coming" and s not in waiting]
@@ -170,26 +207,26 @@ class Peers:
             }
             if not coming and not late:
                 if not inside:
-                    self._settling = False
+                    self._resolving = False
                     return
                 if inside & waiting:
-                    answers[self._identity] = self.whereabouts(which, expected=False)
+                    answers[self._identity] = self.status(key, expected=False)
                     self._abandon(answers, outcome)
                     raise CallAbandoned(
-                        f"{which.method} raised {error} while {min(inside & waiting).label} waited "
+                        f"{key.method} raised {error} while {min(inside & waiting).label} waited "
                         "in a collective, so the call was undone on every rank"
                     )
             time.sleep(pause := min(2 * pause, 0.25))
 
-    def _waits(self, peer: PeerStatus, seconds_still: float) -> bool:
+    def _is_stuck(self, peer: PeerStatus, seconds_still: float) -> bool:
         ahead = peer.collectives > self.collectives()
-        limit = _STUCK_SECONDS if ahead or peer.settling else _STUCK_SECONDS_IF_BEHIND
-        return (peer.in_collectives or peer.settling) and seconds_still >= limit
+        limit = _STUCK_SECONDS if ahead or peer.resolving else _STUCK_SECONDS_IF_BEHIND
+        return (peer.in_collectives or peer.resolving) and seconds_still >= limit
 
     def _abandon(self, answers: dict[ActorIdentity, PeerStatus], outcome: Outcome) -> None:
-        halves = {s.rank: (a.call_id, a.sent) for s, a in answers.items() if a.call_id}
+        by_rank = {s.rank: (a.call_id, a.sent) for s, a in answers.items() if a.call_id}
         self._folder.mkdir(parents=True, exist_ok=True)
-        data = pickling.dumps((halves, outcome.for_journal()))
+        data = pickling.dumps((by_rank, outcome.for_journal()))
         disk.replace_file(self._folder / uuid.uuid4().hex, data)
 
 
@@ -197,9 +234,9 @@ def _read_abandoned(folder: Path, rank: int) -> dict[str, Abandoned]:
     """This rank's abandoned calls of this launch, by their identities."""
     found = {}
     for path in folder.glob("[!.]*") if disk.exists(folder.parent) and disk.exists(folder) else ():
-        halves, outcome = pickling.loads(path.read_bytes())
-        if rank in halves:
-            found[halves[rank][0]] = Abandoned(outcome, halves[rank][1])
+        by_rank, outcome = pickling.loads(path.read_bytes())
+        if rank in by_rank:
+            found[by_rank[rank][0]] = Abandoned(outcome, by_rank[rank][1])
     return found
 
 

@@ -24,6 +24,7 @@ class Rendezvous:
         self._identity = identity
         self._host = ray.util.get_node_ip_address()
         self._listener = None
+        self._coordinator: StoreCoordinator | None = None
         self.master: tuple[str, int] | None = None
         if identity.rank == 0:
             # Ours from now on, so no other process can take the port. Torch would also listen on
@@ -75,7 +76,14 @@ class Rendezvous:
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         self._store = store  # the first rank's is the server
+        self._coordinator = coordinator
         return coordinator
+
+    def collectives(self) -> int:
+        """Count the collectives and agreements that this rank has begun. Any thread may ask."""
+        if self._coordinator is None:
+            return 0
+        return _collectives_begun() + self._coordinator.exchanges
 
     def _choose_interface(self) -> None:
         """Gloo would go by the host's name, which may lead elsewhere than Ray's address does."""
@@ -105,7 +113,7 @@ def _without_dns() -> Iterator[None]:
         fields[retry] = before
 
 
-def collectives_begun() -> int:
+def _collectives_begun() -> int:
     """By this process, in all its process groups. Any thread may ask."""
     from torch.distributed import distributed_c10d
 

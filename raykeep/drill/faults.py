@@ -5,13 +5,14 @@ import resource
 import shutil
 import signal
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from raykeep.drill.schedule import Fault
 from raykeep.drill.trial import Trial
+from raykeep.log import ignoring
 from raykeep.store import journal
 from raykeep.store.drill import Pause
 from raykeep.store.folder import DRIVER, History
@@ -122,7 +123,7 @@ class FaultInjector:
 
 def _send(pids: list[int], number: int) -> None:
     for pid in pids:
-        with suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.kill(pid, number)
 
 
@@ -130,11 +131,11 @@ def _fill_the_disk(names: set[str], pid: int) -> Injection:
     """As far as that one process can tell. It may outlast that, or die of it."""
 
     def lift(limits: tuple[int, int]) -> None:
-        with suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
 
     injection = Injection("disk_full", names, least=0)
-    with suppress(ProcessLookupError):
+    with ignoring(ProcessLookupError):
         injection.undo.callback(lift, before := resource.prlimit(pid, resource.RLIMIT_FSIZE))
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (_FULL_AT, before[1]))
     return injection

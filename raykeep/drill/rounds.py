@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +10,11 @@ from raykeep.drill.faults import FaultInjector, Injection, NotPossible
 from raykeep.drill.results import Baseline, differences, leftovers
 from raykeep.drill.schedule import Fault
 from raykeep.drill.trial import Ended, Stuck, Trial
-from raykeep.probe.processes import stat_of
+from raykeep.log import ignoring
+from raykeep.probe.processes import is_running
 from raykeep.store.drill import Pause
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
+from raykeep.store.states import ActorState, IncidentOutcome
 
 _LEAST_TIMEOUT, _TIMES_BASELINE = 120.0, 5
 
@@ -112,15 +113,15 @@ class RoundRunner:
         def settled() -> Pause | None:
             if time.monotonic() - began > 2 + 2 * self._baseline.step_seconds.get(step - 1, 0.0):
                 injection.undo.close()
-            if any((stat := stat_of(pid)) and stat.state != "Z" for pid in injection.victims):
+            if any(map(is_running, injection.victims)):
                 return None
             if (pause := trial.paused_at(step)) is None or pause.pid in injection.victims:
                 return None
             actors = trial.present()["actors"]
             is_back = all(
-                e["state"] == "ready" and e["pid"] not in injection.victims for e in actors
+                e["state"] == ActorState.READY and e["pid"] not in injection.victims for e in actors
             )
-            is_closed = all(each.outcome != "recovering" for each in self._news())
+            is_closed = all(each.outcome != IncidentOutcome.RECOVERING for each in self._news())
             return pause if actors and is_back and is_closed else None
 
         while True:
@@ -131,6 +132,6 @@ class RoundRunner:
                 if injection.cause != "disk_full" or self._failure is not None:
                     raise
                 self._failure = "unknown"
-                with suppress(KeyError):
+                with ignoring(KeyError):
                     self._failure = trial.present()["cause"] or "unknown"
                 trial.start()

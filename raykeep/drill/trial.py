@@ -9,13 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.drill import TRIAL_VARIABLE, Pause, Permission, TrialFolder
 from raykeep.store.status import read_current_status
@@ -88,7 +88,7 @@ class Trial:
         return pause if pause is not None and pause.step >= step and self.owns(pause.pid) else None
 
     def present(self) -> dict[str, Any]:
-        with suppress(RaykeepError, OSError):
+        with ignoring(RaykeepError, OSError):
             return read_current_status(self.folder.run)
         return {"state": None, "step": 0, "actors": []}
 
@@ -118,6 +118,6 @@ class Trial:
     def close(self, *, keep_rays_logs: bool) -> None:
         descendants.kill_all(but=self._others)
         for logs in self.scratch.glob("ray/session_2*/logs") if keep_rays_logs else ():
-            with suppress(OSError):
+            with ignoring(OSError):
                 shutil.copytree(logs, self.folder.path / "ray" / logs.parent.name)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        disk.remove_tree(self.scratch)

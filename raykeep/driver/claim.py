@@ -1,22 +1,23 @@
 """Takes a run folder for one driver, and refuses one that is not its to take."""
 
 import os
-import shutil
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raykeep import lock
-from raykeep.driver.callbacks.progress import say
+from raykeep import disk, lock
+from raykeep.driver.console import say
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import History, RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.metrics import plain
+from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
 from raykeep.supervisor.postmortem import record_silent_end
 
@@ -33,8 +34,15 @@ class Claim:
 
     def update(self, **changes: Any) -> None:
         with self._lock:
-            self.info = replace(self.info, **changes)
-            self.lease.write(self.folder.info, documents.encode(self.info) + b"\n")
+            self._write(replace(self.info, **changes))
+
+    def end(self, ending: Ending) -> None:
+        with self._lock:
+            self._write(ending.applied_to(self.info))
+
+    def _write(self, info: RunInfo) -> None:
+        self.info = info
+        self.lease.write(self.folder.info, documents.encode(info) + b"\n")
 
 
 @contextmanager
@@ -55,7 +63,7 @@ def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> I
 
 
 def _end_leases(folder: RunFolder, lease: Lease) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         if lease.is_held():  # otherwise they are a later driver's
             revoke(folder.leases)
 
@@ -63,7 +71,7 @@ def _end_leases(folder: RunFolder, lease: Lease) -> None:
 def _lock(folder: RunFolder) -> lock.Lock:
     folder.require_free_of_others()
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # A little patience, since `raykeep status` holds the lock for an instant to test it.
+    # A short wait, since `raykeep status` holds the lock for an instant to test it.
     if held := lock.acquire(folder.lock, timeout=1.0):
         return held
     info = folder.read_info()
@@ -73,7 +81,7 @@ def _lock(folder: RunFolder) -> lock.Lock:
 def _announce(claim: Claim) -> None:
     if supervisor := os.environ.get(FOLDER_VARIABLE):
         announcement = Announcement(str(claim.folder.path), claim.info.launch)
-        with suppress(OSError):  # it is on another machine, or gone
+        with ignoring(OSError):  # it is on another machine, or gone
             documents.write(RunFolder(Path(supervisor)).announcement, announcement)
 
 
@@ -84,7 +92,7 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: S
         say(f"last time, {death.report()}")
     earlier, mark = folder.read_info(), read_mark(folder)
     info = RunInfo(
-        earlier.launch + 1 if earlier else 1, "running", os.getpid(), config=flat(config)
+        earlier.launch + 1 if earlier else 1, RunState.RUNNING, os.getpid(), config=flat(config)
     )
     if earlier is not None and mark is not None:
         if config is not None:
@@ -128,7 +136,7 @@ def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
     if mark is None:
         folder.step_times.unlink(missing_ok=True)
     for path in stale:
-        shutil.rmtree(path, ignore_errors=True)
+        disk.remove_tree(path)
 
 
 def flat(config: Settings, prefix: str = "") -> dict[str, Any]:

@@ -6,13 +6,13 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import suppress
 from functools import partial
 
-from raykeep.driver.callbacks.progress import say
+from raykeep.driver.console import say
+from raykeep.log import ignoring, reporting
 from raykeep.probe.processes import module_command
-from raykeep.store.actor_records import STOP_SIGNALS
 from raykeep.store.folder import RunFolder
+from raykeep.store.pulse import STOP_SIGNALS
 
 _QUICK_DEATHS, _QUICK_SECONDS = 3, 30.0
 
@@ -32,8 +32,8 @@ class PanelProcess:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
 
     def open(self, dashboard: str) -> None:
-        attend = partial(self._attend, dashboard)
-        self._thread = threading.Thread(target=attend, name="raykeep-panel", daemon=True)
+        serve = partial(self._serve_on_demand, dashboard)
+        self._thread = threading.Thread(target=serve, name="raykeep-panel", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -41,24 +41,24 @@ class PanelProcess:
             self._closed = True
             if self._process is not None:
                 self._process.kill()
-        with suppress(OSError):
+        with ignoring(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # which wakes the thread
         if self._thread is not None:
             self._thread.join(2)
         self._listener.close()
 
-    def _attend(self, dashboard: str) -> None:
+    def _serve_on_demand(self, dashboard: str) -> None:
         # The process inherits this, so a signal to the whole job leaves it to the driver.
         signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGHUP, signal.SIGINT})
         (poll := select.poll()).register(self._listener, select.POLLIN)
         quick_deaths = 0
         while poll.poll() and not self._closed:
             if quick_deaths >= _QUICK_DEATHS:
-                with suppress(OSError):  # so that Ray answers for itself at once
+                with ignoring(OSError):  # so that Ray answers for itself at once
                     self._listener.accept()[0].close()
                 continue
             began = time.monotonic()
-            with suppress(OSError):
+            with reporting("starting the panel"), ignoring(OSError):
                 self._serve(dashboard)
             quick_deaths = quick_deaths + 1 if time.monotonic() - began < _QUICK_SECONDS else 0
             if quick_deaths == _QUICK_DEATHS and not self._closed:

@@ -6,7 +6,7 @@ from typing import Any
 from ray.util.placement_group import PlacementGroup, placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raykeep._ray import private
+from raykeep._ray import runtime
 from raykeep.driver import resources
 from raykeep.errors import RaykeepError
 
@@ -37,7 +37,7 @@ def checked(name: str, size: int, given: Mapping[str, Any]) -> dict[str, Any]:
             "which NCCL refuses"
         )
     if "label_selector" in options:
-        private.BUNDLE_LABELS.require()
+        runtime.require_label_selectors()
     strategy = options.get("scheduling_strategy")
     if size and isinstance(strategy, PlacementGroupSchedulingStrategy):
         if strategy.placement_group.bundle_count < size:

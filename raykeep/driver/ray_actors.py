@@ -1,7 +1,6 @@
 """Starts and ends the Ray actors of one launch."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import ray
@@ -9,6 +8,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raykeep._ray import runtime
 from raykeep.actor import server
 from raykeep.actor.spec import ActorSpec, RayArguments, remove_all
 from raykeep.calls import stream
@@ -16,13 +16,14 @@ from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver import placement, resources
 from raykeep.errors import ActorLost, RaykeepError
+from raykeep.log import ignoring
 from raykeep.store.actor_records import Enrolment, read_actor_records
 from raykeep.store.folder import WATCHDOG, file_name
 from raykeep.store.lease import revoke
 from raykeep.watchdog.capacity import Resources
 from raykeep.watchdog.service import Watchdog
 
-# Every pending call waits inside the actor, and the one whose turn it is must find room there.
+# Every pending call waits inside the actor, and the one whose turn it is must find a slot there.
 _KEPT = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 1_000_000}
 
 
@@ -39,7 +40,7 @@ class RayActors:
         self._watchdog: Any = (
             ray.remote(Watchdog)
             .options(name=WATCHDOG, namespace=launch.namespace, **options)
-            .remote(launch.folder, launch.number, launch.namespace, room_timeout, launch.timeouts)
+            .remote(launch, room_timeout)
         )
 
     @property
@@ -53,20 +54,20 @@ class RayActors:
         return label in self._actors or label == WATCHDOG
 
     def start(
-        self, first: ActorIdentity, kind: str, spec: ActorSpec, given: Mapping[str, Any]
+        self, first: ActorIdentity, class_name: str, spec: ActorSpec, given: Mapping[str, Any]
     ) -> None:
         """`first` is a lone actor's seat, or that of a group's first rank."""
         options, launch = dict(given), self._launch
         max_restarts, asks = options.pop("max_restarts", -1), resources.requested_by(options)
         call_timeout = options.pop("call_timeout", None)
-        remote_class: Any = ray.remote(type(kind, (server.ActorServer,), {}))
+        remote_class: Any = ray.remote(type(class_name, (server.ActorServer,), {}))
         remote_class.options(**options)  # so that Ray refuses a wrong one before anything is made
         self._reserve({identity.label: asks for identity in first.all()})
         each_options = [options]
         if first.size:
             each_options, made = placement.for_ranks(first.size, options)
             self._placement_groups |= {first.group: made} if made else {}
-        self._arguments.append(live := spec.write(launch, first.group))
+        self._arguments.append(held := spec.write(launch, first.group))
         for identity, own in zip(first.all(), each_options, strict=True):
             group = identity.group if identity.size else None
             enrolment = Enrolment(
@@ -75,8 +76,8 @@ class RayActors:
             named = remote_class.options(
                 name=identity.label, namespace=launch.namespace, **_KEPT, **own
             )
-            actor = self._actors[identity.label] = named.remote(launch, identity, enrolment, live)
-            self._watchdog.enrol.remote(identity.label, actor._actor_id.hex(), enrolment)
+            actor = self._actors[identity.label] = named.remote(launch, identity, enrolment, held)
+            self._watchdog.enrol.remote(identity.label, runtime.actor_id(actor), enrolment)
             stream.stream_to(self.address(identity), actor=actor)
 
     def _reserve(self, new: Mapping[str, Resources]) -> None:
@@ -86,7 +87,7 @@ class RayActors:
             raise RaykeepError(problem)
         self._asked = asked
 
-    def end(self, first: ActorIdentity) -> None:
+    def kill(self, first: ActorIdentity) -> None:
         labels, launch = [identity.label for identity in first.all()], self._launch
         ray.get(self._watchdog.retire.remote(labels))
         for label in labels:
@@ -96,23 +97,23 @@ class RayActors:
         if first.group in self._placement_groups:
             remove_placement_group(self._placement_groups.pop(first.group))
 
-    def loss(self) -> ActorLost | None:
+    def find_lost(self) -> ActorLost | None:
         """For an actor so far gone that no process of its own could say that it is lost."""
-        with suppress(RayError):
-            ray.get(self._watchdog.look.remote(), timeout=10)
-        for watched in read_actor_records(self._launch.folder, self._launch.number):
-            if watched.lost is not None:
-                return ActorLost(watched.name, str(watched.lost_cause), watched.lost)
+        with ignoring(RayError):
+            ray.get(self._watchdog.poll.remote(), timeout=10)
+        for actor in read_actor_records(self._launch.folder, self._launch.number):
+            if actor.failures.lost is not None:
+                return ActorLost(actor.name, str(actor.failures.lost_cause), actor.failures.lost)
         return None
 
-    def dismiss(self, *, hurry: bool) -> None:
+    def shutdown(self, *, hurry: bool) -> None:
         stream.close_streams(self._launch.namespace)
         if ray.is_initialized():
-            with suppress(RayError):
+            with ignoring(RayError):
                 ray.get(self._watchdog.finish.remote(), timeout=1 if hurry else 20)
             for actor in (self._watchdog, *self._actors.values()):
                 ray.kill(actor)
             for group in self._placement_groups.values():
                 remove_placement_group(group)
-        with suppress(OSError):
+        with ignoring(OSError):
             remove_all(self._launch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 
-from raykeep._ray import private
+from raykeep._ray import gcs
 from raykeep.watchdog.capacity import SLACK, Resources, fits
 
 
@@ -24,10 +24,7 @@ def requested_by(options: Mapping[str, Any]) -> Resources:
 
 def node_sizes() -> list[Resources] | None:
     """None on a cluster that may grow."""
-    if (cluster_config := private.CLUSTER_CONFIG.find()) is None:
-        return None
-    config = cluster_config()
-    if config is not None and any(group.max_count != 0 for group in config.node_group_configs):
+    if gcs.cluster_may_grow():
         return None
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 

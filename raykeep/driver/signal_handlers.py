@@ -3,10 +3,10 @@
 import os
 import signal
 import threading
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from raykeep.log import ignoring
 from raykeep.store.supervision import FOLDER_VARIABLE
 
 # A script that handles or ignores one of these has its own use for it.
@@ -44,7 +44,7 @@ class SignalHandlers:
             _installed.remove(self)
             for number, handler in self._earlier.items():
                 signal.signal(number, handler)
-            with suppress(OSError, ValueError):  # its owner has closed it
+            with ignoring(OSError, ValueError):  # its owner has closed it
                 signal.set_wakeup_fd(-1)
                 signal.set_wakeup_fd(self._earlier_wakeup)
         if self.fd >= 0:
@@ -52,7 +52,7 @@ class SignalHandlers:
             os.close(self._wakeup)
             self.fd = -1
 
-    def heard(self) -> list[str]:
+    def received(self) -> list[str]:
         """The names of the signals since the last time."""
         try:
             numbers = os.read(self.fd, 4096)
@@ -60,12 +60,12 @@ class SignalHandlers:
             return []
         others = bytes(each for each in numbers if each and each not in self._earlier)
         if others and self._earlier_wakeup >= 0:  # an event loop's
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.write(self._earlier_wakeup, others)
         return [signal.Signals(each).name for each in numbers if each in self._earlier]
 
     def wake(self) -> None:
-        with suppress(BlockingIOError):
+        with ignoring(BlockingIOError):
             os.write(self._wakeup, b"\0")
 
     def interrupt_main_thread(self) -> None:

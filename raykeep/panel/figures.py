@@ -20,6 +20,7 @@ from raykeep.store.folder import WATCHDOG, History, RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import read_mark
 from raykeep.store.memory_history import MIB
+from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
 from raykeep.store.warnings import Alert
@@ -74,7 +75,7 @@ class Figures:
         self._times.catch_up()
         self._catch_up_with_incidents()
         self._catch_up_with_saves({each["role"] for each in status["actors"]})
-        running, pace = status["state"] == "running", self._times.pace()
+        running, pace = status["state"] == RunState.RUNNING, self._times.pace()
         hosts = {node["node_id"]: node["host"] for node in status["nodes"]}
         nodes = nodes_of(folder, status)
         for actor in status["actors"]:
@@ -145,7 +146,7 @@ class Figures:
 
     def _chart(self, summary: dict[str, Any], host: str, actor: str | None) -> Any:
         now = None
-        for node in summary["nodes"] if summary["state"] == "running" else ():
+        for node in summary["nodes"] if summary["state"] == RunState.RUNNING else ():
             if node["host"] == host:
                 here = (each for each in summary["actors"] if each["host"] == host)
                 sizes = {each["name"]: each["memory"] // MIB for each in here if each["memory"]}
@@ -170,7 +171,9 @@ class Figures:
         self._restarts = count_restarts(incidents, alerts)
         self._causes = Counter(each.cause for each in incidents)
         costly = [each for each in incidents if each.actor != WATCHDOG]  # no call waits for it
-        self._open = [e.time - e.seconds_lost for e in costly if e.outcome == "recovering"]
+        self._open = [
+            e.time - e.seconds_lost for e in costly if e.outcome == IncidentOutcome.RECOVERING
+        ]
         self._lost = union(map(_span_of, costly))
         self._warnings = [
             self._redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import orjson
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored, ignoring
 
 T = TypeVar("T")
 _CHUNK = 1 << 20
@@ -79,7 +79,7 @@ class Rows:
         self.offset = 0
 
     def new(self, end: int | None = None) -> Iterator[list[dict[str, Any]]]:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
+        with ignoring(FileNotFoundError), self._path.open("rb") as file:
             end = os.fstat(file.fileno()).st_size if end is None else end
             file.seek(self.offset)
             while self.offset < end:
@@ -95,9 +95,10 @@ class Rows:
 def _parsed(lines: list[bytes]) -> list[dict[str, Any]]:
     try:
         rows = orjson.loads(b"[%s]" % b",".join(filter(None, lines)))
-    except ValueError:
+    except ValueError as error:
+        ignored(error)
         rows = []
         for line in lines:
-            with suppress(ValueError):
+            with ignoring(ValueError):
                 rows.append(orjson.loads(line))
     return [row for row in rows if type(row) is dict and type(row.get("step")) is int]

@@ -8,6 +8,7 @@ from ray.util.metrics import Gauge
 
 from raykeep.panel.figures import Figures
 from raykeep.store.folder import RunFolder
+from raykeep.store.states import ActorState
 
 EVERY_SECONDS = 4.0  # Ray forgets a value that is not set between two of its reports
 _ACTOR = "role", "rank"
@@ -45,7 +46,7 @@ def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...
     yield from (("incidents", count, (cause,)) for cause, count in summary["causes"].items())
     for actor in summary["actors"]:
         who = actor["role"], str(actor["rank"] or 0)
-        yield "actor_ready", actor["state"] == "ready", who
+        yield "actor_ready", actor["state"] == ActorState.READY, who
         yield "actor_restarts", actor["restarts"], who
         yield "actor_memory_bytes", actor["memory"], who
         yield "actor_call_seconds", summary["now"] - (actor["since"] or summary["now"]), who

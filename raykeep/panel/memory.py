@@ -1,9 +1,9 @@
 """Memory by host: now, over all launches, and ahead."""
 
-from contextlib import suppress
 from typing import Any
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.panel.files import Documents
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
@@ -15,7 +15,7 @@ _LINES = 6
 def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
     """The one that is nearest to trouble comes first."""
     forecast = Forecast()
-    with suppress(OSError, RaykeepError):
+    with ignoring(OSError, RaykeepError):
         forecast = documents.read(Forecast, forecast_path(folder, status["launch"])) or forecast
     by_host: dict[str, dict[str, Any]] = {}
     for node in sorted(status["nodes"], key=lambda node: node["time"]):  # raylets may share one

@@ -19,13 +19,13 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from aiohttp import web
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.panel import html
 from raykeep.panel.dashboard import PLAIN, Dashboard
 from raykeep.panel.figures import Figures, ViewOptions
@@ -144,7 +144,7 @@ class _Panel:
 
     async def _hooked_index(self, request: web.Request) -> web.Response:
         if self._dashboard is not None and PLAIN not in request.headers:
-            with suppress(Exception):  # whatever it is, Ray's own page is the better answer
+            with ignoring(Exception):  # whatever it is, Ray's own page is the better answer
                 return await self._dashboard.index(request)
         return await self._leave_to_ray(request)
 

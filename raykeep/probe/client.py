@@ -9,9 +9,9 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
+from raykeep.log import ignored, ignoring, reporting
 from raykeep.probe.processes import module_command
 from raykeep.timeouts import DEFAULT
 
@@ -58,12 +58,14 @@ def peer_of(connection: socket.socket) -> int:
 class ProbeClient:
     """Waits a little for the probe to know of this process. Without one, a verdict says less."""
 
-    def __init__(self, config: ProbeConfig, info: ProcessInfo) -> None:
+    def __init__(
+        self, config: ProbeConfig, info: ProcessInfo, count_collectives: Callable[[], int | None]
+    ) -> None:
         self._config = config
         self._info = info
         self._known = threading.Event()
         self.children_memory = 0
-        self.collectives: Callable[[], int | None] = lambda: None
+        self._count_collectives = count_collectives
         threading.Thread(target=self._stay_connected, name="raykeep-probe", daemon=True).start()
         self._rays_threads = {thread.native_id for thread in threading.enumerate()}
         self._known.wait(_TIMEOUT)
@@ -72,7 +74,11 @@ class ProbeClient:
         pause = 0.05
         while True:
             began = time.monotonic()
-            with suppress(OSError, subprocess.SubprocessError), _socket() as connection:
+            with (
+                reporting("talking to the probe"),
+                ignoring(OSError, subprocess.SubprocessError),
+                _socket() as connection,
+            ):
                 self._start_probe_if_none()
                 connection.connect(self._config.address)
                 peer_of(connection)
@@ -87,7 +93,8 @@ class ProbeClient:
         with _socket() as listener:
             try:
                 listener.bind(self._config.address)
-            except OSError:
+            except OSError as error:
+                ignored(error)
                 return
             listener.listen(1024)
             arguments = str(listener.fileno()), json.dumps(self._config)
@@ -110,7 +117,10 @@ class ProbeClient:
         self.children_memory = message.get("children", self.children_memory)
         if "ask" in message:
             threads = {thread.native_id for thread in threading.enumerate()} - self._rays_threads
-            answer = {"collectives": self.collectives(), "threads": [*filter(None, threads)][:1000]}
+            answer = {
+                "collectives": self._count_collectives(),
+                "threads": [*filter(None, threads)][:1000],
+            }
             connection.send(json.dumps(answer).encode())
 
 

@@ -5,8 +5,9 @@ import re
 import time
 from collections import deque
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
+
+from raykeep.log import ignored, ignoring
 
 _OF_INTEREST = re.compile(r"Killed process \d+|segfault at|traps: |NVRM: Xid|fork rejected")
 _RECENT_SECONDS = 30.0
@@ -16,7 +17,7 @@ class KernelLog:
     def __init__(self, path: Path = Path("/dev/kmsg")) -> None:
         self._lines: deque[tuple[float, str]] = deque(maxlen=200)
         self._fd = None
-        with suppress(OSError):
+        with ignoring(OSError):
             self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._fd, 0, os.SEEK_END)
 
@@ -24,9 +25,11 @@ class KernelLog:
         while self._fd is not None:
             try:
                 data = os.read(self._fd, 1 << 16)
-            except BrokenPipeError:  # some were overwritten before they were read
+            except BrokenPipeError as error:  # some were overwritten before they were read
+                ignored(error)
                 continue
-            except OSError:
+            except OSError as error:
+                ignored(error)
                 return
             if not data:
                 return
@@ -45,6 +48,6 @@ class KernelLog:
 
 
 def _has_the_hosts_pids() -> bool:
-    with suppress(OSError):
+    with ignoring(OSError):
         return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"  # fixed by the kernel
     return False

@@ -3,8 +3,9 @@
 import re
 import shutil
 import subprocess
-from contextlib import suppress
 from pathlib import Path
+
+from raykeep.log import ignored, ignoring
 
 _ROOT = Path("/")
 _PLACES = "usr/lib", "usr/local/lib", "run", "etc"  # a later one overrides an earlier one
@@ -19,7 +20,8 @@ def kills_at_logout(user: str, root: Path = _ROOT) -> bool | None:
     try:
         if not is_a_login_session((root / "proc/self/cgroup").read_text()):
             return False
-    except OSError:
+    except OSError as error:
+        ignored(error)
         return False
     settings = _settings(root)
     if user in settings.get("KillExcludeUsers", "root").split():
@@ -36,7 +38,7 @@ def _settings(root: Path) -> dict[str, str]:
     drop_ins = {p.name: p for folder in folders for p in folder.glob("logind.conf.d/*.conf")}
     settings: dict[str, str] = {}
     for path in [*mains[-1:], *(drop_ins[name] for name in sorted(drop_ins))]:
-        with suppress(OSError):
+        with ignoring(OSError):
             text = path.read_text(errors="replace")
             for key, value in re.findall(r"(?m)^[ \t]*(Kill\w+)[ \t]*=(.*)", text):
                 adds = key.endswith("Users") and value.strip()
@@ -51,7 +53,7 @@ def _ask_logind() -> str | None:
             "/org/freedesktop/login1",
             "org.freedesktop.login1.Manager",
         )
-        with suppress(OSError, subprocess.SubprocessError):
+        with ignoring(OSError, subprocess.SubprocessError):
             command = [busctl, "get-property", *where, "KillUserProcesses"]
             reply = subprocess.run(command, capture_output=True, text=True, timeout=2, check=True)
             return reply.stdout.strip().rpartition(" ")[2]

@@ -7,20 +7,21 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from raykeep import lock, memory
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored, ignoring
 from raykeep.probe import processes, readings
 from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo, peer_of
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.memory_recorder import MemoryRecorder
 from raykeep.probe.watched_process import WatchedProcess
 from raykeep.store import documents, nodes
-from raykeep.store.actor_records import STOP_SIGNALS, ActorRecord, actor_record_path
+from raykeep.store.actor_records import ActorRecord, actor_record_path
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
+from raykeep.store.pulse import STOP_SIGNALS
 
 _TICK = 1.0
 _REAPING_TIMEOUT = 0.3
@@ -54,17 +55,16 @@ class Probe:
             pause = 0.005 if self._dying else 0.1 if not self._living else due - time.monotonic()
             for key, _ in self._selector.select(max(pause, 0)):
                 key.data()
-            with suppress(OSError):  # a full disk costs a report, and not the probe
+            with ignoring(OSError):  # a full disk costs a report, and not the probe
                 self._write_exits()
                 if time.monotonic() >= due:
                     due = time.monotonic() + _TICK
                     self._report()
 
     def _is_needed(self) -> bool:
-        raylet = processes.stat_of(self._config.raylet)
         if self._dying or time.monotonic() - self._last_client_at < 0.1:
             return True
-        alive = raylet is not None and raylet.state != "Z" and self._lease.is_held()
+        alive = processes.is_running(self._config.raylet) and self._lease.is_held()
         unused = time.monotonic() - self._last_client_at > _ALONE_SECONDS
         return alive and not unused and lock.is_held(self._folder.lock)
 
@@ -75,7 +75,8 @@ class Probe:
             connection.settimeout(1.0)
             info = ProcessInfo(*json.loads(connection.recv(MESSAGE_SIZE)))
             connection.setblocking(False)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            ignored(error)
             connection.close()
             return
         self._living.append(process := WatchedProcess(pid, info, connection))
@@ -87,7 +88,7 @@ class Probe:
         process.send(probe=os.getpid())
 
     def _on_message(self, process: WatchedProcess) -> None:
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             process.on_reply(json.loads(process.connection.recv(MESSAGE_SIZE)))
             return
         self._on_exit(process)
@@ -148,7 +149,7 @@ class Probe:
         raylet = processes.stat_of(config.raylet)
         tick = 0.0 if raylet is None or raylet.state == "T" else _TICK
         for process in list(self._living):
-            if (stat := processes.stat_of(process.pid)) is None or stat.state == "Z":
+            if not processes.is_running(process.pid):
                 self._on_exit(process)
         actors = {
             each.info.name: each.sample(
@@ -168,9 +169,11 @@ class Probe:
     def _was_found_hung(self, process: WatchedProcess) -> bool:
         """The watchdog has then asked Ray to end it. An older Ray only asks the process in turn."""
         path = actor_record_path(self._folder, self._config.launch, process.info.name)
-        with suppress(RaykeepError):
-            if watched := documents.read(ActorRecord, path):
-                return bool(watched.hang) and watched.worker_id == process.info.worker_id
+        with ignoring(RaykeepError):
+            if actor := documents.read(ActorRecord, path):
+                return (
+                    bool(actor.detected.hang) and actor.process.worker_id == process.info.worker_id
+                )
         return False
 
     def _write(self, path: Path, document: nodes.ExitReport | nodes.NodeReport) -> None:
@@ -183,7 +186,7 @@ def main() -> None:
     if os.fork():  # so that it is no worker's child, and does not end with one
         os._exit(0)
     listener, config = socket.socket(fileno=int(sys.argv[1])), ProbeConfig(*json.loads(sys.argv[2]))
-    with suppress(RaykeepError):  # its launch is over
+    with ignoring(RaykeepError):  # its launch is over
         Probe(config, listener).run()
 
 

@@ -5,11 +5,11 @@ import re
 import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from raykeep import memory
+from raykeep.log import ignored, ignoring
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 # `python -P -m`, which Python 3.10 lacks: a user's file in the working folder shadows no module.
@@ -33,8 +33,15 @@ def stat_of(pid: int) -> Stat | None:
             fields = file.read().rpartition(b")")[2].split()
         cpu = sum(map(int, fields[11:15])) / _TICKS
         return Stat(fields[0].decode(), int(fields[1]), cpu, int(fields[17]), int(fields[49]))
-    except (OSError, IndexError):
+    except (OSError, IndexError) as error:
+        ignored(error)
         return None
+
+
+def is_running(pid: int) -> bool:
+    """Say whether the process exists and is no zombie."""
+    stat = stat_of(pid)
+    return stat is not None and stat.state != "Z"
 
 
 def age() -> float:
@@ -86,7 +93,7 @@ def proportional(pid: int) -> tuple[int, int] | None:
 
     The kernel walks every page for this, which takes milliseconds for each GiB.
     """
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         text = Path(f"/proc/{pid}/smaps_rollup").read_text()
         sizes = {name: int(n) * 1024 for name, n in re.findall(r"(Pss\w*):\s+(\d+)", text)}
         if "Pss" in sizes:
@@ -95,21 +102,21 @@ def proportional(pid: int) -> tuple[int, int] | None:
 
 
 def wakeups(pid: int, thread: int) -> int:
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         path = Path(f"/proc/{pid}/task/{thread}/status")
         return memory.number_in(path, "voluntary_ctxt_switches:")
     return 0
 
 
 def bytes_moved(pid: int) -> int:
-    with suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         return sum(memory.number_in(Path(f"/proc/{pid}/io"), name) for name in ("rchar:", "wchar:"))
     return 0
 
 
 def waits_for_io(pid: int, thread: int) -> bool:
     """For a socket or a disk, and not for a lock, a timer or a child."""
-    with suppress(OSError):
+    with ignoring(OSError):
         channel = Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
         return channel != "0" and not re.search("futex|nanosleep|pipe|do_wait|suspend", channel)
     return False

@@ -3,12 +3,12 @@
 import os
 import resource
 import shutil
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from raykeep import memory
+from raykeep.log import ignoring
 
 _ROOT = Path("/")
 
@@ -25,7 +25,7 @@ def read_node(run_folder: Path, raylet: int, monitor: memory.Monitor | None) -> 
 
 
 def space(path: Path) -> dict[str, int] | None:
-    with suppress(OSError):
+    with ignoring(OSError):
         usage = shutil.disk_usage(path)
         return {"size": usage.total, "free": usage.free}
     return None
@@ -34,12 +34,12 @@ def space(path: Path) -> dict[str, int] | None:
 def threads(root: Path = _ROOT) -> dict[str, int | None]:
     """Under whichever is nearer its limit, the machine or a cgroup; and the user's own limit."""
     pairs = []
-    with suppress(OSError, ValueError, IndexError):
+    with ignoring(OSError, ValueError, IndexError):
         running = int((root / "proc/loadavg").read_text().split()[3].partition("/")[2])
         for name in ("threads-max", "pid_max"):
             pairs.append((running, int((root / "proc/sys/kernel" / name).read_text())))
     for folder in memory.cgroups("pids", root):
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             used, limit = (int((folder / f"pids.{n}").read_text()) for n in ("current", "max"))
             pairs.append((used, limit))
     tightest = min(pairs, key=lambda pair: pair[1] - pair[0], default=(None, None))
@@ -55,13 +55,13 @@ def oom_kills(root: Path = _ROOT) -> tuple[str, int] | None:
         for name in ("memory.events", "memory.oom_control")
     ]
     for whose, path in [*sources, ("the machine's", root / "proc/vmstat")]:
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             return whose, memory.number_in(path, "oom_kill")
     return None
 
 
 def _object_store(raylet: int) -> dict[str, int] | None:
-    with suppress(OSError):
+    with ignoring(OSError):
         if (path := _object_store_file(raylet)) is not None:
             status = path.stat()
             return {"size": status.st_size, "resident": status.st_blocks * 512}
@@ -71,7 +71,7 @@ def _object_store(raylet: int) -> dict[str, int] | None:
 @cache
 def _object_store_file(raylet: int) -> Path | None:
     for path in Path(f"/proc/{raylet}/fd").iterdir():
-        with suppress(OSError):
+        with ignoring(OSError):
             if Path(os.readlink(path)).name.startswith("plasma") and path.is_file():
                 return path
     return None
@@ -79,7 +79,7 @@ def _object_store_file(raylet: int) -> Path | None:
 
 @cache
 def _nvml() -> Any:
-    with suppress(Exception):  # no driver
+    with ignoring(Exception):  # no driver
         import pynvml
 
         pynvml.nvmlInit()
@@ -92,7 +92,7 @@ def gpus() -> list[tuple[dict[str, Any], dict[int, int]]]:
     found: list[tuple[dict[str, Any], dict[int, int]]] = []
     if (nvml := _nvml()) is None:
         return found
-    with suppress(nvml.NVMLError):
+    with ignoring(nvml.NVMLError):
         for index in range(nvml.nvmlDeviceGetCount()):
             gpu: dict[str, Any] = {"index": index, "size": None, "used": None, "busy": None}
             holders: dict[int, int] = {}

@@ -6,14 +6,14 @@ import select
 import signal
 import threading
 import time
-from contextlib import suppress
 from ctypes import CDLL, c_void_p
 from functools import partial
 from pathlib import Path
 
-from raykeep.store.actor_records import STACKS_SIGNAL, STOP_SIGNALS, signal_path
+from raykeep.log import ignoring, reporting
 from raykeep.store.folder import RunFolder
-from raykeep.store.supervision import read_stop
+from raykeep.store.pulse import STACKS_SIGNAL, STOP_SIGNALS, signal_path
+from raykeep.store.stop import read_stop
 
 _TIMEOUT = 0.4  # for the driver to get the same signal, and to say so
 
@@ -57,9 +57,10 @@ def _die_unless_stopping(folder: RunFolder, pulse: Path, pipes: dict[int, signal
     while True:
         fd = waiting.poll()[0][0]
         time.sleep(_TIMEOUT)
-        stacks = os.read(fd, 1 << 16)
-        if read_stop(folder) is None:
-            with suppress(OSError):
-                signal_path(pulse, pipes[fd]).write_bytes(stacks)
-            faulthandler.unregister(pipes[fd])
-            os.kill(os.getpid(), pipes[fd])
+        with reporting(f"handling {pipes[fd].name}"):
+            stacks = os.read(fd, 1 << 16)
+            if read_stop(folder) is None:
+                with ignoring(OSError):
+                    signal_path(pulse, pipes[fd]).write_bytes(stacks)
+                faulthandler.unregister(pipes[fd])
+                os.kill(os.getpid(), pipes[fd])

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sysconfig
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from raykeep.store.actor_records import STACKS_SIGNAL, signal_path
+from raykeep.log import ignoring
+from raykeep.store.pulse import STACKS_SIGNAL, signal_path
 
 LONGEST = 16_000
 
@@ -21,7 +21,7 @@ def _from_outside(pid: int) -> str:
     """py-spy, which comes with Ray, reads even a stopped process, if it may trace it."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=folders)) is not None:
-        with suppress(OSError, subprocess.SubprocessError):
+        with ignoring(OSError, subprocess.SubprocessError):
             command = [program, "dump", "--nonblocking", f"--pid={pid}"]
             dump = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
             return _users_first(dump.decode(errors="replace"))
@@ -31,7 +31,7 @@ def _from_outside(pid: int) -> str:
 def _by_signal(pid: int, pulse: Path) -> str:
     """faulthandler needs no GIL, but the process must be able to run."""
     path = signal_path(pulse, STACKS_SIGNAL)
-    with suppress(OSError):
+    with ignoring(OSError):
         start = path.stat().st_size
         os.kill(pid, STACKS_SIGNAL)
         time.sleep(0.2)

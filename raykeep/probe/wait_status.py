@@ -3,8 +3,8 @@
 import fcntl
 import os
 import struct
-from contextlib import suppress
 
+from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
 
 _INFO = struct.Struct("<Q52xi")  # struct pidfd_info: the mask, and at its end the wait status
@@ -19,13 +19,13 @@ class ExitWatch:
         self._pid = pid
         self._status: int | None = None
         self.fd: int | None = None  # readable once the process has ended
-        with suppress(OSError, AttributeError):
+        with ignoring(OSError, AttributeError):
             self.fd = os.pidfd_open(pid)
 
     def status(self) -> int | None:
         """An older kernel tells it only in the moment before the parent reaps the process."""
         if self._status is None and self.fd is not None:
-            with suppress(OSError):
+            with ignoring(OSError):
                 mask, status = _INFO.unpack(fcntl.ioctl(self.fd, _GET_INFO, _INFO.pack(_EXIT, 0)))
                 self._status = status if mask & _EXIT else None
         if self._status is None and (stat := stat_of(self._pid)) and stat.state == "Z":

@@ -7,23 +7,23 @@ import socket
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from raykeep import memory
+from raykeep.log import ignoring
 from raykeep.probe import activity, processes
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.stacks import stacks_of
 from raykeep.probe.wait_status import ExitWatch
-from raykeep.store.actor_records import IDLE, Pulse, is_overdue, read_pulse
 from raykeep.store.nodes import ProcessSample
+from raykeep.store.pulse import IDLE, Pulse, is_overdue, read_pulse
 
 _CURVE = 120  # samples
-_CLOSER_LOOK_SECONDS = 2.0
+_ACTIVITY_AFTER_SECONDS = 2.0
 _STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
-_SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all subjects together
+_SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all processes together
 
 
 class WatchedProcess:
@@ -49,12 +49,12 @@ class WatchedProcess:
         self._stacks, self._stacks_for = "", ""
 
     def send(self, **message: int) -> None:
-        with suppress(OSError):  # it is stopped and its buffer is full, or it has died
+        with ignoring(OSError):  # it is stopped and its buffer is full, or it has died
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
 
     def kill(self) -> None:
         """It is stopped, so its id cannot have passed to another process."""
-        with suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.kill(self.pid, signal.SIGKILL)
 
     def on_reply(self, answer: dict[str, Any]) -> None:
@@ -123,7 +123,7 @@ class WatchedProcess:
 
     def _sample_activity(self, tick: float) -> None:
         pulse = self._pulse
-        if self._pulse_age < _CLOSER_LOOK_SECONDS:
+        if self._pulse_age < _ACTIVITY_AFTER_SECONDS:
             self._activity, self._still, self._answer, self._unanswered = None, 0.0, {}, 0
             return
         if pulse.call or not self._answer:
@@ -152,7 +152,7 @@ class WatchedProcess:
         return self._stacks
 
     def _stderr_size(self) -> int:
-        with suppress(OSError):
+        with ignoring(OSError):
             return Path(self.info.stderr).stat().st_size
         return 0
 
@@ -160,7 +160,7 @@ class WatchedProcess:
         log = Path(self.info.stderr)
         # Where there are many logs, Ray moves a dead worker's away within moments.
         for path in (log, log.parent / "old" / log.name):
-            with suppress(OSError), path.open("rb") as file:
+            with ignoring(OSError), path.open("rb") as file:
                 file.seek(max(self._stderr_sizes[0], file.seek(0, os.SEEK_END) - _STDERR_BYTES))
                 return file.read(_STDERR_BYTES).decode(errors="replace")
         return ""

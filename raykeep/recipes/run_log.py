@@ -1,6 +1,5 @@
 """Each step's figures and some of its completions, for people to read. A resume repeats none."""
 
-import json
 import math
 import os
 import time
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import raykeep
+from raykeep import jsonl
 from raykeep.recipes.config import Log
 
 
@@ -35,16 +35,12 @@ class RunLog:
         chosen = [row for n, row in enumerate(rows) if n < self._config.samples or "error" in row]
         if not chosen:
             return
-        with (self._run.path / "samples.jsonl").open("ab") as file:
-            file.truncate(min(self._size, file.tell()))
-            for row in chosen:
-                finite = {key: None if value != value else value for key, value in row.items()}
-                file.write(
-                    json.dumps({"step": self._run.step, **finite}, default=str).encode() + b"\n"
-                )
-            file.flush()
-            os.fsync(file.fileno())
-            self._size = os.fstat(file.fileno()).st_size
+        path, step = self._run.path / "samples.jsonl", self._run.step
+        finite = ({k: None if v != v else v for k, v in row.items()} for row in chosen)
+        jsonl.truncate(path, self._size)
+        self._size = jsonl.append(
+            path, ({"step": step, **r} for r in finite), sync=True, default=str
+        )
 
     def _to_tensorboard(self, values: Mapping[str, Any]) -> None:
         # Its SummaryWriter writes from a thread, which a kill would leave behind the last step.

@@ -1,34 +1,42 @@
 """Takes up a checkpoint that was saved at another number of ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.parts import part_name
-from raykeep.replay.state import Pin, ReplayState
+from raykeep.replay.answers import AnswerCache
+from raykeep.replay.state import ReplayState, SetupCalls
 from raykeep.state import rng
 
 
 @dataclass(frozen=True)
 class Resize:
     old_size: int  # 0 for a lone actor
-    rehearsed: ReplayState  # of the calls that the driver has made at the new size
+    rehearsed: SetupCalls  # those that the driver has made at the new size
 
     def source(self, rank: int) -> int:
         """The old rank whose own state a new one takes."""
         return rank % max(self.old_size, 1)
 
-    def adapt(self, book: ReplayState, rank: int, position: int) -> None:
-        built = list(self.rehearsed.setups.values())
+    def adapt(self, state: ReplayState, rank: int, position: int) -> ReplayState:
+        """Return the replay state for a new rank, given that of its source."""
+        built, setups = list(self.rehearsed.setups.values()), dict(state.setup_calls.setups)
         # The arguments of the old setup calls may have named the old ranks.
-        if [r.method for r in built] == [r.method for r in book.setups.values()][: len(built)]:
-            book.setups |= dict(zip(book.setups, built, strict=False))
-            book.pins += [Pin(record.versions, None) for record in built if record.versions]
-        if self.source(rank) != rank:
-            book.generators = rng.capture()  # and not a copy of another rank's streams
-        # All calls were over at the mark. Other actors may remember an earlier rank of this name.
-        book.floors, book.acked, book.answers, book.sent = {}, {}, {}, {}
-        book.first_number = position << 32
+        if [r.method for r in built] == [r.method for r in setups.values()][: len(built)]:
+            setups |= dict(zip(setups, built, strict=False))
+            for record in built:
+                state.version_pins.pin(record.versions, None)
+        return replace(
+            state,
+            setup_calls=replace(state.setup_calls, setups=setups),
+            # A new rank must not get a copy of another rank's random streams.
+            generators=state.generators if self.source(rank) == rank else rng.capture(),
+            # All calls were over at the mark.
+            answer_cache=AnswerCache(),
+            sent={},
+            first_number=position << 32,  # other actors may remember an earlier rank of this name
+        )
 
     def warnings(self, checkpoint: Path, size: int) -> list[str]:
         old, new = max(self.old_size, 1), max(size, 1)

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from raykeep.calls.methods import Kind
 from raykeep.checkpoint.manifest import checksum
-from raykeep.replay.state import Record, ReplayState
+from raykeep.replay.records import Record
+from raykeep.replay.state import ReplayState
 
 
 class SkipPlan:
@@ -14,15 +15,15 @@ class SkipPlan:
     is known only before the `cut`, a position at which they had all finished the same calls.
     """
 
-    def __init__(self, book: ReplayState, cut: float) -> None:
+    def __init__(self, state: ReplayState, cut: float) -> None:
         self._cut = cut
-        self._is_rank = book.is_rank
-        self._replaceable = {record.method: at for at, record in book.latest.items()}
+        self._is_rank = state.is_rank
+        self._replaceable = {record.method: at for at, record in state.setup_calls.latest.items()}
         self._by_method: dict[str, dict[int, bool]] = defaultdict(dict)
         for method, at in self._replaceable.items():
             self._by_method[method][at] = False
 
-    def see(self, at: int, record: Record) -> None:
+    def add(self, at: int, record: Record) -> None:
         if at >= self._cut or record.type != "call":
             return
         calls = self._by_method[record.method]
@@ -44,6 +45,6 @@ class SkipPlan:
         return {at for name in methods for at, skip in self._by_method[name].items() if skip}
 
 
-def agreed(proposals: list[dict[str, str]]) -> list[str]:
+def agreed_methods(proposals: list[dict[str, str]]) -> list[str]:
     first, *others = proposals
     return [name for name in first if all(each.get(name) == first[name] for each in others)]

@@ -13,7 +13,8 @@ from raykeep.checkpoint.sharded import is_dtensor, local_of, requests_for
 from raykeep.checkpoint.staging import Blob, Buffer, Source, Target
 from raykeep.errors import RaykeepError
 from raykeep.state import fsdp
-from raykeep.state.live_objects import LiveObjects, is_stageable
+from raykeep.state.attributes import is_stageable
+from raykeep.state.live_objects import LiveObjects
 
 
 class Block(NamedTuple):

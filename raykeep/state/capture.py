@@ -18,11 +18,9 @@ from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_
 from raykeep.checkpoint.staging import Blob, Source
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 from raykeep.state import fsdp, restore
-from raykeep.state.blocks import Block, bytes_of_array, bytes_of_storage
-from raykeep.state.live_objects import (
-    LiveObject,
-    LiveObjects,
+from raykeep.state.attributes import (
     ObjectKind,
     attributes_of,
     is_plain_array,
@@ -31,6 +29,8 @@ from raykeep.state.live_objects import (
     kind_of,
     transient_names,
 )
+from raykeep.state.blocks import Block, bytes_of_array, bytes_of_storage
+from raykeep.state.live_objects import LiveObject, LiveObjects
 
 _LARGE_ARRAY = 1 << 16
 _SIMPLE = {type(None), bool, int, float, str}
@@ -144,7 +144,8 @@ class _ObjectIndex:
             self._verdicts[id(value)] = (True, value)  # for a cycle that leads back to it
             try:
                 _StatePacker(self).pack(value)
-            except Exception:
+            except Exception as error:
+                ignored(error)
                 self._verdicts[id(value)] = (False, value)
         return self._verdicts[id(value)][0]
 

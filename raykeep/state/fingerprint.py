@@ -17,8 +17,9 @@ from ray.actor import ActorHandle
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.log import ignored
 from raykeep.state import fsdp
-from raykeep.state.live_objects import ObjectKind, attributes_of, kind_of
+from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
 from raykeep.store.drill import Fingerprints
 
 _ATOMS = type(None), bool, int, float, complex, str, bytes
@@ -59,7 +60,8 @@ def _parts_of(module: Any) -> dict[str, Any]:
 def _fingerprint(value: Any) -> str | None:
     try:
         return _Hasher().of(value).hex()
-    except Exception:
+    except Exception as error:
+        ignored(error)
         return None
 
 

@@ -11,6 +11,7 @@ import numpy
 import xxhash
 
 from raykeep.calls.serialization import Packer
+from raykeep.log import ignored
 
 
 class _PlainPacker(Packer):
@@ -31,5 +32,6 @@ def plain_hashes(attributes: Mapping[str, Any]) -> dict[str, str | None]:
 def _plain_hash(value: Any) -> str | None:
     try:
         return xxhash.xxh3_64_hexdigest(_PlainPacker().pack(value).data)
-    except Exception:
+    except Exception as error:
+        ignored(error)
         return None

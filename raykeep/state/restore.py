@@ -12,8 +12,8 @@ from raykeep.calls.serialization import Packed, unpack
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
 from raykeep.state import fsdp
+from raykeep.state.attributes import attributes_of, kept_attributes
 from raykeep.state.blocks import LoadedBlocks, bytes_of_array, no_longer_built
-from raykeep.state.live_objects import attributes_of, kept_attributes
 
 # The kept values, the names of all the attributes that were present, and of those as built.
 Attributes = tuple[dict[str, Any], list[str] | None, list[str]]

@@ -1,23 +1,16 @@
 """What is known of each actor's processes in one launch. An incarnation is one such process."""
 
-import os
-import signal
-import threading
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raykeep.formats import Format
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
+from raykeep.store.states import ActorState
 
 
 @dataclass(frozen=True)
 class Enrolment:
-    max_restarts: int = -1
+    max_restarts: int | float = -1  # -1 and infinity both mean no limit
     asks: dict[str, float] = field(default_factory=dict)  # resources
     group: str | None = None
     rank: int = 0
@@ -26,51 +19,76 @@ class Enrolment:
 
 
 @dataclass
-class ActorRecord:
-    """The watchdog's entry for one actor."""
+class ProcessRecord:
+    """The latest process that asked to start, as it has reported. The `Watchdog` writes it."""
 
-    name: str
-    actor_id: str
-    enrolment: Enrolment
-    deaths: int = 0
-    incidents: int = 0  # the deaths that did not follow from a peer's
-    open_incidents: list[int] = field(default_factory=list)
-    admissions: int = 0
-    # Of the latest incarnation that asked to start:
+    admissions: int = 0  # how many processes have been let start
     incarnation: int = -1
     pid: int | None = None
     worker_id: str | None = None
     node_id: str | None = None
-    ready_at: float | None = None
-    done: str = ""  # to restore it
     born_at: float = 0.0
+    ready_at: float | None = None
+    was_ever_ready: bool = False  # this process, or an earlier one
+    done: str = ""  # to recover it
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of each part of that
+    memory_when_ready: int = 0
     error: str | None = None  # why it could not start or go on, as it reported before it exited
     error_cause: str | None = None
     error_is_final: bool = False
     planned_exit: bool = False  # the driver has asked it to restart
-    hang: list[str] = field(default_factory=list)  # why the watchdog is ending it
-    hung_at: float = 0.0
-    stacks: str = ""
-    # For the restart policy:
-    memory_when_ready: int = 0
-    memory_needed: int = 0  # after a kill for memory, the room that a restore waits for
+
+
+@dataclass
+class FailureRecord:
+    """The actor's deaths, and what was decided. The `FailureHandler` writes it."""
+
+    deaths: int = 0
+    incidents: int = 0  # the deaths that did not follow from a peer's
+    streak: list[str | None] = field(default_factory=list)  # see `restart_policy.streak_after`
+    start_at: float = 0.0  # the end of its back-off
+    memory_needed: int = 0  # after a kill for memory, the headroom that a restore waits for
     memory_deadline: float = 0.0
-    was_ever_ready: bool = False
-    streak: list[str | None] = field(default_factory=list)
-    start_at: float = 0.0
     lost: str | None = None  # the message for its callers, once it is given up
     lost_cause: str | None = None
     deaths_since_lost: int = 0
 
-    def __post_init__(self) -> None:
-        if isinstance(self.enrolment, dict):  # as it is read
-            self.enrolment = Enrolment(**self.enrolment)
+
+@dataclass(frozen=True)
+class HangRecord:
+    """Why the latest process is being killed as hung. The `HangDetector` writes it."""
+
+    hang: list[str] = field(default_factory=list)  # the evidence
+    hung_at: float = 0.0
+    stacks: str = ""
+
+
+@dataclass
+class ActorRecord:
+    """All that the watchdog knows of one actor. Its file has the parts' fields side by side."""
+
+    name: str
+    actor_id: str
+    enrolment: Enrolment
+    process: ProcessRecord = field(default_factory=ProcessRecord, metadata=documents.INLINE)
+    failures: FailureRecord = field(default_factory=FailureRecord, metadata=documents.INLINE)
+    detected: HangRecord = field(default_factory=HangRecord, metadata=documents.INLINE)
+    open_incidents: list[int] = field(default_factory=list)  # the `IncidentLog` writes these
 
     @property
     def is_alive(self) -> bool:
-        """As far as the watchdog has heard, of the latest incarnation that asked to start."""
-        return self.deaths == self.incarnation
+        """Whether the watchdog has yet to hear of the latest process's death."""
+        return self.failures.deaths == self.process.incarnation
+
+    def state(self, *, run_is_alive: bool) -> ActorState:
+        failures, process = self.failures, self.process
+        if failures.lost is not None:
+            return ActorState.LOST
+        if not run_is_alive:
+            return ActorState.ENDED
+        if process.worker_id is None or failures.deaths > process.incarnation:
+            return ActorState.RESTARTING if failures.deaths else ActorState.WAITING
+        return ActorState.STARTING if process.ready_at is None else ActorState.READY
 
 
 @dataclass(frozen=True)
@@ -104,128 +122,10 @@ def actor_record_path(folder: RunFolder, launch: int, actor: str) -> Path:
     return folder.watch(launch) / f"{file_name(actor)}.json"
 
 
-def write_actor_record(folder: RunFolder, launch: int, watched: ActorRecord) -> None:
-    documents.write(actor_record_path(folder, launch, watched.name), watched)
+def write_actor_record(folder: RunFolder, launch: int, record: ActorRecord) -> None:
+    documents.write(actor_record_path(folder, launch, record.name), record)
 
 
 def read_actor_records(folder: RunFolder, launch: int) -> list[ActorRecord]:
     paths = sorted(folder.watch(launch).glob("[!.]*.json"))
     return list(filter(None, (documents.read(ActorRecord, path) for path in paths)))
-
-
-@dataclass(frozen=True)
-class Pulse:
-    """What an incarnation was last doing. It needs no message to be read after a SIGKILL."""
-
-    doing: str = "while starting"
-    call: str | None = None  # tells one call of a method from another
-    since: float = 0.0
-    finished: int = 0  # calls, by this incarnation
-    usual: float | None = None  # the seconds of the longest earlier call of that method
-    thread: int = 0
-
-
-def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
-    """A first call has no history to be far beyond."""
-    return usual is not None and seconds >= max(least, 10 * usual)
-
-
-WAITING_FOR_MEMORY = "while waiting for memory"
-IDLE, SAVING = "while idle", "while saving"
-IMPORTING, SETTING_UP = "while importing", "while setting up"
-LOADING, REPLAYING = "while loading its checkpoint", "while replaying its journal"
-PHASES = {"imports": IMPORTING, "setup": SETTING_UP, "load": LOADING, "replay": REPLAYING}
-STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a scheduler sends to all
-FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
-STACKS_SIGNAL = signal.SIGRTMIN + 7
-
-_PULSE_SIZE = 512
-PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
-
-
-def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
-    return folder.watch(launch) / f"{file_name(actor)}.{worker_id[:12]}.pulse"
-
-
-def signal_path(pulse: Path, number: int) -> Path:
-    """Holds the Python stacks of an incarnation that got that signal, and is empty otherwise."""
-    return pulse.with_suffix(f".signal{int(number)}")
-
-
-def remove_pulse(pulse: Path) -> None:
-    for path in (pulse, *(signal_path(pulse, each) for each in (*FATAL_SIGNALS, STACKS_SIGNAL))):
-        path.unlink(missing_ok=True)
-
-
-def read_pulse(path: Path) -> Pulse:
-    try:
-        version, *stored = path.read_text().rstrip(" ").split("\t")
-        fields = PULSE_FORMAT.upgrade(stored, int(version), path)
-        since, finished, usual, thread, call, doing = fields
-        longest = float(usual) if usual else None
-        return Pulse(doing, call or None, float(since), int(finished), longest, int(thread))
-    except (OSError, ValueError):
-        return Pulse()
-
-
-class PulseWriter:
-    """One small write in place for each change. Calls may overlap; the newest is shown."""
-
-    def __init__(self, path: Path) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._lock = threading.Lock()
-        self._calls: dict[str, tuple[str, float, str]] = {}
-        self._between = "while starting"
-        self._finished = 0
-        self._is_saving = False
-        self._changed_at = time.monotonic()
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
-
-    def between_calls(self, doing: str) -> None:
-        with self._lock:
-            since, self._changed_at = self._changed_at, time.monotonic()
-            self.seconds[self._between] += self._changed_at - since
-            self._between = doing
-            self._write()
-
-    @contextmanager
-    def meanwhile(self, doing: str) -> Iterator[None]:
-        before = self._between
-        self.between_calls(doing)
-        try:
-            yield
-        finally:
-            self.between_calls(before)
-
-    @contextmanager
-    def saving_in_the_background(self) -> Iterator[None]:
-        self._set_saving(True)
-        try:
-            yield
-        finally:
-            self._set_saving(False)
-
-    def _set_saving(self, is_saving: bool) -> None:
-        with self._lock:
-            self._is_saving = is_saving
-            if not self._calls:  # whose pulse names the thread that wrote it
-                self._write()
-
-    def begin(self, call: str, doing: str, usual: float | None) -> None:
-        with self._lock:
-            self._calls[call] = (doing, time.time(), "" if usual is None else f"{usual:.4g}")
-            self._write()
-
-    def end(self, call: str, *, progress: bool) -> None:
-        with self._lock:
-            del self._calls[call]
-            self._finished += progress
-            self._write()
-
-    def _write(self) -> None:
-        is_only_saving = self._is_saving and self._between == IDLE
-        between = "", (SAVING if is_only_saving else self._between, 0.0, "")
-        call, (doing, since, usual) = next(reversed(self._calls.items()), between)
-        numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
-        line = f"{PULSE_FORMAT.version}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
-        os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)

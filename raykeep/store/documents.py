@@ -5,8 +5,11 @@ A dataclass whose stored form has changed has a `FORMAT` of its own, with the up
 
 import json
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 T = TypeVar("T", bound="DataclassInstance")
+INLINE = {"inline": True}  # metadata of a dataclass field whose own fields are stored in its place
 _UNCHANGED: Format[dict[str, Any]] = Format()
 
 
@@ -27,17 +31,32 @@ def _format_of(kind: type) -> Format[dict[str, Any]]:
     return getattr(kind, "FORMAT", _UNCHANGED)
 
 
+@cache
+def _inline_fields(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind) if each.metadata == INLINE]
+
+
+def as_row(document: "DataclassInstance") -> dict[str, Any]:
+    """Return the document's stored fields, after its format version."""
+    kind: type = type(document)
+    row = {"version": _format_of(kind).version, **vars(document)}
+    for name in _inline_fields(kind):
+        row |= vars(row.pop(name))
+    return row
+
+
 def encode(document: "DataclassInstance") -> bytes:
-    version = _format_of(type(document)).version
-    return json.dumps({"version": version, **vars(document)}, default=vars).encode()
+    return json.dumps(as_row(document), default=vars).encode()
 
 
 def decode(kind: type[T], data: bytes, path: Path) -> T:
+    """Parse a document and check its types. Fields that `kind` lacks are dropped."""
     try:
+        # Not msgspec's own parser, which refuses infinity and lone surrogates.
         values: dict[str, Any] = json.loads(data)
         values = _format_of(kind).upgrade(values, values["version"], path)
-        return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
-    except (ValueError, TypeError, KeyError) as error:
+        return msgspec.convert(values | dict.fromkeys(_inline_fields(kind), values), kind)
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError) as error:
         raise UnreadableFile(f"{path} is damaged: {error!r}") from error
 
 

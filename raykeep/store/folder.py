@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
+from raykeep.store.states import RunState
 
 WATCHDOG, DRIVER = "watchdog", "driver"
 
@@ -27,7 +28,7 @@ class RunInfo:
     """`run.json`, which the holder of the lock writes. A launch is one start of the driver."""
 
     launch: int
-    state: str
+    state: RunState
     driver_pid: int
     steps: int | None = None
     config: dict[str, Any] = field(default_factory=dict)

@@ -1,11 +1,14 @@
 """One file for each death, so that recording it twice is harmless."""
 
 import itertools
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
+from raykeep.store.states import IncidentOutcome
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,12 @@ class Incident:
     recorded_signal: str | None = None
     stderr: str = ""  # from its last seconds
     stacks: str = ""
-    memory_curve: list[list[float]] = field(default_factory=list)  # time, the actor, the node
-    outcome: str = (
-        "recovering"  # then "recovered", "restarted", "died_again", "lost" or "unfinished"
-    )
+    memory_curve: list[list[int | float]] = field(default_factory=list)  # time, the actor, the node
+    outcome: IncidentOutcome = IncidentOutcome.RECOVERING
     done: str = ""
     seconds_lost: float = 0.0
     closed_at: float | None = None  # where those seconds end
-    phases: dict[str, float] = field(default_factory=dict)  # of an actor's recovery: see casebook
+    phases: dict[str, float] = field(default_factory=dict)  # the seconds of a recovery's parts
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"
@@ -44,10 +45,33 @@ class Incident:
         return f"{what}: {self.summary} ({self.cause})"
 
     def report(self) -> str:
-        cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == "recovered" else ""
+        cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == IncidentOutcome.RECOVERED else ""
         rows = {"evidence": "; ".join(self.evidence), "done": self.done + cost, "next": self.advice}
         lines = [f"  {label:<9} {text}" for label, text in rows.items() if text]
         return "\n".join([self.headline(), *lines])
+
+
+def close_in_turn(
+    incidents: Sequence[Incident],
+    outcome: IncidentOutcome,
+    done: str,
+    restarted: Callable[[Incident], str],
+) -> list[tuple[Incident, Incident]]:
+    """Close a series of deaths, oldest first, that is over now. Returns each before and after.
+
+    The last gets `outcome`. Each earlier one is charged the time up to the next, so that the times
+    add up, and `restarted` says from that next one what was done about it.
+    """
+    until, pairs = time.time(), []
+    for each in reversed(incidents):
+        if each.outcome == IncidentOutcome.RECOVERING:
+            seconds = round(each.seconds_lost + max(until - each.time, 0.0), 3)
+            closed = replace(
+                each, outcome=outcome, done=done, seconds_lost=seconds, closed_at=until
+            )
+            pairs.append((each, closed))
+        until, outcome, done = each.time, IncidentOutcome.DIED_AGAIN, restarted(each)
+    return pairs[::-1]
 
 
 def incident_path(folder: RunFolder, launch: int, actor: str, incarnation: int) -> Path:

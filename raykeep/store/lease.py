@@ -7,15 +7,16 @@ paused process and for a rename that an NFS client sends again after a partition
 """
 
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store.folder import RunFolder, file_name
+from raykeep.store.states import RunState
 
 _TRIES = 5
 
@@ -36,7 +37,7 @@ class Lease:
         others = [path for path in lease.path.parent.iterdir() if path != lease.path]
         info = folder.read_info()
         replaced = any(path.name.isdigit() and int(path.name) > incarnation for path in others)
-        if replaced or info is None or (info.launch, info.state) != (launch, "running"):
+        if replaced or info is None or (info.launch, info.state) != (launch, RunState.RUNNING):
             revoke(lease.path)
         lease.check()
         for path in others:
@@ -91,7 +92,10 @@ class Lease:
     def remove(self, path: Path) -> None:
         """All at once, so that a kill leaves no half of a folder under its name."""
         if (taken := self.take_in(path)) is not None:
-            shutil.rmtree(taken, ignore_errors=True) if taken.is_dir() else taken.unlink()
+            if taken.is_dir():
+                disk.remove_tree(taken)
+            else:
+                taken.unlink()
 
     @contextmanager
     def _or_fenced(self) -> Iterator[None]:
@@ -105,10 +109,10 @@ class Lease:
 def revoke(path: Path) -> None:
     """Delete a lease, or a folder of leases, even while its holder is writing in it."""
     # Renamed first, so that no half-deleted checkpoint can still be put in place from it.
-    with suppress(FileNotFoundError):
+    with ignoring(FileNotFoundError):
         path.rename(path.with_name(f"{path.name}.revoked-{uuid.uuid4().hex[:8]}"))
     for gone in path.parent.glob(f"{path.name}.revoked-*"):
         for _ in range(_TRIES):
-            shutil.rmtree(gone, ignore_errors=True)
+            disk.remove_tree(gone)
             if not gone.exists():
                 break

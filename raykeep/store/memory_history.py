@@ -1,10 +1,10 @@
 """Each node's memory over a launch, in a file that does not grow with it; and where it is going."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 
@@ -47,7 +47,7 @@ def history_path(folder: RunFolder, launch: int, node_id: str) -> Path:
 
 
 def read_history(path: Path) -> MemoryHistory | None:
-    with suppress(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
+    with ignoring(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
         return documents.read(MemoryHistory, path)
     return None
 

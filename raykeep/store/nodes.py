@@ -37,10 +37,6 @@ class NodeReport:
     readings: dict[str, Any]
     actors: dict[str, ProcessSample]
 
-    def __post_init__(self) -> None:
-        for name, each in self.actors.items():
-            self.actors[name] = ProcessSample(**each) if isinstance(each, dict) else each
-
 
 @dataclass(frozen=True)
 class ExitReport:
@@ -55,7 +51,7 @@ class ExitReport:
     stderr: str = ""  # from its last seconds
     shm_free: int | None = None
     memory_limit: int | None = None
-    memory_curve: list[list[float]] = field(default_factory=list)  # time, the actor, the node
+    memory_curve: list[list[int | float]] = field(default_factory=list)  # time, the actor, the node
     # For each actor on the node: its least memory in the last minute, its latest, and its pids.
     neighbours: dict[str, tuple[int, int, list[int]]] = field(default_factory=dict)
 

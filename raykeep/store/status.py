@@ -9,25 +9,15 @@ from typing import Any
 from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.actor_records import (
-    ActorRecord,
-    Waits,
-    pulse_path,
-    read_actor_records,
-    read_pulse,
-    waits_path,
-)
+from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records, waits_path
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
-from raykeep.store.supervision import (
-    Supervision,
-    read_heartbeat,
-    read_signals,
-    read_stop,
-    read_supervision,
-)
+from raykeep.store.pulse import pulse_path, read_pulse
+from raykeep.store.states import ActorState, IncidentOutcome, RunState
+from raykeep.store.stop import read_stop
+from raykeep.store.supervision import Supervision, read_heartbeat, read_signals, read_supervision
 from raykeep.store.warnings import Alert, alert_paths, read_alerts
 
 
@@ -42,7 +32,8 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
 
 
 def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Counter[str]:
-    restarts = Counter(n for i in incidents if i.outcome != "lost" for n in (i.actor, *i.peers))
+    survived = (each for each in incidents if each.outcome != IncidentOutcome.LOST)
+    restarts = Counter(name for each in survived for name in (each.actor, *each.peers))
     restarts.update(name for alert in alerts for name in alert.restarted)
     return restarts
 
@@ -58,15 +49,16 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
         raise RaykeepError(f"{folder.path} {problem}")
     driven, supervised = map(max, before, lock_holders(folder))
-    supervised = supervised and supervision is not None and supervision.state == "running"
-    launched = driven and record.state == "running"
+    running = RunState.RUNNING
+    supervised = supervised and supervision is not None and supervision.state == running
+    launched = driven and record.state == running
     state, cause, evidence = record.state, record.cause, record.evidence
     if supervised or launched:
-        state, cause, evidence = "running", None, []
-    elif state == "running" and (stop := read_stop(folder)):
-        state, cause, evidence = "stopped", stop.cause, [stop.evidence]
-    elif state == "running":
-        state = "dead"
+        state, cause, evidence = running, None, []
+    elif state == running and (stop := read_stop(folder)):
+        state, cause, evidence = RunState.STOPPED, stop.cause, [stop.evidence]
+    elif state == running:
+        state = RunState.DEAD
     info = info or RunInfo(0, state, 0)
     driver_pid: int | None = info.driver_pid
     if supervision is not None and (not info.launch or (supervised and not launched)):
@@ -78,21 +70,21 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     waits = documents.read(Waits, waits_path(folder, info.launch)) if launched else None
     actors = [
         {
-            "name": watched.name,
-            "role": watched.enrolment.group or watched.name,
-            "rank": watched.enrolment.rank if watched.enrolment.size else None,
-            "pid": watched.pid,
-            "actor_id": watched.actor_id,
-            "worker_id": watched.worker_id,
-            "node_id": watched.node_id,
+            "name": actor.name,
+            "role": actor.enrolment.group or actor.name,
+            "rank": actor.enrolment.rank if actor.enrolment.size else None,
+            "pid": actor.process.pid,
+            "actor_id": actor.actor_id,
+            "worker_id": actor.process.worker_id,
+            "node_id": actor.process.node_id,
             **{
-                key: getattr(samples.get(watched.worker_id or ""), key, None)
+                key: getattr(samples.get(actor.process.worker_id or ""), key, None)
                 for key in ("memory", "gpu_memory", "threads")
             },
-            "checkpoint": last_save(watched.enrolment.group or watched.name),
-            **_activity(folder, info.launch, watched, launched),
+            "checkpoint": last_save(actor.enrolment.group or actor.name),
+            **_activity(folder, info.launch, actor, launched),
         }
-        for watched in read_actor_records(folder, info.launch)
+        for actor in read_actor_records(folder, info.launch)
     ]
     return {
         "state": state,
@@ -104,7 +96,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "driver_pid": driver_pid,
         "supervisor": supervision and _of_supervisor(folder, supervision, supervised),
         "signals": [asdict(each) for each in read_signals(folder)],
-        "error": None if state == "running" else info.error,
+        "error": None if state == running else info.error,
         "summary": info.summary,
         "waiting": waits.reasons if waits else {},
         "actors": actors,
@@ -137,20 +129,10 @@ def lock_holders(folder: RunFolder) -> tuple[bool, bool]:
         raise RaykeepError(f"cannot read {folder.path}: {error.strerror}") from error
 
 
-def _activity(
-    folder: RunFolder, launch: int, watched: ActorRecord, running: bool
-) -> dict[str, Any]:
-    if watched.lost is not None:
-        return {"state": "lost", "doing": None, "since": None}
-    if not running:
-        return {"state": "ended", "doing": None, "since": None}
-    if watched.worker_id is None or watched.deaths > watched.incarnation:
-        return {
-            "state": "restarting" if watched.deaths else "waiting",
-            "doing": None,
-            "since": None,
-        }
-    pulse = read_pulse(pulse_path(folder, launch, watched.name, watched.worker_id))
-    state = "starting" if watched.ready_at is None else "ready"
-    doing, since = (pulse.doing, pulse.since) if pulse.call else (None, None)
-    return {"state": state, "doing": doing, "since": since}
+def _activity(folder: RunFolder, launch: int, actor: ActorRecord, running: bool) -> dict[str, Any]:
+    state = actor.state(run_is_alive=running)
+    if state in (ActorState.STARTING, ActorState.READY):
+        pulse = read_pulse(pulse_path(folder, launch, actor.name, str(actor.process.worker_id)))
+        if pulse.call:
+            return {"state": state, "doing": pulse.doing, "since": pulse.since}
+    return {"state": state, "doing": None, "since": None}

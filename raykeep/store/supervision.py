@@ -1,36 +1,20 @@
 """What a supervisor and the job under it leave for each other, and for those who look later."""
 
-import os
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
-from raykeep.errors import RaykeepError
+from raykeep import jsonl
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.store.states import RunState
 
 DEFAULT_GRACE = 25.0  # Slurm and Kubernetes send SIGKILL 30 s after SIGTERM
-EXIT_CODES = {"finished": 0, "stopped": os.EX_TEMPFAIL, "failed": 1, "dead": 1}
 # In the job's environment: the supervisor's folder, and its grace.
 FOLDER_VARIABLE, GRACE_VARIABLE = "RAYKEEP_SUPERVISOR", "RAYKEEP_GRACE"
 _SIGNALS_READ = 100
-
-
-@dataclass(frozen=True)
-class StopRequest:
-    """A request to stop. While it is there, a signal that goes to the whole job ends no actor."""
-
-    cause: str
-    evidence: str
-    grace: float | None = None  # None for the job's own
-
-    def announcement(self, grace: float) -> str:
-        hint = " (a second Ctrl-C stops at once)" * (self.cause == "interrupted")
-        when = f"within {grace:g} s{hint}" if grace else "at once"
-        return f"stopping {when}: {self.evidence}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +52,7 @@ class Supervision:
     pid: int
     command: list[str]
     guard: bool
-    state: str
+    state: RunState
     attempt: int = 0
     restarts: int = 0
     command_pid: int | None = None
@@ -114,31 +98,20 @@ def read_supervision(folder: RunFolder) -> Supervision | None:
 
 
 def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
-    with suppress(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
+    with ignoring(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
         return documents.read(Heartbeat, folder.heartbeat)
     return None
 
 
-def read_stop(folder: RunFolder) -> StopRequest | None:
-    with suppress(OSError, RaykeepError):
-        return documents.read(StopRequest, folder.stop) if disk.exists(folder.stop) else None
-    return None
-
-
-def write_stop(folder: RunFolder, stop: StopRequest) -> None:
-    disk.replace_file(folder.stop, documents.encode(stop), durable=False)
-
-
 def append_signal(folder: RunFolder, signal: SignalRecord) -> None:
-    with folder.signals.open("ab") as file:
-        file.write(documents.encode(signal) + b"\n")
+    jsonl.append(folder.signals, [documents.as_row(signal)])
 
 
 def read_signals(folder: RunFolder) -> list[SignalRecord]:
     """The latest, oldest first."""
     found = []
-    with suppress(FileNotFoundError), folder.signals.open("rb") as file:
+    with ignoring(FileNotFoundError), folder.signals.open("rb") as file:
         for line in deque(file, _SIGNALS_READ):
-            with suppress(documents.UnreadableFile):  # torn by a kill or a full disk
+            with ignoring(documents.UnreadableFile):  # torn by a kill or a full disk
                 found.append(documents.decode(SignalRecord, line, folder.signals))
     return found

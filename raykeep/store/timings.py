@@ -3,15 +3,14 @@
 It is kept apart from `metrics.jsonl`, which is the same for every run of a config.
 """
 
-import json
-import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raykeep import jsonl
 from raykeep.errors import RaykeepError
 from raykeep.formats import Format
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.lease import Lease
@@ -20,20 +19,11 @@ SAVES_KEPT = 50
 STEP_TIMES: Format[dict[str, Any]] = Format()  # an upgrade takes one row
 
 
-class StepClock:
-    def __init__(self, folder: RunFolder, launch: int) -> None:
-        self._path = folder.step_times
-        self._launch = launch
-        self._began = time.time()
-        self._lead = "\n"  # in case a kill has torn the last row
-
-    def finished(self, step: int) -> None:
-        began, self._began = self._began, time.time()
-        times = {"began": round(began, 3), "ended": round(self._began, 3)}
-        row = {"version": STEP_TIMES.version, "launch": self._launch, "step": step, **times}
-        with suppress(OSError), self._path.open("a") as file:
-            file.write(f"{self._lead * bool(file.tell())}{json.dumps(row)}\n")
-            self._lead = ""
+def add_step_time(folder: RunFolder, launch: int, step: int, began: float, ended: float) -> None:
+    times = {"began": round(began, 3), "ended": round(ended, 3)}
+    row = {"version": STEP_TIMES.version, "launch": launch, "step": step, **times}
+    with ignoring(OSError):
+        jsonl.append(folder.step_times, [row])
 
 
 @dataclass(frozen=True)
@@ -56,20 +46,15 @@ class SaveHistory:
     count: int = 0
     held_seconds: float = 0.0  # of all
 
-    def __post_init__(self) -> None:
-        self.recent[:] = [
-            SaveStats(**each) if isinstance(each, dict) else each for each in self.recent
-        ]
-
 
 def read_saves(path: Path) -> SaveHistory | None:
-    with suppress(OSError, documents.UnreadableFile):
+    with ignoring(OSError, documents.UnreadableFile):
         return documents.read(SaveHistory, path)
     return None
 
 
 def add_save(history: History, lease: Lease, actor: str, save: SaveStats) -> None:
-    with suppress(OSError, RaykeepError):
+    with ignoring(OSError, RaykeepError):
         old = read_saves(history.saves) or SaveHistory(actor)
         held = round(old.held_seconds + save.held_seconds, 3)
         new = SaveHistory(actor, [*old.recent, save][-SAVES_KEPT:], old.count + 1, held)

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 
 from raykeep import disk, lock, memory
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
@@ -25,9 +26,9 @@ from raykeep.supervisor.output import Output
 from raykeep.supervisor.postmortem import heartbeat
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
 from raykeep.timeouts import Timeouts
-from raykeep.watchdog.hangs import stopped_for
+from raykeep.watchdog.hangs import stopped_too_long
 
-_LOOK_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
+_POLL_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
 _ORPHAN_SECONDS = 5.0
 _PROCESSES_SHOWN = 64
@@ -44,10 +45,10 @@ class Attempt:
         self._requests = requests
         self._curves = MemoryLog(config.folder.memory_curves, number)
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
-        self._look_at = self._sample_at = 0.0
+        self._discover_at = self._sample_at = 0.0
         self._exit: ProcessExit | None = None
         self._stopped_samples = 0
-        self._stopped_timeout = Timeouts.from_environment().stopped
+        self._timeouts = Timeouts.from_environment()
         self.announced: Announcement | None = None
         self.hang: str | None = None  # why the driver was ended
 
@@ -107,21 +108,21 @@ class Attempt:
             )
 
     def _poll(self) -> None:
-        self._requests.wait(0.05 if self._requests.stop or self._exit else _LOOK_SECONDS)
+        self._requests.wait(0.05 if self._requests.stop or self._exit else _POLL_SECONDS)
         for pid, status in tracer.exits(self._on_signal):
             self._processes.on_exit(pid, status)
             if pid == self._processes.head.pid and self._exit is None:
                 self._exit = self._processes.exits[-1]
-        if (now := time.monotonic()) >= self._look_at:
-            self._look_at = now + _LOOK_SECONDS / 2
+        if (now := time.monotonic()) >= self._discover_at:
+            self._discover_at = now + _POLL_SECONDS / 2
             self._processes.discover()
             self._read_announcement()
             for folder in {self._config.folder, self._run_folder or self._config.folder}:
                 self._requests.exchange(folder)
         if now >= self._sample_at:
-            self._sample_at = now + _SAMPLE_SECONDS - _LOOK_SECONDS / 2
+            self._sample_at = now + _SAMPLE_SECONDS - _POLL_SECONDS / 2
             self._output.follow_window()
-            with suppress(OSError, ValueError):  # a full disk costs a sample, and not the job
+            with ignoring(OSError, ValueError):  # a full disk costs a sample, and not the job
                 self._end_a_stopped_driver()
                 self._sample()
         if self._exit is None and now >= self._requests.deadline:
@@ -135,7 +136,7 @@ class Attempt:
         return self.announced.folder if self.announced else None
 
     def _read_announcement(self) -> None:
-        with suppress(OSError, RaykeepError):
+        with ignoring(OSError, RaykeepError):
             self.announced = documents.read(Announcement, self._config.folder.announcement)
 
     def _on_signal(self, pid: int, number: int, code: int, sender: int, uid: int) -> None:
@@ -168,7 +169,7 @@ class Attempt:
         head, number, run = self._processes.head.pid, self._requests.signal, self._run_folder
         if not self._is_first_signal(head, self._requests.since):
             return
-        with suppress(OSError, RaykeepError):
+        with ignoring(OSError, RaykeepError):
             if run is not None and (lock.is_held(run.lock) or self._has_stopped(run)):
                 return  # its driver reads the request
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
@@ -197,7 +198,7 @@ class Attempt:
     def _end_a_stopped_driver(self) -> None:
         """Samples are counted and not seconds, so a job that is suspended whole is left alone."""
         processes, run, pid = self._processes, self._run_folder, None
-        with suppress(RaykeepError):
+        with ignoring(RaykeepError):
             pid = info.driver_pid if run and (info := run.read_info()) else None
         member, stat = processes.members.get(pid or 0), stat_of(pid or 0)
         # A debugger's stop is "t", as is any stop of a process that is traced from here.
@@ -206,8 +207,8 @@ class Attempt:
         else:
             self._stopped_samples = 0
         seconds = self._stopped_samples * _SAMPLE_SECONDS
-        if member and seconds >= self._stopped_timeout:
-            self.hang = stopped_for(seconds)
+        if member and (evidence := stopped_too_long(seconds, self._timeouts)):
+            self.hang = evidence
             descendants.send(member.pid, signal.SIGKILL)
 
     def _sample(self) -> None:

@@ -9,8 +9,10 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 from raykeep.store.folder import DRIVER, RunInfo
-from raykeep.store.supervision import StopRequest
+from raykeep.store.states import RunState
+from raykeep.store.stop import StopRequest
 
 DEATHS_WITHOUT_A_STEP = 3
 _LAST_WORDS = 16_000
@@ -19,7 +21,7 @@ _ASKED_TO_END = "terminated", "interrupted", "hangup", "time_limit"
 
 @dataclass(frozen=True)
 class AttemptResult:
-    state: str  # "finished", "stopped", "failed", or "dead" if another start may help
+    state: RunState
     finding: Finding
     death: ProcessExit | None = None  # the first
     reported: bool = False  # the job has said it itself
@@ -35,44 +37,55 @@ def result_of(
     guard: bool,
 ) -> AttemptResult:
     """`run` is what the attempt left in a run folder, if it took one."""
-    if run is not None and run.state == "finished" and not guard:
-        return AttemptResult("finished", Finding("none", []), reported=True)
+    if run is not None and run.state == RunState.FINISHED and not guard:
+        return AttemptResult(RunState.FINISHED, Finding("none", []), reported=True)
     if stop is not None:
         return AttemptResult(
-            "stopped", Finding(stop.cause, [stop.evidence], step=_of_log(output).step)
+            RunState.STOPPED, Finding(stop.cause, [stop.evidence], step=_of_log(output).step)
         )
     if run is not None and run.died is not None:
-        return AttemptResult("dead", Finding(run.cause or "unknown", run.evidence, actor=run.died))
-    if run is not None and run.state in ("stopped", "failed") and (command.code or not guard):
+        return AttemptResult(
+            RunState.DEAD, Finding(run.cause or "unknown", run.evidence, actor=run.died)
+        )
+    if (
+        run is not None
+        and run.state in (RunState.STOPPED, RunState.FAILED)
+        and (command.code or not guard)
+    ):
         finding = Finding(run.cause or "none", run.evidence or [run.error or ""], actor=DRIVER)
         return AttemptResult(run.state, finding, reported=True)
     last_words = output[-_LAST_WORDS:].decode(errors="replace")
     # A driver's output is full of its actors' deaths, which it has survived.
-    survivor = run is not None and run.state == "running" and command.code < 0
+    survivor = run is not None and run.state == RunState.RUNNING and command.code < 0
     log = _of_log(b"" if survivor else output)
     finding, death = jobs.of_a_command(command, others if guard else [], log, last_words)
     if not guard and run is None and command.code == 1:  # it refused to begin
         lines = last_words.strip().splitlines()[-1:]
-        return AttemptResult("failed", Finding("exception", lines, actor=DRIVER), reported=True)
+        return AttemptResult(
+            RunState.FAILED, Finding("exception", lines, actor=DRIVER), reported=True
+        )
     if not guard or survivor:
-        return AttemptResult("dead", replace(finding, actor=DRIVER, rank=None), death or command)
+        return AttemptResult(
+            RunState.DEAD, replace(finding, actor=DRIVER, rank=None), death or command
+        )
     if finding.cause == "none":
-        return AttemptResult("finished", finding)
+        return AttemptResult(RunState.FINISHED, finding)
     # Without the tracer, only the log tells of a signal to a launcher.
     to_the_whole = command.code == 0 or death is command or (death is None and finding.rank is None)
     if finding.cause in _ASKED_TO_END and to_the_whole:
-        return AttemptResult("stopped", finding, death)
+        return AttemptResult(RunState.STOPPED, finding, death)
     return AttemptResult(
-        "dead" if finding.cause in jobs.WORTH_A_RETRY else "failed", finding, death
+        RunState.DEAD if finding.cause in jobs.WORTH_A_RETRY else RunState.FAILED, finding, death
     )
 
 
 def _of_log(output: bytes) -> Finding:
     try:
-        story = log_verdict.events_of(passages(io.BytesIO(output), "", []))
-    except RaykeepError:  # it is not text
-        story = log_verdict.events_of([])
-    return log_verdict.explain({"": story})
+        events = log_verdict.events_of(passages(io.BytesIO(output), "", []))
+    except RaykeepError as error:  # it is not text
+        ignored(error)
+        events = log_verdict.events_of([])
+    return log_verdict.explain({"": events})
 
 
 def reason_to_give_up(restarts: int, budget: int, steps_at_deaths: Sequence[int]) -> str | None:

@@ -4,9 +4,10 @@ import glob
 import json
 import re
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from raykeep.log import ignored, ignoring
 
 _TEMPORARY = re.compile(
     r"^\.?tmp[-_.]|\.tmp\b|[-_.](?:te?mp|partial|part|incomplete|unfinished)$", re.I
@@ -46,7 +47,7 @@ def _look_at(name: str) -> Found | None:
     path = Path(name)
     if path.is_symlink():  # such as "last" or "best", which stands for another
         return None
-    with suppress(OSError):
+    with ignoring(OSError):
         files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
         stats = {each: each.stat() for each in files}
         latest = max((stat.st_mtime for stat in stats.values()), default=path.stat().st_mtime)
@@ -71,7 +72,8 @@ def _damage(found: Found) -> str | None:
         try:
             if not _is_whole(path, size):
                 return f"{path.name} is cut short"
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+            ignored(error)
             return f"{path.name} is cut short"
     return None
 

@@ -5,8 +5,8 @@ import os
 import signal
 import time
 from collections.abc import Collection
-from contextlib import suppress
 
+from raykeep.log import ignoring
 from raykeep.probe.processes import ProcessTree, stat_of
 from raykeep.supervisor import tracer
 
@@ -32,7 +32,7 @@ def living(but: Collection[int] = ()) -> list[int]:
 
 
 def send(pid: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
+    with ignoring(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 

@@ -9,9 +9,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.supervisor import descendants, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
@@ -49,7 +49,7 @@ def _await_start(child: Callable[[Callable[[], object]], int]) -> int:
     """Runs `child` in a new session. Returns its pid once it has started, or raises its refusal."""
     ours, theirs = os.pipe()
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(OSError):
+        with ignoring(OSError):
             stream.flush()
     if not (pid := os.fork()):
         code = 1
@@ -59,8 +59,8 @@ def _await_start(child: Callable[[Callable[[], object]], int]) -> int:
             code = child(lambda: os.write(theirs, b"\0"))
         except RaykeepError as error:
             os.write(theirs, str(error).encode(errors="replace")[:4000])
-        except BaseException:
-            traceback.print_exc()
+        except BaseException as error:
+            traceback.print_exception(error)
         finally:
             os._exit(code)
     os.close(theirs)
@@ -89,7 +89,7 @@ def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) ->
         # A shell has its background jobs ignore the keyboard.
         ignored = info.si_code > 0 and signal.getsignal(info.si_signo) == signal.SIG_IGN
         if info.si_signo == signal.SIGHUP or not (ignored or info.si_signo == signal.SIGCHLD):
-            with suppress(OSError):
+            with ignoring(OSError):
                 os.write(told, documents.encode(senders.to_this_process(info)) + b"\n")
     os.close(told)
     if (code := os.waitstatus_to_exitcode(status)) >= 0:

@@ -3,13 +3,13 @@
 import os
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep import memory
 from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit
+from raykeep.log import ignoring
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.processes import ProcessTree, stat_of
 from raykeep.store.supervision import SignalRecord
@@ -54,7 +54,7 @@ class JobProcess:
         self.command = command_of(self.pid) or self.command
         program = self.command.partition(" ")[0].rpartition("/")[2]
         self.of_ray = program in _RAYS or (self.parent is not None and self.parent.of_ray)
-        with suppress(OSError):
+        with ignoring(OSError):
             if environment := Path(f"/proc/{self.pid}/environ").read_bytes():
                 found = dict(entry.partition(b"=")[::2] for entry in environment.split(b"\0"))
                 values = {name: found.get(name, b"") for name in _RANK_VARIABLES}

@@ -4,18 +4,19 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import Incident, add_incident
 from raykeep.store.mark import finished_steps
-from raykeep.store.supervision import EXIT_CODES, Announcement, Supervision, read_supervision
+from raykeep.store.states import Ending, IncidentOutcome, RunState
+from raykeep.store.supervision import Announcement, Supervision, read_supervision
 from raykeep.supervisor import checkpoints, descendants, postmortem
 from raykeep.supervisor.attempt import Attempt
 from raykeep.supervisor.attempt_result import AttemptResult, reason_to_give_up, result_of
@@ -71,7 +72,7 @@ class Supervisor:
         folder.heartbeat.unlink(missing_ok=True)
         attempts = earlier.attempt if earlier else 0
         self._record = Supervision(
-            os.getpid(), list(config.command), config.guard, "running", attempts
+            os.getpid(), list(config.command), config.guard, RunState.RUNNING, attempts
         )
         documents.write(folder.supervision, self._record)
         self._output = Output(folder.log)
@@ -82,7 +83,7 @@ class Supervisor:
 
     def _update(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
-        with suppress(OSError):
+        with ignoring(OSError):
             documents.write(self._folder.supervision, self._record)
 
     def _supervise(self) -> int:
@@ -97,35 +98,37 @@ class Supervisor:
                 self._output.say(f"raykeep: {text}")
                 code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
                 return self._end(
-                    AttemptResult("failed", Finding("exit", [text]), reported=True), code
+                    AttemptResult(RunState.FAILED, Finding("exit", [text]), reported=True), code
                 )
             self._run, info = attempt.announced or self._run, None
-            with suppress(RaykeepError):
+            with ignoring(RaykeepError):
                 info = attempt.announced.folder.read_info() if attempt.announced else None
             stop, tail = self._requests.stop, self._output.tail
-            outcome = result_of(own, others, tail, stop, info, guard=config.guard)
-            if attempt.hang is not None and outcome.state == "dead":
-                outcome = replace(outcome, finding=Finding("hang", [attempt.hang], actor=DRIVER))
+            result = result_of(own, others, tail, stop, info, guard=config.guard)
+            if attempt.hang is not None and result.state == RunState.DEAD:
+                result = replace(result, finding=Finding("hang", [attempt.hang], actor=DRIVER))
             code = own.code if own.code >= 0 else 128 - own.code
-            if outcome.reported or outcome.state not in ("dead", "failed"):
-                return self._end(outcome, code)
-            if (again := self._after_death(outcome)) is None:
-                return self._end(replace(outcome, state="failed", reported=True), code)
+            if result.reported or result.state not in (RunState.DEAD, RunState.FAILED):
+                return self._end(result, code)
+            if (again := self._after_death(result)) is None:
+                return self._end(replace(result, state=RunState.FAILED, reported=True), code)
             command = again
 
-    def _after_death(self, outcome: AttemptResult) -> list[str] | None:
+    def _after_death(self, result: AttemptResult) -> list[str] | None:
         """Returns the command to run next, if any."""
         config, run = self._config, self._run
         if run is not None or not config.guard:
-            with suppress(RaykeepError):
+            with ignoring(RaykeepError):
                 self._steps_at_deaths.append(finished_steps(run.folder if run else self._folder))
         reason = reason_to_give_up(self._record.restarts, config.restarts, self._steps_at_deaths)
-        if outcome.state == "failed":
+        if result.state == RunState.FAILED:
             reason = "another start would not help"
-        incident, command = self._incident(outcome), list(config.command)
+        incident, command = self._incident(result), list(config.command)
         if reason is not None:
             done = f"gave up: {reason}" if config.restarts else ""
-            self._record_incident(replace(incident, outcome="lost", done=done), outcome.finding)
+            self._record_incident(
+                replace(incident, outcome=IncidentOutcome.LOST, done=done), result.finding
+            )
             return None
         self._update(restarts=self._record.restarts + 1)
         done = f"restart {self._record.restarts} of {config.restarts}"
@@ -136,11 +139,11 @@ class Supervisor:
             done += "".join(f"; passed over {each}" for each in passed_over[:3])
             lost = round(max(time.time() - newest.time, 0.0), 3) if newest else 0.0
             incident, command = replace(incident, seconds_lost=lost), command + added
-        self._record_incident(replace(incident, done=done), outcome.finding)
+        self._record_incident(replace(incident, done=done), result.finding)
         return command
 
-    def _incident(self, outcome: AttemptResult) -> Incident:
-        finding, death, run = outcome.finding, outcome.death, self._run
+    def _incident(self, result: AttemptResult) -> Incident:
+        finding, death, run = result.finding, result.death, self._run
         folder = run.folder if run else self._folder
         name = finding.actor or ("the job" if finding.rank is None else f"rank {finding.rank}")
         # A driver that died before it took the folder has no launch.
@@ -159,44 +162,51 @@ class Supervisor:
     def _record_incident(self, incident: Incident, finding: Finding) -> None:
         self._output.say(incident.report())
         folders: dict[RunFolder, Incident] = {self._folder: incident}
-        if self._config.guard and incident.outcome == "recovering":  # no driver will close it
-            folders[self._folder] = replace(incident, outcome="restarted")
+        if (
+            self._config.guard and incident.outcome == IncidentOutcome.RECOVERING
+        ):  # no driver will close it
+            folders[self._folder] = replace(incident, outcome=IncidentOutcome.RESTARTED)
         if self._run is not None:
             folders[self._run.folder] = incident
-            self._amend("dead", finding)
+            self._amend(_ending(RunState.DEAD, finding))
         for folder, each in folders.items():
-            with suppress(OSError):
+            with ignoring(OSError):
                 add_incident(folder, each)
 
-    def _amend(self, state: str, finding: Finding) -> None:
+    def _amend(self, ending: Ending) -> None:
         assert self._run is not None
-        ending = {"cause": finding.cause, "evidence": finding.evidence, "died": finding.actor}
-        with suppress(OSError, RaykeepError):
-            postmortem.amend_ending(self._run.folder, self._run.launch, state=state, **ending)
+        with ignoring(OSError, RaykeepError):
+            postmortem.amend_ending(self._run.folder, self._run.launch, ending)
 
-    def _end(self, outcome: AttemptResult, code: int) -> int:
-        config, state, finding, run = self._config, outcome.state, outcome.finding, self._run
-        with suppress(OSError, RaykeepError):
+    def _end(self, result: AttemptResult, code: int) -> int:
+        """Record how the job has ended for good, and return the exit status."""
+        config, state, finding, run = self._config, result.state, result.finding, self._run
+        ending = _ending(state, finding)
+        with ignoring(OSError, RaykeepError):
             left = run.folder.read_info() if run else None
             if (
-                left is not None
-                and left.state in ("running", "dead", "stopped")
-                and state != "finished"
+                left
+                and left.state not in (RunState.FINISHED, RunState.FAILED)
+                and state != RunState.FINISHED
             ):
-                self._amend(state, finding)
-        code = code if config.guard else EXIT_CODES[state]
-        ending = {"cause": finding.cause, "evidence": finding.evidence, "died": finding.actor}
-        self._update(state=state, exit_status=code, rank=finding.rank, step=finding.step, **ending)
+                self._amend(ending)
+        code = code if config.guard else state.exit_code
+        self._record = ending.applied_to(self._record)
+        self._update(exit_status=code, rank=finding.rank, step=finding.step)
         for folder in (self._folder, *([run.folder] if run else [])):
-            with suppress(OSError):
+            with ignoring(OSError):
                 folder.stop.unlink(missing_ok=True)
         if config.guard:
             why = f": {finding.summary} ({finding.cause})" * (finding.cause != "none")
             told = [f"raykeep: the job {state} with exit status {code}{why}"]
-            if state == "stopped":
+            if state == RunState.STOPPED:
                 told.append(f"  evidence  {'; '.join(finding.evidence)}")
             self._output.say("\n".join(told))
-        elif state == "stopped":
+        elif state == RunState.STOPPED:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")
         return code
+
+
+def _ending(state: RunState, finding: Finding) -> Ending:
+    return Ending(state, finding.cause, finding.evidence, finding.actor)

@@ -1,16 +1,15 @@
 """Each process's memory over time: kept in a file, and watched for creep."""
 
-import json
 import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
+from raykeep import jsonl
 from raykeep.memory import amount
-from raykeep.watchdog.creep import HISTORY, Growth, growth_of
+from raykeep.watchdog.creep import HISTORY, Growth, growth_of, is_worth_a_warning
 
 _LEAST_SECONDS, _LEAST_GROWTH = 10.0, 128 << 20  # imports take less time, or add less
-_REACH = 100  # a forecast goes at most this many times as far as the growth has been seen
 _LONGEST_GAP = 60.0
 _VERSION = 1  # of a row
 
@@ -53,13 +52,11 @@ class MemoryCurve:
         """Once, and again each time that three quarters of the room have gone since."""
         if (text := self.growth()) is None or self._growth is None:
             return None
-        steps_left, before = max(headroom, 0) / self._growth.rate, self._headroom_when_warned
-        if steps_left > _REACH * self._growth.steps or (
-            before is not None and headroom >= before / 4
-        ):
+        if not is_worth_a_warning(self._growth, headroom, self._headroom_when_warned):
             return None
         self._headroom_when_warned = headroom
-        return f"{text}; at that rate memory runs out in {duration(steps_left * self._span)}"
+        seconds_left = max(headroom, 0) / self._growth.rate * self._span
+        return f"{text}; at that rate memory runs out in {duration(seconds_left)}"
 
 
 def duration(seconds: float) -> str:
@@ -93,5 +90,4 @@ class MemoryLog:
                 "names": {pid: n for pid, n in names.items() if self._named.get(pid) != n},
             }
             self._peaks, self._named = {}, names
-            with self._path.open("a") as file:
-                file.write(json.dumps(row) + "\n")
+            jsonl.append(self._path, [row])

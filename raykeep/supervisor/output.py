@@ -8,8 +8,10 @@ import threading
 import tty
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from raykeep.log import ignoring
 
 _BACKLOG = 16 << 20  # that a watcher may fall behind by
 _TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause
@@ -44,10 +46,10 @@ class _Relay:
             with self._change:
                 self._change.wait_for(lambda: self._chunks)
                 rest = memoryview(self._chunks[0])
-            with suppress(OSError):  # a closed terminal or pipe
+            with ignoring(OSError):  # a closed terminal or pipe
                 while rest:
                     select.select([], [self.fd], [])
-                    with suppress(BlockingIOError):
+                    with ignoring(BlockingIOError):
                         rest = rest[os.write(self.fd, rest) :]
             with self._change:
                 self._size -= len(self._chunks.popleft())
@@ -104,7 +106,7 @@ class Output:
 
     def follow_window(self) -> None:
         for real, theirs in self._terminals.items():
-            with suppress(OSError):
+            with ignoring(OSError):
                 size = fcntl.ioctl(real, termios.TIOCGWINSZ, bytes(8))  # a struct winsize
                 fcntl.ioctl(theirs, termios.TIOCSWINSZ, size)
 
@@ -114,7 +116,7 @@ class Output:
             ready = select.select(list(sources), [], [])[0]
             for fd in [each for each in sources if each in ready]:
                 data = b""
-                with suppress(OSError):  # how a terminal says that its last writer has gone
+                with ignoring(OSError):  # how a terminal says that its last writer has gone
                     data = os.read(fd, 1 << 16)
                 if not data:
                     del sources[fd]
@@ -126,7 +128,7 @@ class Output:
                     self._pass_on(data, sources[fd])
 
     def _pass_on(self, data: bytes, relay: _Relay) -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.write(self._log, data)
         if relay is self._errors:
             self._in_a_line = not data.endswith(b"\n")

@@ -4,7 +4,6 @@ import math
 import os
 import socket
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from raykeep import lock, memory
 from raykeep.diagnose.causes import Verdict
 from raykeep.diagnose.jobs import Silence, of_silence
+from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.probe import logind, readings
 from raykeep.store import documents
@@ -19,20 +19,17 @@ from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import (
     Incident,
     add_incident,
+    close_in_turn,
     incident_paths,
     read_incidents,
     write_incident,
 )
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
+from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.status import read_status
-from raykeep.store.supervision import (
-    Heartbeat,
-    read_heartbeat,
-    read_signals,
-    read_stop,
-    read_supervision,
-)
+from raykeep.store.stop import read_stop
+from raykeep.store.supervision import Heartbeat, read_heartbeat, read_signals, read_supervision
 
 WHOLE_LAUNCH = DRIVER, "raylet", "gcs_server"  # whose death ends it
 
@@ -50,7 +47,7 @@ def heartbeat(node: memory.NodeMemory, processes: list[dict[str, Any]]) -> Heart
 
 
 def _text(path: str) -> str:
-    with suppress(OSError):
+    with ignoring(OSError):
         return Path(path).read_text().strip()
     return ""
 
@@ -60,7 +57,7 @@ def status_with_cause(folder: RunFolder) -> dict[str, Any]:
 
 
 def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
-    if status["state"] == "dead" and status["cause"] is None:
+    if status["state"] == RunState.DEAD and status["cause"] is None:
         verdict, _ = _of_silence(folder, supervised=True)
         status |= {"cause": verdict.cause, "evidence": verdict.evidence}
     return status
@@ -69,7 +66,7 @@ def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
 def _of_silence(folder: RunFolder, *, supervised: bool) -> tuple[Verdict, float]:
     """With the time at which it was last known to be alive."""
     record, then = read_supervision(folder), read_heartbeat(folder)
-    if not supervised or record is None or record.state != "running" or then is None:
+    if not supervised or record is None or record.state != RunState.RUNNING or then is None:
         return _of_a_lone_driver(folder)
     now = heartbeat(memory.of_node(None), [])
     counts = (now.oom_kills, then.oom_kills) if now.cgroup == then.cgroup else (None, None)
@@ -114,32 +111,28 @@ def record_silent_end(folder: RunFolder, *, supervisor_is_gone: bool) -> Inciden
     silent = {
         path: each
         for path, each in ((folder.info, info), (folder.supervision, record))
-        if each is not None and each.state == "running"
+        if each is not None and each.state == RunState.RUNNING
     }
     incident = None
     if stop is not None:
-        ending: dict[str, Any] = {
-            "state": "stopped",
-            "cause": stop.cause,
-            "evidence": [stop.evidence],
-        }
+        ending = stop.ending()
     elif silent:
         verdict, when = _of_silence(folder, supervised=supervisor_is_gone)
         # It outlived what it put on record, which may be later than its last heartbeat.
         for earlier in read_incidents(incident_paths(folder)):
             when = max(when, earlier.closed_at or math.nextafter(earlier.time, math.inf))
-        ending = {"state": "dead", "cause": verdict.cause, "evidence": verdict.evidence}
+        ending = Ending(RunState.DEAD, verdict.cause, verdict.evidence)
         if info is not None:
             incident = incident_of(folder, DRIVER, info.launch, info.driver_pid, verdict, when)
         elif record is not None:
             incident = incident_of(
                 folder, "the job", record.attempt, record.command_pid, verdict, when
             )
-            incident = replace(incident, outcome="unfinished")
+            incident = replace(incident, outcome=IncidentOutcome.UNFINISHED)
         assert incident is not None
         add_incident(folder, incident)
     for path, each in silent.items():
-        documents.write(path, replace(each, **ending))
+        documents.write(path, ending.applied_to(each))
     folder.stop.unlink(missing_ok=True)
     return incident
 
@@ -156,27 +149,32 @@ def incident_of(
     )
 
 
-def amend_ending(folder: RunFolder, launch: int, **changes: Any) -> None:
+def amend_ending(folder: RunFolder, launch: int, ending: Ending) -> None:
     """Say in `run.json` how that launch ended, unless another driver has come since."""
     if held := lock.acquire(folder.lock, timeout=1.0):
         try:
             if (info := folder.read_info()) is not None and info.launch == launch:
-                documents.write(folder.info, replace(info, **changes))
+                documents.write(folder.info, ending.applied_to(info))
         finally:
             held.release()
 
 
 def close_earlier_incidents(folder: RunFolder, launch: int, step: int) -> None:
     """For a launch that has restored the run. Each death is charged the time up to the next."""
-    until, outcome, done = time.time(), "recovered", f"resumed after step {step}; no step lost"
-    for each in reversed(read_incidents(incident_paths(folder))):
-        if each.launch == launch or each.outcome != "recovering":
-            continue
+    incidents = read_incidents(incident_paths(folder))
+    left_open = [
+        each
+        for each in incidents
+        if each.launch != launch and each.outcome == IncidentOutcome.RECOVERING
+    ]
+    for each in left_open:
         if each.actor not in WHOLE_LAUNCH:
             ended = "the launch ended before it was back"
-            write_incident(folder, replace(each, outcome="unfinished", done=ended))
-            continue
-        seconds = round(each.seconds_lost + max(until - each.time, 0.0), 3)
-        closed = replace(each, outcome=outcome, done=done, seconds_lost=seconds, closed_at=until)
+            write_incident(folder, replace(each, outcome=IncidentOutcome.UNFINISHED, done=ended))
+    of_launches = [each for each in left_open if each.actor in WHOLE_LAUNCH]
+    done, again = (
+        f"resumed after step {step}; no step lost",
+        "started the run again, and it died again",
+    )
+    for _, closed in close_in_turn(of_launches, IncidentOutcome.RECOVERED, done, lambda _: again):
         write_incident(folder, closed)
-        until, outcome, done = each.time, "died_again", "started the run again, and it died again"

@@ -3,11 +3,11 @@
 import os
 import re
 import resource
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from raykeep import memory
+from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.probe import logind, readings
 from raykeep.supervisor.senders import user_name
@@ -100,7 +100,7 @@ def _threads(needs: Needs) -> Check:
 def _own_threads() -> int:
     count = 0
     for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
+        with ignoring(OSError):
             count += (path / "task").stat().st_nlink - 2 if path.stat().st_uid == os.getuid() else 0
     return count
 
@@ -134,7 +134,7 @@ def _size_of(folder: Path) -> int:
     sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(OSError):
+            with ignoring(OSError):
                 stat = os.lstat(os.path.join(parent, name))
                 sizes[stat.st_ino] = stat.st_size
     return sum(sizes.values())
@@ -142,7 +142,7 @@ def _size_of(folder: Path) -> int:
 
 def _storage(run_folder: Path, existing: Path) -> Check:
     kind, longest = "an unknown file system", -1
-    with suppress(OSError):
+    with ignoring(OSError):
         for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
             _, point, name, *_ = line.split(" ")
             point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)

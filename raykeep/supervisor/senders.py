@@ -4,10 +4,10 @@ import os
 import pwd
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from raykeep.diagnose.log_lines import printable
+from raykeep.log import ignored, ignoring
 from raykeep.store.supervision import SignalRecord
 
 _LONGEST_COMMAND = 200
@@ -29,7 +29,7 @@ def to_this_process(info: signal.struct_siginfo) -> SignalRecord:
 
 def command_of(pid: int) -> str | None:
     for name in ("cmdline", "comm"):  # a zombie has only the second
-        with suppress(OSError):
+        with ignoring(OSError):
             words = Path(f"/proc/{pid}/{name}").read_bytes().replace(b"\0", b" ").split()
             if words:
                 return printable(b" ".join(words).decode(errors="replace"))[:_LONGEST_COMMAND]
@@ -39,5 +39,6 @@ def command_of(pid: int) -> str | None:
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
-    except KeyError:
+    except KeyError as error:
+        ignored(error)
         return str(uid)

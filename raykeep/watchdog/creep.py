@@ -14,6 +14,7 @@ LEAST_STEPS = 5  # before growth is believed
 _LEAST_GROWTH = 32 * MIB
 _LONG = 200  # steps; no warm-up and no tooth is taken to last longer
 _STEPS_OF_MARGIN = 4
+_REACH = 100  # a forecast goes at most this many times as far as the growth has been seen
 _MARGIN = 256 * MIB  # for the save that comes before a restart
 
 
@@ -71,3 +72,12 @@ def action_for(growth: Growth, headroom: int, node_rate: float, steps_left: int)
     if taken >= 2 * headroom:  # the rest is for what a step needs for a moment
         return Action.RESTART
     return Action.WARN if taken >= headroom / 3 or growth.steps >= _LONG else Action.WATCH
+
+
+def is_worth_a_warning(growth: Growth, headroom: int, headroom_when_warned: int | None) -> bool:
+    """Decide for a process that is sampled by the clock, and has no last step or restart.
+
+    It is warned of once, and again each time that three quarters of the headroom have gone since.
+    """
+    is_in_reach = max(headroom, 0) / growth.rate <= _REACH * growth.steps
+    return is_in_reach and (headroom_when_warned is None or headroom < headroom_when_warned / 4)

@@ -2,25 +2,19 @@
 
 import re
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from raykeep import disk
 from raykeep._ray import gcs
 from raykeep.diagnose.exits import Evidence, diagnose
+from raykeep.log import ignoring
 from raykeep.store import documents, nodes
-from raykeep.store.actor_records import (
-    FATAL_SIGNALS,
-    ActorRecord,
-    Pulse,
-    pulse_path,
-    read_pulse,
-    signal_path,
-)
+from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
+from raykeep.store.pulse import FATAL_SIGNALS, Pulse, pulse_path, read_pulse, signal_path
 from raykeep.watchdog.restart_policy import Death
 
 _EVIDENCE_TIMEOUT = 0.6
@@ -34,42 +28,44 @@ class DeathReport:
 
 
 def investigate(
-    folder: RunFolder, launch: int, watched: ActorRecord, worker_id: str | None
+    folder: RunFolder, launch: int, actor: ActorRecord, worker_id: str | None
 ) -> DeathReport:
-    """Looks into the death of incarnation number `watched.deaths`."""
+    """Looks into the death of incarnation number `actor.failures.deaths`."""
     # One that died before it could ask to start has left nothing but Ray's record.
-    admitted = watched.is_alive
-    pulse, recorded_signal, stacks, probed = Pulse(), None, "", None
-    node_id = watched.node_id if admitted else (worker_id and gcs.node_of(worker_id))
-    if admitted and node_id and (worker_id := watched.worker_id):
-        path = pulse_path(folder, launch, watched.name, worker_id)
+    admitted = actor.is_alive
+    pulse, recorded_signal, stacks, report_path = Pulse(), None, "", None
+    node_id = actor.process.node_id if admitted else (worker_id and gcs.node_of(worker_id))
+    if admitted and node_id and (worker_id := actor.process.worker_id):
+        path = pulse_path(folder, launch, actor.name, worker_id)
         pulse, (recorded_signal, stacks) = read_pulse(path), _recorded_signal(path)
-        probed = nodes.exit_path(folder, launch, node_id, worker_id)
+        report_path = nodes.exit_path(folder, launch, node_id, worker_id)
     node_death = gcs.node_death(node_id) if node_id else None
     # A dead node reports no exit.
-    exit_, seen = _await_exit(worker_id, probed, 0.0 if node_death else _EVIDENCE_TIMEOUT)
-    error = watched.error if admitted else None
+    exit_, seen = _await_exit(worker_id, report_path, 0.0 if node_death else _EVIDENCE_TIMEOUT)
+    error = actor.process.error if admitted else None
     evidence = Evidence(
         ray_exit_type=exit_.exit_type if exit_ else None,
         ray_exit_detail=exit_.detail if exit_ else None,
         recorded_signal=recorded_signal,
         node_death=node_death,
-        hang=watched.hang if admitted else (),
+        hang=actor.detected.hang if admitted else (),
         error=error,
-        error_cause=watched.error_cause,
+        error_cause=actor.process.error_cause,
         **{k: v for k, v in (asdict(seen) if seen else {}).items() if k != "time"},
     )
     verdict = diagnose(evidence)
     died_at = exit_.time if exit_ and exit_.time else time.time()
     # The part of the call in flight that must be done again, or the time for which it hung.
-    began = [died_at, *[pulse.since] * bool(pulse.call), *[watched.hung_at] * bool(evidence.hang)]
+    began = min(died_at, pulse.since) if pulse.call else died_at
+    if evidence.hang:
+        began = min(began, actor.detected.hung_at)
     incident = Incident(
-        actor=watched.name,
+        actor=actor.name,
         launch=launch,
-        incarnation=watched.deaths,
+        incarnation=actor.failures.deaths,
         time=died_at,
         step=finished_steps(folder),
-        pid=watched.pid if admitted else (exit_.pid if exit_ else None),
+        pid=actor.process.pid if admitted else (exit_.pid if exit_ else None),
         doing=pulse.doing,
         cause=verdict.cause,
         summary=verdict.summary,
@@ -81,19 +77,21 @@ def investigate(
         wait_status=evidence.wait_status,
         recorded_signal=recorded_signal,
         stderr=evidence.stderr,
-        stacks=(admitted and watched.stacks) or stacks or _stacks_in(evidence.stderr),
+        stacks=(admitted and actor.detected.stacks) or stacks or _stacks_in(evidence.stderr),
         memory_curve=[list(sample) for sample in evidence.memory_curve],
-        seconds_lost=round(died_at - min(began), 3),  # the recovery is added later
+        seconds_lost=round(died_at - began, 3),  # the recovery is added later
     )
-    seconds_ready = died_at - watched.ready_at if admitted and watched.ready_at else 0.0
-    hopeless = error is not None and (watched.error_is_final or not watched.was_ever_ready)
-    return DeathReport(incident, Death(pulse.call, pulse.finished, seconds_ready, hopeless))
+    seconds_ready = died_at - actor.process.ready_at if admitted and actor.process.ready_at else 0.0
+    is_final = error is not None and (
+        actor.process.error_is_final or not actor.process.was_ever_ready
+    )
+    return DeathReport(incident, Death(pulse.call, pulse.finished, seconds_ready, is_final))
 
 
 def _recorded_signal(pulse: Path) -> tuple[str | None, str]:
     """The fatal signal that the worker noted, with its stacks then."""
     for number in FATAL_SIGNALS:
-        with suppress(OSError):
+        with ignoring(OSError):
             if stacks := signal_path(pulse, number).read_text(errors="replace"):
                 return number.name, stacks[-_LONGEST_TEXT:]
     return None, ""
@@ -105,13 +103,20 @@ def _stacks_in(stderr: str) -> str:
 
 
 def _await_exit(
-    worker_id: str | None, probed: Path | None, timeout: float
+    worker_id: str | None, report_path: Path | None, timeout: float
 ) -> tuple[gcs.WorkerExit | None, nodes.ExitReport | None]:
     """Ray may announce a restart before it records the exit, or before the probe has."""
     deadline = time.monotonic() + timeout
     while True:
         exit_ = gcs.worker_exit(worker_id) if worker_id else None
-        seen = documents.read(nodes.ExitReport, probed) if probed and disk.exists(probed) else None
-        if not ((worker_id and not exit_) or (probed and not seen)) or time.monotonic() > deadline:
+        seen = (
+            documents.read(nodes.ExitReport, report_path)
+            if report_path and disk.exists(report_path)
+            else None
+        )
+        if (
+            not ((worker_id and not exit_) or (report_path and not seen))
+            or time.monotonic() > deadline
+        ):
             return exit_, seen
         time.sleep(0.01)

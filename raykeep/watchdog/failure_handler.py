@@ -1,129 +1,164 @@
-"""Deals with each death: whose it was, whether it is an incident, and whether to go on."""
+"""Handles each death: finds whose it was, records an incident, and restarts or gives up."""
 
+import logging
 import math
 import time
-from contextlib import suppress
 from dataclasses import replace
 
 import ray
 
 from raykeep._ray import gcs
-from raykeep.store.actor_records import ActorRecord, pulse_path, read_pulse, remove_pulse
+from raykeep.context import Launch
+from raykeep.log import ignoring
+from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.nodes import exit_path
+from raykeep.store.pulse import pulse_path, read_pulse, remove_pulse
+from raykeep.store.states import IncidentOutcome
 from raykeep.watchdog import restart_policy
 from raykeep.watchdog.evidence import investigate
 from raykeep.watchdog.incident_log import IncidentLog
 from raykeep.watchdog.rank_group import RankGroup
 from raykeep.watchdog.registry import Registry
 
+logger = logging.getLogger(__name__)
+
 _DEATHS_OF_A_LOST_ACTOR = 3
 _MEMORY_TIMEOUT = 300.0
 
 
 class FailureHandler:
-    def __init__(self, register: Registry, room_timeout: float, back_off: float) -> None:
-        self._back_off = back_off
-        self._register = register
-        self._folder, self._launch = register.folder, register.launch
-        self._casebook = IncidentLog(register.folder, register.launch)
+    def __init__(self, launch: Launch, registry: Registry, room_timeout: float) -> None:
+        self._launch = launch
+        self._registry = registry
+        self._incidents = IncidentLog(launch.folder, launch.number)
         self.memory_timeout = min(room_timeout, _MEMORY_TIMEOUT)
 
-    def catch_up(self, watched: ActorRecord, entry: gcs.ActorEntry) -> None:
-        group = self._register.group(watched)
-        if group is not None and watched.deaths < entry.restarts and group.is_whole():
+    def catch_up(self, actor: ActorRecord, entry: gcs.ActorEntry) -> None:
+        """Handle the deaths that Ray's `entry` counts and the actor's record does not yet."""
+        group, failures = self._registry.group_of(actor), actor.failures
+        if group is not None and failures.deaths < entry.restarts and group.is_whole():
             first = _first_to_die(group)
-            self._on_death(first, first.worker_id, None)
-            group.end_survivors()
-        while watched.deaths < entry.restarts:
-            self._on_death(watched, entry.worker_of(watched.deaths), None)
-        if entry.final_error is not None and watched.lost is None:
-            self._on_death(
-                watched, entry.worker_id, f"Ray will not restart it: {entry.final_error}"
-            )
+            self._on_death(first, first.process.worker_id, None)
+            group.kill_survivors()
+        while failures.deaths < entry.restarts:
+            self._on_death(actor, entry.worker_of(failures.deaths), None)
+        if entry.final_error is not None and failures.lost is None:
+            self._on_death(actor, entry.worker_id, f"Ray will not restart it: {entry.final_error}")
 
-    def _on_death(self, watched: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
-        pulse = pulse_path(self._folder, self._launch, watched.name, watched.worker_id or "")
-        if watched.lost is not None:
+    def on_ready(self, actor: ActorRecord) -> None:
+        """Save a recovered actor's record, and close its incidents if its peers are ready too."""
+        actor.failures.memory_needed = 0
+        self._registry.save(actor)
+        group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
+        if all(each.process.ready_at for each in ranks) and (group is None or group.is_whole()):
+            self._close(ranks, IncidentOutcome.RECOVERED, _what_was_done(ranks))
+
+    def on_run_end(self) -> None:
+        for actor in self._registry.actors.values():
+            self._close([actor], IncidentOutcome.UNFINISHED, "the run ended before it was back")
+
+    def on_no_capacity(self, unplaced: list[ActorRecord], name: str, reason: str) -> None:
+        """Give up on a lone actor or a group that has waited too long for a node."""
+        ranks, done = self._registry.ranks_of(unplaced[0]), f"gave up: {reason}"
+        if incidents := self._incidents.open_incidents(ranks):
+            last = replace(incidents[-1], done=done)
+            self._give_up(ranks, last.cause, last.report(), done)
+        elif unplaced[0].failures.lost is None:
+            self._give_up(ranks, "none", f"{name} never started: {reason}", done)
+        for actor in unplaced:
+            self._kill_for_good(actor)
+
+    def _on_death(self, actor: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
+        """Count one death. `refusal` says why Ray will not restart the actor, if it will not."""
+        folder, launch = self._launch.folder, self._launch.number
+        process, failures = actor.process, actor.failures
+        if failures.lost is not None:
             # A lost actor's process lives only to answer ActorLost. If it cannot, let Ray answer.
-            watched.deaths_since_lost += 1
-            if watched.deaths_since_lost == _DEATHS_OF_A_LOST_ACTOR:
-                self._end_for_good(watched)
-        elif refusal is None and self._was_meant(watched, worker_id):
-            if read_pulse(pulse).finished:
-                watched.streak = []
+            failures.deaths_since_lost += 1
+            if failures.deaths_since_lost == _DEATHS_OF_A_LOST_ACTOR:
+                self._kill_for_good(actor)
+        elif refusal is None and self._was_expected(actor, worker_id):
+            if read_pulse(pulse_path(folder, launch, actor.name, process.worker_id or "")).finished:
+                failures.streak = []
         else:
-            self._record(watched, worker_id, refusal)
-        watched.deaths += 1
-        self._register.save(watched)
-        for dead in filter(None, {watched.worker_id, worker_id}):  # it may not have been admitted
-            remove_pulse(pulse_path(self._folder, self._launch, watched.name, dead))
-            if watched.node_id:
-                exit_path(self._folder, self._launch, watched.node_id, dead).unlink(missing_ok=True)
+            self._on_incident(actor, worker_id, refusal)
+        failures.deaths += 1
+        self._registry.save(actor)
+        for dead in filter(None, {process.worker_id, worker_id}):  # it may not have been admitted
+            remove_pulse(pulse_path(folder, launch, actor.name, dead))
+            if process.node_id:
+                exit_path(folder, launch, process.node_id, dead).unlink(missing_ok=True)
 
-    def _was_meant(self, watched: ActorRecord, worker_id: str | None) -> bool:
-        group = self._register.group(watched)
-        planned = watched.planned_exit and watched.is_alive
-        return planned or (group is not None and group.ended_by_us(watched, worker_id))
+    def _was_expected(self, actor: ActorRecord, worker_id: str | None) -> bool:
+        """Say whether the driver asked for this exit, or it only follows from a peer's death."""
+        group = self._registry.group_of(actor)
+        planned = actor.process.planned_exit and actor.is_alive
+        return planned or (group is not None and group.died_of_a_peer(actor, worker_id))
 
-    def _record(self, watched: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
-        group, fate = self._register.group(watched), self._register.fate(watched)
-        found = investigate(self._folder, self._launch, watched, worker_id)
-        if restart_policy.is_same_shortage(found.incident, watched, time.time()):
+    def _on_incident(self, actor: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
+        group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
+        report = investigate(self._launch.folder, self._launch.number, actor, worker_id)
+        logger.info("%s", report.incident.headline())
+        if restart_policy.is_same_shortage(report.incident, actor, time.time()):
             return
-        peers = (
-            [each.name for each in fate if each is not watched]
-            if group and group.is_whole()
-            else []
-        )
-        incident = self._casebook.open(watched, replace(found.incident, peers=peers))
-        watched.streak = restart_policy.streak_after(found.death, watched.streak)
-        restarts = sum(each.incidents for each in fate)
+        peers = []
+        if group is not None and group.is_whole():
+            peers = [each.name for each in ranks if each is not actor]
+        incident = self._incidents.open(actor, replace(report.incident, peers=peers))
+
+        failures, restarts = actor.failures, sum(each.failures.incidents for each in ranks)
+        failures.streak = restart_policy.streak_after(report.death, failures.streak)
         if incident.cause in restart_policy.MEMORY_CAUSES:
-            watched.memory_needed = restart_policy.memory_to_restore(incident, watched, fate)
-            watched.memory_deadline = time.time() + self.memory_timeout
-        decision = restart_policy.after_death(
-            found.death, watched.streak, restarts, watched.enrolment.max_restarts, self._back_off
-        )
-        watched.incidents += 1
-        if watched.name == WATCHDOG:
+            failures.memory_needed = restart_policy.memory_to_restore(incident, actor, ranks)
+            failures.memory_deadline = time.time() + self.memory_timeout
+        failures.incidents += 1
+        if actor.name == WATCHDOG:
             return
+
+        limits = actor.enrolment.max_restarts, self._launch.timeouts.back_off
+        decision = restart_policy.after_death(report.death, failures.streak, restarts, *limits)
         if refusal is not None:
             decision = restart_policy.GiveUp(refusal)
+        logger.info("decided for %s: %s", actor.name, decision)
         if isinstance(decision, restart_policy.Restart):
-            watched.start_at = time.time() + decision.delay
+            failures.start_at = time.time() + decision.delay
         else:
             done = f"gave up: {decision.reason}"
-            self._give_up(fate, incident.cause, replace(incident, done=done).report(), done)
+            self._give_up(ranks, incident.cause, replace(incident, done=done).report(), done)
 
-    def _give_up(self, fate: list[ActorRecord], cause: str, message: str, done: str) -> None:
-        self.close(fate, "lost", done)
-        for watched in fate:
-            watched.lost, watched.lost_cause = message, cause
-            self._register.save(watched)
+    def _give_up(self, ranks: list[ActorRecord], cause: str, message: str, done: str) -> None:
+        self._close(ranks, IncidentOutcome.LOST, done)
+        for actor in ranks:
+            actor.failures.lost, actor.failures.lost_cause = message, cause
+            self._registry.save(actor)
 
-    def give_up_waiting(self, unplaced: list[ActorRecord], name: str, reason: str) -> None:
-        fate, done = self._register.fate(unplaced[0]), f"gave up: {reason}"
-        if incidents := self._casebook.open_ones(fate):
-            last = replace(incidents[-1], done=done)
-            self._give_up(fate, last.cause, last.report(), done)
-        elif unplaced[0].lost is None:
-            self._give_up(fate, "none", f"{name} never started: {reason}", done)
-        for watched in unplaced:
-            self._end_for_good(watched)
+    def _kill_for_good(self, actor: ActorRecord) -> None:
+        with ignoring(ValueError):  # it is gone already
+            ray.kill(ray.get_actor(actor.name, self._launch.namespace))
 
-    def _end_for_good(self, watched: ActorRecord) -> None:
-        with suppress(ValueError):  # it is gone already
-            ray.kill(ray.get_actor(watched.name, self._register.namespace))
-
-    def close(self, fate: list[ActorRecord], outcome: str, done: str) -> None:
-        for watched in self._casebook.close(fate, outcome, done):
-            self._register.save(watched)
+    def _close(self, ranks: list[ActorRecord], outcome: IncidentOutcome, done: str) -> None:
+        for actor in self._incidents.close(ranks, outcome, done):
+            self._registry.save(actor)
 
 
 def _first_to_die(group: RankGroup) -> ActorRecord:
-    """One whose node is gone has no time of death, and cannot have been killed by the others."""
-    entries, ranks = gcs.actors_of_this_job(), group.ranks.values()
-    dead = [r for r in ranks if r.actor_id in entries and entries[r.actor_id].restarts > r.deaths]
-    exits = {rank.name: gcs.worker_exit(str(rank.worker_id)) for rank in dead}
-    return min(dead, key=lambda rank: exit_.time if (exit_ := exits[rank.name]) else -math.inf)
+    """Find the rank to blame. One whose node is gone has no time of death, and comes first."""
+    entries = gcs.actors_of_this_job()
+
+    def is_dead(rank: ActorRecord) -> bool:
+        return rank.actor_id in entries and entries[rank.actor_id].restarts > rank.failures.deaths
+
+    def time_of_death(rank: ActorRecord) -> float:
+        exit_ = gcs.worker_exit(str(rank.process.worker_id))
+        return exit_.time if exit_ else -math.inf
+
+    return min(filter(is_dead, group.ranks.values()), key=time_of_death)
+
+
+def _what_was_done(ranks: list[ActorRecord]) -> str:
+    if not ranks[0].enrolment.size:
+        return ranks[0].process.done
+    # The longest summary has any rank's warnings.
+    longest = max((each.process.done for each in ranks), key=len)
+    return f"restarted all {len(ranks)} ranks; {longest}"

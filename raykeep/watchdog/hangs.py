@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from raykeep.store.actor_records import is_overdue
 from raykeep.store.nodes import ProcessSample
+from raykeep.store.pulse import is_overdue
 from raykeep.timeouts import DEFAULT, Timeouts
 
 _STILL_TIMES_USUAL = 20.0
@@ -20,7 +20,10 @@ class Hang:
     seconds: float  # that it has cost so far
 
 
-def stopped_for(seconds: float) -> str:
+def stopped_too_long(seconds: float, timeouts: Timeouts) -> str | None:
+    """Return the evidence of a hang, if a process that has been stopped this long counts as one."""
+    if seconds < timeouts.stopped:
+        return None
     return f"it has been stopped, as by SIGSTOP, for {seconds:.0f} s"
 
 
@@ -36,10 +39,8 @@ def find_hang(
     A rank may have waited for a peer's recovery, so no time before all were ready counts.
     """
     for name, each in seen.items():
-        if each.stopped_seconds >= timeouts.stopped:
-            return Hang(
-                name, each.call, True, [stopped_for(each.stopped_seconds)], each.stopped_seconds
-            )
+        if stopped := stopped_too_long(each.stopped_seconds, timeouts):
+            return Hang(name, each.call, True, [stopped], each.stopped_seconds)
     calling = [each for each in seen.values() if each.call]
     if not calling:
         return None

@@ -28,9 +28,9 @@ class PendingActors:
         reasons = {}
         for name, actors in unplaced.items():
             if (seconds := now - self._since[name]) >= capacity.SETTLE_SECONDS:
-                watched, entry = actors[0]
-                ranks = len(actors) if watched.enrolment.size else 0
-                asks, has_capacity = watched.enrolment.asks, _has_capacity(watched, entry, placed)
+                actor, entry = actors[0]
+                ranks = len(actors) if actor.enrolment.size else 0
+                asks, has_capacity = actor.enrolment.asks, _has_capacity(actor, entry, placed)
                 if reason := capacity.waiting_for(
                     capacity.PendingActor(asks, ranks, seconds, has_capacity)
                 ):
@@ -46,17 +46,17 @@ class PendingActors:
         }
 
 
-def _has_capacity(
-    watched: ActorRecord, entry: gcs.ActorEntry, placed: Sequence[ActorRecord]
-) -> bool:
+def _has_capacity(actor: ActorRecord, entry: gcs.ActorEntry, placed: Sequence[ActorRecord]) -> bool:
     if entry.placement_group is not None:
         return gcs.is_placed(entry.placement_group)
     # An actor whose worker is starting holds its share already, and would seem to find none free.
-    displaced = watched.node_id is not None and gcs.node_death(watched.node_id) is not None
+    displaced = (
+        actor.process.node_id is not None and gcs.node_death(actor.process.node_id) is not None
+    )
     nodes = gcs.node_resources(free=displaced)
     if not displaced:  # its node lives, but another actor may have taken its place there
         for other in placed:
-            node = nodes.get(str(other.node_id), {})
+            node = nodes.get(str(other.process.node_id), {})
             for resource, amount in other.enrolment.asks.items():
                 node[resource] = node.get(resource, 0) - amount
-    return capacity.fits(watched.enrolment.asks, list(nodes.values()))
+    return capacity.fits(actor.enrolment.asks, list(nodes.values()))

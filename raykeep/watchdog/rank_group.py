@@ -1,21 +1,24 @@
-"""A group's ranks share one fate: they start together, and one's death ends the others."""
+"""A group's ranks share one ranks: they start together, and one's death ends the others."""
 
+import logging
 import time
 
 import ray
 
 from raykeep._ray import gcs
+from raykeep.context import Launch
 from raykeep.store import documents
 from raykeep.store.actor_records import ActorRecord, Membership, membership_path
-from raykeep.store.folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 _KILL_AGAIN_SECONDS = 5.0
 
 
 class RankGroup:
-    def __init__(self, folder: RunFolder, launch: int, namespace: str, name: str) -> None:
-        self._path = membership_path(folder, launch, name)
-        self._namespace = namespace
+    def __init__(self, launch: Launch, name: str) -> None:
+        self._path = membership_path(launch.folder, launch.number, name)
+        self._namespace = launch.namespace
         self.ranks: dict[int, ActorRecord] = {}
         self.membership = documents.read(Membership, self._path)
         # Not stored: a rank's request is repeated to a new watchdog.
@@ -27,7 +30,8 @@ class RankGroup:
     def has(self, rank: ActorRecord) -> bool:
         """Whether the rank's living process took part in the last rendezvous."""
         took_part = (
-            self.membership and self.membership.workers[rank.enrolment.rank] == rank.worker_id
+            self.membership
+            and self.membership.workers[rank.enrolment.rank] == rank.process.worker_id
         )
         return bool(took_part) and rank.is_alive
 
@@ -38,30 +42,47 @@ class RankGroup:
         """Makes a new assembly once every rank has a new process here."""
         if self.has(rank):
             return
-        self._joined[rank.enrolment.rank] = str(rank.worker_id)
+        self._joined[rank.enrolment.rank] = str(rank.process.worker_id)
         self._master = master or self._master
         if len(self._joined) < rank.enrolment.size:
             return
         ranks = [self.ranks[n] for n in range(rank.enrolment.size)]
-        if all(each.is_alive and self._joined[n] == each.worker_id for n, each in enumerate(ranks)):
+        if all(
+            each.is_alive and self._joined[n] == each.process.worker_id
+            for n, each in enumerate(ranks)
+        ):
             assert self._master is not None
-            workers, nodes = [str(r.worker_id) for r in ranks], [str(r.node_id) for r in ranks]
+            workers, nodes = (
+                [str(r.process.worker_id) for r in ranks],
+                [str(r.process.node_id) for r in ranks],
+            )
             membership = Membership(*self._master, workers, nodes)
             self._path.parent.mkdir(exist_ok=True)
             documents.write(self._path, membership)
             self.membership, self._joined = membership, {}
 
-    def end_survivors(self) -> None:
+    def missing(self) -> list[str]:
+        """Name the ranks that have no living process waiting at the next rendezvous."""
+        return [
+            rank.name
+            for number, rank in self.ranks.items()
+            if not rank.is_alive or self._joined.get(number) != rank.process.worker_id
+        ]
+
+    def kill_survivors(self) -> None:
         """They are, or soon will be, stuck in a collective with the dead."""
-        for rank in [] if self.is_whole() else filter(self.has, self.ranks.values()):
+        if self.is_whole():
+            return
+        for rank in filter(self.has, self.ranks.values()):
             if time.monotonic() - self._killed_at.get(rank.name, -1e9) < _KILL_AGAIN_SECONDS:
                 continue
             # Ray ends whichever process the actor has by then.
-            if (entry := gcs.actor(rank.actor_id)) and entry.restarts == rank.incarnation:
+            if (entry := gcs.actor(rank.actor_id)) and entry.restarts == rank.process.incarnation:
+                logger.info("killing %s, since a peer has died", rank.name)
                 self._killed_at[rank.name] = time.monotonic()
                 ray.kill(ray.get_actor(rank.name, self._namespace), no_restart=False)
 
-    def ended_by_us(self, rank: ActorRecord, worker_id: str | None) -> bool:
+    def died_of_a_peer(self, rank: ActorRecord, worker_id: str | None) -> bool:
         """For a death that is not yet on record: whether it only follows from a peer's."""
         killed_at = self._killed_at.pop(rank.name, None)
         if self.has(rank) and not self.is_whole():

@@ -1,43 +1,43 @@
-"""The watchdog's entries for the actors of one launch, and their groups."""
+"""Holds the watchdog's record of each actor in one launch, and its groups."""
 
+from raykeep.context import Launch
 from raykeep.store.actor_records import (
     ActorRecord,
     actor_record_path,
     read_actor_records,
     write_actor_record,
 )
-from raykeep.store.folder import RunFolder
 from raykeep.watchdog.rank_group import RankGroup
 
 
 class Registry:
-    def __init__(self, folder: RunFolder, launch: int, namespace: str) -> None:
-        self.folder = folder
-        self.launch = launch
-        self.namespace = namespace
+    """It begins with what an earlier watchdog of this launch has saved."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self.actors: dict[str, ActorRecord] = {}
         self.groups: dict[str, RankGroup] = {}
-        for watched in read_actor_records(folder, launch):
-            self.add(watched)
+        for actor in read_actor_records(launch.folder, launch.number):
+            self.add(actor)
 
-    def add(self, watched: ActorRecord) -> None:
-        self.actors[watched.name] = watched
-        if (name := watched.enrolment.group) is not None:
+    def add(self, actor: ActorRecord) -> None:
+        self.actors[actor.name] = actor
+        if (name := actor.enrolment.group) is not None:
             if name not in self.groups:
-                self.groups[name] = RankGroup(self.folder, self.launch, self.namespace, name)
-            self.groups[name].ranks[watched.enrolment.rank] = watched
+                self.groups[name] = RankGroup(self._launch, name)
+            self.groups[name].ranks[actor.enrolment.rank] = actor
 
-    def group(self, watched: ActorRecord) -> RankGroup | None:
-        return self.groups.get(watched.enrolment.group or "")
+    def group_of(self, actor: ActorRecord) -> RankGroup | None:
+        return self.groups.get(actor.enrolment.group or "")
 
-    def fate(self, watched: ActorRecord) -> list[ActorRecord]:
-        """The actors that live and die with this one."""
-        return list(group.ranks.values()) if (group := self.group(watched)) else [watched]
+    def ranks_of(self, actor: ActorRecord) -> list[ActorRecord]:
+        """Return the actors that restart together: all its group's ranks, or a lone one itself."""
+        return list(group.ranks.values()) if (group := self.group_of(actor)) else [actor]
 
-    def save(self, watched: ActorRecord) -> None:
-        write_actor_record(self.folder, self.launch, watched)
+    def save(self, actor: ActorRecord) -> None:
+        write_actor_record(self._launch.folder, self._launch.number, actor)
 
     def remove(self, name: str) -> None:
-        if watched := self.actors.pop(name, None):
-            self.groups.pop(watched.enrolment.group or "", None)
-        actor_record_path(self.folder, self.launch, name).unlink(missing_ok=True)
+        if actor := self.actors.pop(name, None):
+            self.groups.pop(actor.enrolment.group or "", None)
+        actor_record_path(self._launch.folder, self._launch.number, name).unlink(missing_ok=True)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raykeep.store.actor_records import WAITING_FOR_MEMORY, ActorRecord, Pulse
+from raykeep.store.actor_records import ActorRecord
 from raykeep.store.incidents import Incident
+from raykeep.store.pulse import WAITING_FOR_MEMORY, Pulse
 from raykeep.timeouts import DEFAULT
 
 MEMORY_CAUSES = "ray_oom", "host_oom"
@@ -18,7 +19,7 @@ class Death:
     call: str | None  # the one in flight
     finished_calls: int
     seconds_ready: float
-    hopeless: bool  # it reported something that no restart mends
+    is_final: bool  # it reported something that no restart mends
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ def after_death(
     death: Death,
     streak: Sequence[str | None],
     restarts: int,
-    max_restarts: int,
+    max_restarts: float,
     back_off: float = DEFAULT.back_off,
 ) -> Restart | GiveUp:
     """`streak` includes this death. A call that keeps killing its actor is a bug to be shown."""
-    if death.hopeless:
+    if death.is_final:
         return GiveUp("another start would fail in the same way")
     if death.call is not None and streak.count(death.call) >= KILLS_BY_ONE_CALL:
         return GiveUp(f"it died {KILLS_BY_ONE_CALL} times in the same call")
@@ -60,15 +61,20 @@ def after_death(
     return Restart(0.0 if len(streak) == 1 else back_off * 2 ** (len(streak) - 2))
 
 
-def memory_to_restore(incident: Incident, watched: ActorRecord, fate: Sequence[ActorRecord]) -> int:
+def memory_to_restore(incident: Incident, actor: ActorRecord, ranks: Sequence[ActorRecord]) -> int:
     """The room for the ranks of one node to come back in. What a leak had added is not needed."""
     lately = min((size for _, size, _ in incident.memory_curve[-60:]), default=0)
-    ranks = sum(each.node_id == watched.node_id for each in fate)
-    return ranks * max(watched.memory_when_ready, int(0.75 * lately), 1)
+    count = sum(each.process.node_id == actor.process.node_id for each in ranks)
+    return count * max(actor.process.memory_when_ready, int(0.75 * lately), 1)
 
 
-def is_same_shortage(incident: Incident, watched: ActorRecord, now: float) -> bool:
+def is_same_shortage(incident: Incident, actor: ActorRecord, now: float) -> bool:
     """While a node is full, Ray kills each new process. It remembers only the last few."""
-    waiting = not watched.is_alive or incident.doing in (Pulse().doing, WAITING_FOR_MEMORY)
+    waiting = not actor.is_alive or incident.doing in (Pulse().doing, WAITING_FOR_MEMORY)
     for_memory = incident.cause in MEMORY_CAUSES or incident.ray_exit_type is None
-    return waiting and for_memory and watched.memory_needed > 0 and now < watched.memory_deadline
+    return (
+        waiting
+        and for_memory
+        and actor.failures.memory_needed > 0
+        and now < actor.failures.memory_deadline
+    )

@@ -1,117 +1,123 @@
-"""The watchdog actor. Its state lies in the run folder, and each of its calls may be repeated."""
+"""Defines the watchdog actor, which admits each new process and polls Ray for deaths.
+
+Its state is in the run folder and each of its calls may be repeated, so it can die like any actor.
+"""
 
 import asyncio
+import logging
 import os
 import threading
 import time
-import traceback
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import replace
+from copy import deepcopy
 
 import ray
 
-from raykeep._ray import gcs
+from raykeep import log
+from raykeep._ray import gcs, runtime
+from raykeep.context import Launch
 from raykeep.memory import amount
-from raykeep.probe import attach
+from raykeep.periodic import Periodic
+from raykeep.probe.attach import attach
 from raykeep.probe.processes import age
-from raykeep.store.actor_records import ActorRecord, Enrolment, Membership, PulseWriter, pulse_path
-from raykeep.store.folder import WATCHDOG, RunFolder
+from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
+from raykeep.store.folder import WATCHDOG
 from raykeep.store.mark import finished_steps
+from raykeep.store.pulse import PulseWriter, pulse_path
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.timeouts import Timeouts
 from raykeep.watchdog.failure_handler import FailureHandler
 from raykeep.watchdog.hang_detector import HangDetector
 from raykeep.watchdog.pending_actors import PendingActors
 from raykeep.watchdog.registry import Registry
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _LONG_POLL_SECONDS = 5.0
 
 
 class Watchdog:
-    def __init__(
-        self,
-        folder: RunFolder,
-        launch: int,
-        namespace: str,
-        room_timeout: float,
-        timeouts: Timeouts,
-    ) -> None:
-        self._folder = folder
+    def __init__(self, launch: Launch, room_timeout: float) -> None:
+        log.configure(launch.log_level)
         self._launch = launch
-        self._register = Registry(folder, launch, namespace)
+        self._registry = Registry(launch)
         self._finished = False
         self._lock = threading.RLock()
-        self._coroner = FailureHandler(self._register, room_timeout, timeouts.back_off)
-        self._waiting_room = PendingActors(folder, launch, room_timeout)
-        self._lookout = HangDetector(folder, launch, timeouts)
-        self._assembled: dict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        context = ray.get_runtime_context()
-        worker_id = context.get_worker_id()
-        pulse = pulse_path(folder, launch, WATCHDOG, worker_id)
+        self._failures = FailureHandler(launch, self._registry, room_timeout)
+        self._pending = PendingActors(launch.folder, launch.number, room_timeout)
+        self._hangs = HangDetector(launch, self._registry)
+        self._all_joined: dict[str, asyncio.Event] = defaultdict(asyncio.Event)  # by group
+
+        worker = ray.get_runtime_context()
+        worker_id = worker.get_worker_id()
+        pulse = pulse_path(launch.folder, launch.number, WATCHDOG, worker_id)
         PulseWriter(pulse).between_calls("")
-        attach.join(folder, launch, namespace, WATCHDOG, pulse, attach.rays_monitor(), timeouts)
-        self.enrol(WATCHDOG, str(context.get_actor_id()), Enrolment())
-        self.admit(WATCHDOG, worker_id, os.getpid(), context.get_node_id())
-        self.ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
-        threading.Thread(target=self._poll, name="raykeep-watchdog", daemon=True).start()
+        attach(launch, WATCHDOG, pulse, runtime.memory_monitor())
+        self.enrol(WATCHDOG, str(worker.get_actor_id()), Enrolment())
+        self.admit(WATCHDOG, worker_id, os.getpid(), worker.get_node_id())
+        self.report_ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
+        # After an error, such as a full disk, what was not recorded is found again.
+        Periodic("the watchdog's poll", _POLL_SECONDS, self.poll).start()
 
     def __repr__(self) -> str:
-        """Ray's actor list shows this, and `raykeep panel` finds the cluster's runs by it."""
-        return f"{WATCHDOG} of {self._folder.path}" if hasattr(self, "_folder") else WATCHDOG
+        """Name the run folder, by which `raykeep panel` finds a cluster's runs in Ray's list."""
+        return f"{WATCHDOG} of {self._launch.folder.path}" if hasattr(self, "_launch") else WATCHDOG
 
     def enrol(self, name: str, actor_id: str, enrolment: Enrolment) -> None:
+        """Begin to watch an actor. The driver and the actor both call this; the first counts."""
         with self._lock:
-            if name not in self._register.actors:
-                self._register.add(ActorRecord(name, actor_id, enrolment))
-                self._register.save(self._register.actors[name])
+            if name not in self._registry.actors:
+                self._registry.add(actor := ActorRecord(name, actor_id, enrolment))
+                self._registry.save(actor)
 
     def retire(self, names: list[str]) -> None:
-        """The driver is about to end these actors."""
+        """Stop watching actors that the driver is about to kill."""
         with self._lock:
             for name in names:
-                self._register.remove(name)
+                self._registry.remove(name)
 
     def admit(self, name: str, worker_id: str, pid: int, node_id: str) -> ActorRecord:
-        """A new incarnation asks to start. It may if the answer has its id and is not `lost`."""
+        """Answer a new process. It may start if the answer has its worker id and is not `lost`."""
         with self._lock:
-            watched = self._register.actors[name]
-            entry = gcs.actor(watched.actor_id)
-            is_new = entry and worker_id not in (watched.worker_id, *entry.earlier_worker_ids)
+            actor = self._registry.actors[name]
+            entry, process = gcs.actor(actor.actor_id), actor.process
+            is_new = entry and worker_id not in (process.worker_id, *entry.earlier_worker_ids)
             if entry and is_new and not gcs.worker_exit(worker_id) and not gcs.node_death(node_id):
                 if not self._finished:
-                    self._coroner.catch_up(watched, entry)
-                watched.incarnation = entry.restarts
-                watched.admissions += 1
-                watched.worker_id, watched.pid, watched.node_id = worker_id, pid, node_id
-                watched.ready_at = watched.error = None
-                watched.planned_exit, watched.hang, watched.stacks = False, [], ""
-                self._register.save(watched)
-            return replace(watched)
+                    self._failures.catch_up(actor, entry)
+                process.incarnation = entry.restarts
+                process.admissions += 1
+                process.worker_id, process.pid, process.node_id = worker_id, pid, node_id
+                process.ready_at = process.error = None
+                process.planned_exit = False
+                self._hangs.on_new_process(actor)
+                self._registry.save(actor)
+                logger.info("admitted %s as process %d on node %s", name, pid, node_id[:8])
+            return deepcopy(actor)
 
-    async def assemble(
+    async def join_rendezvous(
         self, name: str, worker_id: str, master: tuple[str, int] | None
     ) -> Membership | ActorRecord:
-        """Waits a while for the rank's peers. If they do not come, the answer is as to `admit`."""
-        watched = self._register.actors[name]
-        key = str(watched.enrolment.group)
-        group = self._register.groups[key]
+        """Wait a while for the rank's peers. If they do not come, answer as `admit` does."""
+        actor = self._registry.actors[name]
+        key = str(actor.enrolment.group)
+        group = self._registry.groups[key]
         with self._lock:
-            is_current = watched.worker_id == worker_id and watched.is_alive and not watched.lost
-            if is_current:
-                group.join(watched, master)
-        if is_current and group.has(watched):
-            self._assembled.pop(key, asyncio.Event()).set()
-        elif not watched.lost:
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._assembled[key].wait(), _LONG_POLL_SECONDS)
+            is_current = actor.process.worker_id == worker_id and actor.is_alive
+            if is_current := is_current and not actor.failures.lost:
+                group.join(actor, master)
+        if is_current and group.has(actor):
+            self._all_joined.pop(key, asyncio.Event()).set()
+        elif not actor.failures.lost:
+            with log.ignoring(asyncio.TimeoutError):
+                await asyncio.wait_for(self._all_joined[key].wait(), _LONG_POLL_SECONDS)
         with self._lock:
-            if watched.worker_id == worker_id and group.has(watched) and group.membership:
+            if actor.process.worker_id == worker_id and group.has(actor) and group.membership:
                 return group.membership
-            return replace(watched)
+            logger.info("%s still waits for %s", name, ", ".join(group.missing()))
+            return deepcopy(actor)
 
-    def ready(
+    def report_ready(
         self,
         name: str,
         worker_id: str,
@@ -120,96 +126,64 @@ class Watchdog:
         age: float,
         phases: dict[str, float],
     ) -> None:
-        """The incarnation is restored. That of a group's last rank ends the group's incidents."""
+        """Note that a process has been built or recovered, and takes calls."""
         with self._lock:
-            watched = self._register.actors[name]
-            if watched.worker_id == worker_id and watched.is_alive:
-                watched.ready_at, watched.was_ever_ready, watched.done = time.time(), True, done
-                watched.memory_when_ready, watched.memory_needed = memory, 0
-                watched.born_at, watched.phases = watched.ready_at - age, phases
-                self._register.save(watched)
-                group, fate = self._register.group(watched), self._register.fate(watched)
-                if all(each.ready_at for each in fate) and (group is None or group.is_whole()):
-                    self._coroner.close(fate, "recovered", _what_was_done(fate))
+            actor = self._registry.actors[name]
+            if (process := actor.process).worker_id == worker_id and actor.is_alive:
+                process.ready_at, process.was_ever_ready, process.done = time.time(), True, done
+                process.born_at, process.phases = process.ready_at - age, phases
+                process.memory_when_ready = memory
+                self._failures.on_ready(actor)
 
-    def failed(self, name: str, worker_id: str, cause: str, error: str, final: bool) -> None:
-        """The incarnation is about to exit, and says why."""
+    def report_error(self, name: str, worker_id: str, cause: str, error: str, final: bool) -> None:
+        """Note why a process is about to exit."""
         with self._lock:
-            watched = self._register.actors[name]
-            if watched.worker_id == worker_id:
-                watched.error, watched.error_cause, watched.error_is_final = error, cause, final
-                self._register.save(watched)
+            actor = self._registry.actors[name]
+            if (process := actor.process).worker_id == worker_id:
+                process.error, process.error_cause, process.error_is_final = error, cause, final
+                self._registry.save(actor)
 
-    def leaves(self, name: str, worker_id: str) -> None:
-        """The incarnation is about to exit as the driver asked, which is no incident."""
+    def report_planned_exit(self, name: str, worker_id: str) -> None:
+        """Note that a process is about to exit as the driver asked, which is no incident."""
         with self._lock:
-            if (watched := self._register.actors[name]).worker_id == worker_id:
-                watched.planned_exit = True
-                self._register.save(watched)
+            actor = self._registry.actors[name]
+            if actor.process.worker_id == worker_id:
+                actor.process.planned_exit = True
+                self._registry.save(actor)
 
-    def waits_for_memory(self, name: str, needed: int, room: int) -> None:
+    def report_memory_wait(self, name: str, needed: int, headroom: int) -> None:
+        """Warn that a new process waits for memory before it recovers."""
+        folder = self._launch.folder
         text = (
             f"{name} waits for {amount(needed)} of memory to be restored in; its node has "
-            f"{amount(max(room, 0))}. It tries anyway after {self._coroner.memory_timeout:g} s"
+            f"{amount(max(headroom, 0))}. It tries anyway after {self._failures.memory_timeout:g} s"
         )
-        alert = Alert(name, "waiting_for_memory", time.time(), finished_steps(self._folder), text)
-        write_alert(self._folder, self._launch, alert)
+        alert = Alert(name, "waiting_for_memory", time.time(), finished_steps(folder), text)
+        write_alert(folder, self._launch.number, alert)
 
     def finish(self) -> None:
         """Record the deaths so far. Those that follow are the driver's doing."""
         with self._lock:
-            self.look()
-            for watched in self._register.actors.values():
-                self._coroner.close([watched], "unfinished", "the run ended before it was back")
+            self.poll()
+            self._failures.on_run_end()
             self._finished = True
 
-    def _poll(self) -> None:
-        while True:
-            time.sleep(_POLL_SECONDS)
-            try:
-                self.look()
-            except Exception:  # a full disk, say: what was not recorded is found again
-                traceback.print_exc()
-                time.sleep(5)
-
-    def look(self) -> None:
+    def poll(self) -> None:
+        """Look for deaths, hangs and actors that have no node."""
         with self._lock:
             if self._finished:
                 return
             entries = gcs.actors_of_this_job()
             unplaced, placed = defaultdict(list), []
-            for watched in self._register.actors.values():
-                if entry := entries.get(watched.actor_id):
-                    self._coroner.catch_up(watched, entry)
+            for actor in self._registry.actors.values():
+                if entry := entries.get(actor.actor_id):
+                    self._failures.catch_up(actor, entry)
                     if entry.is_unplaced:
-                        unplaced[watched.enrolment.group or watched.name].append((watched, entry))
-                    elif watched.is_alive:
-                        placed.append(watched)
-            for group in self._register.groups.values():
-                group.end_survivors()
-            self._end_hangs()
-            for name, reason in self._waiting_room.update(unplaced, placed).items():
-                self._coroner.give_up_waiting(
-                    [watched for watched, _ in unplaced[name]], name, reason
-                )
-
-    def _end_hangs(self) -> None:
-        fates = (
-            self._register.fate(w) for w in self._register.actors.values() if not w.enrolment.rank
-        )
-        for hang, stacks in self._lookout.hangs(fates):
-            watched = self._register.actors[hang.actor]
-            # Ray ends whichever process the actor has by then.
-            entry = gcs.actor(watched.actor_id)
-            if entry and entry.restarts == watched.incarnation and not watched.hang:
-                watched.hang, watched.stacks = hang.evidence, stacks
-                watched.hung_at = time.time() - hang.seconds
-                ray.kill(ray.get_actor(watched.name, self._register.namespace), no_restart=False)
-                self._register.save(watched)
-
-
-def _what_was_done(fate: list[ActorRecord]) -> str:
-    if not fate[0].enrolment.size:
-        return fate[0].done
-    # The longest account has any rank's warnings.
-    return f"restarted all {len(fate)} ranks; {max((each.done for each in fate), key=len)}"
+                        unplaced[actor.enrolment.group or actor.name].append((actor, entry))
+                    elif actor.is_alive:
+                        placed.append(actor)
+            for group in self._registry.groups.values():
+                group.kill_survivors()
+            self._hangs.poll()
+            for name, reason in self._pending.update(unplaced, placed).items():
+                self._failures.on_no_capacity([actor for actor, _ in unplaced[name]], name, reason)

@@ -1,7 +1,5 @@
 """Where an actor's published versions are written."""
 
-import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from raykeep.checkpoint.joint import RankPart, write_jointly
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.log import ignoring
 from raykeep.store.folder import file_name
 from raykeep.store.lease import Lease
 from raykeep.store.mark import finished_steps
@@ -22,18 +21,18 @@ class VersionStore:
 
     def __init__(
         self,
-        here: Launch,
+        launch: Launch,
         identity: ActorIdentity,
         lease: Lease,
         coordinator: Coordinator,
         *,
         rehearsal: bool,
     ) -> None:
-        self._launch = here
+        self._launch = launch
         self._lease = lease
         self._coordinator = coordinator
         self._rehearsal = rehearsal
-        infix = f".r{here.number}." if rehearsal else "."
+        infix = f".r{launch.number}." if rehearsal else "."
         self._own, self._joint = (
             file_name(name) + infix for name in (identity.actor, identity.name)
         )
@@ -53,7 +52,7 @@ class VersionStore:
 
         A replay writes only what is still `needed`, but a peer may be making the call live.
         """
-        here, name = self._launch, f"{self._own}{number}"
+        launch, name = self._launch, f"{self._own}{number}"
         if needed or self._coordinator.size:
             from raykeep.checkpoint.tree import Flattened
 
@@ -61,45 +60,47 @@ class VersionStore:
             coordinator, prefix = (
                 (self._coordinator, self._joint) if flat.placed else (Coordinator(), self._own)
             )
-            path = here.folder.versions / f"{prefix}{number}"
+            path = launch.folder.versions / f"{prefix}{number}"
             # It exists if this call is being run again, and someone may be reading it by now.
-            name, write = coordinator.first(lambda: (path.name, needed and not disk.exists(path)))
+            name, write = coordinator.on_rank_zero(
+                lambda: (path.name, needed and not disk.exists(path))
+            )
             if write:
                 self._store(
                     coordinator, RankPart(flat.sources, flat.placed, flat.layout()), path, position
                 )
-        return Version(name, str(here.folder.versions), here.budget)
+        return Version(name, str(launch.folder.versions), launch.budget)
 
     def _store(self, coordinator: Coordinator, part: RankPart, path: Path, position: int) -> None:
-        here, draft = self._launch, self._lease.scratch(path.name)
+        launch, draft = self._launch, self._lease.scratch(path.name)
         # No journal will be there to publish a rehearsal's version again after a power cut.
-        plan = WriteOptions(reuse=self.newest(), durable=self._rehearsal, make_parents=False)
-        step = finished_steps(here.folder) + 1
+        options = WriteOptions(reuse=self.newest(), durable=self._rehearsal, make_parents=False)
+        step = finished_steps(launch.folder) + 1
         notes = {"position": -1 if self._rehearsal else position, "step": step}
 
         def commit() -> None:
-            self._lease.put(draft, path, durable=plan.durable)
+            self._lease.put(draft, path, durable=options.durable)
 
         self._delete_retired()
         try:
             if coordinator.size:
-                write_jointly(coordinator, draft, part, notes, here.budget, plan, commit)
+                write_jointly(coordinator, draft, part, notes, launch.budget, options, commit)
             else:
-                write_checkpoint(draft, part.sources, part.layout | notes, here.budget, plan)
+                write_checkpoint(draft, part.sources, part.layout | notes, launch.budget, options)
                 commit()
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            disk.remove_tree(draft)
 
     def _delete_retired(self) -> None:
         """Frees their page cache too, which a checkpoint's link to the same file would hold."""
         for prefix in {self._own, self._joint}:
             for path in self._launch.folder.retired.glob(f"{prefix}*"):
-                with suppress(OSError):  # another rank, or the driver, is deleting it too
+                with ignoring(OSError):  # another rank, or the driver, is deleting it too
                     in_use = {f.stat().st_ino for each in self.newest() for f in each.rglob("*")}
                     for file in path.rglob("*.safetensors"):
                         if (found := file.stat()).st_nlink > 1 and found.st_ino not in in_use:
                             disk.uncache(file)
-                shutil.rmtree(path, ignore_errors=True)
+                disk.remove_tree(path)
 
     def drop_from(self, number: int, *, joint: bool = False) -> None:
         """Remove what was published by calls that are not in the journal.
@@ -114,6 +115,6 @@ class VersionStore:
         """For a checkpoint, from which replay can no longer publish these again."""
         for prefix in {self._own} if self._coordinator.rank else {self._own, self._joint}:
             for number, path in self._paths(prefix).items():
-                with suppress(FileNotFoundError):  # the driver has just removed it
+                with ignoring(FileNotFoundError):  # the driver has just removed it
                     for each in [*path.rglob("*"), path, path.parent] if number < below else []:
                         disk.sync(each)

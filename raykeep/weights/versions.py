@@ -1,6 +1,5 @@
 """Published weights: written once to the run folder, and passed between actors by name."""
 
-import shutil
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +11,7 @@ from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 from raykeep.store.folder import RunFolder
 
 _alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
@@ -21,10 +21,10 @@ class Version(VersionRef):
     """The name of a state that `raykeep.publish` stored. Small enough to pass and to journal."""
 
     def __init__(self, name: str, _folder: str, _budget: int) -> None:
-        here = context.current
+        launch = context.current_launch()
         self.name = name
-        self._folder = str(here.folder.versions) if here else _folder
-        self._budget = here.budget if here else _budget
+        self._folder = str(launch.folder.versions) if launch else _folder
+        self._budget = launch.budget if launch else _budget
         _alive[id(self)] = self
 
     def load(self, state: Any) -> Any:
@@ -74,13 +74,13 @@ def held_in_this_process() -> set[str]:
     return {version.name for ref in _alive.valuerefs() if (version := ref()) is not None}
 
 
-def stored_names(folder: Path) -> set[str]:
+def names_in(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("[!.]*")}
 
 
 def remove(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        shutil.rmtree(folder / name, ignore_errors=True)
+        disk.remove_tree(folder / name)
 
 
 def retire(folder: RunFolder, names: Iterable[str]) -> None:
@@ -89,12 +89,13 @@ def retire(folder: RunFolder, names: Iterable[str]) -> None:
     A virtual machine may return free pages to its host within seconds, and writing to those is
     several times slower than writing to pages that were freed just now.
     """
-    shutil.rmtree(folder.retired, ignore_errors=True)
+    disk.remove_tree(folder.retired)
     for name in names:
         try:
             folder.retired.mkdir(exist_ok=True)
             (folder.versions / name).rename(folder.retired / name)
-        except OSError:
+        except OSError as error:
+            ignored(error)
             remove(folder.versions, [name])
 
 
@@ -104,6 +105,7 @@ def unusable(folder: Path, names: Iterable[str], budget: int) -> set[str]:
     for name in names:
         try:
             Checkpoint(folder / name).verify(budget)
-        except Damaged:
+        except Damaged as error:
+            ignored(error)
             bad.add(name)
     return bad

@@ -16,14 +16,14 @@ import dataclasses, enum, random, sys
 import numpy, ray, raykeep
 from tests.support.actors import Tally
 from tests.support.faults import Faults
-from raykeep.driver import run as run_module
+from raykeep.driver import commit
 
 run_dir, faults = sys.argv[1], Faults(sys.argv[2])
-write_mark = run_module.write_mark
+write_mark = commit.write_mark
 def killable_mark(folder, lease, mark, state):
     faults.trip(f"before-mark-{mark.step}")
     write_mark(folder, lease, mark, state)
-run_module.write_mark = killable_mark
+commit.write_mark = killable_mark
 
 class Mode(enum.Enum):
     UP = 1

@@ -14,7 +14,7 @@ from raykeep.probe import readings, stacks, wait_status
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.kernel_log import KernelLog
 from raykeep.probe.watched_process import WatchedProcess
-from raykeep.store.actor_records import STACKS_SIGNAL, signal_path
+from raykeep.store.pulse import STACKS_SIGNAL, signal_path
 from tests.support.faults import wait_for
 
 GIB = 1 << 30

@@ -1,6 +1,6 @@
 """Each call takes effect once and in its caller's order, however calls, saves and deaths mix.
 
-The gate, the journal's bookkeeping and replay are the real ones, in one process. The callers behave
+The ordering, the journal and the replay are the real ones, in one process. The callers behave
 as Ray does: calls arrive in any order, and one whose reply was not received is made again. Every
 reply is compared with that of a plain object which never dies.
 """
@@ -22,7 +22,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from ray.exceptions import RayTaskError
 
 import raykeep
-from raykeep.actor import server
+from raykeep.actor.control import PrepareCommit, Rewind, SaveNow
 from raykeep.actor.executor import CallExecutor
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
@@ -32,7 +32,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark, write_mark
 from tests.support.in_process import IDENTITY, ActorProcess, Killed, torn_append, write_spec
 
-SEED, MEETING = 5, Barrier("", 0.0)
+SEED, BARRIER = 5, Barrier("", 0.0)
 METHODS = st.sampled_from(["add", "look", "sample", "choose", "fail"])
 
 
@@ -134,14 +134,14 @@ class OneActor(RuleBasedStateMachine):
         self.start_a_process()
         if self.claim.mark is not None:
             rehearsed = self.send("driver", "add", "before run.steps, so it leaves no trace")
-            assert self.ask(server.REWIND, self.claim.mark.positions[IDENTITY.name], 0) == []
+            assert self.control(Rewind(self.claim.mark.positions[IDENTITY.name], 0)) == []
             rehearsed.ran_at, rehearsed.state = None, "cancelled"
 
     @rule()
     def finish_a_step(self):
         self.finished, self.steps = self.check(), self.steps + 1
-        standing = self.ask(server.STAND, self.steps, MEETING)
-        mark = Mark(self.steps, {IDENTITY.name: standing.position}, [IDENTITY.name], {}, [], 0)
+        result = self.control(PrepareCommit(self.steps, BARRIER))
+        mark = Mark(self.steps, {IDENTITY.name: result.position}, [IDENTITY.name], {}, [], 0)
         write_mark(self.folder, self.claim.lease, mark, b"")
 
     @precondition(lambda self: self.steps)
@@ -169,6 +169,9 @@ class OneActor(RuleBasedStateMachine):
         call = self.send("driver", method, *args)
         self.drain()
         return call.reply
+
+    def control(self, message):
+        return self.ask(message.method(), message)
 
     def drain(self):
         while before := len(self.pending()):
@@ -202,7 +205,7 @@ class OneActor(RuleBasedStateMachine):
         for caller, method in burst:
             self.send(caller, method, f"{self.here.number}.{len(self.calls)}")
         if save:
-            self.send(burst[0][0], server.SAVE, MEETING)
+            self.send(burst[0][0], SaveNow.method(), SaveNow(BARRIER))
         self.go_on(jobs, data)
 
     @precondition(lambda self: self.pending())
@@ -247,7 +250,7 @@ class OneActor(RuleBasedStateMachine):
 
         with patch.object(CallExecutor, "run", run_and_note):
             self.process.work()
-        assert "another result" not in self.process.admission.done
+        assert "another result" not in self.process.watchdog.summary
 
     @rule(whole_records=st.none() | st.integers(0, 2))
     def die(self, whole_records):

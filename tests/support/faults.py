@@ -34,9 +34,10 @@ class Faults:
 
     def hook(self):
         """Adds points inside raykeep, in the calling process."""
-        from raykeep.actor import checkpointer, executor, recovery
+        from raykeep.actor import checkpointer, executor, replayer, retention
         from raykeep.calls.messages import Outcome
         from raykeep.checkpoint import reader, shard_file
+        from raykeep.replay import writer
         from raykeep.store import journal
 
         if getattr(journal, "hooked", False):
@@ -50,11 +51,11 @@ class Faults:
             return f"{record.type}-{record.method}-{record.header and record.header.number}"
 
         self._around(executor.CallExecutor, "run", call)
-        self._around(executor.CallExecutor, "append", record)
-        self._around(recovery._Replay, "_replay", lambda *a: "replay-" + record(*a))
+        self._around(writer.JournalWriter, "append", record)
+        self._around(replayer.CallReplayer, "replay", lambda *a: "replay-" + record(*a))
         self._around(shard_file.OutputFile, "write", lambda *a: "shard-write")
         self._around(checkpointer.Checkpointer, "_commit", lambda *a: "commit")
-        self._around(checkpointer.Checkpointer, "_discard", lambda *a: "discard")
+        self._around(retention, "_remove_checkpoint", lambda *a: "discard")
         self._around(reader.Checkpoint, "_read_piece", lambda _, r, *a: f"read-{r.key}")
         self._around(journal.Journal, "start_segment", lambda *a: "segment")
         self._around(Outcome, "for_ray", lambda *a: "reply")

@@ -1,4 +1,4 @@
-"""A kept actor without Ray: its real shell, gate, journal and checkpoints, moved step by step.
+"""A kept actor without Ray: its real server, journal and checkpoints, moved step by step.
 
 What Ray, the watchdog and the scheduler would decide is left to the test: when a call arrives, when
 the user's thread runs, and when the process dies.
@@ -15,16 +15,16 @@ from ray import cloudpickle
 
 from raykeep import KeptActor, context
 from raykeep.actor import server
-from raykeep.actor.parts import Process
 from raykeep.actor.spec import ActorSpec
-from raykeep.calls import outbox
 from raykeep.calls.messages import Arguments, encode_call
 from raykeep.calls.methods import methods_of
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.store.actor_records import Enrolment, PulseWriter
+from raykeep.distributed.peers import Peers
+from raykeep.store.actor_records import Enrolment
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
+from raykeep.store.pulse import PulseWriter
 
 IDENTITY = ActorIdentity("actor")
 
@@ -58,66 +58,69 @@ class SteppedThread:
 class Admitted:
     """The watchdog's part, which always says yes."""
 
-    peers = fail = restart = None
+    exit_on_error = None
 
-    def __init__(self, process):
-        self.take_seat = lambda: process
+    def __init__(self, lease, pulse):
+        self.take_lease, self.join_group = lambda: lease, Coordinator
+        self.pulse, self.peers = pulse, Peers()
 
-    async def ask(self): ...
+    async def wait_for_permission(self): ...
 
-    async def ready(self, done):
-        self.done = done
+    async def report_ready(self, summary):
+        self.summary = summary
 
-    def usage(self): ...
+    def spans_nodes(self):
+        return False
+
+    def memory_usage(self): ...
 
 
-def write_spec(here, cls, resuming):
+def write_spec(launch, cls, resuming):
     pickled, methods = cloudpickle.dumps(cls), methods_of(cls, KeptActor)
     ActorSpec(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(
-        here, IDENTITY.group
+        launch, IDENTITY.group
     )
 
 
 class ActorProcess(ExitStack):
     """One incarnation. Closing it is its death."""
 
-    def __init__(self, here, number):
+    def __init__(self, launch, number):
         super().__init__()
         self._loop = asyncio.new_event_loop()
-        lease = Lease.for_actor(here.folder, here.number, IDENTITY.label, number)
-        pulse = PulseWriter(here.folder.watch(here.number) / f"{number}.pulse")
-        self.admission = Admitted(Process(here, IDENTITY, lease, pulse, Coordinator(), None, False))
-        self.enter_context(patch.object(server, "WatchdogClient", lambda *_: self.admission))
+        lease = Lease.for_actor(launch.folder, launch.number, IDENTITY.label, number)
+        pulse = PulseWriter(launch.folder.watch(launch.number) / f"{number}.pulse")
+        self.watchdog = Admitted(lease, pulse)
+        self.enter_context(patch.object(server, "WatchdogClient", lambda *_: self.watchdog))
         self.enter_context(patch.object(server, "UserThread", SteppedThread))
-        for module, name in (context, "current"), (outbox, "_own"):  # which an actor sets
-            self.enter_context(patch.object(module, name, None))
+        self.enter_context(patch.object(context, "_current", None))  # which an actor sets
         self.enter_context(patch.dict(os.environ))
         self.callback(os.close, pulse._fd)
         self.callback(self._end)
-        self._shell = self._on_the_loop(
-            lambda: server.ActorServer(here, IDENTITY, Enrolment(), ((), ()))
+        self._server = self._on_the_loop(
+            lambda: server.ActorServer(launch, IDENTITY, Enrolment(), ((), ()))
         )
 
     @property
     def has_work(self):
-        return bool(self._shell._thread.jobs)
+        return bool(self._server._thread.jobs)
 
     @property
-    def parts(self):
-        return self._shell._life.keeper.parts
+    def services(self):
+        return self._server._lifecycle.services
 
     def work(self):
         """The user's thread runs its next job, and any save that this begins is finished."""
-        future, job = self._shell._thread.jobs.popleft()
+        future, job = self._server._thread.jobs.popleft()
         self._on_the_loop(lambda: future.set_result(job()))
-        self.parts.saver.wait()
+        self.services.saves.wait()
 
     def call(self, header, *args):
         message = encode_call(header, Arguments.of(args, {}).packed)
-        return self._on_the_loop(lambda: asyncio.ensure_future(self._shell.call(message)))
+        return self._on_the_loop(lambda: asyncio.ensure_future(self._server.call(message)))
 
     def advance(self, caller, floor):
-        self._on_the_loop(lambda: asyncio.ensure_future(self._shell.advance(caller, floor)))
+        self._on_the_loop(lambda: asyncio.ensure_future(self._server.advance(caller, floor)))
 
     def cancel(self, task):
         self._on_the_loop(task.cancel)
@@ -133,8 +136,8 @@ class ActorProcess(ExitStack):
 
     def _end(self):
         with suppress(AttributeError):  # it had not started
-            self.parts.journal.close()
-        self._shell._thread.jobs.clear()
+            self.services.writer.journal.close()
+        self._server._thread.jobs.clear()
         self._on_the_loop(lambda: [task.cancel() for task in self._others()])
         self._loop.close()
 

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 from raykeep.store import documents, memory_history, nodes
-from raykeep.store.actor_records import ActorRecord, Enrolment, write_actor_record
+from raykeep.store.actor_records import ActorRecord, Enrolment, ProcessRecord, write_actor_record
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.incidents import Incident, write_incident
 from raykeep.store.lease import Lease
@@ -28,10 +28,9 @@ class MadeRun:
         self.names = [f"role{n // 8}/{n % 8}" for n in range(actors)]
         for n, name in enumerate(self.names):
             enrolment = Enrolment(group=name.partition("/")[0], rank=n % 8, size=8)
-            watched = ActorRecord(
-                name, f"{n:032x}", enrolment, incarnation=0, pid=n + 1, ready_at=1.0
-            )
-            write_actor_record(folder, 1, replace(watched, worker_id=f"{n:x}", node_id=f"{n // 8}"))
+            where = {"pid": n + 1, "worker_id": f"{n:x}", "node_id": f"{n // 8}"}
+            process = ProcessRecord(incarnation=0, ready_at=1.0, **where)
+            write_actor_record(folder, 1, ActorRecord(name, f"{n:032x}", enrolment, process))
 
     def add_steps(self, count, **values):
         with self.folder.metrics.open("a") as metrics, self.folder.step_times.open("a") as times:

@@ -9,8 +9,8 @@ def decisions(*deaths, max_restarts=-1):
     return made
 
 
-def death(call=None, finished=0, ready=1.0, hopeless=False):
-    return Death(call, finished, ready, hopeless)
+def death(call=None, finished=0, ready=1.0, is_final=False):
+    return Death(call, finished, ready, is_final)
 
 
 def test_deaths_without_progress_back_off_and_then_end():
@@ -29,7 +29,7 @@ def test_a_deadly_call_is_given_up_even_while_other_calls_finish():
     assert made == [Restart(0), Restart(0.25), GiveUp("it died 3 times in the same call")]
 
 
-def test_the_users_limit_and_a_hopeless_error_end_it():
+def test_the_users_limit_and_a_final_error_end_it():
     limited = decisions(*[death(finished=1)] * 2, max_restarts=1)
     assert limited == [Restart(0), GiveUp("max_restarts is 1")]
-    assert isinstance(decisions(death(hopeless=True))[0], GiveUp)
+    assert isinstance(decisions(death(is_final=True))[0], GiveUp)

@@ -4,38 +4,38 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from raykeep import disk
 from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.callbacks.base import RunCallback
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.state.fingerprint import fingerprints_of
 from raykeep.store import documents
 from raykeep.store.drill import FinalState, Pause, Permission, TrialFolder
 from raykeep.store.folder import DRIVER
 
 
-class Drilled:
+class DrillControl(RunCallback):
     def __init__(self, trial: TrialFolder, actors: ActorManager, raylet: int | None) -> None:
         self._trial, self._actors, self._raylet = trial, actors, raylet
 
-    def before(self, step: float) -> None:
-        said = False
-        while (
-            permission := documents.read(Permission, self._trial.permission)
-        ) and permission.step < step:
+    def between_steps(self, finished: float) -> None:
+        """Wait until the drill permits the next step, so that it can hit even a very short one."""
+        said, path = False, self._trial.permission
+        while (permission := documents.read(Permission, path)) and permission.step < finished:
             if not said:
-                pause = documents.encode(Pause(step, os.getpid(), self._raylet))
-                with suppress(OSError):  # the drill has filled the disk, and will clear it
+                pause = documents.encode(Pause(finished, os.getpid(), self._raylet))
+                with ignoring(OSError):  # the drill has filled the disk, and will clear it
                     disk.replace_file(self._trial.pause, pause, durable=False)
                     said = True
             time.sleep(0.002)
 
-    def finish(self, kept: Mapping[str, Any]) -> None:
+    def on_block_end(self, kept: Mapping[str, Any]) -> None:
         if self._trial.final_state.exists():
             raise RaykeepError("a drill takes a script with one `raykeep.start`")
-        self.before(math.inf)
+        self.between_steps(math.inf)
         states = {name: each.state_dict() for name, each in kept.items()}
-        everyone = self._actors.prints() | {DRIVER: fingerprints_of(states)}
+        everyone = self._actors.fingerprints() | {DRIVER: fingerprints_of(states)}
         documents.write(self._trial.final_state, FinalState(everyone))

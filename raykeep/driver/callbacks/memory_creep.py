@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from raykeep.actor.control import MemoryUsage
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.callbacks.base import Loop, RunCallback
+from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.store import documents
 from raykeep.store.memory_history import Forecast, forecast_path
@@ -19,26 +21,36 @@ from raykeep.watchdog.creep import HISTORY, LEAST_STEPS, Action, Growth, action_
 
 
 @dataclass
-class _Case:
+class _Track:
     worker_id: str = ""
     series: deque[int] = field(default_factory=lambda: deque(maxlen=HISTORY))
-    told: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
     trimmed: bool = False  # in this stretch of growth, to no avail
     before_restart: tuple[int, Growth] | None = None
     restarts_help: bool = True
     trend: tuple[Growth, int] | None = None  # and the step at which it was last seen
 
 
-class MemoryCare:
+class MemoryCreep(RunCallback):
     def __init__(self, launch: Launch, actors: ActorManager) -> None:
         self._launch = launch
         self._actors = actors
-        self._cases: dict[ActorIdentity, _Case] = {}
-        self._step = 0
+        self._tracks: dict[ActorIdentity, _Track] = {}
+        self._step = self._total = 0
         self._forecast, self._forecast_due = Forecast(), 0.0
 
-    def after_step(self, step: int, total: int) -> None:
-        self._step, usages = step, self._actors.usages
+    def on_loop_start(self, loop: Loop) -> None:
+        self._total = loop.total
+
+    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+        self._step = finished
+        try:
+            self._check(finished, self._total)
+        except OSError as error:
+            raise self._launch.folder.unwritable(error) from error
+
+    def _check(self, step: int, total: int) -> None:
+        usages = self._actors.usages
         found = {identity: self._growth(identity, usage) for identity, usage in usages.items()}
         growing = {identity: growth for identity, growth in found.items() if growth is not None}
         self._write_forecast(growing)
@@ -49,9 +61,9 @@ class MemoryCare:
         for identity, growth in sorted(growing.items(), key=lambda item: -item[1].grown):
             usage = usages[identity]
             rate = max(rates[usage.node_id], 1)
-            action = action_for(growth, usage.room, rate, total - step)
+            action = action_for(growth, usage.headroom, rate, total - step)
             if action is not Action.WATCH and relieved.isdisjoint((usage.node_id, identity.name)):
-                limit_step = step + max(usage.room, 0) // rate
+                limit_step = step + max(usage.headroom, 0) // rate
                 if self._act(identity, usage, growth, action, limit_step):
                     relieved |= {usage.node_id, identity.name}
 
@@ -59,35 +71,35 @@ class MemoryCare:
         """Growth shows only at a new high, so it is believed for a while after each."""
         forecast = Forecast(self._step)
         for identity, usage in self._actors.usages.items():
-            case = self._cases[identity]
+            track = self._tracks[identity]
             if identity in growing and growing[identity].steps >= LEAST_STEPS:
-                case.trend = growing[identity], self._step
-            if case.trend is not None and self._step - case.trend[1] <= case.trend[0].steps // 3:
+                track.trend = growing[identity], self._step
+            if track.trend is not None and self._step - track.trend[1] <= track.trend[0].steps // 3:
                 forecast.rates.setdefault(usage.node_id, {})[identity.label] = int(
-                    case.trend[0].rate
+                    track.trend[0].rate
                 )
-                forecast.rooms[usage.node_id] = usage.room
+                forecast.rooms[usage.node_id] = usage.headroom
         if (forecast.rates or self._forecast.rates) and time.monotonic() >= self._forecast_due:
             self._forecast, self._forecast_due = forecast, time.monotonic() + 1.0
             path = forecast_path(self._launch.folder, self._launch.number)
-            with suppress(OSError):
+            with ignoring(OSError):
                 disk.replace_file(path, documents.encode(forecast), durable=False)
 
     def _growth(self, identity: ActorIdentity, usage: MemoryUsage) -> Growth | None:
-        case = self._cases.setdefault(identity, _Case())
-        if case.worker_id != usage.worker_id:
-            case.worker_id, case.trimmed, case.trend = usage.worker_id, False, None
-            case.series.clear()
-        if case.before_restart is not None:
-            (before, growth), case.before_restart = case.before_restart, None
+        track = self._tracks.setdefault(identity, _Track())
+        if track.worker_id != usage.worker_id:
+            track.worker_id, track.trimmed, track.trend = usage.worker_id, False, None
+            track.series.clear()
+        if track.before_restart is not None:
+            (before, growth), track.before_restart = track.before_restart, None
             if before - usage.size < growth.grown / 4:
-                case.restarts_help = False
-                self._tell(
+                track.restarts_help = False
+                self._warn(
                     identity, "creep", "grows in its kept state, which a restart brings back"
                 )
-        is_new_high = not case.series or usage.size > max(case.series)
-        case.series.append(usage.size)
-        return growth_of(list(case.series)) if is_new_high else None
+        is_new_high = not track.series or usage.size > max(track.series)
+        track.series.append(usage.size)
+        return growth_of(list(track.series)) if is_new_high else None
 
     def _act(
         self,
@@ -98,34 +110,34 @@ class MemoryCare:
         limit_step: int,
     ) -> bool:
         """Returns whether memory was freed."""
-        case = self._cases[identity]
-        restart = action is Action.RESTART and case.restarts_help
-        if restart or not case.trimmed:
-            freed, case.trimmed = self._actors.trim(identity), True
+        track = self._tracks[identity]
+        restart = action is Action.RESTART and track.restarts_help
+        if restart or not track.trimmed:
+            freed, track.trimmed = self._actors.trim(identity), True
             if freed >= growth.grown / 2:
-                case.worker_id = ""  # which starts a new series
+                track.worker_id = ""  # which starts a new series
                 text = f"held {amount(freed)} of freed heap, which was returned to the system"
-                self._tell_once(identity, "trimmed", text)
+                self._warn_once(identity, "trimmed", text)
                 return True
         text = (
             f"has grown {amount(growth.rate)} a step since step {self._step - growth.steps}, and "
             f"will meet its node's memory limit at step {limit_step}. Look for what it keeps from "
             "step to step"
         )
-        self._tell_once(identity, "creep", text, limit_step=limit_step)
+        self._warn_once(identity, "creep", text, limit_step=limit_step)
         if not restart or not self._actors.restart(identity, usage.worker_id):
             return False
-        case.before_restart = usage.size, growth
+        track.before_restart = usage.size, growth
         text = f"had grown to {amount(usage.size)}, so it was saved and restarted between calls"
-        self._tell(identity, "restarted", text, restarted=[each.label for each in identity.all()])
+        self._warn(identity, "restarted", text, restarted=[each.label for each in identity.all()])
         return True
 
-    def _tell_once(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
-        if kind not in self._cases[identity].told:
-            self._cases[identity].told.add(kind)
-            self._tell(identity, kind, text, **more)
+    def _warn_once(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
+        if kind not in self._tracks[identity].warned:
+            self._tracks[identity].warned.add(kind)
+            self._warn(identity, kind, text, **more)
 
-    def _tell(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
+    def _warn(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
         alert = Alert(
             identity.label, kind, time.time(), self._step, f"{identity.label} {text}", **more
         )

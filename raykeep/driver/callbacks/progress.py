@@ -3,44 +3,48 @@
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
+
+from raykeep.driver.callbacks.base import Loop, RunCallback
+from raykeep.driver.console import say
 
 _SECONDS_BETWEEN_LINES = 1.0
 _VALUES_SHOWN = 3
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 
-def say(text: str) -> None:
-    with suppress(OSError):  # a closed terminal or pipe is no reason to stop
-        tqdm.write(text, file=sys.stderr)
-        sys.stderr.flush()
-
-
-class Progress:
-    def __init__(self, done: int, total: int) -> None:
-        self._first, self._total = done, total
-        self._started = time.monotonic()
+class Progress(RunCallback):
+    def __init__(self) -> None:
+        self._loop = Loop(0, 0, show_progress=False)
+        self._started = 0.0
         self._said_at = -_SECONDS_BETWEEN_LINES
-        self._bar = None
-        if sys.stderr.isatty():
-            self._bar = tqdm(initial=done, total=total, bar_format=_BAR, dynamic_ncols=True)
+        self._bar: tqdm[Any] | None = None
 
-    def show(self, done: int, values: Mapping[str, Any]) -> None:
-        numbers = [f"{key} {v:.3g}" for key, v in values.items() if isinstance(v, int | float)]
+    def on_loop_start(self, loop: Loop) -> None:
+        self._loop, self._started = loop, time.monotonic()
+        if loop.show_progress and loop.first < loop.total and sys.stderr.isatty():
+            self._bar = tqdm(
+                initial=loop.first, total=loop.total, bar_format=_BAR, dynamic_ncols=True
+            )
+
+    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+        first, total, is_shown = self._loop
+        if not is_shown:
+            return
+        numbers = [f"{key} {v:.3g}" for key, v in row.items() if isinstance(v, int | float)]
         text = ", ".join(numbers[:_VALUES_SHOWN])
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
             self._bar.update()
             return
         elapsed = time.monotonic() - self._started
-        if done == self._total or elapsed - self._said_at >= _SECONDS_BETWEEN_LINES:
+        if finished == total or elapsed - self._said_at >= _SECONDS_BETWEEN_LINES:
             self._said_at = elapsed
-            left = tqdm.format_interval(elapsed / (done - self._first) * (self._total - done))
-            say(", ".join(filter(None, [f"step {done}/{self._total}", f"{left} left", text])))
+            left = tqdm.format_interval(elapsed / (finished - first) * (total - finished))
+            say(", ".join(filter(None, [f"step {finished}/{total}", f"{left} left", text])))
 
-    def close(self) -> None:
+    def on_loop_end(self) -> None:
         if self._bar is not None:
             self._bar.close()

@@ -11,11 +11,12 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from raykeep import RaykeepError
+from raykeep.log import ignored, ignoring
 from raykeep.recipes.cure.config import SandboxLimits
 
 _SYSTEM = "/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache"
@@ -133,13 +134,14 @@ def _end(process: "subprocess.Popen[bytes]", timeout: float) -> int:
     """For one that sleeps, the limit on its core's time would never be met."""
     try:
         (waiting := select.poll()).register(ended := os.pidfd_open(process.pid), select.POLLIN)
-    except (OSError, AttributeError):  # before Linux 5.3, or in conda's Python
-        with suppress(subprocess.TimeoutExpired):
+    except (OSError, AttributeError) as error:  # before Linux 5.3, or in conda's Python
+        ignored(error)
+        with ignoring(subprocess.TimeoutExpired):
             process.wait(timeout)
     else:
         waiting.poll(1000 * timeout)
         os.close(ended)
     if process.returncode is None:
-        with suppress(ProcessLookupError):
+        with ignoring(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     return process.wait()

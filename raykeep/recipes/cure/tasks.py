@@ -3,10 +3,10 @@
 import json
 import math
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raykeep.log import ignoring
 from raykeep.recipes.cure.config import CureConfig
 from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.splits import split_problems
@@ -38,7 +38,7 @@ def _task(row: Row, config: CureConfig) -> Problem:
         raise row.error(
             "exe_method must be stdin: a program reads its input, and prints its output"
         )
-    with suppress(ValueError, TypeError):
+    with ignoring(ValueError, TypeError):
         seconds = float(seconds)
     if not isinstance(seconds, float) or not 0 < seconds < math.inf:
         raise row.error(f"test_time_limit must be a number of seconds, not {seconds!r:.60}")
@@ -62,7 +62,7 @@ def _tests(row: Row, kind: str) -> list[Test]:
 def _texts(row: Row, column: str) -> list[str]:
     found: Any = row.get(column) or []
     if isinstance(found, str):  # in one cell of a table
-        with suppress(ValueError):
+        with ignoring(ValueError):
             found = json.loads(found)
     if not isinstance(found, list) or not all(isinstance(v, str | int | float) for v in found):
         raise row.error(f"{column} must be a list of texts, not {found!r:.60}")

@@ -4,14 +4,15 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 
 import psutil
+
+from raykeep.log import ignoring
 
 
 def first_dead(processes: Sequence[psutil.Process]) -> psutil.Process | None:
     for process in processes:
-        with suppress(psutil.NoSuchProcess):
+        with ignoring(psutil.NoSuchProcess):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 continue
         return process

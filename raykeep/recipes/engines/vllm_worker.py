@@ -3,7 +3,6 @@
 import pickle
 import signal
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 import raykeep
+from raykeep.log import ignoring
 from raykeep.recipes.engines.deaths import on_death
 
 _BATCH = 64 << 20  # values that are in host memory at once, unless one tensor has more
@@ -88,7 +88,7 @@ class Extension:
         def end_with_the_actor(_: object) -> None:
             # An orphan would hold the GPU that the actor's next process needs.
             for each in reversed(engine):
-                with suppress(psutil.Error):
+                with ignoring(psutil.Error):
                     each.send_signal(signal.SIGKILL)
 
         on_death([psutil.Process(actor)]).add_done_callback(end_with_the_actor)

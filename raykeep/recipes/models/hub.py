@@ -8,11 +8,12 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from raykeep import RaykeepError
+from raykeep.log import ignoring
 
 TIMEOUT = 5.0  # of a question that raykeep can do without
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -61,7 +62,7 @@ def download_description(name: str, called: str) -> Path:
         elif repository.read(_TOKENIZER) or repository.fetch("tokenizer.json"):
             repository.fetch_tokenizer()
         else:
-            with suppress(Exception):  # a model for images has none
+            with ignoring(Exception):  # a model for images has none
                 repository.fetch_tokenizer()
         return repository.folder
 
@@ -77,7 +78,7 @@ def cached_folder(name: str) -> Path | None:
 def _is_reachable(name: str) -> bool:
     from huggingface_hub import get_session, hf_hub_url
 
-    with suppress(Exception):  # of requests or of httpx, by the release of huggingface_hub
+    with ignoring(Exception):  # of requests or of httpx, by the release of huggingface_hub
         return (
             get_session().head(hf_hub_url(name, "config.json"), timeout=TIMEOUT).status_code < 500
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from raykeep import RaykeepError
+from raykeep.log import ignoring
 from raykeep.recipes.config import Lora
 from raykeep.recipes.models import sharding
 
@@ -47,14 +48,17 @@ def save(wrapper: Any, base: str, folder: Path, tokenizer: Any) -> None:
     found = weights(wrapper.get_base_model())
     whole = {f"base_model.model.{name}": sharding.whole(each).cpu() for name, each in found.items()}
     if sharding.rank() == 0:
-        shutil.rmtree(draft := folder.with_name(f".{folder.name}.draft"), ignore_errors=True)
+        draft = folder.with_name(f".{folder.name}.draft")
+        with ignoring(OSError):
+            shutil.rmtree(draft)
         settings = wrapper.peft_config["default"]
         settings.base_model_name_or_path = base
         settings.target_modules = sorted(settings.target_modules)
         settings.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         save_file(whole, draft / "adapter_model.safetensors", {"format": "pt"})
-        shutil.rmtree(folder, ignore_errors=True)
+        with ignoring(OSError):
+            shutil.rmtree(folder)
         draft.rename(folder)
 
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 import math
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from raykeep import RaykeepError
+from raykeep.log import ignoring
 from raykeep.recipes.models import hub
 
 WEIGHTS_KEY = "model_weights"  # beside a run's config
@@ -51,7 +51,7 @@ def fingerprint(folder: Path) -> str:
 def parameters(name: str) -> int | None:
     """How many it has, without downloading it. None if that cannot be learnt."""
     folder = local(name)
-    with suppress(Exception):  # loading the model will name the trouble
+    with ignoring(Exception):  # loading the model will name the trouble
         if folder is None:
             os.environ.setdefault("HF_HUB_VERBOSITY", "error")
             from huggingface_hub import model_info

@@ -1,6 +1,5 @@
 """Finds a pretrained causal language model, and loads it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +9,7 @@ import torch
 from packaging.version import Version
 
 from raykeep import RaykeepError
+from raykeep.log import ignoring
 from raykeep.recipes.models import model_files
 
 
@@ -48,7 +48,7 @@ class Pretrained:
     def stop_tokens(self, tokenizer: Any) -> list[int]:
         has_own = (self.folder / "generation_config.json").exists() or not self.folder.is_dir()
         stops = None
-        with suppress(RaykeepError):
+        with ignoring(RaykeepError):
             stops = self._load("GenerationConfig" if has_own else "AutoConfig").eos_token_id
         found = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
         if not found:

@@ -73,7 +73,7 @@ def read_rows(
 def _text_of(source: str, path: Path) -> str:
     data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise RaykeepError(f"{source}, line {line}: not UTF-8; save it as that") from error

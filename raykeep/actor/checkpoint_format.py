@@ -1,0 +1,57 @@
+"""Lays out an actor's checkpoint: the state's blocks, and one pickle that says how they fit."""
+
+from typing import Any
+
+from raykeep import pickling
+from raykeep.calls.serialization import Packed
+from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.joint import RankPart
+from raykeep.checkpoint.manifest import read_manifest
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.staging import Blob
+from raykeep.formats import Format
+from raykeep.log import ignoring
+from raykeep.replay.state import ReplayState
+from raykeep.state.capture import Capture
+from raykeep.state.rng import RngStates
+from raykeep.store.folder import History
+
+# An upgrade takes the fields of the replay state, and the skeleton of the user's.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format()
+_PICKLE_KEY = "@book"
+
+
+def to_part(
+    state: ReplayState, captured: Capture, skeleton: Packed, changed: dict[str, str | None]
+) -> RankPart:
+    """Return what this process has to write. `changed` has hashes of its plain attributes."""
+    pickled = Blob(pickling.dumps((state.to_fields(), skeleton)))
+    layout = {
+        "actor": FORMAT.version,
+        "step": max(state.marks, default=0),
+        "blocks": captured.blocks,
+        "tensors": captured.tensors,
+        "changed": changed,
+    }
+    return RankPart({_PICKLE_KEY: pickled, **captured.sources}, captured.placed, layout)
+
+
+def read_replay_state(
+    checkpoint: Checkpoint, budget: int, *, is_rank: bool = False
+) -> tuple[ReplayState, Packed]:
+    """Return a checkpoint's replay state, and the skeleton of the user's state."""
+    version = FORMAT.check(checkpoint.manifest.layout.get("actor"), checkpoint.folder)
+    stored = pickling.loads(checkpoint.read_bytes(_PICKLE_KEY, budget))
+    fields, skeleton = FORMAT.upgrade(stored, version, checkpoint.folder)
+    return ReplayState.from_fields(fields, is_rank=is_rank), skeleton
+
+
+def initial_rng_states(history: History, budget: int) -> RngStates:
+    """Return the RNG states that the first `__init__` began with, if a checkpoint has them."""
+    for position in history.checkpoints():
+        with ignoring(Damaged):
+            path = history.checkpoint(position)
+            if history.rank < read_manifest(path).layout.get("parts", 1):
+                state, _ = read_replay_state(Checkpoint(path, history.rank, whole=False), budget)
+                return next(iter(state.setup_calls.setups.values())).before
+    return {}

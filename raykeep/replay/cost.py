@@ -1,0 +1,27 @@
+"""Estimates what a replay from the newest checkpoint would cost, which decides when to save."""
+
+from raykeep.calls.methods import Kind
+from raykeep.replay.records import Record
+
+_SECONDS_A_RECORD = 1e-4
+
+
+class ReplayCost:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.bytes = 0
+        self._skippable_seconds = 0.0  # of a `latest` call, until another call depends on it
+
+    def add(self, record: Record, size: int) -> None:
+        self.bytes += size
+        self.seconds += _SECONDS_A_RECORD
+        if record.may_be_skipped:
+            self._skippable_seconds = record.seconds
+        elif record.type == "call" and record.kind != Kind.READONLY:
+            self.seconds += record.seconds + self._skippable_seconds
+            self._skippable_seconds = 0.0
+
+    def subtract(self, seconds: float, size: int) -> None:
+        """Take off what a new checkpoint covers."""
+        self.seconds -= seconds
+        self.bytes -= size

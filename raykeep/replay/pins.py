@@ -1,0 +1,50 @@
+"""Tracks which published versions an actor's replay may need, so that they are not deleted."""
+
+from dataclasses import dataclass, field
+
+from raykeep.calls.methods import Kind
+from raykeep.replay.records import Record
+
+
+@dataclass
+class Pin:
+    """Versions that a recovery needs if it starts from a checkpoint before position `until`."""
+
+    names: frozenset[str]
+    until: int | None  # None if every recovery needs them
+    method: str | None = None  # of the `latest` call that has them, until it is replaced
+    followed: bool = False  # by a call that may have depended on that one
+
+
+@dataclass
+class VersionPins:
+    published: int = 0  # how many versions this actor has published
+    recent: list[str] = field(default_factory=list)  # the last few of those
+    pins: list[Pin] = field(default_factory=list)
+
+    def pin(self, names: frozenset[str], until: int | None) -> None:
+        if names:
+            self.pins.append(Pin(names, until))
+
+    def add_call(self, position: int, record: Record, *, has_latest: bool, is_rank: bool) -> None:
+        """Pin the versions that a call used, and release those of a `latest` call it replaces."""
+        if not record.replaces_earlier:
+            if has_latest:
+                for pin in self.pins:
+                    pin.followed = True
+            self.pin(record.versions, None if record.kind == Kind.SETUP else position + 1)
+            return
+        for pin in self.pins:
+            if pin.method == record.method:
+                pin.method, pin.until = None, position + 1 if pin.followed else 0
+        if names := record.versions:
+            self.pins.append(Pin(names, None, record.method, is_rank or not record.may_be_skipped))
+
+    def add_published(self, name: str, keep: int) -> None:
+        self.published += 1
+        self.recent = [*self.recent, name][-keep:]
+
+    def needed(self, oldest_checkpoint: int) -> set[str]:
+        """Drop the pins that no recovery can reach any more, and return the versions left."""
+        self.pins = [pin for pin in self.pins if pin.until is None or pin.until > oldest_checkpoint]
+        return set(self.recent).union(*(pin.names for pin in self.pins))

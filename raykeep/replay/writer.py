@@ -1,0 +1,49 @@
+"""Appends records to an actor's journal, and keeps what is derived from them in step."""
+
+from raykeep.calls.messages import Outcome
+from raykeep.calls.outbox import Outbox
+from raykeep.distributed.coordinator import Coordinator
+from raykeep.log import ignoring
+from raykeep.replay.cost import ReplayCost
+from raykeep.replay.records import Record
+from raykeep.replay.state import ReplayState
+from raykeep.store.journal import Journal, read_segment, segments
+
+
+class JournalWriter:
+    """Every record of a running actor goes through here, on the user's thread."""
+
+    def __init__(
+        self, journal: Journal, state: ReplayState, cost: ReplayCost, outbox: Outbox
+    ) -> None:
+        self.journal = journal
+        self.state = state
+        self._cost = cost
+        self._outbox = outbox
+
+    @property
+    def position(self) -> int:
+        return self.journal.position
+
+    def append(self, record: Record) -> None:
+        data = record.encode()
+        self.journal.append(data)
+        self.state.apply(self.position - 1, record)
+        self._outbox.on_journalled(record.replies)
+        self._cost.add(record, len(data))
+
+    def align(self, coordinator: Coordinator) -> None:
+        """Pad the ranks' journals to one position, which can then name a checkpoint or a mark."""
+        furthest = coordinator.agree(lambda: self.position, lambda positions: max(positions))
+        for _ in range(self.position, furthest):
+            self.append(Record("note"))
+
+    def find_outcome(self, call_id: str) -> Outcome | None:
+        """Search the segments that are left for the outcome of an old call."""
+        folder = self.journal.folder
+        for first in reversed(segments(folder)):
+            with ignoring(FileNotFoundError):  # pruned meanwhile
+                for record in list(map(Record.decode, read_segment(folder, first))):
+                    if record.outcome and record.call_id == call_id:
+                        return record.outcome
+        return None

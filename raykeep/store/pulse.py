@@ -1,0 +1,134 @@
+"""Records what an actor's process is doing in a small file, which can be read after a SIGKILL."""
+
+import os
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from raykeep.formats import Format
+from raykeep.log import ignored
+from raykeep.store.folder import RunFolder, file_name
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """What an incarnation was last doing. It needs no message to be read after a SIGKILL."""
+
+    doing: str = "while starting"
+    call: str | None = None  # tells one call of a method from another
+    since: float = 0.0
+    finished: int = 0  # calls, by this incarnation
+    usual: float | None = None  # the seconds of the longest earlier call of that method
+    thread: int = 0
+
+
+def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
+    """A first call has no history to be far beyond."""
+    return usual is not None and seconds >= max(least, 10 * usual)
+
+
+WAITING_FOR_MEMORY = "while waiting for memory"
+IDLE, SAVING = "while idle", "while saving"
+IMPORTING, SETTING_UP = "while importing", "while setting up"
+LOADING, REPLAYING = "while loading its checkpoint", "while replaying its journal"
+PHASES = {"imports": IMPORTING, "setup": SETTING_UP, "load": LOADING, "replay": REPLAYING}
+STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a scheduler sends to all
+FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
+STACKS_SIGNAL = signal.SIGRTMIN + 7
+
+_PULSE_SIZE = 512
+PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
+
+
+def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
+    return folder.watch(launch) / f"{file_name(actor)}.{worker_id[:12]}.pulse"
+
+
+def signal_path(pulse: Path, number: int) -> Path:
+    """Holds the Python stacks of an incarnation that got that signal, and is empty otherwise."""
+    return pulse.with_suffix(f".signal{int(number)}")
+
+
+def remove_pulse(pulse: Path) -> None:
+    for path in (pulse, *(signal_path(pulse, each) for each in (*FATAL_SIGNALS, STACKS_SIGNAL))):
+        path.unlink(missing_ok=True)
+
+
+def read_pulse(path: Path) -> Pulse:
+    try:
+        version, *stored = path.read_text().rstrip(" ").split("\t")
+        fields = PULSE_FORMAT.upgrade(stored, int(version), path)
+        since, finished, usual, thread, call, doing = fields
+        longest = float(usual) if usual else None
+        return Pulse(doing, call or None, float(since), int(finished), longest, int(thread))
+    except (OSError, ValueError) as error:
+        ignored(error)
+        return Pulse()
+
+
+class PulseWriter:
+    """One small write in place for each change. Calls may overlap; the newest is shown."""
+
+    def __init__(self, path: Path) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._lock = threading.Lock()
+        self._calls: dict[str, tuple[str, float, str]] = {}
+        self._between = "while starting"
+        self._finished = 0
+        self._is_saving = False
+        self._changed_at = time.monotonic()
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
+
+    def between_calls(self, doing: str) -> None:
+        with self._lock:
+            since, self._changed_at = self._changed_at, time.monotonic()
+            self.seconds[self._between] += self._changed_at - since
+            self._between = doing
+            self._write()
+
+    @contextmanager
+    def meanwhile(self, doing: str) -> Iterator[None]:
+        before = self._between
+        self.between_calls(doing)
+        try:
+            yield
+        finally:
+            self.between_calls(before)
+
+    @contextmanager
+    def saving_in_the_background(self) -> Iterator[None]:
+        self._set_saving(True)
+        try:
+            yield
+        finally:
+            self._set_saving(False)
+
+    def _set_saving(self, is_saving: bool) -> None:
+        with self._lock:
+            self._is_saving = is_saving
+            if not self._calls:  # whose pulse names the thread that wrote it
+                self._write()
+
+    def begin(self, call: str, doing: str, usual: float | None) -> None:
+        with self._lock:
+            self._calls[call] = (doing, time.time(), "" if usual is None else f"{usual:.4g}")
+            self._write()
+
+    def end(self, call: str, *, progress: bool) -> None:
+        with self._lock:
+            del self._calls[call]
+            self._finished += progress
+            self._write()
+
+    def _write(self) -> None:
+        is_only_saving = self._is_saving and self._between == IDLE
+        between = "", (SAVING if is_only_saving else self._between, 0.0, "")
+        call, (doing, since, usual) = next(reversed(self._calls.items()), between)
+        numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
+        line = f"{PULSE_FORMAT.version}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
+        os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)

@@ -1,0 +1,70 @@
+"""Defines the states of a run, an actor and an incident, as files and `status` spell them."""
+
+import os
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+
+
+class _Text(str, Enum):
+    """Python 3.11's `StrEnum`."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class RunState(_Text):
+    """A launch begins as `RUNNING`, from any state, and ends in one of the others."""
+
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"  # as asked, or before its last step
+    FAILED = "failed"  # of an error that another start would meet again
+    DEAD = "dead"  # killed; another start may help
+
+    @property
+    def exit_code(self) -> int:
+        return {RunState.FINISHED: 0, RunState.STOPPED: os.EX_TEMPFAIL}.get(self, 1)
+
+
+class ActorState(_Text):
+    WAITING = "waiting"  # for its first process
+    STARTING = "starting"  # a process is being built or recovered
+    READY = "ready"
+    RESTARTING = "restarting"  # it has died, and has no new process yet
+    LOST = "lost"  # the watchdog has given up on it
+    ENDED = "ended"  # with its launch
+
+
+class IncidentOutcome(_Text):
+    """An incident opens as `RECOVERING`, and is closed once with one of the others."""
+
+    RECOVERING = "recovering"
+    RECOVERED = "recovered"
+    RESTARTED = "restarted"  # a guarded command, of whose recovery nothing more is known
+    DIED_AGAIN = "died_again"
+    LOST = "lost"
+    UNFINISHED = "unfinished"  # the launch ended first
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a launch left `RUNNING`, whether its driver, its supervisor or the next one found it."""
+
+    state: RunState
+    cause: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    died: str | None = None  # "driver", a process of the embedded Ray, or one of a guarded job
+    error: str | None = None
+
+    def applied_to(self, record: T) -> T:
+        """Return a `RunInfo` or a `Supervision` that has this ending. An earlier error stays."""
+        changes: dict[str, Any] = dict(vars(self))
+        if self.error is None:
+            del changes["error"]
+        return replace(record, **changes)
