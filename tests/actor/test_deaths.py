@@ -135,15 +135,15 @@ def test_a_read_whose_reply_was_lost_is_answered_from_its_own_place(cluster, run
 
             from raykeep.calls.ordering import CallSequencer
 
-            enter = CallSequencer.enter
+            submit = CallSequencer.submit
 
-            async def enter_and_linger(gate, ticket):
-                outcome = await enter(gate, ticket)
-                if ticket.header.method == "digest":
+            async def submit_and_linger(sequencer, call):
+                outcome = await submit(sequencer, call)
+                if call.header.method == "digest":
                     await asyncio.Event().wait()
                 return outcome
 
-            CallSequencer.enter = enter_and_linger
+            CallSequencer.submit = submit_and_linger
 
         lose_next_reply = raykeep.readonly(lose_next_reply)
 

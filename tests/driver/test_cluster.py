@@ -109,7 +109,7 @@ def test_the_example_survives_its_own_kill(cluster, tmp_path):
 
 MANY_TASKS = """
 import sys, time, ray, raykeep
-from raykeep.watchdog import gcs
+from raykeep._ray import gcs
 
 @ray.remote(num_cpus=0)
 class Plain:

@@ -173,7 +173,7 @@ class Mapper(raykeep.KeptActor):
 def test_a_bus_error_on_a_full_dev_shm_is_told_from_a_crash(tmp_path, run_dir):
     script = """
 import pathlib, sys, ray, raykeep
-from tests.watch.test_causes import Mapper
+from tests.watchdog.test_causes import Mapper
 with raykeep.start(sys.argv[1]) as run:
     ray.get(Mapper.remote().fill.remote(pathlib.Path(sys.argv[2])))
 """

@@ -91,7 +91,7 @@ class Plain:
         self.leaked.append(b"x" * (50 * MIB))
         time.sleep(0.03)
 
-with raykeep.job.cluster.connected():
+with raykeep.driver.cluster.connected():
     play("steady", 500, lambda actor, step: actor.work.remote(step, 0))
     play("leaky", 70, lambda actor, step: actor.work.remote(step, 50))
     play("litter", 40, lambda actor, step: actor.litter.remote())

@@ -149,7 +149,7 @@ def play(name):
         calls = [actor.add.remote(0), actor.hoard.remote(folder / "once"), actor.add.remote(1)]
         return ray.get(calls)
 
-with raykeep.job.cluster.connected():
+with raykeep.driver.cluster.connected():
     assert play("run") == play("calm")
 """
 
