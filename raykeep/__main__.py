@@ -1,4 +1,4 @@
-"""`python -m raykeep` is `raykeep`."""
+"""Runs the `raykeep` command as `python -m raykeep`."""
 
 import sys
 

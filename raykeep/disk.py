@@ -1,4 +1,4 @@
-"""File operations that a kill or a power cut cannot leave half done."""
+"""Writes, replaces and removes files so that a kill or a power cut leaves nothing half done."""
 
 import ctypes
 import errno
@@ -20,6 +20,7 @@ def sync(path: Path) -> None:
 
 
 def uncache(path: Path) -> None:
+    """Drop a file's clean pages from the page cache."""
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -38,12 +39,12 @@ def remove_tree(path: Path) -> None:
 
 
 def is_gone(error: OSError) -> bool:
-    """NFS has a word of its own for a file that another machine has removed."""
+    """Say whether the error means that the file is missing. NFS reports that as ESTALE."""
     return error.errno in (errno.ENOENT, errno.ESTALE)
 
 
 def exists(path: Path) -> bool:
-    """An NFS client remembers that a file was missing, until its folder is opened again."""
+    """Say whether `path` exists. Its folder is listed too, as an NFS client caches a miss."""
     return path.exists() or (path.parent.is_dir() and path.name in os.listdir(path.parent))
 
 

@@ -1,10 +1,10 @@
-"""The errors that raykeep raises on purpose. Each message stands alone, with no traceback."""
+"""Defines the errors that raykeep raises on purpose. Each message needs no traceback."""
 
 from typing import Any
 
 
 class RaykeepError(Exception):
-    """Something that the user can mend. The message names it."""
+    """An error that the user can mend. The message names the cause."""
 
 
 class ActorLost(RaykeepError):

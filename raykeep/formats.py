@@ -1,4 +1,4 @@
-"""Versions of stored formats. A reader upgrades an older version and refuses a newer one."""
+"""Versions the stored formats: a reader upgrades an older one and refuses a newer one."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +22,7 @@ class Format(Generic[T]):
         self.version = len(upgrades) + 1
 
     def check(self, found: object, path: Path) -> int:
-        """Returns the version that was found in `path`, if this release can read it."""
+        """Return the version that was found in `path`, or raise if this release cannot read it."""
         if not isinstance(found, int) or not 1 <= found <= self.version:
             known = f"versions 1 to {self.version}" if self._upgrades else "version 1"
             raise self._error(

@@ -1,4 +1,4 @@
-"""File locks that end with their process, however it ends."""
+"""Takes file locks that end with their process, however it ends."""
 
 import fcntl
 import os
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_release_inherited)
 
 
 def acquire(path: Path, timeout: float) -> Lock | None:
-    """None if someone else still holds it after `patience` seconds."""
+    """Take the lock. None if another process still holds it after `timeout` seconds."""
     lock = Lock(fd := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     deadline = time.monotonic() + timeout
     try:

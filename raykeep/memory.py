@@ -1,4 +1,4 @@
-"""Host memory: how much this node has, and how much more this process could use."""
+"""Measures host memory: what this node has, and how much more this process could use."""
 
 import ctypes
 import gc
@@ -28,7 +28,7 @@ class Monitor(NamedTuple):
 
 
 class NodeMemory(NamedTuple):
-    """Under the machine's memory or a cgroup's limit, whichever leaves less room."""
+    """A node's memory, under the machine's size or a cgroup's limit, whichever is tighter."""
 
     limit: int
     used: int
@@ -62,7 +62,7 @@ def of_node(monitor: Monitor | None, root: Path = _ROOT) -> NodeMemory:
 
 
 def available(root: Path = _ROOT) -> int | None:
-    """The least room under the machine's memory, each enclosing cgroup and the process's rlimit."""
+    """Return the least headroom under the machine, each enclosing cgroup and the rlimits."""
     return min(_rooms(root), default=None)
 
 
@@ -76,7 +76,7 @@ def _rooms(root: Path) -> Iterator[int]:
 
 
 def anonymous(pid: int) -> int:
-    """Resident bytes that belong to no file and no shared segment. 0 once it is gone."""
+    """Return a process's resident bytes outside files and shared memory. 0 once it is gone."""
     try:
         with open(f"/proc/{pid}/statm", "rb") as file:
             _, resident, shared, *_ = map(int, file.read().split())
@@ -87,7 +87,7 @@ def anonymous(pid: int) -> int:
 
 
 class Peak:
-    """This process's anonymous memory at the start of a block, and the most seen during it."""
+    """Samples this process's anonymous memory during a block, into `before` and `most`."""
 
     def __enter__(self) -> "Peak":
         self.before = self.most = anonymous(os.getpid())
@@ -114,7 +114,7 @@ def trim() -> int:
 
 
 def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:
-    """The folders in which this process's limits may be, the innermost first."""
+    """Yield the folders that may hold this process's limits, the innermost first."""
     with ignoring(OSError):
         yield from _cgroups(controller, root, (root / "proc/self/cgroup").read_text())
 
@@ -132,6 +132,7 @@ def _cgroups(controller: str, root: Path, membership: str) -> list[Path]:
 
 
 def number_in(path: Path, label: str) -> int:
+    """Return the number that follows `label` at the start of a line of the file."""
     match = re.search(rf"^{label}\s+(\d+)", path.read_text(), re.MULTILINE)
     if match is None:
         raise ValueError(f"{path} has no {label}")
@@ -139,4 +140,5 @@ def number_in(path: Path, label: str) -> int:
 
 
 def amount(size: float) -> str:
+    """Format a number of bytes in MiB or GiB."""
     return f"{size / (1 << 30):.1f} GiB" if size >= 999 << 20 else f"{size / (1 << 20):.3g} MiB"

@@ -1,4 +1,4 @@
-"""`python -m raykeep.run` is `raykeep run`."""
+"""Runs `raykeep run` as `python -m raykeep.run`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The names under which pickles in a run folder refer to raykeep's classes and functions.
+"""Names raykeep's classes and functions for the pickles in a run folder.
 
 A pickle normally names a module path, which a refactoring would break. raykeep's hold a call of
 `lookup` with a key of `LOCATIONS` instead. So the path of `lookup`, those keys, and the fields and

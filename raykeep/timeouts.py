@@ -1,4 +1,4 @@
-"""The long waits of the rules for hangs and restarts, in one value that tests can shorten."""
+"""Holds the long waits of the rules for hangs and restarts, so that tests can shorten them."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""What differs between releases of Ray."""
+"""Holds every use of Ray's private parts, and every difference between its releases."""

@@ -67,8 +67,9 @@ def start(hook: str | None, *, dashboard: bool, preload: str, blocked: Iterable[
 
 
 def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[..., Any]:
-    """The dashboard asks the cloud metadata addresses where it runs, even with usage stats off,
-    unless it finds a bootstrap config. So it alone gets a home that has one.
+    """Give the dashboard a home folder of its own, which has a bootstrap config.
+
+    Without one it asks the cloud metadata addresses where it runs, even with usage stats off.
     """
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -83,6 +84,8 @@ def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[
 
 
 def _with_our_worker(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
+    """Have the raylet start its workers through `worker.py`."""
+
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(start_raylet).bind(*args, **kwargs)
         rays_worker = given.arguments["worker_path"]
@@ -95,7 +98,7 @@ def _with_our_worker(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _blocked(*numbers: int) -> Iterator[None]:
-    """Ray's processes inherit the mask, so a signal to the whole job leaves them to the driver."""
+    """Block signals in this thread, and so in the processes that it starts meanwhile."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield

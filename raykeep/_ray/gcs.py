@@ -1,6 +1,7 @@
-"""What Ray's control store knows of actors, workers and nodes.
+"""Reads what Ray's GCS knows of actors, workers and nodes.
 
-Read directly: the public state API needs the dashboard, which a cluster may run without.
+It reads the tables directly, since the public state API needs the dashboard, which a cluster may
+run without.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from raykeep.errors import RaykeepError
 
 @dataclass(frozen=True)
 class ActorEntry:
+    """One row of Ray's actor table."""
+
     actor_id: str
     restarts: int
     worker_id: str
@@ -24,6 +27,7 @@ class ActorEntry:
     placement_group: str | None
 
     def worker_of(self, incarnation: int) -> str | None:
+        """Return the worker id of that incarnation, if Ray still has it."""
         back = self.restarts - incarnation
         if back == 0:
             return self.worker_id or None
@@ -47,7 +51,7 @@ def accessor() -> Any:
 
 
 def require_actor_table() -> None:
-    """For the driver, so that a Ray on which no death would be seen is refused at the start."""
+    """Refuse, at the start of a run, a Ray on which no death would be seen."""
     try:
         actors_of_this_job()
         actor(ray.ActorID.from_random().hex())
@@ -103,7 +107,7 @@ def node_of(worker_id: str) -> str | None:
 
 
 def node_death(node_id: str) -> str | None:
-    """Ray's account of it. None while the node is alive."""
+    """Return Ray's reason for a node's death, or None while the node is alive."""
     for node in ray.nodes():
         if node["NodeID"] == node_id and not node["Alive"]:
             where = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
@@ -113,6 +117,7 @@ def node_death(node_id: str) -> str | None:
 
 
 def node_resources(*, free: bool) -> dict[str, dict[str, float]]:
+    """Return each living node's resources: all of them, or only the `free` ones."""
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     available = private.FREE_RESOURCES.find() if free else None
     amounts = available() if available else alive
@@ -133,7 +138,7 @@ def is_placed(placement_group: str) -> bool:
 
 
 def worker_exit(worker_id: str) -> WorkerExit | None:
-    """None while Ray holds the worker to be alive, or has forgotten it."""
+    """Return how a worker ended. None while Ray holds it to be alive, or has forgotten it."""
     if (data := _worker(worker_id)) is None or data.is_alive:
         return None
     exit_type = private.EXIT_TYPES.require().Name(data.exit_type)

@@ -22,7 +22,7 @@ _NO_REVERSE_DNS = "[c10d] The hostname of the client socket cannot be retrieved"
 
 @contextmanager
 def without_rays_death_messages() -> Iterator[None]:
-    """Ray has no setting for this. They stay in its logs, and in the errors of plain actors."""
+    """Filter the driver's output, as Ray has no setting for this. Ray's own logs keep them."""
     with ExitStack() as stack:
         # Ahead of the deduplicators, which hold lines back and would print them after the run.
         for each in private.DEDUPLICATORS:

@@ -1,4 +1,4 @@
-"""The private and experimental parts of Ray that raykeep uses, and what is lost without each.
+"""Lists the private and experimental parts of Ray in use, and what is lost without each.
 
 They are looked up by name when they are needed, never by Ray's version. So an old Ray that never
 had a part and a new one that has dropped it are treated alike.
@@ -25,7 +25,7 @@ class PrivateApi:
     parameter: str | None = None  # that the function at `path` must take
 
     def find(self) -> Any:
-        """None if this Ray lacks it."""
+        """Return the object, or None if this Ray lacks it."""
         try:
             found = pkgutil.resolve_name(self.path)
         except (ImportError, AttributeError) as error:
@@ -41,7 +41,7 @@ class PrivateApi:
         return found
 
     def replaced(self, replacement: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-        """Puts `replacement(original)` in its place for a `with` block, if this Ray has it."""
+        """Patch in `replacement(original)` for a `with` block, if this Ray has the original."""
         if (original := self.find()) is None:
             return nullcontext()
         module, _, attributes = self.path.partition(":")
@@ -49,12 +49,13 @@ class PrivateApi:
         return patch.object(pkgutil.resolve_name(f"{module}:{owner}"), name, replacement(original))
 
     def lack(self) -> str:
+        """Return a sentence that names this part and what is lost without it."""
         name = self.path.replace(":", ".") + (f"({self.parameter}=)" if self.parameter else "")
         return f"Ray {ray.__version__} lacks {name}, so {self.loss}"
 
 
 def lacking(parts: Iterable[PrivateApi]) -> list[str]:
-    """A sentence for each loss."""
+    """Return a sentence for each feature that is lost, of those that need these parts."""
     return list({part.loss: part.lack() for part in parts if part.find() is None}.values())
 
 

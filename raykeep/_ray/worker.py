@@ -1,4 +1,4 @@
-"""What the embedded raylet runs for a worker. It is run by its path, and imports nothing at first.
+"""Starts a worker of the embedded Ray. The raylet runs this file by its path.
 
 It unblocks the signals that the raylet has blocked, since what a worker starts, such as a process
 pool, must be able to be terminated. Then it becomes Ray's own worker.
@@ -50,7 +50,7 @@ def _rays_worker() -> str:
 
 
 def _is_ours(connection: socket.socket) -> bool:
-    """Any user may reach an abstract socket."""
+    """Say whether the other end is this user's, since any user may reach an abstract socket."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
@@ -67,7 +67,10 @@ def _ask_for_a_fork(address: str, timeout: float) -> bool:
 
 
 def _hand_over(address: str) -> bool:
-    """Waits almost as long as the raylet does: slow imports get slower if each worker does them."""
+    """Have the template fork this worker. False if it cannot, in the time that the raylet allows.
+
+    The wait is long because slow imports get slower if each worker does them.
+    """
     deadline = time.monotonic() + _WHOLE_WAIT
     if _ask_for_a_fork(address, _FIRST_WAIT):
         return True
@@ -76,14 +79,17 @@ def _hand_over(address: str) -> bool:
 
 
 def _exists(module: str) -> bool:
-    """Its package may be absent, or of a release that lacks it."""
+    """Say whether a module can be found. Its package may be absent, or of a release without it."""
     with _ignoring(ModuleNotFoundError):
         return importlib.util.find_spec(module) is not None
     return False
 
 
 def _preload(modules: list[str]) -> bool:
-    """Whether this process can still be forked: it has no other thread, and holds no GPU."""
+    """Import the modules, and say whether this process can still be forked.
+
+    It can if it has no other thread and holds no GPU.
+    """
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
     gc.disable()
     try:
@@ -102,7 +108,7 @@ def _preload(modules: list[str]) -> bool:
 
 
 def _serve(listener: socket.socket, modules: list[str]) -> None:
-    """Returns only in a new worker."""
+    """Become the template, and fork a worker for each request. Returns only in a new worker."""
     raylet = os.getppid()
     listener.listen(1024)
     if not os.fork():  # the worker that this process was started for
@@ -125,6 +131,7 @@ def _serve(listener: socket.socket, modules: list[str]) -> None:
 
 
 def _become(arguments: list[str], environment: dict[str, str]) -> None:
+    """Take on the command line and environment of the worker that was asked for."""
     sys.argv[:] = arguments
     if "OMP_NUM_THREADS" not in environment:
         del os.environ["OMP_NUM_THREADS"]

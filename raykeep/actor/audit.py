@@ -1,4 +1,4 @@
-"""In a drill's undisturbed run: finds the changes of state that no recovery would bring back."""
+"""Finds changes of state that no recovery would bring back, in a drill's undisturbed run."""
 
 import time
 from collections import Counter
@@ -19,7 +19,7 @@ _FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
 
 
 def kept_fingerprints(actor: Any) -> Fingerprints:
-    """Of a group, every rank must do this at the same point."""
+    """Hash each kept attribute. In a group, every rank must do this at the same point."""
     fsdp.reshard(fsdp.fsdp_modules(value for _, value, _ in walk(actor).values()))
     return fingerprints_of(_kept(actor))
 
@@ -38,7 +38,7 @@ class Audit:
 
     @contextmanager
     def during(self, actor: Any, method: str, kind: Kind) -> Iterator[None]:
-        """Where looking is slow, it looks at a method's first calls and then ever more rarely."""
+        """Note what a call changes but should not. If hashing is slow, later calls are sampled."""
         self._calls[method] += 1
         nth, began = self._calls[method], time.monotonic()
         is_due = (

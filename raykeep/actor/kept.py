@@ -1,4 +1,4 @@
-"""`KeptActor`, the class that users derive from."""
+"""Defines `KeptActor`, the class that users derive from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from raykeep.errors import RaykeepError
 
 @dataclass(frozen=True)
 class ClassWithOptions:
-    """A class with its options."""
+    """What `Class.options(...)` returns."""
 
     _cls: type
     _options: Mapping[str, Any]

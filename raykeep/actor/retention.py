@@ -10,7 +10,11 @@ from raykeep.store.lease import Lease
 def to_keep(
     checkpoints: Sequence[int], segments: Sequence[int], marks: Collection[int], keep: int
 ) -> tuple[set[int], set[int]]:
-    """The last few checkpoints, the one that each mark resumes from, and their journal segments."""
+    """Return the positions of the checkpoints and of the journal segments that must stay.
+
+    Those are the last `keep` checkpoints, the one that each mark resumes from, and the segments
+    that are replayed after them.
+    """
     kept = set(checkpoints[-keep:])
     # Until there are enough, the journal from its start stands in for the oldest.
     spans = [(min(kept) if len(kept) == keep else 0, float("inf"))]

@@ -1,6 +1,6 @@
-"""What each incarnation of an actor is built from.
+"""Stores the class and arguments from which each process of an actor is built.
 
-It lies in the run folder, not in Ray's object store, which loses what a dead node held.
+They are in the run folder, and not in Ray's object store, which loses what a dead node held.
 """
 
 import pickle
@@ -29,6 +29,7 @@ class ActorSpec:
     overlap: int
 
     def write(self, launch: Launch, name: str) -> RayArguments:
+        """Write the spec, and return the arguments that only Ray can carry."""
         packed, inputs = self.arguments
         stored = replace(self, arguments=Arguments(packed._replace(outside=())))
         disk.replace_file(_path(launch, name), pickle.dumps(stored), durable=False)
@@ -42,6 +43,7 @@ class ActorSpec:
 
 
 def remove_all(launch: Launch) -> None:
+    """Remove the specs of a launch that is over. No later launch reads them."""
     for path in launch.folder.watch(launch.number).glob("*.blueprint"):
         path.unlink()
 

@@ -1,4 +1,4 @@
-"""Holds the user's object and calls its methods."""
+"""Holds the user's object, and calls its methods."""
 
 import asyncio
 import inspect
@@ -23,6 +23,8 @@ INIT = Header("", 0, "__init__")
 
 
 class UserObject:
+    """With `hold`, what the setup calls build stays alive until a checkpoint has been loaded."""
+
     def __init__(
         self, cls: type, init: Arguments, thread: UserThread, audit: Audit | None, *, hold: bool
     ) -> None:
@@ -42,7 +44,10 @@ class UserObject:
     def call(
         self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
-        """The outcome, and the exception if it is one. `__init__` needs no arguments."""
+        """Call a method. Returns its outcome, and its exception if it raised.
+
+        `arguments` is None for `__init__`, whose arguments are in the actor's spec.
+        """
         if kind != Kind.SETUP:
             with self._audited(header, kind):
                 return self._invoke(header, arguments, running)
@@ -87,10 +92,12 @@ class UserObject:
 
 
 def setup_key(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:
+    """Return a value that is equal for two setup calls with the same method and arguments."""
     return header.method, arguments.data if arguments else None
 
 
 def _failure(header: Header, error: BaseException) -> Outcome:
+    """Turn an exception into an outcome, or raise it if the process is of no more use."""
     if poisons_the_process(error):
         raise error  # which ends it
     if error.__traceback__ is not None and error.__traceback__.tb_next is not None:

@@ -1,4 +1,4 @@
-"""The one thread that touches the user's object."""
+"""Runs jobs on the one thread that touches the user's object."""
 
 import asyncio
 import queue
@@ -10,8 +10,10 @@ T = TypeVar("T")
 
 
 class UserThread:
-    """Runs jobs in order. Its event loop turns between them and never under a plain method,
-    which is therefore free to call `asyncio.run`.
+    """Runs jobs in order, with an event loop for `async` methods.
+
+    The loop runs between jobs and never under a plain method, which may therefore call
+    `asyncio.run`. A job that raises is fatal: `on_failure` ends the process.
     """
 
     def __init__(self, on_failure: Callable[[BaseException], NoReturn]) -> None:
@@ -24,6 +26,7 @@ class UserThread:
         threading.Thread(target=self._work, name="raykeep-user", daemon=True).start()
 
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+        """Queue a job from Ray's event loop, and return a future of its result."""
         future: asyncio.Future[T] = self._home.create_future()
         self.put(lambda: self._deliver(future, job()))
         return future
@@ -54,12 +57,12 @@ class UserThread:
         return future
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
-        """For a job: run a coroutine to its end."""
+        """Run a coroutine to its end, from inside a job."""
         self._turning = True
         return self._loop.run_until_complete(awaitable)
 
     def put(self, job: Callable[[], None]) -> None:
-        """From any thread, for a job that nobody waits for."""
+        """Queue a job that nobody waits for, from any thread."""
         self._jobs.put(job)
         if self._turning:
             self._loop.call_soon_threadsafe(self._wake.set)

@@ -1,4 +1,4 @@
-"""What `Class.remote()` and `Class.group()` return. Used as Ray's actor handles are."""
+"""Defines the handles that `Class.remote()` and `Class.group()` return, which act like Ray's."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +43,7 @@ class Handle:
 
 
 def rebuild_handle(address: Address, methods: dict[str, Method]) -> Handle:
+    """Unpickle a handle. It points into the present launch, whichever launch stored it."""
     if (launch := context.current_launch()) is not None:
         address = Address(launch.namespace, address.name)
     return Handle(address, methods)

@@ -1,4 +1,4 @@
-"""A call on its way to an actor, and its outcome on the way back."""
+"""Defines a call on its way to an actor, and its outcome on the way back."""
 
 import marshal
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _KEPT_CALLER = "actor:"
 
 
 def kept_caller(actor: str) -> str:
-    """A kept actor numbers its calls on through restarts and resumes. Other callers do not."""
+    """Return a kept actor's name as a caller. Its call numbers go on through restarts."""
     return _KEPT_CALLER + actor
 
 
@@ -23,6 +23,8 @@ def is_kept_caller(caller: str) -> bool:
 
 
 class Header(NamedTuple):
+    """Identifies a call, and says which of its caller's earlier calls are over."""
+
     caller: str
     number: int
     method: str
@@ -40,7 +42,7 @@ class Header(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """Top-level refs are left for Ray to resolve: `inputs` holds the refs, and later the values."""
+    """A call's arguments. Ray resolves top-level refs, so `inputs` has refs and later values."""
 
     packed: Packed
     inputs: Sequence[Any] = ()
@@ -58,18 +60,22 @@ class Arguments(NamedTuple):
         return cls(pack((*rest, list(refs))), tuple(refs.values()))
 
     def open(self) -> tuple[list[Any], dict[str, Any]]:
+        """Return `args` and `kwargs`."""
         args, kwargs, slots = unpack(self.packed)
         for slot, value in zip(slots, self.inputs, strict=True):
             (args if isinstance(slot, int) else kwargs)[slot] = value
         return args, kwargs
 
     def for_journal(self) -> Packed:
-        """Everything by value, in a form that `Arguments(...)` opens with no inputs."""
+        """Pack everything by value, so that `Arguments(packed)` opens with no inputs."""
         return storable(pack((*self.open(), [])) if self.inputs else self.packed)
 
 
 def encode_call(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]:
-    """Ray passes bytes on much faster than objects. It must see a ref, and shares what is large."""
+    """Encode a small call as bytes, which Ray passes on much faster than objects.
+
+    Others stay objects: Ray must see each ref, and shares what is large.
+    """
     if packed.outside or len(packed.data) > _SMALL:
         return header, packed
     return marshal.dumps((tuple(header), packed.data, packed.versions))
@@ -83,6 +89,8 @@ def decode_call(message: bytes | tuple[Header, Packed]) -> tuple[Header, Packed]
 
 
 class Outcome(NamedTuple):
+    """What a call returned or raised."""
+
     values: tuple[Packed, ...]  # one for each returned ref, or one error for them all
     failed: bool = False
 
@@ -104,6 +112,7 @@ class Outcome(NamedTuple):
         return Outcome(tuple(map(storable, self.values)), self.failed)
 
     def for_ray(self, num_returns: int) -> Any:
+        """Return what the Ray task must return for the caller to get this outcome."""
         if self.failed:
             values = [unpack(self.values[0])] * num_returns
         else:

@@ -1,4 +1,4 @@
-"""The decorators that say what a method does to its actor's state."""
+"""Defines the decorators that say what a method does to its actor's state."""
 
 import inspect
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def latest(method: F) -> F:
 
 
 def methods_of(cls: type, base: type) -> dict[str, Method]:
-    """The methods that `cls` adds to `base`, or overrides."""
+    """Describe the methods that `cls` adds to `base`, or overrides."""
     methods = {}
     for name in dir(cls):
         found = inspect.getattr_static(cls, name, None)

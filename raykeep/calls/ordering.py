@@ -1,4 +1,4 @@
-"""Admits each caller's calls in order and once each. It lives on Ray's event loop."""
+"""Orders each caller's calls by their numbers, and lets each run once."""
 
 import asyncio
 from collections import deque
@@ -13,6 +13,8 @@ Start = Callable[[], "asyncio.Future[Outcome]"]
 
 @dataclass(eq=False)
 class PendingCall:
+    """A call that has arrived and has no outcome yet."""
+
     header: Header
     start: Start
     exclusive: bool
@@ -34,6 +36,8 @@ class _Caller:
 
 
 class CallSequencer:
+    """It lives on Ray's event loop. Up to `overlap` calls that are not exclusive run at once."""
+
     def __init__(self, overlap: int) -> None:
         self._overlap = overlap
         self._callers: dict[str, _Caller] = {}
@@ -42,14 +46,14 @@ class CallSequencer:
         self._running: set[PendingCall] = set()
 
     def restore(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
-        """Take up what a restored journal knows. It has the last word on kept callers."""
+        """Take up the answers in a recovered journal. Those of kept callers replace any here."""
         self._callers = {name: c for name, c in self._callers.items() if not is_kept_caller(name)}
         for name, floor in floors.items():
             self._callers.setdefault(name, _Caller(floor, answers=dict(answers.get(name, {}))))
             self._admit(name)
 
     def is_past(self, header: Header) -> bool:
-        """Whether this call is over and its outcome no longer at hand."""
+        """Say whether this call is over, and its outcome no longer in memory."""
         caller = self._caller(header.caller)
         known = header.number in caller.answers or header.number in caller.pending
         return not known and header.number < max(caller.floor, caller.turn)
@@ -62,6 +66,7 @@ class CallSequencer:
         self._raise_floor(call.header.caller, call.header.floor)
 
     async def submit(self, call: PendingCall) -> Outcome:
+        """Run a call in its turn and return its outcome. A repeat gets the first one's."""
         header = call.header
         caller = self._caller(header.caller)
         if header.acked > caller.acked:
@@ -82,7 +87,7 @@ class CallSequencer:
             raise
 
     async def advance(self, name: str, floor: int) -> None:
-        """The calls before `floor` are over. Returns when that one is over too."""
+        """Skip the caller's calls before number `floor`, and return when that one is over too."""
         self._raise_floor(name, floor)
         caller = self._caller(name)
         while caller.floor <= floor and (caller.turn <= floor or floor in caller.pending):
@@ -108,6 +113,7 @@ class CallSequencer:
         self._start_runnable()
 
     def _admit(self, name: str) -> None:
+        """Queue the caller's calls for as long as the next number is here."""
         caller = self._callers[name]
         caller.turn = max(caller.turn, caller.floor)
         self._held_back.discard(name)
@@ -153,7 +159,7 @@ class CallSequencer:
         self._start_runnable()
 
     def _cancel(self, call: PendingCall) -> None:
-        """A call that has begun runs to its end and takes effect, unless it is cancellable."""
+        """Drop a call. One that has begun runs on and takes effect, unless it is cancellable."""
         if call.stage == "started":
             if call.cancellable and call.work is not None:
                 call.work.cancel()
@@ -167,7 +173,7 @@ class CallSequencer:
 
 
 def numbers_between(by_number: Mapping[int, object], start: int, stop: int) -> list[int]:
-    """The numbers from `start` up to `stop`, in time that grows with the smaller of the two."""
+    """Return the keys from `start` up to `stop`, in time that grows with the smaller side."""
     if stop - start > len(by_number):
         return [number for number in by_number if start <= number < stop]
     return [number for number in range(start, stop) if number in by_number]

@@ -1,7 +1,7 @@
-"""The calls that a kept actor makes to kept actors, made so that none takes effect twice.
+"""Makes a kept actor's calls to other kept actors, so that none takes effect twice.
 
-They are numbered on through restarts. A reply goes into this actor's journal, and replay is
-answered from there. Until then the other actor keeps it, and a repeat gets it from that actor.
+They are numbered on through restarts. A reply goes into this actor's journal, and a replay is
+answered from there. Until then the other actor keeps it, and answers a repeat of the call with it.
 """
 
 from collections.abc import Mapping
@@ -59,7 +59,7 @@ class Outbox:
         return refs
 
     def arrived(self) -> Replies:
-        """The replies that are here and not yet in the journal."""
+        """Return the replies that are here and not yet in the journal."""
         return {
             (target, number): tuple(map(fetch, refs))
             for target, unanswered in self._unanswered.items()
@@ -77,5 +77,6 @@ class Outbox:
 
 
 def refs_for(reply: tuple[Packed, ...]) -> Any:
+    """Turn a journalled reply into what the call returned: a ref, or a list of them."""
     refs = [ray.put(unpack(value)) for value in reply]
     return refs if len(refs) > 1 else refs[0]

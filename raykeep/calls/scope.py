@@ -1,4 +1,4 @@
-"""The call that is running, as the handles and `publish` inside it see it."""
+"""Tells handles and `publish` which call is running, so that they can be journalled with it."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclass
 class CallScope:
-    """Only a call that runs alone has one, so what it does happens in a repeatable order."""
+    """Collects what a call sends, publishes and loads.
+
+    Only a call that runs alone has one, so that those things happen in a repeatable order.
+    """
 
     send: Callable[..., Any]
     publish: Callable[[Any, int], Any] | None
@@ -27,6 +30,6 @@ active: ContextVar[CallScope | None] = ContextVar("raykeep_scope", default=None)
 
 
 def current() -> CallScope | None:
-    """None outside a call, and in an asyncio task that has outlived its call."""
+    """Return the running call's scope. None outside one, as in a task that outlived its call."""
     scope = active.get()
     return scope if scope is not None and scope.is_open else None

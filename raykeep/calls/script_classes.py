@@ -1,7 +1,7 @@
-"""Gives a stored instance of a class from the user's script that same class back.
+"""Unpickles an instance of a class from the user's script as that same class.
 
-Such classes are pickled by value. After a resume the copy would be a stranger to the script's
-own class: `isinstance` would fail, and an enum's members would no longer be themselves.
+Such classes are pickled by value. After a resume the copy would differ from the script's own class:
+`isinstance` would fail, and an enum's members would no longer be themselves.
 """
 
 import functools
@@ -43,6 +43,7 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
 
 
 def _script_class(qualname: str, by_value: bytes) -> type:
+    """Find the script's class of that name, and fall back on the stored copy."""
     own: Any = sys.modules["__main__"]
     for part in qualname.split("."):
         own = getattr(own, part, None)

@@ -1,4 +1,4 @@
-"""Serialises arguments, results and the driver's state to bytes that no later call can change."""
+"""Serialises arguments, results and the driver's state to bytes that no later call changes."""
 
 import io
 import pickle
@@ -28,6 +28,8 @@ class VersionRef:
 
 
 class Packed(NamedTuple):
+    """A pickled value, with the refs, Ray handles and published versions in it."""
+
     data: bytes
     # Ray must see object refs and actor handles to count them, so they travel beside the bytes.
     outside: tuple[Any, ...] = ()
@@ -35,7 +37,7 @@ class Packed(NamedTuple):
 
 
 class _StoredValue(NamedTuple):
-    """Stands for an object ref, which does not outlive its owner."""
+    """The value of an object ref, which is stored in its place as a ref dies with its owner."""
 
     value: Packed
 
@@ -69,7 +71,10 @@ class Packer(script_classes.ByValuePickler):
         return super().reducer_override(value)
 
     def reduce_tensor(self, tensor: Any) -> Any:
-        """Torch's own pickle holds a view's whole storage, and an address that never repeats."""
+        """Pickle only a tensor's values.
+
+        Torch's own pickle holds a view's whole storage, and an address that differs each time.
+        """
         import torch
 
         from raykeep.checkpoint.tensors import why_not_stageable
@@ -114,7 +119,7 @@ def unpack(packed: Packed) -> Any:
 
 
 def storable(packed: Packed) -> Packed:
-    """A form that outlives this process. It waits for each object ref, and keeps its value."""
+    """Return a form that outlives this process. It waits for each ref, and keeps its value."""
     if not packed.outside:
         return packed
     outside = tuple(map(_to_storable, packed.outside))
@@ -131,7 +136,7 @@ def _to_storable(thing: Any) -> Any:
 
 
 def from_storable(packed: Packed) -> Packed:
-    """The reverse of `storable`."""
+    """Undo `storable`, with a new ref for each stored value."""
     return (
         packed._replace(outside=tuple(map(_from_storable, packed.outside)))
         if packed.outside
@@ -158,7 +163,7 @@ def _namespace() -> str | None:
 
 
 def fetch(ref: "ray.ObjectRef[Any]") -> Packed:
-    """The ref's value or its error, storable. `ray.put` of either behaves as the ref did."""
+    """Wait for a ref, and pack its value or error. `ray.put` of either acts as the ref did."""
     try:
         return storable(pack(ray.get(ref)))
     except (RayError, RaykeepError) as error:
@@ -166,7 +171,7 @@ def fetch(ref: "ray.ObjectRef[Any]") -> Packed:
 
 
 def pack_error(function: str, error: BaseException) -> Packed:
-    """Ray raises a RayTaskError that is a task's value as it raises the task's own exception."""
+    """Pack an exception as a `RayTaskError`, which `ray.get` raises if it is a task's value."""
     text = "".join(traceback.format_exception(error))
     cause = error.cause if isinstance(error, RayTaskError) else error
     try:
@@ -178,7 +183,7 @@ def pack_error(function: str, error: BaseException) -> Packed:
 
 
 def are_equal(one: Packed, other: Packed) -> bool:
-    """Equal values may be pickled differently, where one repeats an object and one a copy."""
+    """Compare by value, even where one pickle repeats an object and the other has a copy."""
     if one.data == other.data:
         return True
     try:
@@ -195,7 +200,7 @@ def _without_sharing(packed: Packed) -> bytes:
 
 
 def in_transit(packed: Packed) -> Any:
-    """What arrives through Ray as the value that was packed."""
+    """Wrap a packed value so that Ray delivers it unpacked, without pickling it again."""
     return None if packed == _NONE else _InTransit(packed)
 
 

@@ -1,4 +1,4 @@
-"""The caller's end of an ordered stream of calls to one kept actor."""
+"""Numbers a caller's calls to one kept actor, and sends them."""
 
 import threading
 import time
@@ -33,11 +33,12 @@ def is_done(ref: "ray.ObjectRef[Any]") -> bool:
 
 
 class CallStream:
-    """Ray reorders the calls that it retries, so each gets a number and waits for its turn.
+    """The caller's end. Ray reorders the calls that it retries, so each gets a number.
 
-    Only the caller knows of a number that will never arrive: a call that was cancelled, one
-    whose argument failed, or a read-only one that an earlier incarnation answered. So the line
-    tells the gate which calls are over: with each call, and apart when one keeps it waiting.
+    Only the caller knows of a number that will never arrive: a call that was cancelled, one whose
+    argument failed, or a read-only one that an earlier process answered. So the stream tells the
+    actor's `CallSequencer` which calls are over: with each call, and by `advance` when one is kept
+    waiting.
     """
 
     def __init__(self, address: Address, caller: str, actor: "ActorHandle[Any] | None") -> None:
@@ -90,7 +91,7 @@ class CallStream:
         return self._pending[0][0] if self._pending else None
 
     def tick(self) -> bool:
-        """Returns whether any call is pending."""
+        """Send `advance` if the oldest call waited through a whole tick. True if any is pending."""
         with self._lock:
             oldest = self._oldest_pending()
             advanced = (

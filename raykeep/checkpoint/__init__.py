@@ -1,4 +1,4 @@
-"""Tensors to storage and back within a fixed budget of host memory. Needs no Ray."""
+"""Saves and loads tensors within a fixed budget of host memory. It needs no Ray."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Index arithmetic between a run of an array's elements and the boxes that make it up."""
+"""Converts a run of an array's elements to the boxes that make it up, and back."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ class Box(NamedTuple):
         return math.prod(self.shape)
 
     def index_within(self, origin: Sequence[int]) -> tuple[slice, ...]:
-        """The index that selects this box from an array whose first element is at `origin`."""
+        """Return the index of this box in an array whose first element is at `origin`."""
         return tuple(
             slice(first - base, first - base + size)
             for first, size, base in zip(self.origin, self.shape, origin, strict=True)
@@ -29,7 +29,7 @@ class Box(NamedTuple):
         return Box(first, shape) if all(size > 0 for size in shape) else None
 
     def run_within(self, shape: Sequence[int]) -> tuple[int, int]:
-        """The shortest run of an array's elements, in row-major order, that covers this box."""
+        """Return the shortest run of an array's elements, in row-major order, over this box."""
         first = last = 0
         for start, size, extent in zip(self.origin, self.shape, shape, strict=True):
             first, last = first * extent + start, last * extent + start + size - 1
@@ -37,7 +37,7 @@ class Box(NamedTuple):
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """Boxes whose elements, one box after another, are elements `start:stop` of an array."""
+    """Yield boxes whose elements, one box after another, are elements `start:stop` of an array."""
     if not shape:
         yield Box((), ())
         return

@@ -51,7 +51,7 @@ class Draft:
 
     @classmethod
     def under_way(cls, path: Path) -> "Draft":
-        """The one that another process has begun."""
+        """Find the draft that another process has begun."""
         for folder in _drafts_of(path := path.resolve()):
             return cls(path, folder.name.rpartition("-")[2])
         raise CheckpointError(f"this rank does not see the {path} that the coordinator writes to")
@@ -62,7 +62,7 @@ class Draft:
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
-        """Leaves nothing behind on a failure, and names the checkpoint in an I/O error."""
+        """Remove the draft on a failure, and name the checkpoint in an I/O error."""
         try:
             yield
         except BaseException as error:

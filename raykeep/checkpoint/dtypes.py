@@ -1,4 +1,4 @@
-"""Element types by their torch names, and how a safetensors header describes them."""
+"""Maps element types from their torch names to their sizes and safetensors names."""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def nbytes(dtype: str, shape: Sequence[int]) -> int:
 
 
 def in_header(dtype: str, shape: Sequence[int]) -> tuple[str, list[int]]:
-    """The header's dtype and shape. What safetensors has no name for is listed as its bytes."""
+    """Return the header's dtype and shape. A type that safetensors lacks is listed as bytes."""
     size, name = DTYPES[dtype]
     if name is None or (name == "F4" and not shape):
         return "U8", [*shape, size]

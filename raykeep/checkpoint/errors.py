@@ -1,4 +1,4 @@
-"""What can go wrong with a checkpoint."""
+"""Defines the errors of saving and loading a checkpoint."""
 
 from raykeep.errors import RaykeepError
 

@@ -1,4 +1,4 @@
-"""A Hugging Face model folder from a live model, or from a checkpoint without loading it."""
+"""Exports a Hugging Face model folder from a live model, or from a checkpoint on disk."""
 
 import copy
 import os
@@ -119,7 +119,7 @@ def export_stored(
 
 
 def weights_in(checkpoint: Checkpoint, key: str | None) -> dict[str, StoredTensor]:
-    """The state dict at `key`. By default the one called `model`, or else the only one."""
+    """Return the state dict at `key`. By default that is `model`, or else the only one."""
     groups: dict[str, dict[str, StoredTensor]] = {}
     for path, tensor in stored_tensors(checkpoint).items():
         if path:

@@ -113,7 +113,7 @@ class _LoadPlan:
         return lambda: live
 
     def _allocate(self, stored: str) -> dict[str, torch.Tensor]:
-        """A new tensor, and with it those that shared its storage."""
+        """Create a tensor, and with it those that shared its storage."""
         manifest = self._checkpoint.manifest
         group = next(
             (group for group in manifest.layout.get("shared", ()) if stored in group), None
@@ -181,5 +181,5 @@ class _LoadPlan:
 
 
 def _index(name: Any) -> Any:
-    """An optimizer's number for a parameter, which a distributed save stored as text."""
+    """Turn text back into an optimizer's parameter index, as a distributed save stores it."""
     return int(name) if isinstance(name, str) and name.isdigit() else name

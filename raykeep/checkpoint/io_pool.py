@@ -1,4 +1,4 @@
-"""A few threads for I/O. A process too short of memory to start any does the work itself."""
+"""Runs I/O jobs on a few threads, or in the caller if memory is too short to start any."""
 
 import queue
 import threading
@@ -21,7 +21,7 @@ class IOPool:
                 self._threads.append(thread)
 
     def submit(self, job: Callable[..., None], *args: Any) -> "Future[None]":
-        """Jobs begin in the order given."""
+        """Queue a job. Jobs begin in the order given."""
         future: Future[None] = Future()
         if self._threads:
             self._jobs.put(partial(_run, future, job, args))
@@ -30,7 +30,7 @@ class IOPool:
         return future
 
     def close(self) -> None:
-        """Waits for the jobs."""
+        """Wait for the jobs, and end the threads."""
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:

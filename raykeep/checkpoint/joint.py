@@ -1,4 +1,4 @@
-"""Several ranks write one checkpoint in parts. Only names and checksums pass between them."""
+"""Has several ranks write one checkpoint in parts. Only names and checksums pass between them."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -47,10 +47,10 @@ def write_jointly(
     options: WriteOptions,
     commit: Callable[[], R],
 ) -> R:
-    """Every rank calls this. The first rank's `draft` is the folder, and its `commit` is run.
+    """Write this rank's part. Rank 0's `draft` is the folder, and its `commit` is run.
 
-    An array that equals the first rank's of the same name is written by that rank alone.
-    `notes` go into the top manifest's layout.
+    Every rank calls this. An array that equals rank 0's of the same name is written by that rank
+    alone. `notes` go into the top manifest's layout.
     """
     rank = coordinator.rank
     unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}

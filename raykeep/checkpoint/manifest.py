@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, where, and with which checksums. Plain JSON."""
+"""Reads and writes the manifest: the JSON that lists a checkpoint's arrays and checksums."""
 
 import json
 import math

@@ -23,7 +23,7 @@ _HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 def exported_dtype(own: str, asked: object) -> str:
-    """Integers, and floats that are already quantised, stay as they are."""
+    """Choose a tensor's dtype. Integers, and floats that are already quantised, keep theirs."""
     name = own if asked is None else str(asked).removeprefix("torch.")
     if asked is not None and name not in FLOATS:
         raise CheckpointError(f"the dtype {name!r} is not one of {', '.join(FLOATS)}")
@@ -37,7 +37,7 @@ def write_model_folder(
     budget: int,
     shard_size: int,
 ) -> None:
-    """`add_files` puts `config.json` and the tokenizer's files in the folder that it is given."""
+    """Write the folder. `add_files` puts the config and tokenizer in the one it is given."""
     require_replaceable(path)
     weights = _without_wrappers(weights)
     draft = Draft.begin(path)
@@ -76,7 +76,7 @@ def write_model_folder(
 
 
 def require_replaceable(path: Path) -> None:
-    """Only an earlier export, to which nobody has added, may be replaced."""
+    """Refuse to replace anything but an earlier export to which nothing has been added."""
     if not path.exists():
         return
     ours = (
@@ -91,7 +91,7 @@ def require_replaceable(path: Path) -> None:
 
 
 def _without_wrappers(weights: Mapping[str, Source]) -> dict[str, Source]:
-    """The names that torch.compile, FSDP and DistributedDataParallel put in are not the model's."""
+    """Strip what torch.compile, FSDP and DistributedDataParallel add to the weights' names."""
     if not weights:
         raise CheckpointError("there are no weights to export")
     names = list(weights)
@@ -103,7 +103,7 @@ def _without_wrappers(weights: Mapping[str, Source]) -> dict[str, Source]:
 
 
 def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) -> dict[str, Source]:
-    """Loaders tie the head to the embedding if the config says so, whatever the files hold."""
+    """Leave out a tied head. Loaders tie it if the config says so, whatever the files hold."""
     head = next((key for key in weights if key.endswith(_HEADS)), None)
     if head is None or not config.get("tie_word_embeddings"):
         return dict(weights)

@@ -1,4 +1,4 @@
-"""`save` and `load` for a nested state in one process."""
+"""Saves and loads a nested state in one process."""
 
 import os
 from pathlib import Path

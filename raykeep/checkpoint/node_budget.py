@@ -1,4 +1,4 @@
-"""One process's part of a budget that all the ranks on its node share."""
+"""Divides one memory budget among the ranks on a node."""
 
 import os
 import socket
@@ -19,13 +19,13 @@ def node_name() -> str:
 
 
 def ranks_by_environment() -> int:
-    """As torchrun sets it."""
+    """Return the number of ranks on this node, as torchrun's variable gives it."""
     text = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(text)) if text.isdecimal() else 1
 
 
 def share(budget: int, ranks: int, available: int | None) -> tuple[int, bool]:
-    """Each rank's bytes, and whether the ranks must take turns to stay within them.
+    """Return each rank's bytes, and whether the ranks must take turns to stay within them.
 
     A node that is short of memory gives a quarter of what it has left.
     """
@@ -37,7 +37,7 @@ def share(budget: int, ranks: int, available: int | None) -> tuple[int, bool]:
 
 @contextmanager
 def rank_budget(budget: int, ranks: int | None = None) -> Iterator[int]:
-    """The block must not wait for another rank, which may be waiting for its turn."""
+    """Yield this rank's bytes. The block must not wait for a rank, which may await its turn."""
     size, in_turns = share(budget, ranks or ranks_by_environment(), memory.available())
     turn = None
     if in_turns:

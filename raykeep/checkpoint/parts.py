@@ -1,7 +1,8 @@
-"""A checkpoint in parts: an ordinary checkpoint for each rank, under a manifest that counts them.
+"""Reads a checkpoint in parts, one for each rank, as one checkpoint.
 
-A rank that loads what it saved opens only its own part and those that it borrowed from, so its
-cost does not grow with the number of ranks.
+Each part is an ordinary checkpoint, under a manifest that counts them. A rank that loads what it
+saved opens only its own part and those that it borrowed from, so its cost does not grow with the
+number of ranks.
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ def part_name(rank: int) -> str:
 
 
 def joined(folder: Path, top: Manifest, rank: int | None, *, whole: bool) -> Manifest:
-    """The parts as one checkpoint, with the layout and the unsharded arrays that `rank` had."""
+    """Merge the parts' manifests, with the layout and the unsharded arrays that `rank` had."""
     try:
         return _join(top, _parts(folder, top.layout["parts"], rank or 0, whole), whole)
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""The staged save and load as storage plug-ins for `torch.distributed.checkpoint`."""
+"""Plugs the staged save and load into `torch.distributed.checkpoint`."""
 
 import io
 import os
@@ -45,7 +45,7 @@ def _finished(value: T) -> Future[T]:
 
 
 def _ranks_on_each_node(plans: Sequence[SavePlan | LoadPlan]) -> list[int]:
-    """For each rank, how many share its node. The local plans carry the nodes' names."""
+    """Count, for each rank, the ranks on its node. The local plans carry the nodes' names."""
     counts = Counter(plan.storage_data for plan in plans)
     return [counts[plan.storage_data] for plan in plans]
 

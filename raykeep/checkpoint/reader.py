@@ -33,7 +33,7 @@ class Checkpoint:
     """A checkpoint whose manifest is sound and whose shards all have their recorded sizes."""
 
     def __init__(self, folder: Path, rank: int | None = None, *, whole: bool = True) -> None:
-        """One in parts is seen as `rank` saved it: all of it, or only that rank's shards."""
+        """Open a checkpoint. One in parts is seen as `rank` saved it: `whole`, or its shards."""
         self.folder = folder
         self.manifest = read_manifest(folder)
         if "parts" in self.manifest.layout:
@@ -56,7 +56,7 @@ class Checkpoint:
 
     @contextmanager
     def interpreting(self) -> Iterator[None]:
-        """For code that follows the manifest's layout, which is free-form JSON."""
+        """Report an error in following the manifest's free-form layout as damage."""
         try:
             yield
         except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -115,7 +115,7 @@ class Checkpoint:
                 failed.set()
 
     def _pieces(self, request: ReadRequest, size: int) -> Iterator[tuple[ReadRequest, int, int]]:
-        """The whole segments that cover a request, in runs of at most `size` bytes."""
+        """Yield the whole segments that cover a request, in runs of at most `size` bytes."""
         total = dtypes.nbytes(self.manifest.arrays[request.key].dtype, request.chunk.shape)
         end = min(-(-request.stop // SEGMENT) * SEGMENT, total)
         for start in range(request.start - request.start % SEGMENT, end, size):

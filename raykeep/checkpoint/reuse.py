@@ -68,7 +68,7 @@ def _index(folders: Iterable[Path]) -> dict[tuple[str, tuple[int, ...]], list[_P
 
 
 def _equal(source: Source, places: list[_Place], buffer: Buffer) -> list[_Place]:
-    """The places that hold `source`. One that has changed is given up at its first difference."""
+    """Return the places that hold `source`. Reading stops at the first segment that differs."""
     for index, found in enumerate(segment_sums(source, buffer) if places else ()):
         if not (places := [place for place in places if place[1].sums[index] == found]):
             break
@@ -76,7 +76,7 @@ def _equal(source: Source, places: list[_Place], buffer: Buffer) -> list[_Place]
 
 
 def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
-    """The checksums that `source` would be saved with, each worked out when it is asked for."""
+    """Yield the checksums that `source` would be saved with, each when it is asked for."""
     size = size_of(source)
     for start in range(0, size, SEGMENT):
         stop = min(start + SEGMENT, size)

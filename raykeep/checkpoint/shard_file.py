@@ -1,4 +1,4 @@
-"""One shard file on disk, written and read without filling the page cache."""
+"""Writes and reads one shard file without filling the page cache."""
 
 import ctypes
 import errno
@@ -27,7 +27,7 @@ def _open(path: Path, flags: int, direct: bool) -> tuple[int, bool]:
 
 
 def takes_direct_io(folder: Path) -> bool:
-    """Whether the file system accepts our O_DIRECT writes. Some only object at the first one."""
+    """Say whether the file system takes O_DIRECT writes. Some object only at the first one."""
     probe = folder / f".probe-{os.urandom(4).hex()}"
     fd, direct = _open(probe, os.O_WRONLY | os.O_CREAT, True)
     try:
@@ -44,7 +44,7 @@ def takes_direct_io(folder: Path) -> bool:
 
 
 class OutputFile:
-    """Threads may write disjoint, page-aligned ranges at once."""
+    """A shard file, to which threads may write disjoint, page-aligned ranges at once."""
 
     def __init__(self, path: Path, size: int, *, direct: bool, durable: bool) -> None:
         self._size = size
@@ -74,7 +74,7 @@ class OutputFile:
 
 
 def read_range(path: Path, start: int, stop: int, buffer: Buffer, *, direct: bool) -> int:
-    """Read bytes `start:stop` into `buffer`, which has two pages to spare. Returns where."""
+    """Read bytes `start:stop` into `buffer`, which has two pages to spare. Returns their offset."""
     first = start - start % PAGE
     view = buffer.view[: round_up(stop) - first]
     fd, direct = _open(path, os.O_RDONLY, direct)

@@ -1,4 +1,4 @@
-"""DTensors: where a rank's shard lies in the whole, and how to fill it from any stored chunks."""
+"""Locates a rank's shard in its DTensor, and fills it from any stored chunks."""
 
 import functools
 import sys
@@ -13,13 +13,13 @@ from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 
 
 def is_dtensor(value: object) -> bool:
-    """Imports nothing: a process that has not imported the class has no instance of it."""
+    """Check with no import, since a process that lacks the class has no instance of it."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def is_sharded(value: Any) -> bool:
-    """A DTensor of which this rank holds a box. One with a pending reduction holds no such."""
+    """Say whether this is a DTensor whose local part is a box of it, with no pending reduction."""
     if not is_dtensor(value) or any(each.is_partial() for each in value.placements):
         return False
     from raykeep.checkpoint.tensors import why_not_stageable
@@ -28,12 +28,12 @@ def is_sharded(value: Any) -> bool:
 
 
 def local_of(tensor: Any) -> Any:
-    """The tensor itself, unless it is a DTensor."""
+    """Return a DTensor's local shard, or any other tensor itself."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
 
 
 def shard_identity(tensor: Any) -> object:
-    """Equal for tied DTensors. It is no address, as an empty shard has none."""
+    """Return a key that is equal for tied DTensors. An empty shard has no address to use."""
     local = local_of(tensor)
     place = local.storage_offset(), local.stride(), local.dtype, tensor.shape
     return local.untyped_storage()._cdata, *place
@@ -62,7 +62,7 @@ def _offsets(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
 
 
 def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[ReadRequest]:
-    """The reads that fill a tensor, or this rank's shard of a DTensor, from the array `key`."""
+    """Return the reads that fill a tensor, or this rank's shard of one, from the array `key`."""
     from raykeep.checkpoint.tensors import TensorTarget
 
     array, local = checkpoint.manifest.arrays[key], local_of(tensor)

@@ -1,4 +1,4 @@
-"""The fixed set of host buffers through which every saved or loaded byte passes."""
+"""Provides the fixed set of host buffers through which every saved or loaded byte passes."""
 
 import ctypes
 import mmap
@@ -25,7 +25,7 @@ _UNITS = {"": 1} | {
 
 
 def parse_size(size: int | str, what: str) -> int:
-    """Bytes, from a number or from text such as `64MiB` or `1.5 GB`."""
+    """Return a number of bytes, from a number or from text such as `64MiB` or `1.5 GB`."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?|)b?\s*", str(size).lower())
     if match is None:
         raise CheckpointError(f"{what} {size!r} is not a size such as '64MiB'")

@@ -1,4 +1,4 @@
-"""Objects that give and take their own state. Imports no torch."""
+"""Recognises objects that have `state_dict` and `load_state_dict`, without importing torch."""
 
 
 def is_stateful(value: object) -> bool:

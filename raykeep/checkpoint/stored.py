@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint, by name and as sources: to be written elsewhere, never loaded."""
+"""Offers a checkpoint's tensors as sources, to be written elsewhere without being loaded."""
 
 import math
 from collections.abc import Iterator

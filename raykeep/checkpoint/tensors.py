@@ -1,4 +1,4 @@
-"""Torch tensors as sources and targets: on any device, with any strides, a piece at a time."""
+"""Copies torch tensors to and from staging buffers, on any device and with any strides."""
 
 import ctypes
 import functools
@@ -23,7 +23,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def why_not_stageable(tensor: Tensor) -> str | None:
-    """None for an ordinary dense tensor; otherwise what it is instead."""
+    """Say what keeps a tensor from being staged. None for an ordinary dense one."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {type(tensor).__name__}"
     if tensor.is_meta:
@@ -47,7 +47,7 @@ def _is_host_bytes(tensor: Tensor) -> bool:
 def staged_boxes(
     dtype: torch.dtype, shape: tuple[int, ...], start: int, stop: int, buffer: Buffer, at: int
 ) -> Iterator[tuple[Box, Tensor]]:
-    """Each box in bytes `start:stop` of an array, with a tensor over its place in the buffer."""
+    """Yield each box in bytes `start:stop` of an array, with a tensor over it in the buffer."""
     for box in boxes(shape, start // dtype.itemsize, stop // dtype.itemsize):
         flat = torch.frombuffer(buffer.view, dtype=dtype, count=box.numel, offset=at)
         yield box, flat.view(box.shape)

@@ -1,4 +1,4 @@
-"""The shape of a nested state as JSON, with its tensors and other objects held apart by key.
+"""Describes a nested state's shape as JSON, with its tensors and objects held apart by key.
 
 A node is JSON's null, boolean, number or string, a list of nodes, or an object with one of:
 
@@ -42,7 +42,7 @@ def child_key(key: str, name: object) -> str:
 
 
 def as_tensor(array: numpy.ndarray[Any, Any]) -> torch.Tensor | None:
-    """A tensor over the array's own memory, if torch can make one."""
+    """Return a tensor over the array's own memory, if torch can make one."""
     if type(array) is not numpy.ndarray or not array.flags.writeable:
         return None
     try:
@@ -132,7 +132,7 @@ def serialise(value: object, key: str) -> bytes:
 
 
 def tree_of(leaves: Mapping[KeyPath, Node]) -> Node:
-    """The tree for leaves as the planners of torch.distributed.checkpoint address them."""
+    """Build the tree for leaves as the planners of torch.distributed.checkpoint address them."""
     if () in leaves:
         return leaves[()]
     children: dict[str | int, dict[KeyPath, Node]] = {}
@@ -144,7 +144,7 @@ def tree_of(leaves: Mapping[KeyPath, Node]) -> Node:
 
 
 def leaves_of(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
-    """The reverse of `tree_of`. As in those planners, a list of plain values is one leaf."""
+    """Undo `tree_of`. As in those planners, a list of plain values is one leaf."""
     kind, content = kind_of(node)
     if kind in ("dict", "ordered"):
         for name, child in content:

@@ -40,7 +40,7 @@ def size_of(source: Source) -> int:
 
 
 def split_into_shards(sources: Mapping[str, Source], limit: int) -> Iterator[dict[str, Source]]:
-    """Runs of sources of at most `limit` bytes. A larger source gets a shard to itself."""
+    """Group sources into shards of at most `limit` bytes. A larger one gets its own."""
     shard: dict[str, Source] = {}
     size = 0
     for key, source in sources.items():

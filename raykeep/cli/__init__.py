@@ -1,1 +1,1 @@
-"""The command line. A command imports what it needs when it runs, so that each starts quickly."""
+"""Implements the commands. Each imports what it needs when it runs, so that it starts quickly."""

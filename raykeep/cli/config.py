@@ -1,4 +1,4 @@
-"""A YAML file and `key=value` overrides, checked against a recipe's typed schema."""
+"""Reads a YAML file and `key=value` overrides, and checks them against a recipe's schema."""
 
 import difflib
 import io
@@ -23,7 +23,7 @@ Layers = list[tuple[str, DictConfig]]
 
 
 def locate(name: str) -> Path:
-    """The file itself, or else the bundled config that `conf/NAME.yaml` or `NAME` stands for."""
+    """Find a config: the file itself, or else the bundled `conf/NAME.yaml` or `NAME`."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():  # a run folder may well be named for its config
         return path
@@ -74,7 +74,7 @@ def build(schema: type[T], layers: Layers) -> T:
 
 
 def _writable(section: Any) -> Any:
-    """OmegaConf 2.3 merges nothing into the sections of a frozen dataclass."""
+    """Clear the read-only flags, as OmegaConf 2.3 merges nothing into a frozen section."""
     OmegaConf.set_readonly(section, False)
     for _, value in section.items_ex(resolve=False):
         if isinstance(value, DictConfig):
@@ -83,6 +83,7 @@ def _writable(section: Any) -> Any:
 
 
 def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
+    """Refuse an unknown key or a wrong shape, with the hint and full name that OmegaConf omits."""
     known = {field.name: field.type for field in fields(schema)}
     for key, value in values.items():
         name = f"{prefix}{key}"
@@ -106,6 +107,7 @@ def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
 
 @contextmanager
 def _errors_from(source: str) -> Iterator[None]:
+    """Turn a library's error into one line that names `source`."""
     try:
         yield
     except MissingMandatoryValue as error:

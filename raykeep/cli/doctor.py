@@ -1,4 +1,4 @@
-"""`raykeep doctor`."""
+"""Implements `raykeep doctor`, which finds what would kill a job before it starts."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from raykeep.supervisor.preflight import Needs, check_all
 
 
 def doctor(config: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
-    """Returns whether there is no problem."""
+    """Print the checks, and say whether none is a problem."""
     if config is None:
         checks = check_all(Path.cwd(), Needs())
     else:

@@ -1,4 +1,4 @@
-"""`raykeep drill`."""
+"""Implements `raykeep drill`, which runs a job under faults and reports what differs."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The driver of `raykeep run`, which its supervisor starts with the config on standard input."""
+"""Runs the driver of `raykeep run`. Its supervisor gives it the config on standard input."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""`raykeep explain`: why a run, or the job behind any log, died."""
+"""Implements `raykeep explain`, which says why a run, or the job behind any log, died."""
 
 import json
 import re
@@ -75,7 +75,7 @@ def _is_a_run(source: str) -> bool:
 
 
 def _of_run(folder: RunFolder) -> dict[str, Any]:
-    """What ended the run. If nothing did, the last death that it came back from."""
+    """Explain what ended the run, or if nothing did, the last death that it came back from."""
     status, info, supervision = (
         status_with_cause(folder),
         folder.read_info(),

@@ -1,4 +1,4 @@
-"""`raykeep export`. Reads manifests and tensors, and unpickles nothing."""
+"""Implements `raykeep export`, which writes a Hugging Face folder and unpickles nothing."""
 
 import shutil
 from argparse import Namespace
@@ -64,7 +64,7 @@ def export(arguments: Namespace) -> None:
 def _weights_of_run(
     folder: RunFolder, actor: str | None, key: str | None
 ) -> list[tuple[Path, str]]:
-    """The actor's checkpoints and published versions up to the last finished step, newest first."""
+    """List the actor's checkpoints and versions up to the last finished step, newest first."""
     mark = read_mark(folder)
     if mark is None:
         raise RaykeepError(f"{folder.path} has finished no step; name one of its checkpoints")
@@ -111,7 +111,7 @@ def _step(path: Path, mark: Mark) -> object:
 
 
 def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
-    """The folder that has the model's config and tokenizer."""
+    """Find the folder that has the model's config and tokenizer."""
     beside = [
         path for path in (folder.path / "model", folder.path) if (path / "config.json").is_file()
     ]

@@ -1,4 +1,4 @@
-"""`raykeep status --follow`. Leaving it does nothing to the run."""
+"""Implements `raykeep status --follow`. Leaving it does nothing to the run."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ def follow_json(folder: RunFolder) -> None:
 
 
 def follow(folder: RunFolder, shown: dict[str, Any]) -> None:
-    """The log if a supervisor is writing one, and otherwise each step and incident."""
+    """Print the log if a supervisor is writing one, and otherwise each step and incident."""
     if lock.is_held(folder.supervisor_lock) and folder.log.exists():
         with folder.log.open("rb") as log:
             _follow_log(folder, log)

@@ -1,4 +1,4 @@
-"""`raykeep guard`."""
+"""Implements `raykeep guard`, which puts any command under a supervisor."""
 
 import os
 import shlex
@@ -56,6 +56,7 @@ def _resume(arguments: Namespace) -> ResumeConfig | None:
 
 
 def hand_over(plan: SupervisorConfig, checks: Sequence[Check], *, detach: bool) -> int:
+    """Start the supervisor with the checks' warnings, and return the exit status."""
     warnings = [f"warning: {check}" for check in checks if check.level != "ok"]
     code = supervise(replace(plan, notes=[*plan.notes, *warnings]), detach=detach)
     if detach:

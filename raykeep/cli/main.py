@@ -1,4 +1,4 @@
-"""`raykeep COMMAND`."""
+"""Parses the command line, and runs the command."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""`raykeep panel`."""
+"""Implements `raykeep panel`, which serves the panel or writes it as one file."""
 
 import ipaddress
 import os

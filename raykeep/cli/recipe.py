@@ -1,4 +1,4 @@
-"""A recipe is a package with `config.Config`, `needs.needs` and `loop.train`."""
+"""Reads a recipe's config, and checks this machine against what it needs."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`raykeep status`."""
+"""Implements `raykeep status`, which prints a run's state, actors and incidents."""
 
 import json
 import shlex

@@ -1,4 +1,4 @@
-"""`raykeep stop`. It asks through the run folder, so it works from any machine that sees it."""
+"""Implements `raykeep stop`. It asks through the run folder, so it works from any machine."""
 
 import os
 import socket

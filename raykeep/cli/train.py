@@ -1,4 +1,4 @@
-"""`raykeep run`: refuses what cannot work, and hands the rest to a supervisor."""
+"""Implements `raykeep run`: refuses what cannot work, and hands the rest to a supervisor."""
 
 import pickle
 import sys

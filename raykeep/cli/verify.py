@@ -1,4 +1,4 @@
-"""`raykeep verify`. Reads every stored byte, and unpickles nothing."""
+"""Implements `raykeep verify`, which checks every stored byte and unpickles nothing."""
 
 import json
 from collections import deque
@@ -41,7 +41,7 @@ def verify(where: str, *, as_json: bool) -> bool:
 
 
 def _is_still_needed(folder: RunFolder, path: Path) -> bool:
-    """A live run removes old checkpoints, segments and versions while they are being read."""
+    """Tell damage from a file that a live run has removed while it was being read."""
     if path.parent == folder.versions:
         mark = read_mark(folder)
         return mark is not None and path.name in mark.versions
@@ -77,7 +77,7 @@ def _exhaust(records: Callable[[], Iterator[object]]) -> None:
 
 
 def _reaches_the_mark(folder: RunFolder, actor: str) -> None:
-    """Whether a resume would find a checkpoint, and every record from there to the last step."""
+    """Raise unless a resume would find a checkpoint, and each record up to the last step."""
     history = folder.actor(actor).history
     while (mark := read_mark(folder)) is not None:
         stop = mark.positions[actor]

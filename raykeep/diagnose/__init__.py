@@ -1,1 +1,1 @@
-"""From the evidence of a death to its cause: pure functions."""
+"""Names the cause of a death from its evidence, in pure functions."""

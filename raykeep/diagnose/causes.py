@@ -1,4 +1,4 @@
-"""The causes of death: what each means, and what to do about it."""
+"""Lists the causes of death, with what each means and what to do about it."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What an exception says of its process."""
+"""Names the cause behind an exception, and says whether it ruins its process."""
 
 import errno
 import re
@@ -16,7 +16,7 @@ _DEAD_ENGINE = {"EngineDeadError", "AsyncEngineDeadError", "MQEngineDeadError"}
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that led to it."""
+    """Yield the error, and then those that led to it."""
     seen: list[BaseException] = []
     while error is not None and error not in seen:
         seen.append(error)
@@ -25,7 +25,7 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def cause_of_exception(error: BaseException) -> str:
-    """For an error that ends a process: the first known cause in its chain."""
+    """Return the first known cause in the chain of an error that ends a process."""
     for link in chain(error):
         if isinstance(link, SystemExit):
             return "exit"
@@ -40,7 +40,7 @@ def cause_of_exception(error: BaseException) -> str:
 
 
 def poisons_the_process(error: BaseException) -> bool:
-    """A CUDA fault breaks the context for good, and a dead vLLM engine never comes back."""
+    """Say whether the process is of no more use, as after a CUDA fault or a dead vLLM engine."""
     for link in chain(error):
         names = {cls.__name__ for cls in type(link).__mro__}
         if "RayTaskError" in names:

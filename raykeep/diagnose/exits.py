@@ -17,7 +17,7 @@ _GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Evidence:
-    """Any of it may be missing."""
+    """What is known of one process's death. Any of it may be missing."""
 
     ray_exit_type: str | None = None
     ray_exit_detail: str | None = None
@@ -55,7 +55,7 @@ def diagnose(evidence: Evidence) -> Verdict:
 
 
 def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
-    """The node's death explains an end that came from outside, and no other."""
+    """Blame a dead node for an end that came from outside the process, and for no other."""
     if cause not in ("killed", "terminated", "hangup", "unknown", "exit") or _chose(
         cause, evidence
     ):
@@ -64,12 +64,12 @@ def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
 
 
 def _chose(cause: str, evidence: list[str]) -> bool:
-    """A worker whose raylet has died exits with 1."""
+    """Name the cause of an exit with a status. A worker whose raylet has died exits with 1."""
     return cause == "exit" and "exit code 1" not in evidence
 
 
 def _of_a_report(evidence: Evidence, error: str) -> Verdict:
-    """An engine in a child process dies of one thing, and its parent raises another."""
+    """Diagnose a reported error. An engine dies of one thing, and its parent raises another."""
     cause, printed = evidence.error_cause or "exception", _printed(evidence.stderr)
     if cause == "exception" and "EngineDead" in error and printed.cause in DEEP:
         return Verdict(printed.cause, [*printed.evidence[:1], error])
@@ -104,7 +104,7 @@ def _of_the_worker(evidence: Evidence) -> Verdict:
 
 
 def _ending(wait_status: int | None) -> tuple[str | None, int | None]:
-    """The signal's name, or the exit code."""
+    """Return the signal's name, or the exit code."""
     if wait_status is None:
         return None, None
     if (code := os.waitstatus_to_exitcode(wait_status)) >= 0:
@@ -176,7 +176,7 @@ def _memory(evidence: Evidence, cause: str) -> list[str]:
 
 
 def memory_culprit(evidence: Evidence) -> str | None:
-    """The actor that made most of the node's rise in the last minute, or else the largest process.
+    """Name the actor behind most of the node's rise in the last minute, or the largest process.
 
     Ray's own list is from the moment of the kill, which the probe's last look may have missed.
     """

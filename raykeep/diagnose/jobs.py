@@ -45,7 +45,7 @@ class ProcessExit:
 
 
 def cause_of_stop(name: str, now: float, slurm_end: float | None) -> str:
-    """For a signal that asks the whole job to stop."""
+    """Name the cause for a signal that asks the whole job to stop."""
     near_the_limit = slurm_end is not None and abs(slurm_end - now) < _NEAR_THE_LIMIT_SECONDS
     if name in ("SIGUSR1", "SIGUSR2") or (name == "SIGTERM" and near_the_limit):
         return "time_limit"
@@ -55,7 +55,7 @@ def cause_of_stop(name: str, now: float, slurm_end: float | None) -> str:
 def of_a_command(
     command: ProcessExit, others: Sequence[ProcessExit], log: Finding, last_words: str
 ) -> tuple[Finding, ProcessExit | None]:
-    """The finding, and the process that died first if one is known."""
+    """Diagnose a command's end. Also returns the process that died first, if one is known."""
     first = _first(command, others)
     if first is None:
         return Finding("none", ["the command exited with status 0"], step=log.step), None
@@ -102,7 +102,7 @@ def _first(command: ProcessExit, others: Sequence[ProcessExit]) -> ProcessExit |
 
 
 def _went_with_another(helper: ProcessExit, everyone: Sequence[ProcessExit]) -> bool:
-    """Ray's processes ask for a SIGKILL when their parent dies, and may be seen to go first."""
+    """Say whether a helper died with its parent, as Ray's do. It may be seen to go first."""
     evidence = helper.evidence
     if helper.code != -signal.SIGKILL or evidence.oom_kills or evidence.kernel_log:
         return False
@@ -164,6 +164,7 @@ class Silence:
 
 
 def of_silence(silence: Silence) -> Verdict:
+    """Diagnose a job that ended together with its supervisor, from the last heartbeat."""
     share = silence.memory_used / silence.memory_limit
     evidence = [
         f"the job and its supervisor were last alive at {silence.when} on {silence.host}",

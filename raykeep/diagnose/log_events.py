@@ -136,7 +136,7 @@ class EventReader:
         self._shutting_down = self._in_other_failures = False
 
     def _without_margin(self, line: Line) -> Line:
-        """A traceback's first line shows the prefix of a log collector that is not known."""
+        """Strip an unknown log collector's prefix, which a traceback's first line shows."""
         if (at := line.whole.find("Traceback (most recent call last)")) >= 0:
             self._tracebacks += 1
             known = line.text.startswith("Traceback") or _is_quoted(line, at - len(line.prefix))
@@ -248,7 +248,7 @@ def _first_sign(line: Line, text: str, is_exception: bool) -> Sign | None:
 
 
 def _is_quoted(line: Line, at: int) -> bool:
-    """Model output, a setting, or someone's words about a message."""
+    """Say whether a match is model output, a setting, or someone's words about a message."""
     before = line.text[: max(at, 0)]
     in_quotes = (
         before.count('"') % 2 or before.count("`") % 2 or re.search(r"[=:(,] ?'[^']*$", before)

@@ -1,4 +1,4 @@
-"""From a log as people have it to its bare lines: no colours, prefixes, markup or wrapping."""
+"""Strips a log's lines of colours, prefixes, markup and wrapping."""
 
 import html
 import json
@@ -53,7 +53,7 @@ class Line(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """Safe to show in a terminal."""
+    """Make text safe to show in a terminal."""
     return _UNPRINTABLE.sub(" ", _ESCAPES.sub("", text))
 
 
@@ -76,7 +76,7 @@ def lines_of(text: str) -> Iterator[Line]:
 
 
 def _unboxed(line: str) -> list[str]:
-    """The lines in a log collector's JSON record. Other JSON stays as it is, in its quotes."""
+    """Return the lines in a log collector's JSON record. Other JSON stays as it is."""
     if line.startswith("{") and line.rstrip().endswith("}"):
         try:
             record = json.loads(line)

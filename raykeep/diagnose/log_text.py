@@ -28,7 +28,7 @@ _KEYWORDS = [each.encode() for each in KEYWORDS]
 
 
 def passages(stream: IO[bytes], name: str, notes: list[str]) -> Iterator[str]:
-    """The text that is worth reading, in order. `notes` gets what was wrong with the file."""
+    """Yield the text that is worth reading, in order. `notes` gets what is wrong with the file."""
     held, allowance = b"", dict.fromkeys(_KEYWORDS, _ALLOWANCE)
     for n, chunk in enumerate(_chunks(stream, name, notes)):
         held += chunk
@@ -48,7 +48,7 @@ def passages(stream: IO[bytes], name: str, notes: list[str]) -> Iterator[str]:
 
 
 def _excerpts(data: bytes, allowance: dict[bytes, int]) -> Iterator[str]:
-    """Both ends, which show the job's progress, and the lines around each keyword."""
+    """Yield both ends, which show the job's progress, and the lines around each keyword."""
     spans = [(0, 1), (len(data) - _BEFORE, len(data))]
     wanted = [keyword for keyword, left in allowance.items() if left]
     read_to = [0] * len(wanted)
@@ -72,7 +72,7 @@ def _excerpts(data: bytes, allowance: dict[bytes, int]) -> Iterator[str]:
 
 
 def _chunks(stream: IO[bytes], name: str, notes: list[str]) -> Iterator[bytes]:
-    """In UTF-8, or in any encoding that agrees with it about ASCII."""
+    """Yield the log decompressed, in UTF-8 or any encoding that agrees with it about ASCII."""
     buffered = io.BufferedReader(stream)  # type: ignore[type-var]
     head = buffered.peek(8)
     opener: Any = next((o for magic, o in _COMPRESSED.items() if head.startswith(magic)), None)

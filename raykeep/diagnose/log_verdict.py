@@ -35,7 +35,7 @@ def events_of(passages: Iterable[str]) -> LogEvents:
 
 
 def explain(logs: Mapping[str, LogEvents]) -> Finding:
-    """The stories are by the names of their logs."""
+    """Find the first cause in the events of some logs, which are given by the logs' names."""
     firsts = {name: first for name, story in logs.items() if (first := _first_of(story))}
     if not firsts:
         return _no_death(list(logs.values()))

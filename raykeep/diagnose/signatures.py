@@ -1,4 +1,4 @@
-"""The messages by which Ray, torch, launchers, schedulers and the kernel tell of a death.
+"""Matches the messages by which Ray, torch, launchers, schedulers and Linux tell of a death.
 
 A pattern is matched, without regard to case, in a line that has lost its prefixes. Each keeps to
 a tool's own wording, so that prose and model output about the same thing do not match.
@@ -231,7 +231,7 @@ KEYWORDS = [
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
-    """A group's name may not be used twice in one pattern, so each use gets a number."""
+    """Compile a pattern. A group's name may not be used twice in one, so each use is numbered."""
     return re.compile(re.sub(r"\(\?P<(\w+)>", lambda m: f"(?P<{m[1]}{m.start()}>", pattern))
 
 
@@ -257,7 +257,7 @@ class Sign(NamedTuple):
 
 
 def signs(text: str) -> Iterator[Sign]:
-    """All that the text shows, the most telling first."""
+    """Return every signature that the text matches, the most telling first."""
     lower = text.lower()
     for cause, weight, pattern in _SIGNATURES:
         if (match := pattern.search(lower)) is None:

@@ -1,4 +1,4 @@
-"""How a group's ranks agree on things, apart from the user's collectives. See `joint.Team`."""
+"""Lets a group's ranks agree on a value or meet at a barrier, outside the user's collectives."""
 
 import json
 import time
@@ -22,27 +22,31 @@ class Barrier(NamedTuple):
 
 
 class Coordinator:
-    """Of a lone actor, which agrees with itself."""
+    """The coordinator of a lone actor, which agrees with itself."""
 
     rank = 0
     size = 0
     exchanges = 0
 
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+        """Run `work` on every rank and `decide` on rank 0, and give each rank the decision.
+
+        Results and decisions travel as JSON. If either step raises anywhere, all ranks raise.
+        """
         return decide([work()])
 
     def on_each_rank(self, work: Callable[[], T]) -> T:
-        """Returns this rank's own result, once all have succeeded."""
+        """Run `work` on every rank, and return this rank's result once all have succeeded."""
         results: list[T] = []
         self.agree(lambda: results.append(work()), len)
         return results[0]
 
     def on_rank_zero(self, decide: Callable[[], R]) -> R:
-        """The first rank does this for all, once all are here."""
+        """Run `decide` on rank 0 once all ranks are here, and give each rank the result."""
         return self.agree(lambda: None, lambda _: decide())
 
     def barrier(self, barrier: Barrier) -> bool:
-        """Whether all ranks are between calls at this moment, so that no collective is half done.
+        """Say whether all ranks are between calls now, so that no collective is half done.
 
         The answer is the same on each. A rank must not wait for long: its peer may be inside a
         collective of a call that is queued behind this one.
@@ -50,11 +54,12 @@ class Coordinator:
         return True
 
     def for_thread(self, name: str) -> "Coordinator":
+        """Return a coordinator for another thread, whose exchanges are counted apart."""
         return self
 
 
 class StoreCoordinator(Coordinator):
-    """Over the rendezvous store. It waits as long as need be: a peer's death ends this process."""
+    """Uses the rendezvous store. It needs no timeout, since a peer's death ends this process."""
 
     def __init__(
         self, connect: Callable[[], Any], rank: int, size: int, name: str = "main"

@@ -1,4 +1,4 @@
-"""FSDP2 on CPUs, where before torch 2.8 it stops at three things that work only on GPUs."""
+"""Makes FSDP2 work on CPUs before torch 2.8, where three of its parts need a GPU."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -28,14 +28,14 @@ def _with_a_mean(
     group: Any = None,
     async_op: bool = False,
 ) -> Any:
-    """Gloo has no mean."""
+    """Add the mean to reduce-scatter, which gloo lacks."""
     if op == dist.ReduceOp.AVG:
         input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
     return reduce_scatter(output, input, op, group, async_op)
 
 
 def _unseen_by_autograd(copy: Any, *args: Any, out: list[torch.Tensor], **kwargs: Any) -> None:
-    """A weight that is gathered again for the backward pass has not been changed in place."""
+    """Keep autograd from taking a weight that is gathered again for one changed in place."""
     with ExitStack() as stack:
         for tensor in (each for each in out if not each.is_inference()):
             stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))

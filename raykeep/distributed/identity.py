@@ -1,4 +1,4 @@
-"""An actor's place in its run: alone, or as one rank of a group."""
+"""Names an actor in its run: alone, or as one rank of a group."""
 
 from typing import NamedTuple
 
@@ -11,17 +11,19 @@ class ActorIdentity(NamedTuple):
 
     @property
     def actor(self) -> str:
+        """Its name as a caller and a publisher, such as `policy/1`."""
         return f"{self.name}/{self.rank}" if self.size else self.name
 
     @property
     def group(self) -> str:
-        """As Ray and the watchdog know it."""
+        """Its group's name in Ray and the watchdog."""
         return f"{self.name} (old size)" if self.is_temporary else self.name
 
     @property
     def label(self) -> str:
-        """This actor, as Ray and the watchdog know it."""
+        """Its own name in Ray and the watchdog. That is `actor`, unless it is temporary."""
         return f"{self.group}/{self.rank}" if self.size else self.group
 
     def all(self) -> list["ActorIdentity"]:
+        """Return every rank of its group, or a lone actor itself."""
         return [self._replace(rank=rank) for rank in range(max(self.size, 1))]

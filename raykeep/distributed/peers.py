@@ -1,4 +1,4 @@
-"""What a rank does when a call raises. It may be a peer's death, or it may leave a peer stuck.
+"""Handles a rank's exception, which may come of a peer's death or may leave a peer stuck.
 
 If a peer waits in a collective that this rank will now never join, the call is abandoned: it takes
 effect on no rank, each answers it with the exception, and the group restarts without it.
@@ -40,7 +40,7 @@ class LinkBroken(Exception):
 
 
 class CallKey(NamedTuple):
-    """Names the same call on each rank: the nth of its method since they last met."""
+    """Matches the ranks' calls: by method name, and call count since the last step."""
 
     barrier_at: int
     method: str
@@ -48,6 +48,8 @@ class CallKey(NamedTuple):
 
 
 class PeerStatus(NamedTuple):
+    """How far one rank is, as to the call that a peer asks about."""
+
     rendezvous: str | None
     stage: Literal["absent", "coming", "inside", "past"] = "absent"  # as to the call asked about
     call_id: str | None = None  # of that call on this rank
@@ -128,11 +130,13 @@ class RankPeers(Peers):
         return watch / "abandoned" / file_name(self._identity.group)
 
     def passed_barrier(self, position: int) -> None:
+        """Count calls anew from a step's end, at which all ranks had finished the same calls."""
         with self._lock:
             self._calls = _Calls(position)
 
     @contextmanager
     def tracking(self, header: Header, *, replayed: bool) -> Iterator[None]:
+        """Count a call, and note that it is running."""
         with self._lock:
             calls = self._calls
             self._last = CallKey(calls.barrier_at, header.method, calls.counts[header.method])
@@ -151,7 +155,7 @@ class RankPeers(Peers):
         return self._count_collectives()
 
     def status(self, key: CallKey | None, *, expected: bool) -> PeerStatus:
-        """For a peer's question. `expected`: such a call has arrived, or replay may bring one."""
+        """Answer a peer. `expected` says that such a call has arrived, or a replay may bring it."""
         if key is None:
             return PeerStatus(self._rendezvous)
         with self._lock:
@@ -169,11 +173,11 @@ class RankPeers(Peers):
             )
 
     def require_alive(self) -> None:
-        """Returns only if every peer is alive. Otherwise the watchdog will end this process."""
+        """Return only if every peer is alive. Otherwise wait for the watchdog's kill."""
         self._ask(None)
 
     def check_error(self, error: BaseException) -> None:
-        """Returns only if the error is the call's own, and so the caller's to see."""
+        """Return only if the error is the call's own, and so the caller's to see."""
         self.require_alive()
         if is_broken_link(error):
             raise LinkBroken(f"a collective failed: {error}") from error
@@ -188,8 +192,9 @@ class RankPeers(Peers):
         return dict(zip(others, answers, strict=True))
 
     def resolve_error(self, outcome: Outcome, error: str) -> None:
-        """After a call that raised and before the next, whose collectives a stuck peer would
-        take for those of this one.
+        """Wait until the peers have left a call that raised here, or abandon it if one is stuck.
+
+        This runs before the next call, whose collectives a stuck peer would take for this one's.
         """
         key, began, pause = self._last, time.monotonic(), 0.002
         assert key is not None
@@ -231,7 +236,7 @@ class RankPeers(Peers):
 
 
 def _read_abandoned(folder: Path, rank: int) -> dict[str, Abandoned]:
-    """This rank's abandoned calls of this launch, by their identities."""
+    """Read this rank's abandoned calls of this launch, by call id."""
     found = {}
     for path in folder.glob("[!.]*") if disk.exists(folder.parent) and disk.exists(folder) else ():
         by_rank, outcome = pickling.loads(path.read_bytes())

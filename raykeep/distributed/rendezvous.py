@@ -34,6 +34,7 @@ class Rendezvous:
             self.master = self._host, self._listener.getsockname()[1]
 
     def join(self, membership: Membership) -> StoreCoordinator:
+        """Set torchrun's variables and initialise the default process group."""
         rank, size, nodes = self._identity.rank, self._identity.size, membership.nodes
         on_gpu = bool(ray.get_gpu_ids())
         # Code uses LOCAL_RANK as a device's index, and Ray shows each rank only its own GPUs.
@@ -86,7 +87,7 @@ class Rendezvous:
         return _collectives_begun() + self._coordinator.exchanges
 
     def _choose_interface(self) -> None:
-        """Gloo would go by the host's name, which may lead elsewhere than Ray's address does."""
+        """Bind gloo to Ray's address. It would go by the host name, which may lead elsewhere."""
         if self._host.startswith("127.") or self._host == "::1":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -97,10 +98,7 @@ class Rendezvous:
 
 @contextmanager
 def _without_dns() -> Iterator[None]:
-    """For its log, torch asks DNS for the name of any address, even of loopback.
-
-    So meanwhile this thread's resolver is allowed no tries.
-    """
+    """Allow this thread's resolver no tries, as torch looks up any address for its log."""
     libc = ctypes.CDLL(None)
     libc["__res_init"]()
     state = libc["__res_state"]
@@ -114,7 +112,7 @@ def _without_dns() -> Iterator[None]:
 
 
 def _collectives_begun() -> int:
-    """By this process, in all its process groups. Any thread may ask."""
+    """Count the collectives that this process has begun, in all its process groups."""
     from torch.distributed import distributed_c10d
 
     groups = list(distributed_c10d._world.pg_map)
@@ -123,7 +121,7 @@ def _collectives_begun() -> int:
 
 
 def is_broken_link(error: BaseException | None) -> bool:
-    """Whether the error, or one that led to it, says that the ranks can no longer talk."""
+    """Say whether the error, or one that led to it, means that the ranks can no longer talk."""
     return any(
         type(link).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
         or (type(link) is RuntimeError and "gloo/transport" in str(link))

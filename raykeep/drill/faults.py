@@ -1,4 +1,4 @@
-"""Does one fault to a job, and says what its incidents should then be."""
+"""Injects one fault into a job, and says what its incidents should then be."""
 
 import os
 import resource
@@ -30,7 +30,7 @@ class NotPossible(Exception):
 
 @dataclass
 class Injection:
-    """The true cause, and the names under which incidents may be recorded."""
+    """A fault that was injected: its true cause, and the incidents that it should give."""
 
     cause: str = "killed"
     names: set[str] = field(default_factory=set)
@@ -47,7 +47,7 @@ class FaultInjector:
         self.damaged: list[Path] = []
 
     def inject(self, fault: Fault, pause: Pause, delay: float, until: float) -> Injection:
-        """Lets the driver, which waits at `halt`, go on as far as the step `until`."""
+        """Inject the fault, and let the paused driver go on as far as the step `until`."""
         trial, kind = self._trial, fault.kind
         actors = {each["name"]: each for each in trial.present()["actors"]}
         pids = {name: each["pid"] for name, each in actors.items()} | {DRIVER: pause.pid}
@@ -86,7 +86,7 @@ class FaultInjector:
         return injection
 
     def _second_victim(self, fault: Fault, before: dict[str, Any]) -> int:
-        """Once the first has a new process, and so has a peer of the first."""
+        """Return the second target's pid, once the first and its group have new processes."""
         first, second = fault.targets
 
         def victim() -> int | None:
@@ -128,7 +128,7 @@ def _send(pids: list[int], number: int) -> None:
 
 
 def _fill_the_disk(names: set[str], pid: int) -> Injection:
-    """As far as that one process can tell. It may outlast that, or die of it."""
+    """Make one process's writes fail as on a full disk. It may outlast that, or die of it."""
 
     def lift(limits: tuple[int, int]) -> None:
         with ignoring(ProcessLookupError):

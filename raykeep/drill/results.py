@@ -1,4 +1,4 @@
-"""What a finished trial has left, and how that differs from the undisturbed one's."""
+"""Compares what a finished trial has left with the undisturbed one."""
 
 import json
 import os
@@ -23,6 +23,8 @@ _HALF_MADE = re.compile(r"^\.(?!raykeep\.lock$)|^rehearsal$|\.revoked-")
 
 @dataclass(frozen=True)
 class Baseline:
+    """The undisturbed trial, which those with faults are compared with."""
+
     folder: TrialFolder
     seconds: float
     steps: int
@@ -42,6 +44,7 @@ class Baseline:
         return list(filter(None, (documents.read(Changes, p) for p in self.folder.all_changes())))
 
     def mistakes(self) -> Iterator[str]:
+        """Yield a sentence for each `@readonly` method that changes kept state."""
         for each in self.changes():
             for method in dict.fromkeys(each.in_readonly.values()):
                 names = [name for name, by in each.in_readonly.items() if by == method]
@@ -126,6 +129,7 @@ def _suspects(baseline: Baseline, trial: TrialFolder) -> Iterator[str]:
 
 
 def leftovers(baseline: Baseline, trial: Trial, damaged: Sequence[Path]) -> Iterator[str]:
+    """Yield a sentence for each process or file that the trial should not have left."""
     for pid in trial.orphans():
         yield f"process {pid} ({command_of(pid)}) outlived the job"
     if len(temporary := os.listdir(trial.scratch)) > baseline.temporary:

@@ -1,4 +1,4 @@
-"""One run of the job under a schedule of faults, each of which is seen to its end."""
+"""Runs the job once under a schedule of faults, and waits for the recovery from each."""
 
 import math
 import time
@@ -39,7 +39,7 @@ class Round:
 def judged(
     fault: Fault, injection: Injection, incidents: Sequence[Incident], failure: str | None
 ) -> FaultResult:
-    """`failure` is the cause that the run gave, if it stopped."""
+    """Hold the incidents against the fault. `failure` is the run's own cause, if it stopped."""
     causes = [each.cause for each in incidents] + [failure] * (failure is not None)
     lost = round(sum(each.seconds_lost for each in incidents), 3)
     result = FaultResult(fault, injection.cause, list(map(str, causes)), lost, "wrong")
@@ -107,7 +107,7 @@ class RoundRunner:
         return read_incidents(list(paths))
 
     def _settle(self, injection: Injection, step: int) -> Pause:
-        """Until the driver waits before `step`, and all that died is back."""
+        """Wait until the driver pauses before `step`, and all that died is back."""
         trial, began = self._trial, time.monotonic()
 
         def settled() -> Pause | None:

@@ -1,4 +1,4 @@
-"""Which faults come when. The same seed and job give the same schedule."""
+"""Chooses which faults come when. The same seed and job give the same schedule."""
 
 import random
 from collections.abc import Collection, Sequence
@@ -36,9 +36,9 @@ class Fault:
 def schedule(
     seed: int, count: int, steps: int, actors: Sequence[str], kinds: Collection[str]
 ) -> list[Fault]:
-    """One a step at most. The first step has none, which shows what differs with no fault.
+    """Draw at most one fault a step, with each kind once before any comes again.
 
-    Each kind comes once before any comes again.
+    The first step has none, which shows what differs with no fault.
     """
     draw = random.Random(seed)
     chosen = sorted(draw.sample(range(1, steps), min(count, steps - 1)))

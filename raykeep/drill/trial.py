@@ -1,4 +1,4 @@
-"""One run of the job under a supervisor, in a folder of its own."""
+"""Runs the job once under a supervisor, in a folder of its own."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class DrillJob:
 
 
 class Trial:
-    """This process must adopt orphans, so that every process of the job stays below it."""
+    """One run of the job. This process must adopt orphans, so that the job's stay below it."""
 
     process: subprocess.Popen[bytes]
 
@@ -80,10 +80,11 @@ class Trial:
             )
 
     def allow(self, step: float) -> None:
+        """Let the driver begin every step up to this one."""
         disk.replace_file(self.folder.permission, documents.encode(Permission(step)), durable=False)
 
     def paused_at(self, step: int) -> Pause | None:
-        """If a living driver waits before that step, or at the end of its block."""
+        """Return the pause of a living driver that waits before that step, or after the last."""
         pause = documents.read(Pause, self.folder.pause)
         return pause if pause is not None and pause.step >= step and self.owns(pause.pid) else None
 

@@ -25,6 +25,8 @@ Settings = Mapping[str, Any] | None
 
 
 class Claim:
+    """A run folder that this driver has locked, and the only writer of its `run.json` meanwhile."""
+
     def __init__(self, folder: RunFolder, lease: Lease, info: RunInfo, mark: Mark | None) -> None:
         self.folder = folder
         self.lease = lease
@@ -47,6 +49,7 @@ class Claim:
 
 @contextmanager
 def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> Iterator[Claim]:
+    """Lock the folder, fence off earlier launches, and begin a new one."""
     try:
         held = _lock(folder)
     except OSError as error:
@@ -116,7 +119,7 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: S
 
 
 def _has_rows_of_several_steps(folder: RunFolder) -> bool:
-    """One row may be from a first step that was killed before its mark."""
+    """Say whether the metrics show finished steps. A single row may be of an uncommitted one."""
     if not folder.metrics.exists():
         return False
     with folder.metrics.open("rb") as file:
@@ -124,7 +127,7 @@ def _has_rows_of_several_steps(folder: RunFolder) -> bool:
 
 
 def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
-    """Of the last launch, and of work after the last finished step."""
+    """Remove the last launch's temporary files, and the work after the last finished step."""
     marked = [folder.actor(name) for name in (mark.positions if mark else ())]
     stale = {path for path in folder.actors.glob("*") if path.is_dir()}
     stale -= {actor.path for actor in marked}
@@ -140,6 +143,7 @@ def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
 
 
 def flat(config: Settings, prefix: str = "") -> dict[str, Any]:
+    """Flatten nested settings to dotted keys with JSON values."""
     values: dict[str, Any] = {}
     for key, value in (config or {}).items():
         if isinstance(value, Mapping):
@@ -155,7 +159,7 @@ def flat(config: Settings, prefix: str = "") -> dict[str, Any]:
 def require_same_config(
     folder: RunFolder, info: RunInfo, config: Settings, defaults: Settings
 ) -> None:
-    """A key that either side lacks has its default there, as one that is newer than the run."""
+    """Refuse a resume with other settings. A key that either side lacks has its default there."""
     then, now = flat(defaults) | info.config, flat(defaults) | flat(config)
     differences = [
         f"{key} was {then.get(key, 'not set')!r} and is now {now.get(key, 'not set')!r}"

@@ -33,6 +33,7 @@ class Cluster:
     processes: list[psutil.Process] = field(default_factory=list)
 
     def kill(self) -> None:
+        """Kill an embedded cluster's processes and their descendants."""
         everyone = list(self.processes)
         for each in self.processes:
             with ignoring(psutil.Error):
@@ -43,7 +44,7 @@ class Cluster:
                 each.kill()
 
     def death(self) -> tuple[str, str] | None:
-        """The process without which it cannot go on, if one has ended, and how it did."""
+        """Return the name of an embedded raylet or GCS that has ended, and how it did."""
         for name, pid in self.vitals.items():
             with ignoring(ChildProcessError):
                 if end := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -56,7 +57,7 @@ class Cluster:
 
 @contextmanager
 def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cluster]:
-    """A connection that was there before is left as it is.
+    """Join `RAY_ADDRESS` or start an embedded cluster, unless Ray is connected already.
 
     An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
     """

@@ -1,4 +1,4 @@
-"""The run's own panel: a process of its own, which starts when someone first looks."""
+"""Starts the run's panel in a process of its own, when someone first looks at it."""
 
 import select
 import signal
@@ -18,8 +18,9 @@ _QUICK_DEATHS, _QUICK_SECONDS = 3, 30.0
 
 
 class PanelProcess:
-    """Ray sends each viewer's token to this port. So it is held for as long as the cluster lasts,
-    whatever becomes of the process, and nobody else can take it.
+    """Holds the panel's port for as long as the cluster lasts, whatever becomes of the process.
+
+    Ray sends each viewer's token to that port, so nobody else must be able to take it.
     """
 
     def __init__(self, folder: RunFolder) -> None:

@@ -24,6 +24,7 @@ _TOKEN = {"memory": 1 << 20}  # Ray refuses an empty bundle
 
 
 def checked(name: str, size: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an actor's options with raykeep's defaults, or refuse one that cannot work."""
     # Ray's default wants a free CPU to start on, which a restart might never find.
     options = {"num_cpus": 0} | {key: v for key, v in given.items() if v is not None}
     for option, (value, reason) in _FIXED_OPTIONS.items():
@@ -52,7 +53,7 @@ def checked(name: str, size: int, given: Mapping[str, Any]) -> dict[str, Any]:
 def for_ranks(
     size: int, options: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], PlacementGroup | None]:
-    """Each rank's options, and the placement group if one had to be made."""
+    """Return each rank's options, and the placement group if one had to be made."""
     options, made = dict(options), None
     strategy = options.pop("scheduling_strategy", None)
     if isinstance(strategy, PlacementGroupSchedulingStrategy):

@@ -1,4 +1,4 @@
-"""Starts and ends the Ray actors of one launch."""
+"""Starts and kills the Ray actors of one launch, the watchdog among them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +56,7 @@ class RayActors:
     def start(
         self, first: ActorIdentity, class_name: str, spec: ActorSpec, given: Mapping[str, Any]
     ) -> None:
-        """`first` is a lone actor's seat, or that of a group's first rank."""
+        """Start a lone actor, or the whole group of which `first` is rank 0."""
         options, launch = dict(given), self._launch
         max_restarts, asks = options.pop("max_restarts", -1), resources.requested_by(options)
         call_timeout = options.pop("call_timeout", None)
@@ -98,7 +98,7 @@ class RayActors:
             remove_placement_group(self._placement_groups.pop(first.group))
 
     def find_lost(self) -> ActorLost | None:
-        """For an actor so far gone that no process of its own could say that it is lost."""
+        """Return the error for a lost actor that has no process left to raise it."""
         with ignoring(RayError):
             ray.get(self._watchdog.poll.remote(), timeout=10)
         for actor in read_actor_records(self._launch.folder, self._launch.number):

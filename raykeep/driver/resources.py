@@ -10,7 +10,7 @@ from raykeep.watchdog.capacity import SLACK, Resources, fits
 
 
 def requested_by(options: Mapping[str, Any]) -> Resources:
-    """Nothing for an actor in a placement group, which has reserved its share already."""
+    """Return the resources that options ask for. A placement group has reserved its own."""
     strategy = options.get("scheduling_strategy")
     if getattr(strategy, "placement_group", None) or options.get("placement_group"):
         return {}
@@ -23,14 +23,14 @@ def requested_by(options: Mapping[str, Any]) -> Resources:
 
 
 def node_sizes() -> list[Resources] | None:
-    """None on a cluster that may grow."""
+    """Return each living node's resources, or None on a cluster that may grow."""
     if gcs.cluster_may_grow():
         return None
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def shortfall(name: str, asked: Mapping[str, Resources], nodes: Sequence[Resources]) -> str | None:
-    """Why the actor `name` does not fit beside the others in `asked`, if it does not."""
+    """Say why the actor `name` does not fit beside the others in `asked`, if it does not."""
     for resource, amount in asked[name].items():
         largest = max((node.get(resource, 0) for node in nodes), default=0)
         if amount > largest + SLACK:

@@ -1,4 +1,4 @@
-"""The `Run` that `raykeep.start` yields."""
+"""Defines the `Run` that `raykeep.start` yields, and drives its loop."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -16,7 +16,7 @@ _TIMEOUT = 120.0
 
 
 def require_shared(folder: RunFolder, scratch: Path) -> None:
-    """Each other node must read a file that the driver wrote, and write one that it can read."""
+    """Have each other node read a file that the driver wrote, and write one back."""
     here = ray.get_runtime_context().get_node_id()
     nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
     if not nodes:

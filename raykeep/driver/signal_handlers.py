@@ -1,4 +1,4 @@
-"""The driver's signal handlers. They last as long as the run, and no forked child has them."""
+"""Installs the driver's signal handlers for the length of a run. No forked child has them."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class SignalHandlers:
         return bool(self._earlier)
 
     def install(self) -> None:
-        """Python lets only the main thread do this. It may be repeated."""
+        """Install the handlers, or again. Python lets only the main thread do this."""
         if threading.current_thread() is not threading.main_thread():
             return
         if not self._earlier:
@@ -53,7 +53,7 @@ class SignalHandlers:
             self.fd = -1
 
     def received(self) -> list[str]:
-        """The names of the signals since the last time."""
+        """Return the names of the signals that have come since the last call."""
         try:
             numbers = os.read(self.fd, 4096)
         except BlockingIOError:

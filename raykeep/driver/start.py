@@ -1,4 +1,4 @@
-"""`raykeep.start`: one launch, from taking the folder to saying how it ended."""
+"""Implements `raykeep.start`: one launch, from taking the folder to recording how it ended."""
 
 import os
 import uuid

@@ -1,4 +1,4 @@
-"""Ray's dashboard as the panel deals with it: with the viewer's credentials, never its own."""
+"""Talks to Ray's dashboard for the panel, always with the viewer's credentials."""
 
 import asyncio
 import json
@@ -61,7 +61,7 @@ class Dashboard:
             self._admitted[key] = now + _TRUSTED_SECONDS
 
     async def runs(self, request: web.Request) -> list[Path]:
-        """The folders of the runs whose watchdog is alive."""
+        """Return the folders of the runs whose watchdog is alive."""
         query = f"filter_keys=name&filter_predicates=%3D&filter_values={WATCHDOG}"
         data = await self._get(request, f"/api/v0/actors?detail=1&limit=1000&{query}")
         try:
@@ -77,7 +77,7 @@ class Dashboard:
         return web.Response(body=body, content_type="text/html", charset="utf-8", headers=headers)
 
     async def relay(self, request: web.Request) -> web.StreamResponse:
-        """Logs may come as a stream without end."""
+        """Pass a request on to Ray, and stream the answer back. A log may have no end."""
         headers = CIMultiDict((k, v) for k, v in request.headers.items() if _goes_on(k))
         url = URL(self.url + request.rel_url.raw_path_qs, encoded=True)
         response = web.StreamResponse()

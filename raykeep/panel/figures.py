@@ -1,4 +1,4 @@
-"""What the page and the gauges show of one run. A refresh reads only what has changed."""
+"""Computes what the page and the gauges show of a run. A refresh reads only what changed."""
 
 import heapq
 import os
@@ -62,7 +62,7 @@ class Figures:
         self._checkpoints: list[dict[str, Any]] = []
 
     def summary(self) -> dict[str, Any]:
-        """The present, and the totals."""
+        """Return the run's present state, and its totals."""
         folder, now = self.folder, time.time()
         status, mark = with_cause(folder, read_current_status(folder)), read_mark(folder)
         end = mark.metrics_bytes if mark else 0
@@ -114,7 +114,7 @@ class Figures:
         }
 
     def view(self, options: ViewOptions, *, everything: bool = False) -> dict[str, Any]:
-        """With `everything`, each choice that a viewer could make is answered at once."""
+        """Return one viewer's data. With `everything`, it has that of every possible choice."""
         summary, names = self.summary(), self._curves.names
         hosts = [node["host"] for node in summary["nodes"]]
         hosts += [host for host in self._histories.catch_up() if host not in hosts]
@@ -202,6 +202,6 @@ def _span_of(incident: Incident) -> Span:
 
 
 def _shortened(values: dict[str, Any]) -> dict[str, Any]:
-    """Without what is not a single value."""
+    """Keep only the single values, and cut long text."""
     single = {name: v for name, v in values.items() if not isinstance(v, list | dict)}
     return {name: v[:_TEXT] if isinstance(v, str) else v for name, v in single.items()}

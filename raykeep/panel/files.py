@@ -1,4 +1,4 @@
-"""Readers that do again only what has changed since the last time."""
+"""Follows a run's files, and reads again only what has changed."""
 
 import os
 import time

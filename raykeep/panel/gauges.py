@@ -1,4 +1,4 @@
-"""The panel's figures for Prometheus, through Ray, which puts `ray_` before each name."""
+"""Publishes the panel's figures to Prometheus through Ray, which puts `ray_` before each name."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +40,7 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
-    """Each gauge's name, its value, and its labels' values."""
+    """Yield each gauge's name, its value, and its labels' values."""
     yield from ((name, summary[name], ()) for name, (_, labels) in GAUGES.items() if not labels)
     yield from (("value", v, (name,)) for name, v in summary["values"].items() if name != "step")
     yield from (("incidents", count, (cause,)) for cause, count in summary["causes"].items())
@@ -63,7 +63,7 @@ def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...
 
 
 class Gauges:
-    """For a process that is connected to Ray."""
+    """Sets the gauges. The process must be connected to Ray."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._figures = Figures(folder)

@@ -1,4 +1,4 @@
-"""The page as one file, with its data or without; and the tab for Ray's own page."""
+"""Builds the page as one file, and adds the tab to Ray's own page."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ def _allowed(text: str) -> str:
 
 @cache
 def _frame() -> tuple[str, str]:
-    """What comes before the data, and after."""
+    """Return the page's text before its data, and after."""
     licence = f"/* uPlot\n{_asset('vendor/uPlot.LICENSE')}*/\n"
     ours = "\n".join(map(_asset, _SCRIPTS))
     script = (
@@ -38,11 +38,11 @@ def _frame() -> tuple[str, str]:
 
 
 def page(view: dict[str, Any] | None = None) -> str:
-    """Without a view it asks its server for one, again and again."""
+    """Return the page. Without a `view` built in, it keeps asking its server for one."""
     before, after = _frame()
     return before + json.dumps(view, separators=(",", ":")).replace("<", "\\u003c") + after
 
 
 def with_tab(index: bytes) -> bytes:
-    """Ray's page with the tab's script, or unchanged if it is not as expected."""
+    """Return Ray's page with the tab's script, or unchanged if it is not as expected."""
     return index.replace(b"</body>", f"<script>{_asset('tab.js')}</script></body>".encode(), 1)

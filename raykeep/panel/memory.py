@@ -1,4 +1,4 @@
-"""Memory by host: now, over all launches, and ahead."""
+"""Computes each host's memory for the panel: the present, the history and the forecast."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _LINES = 6
 
 
 def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
-    """The one that is nearest to trouble comes first."""
+    """Return each host's memory and forecast, the one that will run out soonest first."""
     forecast = Forecast()
     with ignoring(OSError, RaykeepError):
         forecast = documents.read(Forecast, forecast_path(folder, status["launch"])) or forecast
@@ -34,12 +34,12 @@ class Histories:
         self._merged: dict[str, tuple[list[int], list[Row]]] = {}
 
     def catch_up(self) -> list[str]:
-        """Returns the hosts."""
+        """Read what has changed, and return the hosts."""
         self._files.follow_folder(self._folder.memory_histories)
         return sorted({each.host for each in self._files.values()})
 
     def chart(self, host: str, now: Row | None, wanted: str | None) -> dict[str, Any] | None:
-        """The largest actors get a line, as does the `wanted` one. With None, all do."""
+        """Return the curves of a host's largest actors and the `wanted` one. None wants all."""
         entries = [each for each in self._files.entries.values() if each.value.host == host]
         if not entries:
             return None

@@ -33,7 +33,7 @@ def is_secret(name: str) -> bool:
 
 class Redactor:
     def __init__(self, *sources: Mapping[str, Any]) -> None:
-        """The values that a source has under a secret's name are hidden wherever they appear."""
+        """Learn the values that `sources` have under a secret's name, to hide them anywhere."""
         found = {value for source in sources for value in _secret_values(source, False)}
         self._known = sorted(found, key=len, reverse=True)
 

@@ -1,4 +1,4 @@
-"""The panel's HTTP server.
+"""Serves the panel over HTTP.
 
 | Path | Serves |
 |---|---|
@@ -43,7 +43,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """A viewer needs what the `dashboard` asks for, or without one the `token`."""
+    """What to serve. A viewer needs what the `dashboard` asks for, or without one the `token`."""
 
     folder: Path | None  # None for whichever runs the cluster has
     dashboard: str | None = None
@@ -87,7 +87,7 @@ class _Panel:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Another site can point a name of its own at this machine, but not an address."""
+        """Refuse an unknown host name, which another site could have pointed at this machine."""
         host = request.headers.get("Host", "").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if name not in ("localhost", *self._settings.names):
@@ -181,7 +181,7 @@ def _end_with_the_driver() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":  # as `job/panel.py` starts it
+if __name__ == "__main__":  # as `driver/panel_process.py` starts it
     threading.Thread(target=_end_with_the_driver, daemon=True).start()
     fd, folder, dashboard = sys.argv[1:]
     serve(

@@ -1,4 +1,4 @@
-"""The steps of a run of any length in a few hundred points: their metrics, and their times."""
+"""Reduces a run of any length to a few hundred points of metrics and step times."""
 
 import math
 from collections import deque
@@ -52,7 +52,7 @@ class Curves:
                 _add(wide, key // 2, total, count)
 
     def curve(self, name: str) -> list[list[Any]]:
-        """Steps are counted from 1 here, as in "step 3 of 20"."""
+        """Return a metric's steps and means. Steps count from 1 here, as in "step 3 of 20"."""
         sums, last = sorted(self._sums.get(name, {}).items()), self.latest.get("step", 0)
         means = (total / count for _, (total, count) in sums)
         return [
@@ -95,14 +95,14 @@ class Times:
         known[1], known[3] = bar[1], bar[3]
 
     def bars(self) -> list[list[Any]]:
-        """The recent steps one by one, and the others in bins."""
+        """Return the recent steps one by one, and the others in bins."""
         first = self._recent[0] if self._recent else [0] * 4
         older = [bar for bar in self._bins.values() if bar[0] < first[0]]
         cut = [[a, min(b, first[0] - 1), began, min(end, first[2])] for a, b, began, end in older]
         return [*cut, *self._recent]
 
     def pace(self) -> float | None:
-        """The mean seconds of a recent step."""
+        """Return the mean seconds of a recent step."""
         seconds = [ended - began for _, _, began, ended in self._recent][-_PACE:]
         return sum(seconds) / len(seconds) if seconds else None
 
@@ -122,6 +122,6 @@ def union(spans: Iterable[Span]) -> list[Span]:
 
 
 def useful_share(working: Iterable[Span], lost: list[Span], held: float) -> float | None:
-    """Of the time in the loop or in a recovery. What overlaps counts once."""
+    """Return the share of the time in the loop or a recovery that was not lost."""
     whole, wasted = (sum(b - a for a, b in union(spans)) for spans in ([*working, *lost], lost))
     return max(1 - (wasted + held) / whole, 0.0) if whole > 0 else None

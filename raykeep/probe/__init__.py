@@ -1,1 +1,1 @@
-"""The probe: a plain process on each node, which outlives the actors and is no worker of Ray's."""
+"""Watches a node's actors from a plain process, which outlives them and is no Ray worker."""

@@ -1,4 +1,4 @@
-"""Tells a call that is getting nowhere from one that is slow."""
+"""Tells a call that is getting nowhere from one that is slow, by its threads' activity."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def read_activity(
 
 
 def is_still(then: Activity, now: Activity, seconds: float) -> bool:
-    """Its thread has not run at all, and nothing that it could be waiting for is at work."""
+    """Say whether the call's thread has not run, and nothing that it could wait for has worked."""
     return (
         (now.call, now.own_wakeups) == (then.call, then.own_wakeups)
         and not now.waits_for_io

@@ -1,4 +1,4 @@
-"""For a Ray worker: joins the probe of its node."""
+"""Puts a Ray worker under the probe of its node."""
 
 from collections.abc import Callable
 from pathlib import Path

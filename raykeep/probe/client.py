@@ -1,4 +1,4 @@
-"""A watched process's end of its line to the node's probe. It starts the probe if there is none."""
+"""Connects a watched process to its node's probe, and starts the probe if there is none."""
 
 import ctypes
 import json
@@ -21,7 +21,7 @@ MESSAGE_SIZE = 1 << 16
 
 
 class ProbeConfig(NamedTuple):
-    """One node, in one launch."""
+    """What the probe of one node needs to know of its launch."""
 
     folder: str
     launch: int
@@ -32,11 +32,13 @@ class ProbeConfig(NamedTuple):
 
     @property
     def address(self) -> str:
-        """Abstract, so it ends with its process, and to bind it is to be the only probe."""
+        """The socket's name. It is abstract, so it ends with the one process that binds it."""
         return f"\0{self.namespace}-{self.node_id[:16]}"
 
 
 class ProcessInfo(NamedTuple):
+    """What a process tells the probe when it connects."""
+
     name: str
     worker_id: str
     pulse: str
@@ -47,7 +49,7 @@ class ProcessInfo(NamedTuple):
 
 
 def peer_of(connection: socket.socket) -> int:
-    """Its pid. Any user may reach an abstract socket, so another's is refused."""
+    """Return the pid at the other end. Any user may reach an abstract socket, so check the user."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     pid, uid, _ = struct.unpack("iII", credentials)
     if uid != os.geteuid():
@@ -56,7 +58,7 @@ def peer_of(connection: socket.socket) -> int:
 
 
 class ProbeClient:
-    """Waits a little for the probe to know of this process. Without one, a verdict says less."""
+    """Waits a little for the probe to accept this process. Without one, a diagnosis says less."""
 
     def __init__(
         self, config: ProbeConfig, info: ProcessInfo, count_collectives: Callable[[], int | None]

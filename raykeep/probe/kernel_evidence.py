@@ -1,4 +1,4 @@
-"""What the machine can tell of a process's end, from readings taken shortly before it."""
+"""Collects what the kernel can tell of a process's end, from readings taken shortly before."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ class KernelEvidence:
         self._shm, self._memory_limit = readings.space(_SHM), memory_limit
 
     def evidence_for(self, pid: int) -> dict[str, Any]:
-        """As fields of `diagnose.exits.Evidence`."""
+        """Return what is known of a process that has just died, as fields of `Evidence`."""
         before, now = self._oom_kills[0], readings.oom_kills()
         kernel_log, others_killed = self._kernel_log.about([pid])
         spaces = filter(None, (self._shm, readings.space(_SHM)))

@@ -1,4 +1,4 @@
-"""The kernel's recent words on kills and faults. Most systems let only root read them."""
+"""Reads the kernel's recent lines on kills and faults. Most systems let only root do that."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class KernelLog:
             self._lines += ((time.monotonic(), t) for t in texts if _OF_INTEREST.search(t))
 
     def about(self, pids: Collection[int]) -> tuple[list[str], bool]:
-        """The recent lines that name these processes, and whether others name another's kill."""
+        """Return the recent lines that name these processes, and whether another was killed."""
         self.catch_up()
         recent = [text for at, text in self._lines if time.monotonic() - at < _RECENT_SECONDS]
         named = re.compile(rf"(?:process |\[|pid=)(?:{'|'.join(map(str, pids))})\b")

@@ -1,4 +1,4 @@
-"""Whether the login manager will kill this process when its user logs out."""
+"""Finds out whether the login manager will kill this process when its user logs out."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ def is_a_login_session(cgroups: str) -> bool:
 
 
 def kills_at_logout(user: str, root: Path = _ROOT) -> bool | None:
-    """None if that is left to a default which cannot be read: systemd's is yes, Debian's no."""
+    """Answer, or return None for a default that cannot be read: systemd's yes, or Debian's no."""
     try:
         if not is_a_login_session((root / "proc/self/cgroup").read_text()):
             return False

@@ -1,4 +1,4 @@
-"""The probe's loop: a report each second, and the evidence of an exit at once."""
+"""Runs the probe's loop, which writes a report each second and the evidence of an exit at once."""
 
 import json
 import os
@@ -167,7 +167,7 @@ class Probe:
                 process.kill()
 
     def _was_found_hung(self, process: WatchedProcess) -> bool:
-        """The watchdog has then asked Ray to end it. An older Ray only asks the process in turn."""
+        """Say whether the watchdog wants it killed. An older Ray cannot kill a stopped process."""
         path = actor_record_path(self._folder, self._config.launch, process.info.name)
         with ignoring(RaykeepError):
             if actor := documents.read(ActorRecord, path):

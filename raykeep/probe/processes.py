@@ -1,4 +1,4 @@
-"""Processes as /proc shows them, read cheaply enough to do it each second."""
+"""Reads processes from /proc, cheaply enough to do it each second."""
 
 import os
 import re
@@ -45,20 +45,20 @@ def is_running(pid: int) -> bool:
 
 
 def age() -> float:
-    """The seconds since this process began."""
+    """Return the seconds since this process began."""
     began = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) / _TICKS
     return time.clock_gettime(time.CLOCK_BOOTTIME) - began
 
 
 def module_command(module: str) -> tuple[list[str], dict[str, str]]:
-    """A command and its environment. This raykeep may be one that only this process has found."""
+    """Return a command and environment that run a module of this very copy of raykeep."""
     path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
     command = [sys.executable, "-c", _RUN_MODULE, module]
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
 
 class ProcessTree:
-    """Looks up only the processes that are new since the last time."""
+    """The machine's processes by parent. A refresh looks up only those that are new."""
 
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
@@ -89,7 +89,7 @@ class ProcessTree:
 
 
 def proportional(pid: int) -> tuple[int, int] | None:
-    """Its anonymous and its shared memory, with each page divided among those that map it.
+    """Return a process's anonymous and shared memory, each page divided among its users.
 
     The kernel walks every page for this, which takes milliseconds for each GiB.
     """
@@ -115,7 +115,7 @@ def bytes_moved(pid: int) -> int:
 
 
 def waits_for_io(pid: int, thread: int) -> bool:
-    """For a socket or a disk, and not for a lock, a timer or a child."""
+    """Say whether a thread waits for a socket or a disk, and not a lock, a timer or a child."""
     with ignoring(OSError):
         channel = Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
         return channel != "0" and not re.search("futex|nanosleep|pipe|do_wait|suspend", channel)

@@ -1,4 +1,4 @@
-"""The state of this node. A reading that cannot be had is None."""
+"""Reads this node's memory, disk, threads and GPUs. A reading that cannot be had is None."""
 
 import os
 import resource
@@ -32,7 +32,7 @@ def space(path: Path) -> dict[str, int] | None:
 
 
 def threads(root: Path = _ROOT) -> dict[str, int | None]:
-    """Under whichever is nearer its limit, the machine or a cgroup; and the user's own limit."""
+    """Count the threads under the machine's or a cgroup's limit, whichever is nearer."""
     pairs = []
     with ignoring(OSError, ValueError, IndexError):
         running = int((root / "proc/loadavg").read_text().split()[3].partition("/")[2])
@@ -48,7 +48,7 @@ def threads(root: Path = _ROOT) -> dict[str, int | None]:
 
 
 def oom_kills(root: Path = _ROOT) -> tuple[str, int] | None:
-    """Whose count it is, and how many processes the kernel has killed there for memory."""
+    """Return whose counter was read, and how many processes the OOM killer has killed there."""
     sources = [
         ("the cgroup's", folder / name)
         for folder in memory.cgroups("memory", root)
@@ -88,7 +88,7 @@ def _nvml() -> Any:
 
 
 def gpus() -> list[tuple[dict[str, Any], dict[int, int]]]:
-    """Each GPU, with the bytes that each process holds on it."""
+    """Return each GPU's readings, with the bytes that each process holds on it."""
     found: list[tuple[dict[str, Any], dict[int, int]]] = []
     if (nvml := _nvml()) is None:
         return found

@@ -1,4 +1,4 @@
-"""A watched process's own record of the signals that it gets."""
+"""Has a watched process record the signals that it gets, with its stacks."""
 
 import faulthandler
 import os
@@ -19,7 +19,7 @@ _TIMEOUT = 0.4  # for the driver to get the same signal, and to say so
 
 
 def record_signals(folder: RunFolder, pulse: Path) -> None:
-    """Each leaves the stacks in a file, which tells of a fatal one where no wait status does.
+    """Dump the stacks to a file at each signal, which names a fatal one with no wait status.
 
     A stop signal is fatal unless the whole run is stopping, which then needs this process to
     finish the step. Python sets handlers only in the main thread, and this is not it.

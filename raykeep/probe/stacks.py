@@ -1,4 +1,4 @@
-"""Another process's Python stacks."""
+"""Reads another process's Python stacks."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ def stacks_of(pid: int, pulse: Path) -> str:
 
 
 def _from_outside(pid: int) -> str:
-    """py-spy, which comes with Ray, reads even a stopped process, if it may trace it."""
+    """Use py-spy, which comes with Ray and reads even a stopped process, if it may trace it."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=folders)) is not None:
         with ignoring(OSError, subprocess.SubprocessError):
@@ -29,7 +29,7 @@ def _from_outside(pid: int) -> str:
 
 
 def _by_signal(pid: int, pulse: Path) -> str:
-    """faulthandler needs no GIL, but the process must be able to run."""
+    """Use faulthandler, which needs no GIL but does need the process to run."""
     path = signal_path(pulse, STACKS_SIGNAL)
     with ignoring(OSError):
         start = path.stat().st_size

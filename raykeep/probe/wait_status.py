@@ -1,4 +1,4 @@
-"""The wait status of a process that is not our child. Ray reports all sudden ends alike."""
+"""Gets the wait status of a process that is not a child, as Ray reports sudden ends alike."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ _EXIT = 1 << 3  # PIDFD_INFO_EXIT, since Linux 6.15
 
 
 class ExitWatch:
-    """Must be made while the process lives, on its node."""
+    """Watches one process. It must be made while that lives, on its node."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -23,7 +23,7 @@ class ExitWatch:
             self.fd = os.pidfd_open(pid)
 
     def status(self) -> int | None:
-        """An older kernel tells it only in the moment before the parent reaps the process."""
+        """Return the wait status. Before Linux 6.15 it shows only until the parent reaps it."""
         if self._status is None and self.fd is not None:
             with ignoring(OSError):
                 mask, status = _INFO.unpack(fcntl.ioctl(self.fd, _GET_INFO, _INFO.pack(_EXIT, 0)))

@@ -1,4 +1,4 @@
-"""One process that the probe watches."""
+"""Samples one watched process: its memory, its call in flight and whether that is moving."""
 
 import json
 import os
@@ -53,7 +53,7 @@ class WatchedProcess:
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
 
     def kill(self) -> None:
-        """It is stopped, so its id cannot have passed to another process."""
+        """Kill a stopped process, whose id therefore cannot have passed to another."""
         with ignoring(ProcessLookupError):
             os.kill(self.pid, signal.SIGKILL)
 
@@ -63,7 +63,7 @@ class WatchedProcess:
     def sample(
         self, tree_pids: list[int], tick: float, node_used: int, gpu: Mapping[int, int], among: int
     ) -> ProcessSample:
-        """`tick` is the time since the last look in which the node itself was running."""
+        """Take a sample. `tick` is the time since the last one in which the node itself ran."""
         if len(tree_pids) != len(self.tree_pids):
             self._walk_at = min(self._walk_at, time.monotonic() + 1)
         self.tree_pids = tree_pids
@@ -95,12 +95,12 @@ class WatchedProcess:
         )
 
     def sizes_since(self, start: float) -> list[int]:
-        """Once it has started, what it took to start no longer counts as growth."""
+        """Return its memory samples since `start`, without those of its start-up."""
         sizes = [size for at, size, _ in self.curve if at >= max(start, self._ready_at)]
         return sizes or [size for at, size, _ in self.curve if at >= start][-1:]
 
     def drop_dying_sample(self) -> None:
-        """A large process takes a while to die, and the last look may have seen it half gone."""
+        """Drop a last sample that is lower, since a large process takes a while to die."""
         if len(self.curve) > 1 and self.curve[-1][1] < self.curve[-2][1]:
             self.curve.pop()
 

@@ -1,1 +1,1 @@
-"""Training recipes, written against raykeep's public interface alone."""
+"""Holds the training recipes, which are written against raykeep's public interface."""

@@ -1,4 +1,4 @@
-"""The schema of `conf/grpo.yaml`."""
+"""Defines the config keys that every recipe has, and checks their values."""
 
 import math
 from dataclasses import asdict, dataclass, field, fields
@@ -241,7 +241,7 @@ class RecipeConfig:
             raise RaykeepError(f"{key} must be {what}, not {value!r}")
 
     def fixed_settings(self) -> dict[str, Any]:
-        """What a resume may not change. The rest says where, how long and with what resources."""
+        """Return what a resume may not change. The rest says where and how long it runs."""
         values = {key: value for key, value in asdict(self).items() if key not in _MAY_CHANGE}
         for section, keys in _MAY_CHANGE_WITHIN.items():
             values[section] = {k: v for k, v in values[section].items() if k not in keys}
@@ -249,7 +249,7 @@ class RecipeConfig:
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """What a run is taken to have had for a key that its release lacked.
+        """Return what a run is taken to have had for a key that its release lacked.
 
         So the default of a new key must give the behaviour from before that key.
         """

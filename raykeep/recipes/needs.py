@@ -1,4 +1,4 @@
-"""What a run will ask of the machine, for `raykeep doctor`."""
+"""Estimates what a run will ask of the machine, for `raykeep doctor`."""
 
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.models import model_files
@@ -8,7 +8,7 @@ _RAY = 1 << 30
 
 
 def needs(config: RecipeConfig, *, on_gpus: bool) -> dict[str, int]:
-    """The least figures are certain, and the others are estimates."""
+    """Return the processes, memory and disk. The `least_` figures are certain."""
     references = config.reference.ranks if config.training.kl_weight else 0
     processes = config.policy.ranks + references + config.rollout.replicas
     count = model_files.parameters(config.model)

@@ -1,4 +1,4 @@
-"""Each step's figures and some of its completions, for people to read. A resume repeats none."""
+"""Logs each step's metrics and some of its completions. A resume repeats none."""
 
 import math
 import os
@@ -31,7 +31,7 @@ class RunLog:
             self._to_tensorboard(values)
 
     def samples(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """The first `log.samples`, and each that has an `error`."""
+        """Append the first `log.samples` rows, and each that has an `error`, to `samples.jsonl`."""
         chosen = [row for n, row in enumerate(rows) if n < self._config.samples or "error" in row]
         if not chosen:
             return

@@ -63,7 +63,7 @@ class Record:
 
     @property
     def may_be_skipped(self) -> bool:
-        """A call of its own that had not come back might never be made if this one were not."""
+        """Whether a later call may replace it. Not if one of its own calls is still unanswered."""
         return self.replaces_earlier and all(call in self.replies for call in self.sent)
 
     @property

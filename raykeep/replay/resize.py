@@ -1,4 +1,4 @@
-"""Takes up a checkpoint that was saved at another number of ranks."""
+"""Adapts a checkpoint that was saved at another number of ranks."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ class Resize:
     rehearsed: SetupCalls  # those that the driver has made at the new size
 
     def source(self, rank: int) -> int:
-        """The old rank whose own state a new one takes."""
+        """Return the old rank whose own state a new one takes."""
         return rank % max(self.old_size, 1)
 
     def adapt(self, state: ReplayState, rank: int, position: int) -> ReplayState:

@@ -1,4 +1,4 @@
-"""Which of a journal's calls a replay may leave out."""
+"""Decides which of a journal's calls a replay may leave out."""
 
 from collections import defaultdict
 
@@ -9,7 +9,7 @@ from raykeep.replay.state import ReplayState
 
 
 class SkipPlan:
-    """A `latest` call that is replaced, and a rank's read-only call.
+    """Skips a `latest` call that has been replaced, and a rank's read-only call.
 
     In a group either may hold collectives, so it is left out only if all ranks leave it out. That
     is known only before the `cut`, a position at which they had all finished the same calls.
@@ -39,6 +39,7 @@ class SkipPlan:
             self._replaceable.clear()  # this call may depend on them
 
     def proposal(self) -> dict[str, str]:
+        """Return a hash of each method's skips, for the ranks to compare."""
         return {name: checksum(bytes(calls.values())) for name, calls in self._by_method.items()}
 
     def positions(self, methods: list[str]) -> set[int]:
@@ -46,5 +47,6 @@ class SkipPlan:
 
 
 def agreed_methods(proposals: list[dict[str, str]]) -> list[str]:
+    """Return the methods for which every rank proposes the same skips."""
     first, *others = proposals
     return [name for name in first if all(each.get(name) == first[name] for each in others)]

@@ -21,6 +21,8 @@ _OBJECT_DEPTH = 4  # how far to look into objects of unknown classes
 
 
 class ObjectKind(Enum):
+    """The kinds of object that a checkpoint restores in place."""
+
     TENSOR = "tensor"
     ARRAY = "array"
     MODULE = "module"
@@ -31,6 +33,7 @@ class ObjectKind(Enum):
 
 
 def is_stageable(value: object) -> bool:
+    """Say whether this is a dense tensor that can go through the staging buffers."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return False
@@ -75,7 +78,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def transient_names(actor: object) -> set[str]:
-    """A subclass adds to its parents' transient attributes."""
+    """Return the attributes that are not kept. A subclass adds to those of its parents."""
     declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
     return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
 
@@ -86,7 +89,7 @@ def kept_attributes(actor: object) -> dict[str, Any]:
 
 
 def walk(actor: object) -> dict[int, tuple[str, Any, ObjectKind]]:
-    """What can be restored in place among the kept attributes, by id, with the shortest path."""
+    """Find the objects that can be restored in place: by id, each with its shortest path."""
     found = {}
     seen: dict[int, object] = {id(actor): actor}
     pending = deque((name, value, 0) for name, value in kept_attributes(actor).items())

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's blocks of memory: into an anchor's own where it fits, else into new."""
+"""Reads a checkpoint's blocks: into a live object's memory where they fit, else into new."""
 
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from raykeep.state.live_objects import LiveObjects
 
 
 class Block(NamedTuple):
+    """One stored storage or array, and the live object that it belongs to."""
+
     device: str | None  # None for a NumPy array's memory
     home: str | None  # the anchor whose memory it is
     unmoved: bool  # whether that anchor still had the memory that it was built with
@@ -61,7 +63,11 @@ class LoadedBlocks:
             checkpoint.read(requests, size)
 
     def _is_as_built(self, request: ReadRequest, buffer: Buffer) -> bool:
-        """Frozen weights need no reading. Checkpoints share their file, so it cannot fail all."""
+        """Say whether the memory already has the stored bytes, as frozen weights do.
+
+        Those are not read. Checkpoints share their file, so damage to it would otherwise fail them
+        all.
+        """
         if self.blocks[request.key].home is None:
             return False
         source: Source
@@ -74,7 +80,7 @@ class LoadedBlocks:
         return all(map(str.__eq__, segment_sums(source, buffer), request.chunk.sums))
 
     def _tensor(self, key: str, block: Block) -> Any:
-        """Sharded as the actor is now, whichever way it was saved."""
+        """Return a tensor to load into, sharded as the actor is now, however it was saved."""
         import torch
 
         from raykeep.checkpoint.tensors import dtype_named

@@ -1,4 +1,4 @@
-"""An actor's kept state as one small pickle, and the blocks of memory that it refers to.
+"""Captures an actor's kept state as a small pickle, the skeleton, and blocks of memory.
 
 No block is copied: the checkpoint streams each from where it lives. A block is a whole storage,
 so tensors and arrays that share memory still do after a restore. Of a DTensor it is this rank's
@@ -53,7 +53,7 @@ class Capture:
 
 
 def capture(actor: Any, live_objects: LiveObjects) -> Capture:
-    """Valid until the actor's state next changes."""
+    """Describe the actor's state for a save. The result is valid until that state changes."""
     name = type(actor).__name__
     own = is_stateful(actor)
     fsdp.reshard(fsdp.fsdp_modules(value for _, value in live_objects.alive()))
@@ -84,7 +84,7 @@ def capture(actor: Any, live_objects: LiveObjects) -> Capture:
 
 
 def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The tensors of the modules and state dicts near the top of the state."""
+    """Yield the tensors of the modules and state dicts near the top of the state."""
     if kind_of(value) is ObjectKind.TENSOR:
         yield path, value
     elif kind_of(value) is ObjectKind.MODULE:
@@ -96,7 +96,7 @@ def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
 
 
 def _companions(values: list[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each parameter with its gradient and its optimizer's tensors, which are sharded as it is."""
+    """Pair each parameter with its gradient and optimizer state, which are sharded as it is."""
     torch = sys.modules.get("torch")
     for value in values if torch else ():
         assert torch is not None
@@ -161,7 +161,7 @@ class _StatePacker(Packer):
         self._keys: dict[object, str] = {}
 
     def place_of(self, tensor: Any) -> tuple[Any, ...] | None:
-        """Where in the blocks packed so far a tensor lies."""
+        """Return where a tensor lies in the blocks that have been packed so far."""
         if (key := self._keys.get(_storage_id(tensor))) is None:
             return None
         from raykeep.checkpoint.tensors import dtype_name
@@ -222,7 +222,7 @@ class _StatePacker(Packer):
         return kept, list(present), unchanged
 
     def _is_state(self, live_object: LiveObject, name: str, member: Any) -> bool:
-        """Tells an object's data from the machinery that its own construction provides."""
+        """Tell an object's data from the internals that its own construction provides."""
         private = name.startswith("_")
         if private and "hook" in name:
             return False
@@ -256,7 +256,7 @@ class _StatePacker(Packer):
         )
 
     def _can_place(self, tensor: Any) -> bool:
-        """Whether a restore can make this DTensor anew, at any number of ranks."""
+        """Say whether a restore can make this DTensor anew, at any number of ranks."""
         if not is_sharded(tensor):
             return False
         known = (_storage_id(tensor) in each for each in (self._index.owners, self._index.likes))
@@ -354,7 +354,7 @@ def _storage_id(tensor: Any) -> object:
 
 
 def _autograd(tensor: Any) -> tuple[bool, Any]:
-    """A result of a computation comes back as its value, without the graph behind it."""
+    """Return `requires_grad` and the gradient. A non-leaf comes back without its graph."""
     return (tensor.requires_grad, tensor.grad) if tensor.is_leaf else (False, None)
 
 

@@ -1,6 +1,7 @@
-"""Hashes of an actor's attributes that are the same in any process that holds the same values.
+"""Hashes an actor's attributes, with the same result in any process that has the same values.
 
-A pickle's would not be: it depends on which equal objects are one, and on the order of a set.
+A hash of their pickle would not do: that depends on which equal objects are one, and on the order
+of a set.
 """
 
 import inspect
@@ -27,7 +28,7 @@ _DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22
 
 
 def fingerprints_of(values: Mapping[Any, Any]) -> Fingerprints:
-    """A model's tensors each have their own. Never communicates, and changes nothing."""
+    """Hash each value, and each tensor of a model apart. It runs no collective."""
     found: Fingerprints = {}
     for name, value in values.items():
         parts = _parts_of(value) if kind_of(value) is ObjectKind.MODULE else {"": value}

@@ -1,4 +1,4 @@
-"""What saving and restoring an actor must know of FSDP and of `torch.distributed`'s objects."""
+"""Handles FSDP's modules and `torch.distributed`'s objects in a save and a restore."""
 
 import sys
 from collections.abc import Iterable
@@ -11,13 +11,14 @@ _FSDP_STATE = "__composable_api_state_key"
 
 
 def is_internal(owner: object, attribute: str) -> bool:
+    """Say whether an attribute is DTensor's or FSDP's own, and so no part of the state."""
     if attribute in ("_local_tensor", "_spec"):
         return is_dtensor(owner)
     return attribute.startswith(_FSDP_STATE)
 
 
 def is_process_group(value: object) -> bool:
-    """A process group or a device mesh, which belongs to one rendezvous."""
+    """Say whether this is a process group or a device mesh, which dies with its rendezvous."""
     distributed = sys.modules.get("torch.distributed")
     kinds = (getattr(distributed, name, ()) for name in ("ProcessGroup", "DeviceMesh"))
     return isinstance(value, tuple(kinds))
@@ -29,17 +30,17 @@ def fsdp_modules(values: Iterable[Any]) -> list[Any]:
 
 
 def reshard(modules: Iterable[Any]) -> None:
-    """After a forward pass with no backward, a module shows gathered copies and not its shards.
+    """Free the gathered copies that a forward pass with no backward leaves in place of shards.
 
-    This needs no message, but every rank must do it at the same point, or their next gathers
-    would not match.
+    This needs no message, but every rank must do it at the same point, or their next gathers would
+    not match.
     """
     for module in modules:
         module.reshard()
 
 
 def sharded_dims(tensor: Any) -> list[int | None] | None:
-    """For each dimension of its mesh, the one of its own that is split. None if it is not so."""
+    """Return the tensor's dimension that each of its mesh's splits. None for other placements."""
     from torch.distributed.tensor import Shard
 
     if not all(each.is_replicate() or type(each) is Shard for each in tensor.placements):

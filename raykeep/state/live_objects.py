@@ -1,7 +1,7 @@
-"""The objects that `__init__` and the setup calls build, which a checkpoint restores in place.
+"""Tracks the objects that `__init__` and setup calls build, which a checkpoint fills in place.
 
-A new incarnation builds them again, so a checkpoint can refer to them by key. Whatever is
-attached to them (hooks, compiled wrappers, transient attributes) then survives a restore.
+A new process builds them again, so a checkpoint can refer to them by key. Whatever is attached to
+them (hooks, compiled wrappers, transient attributes) then survives a restore.
 """
 
 import weakref
@@ -44,7 +44,7 @@ def _reference(value: Any, kind: ObjectKind) -> Any:
 
 class LiveObjects:
     def __init__(self, *, hold: bool) -> None:
-        """With `hold`, objects that the actor drops stay alive, for a restore to bring back."""
+        """With `hold`, objects that the actor drops stay alive until `release`, for a restore."""
         self._by_key: dict[str, LiveObject] = {}
         self._hold = hold
         self._held: list[Any] = []
@@ -54,7 +54,7 @@ class LiveObjects:
     def add_new(
         self, actor: object, before: dict[int, Any], hashes_before: Mapping[str, str | None]
     ) -> None:
-        """Add what a setup call has built, given `walk` and the `fingerprints` from before it."""
+        """Add what a setup call has built, given `walk` and `plain_hashes` from before it."""
         hashes = plain_hashes(kept_attributes(actor))
         self.attributes |= hashes.keys() - hashes_before.keys()
         self._fingerprints |= {n: p for n, p in hashes.items() if p and p != hashes_before.get(n)}
@@ -79,7 +79,7 @@ class LiveObjects:
                 self._held.append(value)
 
     def unchanged(self, attributes: Mapping[str, Any]) -> list[str]:
-        """The plain attributes that are as they were built. One that has changed is forgotten."""
+        """Name the plain attributes that are as they were built, and forget those that are not."""
         now = plain_hashes({n: attributes[n] for n in self._fingerprints if n in attributes})
         self._fingerprints = {n: p for n, p in self._fingerprints.items() if now.get(n) == p}
         return list(self._fingerprints)

@@ -1,4 +1,4 @@
-"""Tells the plain attributes that are still as `__init__` or a setup call left them.
+"""Hashes an actor's plain attributes, to tell those that are still as they were built.
 
 Those may describe the rank, as `self.rank` does, so a resume at another number of ranks leaves
 them as it has just built them.
@@ -25,7 +25,7 @@ class _PlainPacker(Packer):
 
 
 def plain_hashes(attributes: Mapping[str, Any]) -> dict[str, str | None]:
-    """None for what holds an array or a model, or cannot be pickled."""
+    """Hash each attribute. None for one that holds an array or a model, or cannot be pickled."""
     return {name: _plain_hash(value) for name, value in attributes.items()}
 
 

@@ -175,7 +175,7 @@ def array(key: str, dtype: Any, shape: Any, strides: Any, writeable: bool) -> An
 def array_view(
     root: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool
 ) -> Any:
-    """`root` is the key of a block, or another array."""
+    """Rebuild an array over `root`, which is the key of a block or another array."""
     memory = _restoring.get().loaded.memory[root] if isinstance(root, str) else bytes_of_array(root)
     if not isinstance(memory, numpy.ndarray):
         memory = memory.numpy()

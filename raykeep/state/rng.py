@@ -1,4 +1,4 @@
-"""The process-wide random generators of Python, NumPy and torch."""
+"""Captures and restores the process-wide RNG states of Python, NumPy, torch and CUDA."""
 
 import ctypes
 import pickle
@@ -14,7 +14,7 @@ _TWISTER_BYTES = 624 * 4 + 4  # its key and its position
 
 
 def capture() -> RngStates:
-    """Never imports torch or starts CUDA: a generator that does not exist yet is left out."""
+    """Return the states. It never imports torch or starts CUDA, so those may be missing."""
     states: RngStates = {
         "python": random.getstate(),
         "numpy": _of_numpy(),
@@ -30,7 +30,7 @@ _last_of_numpy = b"", b""  # the twister's memory, and the state that went with 
 
 
 def _of_numpy() -> bytes:
-    """Asking NumPy takes a tenth of an empty call, so it is asked only if the twister has moved."""
+    """Return NumPy's state. Asking takes a tenth of an empty call, so ask only if it has moved."""
     global _last_of_numpy
     source, memory = numpy.random.mtrand.get_bit_generator(), b""
     if type(source) is numpy.random.MT19937:

@@ -1,1 +1,1 @@
-"""The run folder: its layout and formats. Nothing here unpickles."""
+"""Lays out the run folder, and reads and writes its formats. Nothing here unpickles."""

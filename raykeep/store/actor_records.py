@@ -1,4 +1,4 @@
-"""What is known of each actor's processes in one launch. An incarnation is one such process."""
+"""Stores what the watchdog knows of each actor and group in one launch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,8 @@ from raykeep.store.states import ActorState
 
 @dataclass(frozen=True)
 class Enrolment:
+    """What the driver asked for when it created the actor."""
+
     max_restarts: int | float = -1  # -1 and infinity both mean no limit
     asks: dict[str, float] = field(default_factory=dict)  # resources
     group: str | None = None
@@ -93,7 +95,7 @@ class ActorRecord:
 
 @dataclass(frozen=True)
 class Membership:
-    """The processes of a group that met at one rendezvous, by rank."""
+    """The processes of a group that joined one rendezvous, by rank."""
 
     host: str
     port: int

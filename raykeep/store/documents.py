@@ -1,4 +1,4 @@
-"""Small JSON files that each hold one dataclass, with a format version.
+"""Reads and writes small JSON files that each hold one dataclass, with a format version.
 
 A dataclass whose stored form has changed has a `FORMAT` of its own, with the upgrades.
 """
@@ -72,7 +72,7 @@ def read(kind: type[T], path: Path) -> T | None:
 
 
 def read_if_ours(kind: type[T], path: Path, marker: str) -> T | None:
-    """None also for someone else's file of that name, which lacks the `marker` field."""
+    """Read a document. None also for someone else's file, which lacks the `marker` field."""
     try:
         data = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

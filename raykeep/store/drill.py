@@ -1,4 +1,4 @@
-"""What `raykeep drill` and the job under it leave for each other, in the folder of one trial."""
+"""Stores what `raykeep drill` and the job under it tell each other, in a trial's folder."""
 
 import os
 from dataclasses import dataclass, field
@@ -57,7 +57,7 @@ class TrialFolder:
 
     @property
     def permission(self) -> Path:
-        """Only a trial with faults has one."""
+        """How far the driver may go. Only a trial with faults has this file."""
         return self.path / "leave.json"
 
     @property

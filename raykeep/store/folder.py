@@ -1,4 +1,4 @@
-"""Where everything lies in a run folder."""
+"""Says where everything lies in a run folder."""
 
 import os
 from dataclasses import dataclass, field
@@ -14,12 +14,12 @@ WATCHDOG, DRIVER = "watchdog", "driver"
 
 
 def file_name(actor: str) -> str:
-    """One path component for any actor name."""
+    """Encode any actor name as one path component."""
     return quote(actor, safe="").replace(".", "%2E")
 
 
 def publisher_of(version: str) -> str:
-    """The actor that published a version, as `file_name` spells it."""
+    """Return the actor that published a version, as `file_name` spells it."""
     return version.partition(".")[0]
 
 
@@ -42,6 +42,8 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class Owner:
+    """The launch that has rewound an actor, and its number of ranks then."""
+
     launch: int
     ranks: int = 0
 
@@ -70,7 +72,7 @@ class History:
         return self.path / (f"journal-{self.rank}" if self.rank else "journal")
 
     def ranks(self) -> list[int]:
-        """Those that have a journal."""
+        """Return the ranks that have a journal."""
         return [0, *sorted(int(p.name.partition("-")[2]) for p in self.path.glob("journal-*"))]
 
     @property
@@ -126,7 +128,7 @@ class RunFolder:
 
     @property
     def retired(self) -> Path:
-        """Versions that nothing needs. Among the leases, so that it is cleared with them."""
+        """Versions that are about to be deleted. It is among the leases, and cleared with them."""
         return self.leases / "retired"
 
     @property
@@ -202,7 +204,7 @@ class RunFolder:
         return ActorFolder(self.actors / file_name(name), rank)
 
     def watch(self, launch: int) -> Path:
-        """What is known of the processes of one launch."""
+        """Return the folder of what is known of one launch's processes."""
         return self.path / "watch" / str(launch)
 
     def require_free_of_others(self) -> None:
@@ -230,5 +232,5 @@ class RunFolder:
         )
 
     def read_info(self) -> RunInfo | None:
-        """None unless this is a run folder: someone else's `run.json` does not count."""
+        """Read `run.json`. None unless this is a run folder: someone else's does not count."""
         return documents.read_if_ours(RunInfo, self.info, "raykeep_run")

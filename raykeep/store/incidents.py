@@ -1,4 +1,4 @@
-"""One file for each death, so that recording it twice is harmless."""
+"""Stores each death as an incident, in a file of its own so that a repeat is harmless."""
 
 import itertools
 import time
@@ -89,7 +89,7 @@ def write_incident(folder: RunFolder, incident: Incident) -> None:
 
 
 def add_incident(folder: RunFolder, incident: Incident) -> None:
-    """For a death of the whole launch, which has no incarnations of its own to count."""
+    """Write the death of a whole launch under the next free number, as it has no incarnation."""
     paths = (incident_path(folder, incident.launch, incident.actor, n) for n in itertools.count())
     free = next(n for n, path in enumerate(paths) if not path.exists())
     write_incident(folder, replace(incident, incarnation=free))

@@ -1,4 +1,4 @@
-"""An append-only log of opaque records, in segment files that can be dropped whole.
+"""Appends opaque records to a log, in segment files that can be dropped whole.
 
 A position is the number of records before it. A segment is named for its first position and
 starts with `RKJL` and the format version. Each record follows its length, the checksum of its
@@ -43,9 +43,9 @@ def _frame(length: int, checksum: int) -> bytes:
 
 
 def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
-    """A write cut short by a kill ends the segment.
+    """Yield a segment's records, up to a write that a kill cut short.
 
-    So, with `holes`, does one of which some pages never came: a node that dies leaves that.
+    With `holes` it also stops at one of which some pages never came, as when a node dies.
     """
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -134,7 +134,7 @@ class Journal:
         return first + count
 
     def start_segment(self) -> None:
-        """Records from here on go to a new file."""
+        """Send the records from here on to a new file."""
         self.sync()
         made = self._lease.scratch("segment")
         self._lease.write(made, _HEAD.pack(_MAGIC, FORMAT.version))
@@ -150,7 +150,7 @@ class Journal:
         disk.sync(self.folder)
 
     def append(self, record: bytes) -> None:
-        """On return the record outlives this process, and with `several_nodes` its node."""
+        """Append a record. It then outlives this process, and with `several_nodes` its node."""
         frame = _frame(len(record), xxhash.xxh3_64_intdigest(record))
         try:
             disk.write_all(self._fd, frame, self.segment_bytes)
@@ -171,7 +171,7 @@ class Journal:
             self._unsynced = False
 
     def read(self, start: int) -> Iterator[tuple[int, bytes]]:
-        """Each record from position `start` to the present end, with its position."""
+        """Yield each record from position `start` to the present end, with its position."""
         return read_records(self.folder, start, self.position)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Fencing: a process that has been replaced can change nothing, whenever it wakes.
+"""Fences off a process that has been replaced: it can change nothing, whenever it wakes.
 
 A lease is a folder of the holder's own. The holder makes each file in it and renames it into
 place, and removes a file by renaming it into the lease. Its successor deletes the folder, after
@@ -46,7 +46,7 @@ class Lease:
 
     @classmethod
     def for_driver(cls, folder: RunFolder) -> "Lease":
-        """For the holder of the folder's lock. Takes the leases of all earlier launches."""
+        """Take the leases of all earlier launches. The caller must hold the folder's lock."""
         revoke(folder.leases)
         lease = cls(folder.leases / f"driver-{uuid.uuid4().hex[:8]}")
         lease.path.mkdir(parents=True)
@@ -63,15 +63,16 @@ class Lease:
         return True
 
     def check(self) -> None:
-        """What was written to an open file before this returns, any successor will read."""
+        """Raise if the lease is lost. A successor reads all that was written before it returns."""
         if not self.is_held():
             raise Fenced(f"another process has taken over from this one, and removed {self.path}")
 
     def scratch(self, name: str) -> Path:
-        """A path that is not in use, at which to make something."""
+        """Return an unused path inside the lease, at which to make something."""
         return self.path / f"{name}.{uuid.uuid4().hex[:8]}"
 
     def put(self, made: Path, path: Path, *, durable: bool = True) -> None:
+        """Rename something that was made inside the lease into place."""
         with self._or_fenced():
             made.replace(path)
         if durable:
@@ -90,7 +91,7 @@ class Lease:
             return None
 
     def remove(self, path: Path) -> None:
-        """All at once, so that a kill leaves no half of a folder under its name."""
+        """Remove a file or folder at once, so that a kill leaves no half of it under its name."""
         if (taken := self.take_in(path)) is not None:
             if taken.is_dir():
                 disk.remove_tree(taken)

@@ -1,6 +1,7 @@
-"""The mark of the last finished step: all that a resume needs besides the actors' own files.
+"""Stores the mark: the commit record of the last finished step, from which a run resumes.
 
-Three parts: a line of JSON, a line with the checksum of the other two, and the driver's state.
+It has three parts: a line of JSON, a line with the checksum of the other two, and the driver's
+state.
 """
 
 from dataclasses import dataclass, field

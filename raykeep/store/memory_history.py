@@ -1,4 +1,4 @@
-"""Each node's memory over a launch, in a file that does not grow with it; and where it is going."""
+"""Stores each node's memory over a launch in a file of bounded size, and its forecast."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class MemoryHistory:
 
 
 def thinned(rows: Sequence[Row]) -> list[Row]:
-    """The newest as they are. Of the others, the peaks of equal spans of time."""
+    """Keep the newest rows as they are, and of the others the peaks of equal spans of time."""
     if len(rows) <= RECENT + OLDER:
         return list(rows)
     older, span = rows[:-RECENT], 1

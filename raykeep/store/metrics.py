@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one row for each finished step."""
+"""Converts a logged value to the strict JSON of `metrics.jsonl` and `run.json`."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def plain(value: Any) -> Any:
-    """Strict JSON's version of a logged value: arrays become lists, NaN and infinity null."""
+    """Return a value's JSON form: arrays become lists, and NaN and infinity null."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):

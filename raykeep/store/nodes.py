@@ -1,4 +1,4 @@
-"""What each node's probe reports: the node as it is now, and the evidence of each exit."""
+"""Stores what each node's probe reports: the node as it is now, and the evidence of each exit."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,7 +40,7 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class ExitReport:
-    """Any of it may be missing."""
+    """The probe's evidence of one process's exit. Any of it may be missing."""
 
     time: float
     wait_status: int | None = None

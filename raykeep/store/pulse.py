@@ -17,7 +17,7 @@ from raykeep.store.folder import RunFolder, file_name
 
 @dataclass(frozen=True)
 class Pulse:
-    """What an incarnation was last doing. It needs no message to be read after a SIGKILL."""
+    """What a process was last doing."""
 
     doing: str = "while starting"
     call: str | None = None  # tells one call of a method from another
@@ -28,7 +28,7 @@ class Pulse:
 
 
 def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
-    """A first call has no history to be far beyond."""
+    """Say whether a call lasts far longer than `usual`. A method's first call never does."""
     return usual is not None and seconds >= max(least, 10 * usual)
 
 
@@ -50,7 +50,7 @@ def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Pa
 
 
 def signal_path(pulse: Path, number: int) -> Path:
-    """Holds the Python stacks of an incarnation that got that signal, and is empty otherwise."""
+    """Return the file that has a process's stacks if it got that signal, and is else empty."""
     return pulse.with_suffix(f".signal{int(number)}")
 
 
@@ -72,7 +72,7 @@ def read_pulse(path: Path) -> Pulse:
 
 
 class PulseWriter:
-    """One small write in place for each change. Calls may overlap; the newest is shown."""
+    """Rewrites the pulse in place at each change. Calls may overlap; the newest is shown."""
 
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)

@@ -1,4 +1,4 @@
-"""A run's state as its folder tells it, while it runs or after."""
+"""Reads a run's state from its folder, while it runs or after."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ from raykeep.store.warnings import Alert, alert_paths, read_alerts
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
-    """The document that `raykeep status --json` prints."""
+    """Return the document that `raykeep status --json` prints."""
     status = read_current_status(folder)
     incidents, alerts = read_incidents(incident_paths(folder)), read_alerts(alert_paths(folder))
     restarts = count_restarts(incidents, alerts)
@@ -39,7 +39,7 @@ def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Co
 
 
 def read_current_status(folder: RunFolder) -> dict[str, Any]:
-    """The part of the status that does not grow with the run."""
+    """Return the part of the status that does not grow with the run."""
     # The driver writes its last state before it lets go of the lock, and takes the lock before
     # it writes "running": a run is dead only if the lock is free on both sides of the read.
     # The same goes for a supervisor.
@@ -120,7 +120,7 @@ def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[
 
 
 def lock_holders(folder: RunFolder) -> tuple[bool, bool]:
-    """Whether a driver has the folder, and whether a supervisor has."""
+    """Say whether a driver has the folder, and whether a supervisor has."""
     try:
         return lock.is_held(folder.lock), lock.is_held(folder.supervisor_lock)
     except NotADirectoryError:

@@ -1,4 +1,4 @@
-"""What a supervisor and the job under it leave for each other, and for those who look later."""
+"""Stores a supervisor's state, heartbeat and signals, and which run its job has taken."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ _FROM_A_TERMINAL = {
 
 @dataclass(frozen=True)
 class Supervision:
-    """An attempt is one start of the command. They are counted through all supervisors."""
+    """A supervisor's state. An attempt is one start of the command, counted over all of them."""
 
     pid: int
     command: list[str]
@@ -68,7 +68,7 @@ class Supervision:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """The last that is known, if everything is killed at once."""
+    """The machine a second ago, which is all that is known if everything is killed at once."""
 
     time: float
     host: str
@@ -108,7 +108,7 @@ def append_signal(folder: RunFolder, signal: SignalRecord) -> None:
 
 
 def read_signals(folder: RunFolder) -> list[SignalRecord]:
-    """The latest, oldest first."""
+    """Return the latest signals, oldest first."""
     found = []
     with ignoring(FileNotFoundError), folder.signals.open("rb") as file:
         for line in deque(file, _SIGNALS_READ):

@@ -1,6 +1,7 @@
-"""When each step and each save happened. A resume needs none of it, so nothing waits for the disk.
+"""Stores when each step and each save happened, for the panel.
 
-It is kept apart from `metrics.jsonl`, which is the same for every run of a config.
+A resume needs none of it, so nothing waits for the disk. It is kept apart from `metrics.jsonl`,
+which is the same for every run of a config.
 """
 
 from dataclasses import dataclass, field

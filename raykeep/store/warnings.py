@@ -1,4 +1,4 @@
-"""What raykeep saw coming, and what it did about it. One file for each warning."""
+"""Stores each warning, such as of creeping memory or a slow call, in a file of its own."""
 
 import uuid
 from dataclasses import dataclass, field

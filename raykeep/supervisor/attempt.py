@@ -1,4 +1,4 @@
-"""One start of the command, until it and everything below it has ended."""
+"""Runs the command once, until it and everything below it has ended."""
 
 import math
 import os
@@ -55,7 +55,7 @@ class Attempt:
     def run(
         self, command: Sequence[str], started: Callable[[int], None]
     ) -> tuple[ProcessExit, list[ProcessExit]]:
-        """Returns the command's exit, and the others'. Raises OSError if it cannot be started."""
+        """Return the command's exit, and the others'. Raises OSError if it cannot be started."""
         config = self._config
         config.folder.announcement.unlink(missing_ok=True)
         with self._output.channels() as (stdout, stderr):
@@ -160,7 +160,7 @@ class Attempt:
             self._output.say(f"raykeep: {received}")
 
     def _is_first_signal(self, pid: int, since: float) -> bool:
-        """A second signal may cut short what the first has begun."""
+        """Say whether it has yet to be signalled. A second signal may cut its clean-up short."""
         if is_first := self._signalled_at.get(pid, -math.inf) < since - 1.0:
             self._signalled_at[pid] = time.monotonic()
         return is_first
@@ -177,12 +177,12 @@ class Attempt:
         descendants.send(-head if number == signal.SIGINT else head, number)
 
     def _has_stopped(self, run: RunFolder) -> bool:
-        """A quick driver has let go of the folder and of its handlers, and is about to exit."""
+        """Say whether a quick driver has stopped as asked, and is about to exit."""
         info, stop = run.read_info(), self._requests.stop
         return info is not None and stop is not None and info.evidence == [stop.evidence]
 
     def _end_orphans(self) -> None:
-        """A shell dies of a signal without passing it on, and a killed launcher leaves ranks."""
+        """End what outlives the command, such as the ranks of a killed launcher or shell."""
         requests, began = self._requests, time.monotonic()
         while self._config.guard and (left := descendants.living()):
             if time.monotonic() >= (
@@ -196,7 +196,7 @@ class Attempt:
             self._poll()
 
     def _end_a_stopped_driver(self) -> None:
-        """Samples are counted and not seconds, so a job that is suspended whole is left alone."""
+        """Kill a stopped driver. It counts samples, so a job that is suspended whole is spared."""
         processes, run, pid = self._processes, self._run_folder, None
         with ignoring(RaykeepError):
             pid = info.driver_pid if run and (info := run.read_info()) else None

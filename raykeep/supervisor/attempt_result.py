@@ -1,4 +1,4 @@
-"""What became of one attempt, and whether to make another."""
+"""Decides what became of one attempt, and whether to make another."""
 
 import io
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def result_of(
     *,
     guard: bool,
 ) -> AttemptResult:
-    """`run` is what the attempt left in a run folder, if it took one."""
+    """Diagnose an attempt. `run` is what it left in a run folder, if it took one."""
     if run is not None and run.state == RunState.FINISHED and not guard:
         return AttemptResult(RunState.FINISHED, Finding("none", []), reported=True)
     if stop is not None:
@@ -89,7 +89,7 @@ def _of_log(output: bytes) -> Finding:
 
 
 def reason_to_give_up(restarts: int, budget: int, steps_at_deaths: Sequence[int]) -> str | None:
-    """`steps_at_deaths` are those of a run folder, this death's included."""
+    """Say why not to restart. `steps_at_deaths` has the finished steps at each death so far."""
     last = steps_at_deaths[-DEATHS_WITHOUT_A_STEP - 1 :]
     if len(last) > DEATHS_WITHOUT_A_STEP and len(set(last)) == 1:
         return f"{DEATHS_WITHOUT_A_STEP} restarts in a row finished no step"

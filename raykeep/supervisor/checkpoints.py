@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 def newest_finished(pattern: str) -> tuple[Found | None, list[str]]:
-    """Also returns the newer ones that were passed over, each with the reason."""
+    """Return the newest finished match, and the newer ones passed over, each with the reason."""
     found = filter(None, map(_look_at, glob.glob(pattern, recursive=True)))
     newest = sorted(found, key=lambda each: (each.time, _numbers(each.path)))[::-1][
         :_MOST_LOOKED_AT
@@ -97,7 +97,7 @@ def _is_whole(path: Path, size: int) -> bool:
 
 
 def _shortfall(new: Found, old: Found) -> str | None:
-    """Whatever the format, a finished checkpoint is much like the one before it."""
+    """Say how a checkpoint has less than the one before it, which a finished one would not."""
     if any(path.name in _WRITTEN_LAST.values() for path in new.sizes):
         return None
     if len(new.sizes) < len(old.sizes):

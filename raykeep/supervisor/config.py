@@ -1,4 +1,4 @@
-"""What a supervisor is to do."""
+"""Defines what a supervisor is to run, and how."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

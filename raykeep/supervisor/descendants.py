@@ -23,7 +23,7 @@ def end_with_parent(number: int) -> None:
 
 
 def living(but: Collection[int] = ()) -> list[int]:
-    """All but those and their own descendants."""
+    """Return the living descendants, apart from those in `but` and their own."""
     (tree := ProcessTree()).refresh()
     pids = set(tree.with_descendants(os.getpid())[1:]).difference(tree.with_descendants(*but))
     # A process whose main thread is a zombie may have others that are still ending.
@@ -37,7 +37,7 @@ def send(pid: int, number: int) -> None:
 
 
 def kill_all(but: Collection[int] = ()) -> list[int]:
-    """Returns those that would not end."""
+    """Kill every descendant, and return those that would not end."""
     deadline = time.monotonic() + _TIMEOUT
     while True:
         left = living(but)

@@ -1,4 +1,4 @@
-"""The process that the user started. It stays with the terminal, and only passes signals on.
+"""Runs in the process that the user started, which keeps the terminal and passes signals on.
 
 Its child, the supervisor, has a session of its own, so Ctrl-Z or a hang-up cannot reach it. If
 either of the two is killed, the other ends the job.
@@ -21,7 +21,7 @@ from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
 
 
 def supervise(config: SupervisorConfig, *, detach: bool) -> int:
-    """Returns the exit status; with `detach`, 0 as soon as the supervisor has the folder."""
+    """Run a supervisor, and return the exit status; with `detach`, 0 once it has the folder."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # a standard stream was closed
         os.set_inheritable(fd, True)
     os.close(fd)

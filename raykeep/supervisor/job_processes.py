@@ -1,4 +1,4 @@
-"""The processes of one attempt: who they are, and how each ended."""
+"""Tracks the processes of one attempt: who they are, and how each ended."""
 
 import os
 import time
@@ -37,7 +37,7 @@ class JobProcess:
 
     @property
     def rank(self) -> int | None:
-        """A rank's own children, such as data-loader workers, inherit its variables."""
+        """Its rank, unless it only inherits its parent's, as a data-loader worker does."""
         inherited = self.parent.variables if self.parent else self.variables
         return next((n for k, n in self.variables.items() if inherited.get(k) != n), None)
 
@@ -77,7 +77,7 @@ class JobProcesses:
         return member
 
     def has(self, pid: int) -> bool:
-        """Also for a process that is too young to have been discovered."""
+        """Say whether a process is the job's, even one too young to have been discovered."""
         while pid > 1 and pid not in self.members and (stat := stat_of(pid)):
             pid = stat.parent
         return pid in self.members

@@ -1,4 +1,4 @@
-"""The supervisor: takes the folder, runs the command until it ends for good, and records why."""
+"""Supervises a command: takes the folder, restarts it until it ends for good, and records why."""
 
 import os
 import shlex
@@ -115,7 +115,7 @@ class Supervisor:
             command = again
 
     def _after_death(self, result: AttemptResult) -> list[str] | None:
-        """Returns the command to run next, if any."""
+        """Record the incident, and return the command to run next, if any."""
         config, run = self._config, self._run
         if run is not None or not config.guard:
             with ignoring(RaykeepError):

@@ -1,4 +1,4 @@
-"""Each process's memory over time: kept in a file, and watched for creep."""
+"""Records each process's memory over time, and warns of steady growth."""
 
 import time
 from collections import deque
@@ -49,7 +49,7 @@ class MemoryCurve:
         return f"has grown {amount(rate)} a minute for {seen}, to {amount(self.size)}"
 
     def warning(self, headroom: int) -> str | None:
-        """Once, and again each time that three quarters of the room have gone since."""
+        """Return a warning if the growth calls for one now."""
         if (text := self.growth()) is None or self._growth is None:
             return None
         if not is_worth_a_warning(self._growth, headroom, self._headroom_when_warned):
@@ -66,7 +66,7 @@ def duration(seconds: float) -> str:
 
 
 class MemoryLog:
-    """A row a second at first and a row a minute later on, so that a week is some megabytes."""
+    """Writes a row a second at first and later one a minute, so that a week is some megabytes."""
 
     def __init__(self, path: Path, attempt: int) -> None:
         self._path = path

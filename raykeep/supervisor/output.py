@@ -1,4 +1,4 @@
-"""The job's output: into the log, and on to whoever is watching. A watcher never holds it up."""
+"""Copies the job's output to the log and to the terminal. A slow reader never holds it up."""
 
 import fcntl
 import os
@@ -74,7 +74,7 @@ class Output:
 
     @property
     def tail(self) -> bytes:
-        """Of what the command has written since it was last started."""
+        """The end of what the command has written since it was last started."""
         return bytes(self._tail)
 
     def say(self, text: str) -> None:
@@ -84,7 +84,7 @@ class Output:
 
     @contextmanager
     def channels(self) -> Iterator[list[int]]:
-        """The command's standard output and error. Each is a terminal if ours is."""
+        """Open the command's standard output and error. Each is a terminal if ours is."""
         self._tail.clear()
         with ExitStack() as stack:
             ends, sources = [], dict[int, _Relay]()
@@ -111,7 +111,7 @@ class Output:
                 fcntl.ioctl(theirs, termios.TIOCSWINSZ, size)
 
     def _pump(self, sources: dict[int, _Relay]) -> None:
-        """Standard output first, so that a job's last steps stand before its traceback."""
+        """Copy until both close, standard output first so that it precedes a traceback."""
         while sources:
             ready = select.select(list(sources), [], [])[0]
             for fd in [each for each in sources if each in ready]:

@@ -1,4 +1,4 @@
-"""Puts the end of a launch on record when its driver could not, and reads what is known of one."""
+"""Records the end of a launch when its driver could not, and diagnoses a silent one."""
 
 import math
 import os
@@ -64,7 +64,7 @@ def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_silence(folder: RunFolder, *, supervised: bool) -> tuple[Verdict, float]:
-    """With the time at which it was last known to be alive."""
+    """Diagnose a silent end, and return when the job was last known to be alive."""
     record, then = read_supervision(folder), read_heartbeat(folder)
     if not supervised or record is None or record.state != RunState.RUNNING or then is None:
         return _of_a_lone_driver(folder)
@@ -105,7 +105,10 @@ def _clock(moment: float) -> str:
 
 
 def record_silent_end(folder: RunFolder, *, supervisor_is_gone: bool) -> Incident | None:
-    """For the next holder of the driver's lock. Records a silent end, and returns it if a death."""
+    """Record the end of a launch that said nothing, and return its incident if it died.
+
+    The caller must hold the driver's lock.
+    """
     info, stop = folder.read_info(), read_stop(folder)
     record = read_supervision(folder) if supervisor_is_gone else None
     silent = {
@@ -140,7 +143,7 @@ def record_silent_end(folder: RunFolder, *, supervisor_is_gone: bool) -> Inciden
 def incident_of(
     folder: RunFolder, name: str, launch: int, pid: int | None, verdict: Verdict, when: float
 ) -> Incident:
-    """The unfinished step is lost. The time to come back is added by the launch that does."""
+    """Describe a whole launch's death. The launch that resumes adds the time to come back."""
     kept = [path.stat().st_mtime for path in (folder.mark, folder.info) if path.exists()]
     told = verdict.cause, verdict.summary, verdict.evidence, verdict.advice
     lost = round(max(when - max(kept, default=when), 0.0), 3)
@@ -160,7 +163,7 @@ def amend_ending(folder: RunFolder, launch: int, ending: Ending) -> None:
 
 
 def close_earlier_incidents(folder: RunFolder, launch: int, step: int) -> None:
-    """For a launch that has restored the run. Each death is charged the time up to the next."""
+    """Close what earlier launches left open, now that this one has restored the run."""
     incidents = read_incidents(incident_paths(folder))
     left_open = [
         each

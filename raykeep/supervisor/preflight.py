@@ -1,4 +1,4 @@
-"""What would kill a job on this machine. A problem is certain to; a warning may."""
+"""Checks for what would kill a job on this machine. A problem is certain to; a warning may."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _LEAST_THREADS, _LEAST_FILES, _FILES = 100, 128, 4096
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes; 0 where it is not known."""
+    """What a job asks of the machine, in bytes; 0 where that is not known."""
 
     processes: int = 0  # Ray actors
     least_memory: int = 0
@@ -130,7 +130,7 @@ def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
 
 
 def _size_of(folder: Path) -> int:
-    """Checkpoints share files by hard links."""
+    """Return a folder's bytes. Checkpoints share files by hard links, which count once."""
     sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:

@@ -1,4 +1,4 @@
-"""Who sent a signal. Call it at once: a sender such as /bin/kill is gone in a millisecond."""
+"""Names a signal's sender. Call it at once: one such as /bin/kill is gone in a millisecond."""
 
 import os
 import pwd
@@ -14,7 +14,7 @@ _LONGEST_COMMAND = 200
 
 
 def signal_from(number: int, code: int, pid: int, uid: int, receiver: str, to: int) -> SignalRecord:
-    """`code`, `pid` and `uid` are siginfo's."""
+    """Describe a signal, from siginfo's `code`, `pid` and `uid`."""
     name = signal.Signals(number).name
     if code > 0:
         return SignalRecord(time.time(), name, receiver, to, None)

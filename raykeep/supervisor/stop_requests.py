@@ -1,4 +1,4 @@
-"""Hears each signal and each `raykeep stop`, and decides by when the job must be gone."""
+"""Receives the supervisor's signals and each `raykeep stop`, and turns them into a deadline."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ class StopRequests(StopArbiter):
         os.set_blocking(front, False)
 
     def wait(self, seconds: float) -> None:
-        """Returns early if a signal comes, or a child has news."""
+        """Wait for `seconds`, or until a signal comes or a child changes state."""
         info = signal.sigtimedwait({*HANDLED_SIGNALS, signal.SIGCHLD}, seconds)
         if info is not None and info.si_signo != signal.SIGCHLD:
             self.on_signal(senders.to_this_process(info))

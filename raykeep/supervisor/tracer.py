@@ -1,4 +1,4 @@
-"""ptrace, the only way without root to see who signals another process, and how that one ends.
+"""Uses ptrace to see who signals another process and how it ends, which else needs root.
 
 Only a process's main thread is traced, which is where the kernel delivers a signal if it can. No
 system call is stopped, and every signal is delivered unchanged. The traced outlive the tracer.
@@ -25,12 +25,12 @@ def _ptrace(request: int, pid: int, data: int = 0) -> bool:
 
 
 def attach(pid: int) -> bool:
-    """False where the system forbids it, or a debugger came first."""
+    """Trace a process. False where the system forbids it, or a debugger came first."""
     return _ptrace(_SEIZE, pid)
 
 
 def exits(on_signal: OnSignal) -> Iterator[tuple[int, int]]:
-    """The pid and wait status of each child or traced process that has ended. Does not block."""
+    """Yield the pid and wait status of each child or traced process that ended. Never blocks."""
     while True:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG | _WALL)

@@ -1,1 +1,1 @@
-"""The watchdog: it records each death and decides on the restart. It is off the data path."""
+"""Records each death or hang, and decides on the restart. No call passes through it."""

@@ -1,4 +1,4 @@
-"""Tells an actor for which the cluster has no room from one that Ray is merely starting."""
+"""Tells an actor for which the cluster has no capacity from one that Ray is merely starting."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ def fits(asks: Resources, nodes: Sequence[Resources]) -> bool:
 
 
 def waiting_for(actor: PendingActor) -> str | None:
+    """Say what an actor is waiting for, once it has waited long enough to be sure."""
     if actor.seconds < (_UNEXPLAINED_SECONDS if actor.has_capacity else SETTLE_SECONDS):
         return None
     what = ", ".join(f"{amount:g} {resource}" for resource, amount in actor.asks.items())

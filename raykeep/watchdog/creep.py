@@ -1,4 +1,4 @@
-"""Tells a leak from a warm-up or a sawtooth, and says what to do about it. Pure functions.
+"""Tells a memory leak from a warm-up or a sawtooth, and decides what to do. Pure functions.
 
 A series holds one actor's memory at the end of each step, so what a step takes and gives back is
 not in it.
@@ -32,7 +32,7 @@ class Action(Enum):
 
 
 def growth_of(series: Sequence[int]) -> Growth | None:
-    """Over the longest recent stretch in which its floor has risen steadily, to a new high."""
+    """Find the longest recent stretch in which the floor has risen steadily, to a new high."""
     if len(series) < 3 or series[-1] <= max(series[:-1]):
         return None
     thirds, third = {len(series) // 3}, 1
@@ -56,10 +56,10 @@ def _steady(stretch: Sequence[int], third: int) -> Growth | None:
 
 
 def action_for(growth: Growth, headroom: int, node_rate: float, steps_left: int) -> Action:
-    """`node_rate` is the growth of all the actors that share the `room`.
+    """Decide at a step's end. `node_rate` is the growth of all actors that share `headroom`.
 
     The first tooth of a saw looks like a leak. So growth is believed only once it has gone on for
-    long or has taken a good part of the room, and matters only if the run would not end first.
+    long or has taken a good part of the headroom, and matters only if the run would not end first.
     """
     margin = _MARGIN + _STEPS_OF_MARGIN * node_rate
     if headroom - node_rate * steps_left > margin or not steps_left:

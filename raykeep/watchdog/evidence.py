@@ -30,7 +30,7 @@ class DeathReport:
 def investigate(
     folder: RunFolder, launch: int, actor: ActorRecord, worker_id: str | None
 ) -> DeathReport:
-    """Looks into the death of incarnation number `actor.failures.deaths`."""
+    """Diagnose the actor's first death that is not yet counted."""
     # One that died before it could ask to start has left nothing but Ray's record.
     admitted = actor.is_alive
     pulse, recorded_signal, stacks, report_path = Pulse(), None, "", None
@@ -89,7 +89,7 @@ def investigate(
 
 
 def _recorded_signal(pulse: Path) -> tuple[str | None, str]:
-    """The fatal signal that the worker noted, with its stacks then."""
+    """Return the fatal signal that the worker recorded, with its stacks then."""
     for number in FATAL_SIGNALS:
         with ignoring(OSError):
             if stacks := signal_path(pulse, number).read_text(errors="replace"):
@@ -105,7 +105,7 @@ def _stacks_in(stderr: str) -> str:
 def _await_exit(
     worker_id: str | None, report_path: Path | None, timeout: float
 ) -> tuple[gcs.WorkerExit | None, nodes.ExitReport | None]:
-    """Ray may announce a restart before it records the exit, or before the probe has."""
+    """Wait for Ray's and the probe's records of an exit, which may follow Ray's restart."""
     deadline = time.monotonic() + timeout
     while True:
         exit_ = gcs.worker_exit(worker_id) if worker_id else None

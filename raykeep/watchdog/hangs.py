@@ -1,4 +1,4 @@
-"""Whether a slow call is a hang, and whose. Pure functions of what the probes see."""
+"""Decides whether a slow call is a hang, and whose. Pure functions of the probes' samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,9 +34,10 @@ def find_hang(
     tries: int,
     timeouts: Timeouts = DEFAULT,
 ) -> Hang | None:
-    """`seen` has a lone actor, or every rank of a group. `tries`: its deaths in this call so far.
+    """Look for a hang or a very slow call. `seen` has a lone actor, or every rank of a group.
 
-    A rank may have waited for a peer's recovery, so no time before all were ready counts.
+    `tries` counts its deaths in this call so far. A rank may have waited for a peer's recovery, so
+    only the `seconds_ready` since all were ready count.
     """
     for name, each in seen.items():
         if stopped := stopped_too_long(each.stopped_seconds, timeouts):
@@ -64,7 +65,7 @@ def find_hang(
 
 
 def _straggler(seen: Mapping[str, ProcessSample], longest: ProcessSample) -> tuple[str, list[str]]:
-    """The rank that has begun the fewest collectives. One that cannot say holds the GIL."""
+    """Find the rank that has begun the fewest collectives. One that cannot say holds the GIL."""
     counts = {
         name: -1 if each.collectives is None else each.collectives for name, each in seen.items()
     }

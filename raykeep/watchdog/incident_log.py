@@ -25,7 +25,7 @@ class IncidentLog:
         return incident
 
     def open_incidents(self, ranks: Iterable[ActorRecord]) -> list[Incident]:
-        """Of a lone actor or of all of a group's ranks, oldest first."""
+        """Return the open incidents of a lone actor or of all a group's ranks, oldest first."""
         found = ((w, self._read(w, n)) for w in ranks for n in w.open_incidents)
         incidents = (_with_node_death(w, each) for w, each in found if each is not None)
         return sorted(incidents, key=lambda each: each.time)
@@ -55,7 +55,7 @@ def _died_again(incident: Incident) -> str:
 
 
 def _phases(incident: Incident, process: ProcessRecord, until: float) -> dict[str, float]:
-    """They add up to the time lost. `start` has any wait, for a back-off or for other ranks."""
+    """Divide the time lost. `start` includes any wait for a back-off or for other ranks."""
     recovery = max(until - incident.time, 0.0)
     detection = min(max(process.born_at - incident.time, 0.0), recovery)
     start = max(recovery - detection - sum(process.phases.values()), 0.0)
@@ -69,7 +69,7 @@ def _phases(incident: Incident, process: ProcessRecord, until: float) -> dict[st
 
 
 def _with_node_death(actor: ActorRecord, incident: Incident) -> Incident:
-    """A node that is going down may report its workers' deaths before Ray finds it dead."""
+    """Blame the node if it has died since. It may report its workers' deaths before its own."""
     node = incident.node_id
     started_there_since = (
         actor.process.incarnation > incident.incarnation and actor.process.node_id == node

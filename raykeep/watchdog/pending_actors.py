@@ -1,4 +1,4 @@
-"""Keeps track of the actors that have no node, for the driver and `status` to tell."""
+"""Tracks the actors that have no node, for the driver and `status` to show."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ class PendingActors:
         unplaced: Mapping[str, Sequence[tuple[ActorRecord, gcs.ActorEntry]]],
         placed: Sequence[ActorRecord],
     ) -> dict[str, str]:
-        """Takes the unplaced actors, by group or lone name. Returns why to give up on which."""
+        """Record the waits of `unplaced`, by group or lone name. Returns the reasons to give up."""
         now = time.time()
         self._since = {name: self._since.get(name, now) for name in unplaced}
         reasons = {}

@@ -1,4 +1,4 @@
-"""A group's ranks share one ranks: they start together, and one's death ends the others."""
+"""Starts a group's ranks together, and kills the others when one dies."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ class RankGroup:
         self._late_kills: dict[str, bool] = {}
 
     def has(self, rank: ActorRecord) -> bool:
-        """Whether the rank's living process took part in the last rendezvous."""
+        """Say whether the rank's living process took part in the last rendezvous."""
         took_part = (
             self.membership
             and self.membership.workers[rank.enrolment.rank] == rank.process.worker_id
@@ -36,10 +36,11 @@ class RankGroup:
         return bool(took_part) and rank.is_alive
 
     def is_whole(self) -> bool:
+        """Say whether every process of the last rendezvous is alive, as far as is known."""
         return self.membership is not None and all(map(self.has, self.ranks.values()))
 
     def join(self, rank: ActorRecord, master: tuple[str, int] | None) -> None:
-        """Makes a new assembly once every rank has a new process here."""
+        """Note a waiting rank, and make a new membership once every rank has a new process here."""
         if self.has(rank):
             return
         self._joined[rank.enrolment.rank] = str(rank.process.worker_id)
@@ -70,7 +71,7 @@ class RankGroup:
         ]
 
     def kill_survivors(self) -> None:
-        """They are, or soon will be, stuck in a collective with the dead."""
+        """Kill the other ranks after a death. They would be stuck in a collective with the dead."""
         if self.is_whole():
             return
         for rank in filter(self.has, self.ranks.values()):
@@ -83,7 +84,7 @@ class RankGroup:
                 ray.kill(ray.get_actor(rank.name, self._namespace), no_restart=False)
 
     def died_of_a_peer(self, rank: ActorRecord, worker_id: str | None) -> bool:
-        """For a death that is not yet on record: whether it only follows from a peer's."""
+        """Say whether a death that is not yet counted only follows from a peer's."""
         killed_at = self._killed_at.pop(rank.name, None)
         if self.has(rank) and not self.is_whole():
             self._late_kills[rank.name] = killed_at is not None

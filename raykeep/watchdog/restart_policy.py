@@ -1,4 +1,4 @@
-"""Whether and when a dead actor may start again."""
+"""Decides whether and when a dead actor may start again. Pure functions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class GiveUp:
 
 
 def streak_after(death: Death, streak: Sequence[str | None]) -> list[str | None]:
-    """The calls in flight at each death since the actor last made progress.
+    """Return the calls that were in flight at each death since the actor last made progress.
 
     Other callers' calls may finish between the tries of a deadly one, so its tries stay listed.
     """
@@ -49,7 +49,7 @@ def after_death(
     max_restarts: float,
     back_off: float = DEFAULT.back_off,
 ) -> Restart | GiveUp:
-    """`streak` includes this death. A call that keeps killing its actor is a bug to be shown."""
+    """Decide, given a `streak` that includes this death. A call that keeps killing is a bug."""
     if death.is_final:
         return GiveUp("another start would fail in the same way")
     if death.call is not None and streak.count(death.call) >= KILLS_BY_ONE_CALL:
@@ -62,14 +62,14 @@ def after_death(
 
 
 def memory_to_restore(incident: Incident, actor: ActorRecord, ranks: Sequence[ActorRecord]) -> int:
-    """The room for the ranks of one node to come back in. What a leak had added is not needed."""
+    """Estimate the memory for one node's ranks to come back in, without what a leak added."""
     lately = min((size for _, size, _ in incident.memory_curve[-60:]), default=0)
     count = sum(each.process.node_id == actor.process.node_id for each in ranks)
     return count * max(actor.process.memory_when_ready, int(0.75 * lately), 1)
 
 
 def is_same_shortage(incident: Incident, actor: ActorRecord, now: float) -> bool:
-    """While a node is full, Ray kills each new process. It remembers only the last few."""
+    """Say whether this death belongs to an open shortage: Ray kills each new worker then."""
     waiting = not actor.is_alive or incident.doing in (Pulse().doing, WAITING_FOR_MEMORY)
     for_memory = incident.cause in MEMORY_CAUSES or incident.ray_exit_type is None
     return (

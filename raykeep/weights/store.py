@@ -1,4 +1,4 @@
-"""Where an actor's published versions are written."""
+"""Writes an actor's published versions to the run folder."""
 
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class VersionStore:
         )
 
     def _paths(self, prefix: str) -> dict[int, Path]:
-        """The stored ones, by number."""
+        """Return the stored versions, by number."""
         found = self._launch.folder.versions.glob(f"{prefix}*")
         numbers = ((path.name.removeprefix(prefix), path) for path in found)
         return {int(number): path for number, path in numbers if number.isdigit()}
@@ -48,7 +48,7 @@ class VersionStore:
         return [paths[max(paths)] for paths in stored if paths]
 
     def publish(self, state: Any, number: int, position: int, *, needed: bool = True) -> Version:
-        """`position` is the publishing call's in the journal. With the step, it dates an export.
+        """Store a version. `position` is the publishing call's in the journal, and dates it.
 
         A replay writes only what is still `needed`, but a peer may be making the call live.
         """
@@ -92,7 +92,7 @@ class VersionStore:
             disk.remove_tree(draft)
 
     def _delete_retired(self) -> None:
-        """Frees their page cache too, which a checkpoint's link to the same file would hold."""
+        """Delete retired versions, and free the page cache that a checkpoint's link would hold."""
         for prefix in {self._own, self._joint}:
             for path in self._launch.folder.retired.glob(f"{prefix}*"):
                 with ignoring(OSError):  # another rank, or the driver, is deleting it too
@@ -112,7 +112,7 @@ class VersionStore:
                 self._lease.remove(path)
 
     def make_durable(self, below: int) -> None:
-        """For a checkpoint, from which replay can no longer publish these again."""
+        """Sync the versions before number `below`. After a checkpoint no replay rewrites them."""
         for prefix in {self._own} if self._coordinator.rank else {self._own, self._joint}:
             for number, path in self._paths(prefix).items():
                 with ignoring(FileNotFoundError):  # the driver has just removed it

@@ -1,4 +1,4 @@
-"""Published weights: written once to the run folder, and passed between actors by name."""
+"""Defines `publish` and `Version`: weights are written once, and passed on by name."""
 
 import weakref
 from collections.abc import Iterable
@@ -71,6 +71,7 @@ def publish(state: Any, keep: int = 2) -> Version:
 
 
 def held_in_this_process() -> set[str]:
+    """Name the versions that some variable here still refers to."""
     return {version.name for ref in _alive.valuerefs() if (version := ref()) is not None}
 
 
@@ -84,7 +85,7 @@ def remove(folder: Path, names: Iterable[str]) -> None:
 
 
 def retire(folder: RunFolder, names: Iterable[str]) -> None:
-    """Leave them for their publisher's next `publish` to delete, or else for the next step's end.
+    """Move versions aside, for their publisher's next `publish` or the next step to delete.
 
     A virtual machine may return free pages to its host within seconds, and writing to those is
     several times slower than writing to pages that were freed just now.
@@ -100,7 +101,7 @@ def retire(folder: RunFolder, names: Iterable[str]) -> None:
 
 
 def unusable(folder: Path, names: Iterable[str], budget: int) -> set[str]:
-    """Those that a power cut has damaged or taken."""
+    """Return those of the versions that a power cut has damaged or taken."""
     bad = set()
     for name in names:
         try:

@@ -1,4 +1,4 @@
-"""The driver under `raykeep drill`: it waits for leave to go on, and leaves its last state."""
+"""Pauses the driver between steps for `raykeep drill`, and leaves hashes of the final state."""
 
 import math
 import os

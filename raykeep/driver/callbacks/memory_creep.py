@@ -1,4 +1,7 @@
-"""Acts on an actor's creeping memory at the end of a step, which no poll could be in time for."""
+"""Trims, warns of or restarts an actor whose memory keeps growing.
+
+It acts at the end of each step, since a leak can fill a node between two polls of the watchdog.
+"""
 
 import time
 from collections import Counter, deque
@@ -68,7 +71,7 @@ class MemoryCreep(RunCallback):
                     relieved |= {usage.node_id, identity.name}
 
     def _write_forecast(self, growing: dict[ActorIdentity, Growth]) -> None:
-        """Growth shows only at a new high, so it is believed for a while after each."""
+        """Write the growth rates for the panel. One shows only at a new high, so it is held."""
         forecast = Forecast(self._step)
         for identity, usage in self._actors.usages.items():
             track = self._tracks[identity]
@@ -109,7 +112,7 @@ class MemoryCreep(RunCallback):
         action: Action,
         limit_step: int,
     ) -> bool:
-        """Returns whether memory was freed."""
+        """Trim the actor's heap, warn, or restart it. Says whether memory was freed."""
         track = self._tracks[identity]
         restart = action is Action.RESTART and track.restarts_help
         if restart or not track.trimmed:

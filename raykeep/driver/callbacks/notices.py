@@ -1,4 +1,4 @@
-"""One short notice for each incident, warning or wait, in place of Ray's own messages."""
+"""Prints one short notice for each incident, warning, or wait for a node."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a run prints: a bar on a terminal, and plain lines elsewhere. All on standard error."""
+"""Shows the loop's progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import sys
 import time

@@ -1,1 +1,1 @@
-"""CURE: one policy learns to write programs, and the unit tests that tell them apart."""
+"""Trains one policy to write programs, and the unit tests that tell them apart (CURE)."""

@@ -1,4 +1,4 @@
-"""The schema of `conf/cure.yaml`: GRPO's, with its own data and rewards."""
+"""Defines the schema of `conf/cure.yaml`."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Inside the sandbox, as `python -c`: sets the limits, says that it has, and runs the program."""
+"""Runs inside the sandbox, as `python -c`: sets the limits, says so, and runs the program."""
 
 import os
 import resource

@@ -1,4 +1,4 @@
-"""The training loop. Each program is run on the true tests, and on the generated ones."""
+"""Runs CURE's training loop. Each program is run on the true tests and the generated ones."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -75,7 +75,7 @@ def train(config: CureConfig) -> None:
 def judge(
     sandbox: Sandbox, tasks: Sequence[Problem], programs: Sequence[str], tests: Sequence[str]
 ) -> tuple[Groups, Groups]:
-    """The rewards of the programs and of the tests, whose completions are in the tasks' order."""
+    """Return the rewards of the programs and of the tests, which are in the tasks' order."""
     written = zip(tasks, _by_task(list(programs), len(tasks)), strict=True)
     codes = [[program_in(text, task) for text in some] for task, some in written]
     generated = _by_task([*map(unit_test_in, tests)], len(tasks))
@@ -111,7 +111,7 @@ def _passes(
 
 
 def _update(learner: Learner, samples: Samples, groups: Groups, rate: float) -> dict[str, float]:
-    """A group with no spread is dropped."""
+    """Train on the samples, without the groups whose rewards are all the same."""
     size = len(samples) // len(groups)
     kept = {n: some for n, some in enumerate(groups) if some and max(some) > min(some)}
     stats = {"reward": _mean(groups), "groups": len(kept)}

@@ -1,4 +1,4 @@
-"""CURE's rewards for one task, from which programs pass which tests."""
+"""Computes CURE's rewards for one task, from which programs pass which tests."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,7 +11,7 @@ def of_programs(true: Passes) -> list[float]:
 
 
 def of_tests(true: Passes, generated: Passes) -> list[float] | None:
-    """A test should pass every correct program, and fail the wrong ones.
+    """Reward a test for passing every correct program and failing the wrong ones.
 
     None if no program is correct, since nothing then says whether a test is right.
     """

@@ -60,7 +60,7 @@ class Sandbox:
             ) from error
 
     def run_all(self, jobs: Iterable[ProgramRun]) -> dict[ProgramRun, str | None]:
-        """What each printed; None if it failed or passed a limit."""
+        """Run the programs, and return what each printed; None if it failed or passed a limit."""
         distinct = list(dict.fromkeys(jobs))
         count = self._limits.parallel or len(os.sched_getaffinity(0))
         blocking = signal.pthread_sigmask, (signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -118,7 +118,7 @@ class Sandbox:
 
 
 def _file(text: str) -> IO[bytes]:
-    """In memory, where RLIMIT_FSIZE bounds it as it does any file."""
+    """Make a file in memory, where RLIMIT_FSIZE bounds it as it does any file."""
     file = open(os.memfd_create("sandbox"), "w+b")  # noqa: SIM115
     file.write(text.encode(errors="replace"))
     file.seek(0)
@@ -131,7 +131,7 @@ def _contents(file: IO[bytes]) -> bytes:
 
 
 def _end(process: "subprocess.Popen[bytes]", timeout: float) -> int:
-    """For one that sleeps, the limit on its core's time would never be met."""
+    """Wait for the process, and kill it after `timeout`: one that sleeps meets no CPU limit."""
     try:
         (waiting := select.poll()).register(ended := os.pidfd_open(process.pid), select.POLLIN)
     except (OSError, AttributeError) as error:  # before Linux 5.3, or in conda's Python

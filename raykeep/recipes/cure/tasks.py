@@ -1,4 +1,4 @@
-"""Coding tasks in CURE's data format, the prompts for them, and what a completion holds."""
+"""Reads coding tasks in CURE's format, builds their prompts, and parses the completions."""
 
 import json
 import math
@@ -21,7 +21,7 @@ class Test(NamedTuple):
 
 
 def read_tasks(config: CureConfig) -> tuple[list[Problem], list[Problem]]:
-    """Those to train on, and those held out. Each one's prompt asks for its program."""
+    """Return the training and the held-out tasks. Each one's prompt asks for its program."""
     data = config.data
 
     def read(source: str, split: str) -> list[Problem]:
@@ -74,7 +74,7 @@ def _written(test: Test) -> str:
 
 
 def _asking(request: str, opening: str) -> list[dict[str, Any]]:
-    """The answer is begun for the model, so that even a small one keeps to the form."""
+    """Build a chat whose answer is begun, so that even a small model keeps to the form."""
     return [{"role": "user", "content": request}, {"role": "assistant", "content": opening}]
 
 

@@ -1,1 +1,1 @@
-"""What generates completions: transformers, or vLLM."""
+"""Generates completions, with transformers or with vLLM."""

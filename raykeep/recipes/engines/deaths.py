@@ -20,7 +20,7 @@ def first_dead(processes: Sequence[psutil.Process]) -> psutil.Process | None:
 
 
 def on_death(processes: Sequence[psutil.Process]) -> Future[None]:
-    """It polls, since conda's Pythons and old kernels have no pidfd."""
+    """Return a future that is done when any of these dies. It polls, as pidfds may be missing."""
     death: Future[None] = Future()
 
     def watch() -> None:

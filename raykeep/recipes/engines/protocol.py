@@ -1,4 +1,4 @@
-"""What the rollout actor needs of an engine."""
+"""Defines what the rollout actor needs of an engine."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -13,10 +13,10 @@ class Completion(NamedTuple):
 
 class Engine(Protocol):
     def generate(self, prompts: Sequence[list[int]], seed: int | None) -> list[Completion]:
-        """One for each prompt, from the policy's whole distribution. Greedy without a seed."""
+        """Sample one completion per prompt from the whole distribution; greedy with no seed."""
 
     def load(self, version: raykeep.Version) -> None:
-        """In place. Nothing that was computed with earlier weights is used afterwards."""
+        """Load weights in place. Nothing computed with earlier ones is used afterwards."""
 
     def sleep(self) -> None:
-        """Gives up the GPU's memory, until it is next asked for anything."""
+        """Give up the GPU's memory, until the next request."""

@@ -1,4 +1,4 @@
-"""A batch of sampled completions."""
+"""Holds a batch of sampled completions as padded tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class Samples:
 
     @staticmethod
     def joined(parts: "Sequence[Samples]") -> "Samples":
-        """One batch from several. Padding is masked, so any token will do for it."""
+        """Join several batches. Padding is masked, so any token will do for it."""
         left = max(part.prompt_width for part in parts)
         right = max(part.completion_mask.shape[1] for part in parts)
         pads = [(left - p.prompt_width, right - p.completion_mask.shape[1]) for p in parts]
@@ -72,7 +72,7 @@ class Samples:
 
 
 def padded(rows: Sequence[Sequence[float]], *, left: bool = False) -> tuple[Tensor, Tensor]:
-    """The values, and a mask of those that are not padding."""
+    """Return the rows as one tensor, and a mask of the values that are not padding."""
     tensors, side = [torch.tensor(row) for row in rows], "left" if left else "right"
     masks = [torch.ones(len(row), dtype=torch.bool) for row in rows]
     return pad_sequence(tensors, True, 0, side), pad_sequence(masks, True, 0, side)

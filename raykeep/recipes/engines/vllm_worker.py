@@ -1,4 +1,4 @@
-"""Inside each of vLLM's workers: reads new weights a few at a time, and ends with the actor."""
+"""Runs in each of vLLM's workers: loads new weights a few at a time, and ends with the actor."""
 
 import pickle
 import signal
@@ -81,7 +81,7 @@ class Extension:
                 layer.quant_method.process_weights_after_loading(layer)
 
     def raykeep_follow(self, actor: int) -> list[int]:
-        """Returns this process and those between it and the actor."""
+        """Die when the actor does. Returns the pids of this process and those up to the actor."""
         line = [psutil.Process(), *psutil.Process().parents()]
         engine = line[: [each.pid for each in line].index(actor)]
 

@@ -1,4 +1,4 @@
-"""Generation with the model's own `generate`."""
+"""Generates with the model's own `generate`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Generation with vLLM, whose engine lives in child processes of the actor."""
+"""Generates with vLLM, whose engine lives in child processes of the actor."""
 
 import os
 import pickle
@@ -28,7 +28,7 @@ _ENVIRONMENT = {
 
 
 class EngineDeadError(RuntimeError):
-    """By this name raykeep knows to replace the actor, and not to pass the error on."""
+    """raykeep knows this class by its name, and restarts the actor in place of raising it."""
 
 
 class VllmEngine:
@@ -127,7 +127,7 @@ class VllmEngine:
         ]
 
     def _watched(self, call: Callable[[], Any]) -> Any:
-        """On another thread, since vLLM may wait for ever for an engine that has died."""
+        """Make a call on another thread, since vLLM may wait for ever for a dead engine."""
         future = self._thread.submit(call)
         wait([future, self._death], return_when=FIRST_COMPLETED)
         error = future.exception() if future.done() else None
@@ -139,7 +139,7 @@ class VllmEngine:
 def _published(
     config: RecipeConfig, pretrained: Pretrained
 ) -> tuple[dict[str, Any], Adapter | None]:
-    """The names and shapes in the policy's versions, from a model that has no weights."""
+    """Return the names and shapes in the policy's versions, from a model without weights."""
     model = pretrained.skeleton()
     if not config.lora.rank:
         return {name: tuple(each.shape) for name, each in model.named_parameters()}, None

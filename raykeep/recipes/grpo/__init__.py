@@ -1,1 +1,1 @@
-"""GRPO: sample a group of completions for each prompt, and move towards the better ones."""
+"""Trains with GRPO: samples several completions of a prompt, and favours the better ones."""

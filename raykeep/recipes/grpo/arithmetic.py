@@ -1,4 +1,4 @@
-"""The built-in task: add two small numbers and say little else."""
+"""Provides the built-in task: add two small numbers and say little else."""
 
 import random
 import re
@@ -10,7 +10,7 @@ from raykeep.recipes.tasks.tables import Row
 def split(
     largest: int, held_out: int, seed: int, answer: str = "answer"
 ) -> tuple[list[Problem], list[Problem]]:
-    """Problems to train on, and `held_out` others whose sums training sees in neither order."""
+    """Return problems to train on, and `held_out` others that training sees in neither order."""
     pairs = [(a, b) for a in range(largest + 1) for b in range(a + 1)]
     random.Random(seed).shuffle(pairs)
     train: list[Problem] = []
@@ -25,7 +25,7 @@ def split(
 
 
 def reward(answer: int, completion: str, finished: bool) -> float:
-    """Half for ending on the right number, and half more for then stopping within the limit."""
+    """Give 0.5 for ending on the right number, and 1 for then stopping within the limit."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", completion)
     if not numbers or float(numbers[-1]) != answer:
         return 0.0

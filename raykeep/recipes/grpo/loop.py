@@ -1,4 +1,4 @@
-"""The training loop. It has no `try`: a dead actor is only a slow call."""
+"""Runs GRPO's training loop. It has no `try`: a dead actor is only a slow call."""
 
 import torch
 

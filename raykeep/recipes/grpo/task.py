@@ -1,4 +1,4 @@
-"""The run's problems and their rewards: the built-in sums, or the user's own."""
+"""Reads GRPO's problems and scores their completions: the built-in sums, or the user's own."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from raykeep.recipes.tasks.tables import read_rows
 
 
 def read_problems(config: GrpoConfig) -> tuple[list[Problem], list[Problem]]:
-    """Those to train on, and those held out."""
+    """Return the training and the held-out problems."""
     data, count = config.data, config.task.held_out
     if data.path is None:
         return arithmetic.split(config.task.largest, count, config.seed, data.answer)
@@ -54,6 +54,7 @@ class Scorer:
 def sample_rows(
     problems: Sequence[Problem], samples: Samples, scores: Scores
 ) -> Iterator[dict[str, Any]]:
+    """Yield a row of `samples.jsonl` for each completion."""
     for n, (problem, text) in enumerate(zip(problems, samples.texts, strict=True)):
         row = {"row": problem.row.where, "prompt": problem.prompt, "completion": text}
         yield (

@@ -35,7 +35,7 @@ _PROCESSORS = (
 
 
 def download_model(name: str) -> Path:
-    """The folder with its config, its tokenizer, and its weights if they are safetensors."""
+    """Download the config, the tokenizer and any safetensors weights, and return their folder."""
     with _errors_from(f"model: {name}"):
         repository = _Repository(name)
         repository.fetch("generation_config.json")
@@ -49,7 +49,7 @@ def download_model(name: str) -> Path:
 
 
 def download_description(name: str, called: str) -> Path:
-    """The folder with all that an export needs beside its weights. No downloaded code is run."""
+    """Download what an export needs beside its weights. No downloaded code is run."""
     with _errors_from(called):
         repository = _Repository(name)
         for file in ("generation_config.json", _TOKENIZER, *_PROCESSORS):
@@ -68,7 +68,7 @@ def download_description(name: str, called: str) -> Path:
 
 
 def cached_folder(name: str) -> Path | None:
-    """The folder of what has been downloaded of that model before."""
+    """Return the folder of what has been downloaded of that model before."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, "config.json")
@@ -103,7 +103,7 @@ class _Repository:
         self.folder = Path(config).parent
 
     def fetch(self, file: str, *, required: bool = False) -> bool:
-        """Whether the repository has that file."""
+        """Download a file, and say whether the repository has it."""
         from transformers.utils.hub import cached_file
 
         if not (self.folder / file).is_file():
@@ -119,7 +119,7 @@ class _Repository:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
     def fetch_tokenizer(self) -> None:
-        """Only its class knows the names of its files."""
+        """Download the tokenizer by loading it, since only its class knows its files."""
         from transformers import AutoTokenizer
 
         AutoTokenizer.from_pretrained(self._name, trust_remote_code=False, **self._options)
@@ -135,7 +135,7 @@ class _Repository:
                 self.fetch_module(imported)
 
     def fetch_unknown_vocabulary(self) -> None:
-        """For a tokenizer with code of its own: the files that this code names."""
+        """Download the files that a tokenizer's own code names."""
         code = "".join((self.folder / f"{module}.py").read_text() for module in self._modules)
         named = re.findall(r"""["']([\w.-]+\.(?:model|tiktoken|json|txt))["']""", code)
         for file in sorted({*named, *_BESIDE_ANY_TOKENIZER, *_USUAL_VOCABULARIES}):
@@ -143,7 +143,7 @@ class _Repository:
 
 
 def _own_modules(config: dict[str, Any]) -> set[str]:
-    """Those that its `auto_map` names as `module.Class`, and not as `repository--module.Class`."""
+    """Return the modules that `auto_map` names in this repository, and not in another."""
     return set(re.findall(r'"([\w.]+)\.\w+"', json.dumps(config.get("auto_map", {}))))
 
 

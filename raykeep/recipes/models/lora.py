@@ -1,4 +1,4 @@
-"""LoRA through peft."""
+"""Adds, saves and merges a LoRA adapter through peft."""
 
 import shutil
 from pathlib import Path
@@ -42,7 +42,7 @@ def weights(model: Any) -> dict[str, Tensor]:
 
 
 def save(wrapper: Any, base: str, folder: Path, tokenizer: Any) -> None:
-    """A folder that peft opens. Every rank calls this."""
+    """Write the adapter as a folder that peft opens. Every rank calls this."""
     from safetensors.torch import save_file
 
     found = weights(wrapper.get_base_model())

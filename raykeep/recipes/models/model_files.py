@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub. Only a download imports torch."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, without importing torch."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ _BLOCKS, _BLOCK_BYTES = 1024, 4096
 
 
 def local(name: str) -> Path | None:
-    """None if it is a name to ask the hub for."""
+    """Return the model's folder, or None if `name` is one to ask the hub for."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return _complete(name, folder)
@@ -38,7 +38,7 @@ def _complete(name: str, folder: Path) -> Path:
 
 
 def fingerprint(folder: Path) -> str:
-    """A hash of blocks spread over its weights. To read them all would slow every restart."""
+    """Hash blocks that are spread over the weights. To read them all would slow every restart."""
     digest = hashlib.sha256()
     for path in sorted([*folder.glob("model.safetensors"), *folder.glob("*-of-*.safetensors")]):
         size = path.stat().st_size
@@ -49,7 +49,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def parameters(name: str) -> int | None:
-    """How many it has, without downloading it. None if that cannot be learnt."""
+    """Count a model's parameters without downloading it. None if that cannot be learnt."""
     folder = local(name)
     with ignoring(Exception):  # loading the model will name the trouble
         if folder is None:

@@ -1,4 +1,4 @@
-"""Lends a GPU to the rollout engine between updates."""
+"""Moves a model and its optimizer off the GPU between updates, for the rollout engine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 
 
 def move(model: Any, optimizer: torch.optim.Optimizer, device: torch.device | str) -> None:
-    """A tensor at a time, each freed as it arrives, so that neither side ever holds two copies."""
+    """Move a tensor at a time, and free each as it arrives, so that none is ever held twice."""
     model.to(device)
     for state in optimizer.state.values():
         for key in list(state):

@@ -20,23 +20,24 @@ class Pretrained:
 
     @classmethod
     def find(cls, name: str) -> "Pretrained":
-        """Downloads it once, in the driver, so that no restart depends on the hub."""
+        """Find or download the model. The driver does this, so that no restart needs the hub."""
         return cls(name, (model_files.local(name) or model_files.download(name)).absolute())
 
     def fixed_settings(self) -> dict[str, str]:
-        """What a resume may not change: checkpoints leave out the reference and LoRA's base."""
+        """Return the weights' hash, as checkpoints leave out the reference and LoRA's base."""
         try:
             return {model_files.WEIGHTS_KEY: model_files.fingerprint(self.folder)}
         except OSError as error:
             raise RaykeepError(f"model: {self.name} cannot be loaded: {error}") from error
 
     def model(self, *, bf16: bool = False) -> Any:
-        """On the host, with dropout off."""
+        """Load the model into host memory, with dropout off."""
         dtype = torch.bfloat16 if bf16 else torch.float32
         name = "dtype" if Version(version("transformers")) >= Version("4.56") else "torch_dtype"
         return self._load("AutoModelForCausalLM", **{name: dtype}).eval()
 
     def skeleton(self) -> Any:
+        """Build the model on the meta device, without weights."""
         from transformers import AutoModelForCausalLM
 
         with torch.device("meta"):

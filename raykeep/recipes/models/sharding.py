@@ -1,4 +1,4 @@
-"""What differs when a role has several ranks. With one, each of these does the plain thing."""
+"""Shards a model and its batches over a role's ranks. With one rank, it changes nothing."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,7 @@ def rank() -> int:
 
 
 def shard(model: Any, *, bf16: bool) -> Any:
-    """A unit for each transformer block, so that a rank holds only one block whole at a time."""
+    """Apply FSDP2 to each transformer block, so that a rank holds only one whole at a time."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if size() == 1:
         return model.to(device)
@@ -33,7 +33,7 @@ def shard(model: Any, *, bf16: bool) -> Any:
 
 
 def own_rows(count: int, micro_batch: int) -> Iterator[tuple[slice, int]]:
-    """This rank's micro-batches, each with a weight of 1.
+    """Yield this rank's micro-batches, each with a weight of 1.
 
     The ranks must all make as many passes, so one with no rows left gets a row of weight 0.
     """
@@ -51,7 +51,7 @@ def summed(tensor: Tensor) -> Tensor:
 
 
 def like(weight: Any, tensor: Tensor) -> Any:
-    """This rank's part of a tensor that every rank has whole."""
+    """Return this rank's shard of a tensor that every rank has whole, sharded as `weight` is."""
     if size() == 1:
         return tensor
     from torch.distributed.tensor import distribute_tensor

@@ -1,4 +1,4 @@
-"""The driver's view of each role: one actor, a group of ranks, or several replicas."""
+"""Calls each role from the driver, whether it is one actor, a group or several replicas."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ class Learner:
 def _ranks_of(
     cls: type[raykeep.KeptActor], name: str, config: RecipeConfig, pretrained: Pretrained
 ) -> Any:
-    """A group, or with one rank a lone actor that is called in the same way."""
+    """Start a group, or for one rank a lone actor that is called in the same way."""
     configured, size = (
         cls.options(name=name, **_options(config, name)),
         getattr(config, name).ranks,
@@ -68,7 +68,7 @@ class _AsGroup:
 
 
 class Rollouts:
-    """Replicas that live and die apart."""
+    """The rollout replicas, which are lone actors and restart apart."""
 
     def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
         self._shares_gpus = config.rollout.colocate
@@ -83,8 +83,10 @@ class Rollouts:
         ]
 
     def generate(self, problems: Sequence[Problem], *, greedy: bool = False) -> Samples:
-        """Each replica has a fixed share. Giving work to whichever is free would let a restart
-        change who samples what.
+        """Sample a completion for each problem.
+
+        Each replica has a fixed share. Giving work to whichever is free would let a restart change
+        who samples what.
         """
         count, prompts = len(self._replicas), [each.prompt for each in problems]
         shares = (
@@ -96,7 +98,7 @@ class Rollouts:
         return Samples.joined(ray.get(parts))
 
     def measure(self, problems: Sequence[Problem]) -> tuple[list[int], int]:
-        """Each prompt's tokens, and how many one may have."""
+        """Return each prompt's number of tokens, and the most that one may have."""
         lengths, limit = ray.get(self._replicas[0].measure.remote([p.prompt for p in problems]))
         for problem, length in zip(problems, lengths, strict=True):
             if isinstance(length, str):
@@ -104,7 +106,7 @@ class Rollouts:
         return lengths, limit
 
     def release_gpus(self) -> None:
-        """For the policy, if they share GPUs."""
+        """Free the engines' GPU memory for the policy, if they share GPUs."""
         if self._shares_gpus:
             ray.get([replica.sleep.remote() for replica in self._replicas])
 
@@ -126,9 +128,9 @@ def _options(config: RecipeConfig, name: str) -> dict[str, Any]:
 
 
 def gpu_share(config: RecipeConfig, name: str, gpus: int) -> float:
-    """A GPU for each process if there are enough. Otherwise those that can share one do.
+    """Return a role's `num_gpus`: a whole GPU if there are enough, and otherwise a share.
 
-    A rank cannot: Ray might give two ranks the same GPU, which NCCL refuses.
+    A rank cannot share: Ray might give two ranks the same GPU, which NCCL refuses.
     """
     references = config.reference.ranks if config.training.kl_weight else 0
     ranks, rollout = {"policy": config.policy.ranks, "reference": references}, config.rollout

@@ -1,4 +1,4 @@
-"""The log-probabilities of sampled tokens under a causal language model."""
+"""Computes the log-probabilities of sampled tokens under a causal language model."""
 
 import inspect
 from typing import Any
@@ -14,7 +14,7 @@ _WITH_A_PLAIN_CACHE = "llama", "qwen2", "qwen3"
 
 
 def token_logprobs(model: Any, samples: Samples, rows: slice, config: RecipeConfig) -> Tensor:
-    """Of each completion token in `rows`, at the sampling temperature."""
+    """Return that of each completion token in `rows`, at the sampling temperature."""
     tokens, width = samples.tokens[rows].to(model.device), samples.prompt_width
     attention = samples.attention[rows, :-1].to(model.device).long()
     positions, targets = (attention.cumsum(dim=1) - 1).clamp(min=0), tokens[:, width:]
@@ -33,7 +33,7 @@ def token_logprobs(model: Any, samples: Samples, rows: slice, config: RecipeConf
 
 
 def _may_share_prompts(model: Any) -> bool:
-    """Neither FSDP nor recomputation follows a gradient that comes through the cache."""
+    """Say whether to use the KV cache. Neither FSDP nor recomputation follows its gradient."""
     settings = model.config
     is_plain = settings.model_type in _WITH_A_PLAIN_CACHE and not getattr(
         settings, "sliding_window", 0
@@ -42,7 +42,7 @@ def _may_share_prompts(model: Any) -> bool:
 
 
 def _with_cache(model: Any, prompts: Tensor) -> dict[str, Any]:
-    """A group's samples have one prompt, which then passes through the model once."""
+    """Run each distinct prompt through the model once, and return the cache as arguments."""
     from transformers import DynamicCache
 
     # transformers is renaming this argument.

@@ -1,4 +1,4 @@
-"""The arithmetic of GRPO: tensors in, tensors out."""
+"""Computes GRPO's advantages and loss."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ def objective(
     kl_weight: float,
     importance_cap: float,
 ) -> Objective:
-    """The clipped surrogate plus the k3 estimate of the KL divergence from the reference.
+    """Compute the clipped surrogate, plus the k3 estimate of the KL from the reference.
 
     `old` is the policy's own log-probability before this batch's updates, and `sampled` the
     engine's. Each token is weighted by their ratio, up to the cap; a cap of 0 turns that off.

@@ -1,4 +1,4 @@
-"""The actors that score tokens: the policy, and the reference that it is held close to."""
+"""Defines the policy actor, which trains the model and publishes its weights."""
 
 from collections import Counter
 from contextlib import nullcontext
@@ -99,7 +99,7 @@ class Policy(raykeep.KeptActor):
 
 
 class AdapterPolicy(Policy):
-    """With LoRA. The frozen weights come from the model's files, so only the adapter is kept."""
+    """The policy with LoRA. Only the adapter is kept; the rest comes from the model's files."""
 
     transient = ("model", "peft")
 
@@ -114,7 +114,7 @@ class AdapterPolicy(Policy):
 
     @raykeep.readonly
     def save_model(self, run_folder: Path) -> None:
-        """A launch's last call, since merging uses the model up."""
+        """Write the adapter and the model. It is a launch's last call, as merging uses that up."""
         self.model.to(self.device)
         tokenizer, merge = self.pretrained.tokenizer(), self.config.lora.merge
         for name in ("adapter",) if merge else ("adapter", "model"):

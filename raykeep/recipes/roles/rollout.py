@@ -1,4 +1,4 @@
-"""The actor that samples: prompts to tokens, an engine, and tokens to text."""
+"""Defines the rollout actor, which tokenises prompts and samples from an engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +67,7 @@ class Rollout(raykeep.KeptActor):
 
     @raykeep.readonly
     def measure(self, prompts: Sequence[Prompt]) -> tuple[list[int | str], int]:
-        """Each one's tokens, or why it has none; and how many one may have."""
+        """Return each prompt's number of tokens or its error, and the most that one may have."""
         lengths: list[int | str] = []
         for prompt in prompts:
             try:

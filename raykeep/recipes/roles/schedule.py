@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step alone, so that a resume has nothing to restore."""
+"""Computes the learning rate from the step alone, so that a resume has nothing to restore."""
 
 import math
 

@@ -1,1 +1,1 @@
-"""What a user brings: rows of data, prompts, and reward functions. Nothing here imports torch."""
+"""Reads a user's data and calls their reward functions. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The rewards that need no code. Each takes a completion's text and what to hold it against."""
+"""Provides the built-in rewards. Each takes a completion's text and what it should match."""
 
 import re
 from decimal import Decimal
@@ -19,7 +19,7 @@ def _normal(text: str) -> object:
 
 
 def exact_match(completion: str, answer: Any) -> float:
-    """`answer` may be a list of those that are right."""
+    """Give 1 if the final answer is `answer`, which may be a list of those that are right."""
     answers = answer if isinstance(answer, list) else [answer]
     return float(any(_normal(completion) == _normal(str(each)) for each in answers))
 

@@ -1,4 +1,4 @@
-"""Prompts from rows, and the order in which they are dealt."""
+"""Turns rows into prompts, and samples them in a repeatable order."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ def problem_of(row: Row, prompt: str, answer: str, *, needs_answer: bool) -> Pro
 
 
 def _as_text(value: Any) -> Any:
-    """A number is the same answer whether the format has numbers or only text."""
+    """Spell a number as text, so that it is the same answer in every file format."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal):
@@ -70,7 +70,7 @@ def _prompt(row: Row, column: str) -> Prompt:
 def hold_out(
     problems: Sequence[Problem], count: int, seed: int
 ) -> tuple[list[Problem], list[Problem]]:
-    """At most a fifth of the distinct prompts, none of which is then trained on."""
+    """Split off at most a fifth of the distinct prompts, none of which is then trained on."""
     prompts = list(dict.fromkeys(repr(each.prompt) for each in problems))
     held = set(random.Random(seed).sample(prompts, min(count, len(prompts) // 5)))
     train = [each for each in problems if repr(each.prompt) not in held]
@@ -78,7 +78,7 @@ def hold_out(
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:
-    """The same for the same rows, wherever and in whichever format they are stored."""
+    """Hash the rows, with the same result wherever and in whichever format they are stored."""
     digest = hashlib.sha256()
     for each in problems:
         values = sorted((key.casefold(), str(value)) for key, value in each.row.values.items())
@@ -87,7 +87,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
 
 
 class PromptSampler(Generic[T]):
-    """Deals the problems over and over, in a new order each time through."""
+    """Goes through the problems over and over, in a new order each epoch."""
 
     def __init__(self, problems: Sequence[T], seed: int, fingerprint: str = "") -> None:
         self._problems = problems

@@ -40,7 +40,7 @@ class Reply:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The module or file, and the function."""
+    """Split a reward's name into its module or file, and its function."""
     where, _, function = name.rpartition(":" if ":" in name else ".")
     if not where or name.endswith(".py") or not function.isidentifier():
         raise RaykeepError(
@@ -62,7 +62,7 @@ class RewardWorker:
         self._loop = asyncio.new_event_loop()
 
     def load(self, names: Sequence[str]) -> str | None:
-        """Returns what went wrong, if anything did."""
+        """Import the functions, and return what went wrong, if anything did."""
         for name in names:
             try:
                 self._functions[name] = (

@@ -1,4 +1,4 @@
-"""The weighted sum of the reward functions. A sample on which one fails is named, and left out."""
+"""Sums the reward functions with their weights. A sample on which one fails is left out."""
 
 import math
 import os
@@ -50,7 +50,7 @@ class Rewards:
         self._labels = [f"{x}-{n}" if labels.count(x) > 1 else x for n, x in enumerate(labels, 1)]
 
     def start(self) -> None:
-        """Beside the driver, which sees the user's files."""
+        """Start the worker on the driver's node, which sees the user's files."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         configured: Any = ray.remote(RewardWorker).options(num_cpus=0, scheduling_strategy=here)
         self._worker = configured.remote(self._answer, self._config.pattern, os.getcwd(), sys.path)

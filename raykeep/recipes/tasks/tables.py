@@ -1,4 +1,4 @@
-"""Rows from a file or a Hugging Face dataset, each with where it came from."""
+"""Reads rows from a file or a Hugging Face dataset, each with where it came from."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ class Row:
     may_have_decimal_commas: bool = False
 
     def column(self, name: str) -> str | None:
-        """The row's own spelling of that name."""
+        """Return the row's own spelling of a column's name, if it has that column."""
         return (
             name if name in self.values else next((k for k in self.values if _same(k, name)), None)
         )
@@ -51,7 +51,7 @@ def _same(one: str, other: str) -> bool:
 def read_rows(
     source: str, column: str, subset: str | None = None, split: str = "train"
 ) -> list[Row]:
-    """`column` is one that must be there, by which a table's separator is found."""
+    """Read every row. `column` is one that must be there, by which a separator is found."""
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     try:
@@ -96,7 +96,7 @@ def _numbered(source: str, records: Iterable[object]) -> list[Row]:
 
 
 def _of_json(source: str, text: str, _: str) -> Iterator[Row]:
-    """Objects one after another, or in a list: either is found under either suffix."""
+    """Parse objects that follow one another or are in a list, whatever the file's suffix."""
     decoder, at, line = json.JSONDecoder(), 0, 1
     in_a_list = text.lstrip().startswith("[")
     expected = "[" if in_a_list else ""
