@@ -102,8 +102,8 @@ def _of_run(folder: RunFolder) -> dict[str, Any]:
         finding = Finding(chosen.cause, chosen.evidence, *where, doing=chosen.doing)
         own = {"advice": chosen.advice, "done": chosen.done, "stacks": chosen.stacks}
         return _document(finding, notes) | own | {"state": state}
-    told = status["error"] or ("the driver called sys.exit" if ended else "nothing has died")
-    evidence = status["evidence"] or [told.strip()[-600:]]
+    message = status["error"] or ("the driver called sys.exit" if ended else "nothing has died")
+    evidence = status["evidence"] or [message.strip()[-600:]]
     if info is None and supervision is not None:
         finding = Finding(cause, evidence, supervision.rank, supervision.died, supervision.step)
     else:

@@ -28,12 +28,12 @@ def follow(folder: RunFolder, shown: dict[str, Any]) -> None:
         with folder.log.open("rb") as log:
             _follow_log(folder, log)
         return
-    told = [each for each in shown["incidents"] if each["outcome"] != IncidentOutcome.RECOVERING]
+    printed = [each for each in shown["incidents"] if each["outcome"] != IncidentOutcome.RECOVERING]
     step = shown["step"]
     for status in _changes(folder):
         for incident in status["incidents"]:
-            if incident not in told and incident["outcome"] != IncidentOutcome.RECOVERING:
-                told.append(incident)
+            if incident not in printed and incident["outcome"] != IncidentOutcome.RECOVERING:
+                printed.append(incident)
                 print(Incident(**incident).report(), flush=True)
         if status["step"] != step:
             print(f"step {(step := status['step'])}/{status['steps']}", flush=True)

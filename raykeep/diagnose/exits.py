@@ -114,19 +114,19 @@ def _ending(wait_status: int | None) -> tuple[str | None, int | None]:
 
 def _of_the_kernel(evidence: Evidence, name: str | None, status: list[str]) -> Verdict | None:
     unknown = evidence.wait_status is None and evidence.recorded_signal is None
-    told = {sign.cause: line[:300] for line in evidence.kernel_log for sign in signs(line)}
+    logged = {sign.cause: line[:300] for line in evidence.kernel_log for sign in signs(line)}
     counted = []
     if evidence.oom_kills > 0:
         counted = [f"{evidence.oom_counter} oom_kill count rose by {evidence.oom_kills}"]
     if name == "SIGKILL" or unknown:
-        if "host_oom" in told:
-            return Verdict("host_oom", [told["host_oom"], *counted, *status])
+        if "host_oom" in logged:
+            return Verdict("host_oom", [logged["host_oom"], *counted, *status])
         # Alone, a count for the whole machine may be of any process on it.
         if counted and not evidence.others_killed and (name or "cgroup" in evidence.oom_counter):
             return Verdict("host_oom", [*counted, *status])
-    if "gpu_fault" in told and (unknown or name is None or causes.of_signal(name) == "crash"):
-        return Verdict("gpu_fault", [told["gpu_fault"], *status])
-    return Verdict("crash", [told["crash"]]) if "crash" in told and unknown else None
+    if "gpu_fault" in logged and (unknown or name is None or causes.of_signal(name) == "crash"):
+        return Verdict("gpu_fault", [logged["gpu_fault"], *status])
+    return Verdict("crash", [logged["crash"]]) if "crash" in logged and unknown else None
 
 
 def _of_last_words(evidence: Evidence, cause: str, name: str | None) -> Verdict | None:

@@ -43,18 +43,20 @@ def explain(logs: Mapping[str, LogEvents]) -> Finding:
     first, story = firsts[name], logs[name]
     everything = [(n, e) for n in (name, *(n for n in logs if n != name)) for e in logs[n].events]
     # The lines that say the same, and those of the launcher or the shell that saw it die.
-    told = [
+    supporting = [
         (n, e)
         for n, e in everything
         if e is not first and (e.sign.cause == first.sign.cause or _explains(first, e))
     ] or [(n, e) for n, e in everything if e is not first][-1:]
-    lines = [_quoted(e.line, n if len(logs) > 1 else None) for n, e in [(name, first), *told]]
+    lines = [_quoted(e.line, n if len(logs) > 1 else None) for n, e in [(name, first), *supporting]]
     steps = [first.step, *(each.step for each in logs.values() if each is not story)]
     return Finding(
         first.sign.cause,
         list(dict.fromkeys(lines))[:_EVIDENCE_LINES],
         rank=_rank(first, [e for _, e in everything]),
-        actor=next((printable(e.actor) for e in [first, *(e for _, e in told)] if e.actor), None),
+        actor=next(
+            (printable(e.actor) for e in [first, *(e for _, e in supporting)] if e.actor), None
+        ),
         step=next((step for step in steps if step is not None), None),
         doing="while saving" if first.saving else None,
         file=name,

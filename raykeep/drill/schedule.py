@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from raykeep.store.folder import DRIVER, WATCHDOG
 
-# With how often each is drawn. A hang takes 15 s to be told, and a lost node restarts the job.
+# With how often each is drawn. A hang takes 15 s to detect, and a lost node restarts the job.
 KINDS = {
     "kill": 30,
     "segfault": 16,

@@ -40,7 +40,7 @@ class WatchedProcess:
         # What a walk of the page tables adds to the cheap figures: for all, and for the children.
         self._corrections = 0, 0
         self._walk_at = 0.0
-        self._children_told = 0
+        self._children_reported = 0
         self._pulse, self._pulse_age = Pulse(), 0.0
         self._activity: activity.Activity | None = None
         self._still = self._stopped = 0.0
@@ -116,9 +116,9 @@ class WatchedProcess:
             cost = time.monotonic() - now
             self._walk_at = now + max(cost * among / _SHARE_FOR_PAGE_WALKS, 1.0)
         children = max(sum(rough[1:]) + self._corrections[1], 0) if len(rough) > 1 else 0
-        if children != self._children_told:
+        if children != self._children_reported:
             self.send(children=children)
-            self._children_told = children
+            self._children_reported = children
         return max(sum(rough) + self._corrections[0], rough[0])
 
     def _sample_activity(self, tick: float) -> None:

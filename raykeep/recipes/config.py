@@ -113,7 +113,7 @@ class Checkpoints:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class Capacity:
     room_timeout: float = 1800.0
 
 
@@ -198,7 +198,7 @@ class RecipeConfig:
     policy: Sharded = field(default_factory=Sharded)
     reference: Sharded = field(default_factory=Sharded)
     rollout: Replicated = field(default_factory=Replicated)
-    cluster: Cluster = field(default_factory=Cluster)
+    cluster: Capacity = field(default_factory=Capacity)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
 
     def __post_init__(self) -> None:

@@ -21,10 +21,10 @@ class Block(NamedTuple):
     """One stored storage or array, and the live object that it belongs to."""
 
     device: str | None  # None for a NumPy array's memory
-    home: str | None  # the anchor whose memory it is
-    unmoved: bool  # whether that anchor still had the memory that it was built with
+    home: str | None  # the live object whose memory it is
+    unmoved: bool  # whether that object still had the memory that it was built with
     like: str | None = None  # the parameter whose gradient or optimizer state it is
-    # Of a DTensor. The mesh's anchor is named only if neither of those shows how it is sharded.
+    # Of a DTensor. The mesh is named only if neither of those shows how it is sharded.
     is_shard: bool = False
     mesh: str | None = None
     dims: list[int | None] | None = None

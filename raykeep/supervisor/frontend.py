@@ -75,10 +75,10 @@ def _await_start(child: Callable[[Callable[[], object]], int]) -> int:
 def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) -> int:
     descendants.adopt_orphans()
     inherited = descendants.living()  # from a shell that has become this process by exec
-    received, told = os.pipe()
+    received, sending = os.pipe()
 
     def supervise_here(has_started: Callable[[], object]) -> int:
-        os.close(told)
+        os.close(sending)
         return Supervisor(config, received).run(has_started)
 
     supervisor = _await_start(supervise_here)
@@ -90,8 +90,8 @@ def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) ->
         ignored = info.si_code > 0 and signal.getsignal(info.si_signo) == signal.SIG_IGN
         if info.si_signo == signal.SIGHUP or not (ignored or info.si_signo == signal.SIGCHLD):
             with ignoring(OSError):
-                os.write(told, documents.encode(senders.to_this_process(info)) + b"\n")
-    os.close(told)
+                os.write(sending, documents.encode(senders.to_this_process(info)) + b"\n")
+    os.close(sending)
     if (code := os.waitstatus_to_exitcode(status)) >= 0:
         return code
     descendants.kill_all(but=inherited)

@@ -198,10 +198,10 @@ class Supervisor:
                 folder.stop.unlink(missing_ok=True)
         if config.guard:
             why = f": {finding.summary} ({finding.cause})" * (finding.cause != "none")
-            told = [f"raykeep: the job {state} with exit status {code}{why}"]
+            lines = [f"raykeep: the job {state} with exit status {code}{why}"]
             if state == RunState.STOPPED:
-                told.append(f"  evidence  {'; '.join(finding.evidence)}")
-            self._output.say("\n".join(told))
+                lines.append(f"  evidence  {'; '.join(finding.evidence)}")
+            self._output.say("\n".join(lines))
         elif state == RunState.STOPPED:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")

@@ -145,10 +145,10 @@ def incident_of(
 ) -> Incident:
     """Describe a whole launch's death. The launch that resumes adds the time to come back."""
     kept = [path.stat().st_mtime for path in (folder.mark, folder.info) if path.exists()]
-    told = verdict.cause, verdict.summary, verdict.evidence, verdict.advice
+    diagnosis = verdict.cause, verdict.summary, verdict.evidence, verdict.advice
     lost = round(max(when - max(kept, default=when), 0.0), 3)
     return Incident(
-        name, launch, 0, when, finished_steps(folder), pid, "", *told, seconds_lost=lost
+        name, launch, 0, when, finished_steps(folder), pid, "", *diagnosis, seconds_lost=lost
     )
 
 

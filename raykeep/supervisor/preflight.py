@@ -81,20 +81,20 @@ def _shared_memory() -> Check:
 
 def _threads(needs: Needs) -> Check:
     found, cores = readings.threads(), len(os.sched_getaffinity(0))
-    rooms = [found["limit"] - found["used"]] if found["limit"] and found["used"] else []
+    spares = [found["limit"] - found["used"]] if found["limit"] and found["used"] else []
     if found["user_limit"]:
-        rooms.append(found["user_limit"] - _own_threads())
-    if not rooms:
+        spares.append(found["user_limit"] - _own_threads())
+    if not spares:
         return Check("threads", "ok", "no limit on threads can be read")
     # Ray keeps an idle worker for each core.
     wanted = _RAYS_THREADS + needs.processes * (_THREADS_A_PROCESS + cores)
     wanted += bool(needs.processes) * cores * _THREADS_A_PROCESS // 2
-    room = max(min(rooms), 0)
-    text = f"{room} more threads may be started, and the job may want {wanted}"
+    spare = max(min(spares), 0)
+    text = f"{spare} more threads may be started, and the job may want {wanted}"
     advice = "raise ulimit -u or the container's pids limit"
     # The kernel does not hold root to ulimit -u.
-    will = bool(needs.processes) and min(rooms if os.getuid() else rooms[:1]) < _LEAST_THREADS
-    return _check("threads", text, advice, may=room < wanted, will=will)
+    will = bool(needs.processes) and min(spares if os.getuid() else spares[:1]) < _LEAST_THREADS
+    return _check("threads", text, advice, may=spare < wanted, will=will)
 
 
 def _own_threads() -> int:

@@ -77,5 +77,5 @@ def _with_node_death(actor: ActorRecord, incident: Incident) -> Incident:
     if node is None or started_there_since or (death := gcs.node_death(node)) is None:
         return incident
     verdict = with_node_lost(incident.cause, incident.evidence, death)
-    told = {"summary": verdict.summary, "advice": verdict.advice}
-    return replace(incident, cause=verdict.cause, evidence=verdict.evidence, **told)  # type: ignore[arg-type]
+    texts = {"summary": verdict.summary, "advice": verdict.advice}
+    return replace(incident, cause=verdict.cause, evidence=verdict.evidence, **texts)  # type: ignore[arg-type]

@@ -34,7 +34,7 @@ class Roamer(Tally):
         return numpy.full(100_000, self.count)
 
 with raykeep.start(run_dir, room_timeout=timeout) as run:
-    tally = Roamer.options(name="tally", resources={"seat": 1}).remote(faults)
+    tally = Roamer.options(name="tally", resources={"slot": 1}).remote(faults)
     for step in run.steps(6):
         large = tally.large.remote()  # it lies on the actor's node until it is fetched
         ray.wait([large], fetch_local=False)
@@ -73,7 +73,7 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
     def command(name, timeout):
         return "-c", SCRIPT, tmp_path / name, faults.folder, timeout
 
-    run_dir, first = tmp_path / "run", nodes.add(seat=1)
+    run_dir, first = tmp_path / "run", nodes.add(slot=1)
     run_python(tmp_path, *command("calm", 60), env=nodes.env)
 
     faults.arm("in-add-1", sig=signal.SIGSTOP)
@@ -82,9 +82,9 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
         job.until(lambda: is_stopped(run_dir), "the pause in a call")
         old = psutil.Process(actor_status(run_dir, "tally")["pid"])
         paused = first.signal_everything(signal.SIGSTOP)
-        job.until(lambda: "tally is waiting for a node with 1 seat free" in job.stderr, "the wait")
+        job.until(lambda: "tally is waiting for a node with 1 slot free" in job.stderr, "the wait")
         assert "tally is waiting for a node" in cli("status", run_dir).stdout
-        second = nodes.add(seat=1)
+        second = nodes.add(slot=1)
         job.until(lambda: status(run_dir)["step"] == 3, "the new node")
         # Alone at first, so that its raylet cannot end it before it tries to finish its call.
         nodes.wake([old])
@@ -98,7 +98,7 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
         job.until(lambda: actor_status(run_dir, "tally").get("state") == "ready", "the actor")
         second.kill_everything()
         hold.unlink()
-        assert "gave up: it waited 1 s for a node with 1 seat free" in job.finish(1).stderr
+        assert "gave up: it waited 1 s for a node with 1 slot free" in job.finish(1).stderr
         assert "ActorLost" in job.stderr
     assert incidents(run_dir, "actor", "cause")[1:] == [
         ("driver", "unknown"),
@@ -106,7 +106,7 @@ def test_a_run_waits_for_a_node_fences_the_old_one_and_at_last_stops(nodes, tmp_
     ]
     assert incidents(run_dir, "outcome")[-1] == "lost"
 
-    nodes.add(seat=1)
+    nodes.add(slot=1)
     run_python(tmp_path, *command("run", 60), env=nodes.env)
     assert metrics(run_dir) == metrics(tmp_path / "calm")
     assert cli("verify", run_dir).returncode == 0

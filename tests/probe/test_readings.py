@@ -146,9 +146,9 @@ def test_a_gpu_that_fails_to_answer_is_reported_beside_those_that_do(monkeypatch
 
 def test_a_dead_workers_last_output_is_found_though_ray_has_moved_its_log(tmp_path):
     (log := tmp_path / "worker.err").write_text("long ago\n")
-    subject = WatchedProcess(os.getpid(), ProcessInfo("a", "", "", str(log)), None)
-    subject.exit_watch.close()
+    watched = WatchedProcess(os.getpid(), ProcessInfo("a", "", "", str(log)), None)
+    watched.exit_watch.close()
     log.write_text("long ago\nlast words\n")
-    assert subject.last_stderr() == "last words\n"
+    assert watched.last_stderr() == "last words\n"
     os.renames(log, tmp_path / "old/worker.err")
-    assert subject.last_stderr() == "last words\n"
+    assert watched.last_stderr() == "last words\n"

@@ -87,14 +87,14 @@ def test_a_killed_node_and_a_paused_one_change_nothing(cluster, overrides, tmp_p
 
     overrides = [*overrides, "steps=20"]  # or it would end before its second node does
     train_here("grpo", f"run_dir={(calm := tmp_path / 'calm')}", *overrides)
-    command = *GRPO, f"run_dir={run_dir}", *overrides, "policy.resources.seat=1"
+    command = *GRPO, f"run_dir={run_dir}", *overrides, "policy.resources.slot=1"
     with Nodes() as nodes:
-        first, second = nodes.add(seat=1), nodes.add(seat=1)
+        first, second = nodes.add(slot=1), nodes.add(slot=1)
         with Job(tmp_path, *command, env=nodes.env) as job:
             until_step_after(0)
             first.kill_everything()
             job.until(lambda: "room for 1 of its ranks" in job.stderr, "the wait")
-            nodes.add(seat=2)
+            nodes.add(slot=2)
             until_step_after(1)
             paused = second.signal_everything(signal.SIGSTOP)
             until_step_after(2)

@@ -243,8 +243,8 @@ class OneActor(RuleBasedStateMachine):
     def work(self):
         run = CallExecutor.run
 
-        def run_and_note(keeper, header, *args, **options):
-            outcome = run(keeper, header, *args, **options)
+        def run_and_note(executor, header, *args, **options):
+            outcome = run(executor, header, *args, **options)
             next(call for call in self.calls if call.header == header).ran_at = next(self.clock)
             return outcome
 

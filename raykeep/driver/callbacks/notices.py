@@ -22,8 +22,8 @@ class Notices(PeriodicCallback):
         self._folder = folder
         self._launch = launch
         self._say = say
-        self._told: set[Path] = set()
-        self._waits_told: dict[str, tuple[float, str]] = {}
+        self._printed: set[Path] = set()
+        self._waits_printed: dict[str, tuple[float, str]] = {}
 
     def tick(self) -> None:
         # The user learns of a lost actor from ActorLost.
@@ -39,8 +39,8 @@ class Notices(PeriodicCallback):
         if waits is None:
             return
         for name, reason in waits.reasons.items():
-            if self._waits_told.get(name) != (wait := (waits.since[name], reason)):
-                self._waits_told[name] = wait
+            if self._waits_printed.get(name) != (wait := (waits.since[name], reason)):
+                self._waits_printed[name] = wait
                 self._say(
                     f"{name} is waiting for {reason}. The run goes on when there is one, "
                     f"and otherwise stops, resumable, after {waits.timeout:g} s"
@@ -48,17 +48,17 @@ class Notices(PeriodicCallback):
 
     def _print_news(self, skip: tuple[IncidentOutcome, ...]) -> None:
         try:
-            paths = set(incident_paths(self._folder, self._launch)) - self._told
+            paths = set(incident_paths(self._folder, self._launch)) - self._printed
             news = [(each, path) for path in paths for each in read_incidents([path])]
-            new_alerts = set(alert_paths(self._folder, self._launch)) - self._told
+            new_alerts = set(alert_paths(self._folder, self._launch)) - self._printed
             alerts = read_alerts(list(new_alerts))
         except (OSError, RaykeepError) as error:  # the run itself reports a folder that fails
             ignored(error)
             return
-        self._told |= new_alerts
+        self._printed |= new_alerts
         for alert in alerts:
             self._say(f"warning: {alert.text}")
         for incident, path in sorted(news, key=lambda pair: pair[0].time):
             if incident.outcome not in skip:
-                self._told.add(path)
+                self._printed.add(path)
                 self._say(incident.report())

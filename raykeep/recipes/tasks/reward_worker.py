@@ -69,7 +69,7 @@ class RewardWorker:
                     self._built_in(name) if name in BUILT_IN else _imported(name)
                 )
             except Exception as error:
-                return f"reward.functions: {name} cannot be loaded: {_told(error)}"
+                return f"reward.functions: {name} cannot be loaded: {_described(error)}"
         return None
 
     def _built_in(self, name: str) -> Callable[..., Any]:
@@ -101,13 +101,13 @@ class RewardWorker:
             if inspect.isawaitable(result):
                 result = self._loop.run_until_complete(result)
             if not hasattr(result, "__len__") or len(result) != len(attempts):
-                told = (
+                message = (
                     f"returned {result!r:.60} for {len(attempts)} completions, not one value each"
                 )
-                return Reply([], {}, told)
+                return Reply([], {}, message)
             values = [None if each is None else float(each) for each in result]
         except (Exception, SystemExit) as error:
-            return Reply([], {}, f"raised {_told(error)}")
+            return Reply([], {}, f"raised {_described(error)}")
         return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
 
 
@@ -147,7 +147,7 @@ def _imported(name: str) -> Callable[..., Any]:
     return function
 
 
-def _told(error: BaseException) -> str:
+def _described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frames = [f for f in frames if f.filename != __file__ and not f.filename.startswith("<frozen")]  # type: ignore[assignment]
     place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

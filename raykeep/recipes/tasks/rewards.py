@@ -73,11 +73,11 @@ class Rewards:
             applied |= known.keys()
             scores.metrics |= {f"reward/{key}": value for key, value in reply.metrics.items()}
             scores.metrics |= {f"reward/{label}": fmean(known.values())} if known else {}
-            told = {n: _account(label, attempts[n], error) for n, error in errors.items()}
-            if told and (config.strict or len(told) == len(attempts)):
+            messages = {n: _account(label, attempts[n], error) for n, error in errors.items()}
+            if messages and (config.strict or len(messages) == len(attempts)):
                 every = "" if config.strict else "; it failed on every sample of the batch"
-                raise RaykeepError(next(iter(told.values())) + every)
-            scores.errors |= told
+                raise RaykeepError(next(iter(messages.values())) + every)
+            scores.errors |= messages
         for n in {*scores.errors, *(set(range(len(attempts))) - applied)}:
             scores.totals[n] = math.nan
         of_each_kind = {text.partition(_COMPLETION)[0]: text for text in scores.errors.values()}
