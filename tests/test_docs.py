@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import raykeep
 from tests.support.runs import ROOT, run_python
 
 
@@ -12,3 +13,37 @@ def test_the_examples_in_a_page_run(cluster, tmp_path, page):
     job = run_python(tmp_path, "-c", script, cwd=tmp_path, env={"RAY_ADDRESS": cluster})
     assert len(blocks) >= 2
     assert "reached the end" in job.stdout
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchors_in(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_links_every_page():
+    reached = set()
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
+            path = (page.parent / target).resolve() if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            assert not anchor or anchor in anchors_in(path), f"{page.name}: {target}#{anchor}"
+            reached |= {path} if page == PAGES[0] else set()
+    assert set(PAGES[1:]) <= reached
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md", "contributing.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`(\w[\w/]*(?:\.py|/))`", (ROOT / "docs" / page).read_text())
+    roots = ROOT, ROOT / "raykeep", ROOT / "raykeep/panel"
+    assert len(paths) > 5
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    names = [f"raykeep.{name}" for name in raykeep.__all__]
+    names += [f"checkpoint.{name}" for name in raykeep.checkpoint.__all__]
+    assert [name for name in names if f"`{name}" not in text] == []
