@@ -82,7 +82,7 @@ def reporting(task: str) -> Iterator[None]:
     except Exception as error:
         if _is_news((task, type(error))):
             is_a_bug = not isinstance(error, OSError | RaykeepError)
-            text = "raykeep: %s failed, and will be tried again: %s: %s"
+            text = "%s failed, and raykeep will retry: %s: %s"  # no death, to `diagnose`
             _logger.warning(text, task, type(error).__name__, error, exc_info=is_a_bug)
 
 

@@ -1,6 +1,7 @@
 """One switch shows what a recovery does, and no error vanishes."""
 
 import ast
+import errno
 import logging
 import re
 import threading
@@ -12,6 +13,7 @@ import raykeep
 from raykeep import log
 from raykeep.calls import stream
 from raykeep.cli.main import main
+from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.periodic import Periodic
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
@@ -79,6 +81,17 @@ ANSWERS = {
     *("FileNotFoundError", "NotADirectoryError", "IsADirectoryError", "BlockingIOError"),
     *("ChildProcessError", "asyncio.CancelledError", "KeyboardInterrupt"),
 }
+
+
+def test_an_error_that_was_survived_is_not_blamed_for_a_later_exit(caplog):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with caplog.at_level("DEBUG", "raykeep"):
+        log.ignored(full)
+        with log.reporting("deleting old checkpoints"):
+            raise full
+    outputs = *caplog.messages, f"OSError: {full}"
+    causes = [diagnose(Evidence(wait_status=3 << 8, stderr=each)).cause for each in outputs]
+    assert causes == ["exit", "exit", "disk_full"]
 
 
 def test_every_except_clause_raises_or_uses_its_error():
