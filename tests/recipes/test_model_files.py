@@ -1,11 +1,13 @@
 """A run is tied to the pretrained weights that it began with."""
 
+import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from raykeep import RaykeepError
 from raykeep.recipes.models.model_files import fingerprint
 from tests.support.grpo import GRPO, train_here
 from tests.support.runs import metrics, run_python, status
@@ -21,6 +23,24 @@ def test_the_fingerprint_follows_one_layer_of_many_and_no_other_file(tmp_path, n
     assert fingerprint(tmp_path) == before
     save_file(weights | {"layer57": torch.ones(30_000)}, tmp_path / name)
     assert fingerprint(tmp_path) != before
+
+
+@pytest.mark.parametrize("changed", ["model-00001-of-00001.safetensors", "extra.safetensors"])
+def test_the_fingerprint_follows_every_shard_that_the_index_names(tmp_path, changed):
+    shards = {"a": "model-00001-of-00001.safetensors", "b": "extra.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name in shards.values():
+        save_file({"w": torch.zeros(9)}, tmp_path / name)
+    before = fingerprint(tmp_path)
+    save_file({"w": torch.ones(9)}, tmp_path / changed)
+    assert fingerprint(tmp_path) != before
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"weight_map": 3}'])
+def test_a_damaged_index_is_named(tmp_path, text):
+    (tmp_path / "model.safetensors.index.json").write_text(text)
+    with pytest.raises(RaykeepError, match=r"index\.json has no readable weight_map"):
+        fingerprint(tmp_path)
 
 
 def test_a_resume_on_other_weights_is_refused_and_loses_nothing(

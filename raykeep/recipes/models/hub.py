@@ -16,7 +16,7 @@ from raykeep import RaykeepError
 from raykeep.log import ignoring
 
 TIMEOUT = 5.0  # of a question that raykeep can do without
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CHANGED = "it changed during the download; try again"
 _TOKENIZER = "tokenizer_config.json"
 _BESIDE_ANY_TOKENIZER = (
@@ -40,8 +40,8 @@ def download_model(name: str) -> Path:
         repository = _Repository(name)
         repository.fetch("generation_config.json")
         repository.fetch_tokenizer()
-        if not repository.fetch(_WEIGHTS) and repository.fetch(_INDEX):
-            for shard in sorted(set(repository.read(_INDEX)["weight_map"].values())):
+        if not repository.fetch(WEIGHTS) and repository.fetch(INDEX):
+            for shard in sorted(set(repository.read(INDEX)["weight_map"].values())):
                 repository.fetch(shard, required=True)
         if repository.is_offline and not any(repository.folder.glob("*.safetensors")):
             raise ConnectionError("it cannot be reached, and the cache lacks the weights")

@@ -40,12 +40,24 @@ def _complete(name: str, folder: Path) -> Path:
 def fingerprint(folder: Path) -> str:
     """Hash blocks that are spread over the weights. To read them all would slow every restart."""
     digest = hashlib.sha256()
-    for path in sorted([*folder.glob("model.safetensors"), *folder.glob("*-of-*.safetensors")]):
+    for path in _weight_files(folder):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
                 digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
     return digest.hexdigest()[:16]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    paths = {*folder.glob(hub.WEIGHTS), *folder.glob("*-of-*.safetensors")}
+    # An index may give its shards any names. transformers reads it only if there is no one file.
+    if (index := folder / hub.INDEX).exists() and folder / hub.WEIGHTS not in paths:
+        try:
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            paths |= {folder / shard for shard in shards}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RaykeepError(f"model: {index} has no readable weight_map: {error}") from error
+    return sorted(paths)
 
 
 def parameters(name: str) -> int | None:
