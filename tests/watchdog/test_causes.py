@@ -4,6 +4,7 @@ import ctypes
 import json
 import mmap
 import os
+import re
 import resource
 import signal
 import sys
@@ -112,7 +113,10 @@ def test_each_death_is_named_with_and_without_the_wait_status(cluster, run_dir, 
             assert "test_causes.py" in incident["stacks"], how
     printed = "".join(capfd.readouterr())
     assert printed.count("a died at step") == len(ENDS)
-    assert "A worker died" not in printed
+    # Ray holds a repeated message back until its next one, so an earlier test's may show here.
+    shown = re.findall(r"A worker died.*?Worker PID: (\d+)", printed)
+    assert len(shown) == printed.count("A worker died")
+    assert set(map(int, shown)).isdisjoint(incident["pid"] for incident in found)
     assert "will be retried" not in printed
     report = json.loads(cli("explain", run_dir, "--json").stdout)
     assert (report["cause"], report["actor"], report["step"]) == ("exception", "a", len(ENDS) - 1)
