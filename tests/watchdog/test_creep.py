@@ -138,9 +138,8 @@ def test_a_leak_that_kills_a_plain_actor_costs_a_kept_one_only_restarts(tmp_path
     assert warning["step"] < restarts[0]["step"] < warning["limit_step"] < 70
     assert {each["kind"] for each in restarts} == {"restarted"}
     # It is measured: the buffers of a save in the background add a few MiB to some steps.
-    assert int(re.match(r"leaky has grown (\d+) MiB a step", warning["text"])[1]) == pytest.approx(
-        50, abs=3
-    )
+    rate = re.match(r"leaky has grown ([\d.]+) MiB a step", warning["text"])[1]
+    assert float(rate) == pytest.approx(50, abs=3)
     assert f"warning: {warning['text']}" in job.stderr
 
     assert [each["kind"] for each in status(tmp_path / "litter")["warnings"]] == ["trimmed"]
