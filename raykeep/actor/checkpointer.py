@@ -11,11 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
 from raykeep.actor import checkpoint_format, retention
 from raykeep.calls.serialization import storable
-from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
-from raykeep.checkpoint.joint import RankPart, write_jointly
+from raykeep.checkpoint.commit import WriteOptions
+from raykeep.checkpoint.joint import RankPart, write_and_commit
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.rendezvous import is_broken_link
@@ -144,15 +143,8 @@ class Checkpointer:
         reuse = [self._history.checkpoint(self.newest), *self._version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
         draft, budget = self._lease.scratch("checkpoint"), self._launch.budget
-        commit = partial(self._commit, draft, position)
-        try:
-            if self._coordinator.size:
-                notes = {"step": part.layout["step"]}
-                return write_jointly(self._coordinator, draft, part, notes, budget, options, commit)
-            write_checkpoint(draft, part.sources, part.layout, budget, options)
-            return commit()
-        finally:
-            disk.remove_tree(draft)
+        notes, commit = {"step": part.layout["step"]}, partial(self._commit, draft, position)
+        return write_and_commit(self._coordinator, draft, part, notes, budget, options, commit)
 
     def _commit(self, draft: Path, position: int) -> list[int]:
         path = self._history.checkpoint(position)

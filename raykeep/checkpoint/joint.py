@@ -22,6 +22,10 @@ class RankAgreement(Protocol):
     @property
     def rank(self) -> int: ...
 
+    @property
+    def size(self) -> int:
+        """The number of ranks, or 0 for a process that saves alone."""
+
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Every rank does `work`, the first decides on the results, and all get its decision.
 
@@ -38,7 +42,29 @@ class RankPart:
     layout: dict[str, Any]
 
 
-def write_jointly(
+def write_and_commit(
+    coordinator: RankAgreement,
+    draft: Path,
+    part: RankPart,
+    notes: dict[str, Any],
+    budget: int,
+    options: WriteOptions,
+    commit: Callable[[], R],
+) -> R:
+    """Write a checkpoint at `draft`, alone or with the other ranks, and run `commit` once.
+
+    `notes` go into the top manifest's layout. What `commit` has not moved away is removed.
+    """
+    try:
+        if coordinator.size:
+            return _write_jointly(coordinator, draft, part, notes, budget, options, commit)
+        write_checkpoint(draft, part.sources, part.layout | notes, budget, options)
+        return commit()
+    finally:
+        disk.remove_tree(draft)
+
+
+def _write_jointly(
     coordinator: RankAgreement,
     draft: Path,
     part: RankPart,
@@ -50,7 +76,7 @@ def write_jointly(
     """Write this rank's part. Rank 0's `draft` is the folder, and its `commit` is run.
 
     Every rank calls this. An array that equals rank 0's of the same name is written by that rank
-    alone. `notes` go into the top manifest's layout.
+    alone.
     """
     rank = coordinator.rank
     unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}

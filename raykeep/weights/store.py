@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import disk
-from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
-from raykeep.checkpoint.joint import RankPart, write_jointly
+from raykeep.checkpoint.commit import WriteOptions
+from raykeep.checkpoint.joint import RankPart, write_and_commit
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
@@ -82,14 +82,7 @@ class VersionStore:
             self._lease.put(draft, path, durable=options.durable)
 
         self._delete_retired()
-        try:
-            if coordinator.size:
-                write_jointly(coordinator, draft, part, notes, launch.budget, options, commit)
-            else:
-                write_checkpoint(draft, part.sources, part.layout | notes, launch.budget, options)
-                commit()
-        finally:
-            disk.remove_tree(draft)
+        write_and_commit(coordinator, draft, part, notes, launch.budget, options, commit)
 
     def _delete_retired(self) -> None:
         """Delete retired versions, and free the page cache that a checkpoint's link would hold."""
