@@ -45,22 +45,16 @@ class RankGroup:
             return
         self._joined[rank.enrolment.rank] = str(rank.process.worker_id)
         self._master = master or self._master
-        if len(self._joined) < rank.enrolment.size:
+        if len(self._joined) < rank.enrolment.size or self.missing():
             return
-        ranks = [self.ranks[n] for n in range(rank.enrolment.size)]
-        if all(
-            each.is_alive and self._joined[n] == each.process.worker_id
-            for n, each in enumerate(ranks)
-        ):
-            assert self._master is not None
-            workers, nodes = (
-                [str(r.process.worker_id) for r in ranks],
-                [str(r.process.node_id) for r in ranks],
-            )
-            membership = Membership(*self._master, workers, nodes)
-            self._path.parent.mkdir(exist_ok=True)
-            documents.write(self._path, membership)
-            self.membership, self._joined = membership, {}
+        assert self._master is not None
+        processes = [self.ranks[n].process for n in range(rank.enrolment.size)]
+        workers = [str(each.worker_id) for each in processes]
+        nodes = [str(each.node_id) for each in processes]
+        membership = Membership(*self._master, workers, nodes)
+        self._path.parent.mkdir(exist_ok=True)
+        documents.write(self._path, membership)
+        self.membership, self._joined = membership, {}
 
     def missing(self) -> list[str]:
         """Name the ranks that have no living process waiting at the next rendezvous."""

@@ -114,7 +114,8 @@ class Watchdog:
         with self._lock:
             if actor.process.worker_id == worker_id and group.has(actor) and group.membership:
                 return group.membership
-            logger.info("%s still waits for %s", name, ", ".join(group.missing()))
+            if logger.isEnabledFor(logging.INFO):  # or each waiting rank would go through them all
+                logger.info("%s still waits for %s", name, ", ".join(group.missing()))
             return deepcopy(actor)
 
     def report_ready(
