@@ -76,13 +76,6 @@ def test_an_ignored_error_leaves_one_line_that_says_where(caplog):
         raise KeyError
 
 
-# These are answers, such as "there is no such file yet", and not faults.
-ANSWERS = {
-    *("FileNotFoundError", "NotADirectoryError", "IsADirectoryError", "BlockingIOError"),
-    *("ChildProcessError", "asyncio.CancelledError", "KeyboardInterrupt"),
-}
-
-
 def test_an_error_that_was_survived_is_not_blamed_for_a_later_exit(caplog):
     full = OSError(errno.ENOSPC, "No space left on device")
     with caplog.at_level("DEBUG", "raykeep"):
@@ -92,6 +85,13 @@ def test_an_error_that_was_survived_is_not_blamed_for_a_later_exit(caplog):
     outputs = *caplog.messages, f"OSError: {full}"
     causes = [diagnose(Evidence(wait_status=3 << 8, stderr=each)).cause for each in outputs]
     assert causes == ["exit", "exit", "disk_full"]
+
+
+# These are answers, such as "there is no such file yet", and not faults.
+ANSWERS = {
+    *("FileNotFoundError", "NotADirectoryError", "IsADirectoryError", "BlockingIOError"),
+    *("ChildProcessError", "asyncio.CancelledError", "KeyboardInterrupt"),
+}
 
 
 def test_every_except_clause_raises_or_uses_its_error():

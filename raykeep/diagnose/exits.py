@@ -64,7 +64,7 @@ def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
 
 
 def _chose(cause: str, evidence: list[str]) -> bool:
-    """Name the cause of an exit with a status. A worker whose raylet has died exits with 1."""
+    """Say whether the worker exited of its own accord. One whose raylet has died exits with 1."""
     return cause == "exit" and "exit code 1" not in evidence
 
 

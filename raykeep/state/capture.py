@@ -175,7 +175,7 @@ class _StatePacker(Packer):
         if value is self._index.actor:
             return restore.the_actor, ()
         if found := self._index.live.get(id(value)):
-            return self._reduce_anchor(*found)
+            return self._reduce_live_object(*found)
         if id(value) in self._index.transient and not self._index.can_pack(value):
             return restore.transient, (self._index.transient[id(value)],)
         if fsdp.is_process_group(value):
@@ -184,7 +184,7 @@ class _StatePacker(Packer):
             return self._reduce_array(value)
         return super().reducer_override(value)
 
-    def _reduce_anchor(self, live_object: LiveObject, value: Any) -> Any:
+    def _reduce_live_object(self, live_object: LiveObject, value: Any) -> Any:
         start = (restore.live_object, (live_object.key,))
         match live_object.kind:
             case ObjectKind.PLAIN_ACTOR:

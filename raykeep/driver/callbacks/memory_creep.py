@@ -48,11 +48,11 @@ class MemoryCreep(RunCallback):
     def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
         self._step = finished
         try:
-            self._check(finished, self._total)
+            self._check()
         except OSError as error:
             raise self._launch.folder.unwritable(error) from error
 
-    def _check(self, step: int, total: int) -> None:
+    def _check(self) -> None:
         usages = self._actors.usages
         found = {identity: self._growth(identity, usage) for identity, usage in usages.items()}
         growing = {identity: growth for identity, growth in found.items() if growth is not None}
@@ -64,9 +64,9 @@ class MemoryCreep(RunCallback):
         for identity, growth in sorted(growing.items(), key=lambda item: -item[1].grown):
             usage = usages[identity]
             rate = max(rates[usage.node_id], 1)
-            action = action_for(growth, usage.headroom, rate, total - step)
+            action = action_for(growth, usage.headroom, rate, self._total - self._step)
             if action is not Action.WATCH and relieved.isdisjoint((usage.node_id, identity.name)):
-                limit_step = step + max(usage.headroom, 0) // rate
+                limit_step = self._step + max(usage.headroom, 0) // rate
                 if self._act(identity, usage, growth, action, limit_step):
                     relieved |= {usage.node_id, identity.name}
 
