@@ -3,11 +3,68 @@
 import ctypes
 import errno
 import os
+import re
 import shutil
+import time
 import uuid
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
+from raykeep.errors import RaykeepError
 from raykeep.log import ignored
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_PAUSES = 0.01, 0.05, 0.25, 1.0, 2.0
+
+
+def local_path(given: str | os.PathLike[str]) -> Path:
+    """Return the path that a user has given. A URI is refused, as it would make a folder `s3:`."""
+    # One slash is enough, since `Path` has dropped the second.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text := os.fspath(given)):
+        raise RaykeepError(
+            f"{text} is a URI, and raykeep needs the path of a folder on a local or shared disk"
+        )
+    return Path(text).expanduser()
+
+
+def is_transient(error: BaseException) -> bool:
+    """Say whether a network file system may give this error for a file that is sound."""
+    return isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO)
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def retried(function: Callable[P, T]) -> Callable[P, T]:
+    """Call `function` again after a transient error, for about 3 s.
+
+    Not for a bare `fsync`, which reports a lost write only once.
+    """
+
+    @wraps(function)
+    def with_retries(*args: P.args, **kwargs: P.kwargs) -> T:
+        for pause in _PAUSES:
+            try:
+                return function(*args, **kwargs)
+            except OSError as error:
+                if not is_transient(error):
+                    raise
+                ignored(error)
+                time.sleep(pause)
+        return function(*args, **kwargs)
+
+    return with_retries
+
+
+@retried
+def read_bytes(path: Path, start: int = 0, count: int = -1) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(count)
 
 
 def sync(path: Path) -> None:
@@ -25,6 +82,7 @@ def uncache(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+@retried
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
@@ -48,6 +106,7 @@ def exists(path: Path) -> bool:
     return path.exists() or (path.parent.is_dir() and path.name in os.listdir(path.parent))
 
 
+@retried
 def replace_file(
     path: Path, data: bytes, *, durable: bool = True, scratch: Path | None = None
 ) -> None:

@@ -27,3 +27,7 @@ class ActorLost(RaykeepError):
 
     def __str__(self) -> str:
         return str(self.args[2])
+
+
+class Diverged(RaykeepError):
+    """A recovery cannot reach the state that died, so the job must go back to a snapshot."""

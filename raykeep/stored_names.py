@@ -29,6 +29,8 @@ LOCATIONS = {
     "save": "raykeep.checkpoint.nested:save",
     # Errors that can be the outcome of a call
     "damaged": "raykeep.checkpoint.errors:Damaged",
+    "unreadable": "raykeep.checkpoint.errors:Unreadable",
+    "diverged": "raykeep.errors:Diverged",
     "fenced": "raykeep.store.lease:Fenced",
     "rank_failed": "raykeep.distributed.coordinator:RankFailed",
     "unreadable_file": "raykeep.store.documents:UnreadableFile",

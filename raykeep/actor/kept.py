@@ -45,6 +45,14 @@ class KeptActor:
 
     transient: ClassVar[tuple[str, ...]] = ()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (wrapped := vars(cls).get("__ray_actor_class__")) is not None:
+            raise RaykeepError(
+                f"{wrapped.__name__} is a KeptActor, and ray.remote would make it a plain actor "
+                f"that keeps nothing. Remove it, and give its options to {wrapped.__name__}.options"
+            )
+
     @classmethod
     def options(cls, **options: Any) -> ClassWithOptions:
         """Ray's own actor options, such as `name` and `num_gpus`; and `call_timeout`."""

@@ -5,7 +5,7 @@ import glob
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,7 @@ class WriteOptions:
     durable: bool = True
     leave_free: int = 0  # bytes; a save that would leave fewer fails before it fills the disk
     make_parents: bool = True
+    check: Callable[[Written], None] = lambda written: None  # may refuse them before the commit
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Draft:
 
     @classmethod
     def begin(cls, path: Path, *, make_parents: bool = True) -> "Draft":
-        draft = cls(path.resolve(), uuid.uuid4().hex[:8])
+        draft = cls(disk.local_path(path).resolve(), uuid.uuid4().hex[:8])
         path = draft.path
         with draft.guarded():
             if path.exists() and not _may_replace(path):
@@ -83,7 +84,7 @@ class Draft:
         options = options or WriteOptions()
         prefix = f"{self.token}-{rank:05d}"
         with rank_budget(budget, ranks_on_node) as size:
-            written, unchanged = link_unchanged(self.folder, sources, options.reuse, prefix)
+            written, unchanged = link_unchanged(self.folder, sources, options.reuse, prefix, size)
             if options.durable:
                 for name in written.shards:
                     disk.sync(self.folder / name)
@@ -96,6 +97,7 @@ class Draft:
             shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
             named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
             written.update(write_shards(self.folder, named, size, durable=options.durable))
+        options.check(written)
         return written
 
     def _require_room(self, size: int, leave_free: int) -> None:

@@ -9,3 +9,7 @@ class CheckpointError(RaykeepError):
 
 class Damaged(CheckpointError):
     """The stored bytes are not those that were saved, so an older checkpoint is worth a try."""
+
+
+class Unreadable(Damaged):
+    """The disk keeps giving an error. The bytes may be sound, so nothing is removed for this."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import xxhash
 
+from raykeep import disk
 from raykeep.checkpoint import dtypes
-from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
 from raykeep.formats import Format
 from raykeep.log import ignored
 
@@ -80,11 +81,11 @@ def is_checkpoint(folder: Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / NAME
     try:
-        data = path.read_bytes()
+        data = disk.read_bytes(path)
     except (FileNotFoundError, NotADirectoryError):
         raise Damaged(f"there is no checkpoint at {folder}: {path} is missing") from None
     except OSError as error:
-        raise Damaged(f"cannot read {path}: {error.strerror}") from error
+        raise Unreadable(f"cannot read {path}: {error.strerror}") from error
     try:
         return _decode(data, path)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -6,8 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from raykeep import disk
 from raykeep.checkpoint import dtypes
-from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
 from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.parts import joined
@@ -29,6 +30,14 @@ class ReadRequest:
     target: Target | None
 
 
+@disk.retried
+def _size_and_header(path: Path, header_size: int) -> tuple[int, bytes]:
+    with path.open("rb", buffering=0) as file:
+        size = file.seek(0, 2)
+        file.seek(0)
+        return size, file.read(min(size, header_size))
+
+
 class Checkpoint:
     """A checkpoint whose manifest is sound and whose shards all have their recorded sizes."""
 
@@ -41,14 +50,11 @@ class Checkpoint:
         for name, shard in self.manifest.shards.items():
             path = folder / name
             try:
-                with path.open("rb", buffering=0) as file:
-                    size = file.seek(0, 2)
-                    file.seek(0)
-                    header = file.read(min(size, shard.header_size))
+                size, header = _size_and_header(path, shard.header_size)
             except FileNotFoundError:
                 raise Damaged(f"{path} is missing") from None
             except OSError as error:
-                raise Damaged(f"cannot read {path}: {error.strerror}") from error
+                raise Unreadable(f"cannot read {path}: {error.strerror}") from error
             if size != shard.size:
                 raise Damaged(f"{path} has {size} bytes, but {shard.size} were saved")
             if checksum(header) != shard.header_sum:
@@ -78,9 +84,10 @@ class Checkpoint:
         self.read([self.whole(key, Blob(data))], budget)
         return data
 
-    def verify(self, budget: int) -> None:
-        arrays = self.manifest.arrays
-        self.read((self.request(k, c, None) for k in arrays for c in arrays[k].chunks), budget)
+    def verify(self, budget: int, file: str | None = None) -> None:
+        """Read and check every array, or those in one shard."""
+        chunks = ((key, each) for key, a in self.manifest.arrays.items() for each in a.chunks)
+        self.read((self.request(k, c, None) for k, c in chunks if file in (None, c.file)), budget)
 
     def read(self, requests: Iterable[ReadRequest], budget: int) -> None:
         count = min(_THREADS, budget // SEGMENT)
@@ -129,7 +136,8 @@ class Checkpoint:
                 path, chunk.start + start, chunk.start + stop, buffer, direct=self.manifest.synced
             )
         except OSError as error:
-            raise Damaged(f"cannot read {request.key} from {path}: {error.strerror}") from error
+            kind = Damaged if isinstance(error, FileNotFoundError) else Unreadable
+            raise kind(f"cannot read {request.key} from {path}: {error.strerror}") from error
         for first in range(start, stop, SEGMENT):
             last = min(first + SEGMENT, stop)
             here = at + first - start

@@ -18,12 +18,12 @@ _Place = tuple[Checkpoint, Chunk]
 
 
 def link_unchanged(
-    folder: Path, sources: Mapping[str, Source], earlier: Iterable[Path], prefix: str
+    folder: Path, sources: Mapping[str, Source], earlier: Iterable[Path], prefix: str, budget: int
 ) -> tuple[Written, set[str]]:
     """Hard-link into `folder` each earlier shard that is at least half made of `sources`.
 
-    Arrays are matched by their checksums, whatever their names. Returns what was linked, and
-    the keys of all the sources that were found unchanged, linked or not.
+    Arrays are matched by their checksums, whatever their names, and read back so that no damage is
+    inherited. Returns what was linked, and the keys of all the sources that were found unchanged.
     """
     by_shard: dict[tuple[Checkpoint, str], dict[str, Chunk]] = defaultdict(dict)
     unchanged = set()
@@ -43,8 +43,9 @@ def link_unchanged(
             continue
         name = f"{prefix}-linked-{len(linked.shards):05d}.safetensors"
         try:
+            checkpoint.verify(budget, file)
             os.link(checkpoint.folder / file, folder / name)
-        except OSError as error:  # the file has gone, or the file system has no hard links
+        except (OSError, CheckpointError) as error:  # it is damaged or gone, or cannot be linked
             ignored(error)
             continue
         linked.shards[name] = shard

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from raykeep import disk
+from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.staging import PAGE, Buffer
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -73,6 +74,7 @@ class OutputFile:
             os.close(fd)
 
 
+@disk.retried
 def read_range(path: Path, start: int, stop: int, buffer: Buffer, *, direct: bool) -> int:
     """Read bytes `start:stop` into `buffer`, which has two pages to spare. Returns their offset."""
     first = start - start % PAGE
@@ -83,7 +85,7 @@ def read_range(path: Path, start: int, stop: int, buffer: Buffer, *, direct: boo
         while first + done < stop:
             count = os.preadv(fd, [view[done:]], first + done)
             if count == 0:
-                raise OSError(errno.EIO, "the file ends early")
+                raise Damaged(f"{path} is damaged: the file ends early")
             done += count
     except OSError as error:
         if not (direct and error.errno == errno.EINVAL):

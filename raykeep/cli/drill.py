@@ -14,6 +14,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from raykeep import disk
 from raykeep.drill.results import Baseline
 from raykeep.drill.rounds import FaultResult, Round, RoundRunner
 from raykeep.drill.schedule import KINDS, schedule
@@ -81,7 +82,7 @@ def _kinds(given: str | None) -> list[str]:
 
 def _home(given: str | None) -> Path:
     name = f"drill-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    home = Path(given or "runs", name).expanduser().resolve()
+    home = (disk.local_path(given or "runs") / name).resolve()
     try:
         home.mkdir(mode=0o700, parents=True)
     except OSError as error:

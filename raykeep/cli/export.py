@@ -5,6 +5,7 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
+from raykeep import disk
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.exporting import export_stored, weights_in
 from raykeep.checkpoint.manifest import read_manifest
@@ -34,7 +35,7 @@ _DESCRIPTION = [
 def export(arguments: Namespace) -> None:
     budget = parse_budget(arguments.budget)
     shard_size = parse_size(arguments.shard_size, "the shard size")
-    folder, out = RunFolder(Path(arguments.source).expanduser()), Path(arguments.out).expanduser()
+    folder, out = RunFolder(disk.local_path(arguments.source)), disk.local_path(arguments.out)
     if (info := folder.read_info()) is None:
         read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
         choices = [(folder.path, f"the weights in {folder.path}")]

@@ -7,8 +7,8 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
@@ -21,7 +21,7 @@ def guard(arguments: Namespace) -> int:
     if not command:
         raise RaykeepError("guard needs a command: raykeep guard -- torchrun ...")
     name = arguments.dir or f"runs/guard-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    folder = RunFolder(Path(name).expanduser().resolve())
+    folder = RunFolder(disk.local_path(name).resolve())
     plan = SupervisorConfig(
         folder,
         command,

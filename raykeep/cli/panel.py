@@ -19,7 +19,7 @@ _RAYS_PORT = 8265
 
 
 def panel(arguments: Namespace) -> None:
-    folder = None if arguments.run is None else Path(arguments.run).expanduser().resolve()
+    folder = None if arguments.run is None else disk.local_path(arguments.run).resolve()
     if folder is not None:
         read_current_status(RunFolder(folder))  # refuses what is not a run
     if arguments.html is not None:

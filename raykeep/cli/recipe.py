@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from raykeep import disk
 from raykeep.cli import config as configs
 from raykeep.probe import readings
 from raykeep.recipes import registry
@@ -20,7 +20,7 @@ def read_config(name: str, overrides: Sequence[str]) -> Any:
 
 
 def folder_of(config: Any) -> RunFolder:
-    return RunFolder(Path(config.run_dir).expanduser().resolve())
+    return RunFolder(disk.local_path(config.run_dir).resolve())
 
 
 def checks_for(config: Any) -> list[Check]:

@@ -4,9 +4,9 @@ import json
 import shlex
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from raykeep import disk
 from raykeep.cli.follow import follow, follow_json
 from raykeep.diagnose.causes import Verdict
 from raykeep.diagnose.log_lines import printable
@@ -21,7 +21,7 @@ _INCIDENTS_SHOWN = 10
 
 
 def show_status(run: str, *, as_json: bool, following: bool) -> None:
-    folder = RunFolder(Path(run).expanduser())
+    folder = RunFolder(disk.local_path(run))
     if as_json and following:
         follow_json(folder)
         return

@@ -3,8 +3,8 @@
 import os
 import socket
 import time
-from pathlib import Path
 
+from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.states import RunState
@@ -16,7 +16,7 @@ _TAKES_LONG = 60.0
 
 
 def stop(run: str, grace: float | None) -> None:
-    folder = RunFolder(Path(run).expanduser())
+    folder = RunFolder(disk.local_path(run))
     if (state := read_status(folder)["state"]) != RunState.RUNNING:
         print(f"{run} is not running: it is {state}")
         return

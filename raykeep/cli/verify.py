@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from raykeep import disk
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
@@ -18,7 +19,7 @@ _Check = tuple[Path, Callable[[], object]]
 
 
 def verify(where: str, *, as_json: bool) -> bool:
-    folder = RunFolder(Path(where).expanduser())
+    folder = RunFolder(disk.local_path(where))
     if not folder.path.exists():
         raise RaykeepError(f"{folder.path} does not exist")
     is_run = folder.read_info() is not None

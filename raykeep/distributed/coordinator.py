@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from raykeep.checkpoint.errors import Damaged
-from raykeep.errors import RaykeepError
+from raykeep.checkpoint.errors import Damaged, Unreadable
+from raykeep.errors import Diverged, RaykeepError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -120,4 +120,9 @@ class StoreCoordinator(Coordinator):
         return bool(self._store.compare_set(verdict, "", "met" if all_here else "off") == b"met")
 
 
-_ERRORS: dict[str, type[Exception]] = {"damaged": Damaged, "os": OSError}
+_ERRORS: dict[str, type[Exception]] = {
+    "unreadable": Unreadable,
+    "damaged": Damaged,
+    "diverged": Diverged,
+    "os": OSError,
+}

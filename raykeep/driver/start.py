@@ -4,13 +4,12 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayActorError
 
-from raykeep import context, log
+from raykeep import context, disk, log
 from raykeep._ray import gcs, runtime
 from raykeep._ray.log_filter import without_rays_death_messages
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
@@ -87,7 +86,7 @@ def start(
     )
     log.configure(log.level_from_environment())
     trial = TrialFolder.of_this_process()  # a drill never touches the script's own folder
-    folder = trial.run if trial else RunFolder(Path(run_dir).expanduser().resolve())
+    folder = trial.run if trial else RunFolder(disk.local_path(run_dir).resolve())
     with StopHandler(grace) as stop_handler, claimed(folder, config, defaults) as claim:
         state = RunState.STOPPED
         try:

@@ -66,7 +66,7 @@ def write(path: Path, document: "DataclassInstance") -> None:
 
 def read(kind: type[T], path: Path) -> T | None:
     try:
-        return decode(kind, path.read_bytes(), path)
+        return decode(kind, disk.read_bytes(path), path)
     except FileNotFoundError:
         return None
 
@@ -74,7 +74,7 @@ def read(kind: type[T], path: Path) -> T | None:
 def read_if_ours(kind: type[T], path: Path, marker: str) -> T | None:
     """Read a document. None also for someone else's file, which lacks the `marker` field."""
     try:
-        data = path.read_bytes()
+        data = disk.read_bytes(path)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except OSError as error:

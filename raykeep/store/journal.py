@@ -1,8 +1,8 @@
 """Appends opaque records to a log, in segment files that can be dropped whole.
 
 A position is the number of records before it. A segment is named for its first position and
-starts with `RKJL` and the format version. Each record follows its length, the checksum of its
-bytes, and a checksum of those two.
+starts with `RKJL`, or `RKJS` in a run on several nodes, and the format version. Each record follows
+its length, the checksum of its bytes, and a checksum of those two.
 
 A segment ends where the next begins, whatever else its file holds. Each process writes only to
 segments that it began, so what a replaced one appends to its open file is never read.
@@ -11,8 +11,10 @@ segments that it began, so what a replaced one appends to its open file is never
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 
@@ -21,8 +23,9 @@ from raykeep.formats import Format
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
 
-FORMAT: Format[bytes] = Format()  # an upgrade takes one record
-_MAGIC = b"RKJL"
+# An upgrade takes one record. Version 2 only adds fields to them.
+FORMAT: Format[bytes] = Format(lambda record: record)
+_MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
 _HOLE = bytes(4096)
@@ -45,14 +48,15 @@ def _frame(length: int, checksum: int) -> bytes:
 def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
     """Yield a segment's records, up to a write that a kill cut short.
 
-    With `holes` it also stops at one of which some pages never came, as when a node dies.
+    If its writer's node could be lost alone, it also stops at one of which some pages never came.
+    Version 1 does not say who wrote it, and `holes` decides.
     """
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+    with closing(_SegmentFile(path)) as file:
         magic, version = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
-        if magic != _MAGIC:
+        if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES):
             raise UnreadableFile(f"{path} is damaged: it does not start as a journal does")
         FORMAT.check(version, path)
+        holes = holes if version == 1 else magic == _MAGIC_OF_SEVERAL_NODES
         offset = _HEAD.size
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             length, checksum, _ = _FRAME.unpack(frame)
@@ -60,15 +64,43 @@ def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
                 if holes and not any(frame):
                     return
                 raise UnreadableFile(f"{path} is damaged at byte {offset}")
-            if length > size - file.tell():
+            if length > file.size - file.offset:
                 return
             record = file.read(length)
             if xxhash.xxh3_64_intdigest(record) != checksum:
-                if holes and file.tell() == size and _HOLE in record:
+                if holes and file.offset == file.size and _HOLE in record:
                     return
                 raise UnreadableFile(f"{path} is damaged in the record at byte {offset}")
-            offset = file.tell()
+            offset = file.offset
             yield FORMAT.upgrade(record, version, path)
+
+
+class _SegmentFile:
+    """Reads a file in order, and opens it anew after a transient error such as a stale handle."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+        self.offset = self.size = 0
+
+    @disk.retried
+    def read(self, count: int) -> bytes:
+        try:
+            if self._file is None:
+                self._file = self._path.open("rb")
+                self.size = os.fstat(self._file.fileno()).st_size
+                self._file.seek(self.offset)
+            data = self._file.read(count)
+        except OSError:
+            self.close()
+            raise
+        self.offset += len(data)
+        return data
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 def read_segment(folder: Path, first: int) -> Iterator[bytes]:
@@ -113,17 +145,22 @@ class Journal:
         folder.mkdir(parents=True, exist_ok=True)
         firsts = segments(folder)
         earlier = [first for first in firsts if rewind_to is None or first <= rewind_to]
-        self.position = self._find_end(earlier[-1], rewind_to) if earlier else 0
-        if rewind_to is not None and self.position != rewind_to:
-            if not may_be_new:
-                raise UnreadableFile(
-                    f"the journal in {folder} ends at record {self.position}, "
-                    f"but the last finished step needs {rewind_to}"
-                )
-            self.position = rewind_to
+        if rewind_to is not None and may_be_new:
+            self.position: int = rewind_to
+        else:
+            self.position = self._find_end(earlier[-1], rewind_to) if earlier else 0
+            self.require(rewind_to or 0)
         for first in reversed(firsts[len(earlier) :]):
             lease.remove(segment_path(folder, first))
         self.start_segment()
+
+    def require(self, marked: int) -> None:
+        """Raise if it ends before a position that a mark names. That is no torn tail."""
+        if self.position < marked:
+            raise UnreadableFile(
+                f"the journal in {self.folder} ends at record {self.position}, "
+                f"but the last finished step needs {marked}"
+            )
 
     def _find_end(self, first: int, limit: int | None) -> int:
         path = segment_path(self.folder, first)
@@ -137,7 +174,8 @@ class Journal:
         """Send the records from here on to a new file."""
         self.sync()
         made = self._lease.scratch("segment")
-        self._lease.write(made, _HEAD.pack(_MAGIC, FORMAT.version))
+        magic = _MAGIC_OF_SEVERAL_NODES if self._several_nodes else _MAGIC
+        self._lease.write(made, _HEAD.pack(magic, FORMAT.version))
         # Opened before it has its name, which a successor may give to a file of its own.
         fd = os.open(made, os.O_WRONLY)
         try:

@@ -19,6 +19,7 @@ from raykeep.store.folder import RunFolder, file_name
 from raykeep.store.states import RunState
 
 _TRIES = 5
+_open = disk.retried(os.open)
 
 
 class Fenced(RaykeepError):
@@ -55,7 +56,7 @@ class Lease:
     def is_held(self) -> bool:
         try:
             # On NFS an open asks the server, where a stat may be answered from the cache.
-            os.close(os.open(self.path, os.O_RDONLY))
+            os.close(_open(self.path, os.O_RDONLY))
         except OSError as error:
             if disk.is_gone(error):
                 return False
@@ -74,7 +75,7 @@ class Lease:
     def put(self, made: Path, path: Path, *, durable: bool = True) -> None:
         """Rename something that was made inside the lease into place."""
         with self._or_fenced():
-            made.replace(path)
+            disk.retried(made.replace)(path)
         if durable:
             disk.sync(path.parent)
 

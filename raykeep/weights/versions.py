@@ -8,7 +8,7 @@ from typing import Any
 from raykeep import context, disk
 from raykeep.calls import scope
 from raykeep.calls.serialization import VersionRef
-from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
@@ -106,6 +106,8 @@ def unusable(folder: Path, names: Iterable[str], budget: int) -> set[str]:
     for name in names:
         try:
             Checkpoint(folder / name).verify(budget)
+        except Unreadable:
+            raise
         except Damaged as error:
             ignored(error)
             bad.add(name)
