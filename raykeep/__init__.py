@@ -8,9 +8,11 @@ from raykeep.errors import ActorLost, RaykeepError
 if TYPE_CHECKING:
     from raykeep import checkpoint
     from raykeep.actor.kept import KeptActor
+    from raykeep.calls.effects import once
     from raykeep.calls.methods import latest, readonly, setup
     from raykeep.driver.run import Run
     from raykeep.driver.start import start
+    from raykeep.state.adapters import register_type
     from raykeep.weights.versions import Version, publish
 
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "Version",
     "checkpoint",
     "latest",
+    "once",
     "publish",
     "readonly",
+    "register_type",
     "setup",
     "start",
 ]
@@ -33,6 +37,8 @@ _MODULES = {
     "latest": "calls.methods",
     "readonly": "calls.methods",
     "setup": "calls.methods",
+    "once": "calls.effects",
+    "register_type": "state.adapters",
     "Version": "weights.versions",
     "publish": "weights.versions",
     "Run": "driver.run",

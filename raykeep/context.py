@@ -6,6 +6,7 @@ have no argument to get it from.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from raykeep.store.drill import TrialFolder
@@ -31,6 +32,8 @@ class Launch:
     audit: TrialFolder | None = None  # in a drill's undisturbed run
     timeouts: Timeouts = DEFAULT
     log_level: str | None = None
+    # Checkpoints that it does not prune: those that it found beside a damaged mark.
+    spared: frozenset[Path] = frozenset()
 
 
 @dataclass(frozen=True)

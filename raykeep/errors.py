@@ -31,3 +31,7 @@ class ActorLost(RaykeepError):
 
 class Diverged(RaykeepError):
     """A recovery cannot reach the state that died, so the job must go back to a snapshot."""
+
+
+class Refused(RaykeepError):
+    """A resume would not do what its script says. Nothing has been changed."""

@@ -86,6 +86,10 @@ class Pickler(pickle.Pickler):
 
 
 class Unpickler(pickle.Unpickler):
+    def persistent_load(self, stand_in: Any) -> Any:
+        """A persistent id is the object itself, pickled in another way than its type's."""
+        return stand_in
+
     def find_class(self, module: str, name: str) -> Any:
         if stored_name := OLD_NAMES.get(module, {}).get(name):
             return lookup(stored_name)

@@ -94,7 +94,15 @@ SIGTERM_HANDLER = PrivateApi(
     "ray._private.utils:set_sigterm_handler",
     "a SIGTERM while Ray starts may end the driver at once",
 )
+_NO_REPLIES = "a replay makes its calls to plain actors and tasks again"
+SUBMIT_CALL = PrivateApi("ray.actor:ActorHandle._actor_method_call", _NO_REPLIES)
+SUBMIT_TASK = PrivateApi("ray.remote_function:RemoteFunction._remote", _NO_REPLIES)
+GET_OBJECTS = PrivateApi(
+    "ray._private.worker:Worker.get_objects",
+    "a call that dies after a plain actor has answered it asks that actor again",
+)
 OF_ANY_CLUSTER = [
+    *(SUBMIT_CALL, SUBMIT_TASK, GET_OBJECTS),
     *(WORKER_TABLE, WORKER_INFO, EXIT_TYPES, STDERR_PATH, SYSTEM_CONFIG),
     *(FREE_RESOURCES, CLUSTER_CONFIG, *DEDUPLICATORS, SIGTERM_HANDLER),
 ]

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from raykeep.calls.methods import Kind
-from raykeep.checkpoint.stateful import is_stateful
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.state import fsdp
-from raykeep.state.attributes import attributes_of, kept_attributes, walk
-from raykeep.state.fingerprint import fingerprints_of
+from raykeep.state.attributes import attributes_of, has_own_state, kept_attributes, walk
+from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
 from raykeep.store.drill import Changes, Fingerprints, TrialFolder, differing
 
@@ -25,7 +24,7 @@ def kept_fingerprints(actor: Any) -> Fingerprints:
 
 
 def _kept(actor: Any) -> dict[Any, Any]:
-    state = actor.state_dict() if is_stateful(actor) else kept_attributes(actor)
+    state = actor.state_dict() if has_own_state(actor) else kept_attributes(actor)
     return state if isinstance(state, dict) else {"state_dict()": state}
 
 
@@ -60,7 +59,7 @@ class Audit:
             documents.write(self._path, self._found)
 
     def _look(self, actor: Any, kind: Kind) -> tuple[Fingerprints, Fingerprints]:
-        own, attributes = is_stateful(actor), attributes_of(actor)
+        own, attributes = has_own_state(actor), attributes_of(actor)
         # A rank's own `state_dict` may hold collectives, and this call may be to one rank alone.
         kept = _kept(actor) if kind == Kind.READONLY and not (own and self._is_rank) else {}
         names = attributes.keys() - (set() if own else kept_attributes(actor).keys())

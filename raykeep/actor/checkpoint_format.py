@@ -16,8 +16,9 @@ from raykeep.state.capture import Capture
 from raykeep.state.rng import RngStates
 from raykeep.store.folder import History
 
-# An upgrade takes the fields of the replay state, and the skeleton of the user's.
-FORMAT: Format[tuple[dict[str, Any], Packed]] = Format()
+# An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
+# only adds to both.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(lambda stored: stored)
 _PICKLE_KEY = "@book"
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.actor import checkpoint_format, retention
+from raykeep.actor.save_guard import ChangedDuringSave, SaveGuard
 from raykeep.calls.serialization import storable
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.joint import RankPart, write_and_commit
@@ -24,7 +25,7 @@ from raykeep.memory import Peak
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.state import ReplayState
 from raykeep.state.capture import Capture
-from raykeep.store import documents
+from raykeep.store import documents, snapshots
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import PulseWriter
@@ -67,36 +68,58 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1, "raykeep-save", _lower_priority)
         self._saving: Future[None] | None = None
         earlier = read_saves(history.saves)
-        self._save_seconds = earlier.recent[-1].seconds if earlier else 0.0
+        self.save_seconds = earlier.recent[-1].seconds if earlier else 0.0
         self._failures = 0
         self._retry_at = 0.0
         self._waited_since = math.inf  # when a call began to wait for the save
+        self._position = 0  # of the last save that was begun
+        self._guard: SaveGuard | None = None  # while it runs
+        self._reads_must_wait = False
 
     def is_due(self, *, at_step_end: bool) -> bool:
         """Say whether to save now. At a step's end the next changing call is furthest off."""
-        interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self._save_seconds)
+        interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self.save_seconds)
         overdue = self._cost.seconds >= interval * (1 if at_step_end else 3)
         needed = overdue or self._failures > 0 or self._cost.bytes >= self._launch.journal_limit
         return needed and self.can_start()
 
     def can_start(self) -> bool:
         """Say whether no save is under way, and any back-off is over."""
-        idle = self._saving is None or self._saving.done()
-        return idle and time.monotonic() >= self._retry_at
+        return not self.is_saving() and time.monotonic() >= self._retry_at
+
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def covers(self, position: int) -> bool:
+        """Say whether there is a checkpoint at this position, or one is being written."""
+        return (self.is_saving() and self._position == position) or self.newest == position
+
+    def before_read(self) -> None:
+        """Protect a running save from code that may change tensors, if only for a moment."""
+        if self._reads_must_wait:
+            self.wait()
+        elif (guard := self._guard) is not None:
+            guard.arm(self.is_saving)
 
     def back_off(self, error: Exception | None = None) -> None:
         """Put the next try off. That loses nothing: the journal still covers every call."""
         self._failures += 1
         self._retry_at = time.monotonic() + min(2.0 ** min(self._failures, 9), 60.0)
         self.error = error
-        logger.info("%s puts off a save: %s", self._name, error or "its calls await replies")
+        logger.info("%s puts off a save: %s", self._name, error or "it waits for replies")
         # A peer's death, or this process's replacement, is reported as that.
         if error is not None and not is_broken_link(error) and self._lease.is_held():
             print(f"raykeep: a save failed, and will be tried again: {error}", file=sys.stderr)
             self._update_last_save(error=str(error))
 
     def start(
-        self, position: int, state: ReplayState, captured: Capture, changed: dict[str, str | None]
+        self,
+        position: int,
+        state: ReplayState,
+        captured: Capture,
+        changed: dict[str, str | None],
+        *,
+        has_threads: bool,
     ) -> None:
         """Start a save. The user's object must not change until `wait` returns; `state` may."""
         skeleton = storable(captured.skeleton)
@@ -104,6 +127,10 @@ class Checkpointer:
         part = checkpoint_format.to_part(state, captured, skeleton, changed)
         marks, published = list(state.marks.values()), state.version_pins.published
         covered = self._cost.seconds, self._cost.bytes
+
+        self._position, self._guard = position, SaveGuard(captured.sources)
+        if has_threads:
+            self._guard.arm(lambda: True)
 
         def save() -> None:
             started = time.monotonic()
@@ -113,18 +140,21 @@ class Checkpointer:
                     self._coordinator.on_each_rank(make_durable)
                     checkpoints = self._write(position, part, captured.frozen)
             except Exception as error:
+                self._reads_must_wait |= isinstance(error, ChangedDuringSave)
                 with reporting("recording a failed save"):
                     self.back_off(error)
                 return
+            finally:
+                self._guard = None
             self.newest = position
-            self._save_seconds = time.monotonic() - started
+            self.save_seconds = time.monotonic() - started
             self._cost.subtract(*covered)
             self._failures, self._retry_at = 0, 0.0
-            step, seconds = part.layout["step"], round(self._save_seconds, 3)
+            step, seconds = part.layout["step"], round(self.save_seconds, 3)
             logger.info("%s saved checkpoint %d in %.1f s", self._name, position, seconds)
             self._update_last_save(step=step, seconds=seconds, error=None)
             with reporting(f"deleting old checkpoints of {self._name}"), ignoring(Fenced):
-                retention.prune(self._history, self._lease, checkpoints, marks, self._launch.keep)
+                self._prune(checkpoints, marks)
             self._add_to_history(step, position, peak)
 
         self._waited_since = math.inf
@@ -142,9 +172,17 @@ class Checkpointer:
         """Write and commit one checkpoint. Returns the positions of all that there are."""
         reuse = [self._history.checkpoint(self.newest), *self._version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
+        options = replace(options, check=self._guard.check) if self._guard else options
         draft, budget = self._lease.scratch("checkpoint"), self._launch.budget
         notes, commit = {"step": part.layout["step"]}, partial(self._commit, draft, position)
         return write_and_commit(self._coordinator, draft, part, notes, budget, options, commit)
+
+    def _prune(self, checkpoints: list[int], marks: list[int]) -> None:
+        folder, keep = self._launch.folder, self._launch.keep
+        kept = [] if self._history.rank else snapshots.needed(folder, keep)
+        pinned = {each.positions[self._name] for each in kept if self._name in each.positions}
+        pinned |= {at for at in checkpoints if self._history.checkpoint(at) in self._launch.spared}
+        retention.prune(self._history, self._lease, checkpoints, marks, keep, pinned)
 
     def _commit(self, draft: Path, position: int) -> list[int]:
         path = self._history.checkpoint(position)
@@ -164,7 +202,7 @@ class Checkpointer:
     def _add_to_history(self, step: int, position: int, peak: Peak) -> None:
         if self._coordinator.rank:
             return
-        seconds = self._save_seconds
+        seconds = self.save_seconds
         held = min(max(time.monotonic() - self._waited_since, 0.0), seconds)
         with ignoring(OSError):
             files = self._history.checkpoint(position).rglob("*")

@@ -8,6 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from raykeep.distributed.coordinator import Barrier
 from raykeep.store.drill import Fingerprints
+from raykeep.store.mark import Mark
+from raykeep.store.states import Check
 
 R = TypeVar("R")
 
@@ -27,6 +29,16 @@ class PrepareResult(NamedTuple):
     versions: set[str]  # that it needs kept
     stateless: bool
     usage: MemoryUsage
+    saved: bool | None = False  # at this position, or being so. None if it must be asked again
+    save_seconds: float = 0.0  # that its last save took
+    waits_for: str = ""  # in words, if it is not quiet or cannot save yet
+
+
+class RewindResult(NamedTuple):
+    warnings: list[str]
+    check: Check | None = None
+    verdict: str = ""  # the check in words
+    divergence: str | None = None  # why the mark cannot be reached
 
 
 class ControlMessage(Generic[R]):
@@ -44,6 +56,7 @@ class PrepareCommit(ControlMessage[PrepareResult]):
 
     step: int
     barrier: Barrier
+    for_snapshot: bool = False  # whether to save even if that is not due
 
 
 @dataclass(frozen=True)
@@ -54,11 +67,14 @@ class SaveNow(ControlMessage[bool | None]):
 
 
 @dataclass(frozen=True)
-class Rewind(ControlMessage[list[str]]):
-    """Go back to the mark's `position`, where the group had `size` ranks. Results in warnings."""
+class Rewind(ControlMessage[RewindResult]):
+    """Go back to `mark`. Nothing stored changes until the same message comes with `commit`.
 
-    position: int
-    size: int
+    So a resume that one actor refuses has cost the others nothing.
+    """
+
+    mark: Mark
+    commit: bool
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.save_scheduler import SaveScheduler
 from raykeep.actor.user_object import INIT, UserObject
+from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Outbox
@@ -15,6 +18,7 @@ from raykeep.calls.scope import CallScope
 from raykeep.calls.stream import Address, CallRequest
 from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
+from raykeep.replay.effects import CallEffects, PlainCalls
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
@@ -33,17 +37,25 @@ class CallExecutor:
         writer: JournalWriter,
         saves: SaveScheduler,
         *,
+        fingerprinter: Fingerprinter,
         outbox: Outbox,
+        plain_calls: PlainCalls,
         version_store: VersionStore,
         peers: Peers,
         pulse: PulseWriter,
         several_nodes: bool,
+        earlier_effects: Effects,
     ) -> None:
         self._user_object = user_object
         self._writer = writer
         self._state = writer.state
         self._saves = saves
+        self._fingerprinter = fingerprinter
         self._outbox = outbox
+        self._plain_calls = plain_calls
+        self._earlier_effects = earlier_effects  # of the call that was running at the last death
+        self._overlapping = 0  # calls that have begun and wait, with the state perhaps half changed
+        self._has_intent = False  # the running call has a record that holds its arguments
         self._version_store = version_store
         self._peers = peers
         self._pulse = pulse
@@ -63,22 +75,30 @@ class CallExecutor:
         self, header: Header, kind: Kind, arguments: Arguments, *, resumed: bool = False
     ) -> tuple[Outcome, BaseException | None]:
         """Run a call to its end. `resumed` is for one that was running at the last death."""
-        if kind != Kind.SETUP and not resumed:
+        if kind != Kind.SETUP and not resumed and not self._overlapping:
             self._saves.before_call()
         with self._in_flight(header):
             self.drop_acknowledged(header)
             outcome, error = self._run_and_journal(header, kind, arguments)
-        self._saves.after_call()
+        if not self._overlapping:
+            self._saves.after_call()
         return outcome, error
 
     async def run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         """Run an `async` read-only call, beside which others may run whenever it waits."""
-        self._saves.before_call()
+        if not self._overlapping:
+            self._saves.before_call()
+        self._saves.before_read()
         with self._in_flight(header):
             self.drop_acknowledged(header)
-            outcome = await self._user_object.call_overlapping(header, arguments)
+            self._overlapping += 1
+            try:
+                outcome = await self._user_object.call_overlapping(header, arguments)
+            finally:
+                self._overlapping -= 1
             self._keep_answer(header, outcome)
-        self._saves.after_call()
+        if not self._overlapping:
+            self._saves.after_call()
         return outcome
 
     def recorded_outcome(self, header: Header) -> Outcome:
@@ -113,7 +133,9 @@ class CallExecutor:
         record = Record("call", header, kind)
         # A rank's read-only call may hold a collective that a peer will need in a recovery.
         replayable = kind != Kind.READONLY or self._state.is_rank
-        if kind != Kind.READONLY:
+        if kind == Kind.READONLY:
+            self._saves.before_read()
+        else:
             self._saves.wait()
         if replayable:
             try:
@@ -126,7 +148,11 @@ class CallExecutor:
             self._journal_answers()
             record.before = rng.changes(rng.capture(), self._state.generators)
 
-        scope = self._scope(record, arguments)
+        scope, effects, self._has_intent = self._scope(record, arguments), None, False
+        if replayable:
+            journal = partial(self._journal_intent, record, arguments)
+            effects = CallEffects(header, kind, self._earlier_effects, self._plain_calls, journal)
+            scope.effects = effects
         started = time.perf_counter()
         with self._peers.tracking(header, replayed=False):
             outcome, error = self._user_object.call(header, kind, arguments, scope)
@@ -138,8 +164,16 @@ class CallExecutor:
             self._keep_answer(header, outcome)
             return outcome, error
 
-        if error is None and kind != Kind.READONLY and (error := self._check_state(header, kind)):
-            outcome = Outcome.raising(header, error)
+        if effects is not None and not effects.records_replies:
+            record.effects = effects.of_once  # a checkpoint keeps this record, and no other
+        record.key, record.given = scope.key, scope.given
+        if header is INIT:
+            record.code = self._user_object.code
+        if kind != Kind.READONLY and (header is not INIT or error is None):
+            required = kind == Kind.SETUP or error is not None
+            record.fingerprint = self._fingerprinter.after_call(required=required)
+            if error is None and (error := self._check_state(header, kind)):
+                outcome, record.refused = Outcome.raising(header, error), True
         if header is not INIT or error is None:
             self._journal_call(record, outcome, replayable=replayable)
         return outcome, error
@@ -149,6 +183,7 @@ class CallExecutor:
         record.after = rng.changes(rng.capture(), known)
         record.outcome = outcome.for_journal()
         record.replies = self._outbox.arrived()
+        record.effects |= self._plain_calls.settled()
         if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
         self._writer.append(record)
@@ -159,8 +194,11 @@ class CallExecutor:
 
     def _scope(self, record: Record, arguments: Arguments | None) -> CallScope:
         def send(address: Address, request: CallRequest) -> Any:
-            if not scope.sent:
-                self._journal_intent(record, arguments)
+            if not self._has_intent:
+                self._journal_intent(record, arguments, {})
+            self._plain_calls.pass_on(
+                [*request.arguments.inputs, *request.arguments.packed.outside]
+            )
             number = self._outbox.next_number(address.name, self._state.first_number)
             refs = self._outbox.send(address, request, number)
             scope.sent.append((address.name, number))
@@ -175,17 +213,22 @@ class CallExecutor:
         scope = CallScope(send, None if record.kind == Kind.READONLY else publish)
         return scope
 
-    def _journal_intent(self, record: Record, arguments: Arguments | None) -> None:
-        """Have this call run first after a death, so that no other reuses its calls' numbers."""
-        if arguments is not None and record.arguments is None:
-            record.arguments = arguments.for_journal()
-        self._writer.append(
-            Record("intent", record.header, record.kind, record.arguments, before=record.before)
-        )
+    def _journal_intent(
+        self, record: Record, arguments: Arguments | None, effects: Effects
+    ) -> None:
+        """Have this call run first after a death, with these effects and its calls' numbers."""
+        intent = Record("intent", record.header, record.kind, effects=effects)
+        if not self._has_intent:
+            if arguments is not None and record.arguments is None:
+                record.arguments = arguments.for_journal()
+            intent.arguments, intent.before = record.arguments, record.before
+        self._writer.append(intent)
+        self._has_intent = True
 
     def _check_state(self, header: Header, kind: Kind) -> Exception | None:
-        """Check that the state can be saved, after a setup call or a method's first call."""
-        if kind == Kind.SETUP or header.method not in self._checked_methods:
+        """Prove that the state loads: after a setup call, a method's first, or a new shape."""
+        has_new_shape = self._fingerprinter.take_new_shape()
+        if has_new_shape or kind == Kind.SETUP or header.method not in self._checked_methods:
             self._checked_methods.add(header.method)
             return self._saves.check_state()
         return None

@@ -5,33 +5,44 @@ before `run.steps`, which go to a journal of their own.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from raykeep.actor.checkpoint_format import initial_rng_states
 from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.control import RewindResult
 from raykeep.actor.executor import CallExecutor
-from raykeep.actor.recovery import Recovered, Recovery
+from raykeep.actor.fingerprinter import Fingerprinter
+from raykeep.actor.recovered import Recovered
+from raykeep.actor.recovery import Recovery, Target
 from raykeep.actor.replayer import CallReplayer
 from raykeep.actor.save_scheduler import GroupSaveScheduler, SaveScheduler
 from raykeep.actor.step_end import StepEnd
 from raykeep.actor.user_object import UserObject
-from raykeep.calls.outbox import Outbox
+from raykeep.actor.waits import ReplayWatch
+from raykeep.actor.watchdog_client import WatchdogClient
+from raykeep.calls.outbox import Outbox, Replies
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.distributed.peers import Peers
-from raykeep.errors import RaykeepError
+from raykeep.errors import Diverged, RaykeepError
+from raykeep.log import ignoring
+from raykeep.replay.effects import PlainCalls
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
 from raykeep.replay.writer import JournalWriter
-from raykeep.state import rng
+from raykeep.state import rng, trees
 from raykeep.store import documents
+from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import History, Owner
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
-from raykeep.store.mark import read_mark
-from raykeep.store.pulse import IDLE, PulseWriter
+from raykeep.store.mark import Mark, read_mark
+from raykeep.store.pulse import IDLE
+from raykeep.store.snapshots import Fallback, read_fallback
 from raykeep.weights.store import VersionStore
+
+_RETRIES_OF_A_REPLAY = 4  # that lacks memory or space
 
 
 class Services(NamedTuple):
@@ -44,6 +55,14 @@ class Services(NamedTuple):
     checkpointer: Checkpointer
 
 
+class _Rewound(NamedTuple):
+    """A rewind that the driver has yet to commit."""
+
+    mark: Mark
+    target: Target
+    recovered: Recovered
+
+
 def must_rehearse(launch: Launch, identity: ActorIdentity, coordinator: Coordinator) -> bool:
     """Say, for an actor of a resumed run, whether the driver has yet to enter `run.steps`."""
     path, owner = launch.folder.actor(identity.name).owner, Owner(launch.number, identity.size)
@@ -53,7 +72,9 @@ def must_rehearse(launch: Launch, identity: ActorIdentity, coordinator: Coordina
 class ActorLifecycle:
     """It runs on the user's thread. `on_recovered` is called when new calls may be let in."""
 
-    services: Services  # from `start` on
+    # From `start` on:
+    services: Services
+    _recovered: Recovered
 
     def __init__(
         self,
@@ -63,10 +84,9 @@ class ActorLifecycle:
         *,
         outbox: Outbox,
         coordinator: Coordinator,
-        peers: Peers,
         lease: Lease,
-        pulse: PulseWriter,
-        several_nodes: bool,
+        watchdog: WatchdogClient,
+        call_timeout: float | None,
         is_rehearsal: bool,
         on_recovered: Callable[[Recovered], None],
     ) -> None:
@@ -76,33 +96,120 @@ class ActorLifecycle:
         self._user_object = user_object
         self._outbox = outbox
         self._coordinator = coordinator
-        self._peers = peers
+        self._peers = watchdog.peers
         self._lease = lease
-        self._pulse = pulse
-        self._several_nodes = several_nodes
+        self._pulse = watchdog.pulse
+        self._several_nodes = watchdog.spans_nodes()
+        self._exit_on_error = watchdog.exit_on_error
+        self._exit_as_planned = watchdog.exit_as_planned
+        self._may_retry = watchdog.deaths_in_a_row < _RETRIES_OF_A_REPLAY
+        self._call_timeout = call_timeout
+        self._rewound: _Rewound | None = None
+        self._has_left_rehearsal = False  # the user's object has; the journal does at the commit
+        self.plain_calls = PlainCalls()
         self._is_rehearsal = is_rehearsal
         self._on_recovered = on_recovered
 
-    def start(self) -> str:
-        """Build or recover the user's object, and return a summary of what was done."""
-        recovered = self._open(rewind_to=None, resize=None)
+    def start(self, *, is_new: bool) -> Recovered:
+        """Build or recover the user's object. One that `is_new` has no past, whatever marks say."""
+        mark = None
+        with ignoring(UnreadableFile):  # the next step replaces it
+            mark = None if self._is_rehearsal or is_new else read_mark(self._launch.folder)
+        marked = mark.positions.get(self._identity.name, 0) if mark else 0
+        try:
+            journal = self._open_journal()
+            journal.require(max([marked, *self._history.checkpoints()]))
+        except UnreadableFile as error:
+            raise Diverged(str(error)) from error
+        target = Target(journal.position, marked)
+        recovery = self._recovery(target, mark, self._exit_on_error, rehearsal=self._is_rehearsal)
+        recovered = self._recovered = recovery.run()
+        self._serve(journal, recovered)
         self._on_recovered(recovered)
-        return recovered.summary()
+        return recovered
 
-    def rewind(self, position: int, size_then: int) -> list[str]:
-        """Leave the rehearsal for the real journal, as it was at the mark. Returns warnings."""
-        if not self._is_rehearsal:
-            return []
-        self.services.saves.wait()
-        self.services.writer.journal.close()
-        resize = None
-        if size_then != self._identity.size:
-            resize = Resize(size_then, self.services.writer.state.setup_calls)
-        self._is_rehearsal = False
-        recovered = self._open(rewind_to=position, resize=resize)
+    def rewind(self, mark: Mark, *, commit: bool) -> RewindResult:
+        """Leave the rehearsal for the real journal, as it was at `mark`."""
+        if not self._is_rehearsal:  # the process that committed it has died since
+            return RewindResult([], self._recovered.check, self._recovered.verdict)
+        if self._rewound is None or self._rewound.mark != mark:
+            try:
+                self._rewound = self._recover_at(mark)
+            except Diverged as error:
+                return RewindResult([], divergence=str(error))
+            finally:
+                self._pulse.between_calls(IDLE)
+        _, target, recovered = self._rewound
         warnings = recovered.warnings()
-        if resize is not None:
-            warnings += self._save_at_new_size(resize, position)
+        if commit:
+            warnings += self._commit_rewind(target, recovered)
+        return RewindResult(warnings, recovered.check, recovered.verdict)
+
+    def _recover_at(self, mark: Mark) -> _Rewound:
+        identity, folder = self._identity, self._launch.folder
+
+        def give_up(error: Diverged) -> None:
+            """Start a new process, as this one or a peer may be stuck. It finds the reason here."""
+            request = Fallback(self._launch.number, mark.step, identity.name, str(error))
+            self._lease.write(folder.fallback, documents.encode(request))
+            self._exit_as_planned()
+
+        def known_reason() -> str | None:
+            found = read_fallback(folder)
+            key = self._launch.number, mark.step, identity.name
+            return (
+                found.reason if found and (found.launch, found.before, found.actor) == key else None
+            )
+
+        if reason := self._coordinator.on_rank_zero(known_reason):
+            raise Diverged(reason)
+        self.services.saves.wait()
+        if self._has_left_rehearsal:
+            self._user_object.reset()
+        position, size_then = mark.positions[identity.name], mark.ranks.get(identity.name, 0)
+        calls = self.services.writer.state.setup_calls
+        resize = Resize(size_then, calls) if size_then != identity.size else None
+        target = Target(position, position, self._rehearsed_setups(), resize)
+        self._rewound, recovery = None, self._recovery(target, mark, give_up, rehearsal=False)
+        try:
+            return _Rewound(mark, target, recovery.run())
+        except Diverged as error:
+            if identity.size and recovery.has_begun:
+                give_up(error)
+            raise
+        finally:
+            self._has_left_rehearsal |= recovery.has_begun
+
+    def _rehearsed_setups(self) -> list[Record]:
+        """Return the script's setup calls, each with the replies that came after it had ended."""
+        writer = self.services.writer
+        setups = list(writer.state.setup_calls.setups.values())
+        replies: Replies = {}
+        if any(each.sent for each in setups):
+            with ignoring(UnreadableFile):  # a save has pruned it
+                for _, data in writer.journal.read(0):
+                    replies |= Record.decode(data).replies
+        return [
+            replace(each, replies={c: replies[c] for c in each.sent if c in replies} | each.replies)
+            for each in setups
+        ]
+
+    def _commit_rewind(self, target: Target, recovered: Recovered) -> list[str]:
+        self.services.writer.journal.close()
+        self._is_rehearsal, self._rewound, history = False, None, self._folder.history
+        journal = self._open_journal(rewind_to=target.position)
+        for position in history.checkpoints() if self._identity.rank == 0 else ():
+            if position > target.position:
+                self._lease.remove(history.checkpoint(position))
+        recovered.state.answer_cache.drop_callers_of_earlier_launches()
+        self._serve(journal, recovered)
+        now = self._user_object.fingerprint().fingerprint
+        note = Record("note", code=self._user_object.code, setups=recovered.setups)
+        note.fingerprint = trees.changes(now, recovered.state.fingerprint)
+        is_news = bool(note.fingerprint or note.setups) or note.code != recovered.state.code
+        if self._coordinator.agree(lambda: is_news, any) and target.resize is None:
+            self.services.writer.append(note)
+        warnings = self._save_at_new_size(target.resize, note) if target.resize else []
         self._coordinator.on_rank_zero(self._end_rehearsal)
         self._user_object.live_objects.release()
         self._on_recovered(recovered)
@@ -112,18 +219,9 @@ class ActorLifecycle:
     def _history(self) -> History:
         return self._folder.rehearsal if self._is_rehearsal else self._folder.history
 
-    def _open(self, rewind_to: int | None, resize: Resize | None) -> Recovered:
-        journal = self._open_journal(rewind_to, may_be_new=bool(resize and self._identity.rank))
-        version_store = VersionStore(
-            self._launch,
-            self._identity,
-            self._lease,
-            self._coordinator,
-            rehearsal=self._is_rehearsal,
-        )
-        recovered = self._recover(journal, version_store, resize)
-        if rewind_to is not None:
-            recovered.state.answer_cache.drop_callers_of_earlier_launches()
+    def _serve(self, journal: Journal, recovered: Recovered) -> None:
+        """Build the services over a recovered object, or over a new one."""
+        version_store = self._version_store(rehearsal=self._is_rehearsal)
         self.services = self._build_services(journal, version_store, recovered)
         self._journal_abandoned_calls(version_store, recovered)
         self._outbox.resume_from(recovered.state.sent)
@@ -135,46 +233,57 @@ class ActorLifecycle:
             self._pulse.between_calls("in __init__")
             self.services.executor.run_init()
         self._pulse.between_calls(IDLE)
-        return recovered
 
-    def _open_journal(self, rewind_to: int | None, *, may_be_new: bool) -> Journal:
-        """Open the journal, and remove the checkpoints that lie beyond its end."""
-        history = self._history
-        journal = Journal(
-            history.journal,
+    def _open_journal(self, rewind_to: int | None = None) -> Journal:
+        return Journal(
+            self._history.journal,
             self._lease,
             rewind_to=rewind_to,
-            may_be_new=may_be_new,
+            may_be_new=True,  # a recovery has read the records that it needs
             several_nodes=self._several_nodes,
         )
-        if self._identity.rank == 0:
-            for position in history.checkpoints():
-                if position > journal.position:
-                    self._lease.remove(history.checkpoint(position))
-        return journal
 
-    def _recover(
-        self, journal: Journal, version_store: VersionStore, resize: Resize | None
-    ) -> Recovered:
-        self._outbox.clear()
-        mark = read_mark(self._launch.folder)
-        needed = set(mark.versions if mark else ())
-        replayer = CallReplayer(self._user_object, self._outbox, version_store, self._peers, needed)
-        recovery = Recovery(
+    def _version_store(self, *, rehearsal: bool) -> VersionStore:
+        launch, identity = self._launch, self._identity
+        return VersionStore(launch, identity, self._lease, self._coordinator, rehearsal=rehearsal)
+
+    def _recovery(
+        self,
+        target: Target,
+        mark: Mark | None,
+        on_blocked: Callable[[Diverged], object],
+        *,
+        rehearsal: bool,
+    ) -> Recovery:
+        replayer = CallReplayer(
+            self._user_object,
+            self._version_store(rehearsal=rehearsal),
+            set(mark.versions if mark else ()),
+            outbox=self._outbox,
+            plain_calls=self.plain_calls,
+            peers=self._peers,
+            may_retry=self._may_retry,
+        )
+        watch = ReplayWatch(
+            self._launch,
+            self._identity.label,
+            self._call_timeout,
+            is_rank=self._identity.size > 0,
+            is_excused=lambda: bool(self._outbox.awaited()),
+            on_blocked=on_blocked,
+        )
+        return Recovery(
             self._user_object,
             replayer,
-            self._history,
-            journal,
+            self._folder.rehearsal if rehearsal else self._folder.history,
+            target,
             coordinator=self._coordinator,
             peers=self._peers,
             lease=self._lease,
             pulse=self._pulse,
+            watch=watch,
             budget=self._launch.budget,
-            resize=resize,
         )
-        if mark is None or self._is_rehearsal:
-            return recovery.run(0)
-        return recovery.run(mark.positions.get(self._identity.name, 0))
 
     def _build_services(
         self, journal: Journal, version_store: VersionStore, recovered: Recovered
@@ -199,20 +308,32 @@ class ActorLifecycle:
             outbox=outbox,
             coordinator=coordinator,
             pulse=self._pulse,
+            budget=self._launch.budget,
             is_rehearsal=self._is_rehearsal,
         )
+        fingerprinter = Fingerprinter(user_object, recovered.state)
         executor = CallExecutor(
             user_object,
             writer,
             saves,
+            fingerprinter=fingerprinter,
             outbox=outbox,
+            plain_calls=self.plain_calls,
             version_store=version_store,
             peers=self._peers,
             pulse=self._pulse,
             several_nodes=self._several_nodes,
+            earlier_effects=recovered.effects,
         )
         step_end = StepEnd(
-            user_object, writer, saves, outbox=outbox, coordinator=coordinator, peers=self._peers
+            user_object,
+            writer,
+            saves,
+            fingerprinter=fingerprinter,
+            outbox=outbox,
+            plain_calls=self.plain_calls,
+            coordinator=coordinator,
+            peers=self._peers,
         )
         return Services(executor, step_end, saves, writer, checkpointer)
 
@@ -227,11 +348,11 @@ class ActorLifecycle:
             if self._identity.rank == 0:
                 version_store.drop_from(state.version_pins.published, joint=True)
 
-    def _save_at_new_size(self, resize: Resize, position: int) -> list[str]:
+    def _save_at_new_size(self, resize: Resize, note: Record) -> list[str]:
         """Save, so that no recovery has to go back past where the new ranks' journals begin."""
-        identity, path = self._identity, self._history.checkpoint(position)
+        identity, path = self._identity, self._history.checkpoint(self.services.writer.position)
         warnings = resize.warnings(path, identity.size) if identity.rank == 0 else []
-        self.services.writer.append(Record("note", resized=True))
+        self.services.writer.append(replace(note, resized=True))
         if not self.services.saves.save_now():
             error = self.services.checkpointer.error
             raise RaykeepError(f"{identity.name} cannot save at its new size: {error}")

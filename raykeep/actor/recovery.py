@@ -1,23 +1,26 @@
-"""Recovers an actor: runs its setup calls, loads a sound checkpoint, and replays the journal."""
+"""Recovers an actor from the newest checkpoint that is sound, and the journal after it."""
 
 import gc
 import logging
 import math
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from raykeep.actor.checkpoint_format import read_replay_state
+from raykeep.actor.new_setup import NewSetup, built_by
+from raykeep.actor.recovered import Recovered
+from raykeep.actor.replay_pass import ReplayPass, SucceededInReplay
 from raykeep.actor.replayer import CallReplayer
+from raykeep.actor.state_check import StateCheck
 from raykeep.actor.user_object import UserObject, setup_key
+from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.serialization import Packed
-from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.peers import Peers
-from raykeep.errors import RaykeepError
-from raykeep.replay.cost import ReplayCost
+from raykeep.errors import Diverged
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
@@ -25,37 +28,23 @@ from raykeep.replay.skips import agreed_methods
 from raykeep.replay.state import ReplayState
 from raykeep.state import restore, rng
 from raykeep.state.blocks import LoadedBlocks
+from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import History
-from raykeep.store.journal import Journal, segments
+from raykeep.store.journal import segments
 from raykeep.store.lease import Lease
 from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Recovered:
-    """The result of a recovery."""
+@dataclass(frozen=True)
+class Target:
+    """Where a recovery must get to."""
 
-    state: ReplayState
-    position: int  # of the checkpoint
-    step: int | None  # of the checkpoint; None if there was none
-    cost: ReplayCost = field(default_factory=ReplayCost)
-    intent: Record | None = None  # the call that was running, if it had called other actors
-    replayed: int = 0
-    diverged: Counter[str] = field(default_factory=Counter)
-    damage: list[str] = field(default_factory=list)
-
-    def summary(self) -> str:
-        start = "started it anew" if self.step is None else f"restored step {self.step}"
-        calls = f"{self.replayed} call{'s' * (self.replayed != 1)}"
-        return "; ".join([f"{start} and replayed {calls}", *self.warnings(), "no step lost"])
-
-    def warnings(self) -> list[str]:
-        return [f"passed over a checkpoint: {error}" for error in self.damage] + [
-            f"{method} gave another result than at first in {count} of its replays"
-            for method, count in self.diverged.items()
-        ]
+    position: int
+    marked: int  # where the journal was at the last finished step
+    rehearsed: list[Record] | None = None  # on a resume, the setup calls that the script has made
+    resize: Resize | None = None
 
 
 class _Base(NamedTuple):
@@ -66,48 +55,49 @@ class _Base(NamedTuple):
 
 
 class Recovery:
-    """A group's ranks recover together, from the same checkpoint."""
+    """A group's ranks recover together, from the same checkpoint. It changes no journal."""
 
     def __init__(
         self,
         user_object: UserObject,
         replayer: CallReplayer,
         history: History,
-        journal: Journal,
+        target: Target,
         *,
         coordinator: Coordinator,
         peers: Peers,
         lease: Lease,
         pulse: PulseWriter,
+        watch: ReplayWatch,
         budget: int,
-        resize: Resize | None,
     ) -> None:
         self._user_object = user_object
         self._replayer = replayer
         self._history = history
-        self._journal = journal
+        self._target = target
         self._coordinator = coordinator
         self._peers = peers
         self._lease = lease
         self._pulse = pulse
+        self._watch = watch
         self._budget = budget
-        self._resize = resize
+        self._failing: set[str] = set()  # methods whose failed calls are not replayed
+        self.has_begun = False  # to change the user's object
 
-    def run(self, marked_position: int) -> Recovered:
-        """Recover from the newest checkpoint that is not damaged, or from the journal's start.
-
-        `marked_position` is where the journal was at the last finished step.
-        """
+    def run(self) -> Recovered:
+        """Recover from the newest checkpoint that is not damaged, or from the journal's start."""
+        target, folder = self._target, self._history.journal
 
         def choose(journals_are_whole: list[bool]) -> tuple[list[int | None], int]:
-            if self._resize is not None:  # no journal can be replayed at another size
-                return [self._journal.position], 0
-            starts: list[int | None] = list(reversed(self._history.checkpoints()))
-            return [*starts, None] if all(journals_are_whole) else starts, marked_position
+            if target.resize is not None:  # no journal can be replayed at another size
+                return [target.position], 0
+            usable = [each for each in self._history.checkpoints() if each <= target.position]
+            starts: list[int | None] = list(reversed(usable))
+            return [*starts, None] if all(journals_are_whole) else starts, target.marked
 
-        folder = self._history.journal
-        starts, cut = self._coordinator.agree(lambda: segments(folder)[0] == 0, choose)
+        starts, cut = self._coordinator.agree(lambda: segments(folder)[:1] == [0], choose)
         damaged: dict[int, Damaged] = {}
+        reasons = []
         for position in starts:
             try:
                 recovered = self._run_from(position, cut if self._coordinator.size else math.inf)
@@ -115,13 +105,23 @@ class Recovery:
                 logger.info("cannot recover from checkpoint %s: %s", position, error)
                 damaged[position or 0] = error
                 continue
-            # Set aside only now that there is a way without them: the error may have been passing.
+            except Diverged as error:
+                if not damaged:
+                    raise
+                reasons.append(str(error))
+                break
+            # Set aside only now that there is a way without them.
             for bad, reason in damaged.items():
-                self._set_aside(bad)
-                recovered.damage.append(str(reason))
+                if not isinstance(reason, Unreadable):
+                    self._set_aside(bad)
+                recovered.notes.append(f"passed over a checkpoint: {reason}")
             return recovered
-        reasons = "; ".join(map(str, damaged.values())) or f"there is none in {self._history.path}"
-        raise RaykeepError(f"no checkpoint can be loaded: {reasons}")
+        text = "; ".join([*map(str, damaged.values()), *reasons])
+        if any(isinstance(each, Unreadable) for each in damaged.values()):
+            raise OSError(text)  # no damage, so another start may do better
+        raise Diverged(
+            f"no checkpoint can be loaded: {text or f'there is none in {folder.parent}'}"
+        )
 
     def _set_aside(self, position: int) -> None:
         path = self._history.checkpoint(position)
@@ -129,49 +129,61 @@ class Recovery:
             self._lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
 
     def _run_from(self, position: int | None, cut: float) -> Recovered:
-        coordinator, start = self._coordinator, position or 0
+        while True:
+            try:
+                return self._one_pass(position, cut)
+            except SucceededInReplay as call:
+                logger.info("starting over, without the calls of %s that had raised", call.method)
+                self._failing.add(call.method)
+                self._user_object.reset()
+
+    def _one_pass(self, position: int | None, cut: float) -> Recovered:
+        coordinator, target, start = self._coordinator, self._target, position or 0
         logger.info(
             "recovering %s from checkpoint %s, up to record %d",
-            *(self._history.journal, position, self._journal.position),
+            *(self._history.journal, position, target.position),
         )
         state, base, ahead = coordinator.on_each_rank(partial(self._read, position, cut))
         skipped = ahead.skips.positions(coordinator.agree(ahead.skips.proposal, agreed_methods))
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
+        built, new_setup = built_by(ahead.setups.values()), None
+        if target.rehearsed is not None and target.resize is None:
+            is_new_code = ahead.code not in (None, self._user_object.code)
+            new_setup = NewSetup(ahead.setups, target.rehearsed, is_new_code=is_new_code)
+            ahead.substitute(new_setup.substitutes)
+            result.setups = new_setup.substitutes
 
-        def replay(record: Record, at: int, rng_states: rng.RngStates) -> None:
-            if not self._replayer.replay(record, at, rng_states, ahead):
-                result.diverged[record.method] += 1
-
+        self.has_begun = True
+        self._replayer.start_over()
+        check = StateCheck(self._user_object)
+        replay = ReplayPass(
+            self._replayer, ahead, result, check, self._watch, skipped, self._failing
+        )
         self._pulse.between_calls(SETTING_UP)
-        done = self._reuse_or_reset(state)
         self._peers.passed_barrier(0)
-        for at, record in state.setup_calls.in_order():
-            if at not in skipped and at not in done:
-                replay(record, at, record.before)
-
+        replay.build(self._reuse_or_reset(ahead, start))
         if base is not None:
             self._pulse.between_calls(LOADING)
             self._load(base)
+            is_snapshot = target.rehearsed is not None and start == target.position
+            saved, state.as_saved = None if target.resize else state.as_saved, None
+            check.after_load(saved, built, is_last_resort=is_snapshot)
 
         self._pulse.between_calls(REPLAYING)
         self._peers.passed_barrier(start)
-        for at, record, size in ahead.records():
-            if record.type == "call" and at not in skipped:
-                replay(record, at, state.generators | record.before)
-                result.replayed += record.method != "__init__"
-            state.apply(at, record)
-            result.cost.add(record, size)
-            result.intent = record if record.type == "intent" else None
-            if record.step is not None:
-                self._peers.passed_barrier(at + 1)
+        replay.run(self._peers)
         rng.restore(state.generators)
+        result.check, result.verdict = check.outcome, check.verdict()
+        result.notes += check.warnings()
+        if new_setup is not None:
+            result.notes += coordinator.on_each_rank(partial(new_setup.apply, self._user_object))
         return result
 
     def _read(
         self, position: int | None, cut: float
     ) -> tuple[ReplayState, _Base | None, Lookahead]:
         """Open the checkpoint at `position`, if any, and read ahead in the journal after it."""
-        resize, rank, is_rank = self._resize, self._history.rank, self._coordinator.size > 0
+        resize, rank, is_rank = self._target.resize, self._history.rank, self._coordinator.size > 0
         state, base = ReplayState(is_rank), None
         if position is not None:
             source = rank if resize is None else resize.source(rank)
@@ -181,21 +193,31 @@ class Recovery:
             base = _Base(checkpoint, skeleton)
             if resize is not None:
                 state = resize.adapt(state, rank, position)
-        ahead = Lookahead(self._journal, position or 0, state, cut, self._peers.abandoned)
+        span = range(position or 0, self._target.position)
+        try:
+            ahead = Lookahead(self._history.journal, span, state, cut, self._peers.abandoned)
+        except UnreadableFile as error:
+            raise Diverged(str(error)) from error
+        if ahead.codes - {self._user_object.code}:
+            raise Diverged(
+                "its code has changed, and new code must not compute finished steps again"
+            )
         return state, base, ahead
 
     def _load(self, base: _Base) -> None:
         logger.info("loading %s", base.checkpoint.folder)
         read = partial(LoadedBlocks, self._user_object.live_objects, base.checkpoint, self._budget)
-        blocks = self._coordinator.on_each_rank(partial(read, resized=self._resize is not None))
+        resized = self._target.resize is not None
+        blocks = self._coordinator.on_each_rank(partial(read, resized=resized))
         restore.restore(self._user_object.actor, blocks, base.skeleton)
 
-    def _reuse_or_reset(self, state: ReplayState) -> set[int]:
+    def _reuse_or_reset(self, ahead: Lookahead, start: int) -> set[float]:
         """Keep the object that a resumed driver has built, if the same setup calls built it.
 
         Returns the positions of the setup calls that then need not run again.
         """
-        user_object, setups = self._user_object, state.setup_calls.setups
+        user_object = self._user_object
+        setups = {at: each for at, each in ahead.setups.items() if at < start}
         wanted = [setup_key(each.header, each.arguments) for each in setups.values() if each.header]
         differs = user_object.setups != wanted[: len(user_object.setups)]
         if self._coordinator.agree(lambda: differs, any):

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Collection
+from enum import Enum
 from typing import Any
 
+from raykeep import disk
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Kind
@@ -11,8 +13,12 @@ from raykeep.calls.outbox import Outbox, Replies, refs_for
 from raykeep.calls.scope import CallScope
 from raykeep.calls.serialization import are_equal
 from raykeep.calls.stream import Address, CallRequest
+from raykeep.checkpoint.errors import Damaged
+from raykeep.diagnose.causes import DEEP
+from raykeep.diagnose.errors import cause_of_exception, chain
 from raykeep.distributed.peers import Peers
-from raykeep.errors import RaykeepError
+from raykeep.errors import Diverged, RaykeepError
+from raykeep.replay.effects import CallEffects, PlainCalls
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
 from raykeep.state import rng
@@ -25,27 +31,51 @@ class ReplayFailed(Exception):
     """A call that once succeeded raised when it was made again. Another start may do better."""
 
 
+class Replayed(Enum):
+    AS_RECORDED = "it ended as it did at first, as far as that was looked at"
+    OTHER_RESULT = "it returned something else, and has no fingerprint to judge it by"
+    SUCCEEDED = "it returned, where it had raised"
+
+
 class CallReplayer:
-    """Of the versions that a replayed call publishes, only `needed_versions` are written again."""
+    """Of the versions that a replayed call publishes, only `needed_versions` are written again.
+
+    `may_retry` says whether a lack of memory or space is worth another start.
+    """
 
     def __init__(
         self,
         user_object: UserObject,
-        outbox: Outbox,
         version_store: VersionStore,
-        peers: Peers,
         needed_versions: Collection[str],
+        *,
+        outbox: Outbox,
+        plain_calls: PlainCalls,
+        peers: Peers,
+        may_retry: bool,
     ) -> None:
         self._user_object = user_object
         self._outbox = outbox
+        self._plain_calls = plain_calls
         self._version_store = version_store
         self._peers = peers
         self._needed_versions = needed_versions
+        self._may_retry = may_retry
+
+    def start_over(self) -> None:
+        """Forget the calls that an earlier pass has sent."""
+        self._outbox.clear()
 
     def replay(
-        self, record: Record, position: int, rng_states: rng.RngStates, ahead: Lookahead
-    ) -> bool:
-        """Run the call again, and say whether its outcome is the recorded one."""
+        self,
+        record: Record,
+        position: int,
+        rng_states: rng.RngStates,
+        ahead: Lookahead,
+        *,
+        builds: bool = False,
+    ) -> Replayed:
+        """Run the call again. `builds` is for one that a snapshot would need as well."""
         header, kind, recorded = record.header, record.kind, record.outcome
         assert header is not None
         assert kind is not None
@@ -56,20 +86,30 @@ class CallReplayer:
         rng.restore(rng_states)
         publish = None if kind == Kind.READONLY else self._publisher(record, position)
         scope = CallScope(self._sender(record, ahead.replies), publish)
+        scope.effects = CallEffects(header, kind, ahead.effects, self._plain_calls, None)
         arguments = Arguments(record.arguments) if record.arguments else None
         with self._peers.tracking(header, replayed=True):
             outcome, error = self._user_object.call(header, kind, arguments, scope)
+        had_raised = recorded.failed and not record.refused
         if error is not None:
             self._peers.check_error(error)
-            if not recorded.failed:
-                message = f"{record.method} raised {error!r} when it was replayed"
-                raise ReplayFailed(message) from error
+            if not had_raised:
+                raise self._failure(record, error, builds=builds) from error
             if position >= ahead.last_barrier:
                 self._peers.resolve_error(recorded, repr(error))
-            return True
-        if kind == Kind.READONLY:
-            return True  # its result may rightly differ, as a process's id does
-        return not recorded.failed and all(map(are_equal, outcome.values, recorded.values))
+        elif kind != Kind.READONLY and not record.refused:  # whose result may be a process's id
+            if record.fingerprint is not None or builds:
+                return Replayed.SUCCEEDED if had_raised and not builds else Replayed.AS_RECORDED
+            if had_raised or not all(map(are_equal, outcome.values, recorded.values)):
+                return Replayed.OTHER_RESULT
+        return Replayed.AS_RECORDED
+
+    def _failure(self, record: Record, error: BaseException, *, builds: bool) -> Exception:
+        message = f"{record.method} raised {error!r} when it was replayed"
+        may_pass = cause_of_exception(error) in DEEP or any(map(disk.is_transient, chain(error)))
+        if (may_pass and self._may_retry) or (builds and not isinstance(error, Damaged)):
+            return ReplayFailed(message)
+        return Diverged(message)
 
     def _sender(self, record: Record, replies: Replies) -> Callable[[Address, CallRequest], Any]:
         """Answer its calls to other actors from the journal, and send again those unanswered."""
@@ -80,8 +120,8 @@ class CallReplayer:
             if call is None:
                 raise RaykeepError(f"it calls {address.name} more often than it did at first")
             unsent.remove(call)
-            if call in replies:
-                return refs_for(replies[call])
+            if reply := record.replies.get(call) or replies.get(call):
+                return refs_for(reply)
             return self._outbox.send(address, request, call[1])
 
         return send

@@ -32,13 +32,18 @@ def to_keep(
 
 
 def prune(
-    history: History, lease: Lease, checkpoints: Sequence[int], marks: Collection[int], keep: int
+    history: History,
+    lease: Lease,
+    checkpoints: Sequence[int],
+    marks: Collection[int],
+    keep: int,
+    pinned: set[int],
 ) -> None:
-    """Each rank prunes its own journal, and rank 0 the checkpoints that they share."""
+    """Each rank prunes its own journal, and rank 0 the checkpoints no snapshot has `pinned`."""
     segments = journal.segments(history.journal)
     kept, needed = to_keep(checkpoints, segments, marks, keep)
     if history.rank == 0:
-        for position in set(checkpoints) - kept:
+        for position in set(checkpoints) - kept - pinned:
             _remove_checkpoint(history, lease, position)
     for first in set(segments) - needed:
         lease.remove(journal.segment_path(history.journal, first))

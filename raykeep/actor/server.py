@@ -14,10 +14,11 @@ from raykeep._ray import runtime
 from raykeep.actor import control
 from raykeep.actor.audit import Audit, kept_fingerprints
 from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
-from raykeep.actor.recovery import Recovered
+from raykeep.actor.recovered import Recovered
 from raykeep.actor.spec import ActorSpec, RayArguments
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.actor.user_thread import UserThread
+from raykeep.actor.waits import CycleWatch
 from raykeep.actor.watchdog_client import WatchdogClient
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
@@ -27,9 +28,11 @@ from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallKey, PeerStatus
-from raykeep.errors import ActorLost, RaykeepError
+from raykeep.errors import ActorLost, RaykeepError, Refused
+from raykeep.state import adapters
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.pulse import IMPORTING
+from raykeep.store.states import Check
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class ActorServer:
         self._lost: ActorLost | None = None
         self._admitted = asyncio.Event()
         self._pending: Counter[str] = Counter()  # calls that have arrived, by method
+        self._call_timeout = enrolment.call_timeout
+        self._cycles = CycleWatch(launch, identity.label, self._call_timeout, self._awaited)
         self._starting = asyncio.ensure_future(self._start(held))
         # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
         runtime.allow_blocking_calls()
@@ -61,7 +66,8 @@ class ActorServer:
         header, packed = decode_call(message)
         self._pending[header.method] += 1
         try:
-            outcome = await self._outcome_of(header, Arguments(packed, inputs))
+            with self._cycles.pending(header):
+                outcome = await self._outcome_of(header, Arguments(packed, inputs))
         finally:
             self._pending[header.method] -= 1
         return outcome.for_ray(header.num_returns)
@@ -78,6 +84,9 @@ class ActorServer:
         await self._admitted.wait()
         has_arrived = key is not None and self._pending[key.method] > 0
         return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
+
+    def _awaited(self) -> list[str]:
+        return self._outbox.awaited() + self._lifecycle.plain_calls.names()
 
     async def _outcome_of(self, header: Header, arguments: Arguments) -> Outcome:
         await self._admitted.wait()
@@ -108,7 +117,9 @@ class ActorServer:
         return PendingCall(header, partial(thread.submit, job), exclusive)
 
     def _run(self, header: Header, kind: Kind, args: Arguments, resumed: bool = False) -> Outcome:
+        self._cycles.running = header
         outcome, error = self._lifecycle.services.executor.run(header, kind, args, resumed=resumed)
+        self._cycles.running = None
         if error is not None and self._identity.size:
             # As the thread's next job, so that the caller need not wait for it.
             self._thread.put(partial(self._watchdog.peers.resolve_error, outcome, repr(error)))
@@ -119,8 +130,12 @@ class ActorServer:
 
     def _run_control(self, header: Header, arguments: Arguments) -> Outcome:
         (message,), _ = arguments.open()
-        if isinstance(message, control.Rewind):  # an error in it ends the process
-            return Outcome.returning(header, self._lifecycle.rewind(message.position, message.size))
+        if isinstance(message, control.Rewind):
+            try:
+                result = self._lifecycle.rewind(message.mark, commit=message.commit)
+            except Refused as error:  # any other ends the process
+                return Outcome.raising(header, Refused(f"{self._identity.name}: {error}"))
+            return Outcome.returning(header, result)
         try:
             return Outcome.returning(header, self._handle(header, message))
         except RaykeepError as error:
@@ -154,9 +169,9 @@ class ActorServer:
             await self._watchdog.wait_for_permission()
             self._admitted.set()
             self._thread = UserThread(self._watchdog.exit_on_error)
-            summary = await self._thread.submit(partial(self._build, held))
+            summary, check = await self._thread.submit(partial(self._build, held))
             logger.info("%s is ready: %s", label, summary)
-            await self._watchdog.report_ready(summary)
+            await self._watchdog.report_ready(summary, check)
         except ActorLost as lost:
             self._lost = lost
         except Exception as error:  # the watchdog could not write its record, say
@@ -165,7 +180,7 @@ class ActorServer:
         finally:
             self._admitted.set()
 
-    def _build(self, held: RayArguments) -> str:
+    def _build(self, held: RayArguments) -> tuple[str, Check | None]:
         """Import the user's class, and build or recover its object. Returns what was done."""
         launch, identity, watchdog = self._launch, self._identity, self._watchdog
         self._lease = watchdog.take_lease()
@@ -175,7 +190,8 @@ class ActorServer:
         sys.path += [path for path in spec.sys_path if path not in sys.path]
         logger.info("%s imports its class", identity.label)
         with watchdog.pulse.meanwhile(IMPORTING):
-            cls = cloudpickle.loads(spec.cls)
+            cls, registered = cloudpickle.loads(spec.cls)
+        adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         audit = Audit(launch.audit, identity) if launch.audit else None
         self._user_object = UserObject(cls, spec.arguments, self._thread, audit, hold=rehearsal)
@@ -185,14 +201,14 @@ class ActorServer:
             self._user_object,
             outbox=self._outbox,
             coordinator=self._coordinator,
-            peers=watchdog.peers,
             lease=self._lease,
-            pulse=watchdog.pulse,
-            several_nodes=watchdog.spans_nodes(),
+            watchdog=watchdog,
+            call_timeout=self._call_timeout,
             is_rehearsal=rehearsal,
             on_recovered=self._restore_sequencer,
         )
-        return self._lifecycle.start()
+        recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)
+        return recovered.summary(), recovered.check
 
     def _restore_sequencer(self, recovered: Recovered) -> None:
         """Hand it the journal's answers, and the call that must run first, if there is one."""

@@ -21,7 +21,7 @@ RayArguments = tuple[tuple[Any, ...], tuple[Any, ...]]
 @dataclass(frozen=True)
 class ActorSpec:
     # Unpickled only once the watchdog knows of the process, as its imports may take seconds.
-    cls: bytes
+    cls: bytes  # with the types that the driver has registered
     methods: dict[str, Method]
     arguments: Arguments
     sys_path: list[str]

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from raykeep.actor.control import MemoryUsage, PrepareCommit, PrepareResult
+from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.save_scheduler import SaveScheduler
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Outbox
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.peers import Peers
+from raykeep.replay.effects import PlainCalls
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.store.journal import segments
@@ -21,14 +23,18 @@ class StepEnd:
         writer: JournalWriter,
         saves: SaveScheduler,
         *,
+        fingerprinter: Fingerprinter,
         outbox: Outbox,
+        plain_calls: PlainCalls,
         coordinator: Coordinator,
         peers: Peers,
     ) -> None:
         self._user_object = user_object
         self._writer = writer
         self._saves = saves
+        self._fingerprinter = fingerprinter
         self._outbox = outbox
+        self._plain_calls = plain_calls
         self._coordinator = coordinator
         self._peers = peers
 
@@ -38,19 +44,36 @@ class StepEnd:
         """Answer the driver, which asks again until every actor's result is `quiet`."""
         writer, coordinator = self._writer, self._coordinator
         if not coordinator.barrier(message.barrier):
-            return PrepareResult(0, False, set(), False, measure())
-        self._saves.before_call()
-        replies = self._outbox.arrived()
-        has_news = bool(replies) or writer.position not in writer.state.marks.values()
+            return PrepareResult(0, False, set(), False, measure(), waits_for="its other ranks")
+        if not message.for_snapshot:
+            self._saves.before_call()
+        note = Record("note", replies=self._outbox.arrived(), step=message.step)
+        note.effects, note.fingerprint = self._plain_calls.settled(), self._fingerprinter.catch_up()
+        has_news = (
+            bool(note.replies or note.effects) or writer.position not in writer.state.marks.values()
+        )
         if coordinator.agree(lambda: has_news, any):
             writer.align(coordinator)
-            writer.append(Record("note", replies=replies, step=message.step))
+            writer.append(note)
             self._peers.passed_barrier(writer.position)
         writer.journal.sync()
         quiet = self._outbox.has_been_quiet()
+        saved: bool | None = False
         if coordinator.agree(lambda: quiet, all):
-            self._saves.at_step_end()
+            saved = self._saves.at_step_end(for_snapshot=message.for_snapshot)
+        waits_for = self._saves.waits_for if saved is None else ""
+        if not quiet:
+            waits_for = f"its calls to {', '.join(self._outbox.awaited()) or 'other actors'}"
         needed = writer.state.version_pins.needed(segments(writer.journal.folder)[0])
         needed |= versions.held_in_this_process()
         stateless = self._user_object.is_stateless()
-        return PrepareResult(writer.position, quiet, needed, stateless, measure())
+        return PrepareResult(
+            writer.position,
+            quiet,
+            needed,
+            stateless,
+            measure(),
+            saved,
+            self._saves.save_seconds,
+            waits_for,
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,13 +12,18 @@ from raykeep.actor.audit import Audit
 from raykeep.actor.user_thread import UserThread
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
-from raykeep.calls.methods import Kind
+from raykeep.calls.methods import Kind, key_of
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
+from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
+from raykeep.state import fingerprint
 from raykeep.state.attributes import kept_attributes, walk
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
+from raykeep.state.trees import Fingerprint
+from raykeep.state.user_code import code_hash
 
 INIT = Header("", 0, "__init__")
 
@@ -33,11 +39,13 @@ class UserObject:
         self._init = init
         self._thread = thread
         self._hold = hold
+        self._other_threads = set(threading.enumerate())
+        self.code = code_hash(cls)
         self.reset()
 
     def reset(self) -> None:
         """Start over with an object whose `__init__` has not run."""
-        self.actor: Any = object.__new__(self._cls)
+        self.actor: Any = None  # until `__init__` is called
         self.live_objects = LiveObjects(hold=self._hold)
         self.setups: list[tuple[str, bytes | None]] = []
 
@@ -50,9 +58,9 @@ class UserObject:
         """
         if kind != Kind.SETUP:
             with self._audited(header, kind):
-                return self._invoke(header, arguments, running)
+                return self._invoke(header, kind, arguments, running)
         before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
-        result = self._invoke(header, arguments, running)
+        result = self._invoke(header, kind, arguments, running)
         self.live_objects.add_new(self.actor, before, hashes)
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
@@ -60,18 +68,33 @@ class UserObject:
     def is_stateless(self) -> bool:
         return not kept_attributes(self.actor) and not is_stateful(self.actor)
 
+    def has_threads(self) -> bool:
+        """Say whether the user's code has started a thread that still runs."""
+        new = set(threading.enumerate()) - self._other_threads
+        return any(not each.name.startswith(("raykeep", "Dummy")) for each in new)
+
+    def fingerprint(self) -> fingerprint.Taken:
+        return fingerprint.take(self.actor, self.live_objects)
+
     def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
         return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
 
     def _invoke(
-        self, header: Header, arguments: Arguments | None, running: scope.CallScope
+        self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
         token = scope.active.set(running)
         try:
             if arguments is None:
                 arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
             args, kwargs = arguments.open()
-            value = getattr(self.actor, header.method)(*args, **kwargs)
+            if header.method == INIT.method:
+                self.actor = self._new(args, kwargs)
+            method = getattr(self.actor, header.method)
+            if kind == Kind.SETUP:
+                running.given = _fingerprints_of(_by_name(method, args, kwargs))
+            elif kind == Kind.LATEST and (key := key_of(method)) is not None:
+                running.key = _as_key(_by_name(method, args, kwargs).get(key))
+            value = method(*args, **kwargs)
             if inspect.iscoroutine(value):
                 value = self._thread.wait_for(value)
             return Outcome.returning(header, value), None
@@ -81,6 +104,15 @@ class UserObject:
             running.close()
             scope.active.reset(token)
 
+    def _new(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        cls: Any = self._cls
+        actor = (
+            cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
+        )
+        if not isinstance(actor, cls):
+            raise RaykeepError(f"{cls.__name__}.__new__ must return an instance of that class")
+        return actor
+
     async def call_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         try:
             args, kwargs = arguments.open()
@@ -89,6 +121,27 @@ class UserObject:
             return Outcome.returning(header, value)
         except Exception as error:
             return _failure(header, error)
+
+
+def _by_name(method: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments by name, with the defaults. Empty if the call is going to fail."""
+    with ignoring(TypeError, ValueError):
+        bound = inspect.signature(method).bind(*args, **kwargs)
+        bound.apply_defaults()
+        kinds = bound.signature.parameters.items()
+        starred = [name for name, each in kinds if each.kind is each.VAR_KEYWORD]
+        named = dict(bound.arguments)
+        rest: dict[str, Any] = named.pop(starred[0]) if starred else {}
+        return named | rest
+    return {}
+
+
+def _fingerprints_of(arguments: dict[str, Any]) -> dict[str, Fingerprint]:
+    return {name: fingerprint.of_value(name, value) for name, value in arguments.items()}
+
+
+def _as_key(value: Any) -> str:
+    return ascii(sorted(fingerprint.of_value("", value).values()))
 
 
 def setup_key(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:

@@ -17,12 +17,12 @@ from raykeep._ray import runtime
 from raykeep.actor.control import MemoryUsage
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
-from raykeep.diagnose.errors import cause_of_exception
+from raykeep.diagnose.errors import cause_of_exception, chain
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallAbandoned, Peers, RankPeers, wait_to_be_killed
 from raykeep.distributed.rendezvous import Rendezvous
-from raykeep.errors import ActorLost, RaykeepError
+from raykeep.errors import ActorLost, Diverged, RaykeepError
 from raykeep.log import ignoring
 from raykeep.probe.attach import attach
 from raykeep.probe.client import ProbeClient
@@ -31,6 +31,7 @@ from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import PHASES, WAITING_FOR_MEMORY, PulseWriter, pulse_path
+from raykeep.store.states import Check
 
 logger = logging.getLogger(__name__)
 
@@ -158,16 +159,24 @@ class WatchdogClient:
         size = memory.anonymous(os.getpid()) + self._probe.children_memory
         return MemoryUsage(self._worker_id, self._node_id, size, memory.of_node(self._monitor).room)
 
-    async def report_ready(self, summary: str) -> None:
+    async def report_ready(self, summary: str, check: Check | None) -> None:
         phases = {name: self.pulse.seconds[doing] for name, doing in PHASES.items()}
         await self._watchdog.report_ready.remote(
-            self._label, self._worker_id, summary, self.memory_usage().size, age(), phases
+            self._label, self._worker_id, summary, self.memory_usage().size, age(), phases, check
         )
 
-    def exit_as_planned(self, worker_id: str) -> None:
-        """Exit with no incident, if this process is that worker."""
-        if worker_id == self._worker_id:
-            ray.get(self._watchdog.report_planned_exit.remote(self._label, worker_id))
+    @property
+    def is_first_process(self) -> bool:
+        return self._record.process.admissions == 1
+
+    @property
+    def deaths_in_a_row(self) -> int:
+        return len(self._record.failures.streak)
+
+    def exit_as_planned(self, worker_id: str | None = None) -> None:
+        """Exit with no incident, if this process is that worker or none is named."""
+        if worker_id in (None, self._worker_id):
+            ray.get(self._watchdog.report_planned_exit.remote(self._label, self._worker_id))
             _exit(0)
 
     def exit_on_error(self, error: BaseException) -> NoReturn:
@@ -180,15 +189,22 @@ class WatchdogClient:
                 wait_to_be_killed()  # that rank reports it
             with ignoring(Exception):
                 self.peers.require_alive()
-            final = isinstance(error, RaykeepError)
-            explained = final or isinstance(error, CallAbandoned)
+            if isinstance(error, Diverged):
+                report = self._label, self._worker_id, str(error)[:2000]
+                ray.get(self._watchdog.report_divergence.remote(*report))
+                _exit(1)
+            # Another try would only fill the space that lets the cause be recorded.
+            if is_full := any(map(disk.is_full, chain(error))):
+                self._launch.folder.reserve.unlink(missing_ok=True)
+            final = is_full or isinstance(error, RaykeepError)
+            explained = isinstance(error, RaykeepError | CallAbandoned)
             if not explained and not isinstance(error, SystemExit):
                 with ignoring(OSError):  # its log may be on the disk that is full
                     traceback.print_exception(error)
             text = str(error) if explained else f"{type(error).__name__}: {error}"
-            report = cause_of_exception(error), text[:2000], final
+            details = cause_of_exception(error), text[:2000], final
             with ignoring(Exception):
-                ray.get(self._watchdog.report_error.remote(self._label, self._worker_id, *report))
+                ray.get(self._watchdog.report_error.remote(self._label, self._worker_id, *details))
         finally:
             _exit(1)
 

@@ -113,7 +113,8 @@ class RemoteMethod:
     def _send(self, arguments: Arguments) -> Any:
         request = CallRequest(self._method, arguments, self._num_returns, self._task_name)
         if (running := scope.current()) is not None:
-            return running.send(self._address, request)
+            with scope.suspended():
+                return running.send(self._address, request)
         # From an actor's own thread, say: it must not overtake what that actor's methods have sent.
         here = context.current()
         after = here.sent_so_far(self._address.name) if here and here.sent_so_far else None

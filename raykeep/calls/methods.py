@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, overload
 
 from raykeep.errors import RaykeepError
 
 F = TypeVar("F", bound=Callable[..., Any])
-_MARK = "__raykeep_kind__"
+_MARK, _KEY = "__raykeep_kind__", "__raykeep_key__"
 
 
 class Kind(str, Enum):
@@ -45,9 +46,32 @@ def setup(method: F) -> F:
     return _marked(method, Kind.SETUP)
 
 
-def latest(method: F) -> F:
-    """A later call makes earlier ones unnecessary. The last one is made again after any restart."""
+@overload
+def latest(method: F) -> F: ...
+@overload
+def latest(*, key: str) -> Callable[[F], F]: ...
+
+
+def latest(method: Any = None, *, key: str | None = None) -> Any:
+    """A later call makes earlier ones unnecessary. The last one is made again after any restart.
+
+    With `key`, the name of an argument, that holds for each of that argument's values apart.
+    """
+    if method is None:
+        return partial(latest, key=key)
+    function = getattr(method, "__func__", method)
+    if not callable(function):
+        raise RaykeepError(f"name the argument as in @latest(key={method!r})")
+    if key is not None:
+        if key not in inspect.signature(function).parameters:
+            raise RaykeepError(f"{function.__qualname__} has no argument {key!r} to be its key")
+        setattr(function, _KEY, key)
     return _marked(method, Kind.LATEST)
+
+
+def key_of(method: Any) -> str | None:
+    """Return the name of the argument by which a `latest` method is keyed."""
+    return getattr(method, _KEY, None)
 
 
 def methods_of(cls: type, base: type) -> dict[str, Method]:

@@ -72,6 +72,11 @@ class Outbox:
             del self._unanswered[target][number]
             self._had_traffic = True
 
+    def awaited(self) -> list[str]:
+        """Name the actors that have yet to answer. Any thread may ask."""
+        calls = [(name, list(each.values())) for name, each in list(self._unanswered.items())]
+        return [name for name, each in calls if not all(is_done(refs[0]) for refs in each)]
+
     def unanswered(self) -> "list[ray.ObjectRef[Any]]":
         return [refs[0] for calls in self._unanswered.values() for refs in calls.values()]
 

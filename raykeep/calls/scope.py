@@ -1,6 +1,7 @@
 """Tells handles and `publish` which call is running, so that they can be journalled with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,12 +19,16 @@ class CallScope:
     sent: list[tuple[str, int]] = field(default_factory=list)  # each call's target and number
     published: list[tuple[str, int]] = field(default_factory=list)  # each name and its `keep`
     loaded: set[str] = field(default_factory=set)  # versions
+    effects: Any = None  # its `CallEffects`, if it can be replayed
+    key: str | None = None  # of a `latest` call that has one
+    given: dict[str, Any] | None = None  # a fingerprint of each argument of a setup call
     is_open: bool = True
 
     def close(self) -> None:
         self.is_open = False
         # They refer back to the scope, and that cycle would keep the call's arguments alive.
         del self.send, self.publish
+        self.effects = None
 
 
 active: ContextVar[CallScope | None] = ContextVar("raykeep_scope", default=None)
@@ -33,3 +38,13 @@ def current() -> CallScope | None:
     """Return the running call's scope. None outside one, as in a task that outlived its call."""
     scope = active.get()
     return scope if scope is not None and scope.is_open else None
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Run something as if outside the call, so that nothing that it does is journalled."""
+    token = active.set(None)
+    try:
+        yield
+    finally:
+        active.reset(token)

@@ -4,7 +4,8 @@ import io
 import pickle
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -110,12 +111,27 @@ def pack(value: object) -> Packed:
     return Packer().pack(value)
 
 
-def unpack(packed: Packed) -> Any:
-    token = _outside.set(from_storable(packed).outside)
+@contextmanager
+def with_outside(outside: Sequence[Any]) -> Iterator[None]:
+    """Give a packed value that is being unpickled its refs and Ray handles."""
+    token = _outside.set(outside)
     try:
-        return pickling.loads(packed.data)
+        yield
     finally:
         _outside.reset(token)
+
+
+def unpack(packed: Packed) -> Any:
+    if not packed.outside:
+        return pickling.loads(packed.data)
+    with with_outside(from_storable(packed).outside):
+        return pickling.loads(packed.data)
+
+
+def has_dead_handle(packed: Packed) -> bool:
+    """Say whether a stored value holds a handle to a plain actor of an earlier job."""
+    handles = (each for each in packed.outside if isinstance(each, _StoredHandle))
+    return any(each.namespace != _namespace() for each in handles)
 
 
 def storable(packed: Packed) -> Packed:

@@ -68,6 +68,12 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     if (supervisor := status["supervisor"]) and not status["actors"]:
         for process in supervisor["processes"][:_INCIDENTS_SHOWN]:
             yield f"{amount(process['memory']):>10}  {process['name']}"
+    if status["check"]:
+        yield f"check of the last resume: {status['check']}"
+    if status["snapshots"]:
+        steps = ", ".join(str(each["step"]) for each in status["snapshots"])
+        again = f"; steps lost by going back: {status['steps_lost']}" * bool(status["steps_lost"])
+        yield f"snapshots: step {steps}{again}"
     yield from (f"{name} is waiting for {what}" for name, what in status["waiting"].items())
     yield from (f"{key}: {value}" for key, value in status["summary"].items())
     if status["actors"]:

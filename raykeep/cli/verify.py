@@ -11,9 +11,9 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.store import journal
+from raykeep.store import journal, snapshots
 from raykeep.store.folder import History, RunFolder
-from raykeep.store.mark import read_driver_state, read_mark
+from raykeep.store.mark import read_mark, read_whole
 
 _Check = tuple[Path, Callable[[], object]]
 
@@ -56,9 +56,11 @@ def _checkpoint(path: Path) -> _Check:
 def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
     mark = None
     if folder.mark.exists():
-        yield folder.mark, partial(read_driver_state, folder)
+        yield folder.mark, partial(read_mark, folder)
         with ignoring(RaykeepError):  # the check above has said so
             mark = read_mark(folder)
+    for path in map(folder.snapshot, snapshots.stored_steps(folder)):
+        yield path, partial(read_whole, path)
     for history in (History(path) for path in sorted(folder.actors.glob("*")) if path.is_dir()):
         yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())
         for log in (History(history.path, rank).journal for rank in history.ranks()):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from raykeep.checkpoint.errors import Damaged, Unreadable
-from raykeep.errors import Diverged, RaykeepError
+from raykeep.errors import Diverged, RaykeepError, Refused
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -124,5 +124,6 @@ _ERRORS: dict[str, type[Exception]] = {
     "unreadable": Unreadable,
     "damaged": Damaged,
     "diverged": Diverged,
+    "refused": Refused,
     "os": OSError,
 }

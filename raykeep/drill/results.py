@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.drill.trial import Trial
-from raykeep.store import documents
+from raykeep.store import documents, snapshots
 from raykeep.store.drill import Changes, FinalState, TrialFolder, differing
 from raykeep.store.folder import DRIVER
 from raykeep.store.incidents import incident_paths, read_incidents
@@ -138,6 +138,7 @@ def leftovers(baseline: Baseline, trial: Trial, damaged: Sequence[Path]) -> Iter
     mark = read_mark(run)
     stray = [p for p in run.path.rglob("*") if _HALF_MADE.search(p.name)]
     needed = {*os.listdir(baseline.folder.run.versions), *(mark.versions if mark else ())}
+    needed.update(name for each in snapshots.newest_first(run) for name in each.versions)
     stray += [path for path in run.versions.iterdir() if path.name not in needed]
     if len(set_aside := list(run.actors.glob("*/checkpoints/*.damaged-*"))) > len(damaged):
         stray += set_aside

@@ -1,6 +1,7 @@
 """Creates a run's actors, and sends them the driver's control messages."""
 
 import logging
+import math
 import sys
 import time
 import uuid
@@ -10,27 +11,33 @@ from typing import Any, TypeVar
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
+from raykeep import disk
 from raykeep.actor import control
 from raykeep.actor.control import ControlMessage, MemoryUsage, PrepareResult
 from raykeep.actor.kept import KeptActor
 from raykeep.actor.spec import ActorSpec
+from raykeep.actor.waits import seconds_to_warn
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import methods_of
-from raykeep.calls.stream import CallRequest, stream_to
+from raykeep.calls.stream import CallRequest, is_done, stream_to
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver import placement
 from raykeep.driver.console import say
 from raykeep.driver.ray_actors import RayActors
+from raykeep.driver.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
+from raykeep.driver.waiting import WaitReporter
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
+from raykeep.state import adapters
 from raykeep.store.drill import Fingerprints
 from raykeep.store.folder import file_name, publisher_of
 from raykeep.store.mark import Mark
+from raykeep.store.states import Check
 from raykeep.weights import versions
 
 logger = logging.getLogger(__name__)
@@ -38,6 +45,7 @@ R = TypeVar("R")
 
 # Of ranks that wait at a barrier. The driver asks one after another, which takes time too.
 _FIRST_TIMEOUT, _TIMEOUT_AN_ACTOR, _LONGEST_TIMEOUT = 0.5, 0.02, 30.0
+_LONGEST_ROUND = 1.0  # that counts towards the wait of a step's end
 
 
 class ActorManager:
@@ -48,6 +56,8 @@ class ActorManager:
         self._mark = mark
         self._ray_actors = ray_actors
         self._firsts: dict[str, ActorIdentity] = {}
+        self._call_timeouts: dict[str, float] = {}
+        self._waits = WaitReporter(launch)
         self._rewound = False
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
         self.unnamed: Counter[str] = Counter()  # how many of each class have a default name
@@ -76,7 +86,7 @@ class ActorManager:
         options = placement.checked(first.name, size, {**given, "name": None})
         resuming = self._mark is not None and first.name in self._mark.positions
         spec = ActorSpec(
-            cloudpickle.dumps(cls),
+            cloudpickle.dumps((cls, adapters.registered)),
             methods_of(cls, KeptActor),
             Arguments.of(args, kwargs),
             sys.path,
@@ -89,11 +99,13 @@ class ActorManager:
 
         if resuming:
             self._prepare_to_resize(first, start)
+        else:
+            self._clear_later_life(first)
         start(first)
         self._firsts[first.name] = first
+        self._call_timeouts[first.name] = options.get("call_timeout") or math.inf
         if resuming and self._rewound:
-            for warning in self._rewind([first]):
-                say(warning)
+            self._rewind_alone(first)
         handles = [Handle(self._ray_actors.address(each), spec.methods) for each in first.all()]
         return GroupHandle(handles) if size else handles[0]
 
@@ -114,6 +126,14 @@ class ActorManager:
                 raise RaykeepError(f"this run already has an actor named {each!r}")
         return first
 
+    def _clear_later_life(self, first: ActorIdentity) -> None:
+        """Remove what an actor has stored that was created after the snapshot that is resumed."""
+        folder = self._launch.folder
+        if (path := folder.actor(first.name).path).exists():
+            disk.remove_tree(path)
+            stored = versions.names_in(folder.versions)
+            versions.remove(folder.versions, [n for n in stored if _is_publisher(first, n)])
+
     def _prepare_to_resize(
         self, first: ActorIdentity, start: Callable[[ActorIdentity], None]
     ) -> None:
@@ -130,7 +150,7 @@ class ActorManager:
             start(old)
         except RaykeepError as error:
             raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
-        self._rewind([old])
+        self._rewind_alone(old)
         if not self._save([old]):
             raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
         self._ray_actors.kill(old)
@@ -141,17 +161,32 @@ class ActorManager:
         return ref
 
     def _broadcast(
-        self, firsts: Iterable[ActorIdentity], message: ControlMessage[R]
+        self, firsts: Iterable[ActorIdentity], message: ControlMessage[R], what: str = "the driver"
     ) -> dict[ActorIdentity, list[R]]:
         """Send a message to every rank of these, and return each one's results by rank."""
-        return self._gather({f: [self._send(each, message) for each in f.all()] for f in firsts})
+        refs = {first: [self._send(each, message) for each in first.all()] for first in firsts}
+        return self._gather(refs, what)
+
+    def _get(self, refs: "Mapping[str, ray.ObjectRef[R]]", what: str) -> list[R]:
+        """Fetch the refs, which are by actor, and say which of those keep `what` waiting."""
+        while True:
+            with ignoring(GetTimeoutError):
+                return ray.get(list(refs.values()), timeout=self._seconds_to_warn())
+            self._waits.report_busy(what, {name for name, ref in refs.items() if not is_done(ref)})
+
+    def _seconds_to_warn(self) -> float:
+        return seconds_to_warn(self._launch, min(self._call_timeouts.values(), default=None))
 
     def _gather(
-        self, refs: "Mapping[ActorIdentity, Sequence[ray.ObjectRef[R]]]"
+        self, refs: "Mapping[ActorIdentity, Sequence[ray.ObjectRef[R]]]", what: str = "the driver"
     ) -> dict[ActorIdentity, list[R]]:
         """Wait for the results. Raises as soon as one fails, without waiting for the others."""
         try:
-            results = iter(ray.get([ref for some in refs.values() for ref in some]))
+            ranks = ((f.all()[f.rank :], some) for f, some in refs.items())
+            by_actor = {
+                i.label: ref for ids, some in ranks for i, ref in zip(ids, some, strict=False)
+            }
+            results = iter(self._get(by_actor, what))
         except RayTaskError as error:
             if isinstance(error.cause, RaykeepError):
                 raise error.cause from None
@@ -160,14 +195,41 @@ class ActorManager:
             raise self._ray_actors.find_lost() or error from None
         return {first: [next(results) for _ in some] for first, some in refs.items()}
 
-    def prepare_commit(self, step: int) -> dict[str, PrepareResult]:
-        """Have every actor sync its journal, after the calls so far and those that they led to."""
+    def prepare_commit(
+        self, step: int, *, snapshot_timeout: float | None = None
+    ) -> dict[str, PrepareResult]:
+        """Have every actor sync its journal, after the calls so far and those that they led to.
+
+        With `snapshot_timeout` each starts a save too, unless it cannot within those seconds.
+        """
+        what = f"the end of step {step - 1}" if step else "the start of the loop"
+        began = asked_at = time.monotonic()
+        waited = 0.0
         for barrier in _barriers(self._ray_actors.size):
-            results = self._broadcast(self._firsts.values(), control.PrepareCommit(step, barrier))
-            busy = [f.name for f, ranks in results.items() if not all(r.quiet for r in ranks)]
-            if not busy:
+            message = control.PrepareCommit(step, barrier, snapshot_timeout is not None)
+            results = self._broadcast(self._firsts.values(), message, what)
+            waiting = {f.name: r for f, ranks in results.items() for r in ranks if r.waits_for}
+            if not waiting:
                 break
-            logger.debug("the commit of step %d waits for calls of %s", step, ", ".join(busy))
+            # A long round is one long call or a recovery, which have their own limits.
+            waited += min(time.monotonic() - asked_at, _LONGEST_ROUND)
+            asked_at = time.monotonic()
+            name = min(waiting, key=self._call_timeouts.__getitem__)
+            waits_for, limit = (
+                f"{name}, which waits for {waiting[name].waits_for}",
+                self._call_timeouts[name],
+            )
+            logger.debug("%s waits for %s", what, waits_for)
+            if all(each.quiet for each in waiting.values()):
+                if time.monotonic() - began >= min(limit, snapshot_timeout or 0.0):
+                    self._waits.report("no snapshot is taken, as it", waits_for)
+                    break
+            elif waited >= limit + _LONGEST_ROUND:
+                raise RaykeepError(
+                    f"{what} still waits for {waits_for}, and its call_timeout is {limit:g} s"
+                )
+            elif waited >= self._seconds_to_warn():
+                self._waits.report(what, waits_for)
         self.usages = {
             identity: result.usage
             for first, ranks in results.items()
@@ -177,6 +239,7 @@ class ActorManager:
             first.name: ranks[0]._replace(
                 versions=set().union(*(each.versions for each in ranks)),
                 stateless=all(each.stateless for each in ranks),
+                saved=all(each.saved for each in ranks),
             )
             for first, ranks in results.items()
         }
@@ -187,9 +250,17 @@ class ActorManager:
 
     def _save(self, pending: list[ActorIdentity]) -> bool:
         saved: dict[ActorIdentity, list[bool | None]] = {}
+        began = time.monotonic()
         for barrier in _barriers(self._ray_actors.size):
-            saved |= self._broadcast(pending, control.SaveNow(barrier))
+            saved |= self._broadcast(pending, control.SaveNow(barrier), "a checkpoint")
             if not (pending := [first for first, ranks in saved.items() if None in ranks]):
+                break
+            name, waited = pending[0].name, time.monotonic() - began
+            if waited >= self._seconds_to_warn():
+                self._waits.report(
+                    "a checkpoint", f"a reply to {name}, or an ObjectRef that it holds"
+                )
+            if waited >= self._call_timeouts.get(name, math.inf):
                 break
         return all(map(all, saved.values()))
 
@@ -211,45 +282,69 @@ class ActorManager:
             self._gather({identity: [self._send(identity, control.RestartProcess(worker_id))]})
         return saved
 
-    def rewind(self) -> list[str]:
-        """Put every actor back to the mark. Returns what the user should know of it."""
-        assert self._mark is not None
-        mark, launch = self._mark, self._launch
-        self._rewound = True
-        self.unnamed |= Counter(mark.unnamed)
+    def can_switch_to(self, mark: Mark) -> bool:
+        """Say whether the actors, which were started for one mark, can take `mark` instead."""
+        then = self._mark.positions if self._mark else {}
+        return all((name in then) == (name in mark.positions) for name in self._firsts)
+
+    def has_published(self, version: str) -> bool:
+        """Say, before the loop, whether a version is from this launch."""
+        marked = self._mark.positions if self._mark else {}
+        new = (first for name, first in self._firsts.items() if name not in marked)
+        is_rehearsed = f".r{self._launch.number}." in version
+        return is_rehearsed or any(_is_publisher(first, version) for first in new)
+
+    def rewind(self, mark: Mark, *, commit: bool) -> Rewound:
+        """Put every actor back to `mark`, first on trial and then with `commit`."""
+        launch, self._mark = self._launch, mark
+        marked = [first for name, first in self._firsts.items() if name in mark.positions]
+        if commit:
+            self._rewound = True
+            self.unnamed |= Counter(mark.unnamed)
+            new = [
+                f"{name} is new to this run" for name in self._firsts if name not in mark.positions
+            ]
+            rewound = self._rewind_or_lose(marked)
+            return rewound._replace(warnings=new + rewound.warnings)
         # Publishing does not wait for the disk, so a power cut may have taken a version. Its
         # publisher's replay writes it again, and must come before its readers'.
         bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
         versions.remove(launch.folder.versions, bad)
-        publishers = set(map(publisher_of, bad))
+        self._rewind([f for f in marked if any(_is_publisher(f, n) for n in bad)], commit=False)
+        return self._rewind(marked, commit=False)
 
-        def repairs(first: ActorIdentity) -> bool:
-            names = (first.name, *(rank.actor for rank in first.all()))
-            return not publishers.isdisjoint(map(file_name, names))
-
-        marked = [first for name, first in self._firsts.items() if name in mark.positions]
-        new = [name for name in self._firsts if name not in mark.positions]
-        warnings = [f"{name} is new to this run" for name in new]
-        warnings += self._rewind(filter(repairs, marked))
-        return warnings + self._rewind(first for first in marked if not repairs(first))
-
-    def _rewind(self, firsts: Iterable[ActorIdentity]) -> list[str]:
+    def _rewind(self, firsts: list[ActorIdentity], *, commit: bool) -> Rewound:
         assert self._mark is not None
-        refs = {}
-        for first in firsts:
-            position, size = self._mark.positions[first.name], self._mark.ranks.get(first.name, 0)
-            logger.info("rewinding %s to record %d", first.name, position)
-            refs[first] = [self._send(each, control.Rewind(position, size)) for each in first.all()]
-        results = self._gather(refs).items()
-        warnings = (f"{f.name}: {text}" for f, ranks in results for some in ranks for text in some)
-        return list(dict.fromkeys(warnings))
+        for first in firsts if not commit else ():
+            logger.info("rewinding %s to record %d", first.name, self._mark.positions[first.name])
+        results = self._broadcast(firsts, control.Rewind(self._mark, commit), "the resume")
+        return summed_up({first.name: ranks for first, ranks in results.items()}, self._mark.step)
+
+    def _rewind_or_lose(self, firsts: list[ActorIdentity]) -> Rewound:
+        """Rewind for good, where it is too late for this launch to go back to a snapshot."""
+        try:
+            return self._rewind(firsts, commit=True)
+        except CannotReach as failure:
+            launch = self._launch
+            raise lost_until_next_launch(launch.folder, launch.number, failure) from None
+
+    def _rewind_alone(self, first: ActorIdentity) -> None:
+        rewound = self._rewind_or_lose([first])
+        for text in rewound.warnings + [rewound.verdict] * (rewound.check != Check.IDENTICAL):
+            say(text)
 
     def drain(self) -> None:
         """Wait for calls that nobody awaited, and for background saves."""
         everyone = [each for first in self._firsts.values() for each in first.all()]
-        for ref in [self._send(each, control.WaitForSave()) for each in everyone]:
+        refs = {each.label: self._send(each, control.WaitForSave()) for each in everyone}
+        for label, ref in refs.items():
             with ignoring(ActorLost, RayActorError):
-                ray.get(ref)
+                self._get({label: ref}, "the end of the run")
+
+
+def _is_publisher(first: ActorIdentity, version: str) -> bool:
+    names = (first.name, *(rank.actor for rank in first.all()))
+    return publisher_of(version) in map(file_name, names)
 
 
 def _barriers(actors: int) -> Iterator[Barrier]:

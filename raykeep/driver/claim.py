@@ -1,5 +1,6 @@
 """Takes a run folder for one driver, and refuses one that is not its to take."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -8,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk, lock
+from raykeep import lock
 from raykeep.driver.console import say
+from raykeep.driver.resume_point import ResumePoint, clear_leftovers, resume_point
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.store import documents
-from raykeep.store.folder import History, RunFolder, RunInfo
+from raykeep.store import documents, snapshots
+from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
-from raykeep.store.mark import Mark, read_mark
+from raykeep.store.mark import Mark
 from raykeep.store.metrics import plain
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
@@ -24,15 +26,25 @@ from raykeep.supervisor.postmortem import record_silent_end
 Settings = Mapping[str, Any] | None
 
 
+_RESERVE_BYTES = 1 << 20
+
+
 class Claim:
     """A run folder that this driver has locked, and the only writer of its `run.json` meanwhile."""
 
-    def __init__(self, folder: RunFolder, lease: Lease, info: RunInfo, mark: Mark | None) -> None:
+    def __init__(
+        self, folder: RunFolder, lease: Lease, info: RunInfo, resume: ResumePoint | None
+    ) -> None:
         self.folder = folder
         self.lease = lease
         self.info = info
-        self.mark = mark
+        self.resume = resume
         self._lock = threading.Lock()
+
+    @property
+    def mark(self) -> Mark | None:
+        """What this launch goes on from."""
+        return self.resume.mark if self.resume else None
 
     def update(self, **changes: Any) -> None:
         with self._lock:
@@ -40,6 +52,7 @@ class Claim:
 
     def end(self, ending: Ending) -> None:
         with self._lock:
+            self.folder.reserve.unlink(missing_ok=True)  # the disk may be full
             self._write(ending.applied_to(self.info))
 
     def _write(self, info: RunInfo) -> None:
@@ -93,27 +106,36 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: S
         folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)
     ):
         say(f"last time, {death.report()}")
-    earlier, mark = folder.read_info(), read_mark(folder)
+    earlier, resume = folder.read_info(), resume_point(folder)
     info = RunInfo(
         earlier.launch + 1 if earlier else 1, RunState.RUNNING, os.getpid(), config=flat(config)
     )
-    if earlier is not None and mark is not None:
+    if earlier is not None and resume is not None:
         if config is not None:
             require_same_config(folder, earlier, config, defaults)
         # A new key is stored from now on, so that a later change of its default is noticed.
         known = info.config | earlier.config
         info = replace(info, steps=earlier.steps, config=known, summary=earlier.summary)
     elif _has_rows_of_several_steps(folder):
-        raise RaykeepError(f"{folder.mark} is missing, and without it the run cannot be resumed")
+        way = ""
+        if snapshot := snapshots.newest_before(folder, math.inf):
+            way = (
+                f"; to go on from step {snapshot.step}, copy {folder.snapshot(snapshot.step)} there"
+            )
+        raise RaykeepError(
+            f"{folder.mark} is missing, and the run cannot be resumed without it{way}"
+        )
     if earlier is None and folder.path.stat().st_uid == os.geteuid():
         folder.path.chmod(0o700)  # journals hold pickles: who can write here can run code
-    claim = Claim(folder, lease, info, mark)
+    claim = Claim(folder, lease, info, resume)
     claim.update()
     _announce(claim)
     # An actor of the last launch may have started since, and found its launch still current.
     revoke(folder.leases / str(info.launch - 1))
-    _clear_leftovers(folder, mark)
-    for path in (folder.watch(info.launch), folder.actors, folder.versions):
+    clear_leftovers(folder, resume)
+    with ignoring(OSError):
+        folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system compresses
+    for path in (folder.watch(info.launch), folder.actors, folder.versions, folder.snapshots):
         path.mkdir(parents=True, exist_ok=True)
     return claim
 
@@ -124,22 +146,6 @@ def _has_rows_of_several_steps(folder: RunFolder) -> bool:
         return False
     with folder.metrics.open("rb") as file:
         return bool(file.readline() and file.readline())
-
-
-def _clear_leftovers(folder: RunFolder, mark: Mark | None) -> None:
-    """Remove the last launch's temporary files, and the work after the last finished step."""
-    marked = [folder.actor(name) for name in (mark.positions if mark else ())]
-    stale = {path for path in folder.actors.glob("*") if path.is_dir()}
-    stale -= {actor.path for actor in marked}
-    stale |= {actor.rehearsal.path for actor in marked} | {folder.watch(0).parent}
-    stale |= {p for p in folder.versions.glob("*") if not mark or p.name not in mark.versions}
-    for name in mark.positions if mark else ():
-        history, size = folder.actor(name).history, mark.ranks.get(name, 1) if mark else 1
-        stale |= {History(history.path, r).journal for r in history.ranks() if r >= size}
-    if mark is None:
-        folder.step_times.unlink(missing_ok=True)
-    for path in stale:
-        disk.remove_tree(path)
 
 
 def flat(config: Settings, prefix: str = "") -> dict[str, Any]:

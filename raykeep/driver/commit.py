@@ -1,64 +1,110 @@
-"""Commits each finished step by writing the mark, and resumes from the last one."""
+"""Commits each finished step by writing the mark, and makes some of those a snapshot."""
 
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from raykeep import jsonl, pickling
-from raykeep.calls.serialization import Packed, pack, storable, unpack
+from raykeep.actor.control import PrepareResult
+from raykeep.calls.serialization import Packed, pack, storable
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
-from raykeep.driver.console import say
+from raykeep.driver.resume import Resumed, resume
 from raykeep.errors import RaykeepError
 from raykeep.state import rng
-from raykeep.store.mark import Mark, read_driver_state, write_mark
+from raykeep.store import snapshots
+from raykeep.store.mark import Mark, encode_mark, write_mark
 from raykeep.weights import versions
+
+# A snapshot is taken anyway after this many seconds, or this many times the longest save.
+_LONGEST_GAP, _GAP_IN_SAVES = 60.0, 30
+_CHEAP_SAVE = 0.25
+_LEAST_TIMEOUT = 10.0  # for a ref in an actor's state; a step's own time, if that is longer
+
+Results = Mapping[str, PrepareResult]
 
 
 class StepCommitter:
     """It is made when the loop begins. `kept` has the driver's own stateful objects, by name."""
 
-    def __init__(self, claim: Claim, actors: ActorManager, kept: Mapping[str, Any]) -> None:
+    def __init__(
+        self, claim: Claim, actors: ActorManager, kept: Mapping[str, Any], keep: int
+    ) -> None:
         self._claim = claim
         self._folder = claim.folder
         self._actors = actors
         self._kept = kept
+        self._keep = keep
         self._early = actors.names  # those that were created before the loop
+        self._last: Mark | None = None
+        self._committed_at = time.monotonic()
+        self._timeout = _LEAST_TIMEOUT
+        self._snapshot_at = -math.inf
+        self._snapshots: list[Mark] = []  # those that are kept
+        self._may_prune = True
+        self.save_seconds = 0.0  # the longest that an actor's last save took
 
-    def begin(self, total: int) -> None:
-        """Wait for the calls before the loop, and on a resume go back to the last mark."""
-        mark = self._claim.mark
-        self._actors.prepare_commit(mark.step if mark else 0)
-        if mark is not None:
-            self._resume(mark, total)
-        jsonl.truncate(self._folder.metrics, mark.metrics_bytes if mark else 0)
-
-    def _resume(self, mark: Mark, total: int) -> None:
-        states, rng_states = pickling.loads(read_driver_state(self._folder))
-        left_out = (name for name in mark.early if name not in self._actors.names)
-        missing = [f"the actor {name!r}" for name in left_out if name not in mark.stateless]
-        missing += [f"run.keep({name!r}, ...)" for name in states if name not in self._kept]
-        path = self._folder.path
-        if missing:
-            raise RaykeepError(
-                f"{path} holds the state of {' and '.join(missing)}, which this script "
-                "lacks before run.steps; put that back, or choose a new run folder"
-            )
-        if mark.step < total:
-            say(f"resuming {path} after step {mark.step} of {total}")
+    def begin(self, total: int) -> Resumed | None:
+        """Wait for the calls before the loop. Then go back to the last mark, or take a snapshot."""
+        resumed, mark = None, self._claim.mark
+        if mark is None:
+            jsonl.truncate(self._folder.metrics, 0)
+            self._write(0, self._prepare(0, self._timeout), 0, is_snapshot=True)
         else:
-            say(f"{path} has already finished {mark.step} steps; nothing to train")
-        for warning in self._actors.rewind():
-            say(warning)
-        for name, state in states.items():
-            self._kept[name].load_state_dict(unpack(state))
-        rng.restore(rng_states)
+            self._prepare(mark.step)
+            resumed = resume(self._claim, self._actors, self._kept, total)
+            self._last = self._claim.mark
+            if any(snapshots.whole(self._folder)):
+                self._snapshot_at = time.monotonic()
+        self._committed_at = time.monotonic()
+        return resumed
 
     def commit(self, step: int, row: Mapping[str, Any]) -> set[str]:
         """Make the step that is numbered `step` durable. Returns the versions that can go."""
-        folder, earlier = self._folder, self._claim.mark
+        self._timeout = max(_LEAST_TIMEOUT, time.monotonic() - self._committed_at)
         # Listed first, so that what is published from now on is not judged by this mark.
-        stored = versions.names_in(folder.versions)
-        results = self._actors.prepare_commit(step + 1)
+        stored = versions.names_in(self._folder.versions)
+        results = self._prepare(step + 1)
+        if is_snapshot := self._snapshot_is_due(results):
+            results = self._prepare(step + 1, self._timeout)
+        size = jsonl.append(self._folder.metrics, [{"step": step, **row}], sync=True)
+        mark = self._write(step + 1, results, size, is_snapshot=is_snapshot)
+        self._committed_at = time.monotonic()
+        return stored - {*mark.versions} - self._prune()
+
+    def end_on_a_snapshot(self, timeout: float = math.inf) -> set[str]:
+        """Make the last finished step a snapshot, and wait for its saves. Returns as `commit`."""
+        last, stored = self._last, versions.names_in(self._folder.versions)
+        assert last is not None
+        self._actors.drain()
+        if not any(each.step == last.step for each in snapshots.whole(self._folder)):
+            results = self._prepare(last.step, min(timeout, self._timeout))
+            last = self._write(last.step, results, last.metrics_bytes, is_snapshot=True)
+            self._actors.drain()
+        return stored - {*last.versions} - self._prune() - versions.held_in_this_process()
+
+    def _prepare(self, step: int, snapshot_timeout: float | None = None) -> Results:
+        results = self._actors.prepare_commit(step, snapshot_timeout=snapshot_timeout)
+        self.save_seconds = max((each.save_seconds for each in results.values()), default=0.0)
+        return results
+
+    def _snapshot_is_due(self, results: Results) -> bool:
+        """Say whether the dearest actor is saving, so that the others' saves add little."""
+        before = self._last.positions if self._last else {}
+        saving = [
+            r.save_seconds for n, r in results.items() if r.saved and r.position != before.get(n)
+        ]
+        others = max(
+            (each.save_seconds for each in results.values() if not each.saved), default=0.0
+        )
+        if saving and others <= max(2 * max(saving), _CHEAP_SAVE):
+            return True
+        gap = max(_LONGEST_GAP, _GAP_IN_SAVES * self.save_seconds)
+        return time.monotonic() - self._snapshot_at >= gap
+
+    def _write(self, step: int, results: Results, metrics_bytes: int, *, is_snapshot: bool) -> Mark:
+        folder, earlier = self._folder, self._claim.mark
         needed = versions.held_in_this_process().union(*(r.versions for r in results.values()))
         states = {name: packed_state(name, each) for name, each in self._kept.items()}
         positions = {name: result.position for name, result in results.items()}
@@ -69,18 +115,35 @@ class StepCommitter:
                 positions[name], needed = earlier.positions[name], needed.union(earlier.versions)
                 if name in earlier.ranks:
                     ranks[name] = earlier.ranks[name]
-        mark = Mark(
-            step=step + 1,
+        mark = self._last = Mark(
+            step=step,
             positions=positions,
             early=self._early,
             unnamed=dict(self._actors.unnamed),
             versions=sorted(needed),
-            metrics_bytes=jsonl.append(folder.metrics, [{"step": step, **row}], sync=True),
+            metrics_bytes=metrics_bytes,
             ranks=ranks,
             stateless=[name for name in self._early if results[name].stateless],
         )
-        write_mark(folder, self._claim.lease, mark, pickling.dumps((states, rng.capture())))
-        return stored - needed
+        driver_state = pickling.dumps((states, rng.capture()))
+        if step:  # a run with no finished step starts over
+            write_mark(folder, self._claim.lease, mark, driver_state)
+        if is_snapshot:
+            self._snapshot_at, self._may_prune = time.monotonic(), True
+            if all(each.saved for each in results.values()):
+                self._claim.lease.write(folder.snapshot(step), encode_mark(mark, driver_state))
+        return mark
+
+    def _prune(self) -> set[str]:
+        """Remove the snapshots that are no longer kept, and return the versions of the others."""
+        if self._may_prune:
+            folder = self._folder
+            self._snapshots = snapshots.needed(folder, self._keep)
+            for step in {*snapshots.stored_steps(folder)} - {each.step for each in self._snapshots}:
+                self._claim.lease.remove(folder.snapshot(step))
+            # One that has become whole since it was listed may have made another unnecessary.
+            self._may_prune = len(self._snapshots) > self._keep
+        return {name for each in self._snapshots for name in each.versions}
 
 
 def packed_state(name: str, kept: Any) -> Packed:

@@ -1,6 +1,7 @@
 """Defines the `Run` that `raykeep.start` yields, and drives its loop."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +10,8 @@ from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.callbacks.base import Loop, RunCallback
 from raykeep.driver.claim import Claim
 from raykeep.driver.commit import StepCommitter, packed_state
-from raykeep.driver.stop_handler import LoopPhase, StopHandler
+from raykeep.driver.resume import Resumed
+from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
 from raykeep.errors import RaykeepError
 from raykeep.store.metrics import plain
 from raykeep.store.states import RunState
@@ -17,6 +19,7 @@ from raykeep.supervisor.postmortem import close_earlier_incidents
 from raykeep.weights import versions
 
 T = TypeVar("T")
+_SAVE_MARGIN = 1.5
 
 
 class Run:
@@ -28,11 +31,13 @@ class Run:
         actors: ActorManager,
         stop_handler: StopHandler,
         callbacks: Sequence[RunCallback],
+        keep: int,
     ) -> None:
         self._claim = claim
         self._actors = actors
         self._stop_handler = stop_handler
         self._callbacks = callbacks
+        self._keep = keep
         self._kept: dict[str, Any] = {}
         self._step = claim.mark.step if claim.mark else 0
         self._total: int | None = None
@@ -70,10 +75,11 @@ class Run:
         if self._total is not None:
             raise RaykeepError("a run has one loop: call run.steps once, with the total")
         self._total = total
-        committer = StepCommitter(self._claim, self._actors, self._kept)
-        committer.begin(total)
-        self._claim.update(steps=max(total, self._step))
-        close_earlier_incidents(self._claim.folder, self._claim.info.launch, self._step)
+        committer = StepCommitter(self._claim, self._actors, self._kept, self._keep)
+        resumed = committer.begin(total) or Resumed(None, "no step lost")
+        self._step = self._claim.mark.step if self._claim.mark else 0
+        self._claim.update(steps=max(total, self._step), check=resumed.check)
+        close_earlier_incidents(self._claim.folder, self._claim.info.launch, self._step, *resumed)
         for callback in self._callbacks:
             callback.on_loop_start(Loop(self._step, total, progress))
         return self._loop(total, committer)
@@ -107,23 +113,41 @@ class Run:
                     callback.between_steps(self._step)
                 if self._step >= total:
                     break
-                self._stop_handler.enter(LoopPhase.STEP)
+                self._begin_step(committer)
                 row = self._row = {}
                 yield self._step
                 self._finish_step(committer, row)
-            self._stop_handler.enter(LoopPhase.FINISHING)
+            self._end_on_a_snapshot(committer)
         finally:
             self._leave_loop()
 
-    def _finish_step(self, committer: StepCommitter, row: dict[str, Any]) -> None:
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            unneeded = committer.commit(self._step, row)
+            yield
         except OSError as error:
             raise self._claim.folder.unwritable(error) from error
+
+    def _begin_step(self, committer: StepCommitter) -> None:
+        try:
+            self._stop_handler.enter(LoopPhase.STEP)
+        except Stopped:
+            self._end_on_a_snapshot(committer)
+            raise
+
+    def _end_on_a_snapshot(self, committer: StepCommitter) -> None:
+        """Leave the run so that it resumes with no replay, unless a stop has no time for that."""
+        self._row = None
+        self._stop_handler.enter(LoopPhase.FINISHING)
+        if (spare := self._stop_handler.seconds_left() - _SAVE_MARGIN * committer.save_seconds) > 0:
+            with self._writing():
+                versions.retire(self._claim.folder, committer.end_on_a_snapshot(spare))
+
+    def _finish_step(self, committer: StepCommitter, row: dict[str, Any]) -> None:
+        with self._writing():
+            unneeded = committer.commit(self._step, row)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
-        if self._step == self._total:  # so that it can go on at another number of ranks
-            self._actors.save(self._actors.groups)
         for callback in self._callbacks:
             callback.after_step(self._step, row)
 

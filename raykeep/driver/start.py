@@ -175,6 +175,7 @@ def _launched(
         audit=trial if trial and not trial.permission.exists() else None,
         timeouts=Timeouts.from_environment(),
         log_level=log.level_from_environment(),
+        spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)
@@ -193,7 +194,7 @@ def _launched(
         context.set_current(RunContext(launch, create_actor=actors.create))
         for callback in callbacks:
             callback.on_launch()
-        yield Run(claim, actors, stop_handler, callbacks)
+        yield Run(claim, actors, stop_handler, callbacks, limits.keep)
         actors.drain()
     except (ActorLost, RayActorError) as error:
         loss = error if isinstance(error, ActorLost) else ray_actors.find_lost()

@@ -111,6 +111,10 @@ class StopHandler:
         """Return how the run ends, if that is for a reason known here."""
         return self._arbiter.stop.ending() if self._arbiter.stop else self._failure
 
+    def seconds_left(self) -> float:
+        """Return the time until the main thread is interrupted. It is infinite with no stop."""
+        return self._deadline - _CLOSING_SECONDS - time.monotonic()
+
     @property
     def _deadline(self) -> float:
         return min(self._arbiter.deadline, self._failure_deadline)

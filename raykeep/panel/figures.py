@@ -18,7 +18,7 @@ from raykeep.panel.steps import Curves, Span, Times, union, useful_share
 from raykeep.store import documents
 from raykeep.store.folder import WATCHDOG, History, RunFolder
 from raykeep.store.incidents import Incident
-from raykeep.store.mark import read_mark
+from raykeep.store.mark import mark_to_show
 from raykeep.store.memory_history import MIB
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
@@ -29,7 +29,7 @@ from raykeep.supervisor.postmortem import with_cause
 _SAVES, _WARNINGS, _TEXT = 200, 20, 4000
 _OF_AN_INCIDENT = (
     *("actor", "time", "step", "doing", "cause", "summary", "evidence", "advice", "peers"),
-    *("outcome", "done", "seconds_lost", "closed_at", "stderr", "stacks"),
+    *("outcome", "done", "seconds_lost", "closed_at", "stderr", "stacks", "check", "steps_lost"),
 )
 
 
@@ -58,16 +58,20 @@ class Figures:
         self._revisions, self._saves_revision = (-1, -1), -1
         self._redact = Redactor(os.environ)
         self._config: dict[str, Any] = {}
-        self._launch = 0
+        self._launch = self._steps_lost = 0
         self._checkpoints: list[dict[str, Any]] = []
 
     def summary(self) -> dict[str, Any]:
         """Return the run's present state, and its totals."""
         folder, now = self.folder, time.time()
-        status, mark = with_cause(folder, read_current_status(folder)), read_mark(folder)
+        status, mark = with_cause(folder, read_current_status(folder)), mark_to_show(folder)
         end = mark.metrics_bytes if mark else 0
-        if end < self._curves.rows.offset or status["launch"] < self._launch:
-            self._begin()  # another run has taken the folder's place
+        self._catch_up_with_incidents()
+        lost_steps = sum(each.steps_lost for each in self._alerts.values())
+        has_gone_back = end < self._curves.rows.offset or lost_steps != self._steps_lost
+        if has_gone_back or status["launch"] < self._launch:
+            self._begin()  # to a snapshot, or another run has taken the folder's place
+        self._steps_lost = lost_steps
         if status["launch"] != self._launch and (info := folder.read_info()):
             self._launch, self._redact = info.launch, Redactor(os.environ, info.config)
             self._config = self._redact(info.config)
@@ -107,6 +111,7 @@ class Figures:
             "seconds_lost": sum(ended - began for began, ended in union(lost)),
             "seconds_held": held,
             "causes": self._causes,
+            "steps_lost": lost_steps,
             "values": self._redact(_shortened(status["summary"] | self._curves.latest)),
             "nodes": nodes,
             "checkpoints": self._checkpoints,

@@ -35,10 +35,10 @@ class VersionPins:
             self.pin(record.versions, None if record.kind == Kind.SETUP else position + 1)
             return
         for pin in self.pins:
-            if pin.method == record.method:
+            if pin.method == record.slot:
                 pin.method, pin.until = None, position + 1 if pin.followed else 0
         if names := record.versions:
-            self.pins.append(Pin(names, None, record.method, is_rank or not record.may_be_skipped))
+            self.pins.append(Pin(names, None, record.slot, is_rank or not record.may_be_skipped))
 
     def add_published(self, name: str, keep: int) -> None:
         self.published += 1

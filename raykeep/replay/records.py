@@ -1,14 +1,16 @@
 """Defines the record, which is one entry of an actor's journal."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from raykeep import pickling
+from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Replies
 from raykeep.calls.serialization import Packed
 from raykeep.state.rng import RngStates
+from raykeep.state.trees import Changes, Fingerprint
 
 
 @dataclass
@@ -19,7 +21,7 @@ class Record:
     |----------|--------------------------------------------------------------|
     | `call`   | A finished call, which a replay runs again                   |
     | `answer` | The outcome of a call that changed nothing                   |
-    | `intent` | A running call, before its first call to another actor       |
+    | `intent` | A running call that calls another actor, or has had an effect |
     | `note`   | Replies from other actors, the end of a step, or other news  |
     """
 
@@ -39,9 +41,23 @@ class Record:
     step: int | None = None
     abandons: str | None = None  # the id of a call that was undone on every rank
     resized: bool = False  # the records before it are from another number of ranks
+    # From version 2 on:
+    effects: Effects = field(default_factory=dict)  # of this call or of earlier ones
+    key: str | None = None  # of a `latest` call that has one
+    fingerprint: Changes | None = None  # of the state after it; None if none was taken
+    refused: bool = (
+        False  # it returned, but its state could not be saved, so its outcome is an error
+    )
+    given: dict[str, Fingerprint] | None = None  # each argument of a setup call
+    code: str | None = None  # the hash of the code that makes the records from here on
+    # The setup calls of a resumed script, which take the place of those at these positions.
+    setups: "dict[float, Record]" = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        return pickling.dumps({key: v for key, v in vars(self).items() if v or v == 0})
+        stored = {key: v for key, v in vars(self).items() if v or (v == 0 and v is not False)}
+        if self.fingerprint is not None:
+            stored["fingerprint"] = self.fingerprint
+        return pickling.dumps(stored)
 
     @classmethod
     def decode(cls, data: bytes) -> "Record":
@@ -50,6 +66,15 @@ class Record:
     @property
     def method(self) -> str:
         return self.header.method if self.header else ""
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        """Give one from a checkpoint of version 1 the fields that it lacks."""
+        vars(self).update(vars(Record(**stored)))
+
+    @property
+    def slot(self) -> str:
+        """What is equal for the `latest` calls that replace one another."""
+        return self.method if self.key is None else f"{self.method}[{self.key}]"
 
     @property
     def call_id(self) -> str | None:
@@ -69,5 +94,6 @@ class Record:
     @property
     def versions(self) -> frozenset[str]:
         held = [value for reply in self.replies.values() for value in reply]
+        held += [value for effect in self.effects.values() for value in effect.values]
         held += [self.arguments] if self.arguments else []
         return frozenset(self.loaded).union(*(each.versions for each in held))

@@ -18,7 +18,7 @@ class SkipPlan:
     def __init__(self, state: ReplayState, cut: float) -> None:
         self._cut = cut
         self._is_rank = state.is_rank
-        self._replaceable = {record.method: at for at, record in state.setup_calls.latest.items()}
+        self._replaceable = {record.slot: at for at, record in state.setup_calls.latest.items()}
         self._by_method: dict[str, dict[int, bool]] = defaultdict(dict)
         for method, at in self._replaceable.items():
             self._by_method[method][at] = False
@@ -26,15 +26,15 @@ class SkipPlan:
     def add(self, at: int, record: Record) -> None:
         if at >= self._cut or record.type != "call":
             return
-        calls = self._by_method[record.method]
+        calls = self._by_method[record.slot]
         if record.kind == Kind.READONLY and self._is_rank:
             calls[at] = True
         elif record.replaces_earlier:
             calls[at] = False
-            if record.method in self._replaceable:
-                calls[self._replaceable.pop(record.method)] = True
+            if record.slot in self._replaceable:
+                calls[self._replaceable.pop(record.slot)] = True
             if record.may_be_skipped:
-                self._replaceable[record.method] = at
+                self._replaceable[record.slot] = at
         else:
             self._replaceable.clear()  # this call may depend on them
 

@@ -1,5 +1,6 @@
 """Sums up a journal's records, so that a checkpoint can stand in for them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -7,25 +8,31 @@ from raykeep.calls.methods import Kind
 from raykeep.replay.answers import AnswerCache
 from raykeep.replay.pins import VersionPins
 from raykeep.replay.records import Record
+from raykeep.state import trees
 from raykeep.state.rng import RngStates
+from raykeep.state.trees import Fingerprint
 
 
 @dataclass
 class SetupCalls:
     """The calls that a recovery runs again before it loads a checkpoint, by journal position."""
 
-    setups: dict[int, Record] = field(default_factory=dict)  # `__init__` is the first
+    # `__init__` is the first. One that a resumed script has added lies between two positions.
+    setups: dict[float, Record] = field(default_factory=dict)
     latest: dict[int, Record] = field(default_factory=dict)  # the last of each `latest` method
 
     def add(self, position: int, record: Record, rng_states: RngStates) -> None:
         if record.replaces_earlier:
-            self.latest = {at: r for at, r in self.latest.items() if r.method != record.method}
-            self.latest[position] = replace(record, before=dict(rng_states))
+            self.latest = {at: r for at, r in self.latest.items() if r.slot != record.slot}
+            self.latest[position] = replace(record, before=dict(rng_states), fingerprint=None)
         elif record.kind == Kind.SETUP:
             self.setups[position] = replace(record, before=dict(rng_states))
 
-    def in_order(self) -> list[tuple[int, Record]]:
-        return sorted((self.setups | self.latest).items())
+    def in_order(self) -> list[tuple[float, Record]]:
+        return sorted([*self.setups.items(), *self.latest.items()], key=lambda item: item[0])
+
+    def substitute(self, setups: Mapping[float, Record]) -> None:
+        self.setups = dict(sorted((self.setups | dict(setups)).items()))
 
 
 _PARTS = {"answer_cache": AnswerCache, "setup_calls": SetupCalls, "version_pins": VersionPins}
@@ -48,11 +55,21 @@ class ReplayState:
     abandoned: set[str] = field(default_factory=set)  # the ids of calls undone on every rank
     longest: dict[str, float] = field(default_factory=dict)  # seconds of a call, by method
     marks: dict[int, int] = field(default_factory=dict)  # positions of the last two, by step
+    fingerprint: Fingerprint = field(default_factory=dict)  # the last that was journalled
+    as_saved: Fingerprint | None = None  # in a checkpoint, that of the state in it
+    code: str | None = None  # the hash of the code that made the last records
 
     def apply(self, position: int, record: Record) -> None:
         self.generators |= record.before
         if record.type == "intent":
+            self.version_pins.pin(record.versions if record.effects else frozenset(), position + 1)
             return
+        trees.apply(self.fingerprint, record.fingerprint or {})
+        self.code = record.code or self.code
+        if record.setups:
+            self.setup_calls.substitute(record.setups)
+            for setup in record.setups.values():
+                self.version_pins.pin(setup.versions, None)
         if record.type == "call":
             self.setup_calls.add(position, record, self.generators)
             has_latest = bool(self.setup_calls.latest)

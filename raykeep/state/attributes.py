@@ -2,10 +2,12 @@
 
 import inspect
 import sys
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import Enum
-from types import MemberDescriptorType
+from functools import cache
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 import numpy
@@ -13,10 +15,13 @@ from ray.actor import ActorHandle
 
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.state import fsdp
+from raykeep.state import adapters, fsdp, hooks
+from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
+from raykeep.state.user_code import cells_of, names_in
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
-_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+LOCKS = type(threading.Lock()), type(threading.RLock())
+CONTAINERS = list, dict, set, deque, bytearray
 _OBJECT_DEPTH = 4  # how far to look into objects of unknown classes
 
 
@@ -30,6 +35,12 @@ class ObjectKind(Enum):
     STATEFUL = "stateful"
     PLAIN_ACTOR = "plain actor"
     PROCESS_GROUP = "channel"  # a process group or a device mesh
+    REGISTERED = "registered"  # with `load_into`
+    # These are ordinarily copied. `live_objects` says which are restored in place.
+    CONTAINER = "container"
+    GENERATOR = "generator"
+    OBJECT = "object"
+    FUNCTION = "function"
 
 
 def is_stageable(value: object) -> bool:
@@ -47,6 +58,8 @@ def is_plain_array(value: object) -> bool:
 
 
 def kind_of(value: Any) -> ObjectKind | None:
+    if adapter := adapters.registered_for(value):
+        return ObjectKind.REGISTERED if adapter.load_into else None
     if is_stageable(value) or is_sharded(value):
         return ObjectKind.TENSOR
     if fsdp.is_process_group(value):
@@ -64,7 +77,16 @@ def kind_of(value: Any) -> ObjectKind | None:
     return ObjectKind.STATEFUL if is_stateful(value) else None
 
 
+def pickles_by_attributes(cls: type) -> bool:
+    """Say whether an instance is no more than its attributes, as far as pickle is concerned."""
+    special = "__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+    is_default = all(getattr(cls, name, None) is getattr(object, name, None) for name in special)
+    return is_default and cls is not object and hasattr(cls, "__slots__") | bool(cls.__dictoffset__)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, FunctionType):
+        return cells_of(value)
     slots = (
         name
         for cls in type(value).__mro__
@@ -77,20 +99,51 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {name: each for name, each in found.items() if not fsdp.is_internal(value, name)}
 
 
-def transient_names(actor: object) -> set[str]:
-    """Return the attributes that are not kept. A subclass adds to those of its parents."""
-    declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
-    return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
+def assign(value: Any, attributes: Mapping[str, Any]) -> None:
+    """Set attributes as `attributes_of` finds them, past any `__setattr__` or property."""
+    for name, member in attributes.items():
+        if isinstance(value, FunctionType):
+            cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+            if name in cells:
+                cells[name].cell_contents = member
+        elif isinstance(getattr(type(value), name, None), MemberDescriptorType):
+            object.__setattr__(value, name, member)
+        else:
+            vars(value)[name] = member
 
 
 def kept_attributes(actor: object) -> dict[str, Any]:
-    transient = transient_names(actor)
-    return {name: value for name, value in attributes_of(actor).items() if name not in transient}
+    left_out = transient_names(actor) | hooks.tables_of(actor).keys()
+    return {name: value for name, value in attributes_of(actor).items() if name not in left_out}
+
+
+def has_own_state(actor: object) -> bool:
+    """Say whether the actor's `state_dict` decides what is kept. One from torch does not."""
+    return is_stateful(actor) and not _definer(type(actor)).__module__.startswith("torch.")
+
+
+def _definer(cls: type) -> type:
+    return next(each for each in cls.__mro__ if "state_dict" in vars(each))
+
+
+def beyond_state_dict(value: object) -> dict[str, Any]:
+    """Return the attributes that only subclasses mention, of the class that defines `state_dict`.
+
+    The inherited method cannot know of them, so they are kept beside what it returns.
+    """
+    names = _names_beyond(type(value))  # type: ignore[arg-type]
+    return {n: each for n, each in kept_attributes(value).items() if n in names} if names else {}
+
+
+@cache
+def _names_beyond(cls: type) -> set[str]:
+    known = _definer(cls).__mro__
+    return names_in(each for each in cls.__mro__ if each not in known) - names_in(known)
 
 
 def walk(actor: object) -> dict[int, tuple[str, Any, ObjectKind]]:
     """Find the objects that can be restored in place: by id, each with its shortest path."""
-    found = {}
+    found, left_out = {}, omitted(actor)
     seen: dict[int, object] = {id(actor): actor}
     pending = deque((name, value, 0) for name, value in kept_attributes(actor).items())
     while pending:
@@ -103,9 +156,21 @@ def walk(actor: object) -> dict[int, tuple[str, Any, ObjectKind]]:
         if kind not in (ObjectKind.MODULE, ObjectKind.ATTRIBUTES):
             depth += not isinstance(value, dict | list | tuple | deque)
         if depth <= _OBJECT_DEPTH:
-            members = ((n, each) for n, each in _members(value, kind) if type(each) not in ATOMS)
+            members = members_of(value, kind, left_out)
             pending.extend((f"{path}.{name}", member, depth) for name, member in members)
     return found
+
+
+def members_of(
+    value: Any, kind: ObjectKind | None, left_out: Mapping[int, set[Any]]
+) -> Iterator[tuple[object, Any]]:
+    """Yield the objects that `value` holds, each with its name, but not those in `left_out`."""
+    transient = set(left_out.get(id(value), ()))
+    if kind is ObjectKind.MODULE and left_out:
+        transient.update(*(left_out.get(id(vars(value).get(n)), ()) for n in MODULE_MEMBERS))
+    for name, member in _members(value, kind):
+        if type(member) not in ATOMS and name not in transient:
+            yield name, member
 
 
 def _members(value: Any, kind: ObjectKind | None) -> Iterator[tuple[object, Any]]:
@@ -122,7 +187,7 @@ def _members(value: Any, kind: ObjectKind | None) -> Iterator[tuple[object, Any]
         inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
     ):
         for name, member in attributes_of(value).items():
-            if kind is ObjectKind.MODULE and name in _MODULE_MEMBERS:
+            if kind is ObjectKind.MODULE and name in MODULE_MEMBERS:
                 yield from member.items()
             else:
                 yield name, member

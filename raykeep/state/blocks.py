@@ -1,6 +1,8 @@
 """Reads a checkpoint's blocks: into a live object's memory where they fit, else into new."""
 
 from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
@@ -28,9 +30,21 @@ class Block(NamedTuple):
     is_shard: bool = False
     mesh: str | None = None
     dims: list[int | None] | None = None
+    file: tuple[str, int] | None = None  # of a memory map, with its offset
 
 
-class LoadedBlocks:
+@dataclass
+class Blocks:
+    """The memory that a skeleton is unpickled over."""
+
+    live_objects: LiveObjects
+    blocks: dict[str, Block]
+    memory: dict[str, Any]  # a block's tensor or array of bytes
+    tensors: dict[str, Any]  # in place of that, for one that was or now is sharded
+    resized: bool = False
+
+
+class LoadedBlocks(Blocks):
     """Making one reads the checkpoint. `resized` says that it is from another number of ranks."""
 
     def __init__(
@@ -41,11 +55,8 @@ class LoadedBlocks:
         *,
         resized: bool = False,
     ) -> None:
-        self.live_objects = live_objects
-        self.resized = resized
-        self.blocks = {key: Block(*b) for key, b in checkpoint.manifest.layout["blocks"].items()}
-        self.memory: dict[str, Any] = {}  # a block's tensor or array of bytes
-        self.tensors: dict[str, Any] = {}  # in place of that, for one that was or now is sharded
+        blocks = {key: Block(*b) for key, b in checkpoint.manifest.layout["blocks"].items()}
+        super().__init__(live_objects, blocks, {}, {}, resized)
         self._checkpoint = checkpoint
         self._claimed: set[object] = set()
         fsdp.reshard(fsdp.fsdp_modules(value for _, value in live_objects.alive()))
@@ -106,6 +117,12 @@ class LoadedBlocks:
     def _target(self, key: str, block: Block) -> Target:
         checkpoint, home = self._checkpoint, self.live_objects.find(block.home)
         size = checkpoint.request(key, checkpoint.manifest.arrays[key].chunks[0], None).stop
+        if block.file is not None:
+            path, offset = Path(block.file[0]), block.file[1]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            self.memory[key] = numpy.memmap(path, numpy.uint8, "r+", offset, size)
+            return Blob(self.memory[key].data)
         if block.device is None:
             fits = isinstance(home, numpy.ndarray) and home.nbytes == size and home.flags.writeable
             self.memory[key] = bytes_of_array(home) if fits else numpy.empty(size, numpy.uint8)

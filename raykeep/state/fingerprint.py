@@ -1,118 +1,327 @@
-"""Hashes an actor's attributes, with the same result in any process that has the same values.
+"""Takes a fingerprint of an actor's kept state: its small plain values, and a sample of the rest.
 
-A hash of their pickle would not do: that depends on which equal objects are one, and on the order
-of a set.
+It calls no `state_dict` and runs no collective, so any rank can take one after any call. Its cost
+follows the number of objects, up to a bound, and not their size.
 """
 
 import inspect
+import io
+import pickle
 import sys
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from contextlib import nullcontext
+from enum import Enum
+from functools import cache
+from itertools import islice
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy
 import ray
 import xxhash
 from ray.actor import ActorHandle
 
-from raykeep.calls.handle import GroupHandle, Handle
+from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
-from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.log import ignored
-from raykeep.state import fsdp
-from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
-from raykeep.store.drill import Fingerprints
+from raykeep.state import adapters, trees
+from raykeep.state.attributes import (
+    ATOMS,
+    attributes_of,
+    has_own_state,
+    kept_attributes,
+    pickles_by_attributes,
+)
+from raykeep.state.live_objects import LiveObjects
+from raykeep.state.samples import Sampler
+from raykeep.state.transient import omitted, transient_names
+from raykeep.state.trees import Fingerprint, Path
+from raykeep.state.user_code import is_user_code, names_in
 
-_ATOMS = type(None), bool, int, float, complex, str, bytes
-_DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22
+_NUMBERS = ATOMS - {str, bytes}
+_LONGEST_TEXT = 16_000
+_MOST_OBJECTS, _DEEPEST = 20_000, 40  # for each attribute
+# A larger container is sampled. Only its last members are then mended, and a run of equal ones
+# before them must show that the difference ends there.
+_SMALL, _SMALL_OF_ATOMS, _LONGEST_HASHED = 128, 1024, 50_000
+_SPACED, _GUARD, _TAIL = 32, 64, 32
+_VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
 
 
-def fingerprints_of(values: Mapping[Any, Any]) -> Fingerprints:
-    """Hash each value, and each tensor of a model apart. It runs no collective."""
-    found: Fingerprints = {}
-    for name, value in values.items():
-        parts = _parts_of(value) if kind_of(value) is ObjectKind.MODULE else {"": value}
-        for part, each in parts.items():
-            found[f"{name}.{part}" if part else str(name)] = _fingerprint(each)
+class Taken(NamedTuple):
+    fingerprint: Fingerprint
+    # The objects that decide for themselves what comes back. () is the actor.
+    self_saving: set[Path]
+    shape: set[object]  # the attributes, and the types that were met
+
+
+def take(actor: Any, live_objects: LiveObjects) -> Taken:
+    walker = Walker(actor, live_objects)
+    return Taken(walker.of_all(top_level(actor)), walker.self_saving, walker.types)
+
+
+def of_value(name: str, value: Any) -> Fingerprint:
+    """Take the fingerprint of something that is no actor's, such as an argument."""
+    return Walker(object(), LiveObjects(hold=False)).of_all({name: value})
+
+
+def top_level(actor: Any) -> dict[str, Any]:
+    kept = kept_attributes(actor)
+    if _style(type(actor)) is _Style.MODULE:  # type: ignore[arg-type]
+        return _of_module(actor, kept)
+    return dict(sorted(kept.items()))
+
+
+class _Style(Enum):
+    """How the instances of a class are looked into."""
+
+    OPAQUE = "only its type is noted"
+    NAMED = "by its repr"
+    VALUE = "by its pickle, as it is small and immutable"
+    TENSOR = "tensor"
+    ARRAY = "array"
+    CONTAINER = "container"
+    MODULE = "module"
+    OPTIMIZER = "an optimizer or a learning-rate schedule"
+    OBJECT = "by its attributes, all of which are restored"
+    SELF_SAVING = "by its attributes, of which some may not be restored"
+
+
+@cache
+def _style(cls: Any) -> _Style:
+    if torch := sys.modules.get("torch"):
+        if issubclass(cls, torch.Tensor):
+            return _Style.TENSOR
+        if issubclass(cls, torch.nn.Module):
+            return _Style.MODULE
+        if issubclass(cls, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            return _Style.OPTIMIZER
+    if issubclass(cls, numpy.ndarray):
+        return _Style.ARRAY
+    if issubclass(cls, Handle | GroupHandle | VersionRef | Enum):
+        return _Style.NAMED
+    if issubclass(cls, numpy.generic | range) or cls.__module__ in _VALUE_MODULES:
+        return _Style.VALUE
+    if issubclass(cls, list | tuple | deque | dict | set | frozenset | bytearray):
+        return _Style.CONTAINER
+    is_remote = issubclass(cls, ray.ObjectRef | ActorHandle | RemoteMethod)
+    is_plumbing = cls.__module__.partition(".")[0] in ("builtins", "logging", "ray", "threading")
+    if is_remote or is_plumbing or issubclass(cls, type) or cls.__module__.startswith("torch.dist"):
+        return _Style.OPAQUE
+    is_plain = pickles_by_attributes(cls) and not hasattr(cls, "load_state_dict")
+    return _Style.OBJECT if is_plain and is_user_code(cls) else _Style.SELF_SAVING
+
+
+@cache
+def _users_private_names(cls: Any) -> set[str]:
+    """Name the private attributes that are the user's, and no library's caches or notes."""
+    return names_in(each for each in cls.__mro__ if is_user_code(each))
+
+
+def _without_caches(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    own = _users_private_names(type(value))  # type: ignore[arg-type]
+    return {n: attributes[n] for n in sorted(n for n in attributes if n[0] != "_" or n in own)}
+
+
+def _of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    found = _without_caches(module, attributes)
+    for name in ("_parameters", "_buffers", "_modules"):
+        found.pop(name, None)
+        found |= attributes.get(name, {})
+    # A buffer that is not persistent is a cache, as a rotary embedding's is.
+    for name in attributes.get("_non_persistent_buffers_set", ()):
+        found.pop(name, None)
     return found
 
 
-class _Unreadable:
-    def __reduce_ex__(self, protocol: object) -> Any:
-        raise TypeError
+def is_container(value: Any) -> bool:
+    return _style(type(value)) is _Style.CONTAINER  # type: ignore[arg-type]
 
 
-def _parts_of(module: Any) -> dict[str, Any]:
-    # What FSDP has gathered is a copy that comes and goes, and may have no memory behind it.
-    is_sharded = bool(fsdp.fsdp_modules(module.modules()))
-    parts = {
-        name: _Unreadable() if is_sharded and not is_dtensor(each) else each
-        for name, each in module.named_parameters(remove_duplicate=False)
-    }
-    for prefix, each in module.named_modules():
-        plain = {n: v for n, v in vars(each).items() if n[0] != "_" and isinstance(v, _ATOMS)}
-        # A buffer that is not persistent is a cache, as a rotary embedding's is.
-        saved = each._buffers.keys() - each._non_persistent_buffers_set
-        own = plain | {name: each._buffers[name] for name in sorted(saved)}
-        parts |= {f"{prefix}.{name}".lstrip("."): value for name, value in own.items()}
-    return parts
+def chosen_members(value: Any) -> tuple[Any, list[Any] | None, list[Any]]:
+    """Return a container's summary, and the keys and members that stand for it."""
+    is_mapping, size = isinstance(value, dict), len(value)
+    members = dict.values(value) if is_mapping else value
+    is_atoms = _SMALL < size <= _LONGEST_HASHED and set(map(type, members)) <= ATOMS
+    if size <= (_SMALL_OF_ATOMS if is_atoms else _SMALL):
+        return (
+            None,
+            list(value) if is_mapping else None,
+            list(value.values() if is_mapping else value),
+        )
+    tail = _SMALL_OF_ATOMS // 2 if is_atoms else _TAIL
+    step, last = (size - tail - _GUARD) // _SPACED + 1, tail + _GUARD
+
+    def choose(items: Any) -> list[Any]:
+        if isinstance(items, list | tuple):
+            return [*items[: size - last : step], *items[size - last :]]
+        return [*islice(items, 0, size - last, step), *list(islice(reversed(items), last))[::-1]]
+
+    keys, whole = choose(value.keys()) if is_mapping else None, None
+    if is_atoms:
+        plain_keys = list(value) if is_mapping and set(map(type, value)) <= ATOMS else None
+        everything = list(value.values() if is_mapping else value)
+        whole = xxhash.xxh3_64_intdigest(trees.encode((plain_keys, everything)))
+    return (size, whole, tail), keys, choose(value.values() if is_mapping else value)
 
 
-def _fingerprint(value: Any) -> str | None:
-    try:
-        return _Hasher().of(value).hex()
-    except Exception as error:
-        ignored(error)
-        return None
+class Walker:
+    """Makes the trees of one fingerprint."""
 
+    def __init__(self, actor: Any, live_objects: LiveObjects) -> None:
+        self._live_objects = live_objects
+        self._seen: dict[int, tuple[Path, Any]] = {id(actor): ((), actor)}
+        self._sampler = Sampler()
+        self._left = _MOST_OBJECTS
+        self._learned = _style(type(actor)) is _Style.MODULE  # type: ignore[arg-type]
+        self._omitted: dict[int, set[Any]] = {}
+        self._transient: set[int] = set()
+        self._shards: dict[int, dict[str, Any]] | None = None
+        if names := transient_names(actor):
+            self._omitted, attributes = omitted(actor), attributes_of(actor)
+            self._transient = {id(attributes.get(name)) for name in names}
+        self.self_saving: set[Path] = {()} if has_own_state(actor) else set()
+        self.types: set[object] = set()
 
-class _Hasher:
-    def __init__(self) -> None:
-        self._inside: list[int] = []
+    def of_all(self, values: Mapping[str, Any]) -> Fingerprint:
+        found: Fingerprint = {}
+        self.types.update(values)
+        is_plain = all(type(value) in ATOMS for value in values.values())
+        torch = None if is_plain else sys.modules.get("torch")
+        with torch.no_grad() if torch else nullcontext():
+            for name, value in values.items():
+                if id(value) in self._transient and self._omitted:  # a module's transient child
+                    continue
+                self._left = _MOST_OBJECTS
+                self._sampler.next_attribute()
+                found[name,] = trees.encode(self._tree(value, (name,)))
+            return found | self._sampler.finish()
 
-    def of(self, value: Any) -> bytes:
-        digest = xxhash.xxh3_64()
-        if isinstance(value, _ATOMS):
-            digest.update(value if isinstance(value, bytes) else ascii(value).encode())
-        elif id(value) not in self._inside and len(self._inside) < _DEEPEST:
-            self._inside.append(id(value))
-            for part in self._contents(value, digest):
-                digest.update(self.of(part))
-            self._inside.pop()
-        return digest.digest()
-
-    def _contents(self, value: Any, digest: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if isinstance(value, Mapping):
-            return sorted(self.of(key) + self.of(each) for key, each in value.items())
-        if isinstance(value, set | frozenset):
-            return sorted(map(self.of, value))
-        if isinstance(value, list | tuple | deque):
+    def _tree(self, value: Any, path: Path) -> Any:
+        cls: Any = type(value)
+        if cls in _NUMBERS:
             return value
-        if isinstance(value, Handle | GroupHandle | VersionRef):
-            return [repr(value)]
-        if isinstance(value, ray.ObjectRef | ActorHandle) or fsdp.is_process_group(value):
-            return []
-        if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
-            return [getattr(value, "__name__", "")]
-        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
-            digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
-            return [str(value.dtype), value.shape]
-        if torch is not None and isinstance(value, torch.Tensor):
-            local = local_of(value) if is_dtensor(value) else value
-            for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
-                digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
-            return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]
-        if kind_of(value) is ObjectKind.MODULE:
-            return [_parts_of(value)]
-        if kind_of(value) in (ObjectKind.ATTRIBUTES, ObjectKind.STATEFUL):
-            return [{k: v for k, v in value.state_dict().items() if not str(k).startswith("_")}]
-        reduced = value.__reduce_ex__(4)
-        if isinstance(reduced, str):
-            return [reduced]
-        is_plain = len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...)
-        return [attributes_of(value)] if is_plain else [*reduced[:3], *map(_listed, reduced[3:5])]
+        if cls is str or cls is bytes:
+            if len(value) <= _LONGEST_TEXT:
+                return value
+            spaced = value[:: len(value) // (1 << 20) + 1]
+            return trees.OPAQUE, len(value), xxhash.xxh3_64_intdigest(trees.encode(spaced))
+        if (seen := self._seen.get(id(value))) is not None:
+            return trees.ALIAS, seen[0]
+        self.types.add(cls)
+        self._left -= 1
+        if self._left > 0 and len(path) < _DEEPEST:
+            try:
+                if (tree := self._look_into(value, cls, path)) is not None:
+                    return tree
+            except Exception as error:  # a thread has changed it, or its class is peculiar
+                ignored(error)
+        return trees.OPAQUE, cls.__name__
 
+    def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
+        style = _style(cls)
+        adapter = adapters.for_generator(value) if style is _Style.SELF_SAVING else None
+        if adapter := adapters.registered_for(value) or adapter:
+            self._seen[id(value)] = path, value
+            state = self._tree(adapter.save(value), (*path, 0))
+            return trees.ADAPTED, cls.__name__, None, None, (state,)
+        if style is _Style.NAMED:
+            return (
+                trees.OPAQUE,
+                cls.__name__,
+                value.name if isinstance(value, Enum) else repr(value),
+            )
+        if style is _Style.VALUE:
+            pickler = pickle.Pickler(stream := io.BytesIO(), protocol=3)
+            pickler.fast = True  # no memo, which would depend on which equal objects are one
+            pickler.dump(value)
+            return trees.VALUE, stream.getvalue()
+        if style is _Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
+            return None
+        if not isinstance(value, tuple | frozenset):
+            self._seen[id(value)] = path, value
+        if style is _Style.TENSOR:
+            return self._of_tensor(value, path)
+        if style is _Style.ARRAY:
+            return self._of_array(value, path)
+        if style is _Style.CONTAINER:
+            return self._of_container(value, path)
+        if style is _Style.SELF_SAVING:
+            self.self_saving.add(path)
+        learned = self._learned
+        self._learned |= style in (_Style.MODULE, _Style.OPTIMIZER)
+        attributes = self.attributes(value)
+        members = self._members(attributes, attributes.values(), path)
+        self._learned = learned
+        return trees.OBJECT, cls.__name__, None, tuple(attributes), members
 
-def _listed(items: Any) -> list[Any]:
-    return list(items or ())
+    def attributes(self, value: Any) -> dict[str, Any]:
+        """Return the attributes of an object that its tree has, in their order there."""
+        style, left_out = _style(type(value)), self._omitted.get(id(value))  # type: ignore[arg-type]
+        if style is _Style.MODULE:
+            found = _of_module(value, vars(value)) | self._swapped_out(value)
+            tables = (vars(value)[name] for name in ("_parameters", "_buffers", "_modules"))
+            for table in tables if self._omitted else ():
+                left_out = (left_out or set()) | self._omitted.get(id(table), set())
+        elif style is _Style.OPTIMIZER:
+            found = _without_caches(value, vars(value))
+        elif inspect.isfunction(value):
+            found = {n: v for n, v in attributes_of(value).items() if id(v) not in self._transient}
+        else:
+            found = dict(sorted(attributes_of(value).items()))
+        return {n: each for n, each in found.items() if n not in left_out} if left_out else found
+
+    def _swapped_out(self, module: Any) -> dict[str, Any]:
+        """Return a module's shards in whose place FSDP has left a gathered copy."""
+        if "torch.distributed.fsdp" not in sys.modules or not module._parameters:
+            return {}
+        if self._shards is None:
+            self._shards = self._live_objects.shards_by_module()
+        shards = self._shards.get(id(module), {}).items()
+        return {n: each for n, each in shards if not is_dtensor(module._parameters.get(n))}
+
+    def _members(self, names: Any, members: Any, path: Path) -> tuple[Any, ...]:
+        pairs, tree = zip(names, members, strict=True), self._tree
+        return tuple([m if type(m) in _NUMBERS else tree(m, (*path, n)) for n, m in pairs])
+
+    def _of_container(self, value: Any, path: Path) -> Any:
+        name = type(value).__name__
+        if isinstance(value, bytearray):
+            return self._of_array(numpy.frombuffer(value, numpy.uint8), path)
+        if isinstance(value, set | frozenset):
+            if len(value) > _LONGEST_HASHED:
+                return trees.OPAQUE, name, len(value)
+            members = sorted((self._tree(each, (*path, "#")) for each in value), key=trees.encode)
+            if len(value) > _SMALL_OF_ATOMS:
+                return trees.OPAQUE, name, xxhash.xxh3_64_intdigest(trees.encode(members))
+            return trees.SET, name, None, None, tuple(members)
+        summary, keys, members = chosen_members(value)
+        names: Any = range(len(members))
+        if left_out := self._omitted.get(id(value)):
+            pairs = zip(keys or names, members, strict=True)
+            members = [None if key in left_out else each for key, each in pairs]
+        if keys is None:
+            return trees.SEQUENCE, name, summary, None, self._members(names, members, path)
+        stored = self._members(names, keys, (*path, "#"))
+        inner = self._members(trees.names_of(stored), members, path)
+        return trees.MAPPING, name, summary, stored, inner
+
+    def _of_array(self, array: Any, path: Path) -> Any:
+        if array.dtype.hasobject:
+            return trees.OPAQUE, "ndarray", array.shape
+        if getattr(array, "mode", None) != "r":  # the file of a read-only map is not kept
+            self._sampler.add_array(path, array, self._learned)
+        return trees.TENSOR, str(getattr(array, "filename", None) or "")
+
+    def _of_tensor(self, tensor: Any, path: Path) -> Any:
+        local = tensor._local_tensor if is_dtensor(tensor) else tensor
+        torch = sys.modules["torch"]
+        is_dense = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if not is_dense or local.is_meta or local.layout is not torch.strided:
+            return None
+        self._sampler.add_tensor(path, local, self._learned)
+        if tensor.is_leaf and tensor.grad is not None:
+            return trees.TENSOR, self._tree(tensor.grad, (*path, "grad"))
+        return trees.TENSOR, ""

@@ -5,13 +5,13 @@ them (hooks, compiled wrappers, transient attributes) then survives a restore.
 """
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.log import ignoring
-from raykeep.state import fsdp
+from raykeep.state import fsdp, hooks
 from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
@@ -20,7 +20,13 @@ from raykeep.state.attributes import (
     kept_attributes,
     walk,
 )
+from raykeep.state.hooks import Hooks
 from raykeep.state.plain_values import plain_hashes
+from raykeep.state.sharing import in_place_objects
+
+# A checkpoint copies these if the new process has not built them.
+OPTIONAL_KINDS = ObjectKind.CONTAINER, ObjectKind.GENERATOR, ObjectKind.OBJECT
+ACTOR = ""  # the key of the actor itself, whose hooks are tracked if it is a module
 
 
 @dataclass
@@ -31,7 +37,37 @@ class LiveObject:
     # The attributes that it was built with, and the ids of their values.
     members: dict[str, int]
     atoms: dict[str, Any]  # those of them that are numbers, text or None, with their values
+    functions: dict[str, Any]  # weak references to those that are called, as an id can be reused
+    hooks: Hooks
+    shards: dict[str, Any]  # a module's DTensors, which FSDP swaps out during a forward pass
     address: int  # of a tensor's storage when it was built
+
+    @classmethod
+    def of(cls, key: str, value: Any, kind: ObjectKind) -> "LiveObject":
+        attributes = attributes_of(value)
+        parameters = attributes.get("_parameters", {}) if kind is ObjectKind.MODULE else {}
+        functions = {}
+        for name in (name for name, each in attributes.items() if callable(each)):
+            with ignoring(TypeError):
+                functions[name] = weakref.ref(attributes[name])
+        return cls(
+            key,
+            kind,
+            _reference(value, kind),
+            {name: id(member) for name, member in attributes.items()},
+            {name: each for name, each in attributes.items() if type(each) in ATOMS},
+            functions,
+            hooks.as_built(value),
+            {name: each for name, each in parameters.items() if is_dtensor(each)},
+            value.untyped_storage().data_ptr() if is_stageable(value) else 0,
+        )
+
+    def was_built_with(self, name: str, member: Any) -> bool:
+        if type(member) in ATOMS:
+            return type(self.atoms.get(name, ...)) is type(member) and self.atoms[name] == member
+        if name in self.functions:
+            return self.functions[name]() is member
+        return self.members.get(name) == id(member)
 
 
 def _reference(value: Any, kind: ObjectKind) -> Any:
@@ -62,19 +98,17 @@ class LiveObjects:
         if new := fsdp.fsdp_modules(v for n, (_, v, _) in found.items() if n not in before):
             fsdp.reshard(new)
             found = walk(actor)
-        for object_id, (path, value, kind) in found.items():
-            if object_id in before:
-                continue
-            key = path
+        self._add(each for number, each in found.items() if number not in before)
+        del found  # whose references would count as sharing
+        known = {id(value) for _, value in self.alive()} | before.keys()
+        self._add([each for each in in_place_objects(actor) if id(each[1]) not in known])
+        self._by_key[ACTOR] = LiveObject.of(ACTOR, actor, ObjectKind.MODULE)
+
+    def _add(self, found: Iterable[tuple[str, Any, ObjectKind]]) -> None:
+        for key, value, kind in found:
             while key in self._by_key:
                 key += "'"
-            attributes = attributes_of(value)
-            members = {name: id(member) for name, member in attributes.items()}
-            atoms = {name: each for name, each in attributes.items() if type(each) in ATOMS}
-            address = value.untyped_storage().data_ptr() if is_stageable(value) else 0
-            self._by_key[key] = LiveObject(
-                key, kind, _reference(value, kind), members, atoms, address
-            )
+            self._by_key[key] = LiveObject.of(key, value, kind)
             if self._hold:
                 self._held.append(value)
 
@@ -89,7 +123,13 @@ class LiveObjects:
 
     def alive(self) -> Iterator[tuple[LiveObject, Any]]:
         pairs = ((live_object, live_object.get()) for live_object in self._by_key.values())
-        return (pair for pair in pairs if pair[1] is not None)
+        return (pair for pair in pairs if pair[1] is not None and pair[0].key != ACTOR)
+
+    def shards_by_module(self) -> dict[int, dict[str, Any]]:
+        return {id(each.get()): each.shards for each in self._by_key.values() if each.shards}
+
+    def entry(self, key: str | None) -> LiveObject | None:
+        return None if key is None else self._by_key.get(key)
 
     def find(self, key: str | None) -> Any:
         return self._by_key[key].get() if key is not None and key in self._by_key else None

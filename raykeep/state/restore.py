@@ -1,9 +1,12 @@
 """Puts a captured state back into an actor. The skeleton's pickle calls the functions here."""
 
-from collections.abc import Callable
+import importlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import MemberDescriptorType
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy
@@ -11,16 +14,26 @@ import numpy
 from raykeep.calls.serialization import Packed, unpack
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
-from raykeep.state import fsdp
-from raykeep.state.attributes import attributes_of, kept_attributes
-from raykeep.state.blocks import LoadedBlocks, bytes_of_array, no_longer_built
+from raykeep.state import adapters, fsdp, hooks
+from raykeep.state.attributes import assign, attributes_of, kept_attributes
+from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
+from raykeep.state.hooks import HookChanges
+from raykeep.state.live_objects import ACTOR
+from raykeep.state.transient import places, transient_names
 
-# The kept values, the names of all the attributes that were present, and of those as built.
-Attributes = tuple[dict[str, Any], list[str] | None, list[str]]
+
+class Members(NamedTuple):
+    """The attributes of an object that is restored in place. Version 1 stored the first three."""
+
+    kept: dict[str, Any]
+    present: list[str] | None  # the names of all, kept or not
+    unchanged: list[str]  # the numbers and text that are as they were built
+    removed: list[str] | None = None  # since it was built
+    hooks: HookChanges | None = None
 
 
 class View(NamedTuple):
-    block: str
+    block: Any  # a key; or a key or an array, with an offset and a size in it
     dtype: Any
     offset: int
     shape: tuple[int, ...]
@@ -30,36 +43,59 @@ class View(NamedTuple):
 @dataclass
 class _Restoring:
     actor: Any
-    loaded: LoadedBlocks
+    loaded: Blocks
+    is_trial: bool = False  # nothing that is alive may change
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     moved_shards: bool = False
+
+    def __post_init__(self) -> None:
+        self.live = {id(value): each for each, value in self.loaded.live_objects.alive()}
 
 
 _restoring: ContextVar[_Restoring] = ContextVar("raykeep_restoring")
 
 
-def restore(actor: Any, loaded: LoadedBlocks, skeleton: Packed) -> None:
-    job, live_objects = _Restoring(actor, loaded), loaded.live_objects
+@contextmanager
+def _as(job: _Restoring) -> Iterator[_Restoring]:
     token = _restoring.set(job)
     try:
-        own, state, built_then, unchanged = unpack(skeleton)
+        yield job
     finally:
         _restoring.reset(token)
+
+
+def trial(actor: Any, blocks: Blocks) -> AbstractContextManager[object]:
+    """Let a skeleton be unpickled without any change to the live objects that it names."""
+    return _as(_Restoring(actor, blocks, is_trial=True))
+
+
+def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
+    live_objects = loaded.live_objects
+    transients = {path: place.get() for path, place in places(actor)}
+    with _as(_Restoring(actor, loaded)) as job:
+        own, state, built_then, unchanged, *added = unpack(skeleton)
+    more, own_hooks = added or ({}, None)
     if job.moved_shards:
         for module in fsdp.fsdp_modules(value for _, value in live_objects.alive()):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP looks at them anew
     for action in job.afterwards:
         action()
     if own:
+        assign(actor, more)
         actor.load_state_dict(state)
-        return
-    # What only the present code builds is not one that the actor deleted.
-    for name in (
-        kept_attributes(actor).keys() - state.keys() - (live_objects.attributes - {*built_then})
-    ):
-        object.__delattr__(actor, name)
-    as_built = live_objects.attributes.intersection(unchanged) if loaded.resized else ()
-    _assign(actor, {name: value for name, value in state.items() if name not in as_built})
+    else:
+        # What only the present code builds is not one that the actor deleted.
+        new = live_objects.attributes - {*built_then}
+        for name in kept_attributes(actor).keys() - state.keys() - new:
+            object.__delattr__(actor, name)
+        as_built = live_objects.attributes.intersection(unchanged) if loaded.resized else set()
+        left = as_built | transient_names(actor)
+        assign(actor, {name: value for name, value in state.items() if name not in left})
+        if own_hooks is not None and (built := live_objects.entry(ACTOR)):
+            hooks.restore(actor, built.hooks, own_hooks)
+    for path, place in places(actor):
+        if path in transients:
+            place.set(transients[path])
 
 
 def the_actor() -> Any:
@@ -93,11 +129,15 @@ def from_local(local: Any, mesh: Any, placements: Any, shape: Any, stride: Any) 
 def _tensor_over(view: View) -> Any:
     import torch
 
-    if (whole := _restoring.get().loaded.tensors.get(view.block)) is not None:
+    if not isinstance(view.block, str):
+        root, start, size = view.block
+        storage = torch.from_numpy(_bytes_of(root)[start : start + size]).untyped_storage()
+    elif (whole := _restoring.get().loaded.tensors.get(view.block)) is not None:
         if tuple(whole.shape) != view.shape:
             raise RaykeepError(f"{view.block} is now sharded, but the checkpoint has a view of it")
         return whole.detach()
-    storage = _restoring.get().loaded.memory[view.block].untyped_storage()
+    else:
+        storage = _restoring.get().loaded.memory[view.block].untyped_storage()
     empty = torch.empty(0, dtype=view.dtype, device=storage.device)
     return empty.set_(storage, view.offset, view.shape, view.stride)
 
@@ -123,8 +163,10 @@ def _point_at(tensor: Any, view: View) -> None:
         _restoring.get().moved_shards = True
 
 
-def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Attributes]) -> None:
+def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> None:
     view, requires_grad, grad, attributes = state
+    if _is_spared(tensor):
+        return
     if not tensor.is_leaf:
         if view is not None:
             _point_at(tensor, view)
@@ -138,29 +180,106 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Attributes]) ->
     set_attributes(tensor, (attributes, None))
 
 
-def set_attributes(value: Any, state: tuple[Attributes, tuple[Any] | None]) -> None:
-    (kept, present, unchanged), extra = state
-    if _restoring.get().loaded.resized:
-        kept = {name: member for name, member in kept.items() if name not in unchanged}
-    elif present is not None:
-        for name in attributes_of(value).keys() - {*present}:
-            if not name.startswith("_"):
+def _is_spared(value: Any) -> bool:
+    job = _restoring.get()
+    return job.is_trial and id(value) in job.live
+
+
+def set_attributes(value: Any, state: tuple[tuple[Any, ...], tuple[Any] | None]) -> None:
+    if _is_spared(value):
+        return
+    job, members, extra = _restoring.get(), Members(*state[0]), state[1]
+    kept, built = members.kept, job.live.get(id(value))
+    if job.loaded.resized and built is not None:
+        kept = {name: member for name, member in kept.items() if name not in members.unchanged}
+    elif members.present is not None and not isinstance(value, FunctionType):
+        for name in attributes_of(value).keys() - {*members.present}:
+            if members.removed is None:
+                is_gone = not name.startswith("_")
+            else:  # what only the present code builds stays
+                is_gone = name in members.removed or built is None or name not in built.members
+            if is_gone:
                 object.__delattr__(value, name)
-    _assign(value, kept)
+    assign(value, kept)
+    if members.hooks is not None:
+        hooks.restore(value, built.hooks if built else {}, members.hooks)
     if extra is not None:
-        _restoring.get().afterwards.append(lambda: value.set_extra_state(extra[0]))
+        job.afterwards.append(lambda: value.set_extra_state(extra[0]))
 
 
-def _assign(value: Any, attributes: dict[str, Any]) -> None:
-    for name, member in attributes.items():
-        if isinstance(getattr(type(value), name, None), MemberDescriptorType):
-            object.__setattr__(value, name, member)
-        else:
-            vars(value)[name] = member
+def built_or_new(
+    key: str | None, cls: Any, unchanged: bool, settings: dict[str, Any] | None = None
+) -> Any:
+    """Return the object to fill. At another size, one that is `unchanged` stays as it was built."""
+    job = _restoring.get()
+    built = job.loaded.live_objects.find(key)
+    is_spared = job.is_trial or (job.loaded.resized and unchanged)
+    if type(built).__qualname__ == cls.__qualname__ and not is_spared:
+        return built
+    new = cls.__new__(cls)
+    if isinstance(new, deque):
+        deque.__init__(new, **settings or {})
+    elif isinstance(new, defaultdict):
+        new.default_factory = (settings or {})["default_factory"]
+    return new
 
 
-def set_own_state(value: Any, state: tuple[Any]) -> None:
-    _restoring.get().afterwards.append(lambda: value.load_state_dict(state[0]))
+def fill(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
+    items, attributes = state
+    assign(container, attributes)
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def generator(key: str, saved: Any) -> Any:
+    """Give the random generator that was built the state of the saved one."""
+    job = _restoring.get()
+    built, adapter = job.loaded.live_objects.find(key), adapters.for_generator(saved)
+    if job.is_trial or type(built) is not type(saved) or not adapter or not adapter.load_into:
+        return saved
+    adapter.load_into(built, adapter.save(saved))
+    return built
+
+
+def hook_table(owner: Any, name: str) -> Any:
+    return hooks.table(owner, name)
+
+
+def cell() -> CellType:
+    return CellType()
+
+
+def set_cell(target: CellType, state: tuple[Any]) -> None:
+    (target.cell_contents,) = state
+
+
+def function(module: str, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+
+
+def set_own_state(value: Any, state: tuple[Any, ...]) -> None:
+    def load() -> None:
+        assign(value, state[1] if len(state) > 1 else {})
+        value.load_state_dict(state[0])
+
+    _restoring.get().afterwards.append(load)
+
+
+def set_registered(value: Any, state: tuple[str, Any]) -> None:
+    load_into = adapters.named(state[0]).load_into
+    if load_into is None:
+        raise RaykeepError(f"{state[0]} was saved to be restored in place, which needs `load_into`")
+    _restoring.get().afterwards.append(lambda: load_into(value, state[1]))
+
+
+def from_registered(name: str, state: Any) -> Any:
+    if (load := adapters.named(name).load) is None:
+        raise RaykeepError(f"{name} was saved to be made anew, which needs `load`")
+    return load(state)
 
 
 def array(key: str, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
@@ -172,13 +291,22 @@ def array(key: str, dtype: Any, shape: Any, strides: Any, writeable: bool) -> An
     return result
 
 
+def _bytes_of(root: Any) -> Any:
+    memory = _restoring.get().loaded.memory[root] if isinstance(root, str) else bytes_of_array(root)
+    return memory if isinstance(memory, numpy.ndarray) else memory.numpy()
+
+
 def array_view(
-    root: Any, offset: int, dtype: Any, shape: Any, strides: Any, writeable: bool
+    root: Any,
+    offset: int,
+    dtype: Any,
+    shape: Any,
+    strides: Any,
+    writeable: bool,
+    cls: Any = numpy.ndarray,
 ) -> Any:
     """Rebuild an array over `root`, which is the key of a block or another array."""
-    memory = _restoring.get().loaded.memory[root] if isinstance(root, str) else bytes_of_array(root)
-    if not isinstance(memory, numpy.ndarray):
-        memory = memory.numpy()
-    view: Any = numpy.ndarray(shape, dtype, memory, offset, strides)
+    memory = _bytes_of(root)
+    view: Any = numpy.ndarray.__new__(cls, shape, dtype, memory, offset, strides)
     view.flags.writeable = writeable and memory.flags.writeable
     return view

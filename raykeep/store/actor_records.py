@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
-from raykeep.store.states import ActorState
+from raykeep.store.states import ActorState, Check
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class ProcessRecord:
     ready_at: float | None = None
     was_ever_ready: bool = False  # this process, or an earlier one
     done: str = ""  # to recover it
+    check: Check | None = None  # of the state that it was recovered to
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of each part of that
     memory_when_ready: int = 0
     error: str | None = None  # why it could not start or go on, as it reported before it exited

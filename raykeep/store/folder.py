@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.states import RunState
+from raykeep.store.states import Check, RunState
 
 WATCHDOG, DRIVER = "watchdog", "driver"
 
@@ -38,6 +38,7 @@ class RunInfo:
     evidence: list[str] = field(default_factory=list)
     died: str | None = None  # "driver", or a process of the embedded Ray
     raykeep_run: bool = True
+    check: Check | None = None  # of the state that this launch resumed
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,22 @@ class RunFolder:
     @property
     def mark(self) -> Path:
         return self.path / "mark"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / f"{step:012d}"
+
+    @property
+    def fallback(self) -> Path:
+        return self.path / "fallback.json"
+
+    @property
+    def reserve(self) -> Path:
+        """Disk space that is held for the record of a full disk. It is cleared with the leases."""
+        return self.leases / "reserve"
 
     @property
     def metrics(self) -> Path:

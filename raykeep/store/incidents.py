@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
-from raykeep.store.states import IncidentOutcome
+from raykeep.store.states import Check, IncidentOutcome
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Incident:
     seconds_lost: float = 0.0
     closed_at: float | None = None  # where those seconds end
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of a recovery's parts
+    check: Check | None = None  # None if no state was compared
+    steps_lost: int = 0  # by going back to a snapshot
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"
@@ -46,7 +48,8 @@ class Incident:
 
     def report(self) -> str:
         cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == IncidentOutcome.RECOVERED else ""
-        rows = {"evidence": "; ".join(self.evidence), "done": self.done + cost, "next": self.advice}
+        rows: dict[str, str | None] = {"evidence": "; ".join(self.evidence), "check": self.check}
+        rows |= {"done": self.done + cost, "next": self.advice}
         lines = [f"  {label:<9} {text}" for label, text in rows.items() if text]
         return "\n".join([self.headline(), *lines])
 

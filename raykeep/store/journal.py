@@ -28,6 +28,7 @@ FORMAT: Format[bytes] = Format(lambda record: record)
 _MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
+_NO_VERSION = 16  # from here on it is damage, and no later release's
 _HOLE = bytes(4096)
 
 
@@ -53,7 +54,7 @@ def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
     """
     with closing(_SegmentFile(path)) as file:
         magic, version = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
-        if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES):
+        if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES) or not 0 < version < _NO_VERSION:
             raise UnreadableFile(f"{path} is damaged: it does not start as a journal does")
         FORMAT.check(version, path)
         holes = holes if version == 1 else magic == _MAGIC_OF_SEVERAL_NODES

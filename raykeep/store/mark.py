@@ -5,9 +5,13 @@ state.
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import xxhash
 
+from raykeep import disk
+from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
@@ -30,26 +34,52 @@ def _checksum(line: bytes, driver_state: bytes) -> bytes:
 
 
 def write_mark(folder: RunFolder, lease: Lease, mark: Mark, driver_state: bytes) -> None:
+    lease.write(folder.mark, encode_mark(mark, driver_state))
+
+
+def encode_mark(mark: Mark, driver_state: bytes) -> bytes:
     line = documents.encode(mark)
-    lease.write(folder.mark, b"\n".join([line, _checksum(line, driver_state), driver_state]))
+    return b"\n".join([line, _checksum(line, driver_state), driver_state])
+
+
+def read_whole(path: Path) -> tuple[Mark, bytes]:
+    """Return a mark and its driver's state, once their checksum has matched."""
+    line, _, rest = disk.read_bytes(path).partition(b"\n")
+    checksum, _, driver_state = rest.partition(b"\n")
+    if checksum != _checksum(line, driver_state):
+        raise documents.UnreadableFile(f"{path} is damaged: its checksum does not match")
+    return documents.decode(Mark, line, path), driver_state
 
 
 def read_mark(folder: RunFolder) -> Mark | None:
     try:
-        with folder.mark.open("rb") as file:
-            return documents.decode(Mark, file.readline(), folder.mark)
+        return read_whole(folder.mark)[0]
     except FileNotFoundError:
         return None
 
 
-def read_driver_state(folder: RunFolder) -> bytes:
-    line, _, rest = folder.mark.read_bytes().partition(b"\n")
-    checksum, _, driver_state = rest.partition(b"\n")
-    if checksum != _checksum(line, driver_state):
-        raise documents.UnreadableFile(f"{folder.mark} is damaged: its checksum does not match")
-    return driver_state
+def mark_to_show(folder: RunFolder) -> Mark | None:
+    """Read the mark's first line alone, or if that is damaged the newest snapshot's.
+
+    It is cheap however large the driver's state is. Nothing may be deleted on its word.
+    """
+    try:
+        return _first_line(folder.mark)
+    except FileNotFoundError:
+        return None
+    except RaykeepError:
+        for path in sorted(folder.snapshots.glob("[0-9]*"), reverse=True):
+            with ignoring(FileNotFoundError, RaykeepError):
+                return _first_line(path)
+        raise
+
+
+@disk.retried
+def _first_line(path: Path) -> Mark:
+    with path.open("rb") as file:
+        return documents.decode(Mark, file.readline(), path)
 
 
 def finished_steps(folder: RunFolder) -> int:
-    mark = read_mark(folder)
+    mark = mark_to_show(folder)
     return mark.step if mark else 0

@@ -34,6 +34,7 @@ def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
 
 WAITING_FOR_MEMORY = "while waiting for memory"
 IDLE, SAVING = "while idle", "while saving"
+SAVE_CALL = "save"  # in place of a call's id
 IMPORTING, SETTING_UP = "while importing", "while setting up"
 LOADING, REPLAYING = "while loading its checkpoint", "while replaying its journal"
 PHASES = {"imports": IMPORTING, "setup": SETTING_UP, "load": LOADING, "replay": REPLAYING}
@@ -99,6 +100,25 @@ class PulseWriter:
             yield
         finally:
             self.between_calls(before)
+
+    @contextmanager
+    def held_by_a_save(self) -> Iterator[None]:
+        """Show the user's thread as saving. It counts as a call, so `call_timeout` bounds it."""
+        with self._lock:
+            call = next(reversed(self._calls), SAVE_CALL)
+            before = self._calls.get(call)
+            doing, since, usual = before or (SAVING, time.time(), "")
+            self._calls[call] = doing if SAVING in doing else f"{doing} {SAVING}", since, usual
+            self._write()
+        try:
+            yield
+        finally:
+            with self._lock:
+                if before is None:
+                    del self._calls[call]
+                else:
+                    self._calls[call] = before
+                self._write()
 
     @contextmanager
     def saving_in_the_background(self) -> Iterator[None]:

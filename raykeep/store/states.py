@@ -1,6 +1,7 @@
 """Defines the states of a run, an actor and an incident, as files and `status` spell them."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,6 +51,20 @@ class IncidentOutcome(_Text):
     DIED_AGAIN = "died_again"
     LOST = "lost"
     UNFINISHED = "unfinished"  # the launch ended first
+
+
+class Check(_Text):
+    """How a recovered state compares with the one that died, from the best to the worst."""
+
+    IDENTICAL = "identical"
+    ROUNDING = "rounding"  # floating-point tensors differ by rounding alone
+    DIFFERS = "differs"
+
+    @staticmethod
+    def worst(checks: "Iterable[Check | None]") -> "Check | None":
+        """Sum up several. None, for a state that was not compared, is worse than rounding."""
+        order = [Check.IDENTICAL, Check.ROUNDING, None, Check.DIFFERS]
+        return max(checks, key=order.index, default=Check.IDENTICAL)
 
 
 @dataclass(frozen=True)

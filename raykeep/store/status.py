@@ -8,7 +8,7 @@ from typing import Any
 
 from raykeep import lock
 from raykeep.errors import RaykeepError
-from raykeep.store import documents
+from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records, waits_path
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
@@ -28,7 +28,12 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     restarts = count_restarts(incidents, alerts)
     for actor in status["actors"]:
         actor["restarts"] = restarts[actor["name"]]
-    return status | {"warnings": [*map(asdict, alerts)], "incidents": [*map(asdict, incidents)]}
+    return status | {
+        "warnings": [*map(asdict, alerts)],
+        "incidents": [*map(asdict, incidents)],
+        "snapshots": [{"step": each.step} for each in snapshots.whole(folder)][::-1],
+        "steps_lost": sum(each.steps_lost for each in alerts),
+    }
 
 
 def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Counter[str]:
@@ -97,6 +102,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "supervisor": supervision and _of_supervisor(folder, supervision, supervised),
         "signals": [asdict(each) for each in read_signals(folder)],
         "error": None if state == running else info.error,
+        "check": info.check,
         "summary": info.summary,
         "waiting": waits.reasons if waits else {},
         "actors": actors,

@@ -11,13 +11,15 @@ from raykeep.store.folder import RunFolder
 @dataclass(frozen=True)
 class Alert:
     actor: str
-    kind: str  # "creep", "trimmed", "restarted", "slow_call" or "waiting_for_memory"
+    # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory" or "went_back"
+    kind: str
     time: float
     step: int | None  # None from a supervisor
     text: str
     limit_step: int | None = None  # at which a creep will meet the limit
     stacks: str = ""
     restarted: list[str] = field(default_factory=list)
+    steps_lost: int = 0  # by going back to a snapshot
 
 
 def write_alert(folder: RunFolder, launch: int, alert: Alert) -> None:

@@ -11,7 +11,7 @@ from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.store import documents
+from raykeep.store import documents, snapshots
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import Incident, add_incident
 from raykeep.store.mark import finished_steps
@@ -108,11 +108,29 @@ class Supervisor:
             if attempt.hang is not None and result.state == RunState.DEAD:
                 result = replace(result, finding=Finding("hang", [attempt.hang], actor=DRIVER))
             code = own.code if own.code >= 0 else 128 - own.code
+            if result.state == RunState.FAILED and self._goes_back(attempt.announced):
+                continue
             if result.reported or result.state not in (RunState.DEAD, RunState.FAILED):
                 return self._end(result, code)
             if (again := self._after_death(result)) is None:
                 return self._end(replace(result, state=RunState.FAILED, reported=True), code)
             command = again
+
+    def _goes_back(self, run: Announcement | None) -> bool:
+        """Count a restart if the launch has ended to go back to a snapshot. It has said why."""
+        request = snapshots.read_fallback(run.folder) if run else None
+        if run is None or request is None or request.launch != run.launch:
+            return False
+        steps = finished_steps(run.folder)
+        if steps and snapshots.newest_before(run.folder, request.before) is None:
+            return False
+        self._steps_at_deaths.append(steps)
+        restarts, budget = self._record.restarts, self._config.restarts
+        if reason_to_give_up(restarts, budget, self._steps_at_deaths) is not None:
+            return False
+        self._update(restarts=restarts + 1)
+        self._output.say(f"raykeep: restart {restarts + 1} of {budget}, to go back to a snapshot")
+        return True
 
     def _after_death(self, result: AttemptResult) -> list[str] | None:
         """Record the incident, and return the command to run next, if any."""

@@ -26,7 +26,7 @@ from raykeep.store.incidents import (
 )
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import read_reports
-from raykeep.store.states import Ending, IncidentOutcome, RunState
+from raykeep.store.states import Check, Ending, IncidentOutcome, RunState
 from raykeep.store.status import read_status
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Heartbeat, read_heartbeat, read_signals, read_supervision
@@ -162,7 +162,9 @@ def amend_ending(folder: RunFolder, launch: int, ending: Ending) -> None:
             held.release()
 
 
-def close_earlier_incidents(folder: RunFolder, launch: int, step: int) -> None:
+def close_earlier_incidents(
+    folder: RunFolder, launch: int, step: int, check: Check | None, verdict: str, steps_lost: int
+) -> None:
     """Close what earlier launches left open, now that this one has restored the run."""
     incidents = read_incidents(incident_paths(folder))
     left_open = [
@@ -176,8 +178,10 @@ def close_earlier_incidents(folder: RunFolder, launch: int, step: int) -> None:
             write_incident(folder, replace(each, outcome=IncidentOutcome.UNFINISHED, done=ended))
     of_launches = [each for each in left_open if each.actor in WHOLE_LAUNCH]
     done, again = (
-        f"resumed after step {step}; no step lost",
+        f"resumed after step {step}; {verdict}",
         "started the run again, and it died again",
     )
     for _, closed in close_in_turn(of_launches, IncidentOutcome.RECOVERED, done, lambda _: again):
+        if closed.outcome == IncidentOutcome.RECOVERED:
+            closed = replace(closed, check=check, steps_lost=steps_lost)
         write_incident(folder, closed)

@@ -14,7 +14,7 @@ from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
-from raykeep.store.pulse import FATAL_SIGNALS, Pulse, pulse_path, read_pulse, signal_path
+from raykeep.store.pulse import FATAL_SIGNALS, SAVE_CALL, Pulse, pulse_path, read_pulse, signal_path
 from raykeep.watchdog.restart_policy import Death
 
 _EVIDENCE_TIMEOUT = 0.6
@@ -85,7 +85,9 @@ def investigate(
     is_final = error is not None and (
         actor.process.error_is_final or not actor.process.was_ever_ready
     )
-    return DeathReport(incident, Death(pulse.call, pulse.finished, seconds_ready, is_final))
+    # Saves share one id, so only those that hang count as the same call.
+    call = None if pulse.call == SAVE_CALL and not evidence.hang else pulse.call
+    return DeathReport(incident, Death(call, pulse.finished, seconds_ready, is_final))
 
 
 def _recorded_signal(pulse: Path) -> tuple[str | None, str]:

@@ -10,11 +10,13 @@ import ray
 from raykeep._ray import gcs
 from raykeep.context import Launch
 from raykeep.log import ignoring
+from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
+from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import exit_path
-from raykeep.store.pulse import pulse_path, read_pulse, remove_pulse
-from raykeep.store.states import IncidentOutcome
+from raykeep.store.pulse import REPLAYING, pulse_path, read_pulse, remove_pulse
+from raykeep.store.states import Check, IncidentOutcome
 from raykeep.watchdog import restart_policy
 from raykeep.watchdog.evidence import investigate
 from raykeep.watchdog.incident_log import IncidentLog
@@ -52,7 +54,36 @@ class FailureHandler:
         self._registry.save(actor)
         group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
         if all(each.process.ready_at for each in ranks) and (group is None or group.is_whole()):
-            self._close(ranks, IncidentOutcome.RECOVERED, _what_was_done(ranks))
+            check = Check.worst(each.process.check for each in ranks)
+            self._close(ranks, IncidentOutcome.RECOVERED, _what_was_done(ranks, check), check)
+
+    def on_divergence(self, actor: ActorRecord, reason: str) -> None:
+        """Give up on an actor whose recovery cannot be trusted, and send the job to a snapshot."""
+        ranks = self._registry.ranks_of(actor)
+        if actor.failures.lost is not None:
+            return
+        plan, steps_lost = self._request_fallback(actor, reason)
+        done, incidents = f"gave up: {reason}. {plan}", self._incidents.open_incidents(ranks)
+        cause, message = "exception", f"{actor.name} could not be restarted; {done}"
+        if incidents:
+            last = replace(incidents[-1], done=done, check=Check.DIFFERS)
+            cause, message = last.cause, last.report()
+        self._close(ranks, IncidentOutcome.LOST, done, Check.DIFFERS, steps_lost)
+        self._give_up(ranks, cause, message, done)
+
+    def _request_fallback(self, actor: ActorRecord, reason: str) -> tuple[str, int]:
+        """Return what the next launch will do, and how many steps that loses."""
+        folder, finished = self._launch.folder, finished_steps(self._launch.folder)
+        request = snapshots.read_fallback(folder)
+        if request is None or request.launch != self._launch.number:
+            request = snapshots.Fallback(self._launch.number, finished + 1, actor.name, reason)
+            documents.write(folder.fallback, request)
+        if not finished:
+            return "The same command starts the job over, as no step is finished", 0
+        if (snapshot := snapshots.newest_before(folder, request.before)) is None:
+            return "The job has no snapshot to go back to", 0
+        going_back = snapshots.describe_going_back(finished, snapshot)
+        return f"The same command takes the job back to {going_back}", finished - snapshot.step
 
     def on_run_end(self) -> None:
         for actor in self._registry.actors.values():
@@ -125,6 +156,8 @@ class FailureHandler:
             failures.start_at = time.time() + decision.delay
         else:
             done = f"gave up: {decision.reason}"
+            if incident.doing == REPLAYING and len(failures.streak) > 1:  # as a resume would
+                done += f". {self._request_fallback(actor, 'its replay kept dying')[0]}"
             self._give_up(ranks, incident.cause, replace(incident, done=done).report(), done)
 
     def _give_up(self, ranks: list[ActorRecord], cause: str, message: str, done: str) -> None:
@@ -137,8 +170,15 @@ class FailureHandler:
         with ignoring(ValueError):  # it is gone already
             ray.kill(ray.get_actor(actor.name, self._launch.namespace))
 
-    def _close(self, ranks: list[ActorRecord], outcome: IncidentOutcome, done: str) -> None:
-        for actor in self._incidents.close(ranks, outcome, done):
+    def _close(
+        self,
+        ranks: list[ActorRecord],
+        outcome: IncidentOutcome,
+        done: str,
+        check: Check | None = None,
+        steps_lost: int = 0,
+    ) -> None:
+        for actor in self._incidents.close(ranks, outcome, done, check, steps_lost):
             self._registry.save(actor)
 
 
@@ -156,9 +196,9 @@ def _first_to_die(group: RankGroup) -> ActorRecord:
     return min(filter(is_dead, group.ranks.values()), key=time_of_death)
 
 
-def _what_was_done(ranks: list[ActorRecord]) -> str:
+def _what_was_done(ranks: list[ActorRecord], check: Check | None) -> str:
     if not ranks[0].enrolment.size:
         return ranks[0].process.done
     # The longest summary has any rank's warnings.
-    longest = max((each.process.done for each in ranks), key=len)
+    longest = max((each.process.done for each in ranks if each.process.check == check), key=len)
     return f"restarted all {len(ranks)} ranks; {longest}"

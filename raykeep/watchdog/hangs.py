@@ -47,7 +47,7 @@ def find_hang(
         return None
     longest = max(calling, key=lambda each: each.seconds)
     seconds, usual = min(longest.seconds, seconds_ready), longest.usual_seconds
-    lasted = f"it had been {longest.doing} for {seconds:.0f} s"
+    lasted = f"it had been {longest.doing.removeprefix('while ')} for {seconds:.0f} s"
     if limit is not None and seconds >= limit:
         restart, evidence = True, [f"{lasted}, and its call_timeout is {limit:g} s"]
     elif usual is not None and is_overdue(seconds, usual, timeouts.overdue):

@@ -9,7 +9,7 @@ from raykeep.store import documents
 from raykeep.store.actor_records import ActorRecord, ProcessRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, close_in_turn, incident_path, write_incident
-from raykeep.store.states import IncidentOutcome
+from raykeep.store.states import Check, IncidentOutcome
 
 
 class IncidentLog:
@@ -31,12 +31,19 @@ class IncidentLog:
         return sorted(incidents, key=lambda each: each.time)
 
     def close(
-        self, ranks: Iterable[ActorRecord], outcome: IncidentOutcome, done: str
+        self,
+        ranks: Iterable[ActorRecord],
+        outcome: IncidentOutcome,
+        done: str,
+        check: Check | None = None,
+        steps_lost: int = 0,
     ) -> list[ActorRecord]:
         """Close the open incidents of these actors, and return the records that have changed."""
         changed = {actor.name: actor for actor in ranks if actor.open_incidents}
         incidents = self.open_incidents(changed.values())
         for before, closed in close_in_turn(incidents, outcome, done, _died_again):
+            if closed.outcome == outcome:
+                closed = replace(closed, check=check, steps_lost=steps_lost)
             if closed.outcome == IncidentOutcome.RECOVERED:
                 phases = _phases(before, changed[closed.actor].process, closed.closed_at or 0.0)
                 closed = replace(closed, phases=phases)

@@ -24,6 +24,7 @@ from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.mark import finished_steps
 from raykeep.store.pulse import PulseWriter, pulse_path
+from raykeep.store.states import Check
 from raykeep.store.warnings import Alert, write_alert
 from raykeep.watchdog.failure_handler import FailureHandler
 from raykeep.watchdog.hang_detector import HangDetector
@@ -126,6 +127,7 @@ class Watchdog:
         memory: int,
         age: float,
         phases: dict[str, float],
+        check: Check | None = None,
     ) -> None:
         """Note that a process has been built or recovered, and takes calls."""
         with self._lock:
@@ -133,7 +135,7 @@ class Watchdog:
             if (process := actor.process).worker_id == worker_id and actor.is_alive:
                 process.ready_at, process.was_ever_ready, process.done = time.time(), True, done
                 process.born_at, process.phases = process.ready_at - age, phases
-                process.memory_when_ready = memory
+                process.memory_when_ready, process.check = memory, check
                 self._failures.on_ready(actor)
 
     def report_error(self, name: str, worker_id: str, cause: str, error: str, final: bool) -> None:
@@ -143,6 +145,12 @@ class Watchdog:
             if (process := actor.process).worker_id == worker_id:
                 process.error, process.error_cause, process.error_is_final = error, cause, final
                 self._registry.save(actor)
+
+    def report_divergence(self, name: str, worker_id: str, reason: str) -> None:
+        """Give up on an actor whose process cannot recover the state that died."""
+        with self._lock:
+            if (actor := self._registry.actors[name]).process.worker_id == worker_id:
+                self._failures.on_divergence(actor, reason)
 
     def report_planned_exit(self, name: str, worker_id: str) -> None:
         """Note that a process is about to exit as the driver asked, which is no incident."""

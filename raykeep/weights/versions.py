@@ -33,7 +33,7 @@ class Version(VersionRef):
 
         path = Path(self._folder, self.name)
         if not disk.exists(path):
-            raise RaykeepError(
+            raise Damaged(
                 f"version {self.name} is no longer stored; "
                 "publish with a larger `keep` if it is used this long after"
             )

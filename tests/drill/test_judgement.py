@@ -8,7 +8,7 @@ import torch
 from raykeep.drill.faults import Injection
 from raykeep.drill.rounds import judged
 from raykeep.drill.schedule import KINDS, Fault, schedule
-from raykeep.state.fingerprint import fingerprints_of
+from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store.drill import differing
 from raykeep.store.incidents import Incident
 

@@ -134,7 +134,7 @@ class OneActor(RuleBasedStateMachine):
         self.start_a_process()
         if self.claim.mark is not None:
             rehearsed = self.send("driver", "add", "before run.steps, so it leaves no trace")
-            assert self.control(Rewind(self.claim.mark.positions[IDENTITY.name], 0)) == []
+            assert self.control(Rewind(self.claim.mark, commit=True))[:2] == ([], "identical")
             rehearsed.ran_at, rehearsed.state = None, "cancelled"
 
     @rule()
@@ -250,7 +250,7 @@ class OneActor(RuleBasedStateMachine):
 
         with patch.object(CallExecutor, "run", run_and_note):
             self.process.work()
-        assert "another result" not in self.process.watchdog.summary
+        assert self.process.watchdog.check == "identical"
 
     @rule(whole_records=st.none() | st.integers(0, 2))
     def die(self, whole_records):

@@ -58,7 +58,8 @@ class SteppedThread:
 class Admitted:
     """The watchdog's part, which always says yes."""
 
-    exit_on_error = None
+    exit_on_error = exit_as_planned = None
+    is_first_process, deaths_in_a_row = False, 0
 
     def __init__(self, lease, pulse):
         self.take_lease, self.join_group = lambda: lease, Coordinator
@@ -66,8 +67,8 @@ class Admitted:
 
     async def wait_for_permission(self): ...
 
-    async def report_ready(self, summary):
-        self.summary = summary
+    async def report_ready(self, summary, check):
+        self.summary, self.check = summary, check
 
     def spans_nodes(self):
         return False
@@ -76,7 +77,7 @@ class Admitted:
 
 
 def write_spec(launch, cls, resuming):
-    pickled, methods = cloudpickle.dumps(cls), methods_of(cls, KeptActor)
+    pickled, methods = cloudpickle.dumps((cls, {})), methods_of(cls, KeptActor)
     ActorSpec(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(
         launch, IDENTITY.group
     )

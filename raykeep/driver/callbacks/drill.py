@@ -11,7 +11,7 @@ from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.callbacks.base import RunCallback
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.state.fingerprint import fingerprints_of
+from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
 from raykeep.store.drill import FinalState, Pause, Permission, TrialFolder
 from raykeep.store.folder import DRIVER

@@ -38,7 +38,8 @@ function tiles(view, incidents) {
   return [
     tile("State", badge(view.recovering ? "recovering" : isStarting ? "starting" : view.state),
       incidents.length ? plural(incidents.length, "incident") : "no incidents"),
-    tile("Step", count(view.step), view.steps == null ? "so far" : `of ${count(view.steps)} finished`),
+    tile("Step", count(view.step), (view.steps == null ? "so far" : `of ${count(view.steps)} finished`)
+      + (view.steps_lost ? `, ${count(view.steps_lost)} lost and done again` : "")),
     tile("Time left", duration(view.seconds_left || null), view.step_seconds ? `${duration(view.step_seconds)} a step` : "no step yet"),
     tile("Useful time", share, share && `deaths ${duration(view.seconds_lost)}, saves ${duration(view.seconds_held)}`),
     tile("Newest checkpoint", newest && `step ${count(newest.step)}`, newest
@@ -60,7 +61,9 @@ function incidentList(view, incidents, shown) {
       h("strong", null, headline(each)), " ", h("code", null, each.cause)),
     facts([
       ["Evidence", each.evidence.join("; ")],
+      ["Check", each.check && badge(each.check)],
       ["Done", each.done],
+      ["Steps lost", each.steps_lost ? count(each.steps_lost) : null],
       ["Time lost", duration(each.seconds_lost + (each.outcome === "recovering" && view.isLive ? Math.max(view.now - each.time, 0) : 0))],
       ["Advice", each.advice],
       ["Last output", folded("Show", each.stderr)],

@@ -29,6 +29,7 @@ const clock = (time) => `${dayOfYear.format(time * 1000)} ${timeOfDay.format(tim
 const SIGNS = { good: "✓", warn: "▲", bad: "✕", quiet: "■" };
 const TONES = {
   running: "good", finished: "good", ready: "good", recovered: "good", restarted: "good",
+  identical: "good", rounding: "good", differs: "bad",
   recovering: "warn", restarting: "warn", died_again: "warn",
   failed: "bad", dead: "bad", lost: "bad",
 };

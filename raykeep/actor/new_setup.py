@@ -1,0 +1,119 @@
+"""Makes a resumed script's `__init__` and setup calls take effect, or refuses them by name.
+
+They take the place of the stored ones, which settles the transient attributes. A kept value that is
+a copy of a changed argument takes the new value, if no call has changed it since it was built.
+Whatever else they now build differently would be overwritten by the checkpoint, and is refused.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from raykeep.actor.state_check import named
+from raykeep.actor.user_object import UserObject
+from raykeep.calls.serialization import has_dead_handle
+from raykeep.errors import Refused
+from raykeep.replay.records import Record
+from raykeep.state import mending, trees
+from raykeep.state.samples import Sample
+from raykeep.state.trees import Fingerprint, Path
+
+
+def built_by(setups: Iterable[Record]) -> Fingerprint:
+    """Return the fingerprint of what these calls built."""
+    built: Fingerprint = {}
+    for record in setups:
+        trees.apply(built, record.fingerprint or {})
+    return built
+
+
+class NewSetup:
+    """Matches the script's setup calls with the `stored` ones, by their method and its count."""
+
+    def __init__(
+        self, stored: Mapping[float, Record], rehearsed: Iterable[Record], *, is_new_code: bool
+    ) -> None:
+        self.substitutes: dict[float, Record] = {}
+        self._is_new_code = is_new_code
+        self._changes: list[str] = []  # in words
+        self._new_values: set[bytes] = set()
+        self._old: list[Record] = []
+        self._new = list(rehearsed)
+        counts: Counter[str] = Counter()
+        at = 0.0
+        for new in self._new:
+            matches = [each for each, old in stored.items() if old.method == new.method]
+            counts[new.method] += 1
+            if counts[new.method] <= len(matches):
+                at = matches[counts[new.method] - 1]
+                self._substitute(at, stored[at], new)
+            else:
+                later = (each for each in (*stored, *self.substitutes) if each > at)
+                at = (at + min([math.floor(at) + 1, *later])) / 2
+                self.substitutes[at] = new
+                self._note(f"the new call of {new.method}", (new.given or {}).values())
+
+    def _substitute(self, at: float, old: Record, new: Record) -> None:
+        self._old.append(old)
+        then, now = old.given, new.given or {}
+        for name in now:
+            if then is not None and then.get(name) != now[name]:
+                self._note(f"the argument {name} of {new.method}", [now[name]])
+        is_stale = old.arguments is not None and has_dead_handle(old.arguments)
+        if then != now or is_stale or self._is_new_code or old.arguments != new.arguments:
+            exchanges = {"sent": old.sent, "replies": old.replies, "published": old.published}
+            self.substitutes[at] = replace(new, before=old.before or new.before, **exchanges)  # type: ignore[arg-type]
+
+    def _note(self, change: str, arguments: Iterable[Fingerprint]) -> None:
+        self._changes.append(change)
+        for each in arguments:
+            for key in (key for key in each if len(key) == 1):
+                self._new_values.update(trees.leaves(trees.tree_of(each, key[0])))
+
+    def apply(self, user_object: UserObject) -> list[str]:
+        """Give the restored actor its new values. Returns what the user should know of that."""
+        is_known = all(each.fingerprint is not None for each in self._old)
+        if not is_known or not (self._changes or self._is_new_code):
+            return []
+        old, new = built_by(self._old), built_by(self._new)
+        now = user_object.fingerprint().fingerprint
+        pending = [
+            (path, after, before)
+            for path, after, before in trees.plain_differences(new, old)
+            if not _is_at(now, path, after)
+        ]
+        if not self._changes:
+            kept = [path for path, _, before in pending if _is_at(now, path, before)]
+            text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
+            return [text] if kept else []
+        wanted = dict(now)
+        for path, after, before in pending:
+            if _is_at(now, path, before) and set(trees.leaves(after)) <= self._new_values:
+                tree = trees.with_subtree(trees.tree_of(wanted, path[0]), path[1:], after)
+                wanted[path[:1]] = trees.encode(tree)
+        mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
+        now = user_object.fingerprint().fingerprint
+        dropped = [path for path, after, _ in pending if not _is_at(now, path, after)]
+        dropped += [
+            key[1:]
+            for key in new.keys() & old.keys()
+            if len(key) > 1
+            and not any(_is_same_sample(new[key], each.get(key)) for each in (old, now))
+        ]
+        changes = " and ".join(self._changes)
+        if dropped:
+            raise Refused(
+                f"a resume would drop {changes}: {named(sorted(dropped, key=str))} is now built "
+                "differently, and the run's own value would replace that. Put it back as it was, "
+                "or make that attribute transient, or change it with a call inside the loop"
+            )
+        return [f"{named(p for p, *_ in pending)} has a new value, from {changes}"] * bool(pending)
+
+
+def _is_at(fingerprint: Fingerprint, path: Path, tree: object) -> bool:
+    return trees.encode(trees.at(fingerprint, path)) == trees.encode(tree)
+
+
+def _is_same_sample(one: bytes, other: bytes | None) -> bool:
+    return other is not None and Sample.decode(one).is_same(Sample.decode(other))

@@ -1,0 +1,130 @@
+"""Goes once through the calls of a recovery, and has the state checked after each."""
+
+from collections.abc import Collection
+
+from raykeep.actor.recovered import Recovered
+from raykeep.actor.replayer import CallReplayer, Replayed
+from raykeep.actor.state_check import StateCheck, is_exhaustive
+from raykeep.actor.waits import ReplayWatch
+from raykeep.calls.methods import Kind
+from raykeep.calls.serialization import has_dead_handle
+from raykeep.distributed.peers import Peers
+from raykeep.errors import Diverged
+from raykeep.replay.lookahead import Lookahead
+from raykeep.replay.records import Record
+
+
+class SucceededInReplay(Exception):
+    """A call that had raised, as for lack of memory, has taken effect. Start over without it."""
+
+    def __init__(self, method: str) -> None:
+        super().__init__(method)
+        self.method = method
+
+
+class ReplayPass:
+    """It leaves out the positions in `skipped`, and harmless failures of the `failing` methods."""
+
+    def __init__(
+        self,
+        replayer: CallReplayer,
+        ahead: Lookahead,
+        result: Recovered,
+        check: StateCheck,
+        watch: ReplayWatch,
+        skipped: Collection[int],
+        failing: Collection[str],
+    ) -> None:
+        self._replayer = replayer
+        self._ahead = ahead
+        self._result = result
+        self._state = result.state
+        self._check = check
+        self._watch = watch
+        self._skipped = skipped
+        self._failing = failing
+        self._owed: set[str] = set()  # the slots of skipped `latest` calls, until one is made
+
+    def build(self, done: Collection[float]) -> None:
+        """Make the setup and `latest` calls from before the checkpoint, except those `done`."""
+        ahead, calls = self._ahead, self._state.setup_calls
+        calls.substitute({at: r for at, r in ahead.setups.items() if at < self._result.position})
+        for at, record in calls.in_order():
+            if (
+                record.arguments
+                and record.kind == Kind.LATEST
+                and has_dead_handle(record.arguments)
+            ):
+                self._result.notes.append(
+                    f"the last call of {record.method} was given a plain actor of an earlier job, "
+                    "so it is not made again; make it in the loop, or make that method @setup"
+                )
+            elif at not in self._skipped and at not in done:
+                self._replayer.replay(record, int(at), record.before, ahead, builds=True)
+
+    def run(self, peers: Peers) -> None:
+        """Replay the journal after the checkpoint."""
+        result, ahead = self._result, self._ahead
+        added = {at: each for at, each in ahead.setups.items() if at % 1}
+        with self._watch.running():
+            for at, record, size in ahead.records():
+                was_run = record.type == "call" and self._replay(at, record)
+                self._state.apply(at, record)
+                self._compare(record, was_run=was_run)
+                for setup in (each for place, each in added.items() if int(place) == at):
+                    self._replayer.replay(setup, at, setup.before, ahead, builds=True)
+                    self._check.after_setup(self._state.fingerprint, {})
+                result.cost.add(record, size)
+                if record.type != "intent":
+                    result.intent = None
+                elif result.intent is None or record.arguments is not None:
+                    result.intent = record
+                if record.step is not None:
+                    peers.passed_barrier(at + 1)
+        running = result.intent and result.intent.call_id
+        result.effects = {key: each for key, each in ahead.effects.items() if key[0] == running}
+
+    def _replay(self, at: int, record: Record) -> bool:
+        """Replay a call unless it is to be left out, and say which."""
+        if at in self._skipped:
+            if record.kind == Kind.LATEST:
+                self._owed.add(record.slot)
+            return False
+        if record.method in self._failing and self._is_harmless_failure(record):
+            return False
+        self._owed.discard(record.slot)
+        rng_states, ahead = self._state.generators | record.before, self._ahead
+        if record.kind == Kind.SETUP:
+            replayed = self._replayer.replay(ahead.setups[at], at, rng_states, ahead, builds=True)
+        else:
+            with self._watch.over(record.method, record.seconds):
+                replayed = self._replayer.replay(record, at, rng_states, ahead)
+        self._result.replayed += record.method != "__init__"
+        if replayed is Replayed.OTHER_RESULT:
+            self._result.other_results[record.method] += 1
+        elif replayed is Replayed.SUCCEEDED:
+            self._on_success(record)
+        return True
+
+    def _is_harmless_failure(self, record: Record) -> bool:
+        """Say whether a call raised, and left only what its fingerprint can put back."""
+        has_raised = record.outcome is not None and record.outcome.failed and not record.refused
+        is_plain = record.fingerprint is not None and all(len(k) == 1 for k in record.fingerprint)
+        return has_raised and is_plain and all(call in self._ahead.replies for call in record.sent)
+
+    def _on_success(self, record: Record) -> None:
+        """A rank cannot start over alone. It goes on only if the next check can miss nothing."""
+        if self._state.is_rank and is_exhaustive(self._state.fingerprint):
+            return
+        if not self._state.is_rank and self._is_harmless_failure(record):
+            raise SucceededInReplay(record.method)
+        raise Diverged(f"{record.method} succeeded when it was replayed, where it had raised")
+
+    def _compare(self, record: Record, *, was_run: bool) -> None:
+        wanted, changes = self._state.fingerprint, record.fingerprint
+        if changes is None or self._owed:
+            self._check.passed(changes, is_call=was_run and record.kind != Kind.READONLY)
+        elif record.kind == Kind.SETUP or record.code is not None:
+            self._check.after_setup(wanted, changes)
+        else:
+            self._check.after_call(wanted, changes, record.method)

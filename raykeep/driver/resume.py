@@ -1,0 +1,110 @@
+"""Puts a resumed job back to its last finished step, or to a snapshot if that cannot be reached."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from raykeep import jsonl, pickling
+from raykeep.calls.serialization import unpack
+from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.claim import Claim
+from raykeep.driver.console import say
+from raykeep.driver.resume_point import ResumePoint
+from raykeep.driver.rewinding import CannotReach, lost_until_next_launch
+from raykeep.errors import RaykeepError
+from raykeep.state import rng
+from raykeep.store import snapshots
+from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.mark import write_mark
+from raykeep.store.states import Check
+from raykeep.store.warnings import Alert, write_alert
+from raykeep.weights import versions
+
+
+class Resumed(NamedTuple):
+    check: Check | None
+    verdict: str  # in words
+    steps_lost: int = 0
+
+
+def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: int) -> Resumed:
+    """Restore the actors and `kept`. Nothing stored changes until every actor has recovered."""
+    folder, point = claim.folder, claim.resume
+    assert point is not None
+    _require_everyone(folder, point, actors, kept)
+    if point.reason is None and point.mark.step < total:
+        say(f"resuming {folder.path} after step {point.mark.step} of {total}")
+    elif point.reason is None:
+        say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
+    point = claim.resume = _reachable(claim, actors, point)
+    states, rng_states = pickling.loads(point.driver_state)
+    for name, state in states.items():
+        if name in kept:
+            kept[name].load_state_dict(unpack(state))
+    if point.reason is not None:
+        _record_going_back(claim, point)
+    _drop_what_came_later(claim, actors, point)
+    folder.fallback.unlink(missing_ok=True)
+    results = actors.rewind(point.mark, commit=True)
+    jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
+    rng.restore(rng_states)
+
+    for warning in results.warnings:
+        say(warning)
+    if lost := max(point.finished - point.mark.step, 0):
+        going_back = snapshots.describe_going_back(point.finished, point.mark)
+        return Resumed(Check.DIFFERS, f"it went back to {going_back}", lost)
+    if actors.names:
+        say(f"check of the resume: {results.check or 'none'}; {results.verdict}")
+    return Resumed(results.check, results.verdict)
+
+
+def _require_everyone(
+    folder: RunFolder, point: ResumePoint, actors: ActorManager, kept: Mapping[str, Any]
+) -> None:
+    mark, (states, _) = point.mark, pickling.loads(point.driver_state)
+    left_out = (name for name in mark.early if name not in actors.names)
+    missing = [f"the actor {name!r}" for name in left_out if name not in mark.stateless]
+    missing += [f"run.keep({name!r}, ...)" for name in states if name not in kept]
+    if missing:
+        raise RaykeepError(
+            f"{folder.path} holds the state of {' and '.join(missing)}, which this script "
+            "lacks before run.steps; put that back, or choose a new run folder"
+        )
+
+
+def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> ResumePoint:
+    """Return the newest point from `point` back that every actor has recovered to."""
+    while True:
+        try:
+            actors.rewind(point.mark, commit=False)
+        except CannotReach as failure:
+            reason = f"{failure.actor}: {failure.reason}"
+            earlier = point.going_back(claim.folder, point.mark.step, reason)
+            if earlier is None or not actors.can_switch_to(earlier.mark):
+                raise lost_until_next_launch(claim.folder, claim.info.launch, failure) from None
+            point = earlier
+        else:
+            return point
+
+
+def _record_going_back(claim: Claim, point: ResumePoint) -> None:
+    folder, mark = claim.folder, point.mark
+    going_back = snapshots.describe_going_back(point.finished, mark)
+    text = f"{point.reason}. The job goes back to {going_back}"
+    lost = max(point.finished - mark.step, 0)
+    alert = Alert(DRIVER, "went_back", time.time(), mark.step, text, steps_lost=lost)
+    write_alert(folder, claim.info.launch, alert)
+
+
+def _drop_what_came_later(claim: Claim, actors: ActorManager, point: ResumePoint) -> None:
+    folder, mark = claim.folder, point.mark
+    for step in snapshots.stored_steps(folder):
+        if step > mark.step:
+            claim.lease.remove(folder.snapshot(step))
+    if mark != point.last:
+        write_mark(folder, claim.lease, mark, point.driver_state)
+    # A later version would be taken for the one that the same step publishes again.
+    needed = {name for each in (mark, *snapshots.newest_first(folder)) for name in each.versions}
+    later = versions.names_in(folder.versions) - needed
+    versions.remove(folder.versions, [n for n in later if not actors.has_published(n)])

@@ -1,0 +1,153 @@
+"""Records what a call does outside its actor, and answers its replay from that record."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from raykeep._ray import submissions
+from raykeep.calls import scope
+from raykeep.calls.effects import Effect, EffectKey, Effects
+from raykeep.calls.messages import Header
+from raykeep.calls.methods import Kind
+from raykeep.calls.outbox import refs_for
+from raykeep.calls.serialization import fetch, pack, pack_error, storable, unpack
+from raykeep.errors import Diverged, RaykeepError
+from raykeep.state import rng
+
+_OWN_REFERENCES = 2  # from the tuple that holds a ref, and as the argument of `getrefcount`
+
+
+def _observer() -> "CallEffects | None":
+    effects = running.effects if (running := scope.current()) else None
+    return effects if effects is not None and effects.records_replies else None
+
+
+class PlainCalls:
+    """An actor's calls to plain actors and tasks whose replies are not in its journal yet.
+
+    A replay makes those again. Nothing waits for them, as a task may well outlast a step.
+    """
+
+    def __init__(self) -> None:
+        submissions.observe(_observer)
+        self._pending: dict[EffectKey, tuple[ray.ObjectRef[Any], ...]] = {}
+        self._passed_on: set[str] = set()  # the ids of those refs that other calls were given
+
+    def add(self, key: EffectKey, refs: Any, arguments: list[Any]) -> None:
+        self.pass_on(arguments)
+        refs = tuple(refs) if isinstance(refs, list) else (refs,)
+        if refs and all(isinstance(each, ray.ObjectRef) for each in refs):  # and not a stream
+            self._pending[key] = refs
+
+    def pass_on(self, arguments: Any) -> None:
+        if self._pending:
+            self._passed_on.update(a.hex() for a in arguments if isinstance(a, ray.ObjectRef))
+
+    def names(self) -> list[str]:
+        """Name the methods and tasks that have not answered. Any thread may ask."""
+        return [name for _, name, _ in list(self._pending)]
+
+    def arrived(self) -> Effects:
+        """Take the replies that are here."""
+        if not self._pending:
+            return {}
+        keys = {refs[0]: key for key, refs in self._pending.items()}
+        ready, _ = ray.wait(list(keys), num_returns=len(keys), timeout=0, fetch_local=False)
+        return {keys[r]: Effect(tuple(map(fetch, self._pending.pop(keys[r])))) for r in ready}
+
+    def settled(self) -> Effects:
+        """Take those too, and the calls whose refs the user has dropped, as after a log line."""
+        found = self.arrived()
+        for key in [key for key, refs in self._pending.items() if self._is_dropped(refs)]:
+            error = RaykeepError(f"the reply of {key[1]} was not recorded, as nothing held its ref")
+            found[key] = Effect((pack_error(key[1], error),) * len(self._pending.pop(key)))
+        if not self._pending:
+            self._passed_on.clear()
+        return found
+
+    def _is_dropped(self, refs: "tuple[ray.ObjectRef[Any], ...]") -> bool:
+        return all(
+            sys.getrefcount(refs[n]) <= _OWN_REFERENCES and refs[n].hex() not in self._passed_on
+            for n in range(len(refs))
+        )
+
+
+class CallEffects:
+    """The effects of one call. `recorded` has those of its earlier runs.
+
+    `journal` stores new ones at once, so that they survive a death later in the same call. It is
+    None in the replay of a finished call. A setup or `latest` call is made again to rebuild
+    something, so its calls to plain actors and tasks are really made each time.
+    """
+
+    def __init__(
+        self,
+        header: Header,
+        kind: Kind,
+        recorded: Effects,
+        plain_calls: PlainCalls,
+        journal: Callable[[Effects], None] | None,
+    ) -> None:
+        self._header = header
+        self._recorded = recorded
+        self._plain_calls = plain_calls
+        self._journal = journal
+        self._counts: Counter[str] = Counter()
+        self.records_replies = kind in (Kind.CHANGING, Kind.READONLY)
+        self.of_once: Effects = {}
+
+    def _next_key(self, name: str) -> EffectKey:
+        self._counts[name] += 1
+        return self._header.call_id, name, self._counts[name]
+
+    def once(self, name: str, run: Callable[[], Any]) -> Any:
+        key = self._next_key(f"once({name})")
+        with scope.suspended():
+            if (effect := self._recorded.get(key)) is None:
+                return self._run(key, name, run)
+            self.of_once[key] = effect
+            rng.restore(effect.generators or {})
+            value = unpack(effect.values[0])
+        if effect.raised:
+            raise value.cause
+        return value
+
+    def _run(self, key: EffectKey, name: str, run: Callable[[], Any]) -> Any:
+        journal, before = self._journal, rng.capture()
+        if journal is None:
+            raise Diverged(f"it asks for {key[1]} more often than it did at first")
+
+        def record(packed: Any, *, raised: bool) -> None:
+            self.of_once[key] = Effect((packed,), raised, rng.changes(rng.capture(), before))
+            journal({key: self.of_once[key]})
+
+        try:
+            value = run()
+        except Exception as error:
+            record(pack_error(name, error), raised=True)
+            raise
+        try:
+            unpack(packed := storable(pack(value)))
+        except Exception as error:
+            refusal = RaykeepError(f"what {name} returns cannot be journalled: {error}")
+            record(pack_error(name, refusal), raised=True)
+            raise refusal from error
+        record(packed, raised=False)
+        return value
+
+    def submit(self, label: str, arguments: list[Any], send: Callable[[], Any]) -> Any:
+        key = self._next_key(label)
+        with scope.suspended():
+            if (effect := self._recorded.get(key)) is not None:
+                return refs_for(effect.values)
+            self._plain_calls.add(key, refs := send(), arguments)
+            return refs
+
+    def fetched(self) -> None:
+        if self._journal is not None:
+            with scope.suspended():
+                if arrived := self._plain_calls.arrived():
+                    self._journal(arrived)

@@ -1,0 +1,118 @@
+"""Hashes an actor's attributes, with the same result in any process that has the same values.
+
+A hash of their pickle would not do: that depends on which equal objects are one, and on the order
+of a set.
+"""
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import ray
+import xxhash
+from ray.actor import ActorHandle
+
+from raykeep.calls.handle import GroupHandle, Handle
+from raykeep.calls.serialization import VersionRef
+from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.log import ignored
+from raykeep.state import fsdp
+from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
+from raykeep.store.drill import Fingerprints
+
+_ATOMS = type(None), bool, int, float, complex, str, bytes
+_DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22
+
+
+def fingerprints_of(values: Mapping[Any, Any]) -> Fingerprints:
+    """Hash each value, and each tensor of a model apart. It runs no collective."""
+    found: Fingerprints = {}
+    for name, value in values.items():
+        parts = _parts_of(value) if kind_of(value) is ObjectKind.MODULE else {"": value}
+        for part, each in parts.items():
+            found[f"{name}.{part}" if part else str(name)] = _fingerprint(each)
+    return found
+
+
+class _Unreadable:
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise TypeError
+
+
+def _parts_of(module: Any) -> dict[str, Any]:
+    # What FSDP has gathered is a copy that comes and goes, and may have no memory behind it.
+    is_sharded = bool(fsdp.fsdp_modules(module.modules()))
+    parts = {
+        name: _Unreadable() if is_sharded and not is_dtensor(each) else each
+        for name, each in module.named_parameters(remove_duplicate=False)
+    }
+    for prefix, each in module.named_modules():
+        plain = {n: v for n, v in vars(each).items() if n[0] != "_" and isinstance(v, _ATOMS)}
+        # A buffer that is not persistent is a cache, as a rotary embedding's is.
+        saved = each._buffers.keys() - each._non_persistent_buffers_set
+        own = plain | {name: each._buffers[name] for name in sorted(saved)}
+        parts |= {f"{prefix}.{name}".lstrip("."): value for name, value in own.items()}
+    return parts
+
+
+def _fingerprint(value: Any) -> str | None:
+    try:
+        return _Hasher().of(value).hex()
+    except Exception as error:
+        ignored(error)
+        return None
+
+
+class _Hasher:
+    def __init__(self) -> None:
+        self._inside: list[int] = []
+
+    def of(self, value: Any) -> bytes:
+        digest = xxhash.xxh3_64()
+        if isinstance(value, _ATOMS):
+            digest.update(value if isinstance(value, bytes) else ascii(value).encode())
+        elif id(value) not in self._inside and len(self._inside) < _DEEPEST:
+            self._inside.append(id(value))
+            for part in self._contents(value, digest):
+                digest.update(self.of(part))
+            self._inside.pop()
+        return digest.digest()
+
+    def _contents(self, value: Any, digest: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if isinstance(value, Mapping):
+            return sorted(self.of(key) + self.of(each) for key, each in value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.of, value))
+        if isinstance(value, list | tuple | deque):
+            return value
+        if isinstance(value, Handle | GroupHandle | VersionRef):
+            return [repr(value)]
+        if isinstance(value, ray.ObjectRef | ActorHandle) or fsdp.is_process_group(value):
+            return []
+        if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+            return [getattr(value, "__name__", "")]
+        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
+            return [str(value.dtype), value.shape]
+        if torch is not None and isinstance(value, torch.Tensor):
+            local = local_of(value) if is_dtensor(value) else value
+            for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
+                digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+            return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]
+        if kind_of(value) is ObjectKind.MODULE:
+            return [_parts_of(value)]
+        if kind_of(value) in (ObjectKind.ATTRIBUTES, ObjectKind.STATEFUL):
+            return [{k: v for k, v in value.state_dict().items() if not str(k).startswith("_")}]
+        reduced = value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        is_plain = len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...)
+        return [attributes_of(value)] if is_plain else [*reduced[:3], *map(_listed, reduced[3:5])]
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items or ())

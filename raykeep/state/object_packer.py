@@ -1,0 +1,250 @@
+"""Pickles an actor's objects: a live one as its key and its contents, and any other as a copy."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy
+
+from raykeep.log import ignored, ignoring
+from raykeep.state import adapters, fsdp, hooks, restore
+from raykeep.state.attributes import (
+    ATOMS,
+    CONTAINERS,
+    LOCKS,
+    ObjectKind,
+    attributes_of,
+    beyond_state_dict,
+    kind_of,
+    pickles_by_attributes,
+)
+from raykeep.state.live_objects import OPTIONAL_KINDS, LiveObject, LiveObjects
+from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
+from raykeep.state.overlaps import Span
+from raykeep.state.sharing import is_helper
+from raykeep.state.transient import omitted, transient_names
+
+_ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
+_WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR
+
+
+class ObjectIndex(MemoryIndex):
+    """`unchanged` names the actor's plain attributes that are as they were built."""
+
+    def __init__(self, actor: Any, live_objects: LiveObjects, unchanged: list[str]) -> None:
+        super().__init__(alive := list(live_objects.alive()))
+        self.actor = actor
+        self.unchanged = unchanged
+        attributes = attributes_of(actor)
+        names = transient_names(actor) & attributes.keys()
+        self.transient = {id(attributes[name]): name for name in names}
+        self.omitted = omitted(actor)
+        self.hook_tables = {
+            id(table): (owner, name)
+            for owner in (actor, *(value for each, value in alive if each.kind in _WITH_HOOKS))
+            for name, table in hooks.tables_of(owner).items()
+        }
+        self.containers = {id(v) for each, v in alive if each.kind is ObjectKind.CONTAINER}
+        self._verdicts: dict[int, tuple[bool, Any]] = {}
+
+    def can_pack(self, value: Any) -> bool:
+        if id(value) not in self._verdicts:
+            self._verdicts[id(value)] = (True, value)  # for a cycle that leads back to it
+            try:
+                ObjectPacker(self, {}).pack(value)
+            except Exception as error:
+                ignored(error)
+                self._verdicts[id(value)] = (False, value)
+        return self._verdicts[id(value)][0]
+
+
+class _Reduced:
+    """Stands in for a list, dict or set, which pickle does not offer to `reducer_override`."""
+
+    def __init__(self, reduced: tuple[Any, ...]) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class ObjectPacker(MemoryPacker):
+    _index: ObjectIndex
+
+    def __init__(self, index: ObjectIndex, hosts: Mapping[object, Span]) -> None:
+        self._stand_ins: dict[int, _Reduced] = {}
+        self._special = index.containers | index.omitted.keys()
+        super().__init__(index, hosts)
+        self.own_states: list[tuple[str, Any, Any]] = []  # each key, object and its saved state
+
+    def persistent_id(self, value: Any) -> _Reduced | None:
+        if id(value) not in self._special or not isinstance(value, CONTAINERS):
+            return None
+        if id(value) in self._index.hook_tables:
+            return None
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = _Reduced(self._reduce_container(value))
+        return self._stand_ins[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        index = self._index
+        if value is index.actor:
+            return restore.the_actor, ()
+        if id(value) in index.hook_tables:  # which a handle of one of its hooks holds
+            return restore.hook_table, index.hook_tables[id(value)]
+        live_object, _ = index.live.get(id(value), (None, None))
+        is_optional = live_object is None or live_object.kind in OPTIONAL_KINDS
+        if is_optional and id(value) in index.transient and not index.can_pack(value):
+            return restore.transient, (index.transient[id(value)],)
+        if live_object is not None:
+            return self._reduce_live_object(live_object, value)
+        if adapter := adapters.registered_for(value):
+            if adapter.load is None:
+                raise TypeError(f"no setup call built this {adapter.name}, which has no `load`")
+            return restore.from_registered, (adapter.name, adapter.save(value))
+        if id(value) in index.omitted:
+            return self._reduce_with_omissions(value)
+        if fsdp.is_process_group(value):
+            return restore.process_group, (self._mesh_key(value),)
+        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            return self._reduce_array(value)
+        if type(value) is weakref.ref and (value() is index.actor or id(value()) in index.live):
+            return weakref.ref, (value(),)
+        if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
+            return reduced
+        return super().reducer_override(value)
+
+    def _reduce_live_object(self, live_object: LiveObject, value: Any) -> Any:
+        key = live_object.key
+        start: tuple[Any, ...] = (restore.live_object, (key,))
+        extra = None
+        match live_object.kind:
+            case ObjectKind.PLAIN_ACTOR:
+                return start
+            case ObjectKind.PROCESS_GROUP:
+                return restore.process_group, (key,)
+            case ObjectKind.ARRAY:
+                return self._reduce_array(value, key)
+            case ObjectKind.STATEFUL:
+                self.own_states.append((key, value, state := value.state_dict()))
+                more = self.beyond_state_dict(live_object, value)
+                return *start, (state, more), None, None, restore.set_own_state
+            case ObjectKind.REGISTERED:
+                adapter = adapters.registered_for(value)
+                assert adapter is not None
+                self.own_states.append((key, value, state := adapter.save(value)))
+                return *start, (adapter.name, state), None, None, restore.set_registered
+            case ObjectKind.GENERATOR:
+                return self._reduce_generator(key, value)
+            case ObjectKind.TENSOR if kind_of(value) is ObjectKind.TENSOR:
+                members = self._members(live_object, value)
+                state = (self._view(value), *autograd_of(value), members)
+                return *start, state, None, None, restore.set_tensor
+            case ObjectKind.TENSOR:
+                return NotImplemented
+            case ObjectKind.OBJECT:
+                start = restore.built_or_new, (key, type(value), self._is_unchanged(key))
+            case ObjectKind.MODULE if _has_extra_state(value):
+                extra = (value.get_extra_state(),)
+        state = self._members(live_object, value), extra
+        return *start, state, None, None, restore.set_attributes
+
+    def _is_unchanged(self, key: str) -> bool:
+        return key.partition(".")[0] in self._index.unchanged
+
+    def _reduce_generator(self, key: str, value: Any) -> Any:
+        return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
+
+    def _reduce_container(self, value: Any) -> Any:
+        live_object, _ = self._index.live.get(id(value), (None, None))
+        key, left_out = live_object and live_object.key, self._index.omitted.get(id(value), ())
+        items: list[Any]
+        if isinstance(value, dict):
+            items = [(k, None if k in left_out else each) for k, each in list(value.items())]
+        else:
+            items = [None if n in left_out else each for n, each in enumerate(list(value))]
+        # What its constructor needs, such as a `defaultdict`'s factory or a `deque`'s length.
+        settings = {
+            n: getattr(value, n) for n in ("default_factory", "maxlen") if hasattr(value, n)
+        }
+        start = key, type(value), bool(key and self._is_unchanged(key)), settings
+        return restore.built_or_new, start, (items, attributes_of(value)), None, None, restore.fill
+
+    def _reduce_with_omissions(self, value: Any) -> Any:
+        if not pickles_by_attributes(type(value)) and kind_of(value) is not ObjectKind.MODULE:
+            raise TypeError(f"a {type(value).__name__} cannot leave out a transient member")
+        kept = attributes_of(value) | dict.fromkeys(self._index.omitted[id(value)])
+        start, state = (None, type(value), False), (restore.Members(kept, None, []), None)
+        return restore.built_or_new, start, state, None, None, restore.set_attributes
+
+    def beyond_state_dict(self, live_object: LiveObject, value: Any) -> dict[str, Any]:
+        """Return what an inherited `state_dict` misses, except what only construction can give."""
+        left_out = self._index.omitted.get(id(value), ())
+        return {
+            name: each
+            for name, each in beyond_state_dict(value).items()
+            if name not in left_out
+            and (not live_object.was_built_with(name, each) or self._index.can_pack(each))
+        }
+
+    def _members(self, live_object: LiveObject, value: Any) -> restore.Members:
+        present, tables = attributes_of(value), hooks.tables_of(value)
+        left_out = tables.keys() | self._index.omitted.get(id(value), set())
+        is_whole = live_object.kind is ObjectKind.OBJECT and not is_helper(value)
+        return restore.Members(
+            {
+                name: each
+                for name, each in present.items()
+                if name not in left_out and (is_whole or self._is_state(live_object, name, each))
+            },
+            list(present),
+            [n for n in live_object.atoms if live_object.was_built_with(n, present.get(n, ...))],
+            [name for name in live_object.members if name not in present],
+            hooks.changes(value, live_object.hooks, self._index.live),
+        )
+
+    def _is_state(self, live_object: LiveObject, name: str, member: Any) -> bool:
+        """Tell an object's data from the internals that its own construction provides."""
+        kind, index = live_object.kind, self._index
+        if name in _ALWAYS_STATE or not live_object.was_built_with(name, member):
+            return True
+        if kind is ObjectKind.FUNCTION:
+            return id(member) in index.live and index.can_pack(member)
+        if type(member) in ATOMS:
+            return True
+        found, _ = index.live.get(id(member), (None, None))
+        if found and (found.kind not in OPTIONAL_KINDS or is_helper(member)):
+            return True
+        is_code = inspect.isroutine(member) or isinstance(member, partial | type)
+        if kind is ObjectKind.OBJECT:
+            return not is_code and not isinstance(member, LOCKS)
+        if callable(member) or (name.startswith("_") and "hook" in name):
+            return False
+        # An iterator has a position, so one that cannot be saved is refused.
+        return hasattr(type(member), "__next__") or index.can_pack(member)
+
+
+def _reduce_closure(value: Any) -> Any:
+    """Reduce a module's local function so that it still sees that module's globals.
+
+    cloudpickle would give it copies of them, and a hook could no longer reach its library.
+    """
+    if isinstance(value, CellType):
+        with ignoring(ValueError):  # not assigned yet
+            return restore.cell, (), (value.cell_contents,), None, None, restore.set_cell
+        return restore.cell, ()
+    name = value.__globals__.get("__name__")
+    is_imported = getattr(sys.modules.get(name), "__dict__", None) is value.__globals__
+    if name == "__main__" or not is_imported or "<" not in value.__qualname__:
+        return None
+    details = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
+    state = None, {each: getattr(value, each) for each in details}
+    return restore.function, (name, value.__code__, value.__closure__), state
+
+
+def _has_extra_state(module: Any) -> bool:
+    return type(module).get_extra_state is not sys.modules["torch"].nn.Module.get_extra_state

@@ -1,0 +1,67 @@
+"""Resolves an actor's `transient`, whose entries are attributes or dotted paths below them."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+_ABSENT = object()
+
+
+class Place(NamedTuple):
+    """An attribute of an object, or an item of a dict or a list."""
+
+    owner: Any
+    name: Any
+
+    def get(self) -> Any:
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, _ABSENT)
+        if isinstance(self.owner, list | tuple):
+            is_there = isinstance(self.name, int) and self.name < len(self.owner)
+            return self.owner[self.name] if is_there else _ABSENT
+        return getattr(self.owner, self.name, _ABSENT)
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.owner, dict | list):
+            self.owner[self.name] = value
+        else:
+            object.__setattr__(self.owner, self.name, value)
+
+
+def transient_names(actor: object) -> set[str]:
+    """Return the attributes and paths that are not kept. A subclass adds to its parents'."""
+    declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
+    return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
+
+
+def _place(owner: Any, name: str) -> Place:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(owner, torch.nn.Module):
+        for members in (vars(owner).get(each, ()) for each in MODULE_MEMBERS):
+            if name in members:
+                return Place(members, name)
+    is_index = isinstance(owner, list | tuple) or (isinstance(owner, dict) and name not in owner)
+    return Place(owner, int(name) if is_index and name.isdecimal() else name)
+
+
+def places(actor: object) -> Iterator[tuple[str, Place]]:
+    """Yield each transient path that leads to something now, other than the actor's attributes."""
+    for path in sorted(transient_names(actor)):
+        value = actor
+        for name in path.split("."):
+            place = _place(value, name)
+            if (value := place.get()) is _ABSENT:
+                break
+        else:
+            if place.owner is not actor:
+                yield path, place
+
+
+def omitted(actor: object) -> dict[int, set[Any]]:
+    """Return the transient members of the actor's objects, by the id of each owner."""
+    found = defaultdict(set)
+    for _, place in places(actor):
+        found[id(place.owner)].add(place.name)
+    return dict(found)

@@ -1,0 +1,128 @@
+"""Tells the user's code from libraries', and hashes it so that an edit is noticed."""
+
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import xxhash
+
+from raykeep.log import ignoring
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_CONSTANTS = {type(None), bool, int, float, complex, str, bytes, type(...)}
+
+
+@cache
+def _is_user_module(name: str) -> bool:
+    if name == "__main__" or name not in sys.modules:  # it came here pickled by value
+        return True
+    file = getattr(sys.modules[name], "__file__", None) or _STANDARD_LIBRARY
+    is_installed = "-packages/" in file or file.startswith(_STANDARD_LIBRARY)
+    return not is_installed and name.partition(".")[0] != "raykeep"
+
+
+def is_user_code(value: type | FunctionType) -> bool:
+    """Say whether a class or function is from a script or a checkout, and no installed package."""
+    return _is_user_module(_module_of(value))
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, FunctionType):  # whose `__module__` may be that of a function it wraps
+        return str(value.__globals__.get("__name__"))
+    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+
+def cells_of(function: FunctionType) -> dict[str, Any]:
+    """Return the variables that a function has closed over."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with ignoring(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _functions_in(member: Any) -> Iterator[FunctionType]:
+    if isinstance(member, FunctionType):
+        yield member
+    elif isinstance(member, staticmethod | classmethod):
+        yield from _functions_in(member.__func__)
+    elif isinstance(member, property):
+        for each in (member.fget, member.fset):
+            yield from _functions_in(each)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def names_in(classes: Iterable[type]) -> set[str]:
+    """Return the names of the attributes and globals that these classes' own methods mention."""
+    members = (member for cls in classes for member in vars(cls).values())
+    functions = (inspect.unwrap(each) for member in members for each in _functions_in(member))
+    codes = (code for f in functions if hasattr(f, "__code__") for code in _codes(f.__code__))
+    return {name for code in codes for name in code.co_names}
+
+
+def code_hash(cls: type) -> str:
+    """Hash the bytecode of a class, and of the user's functions and classes that it refers to.
+
+    Comments, docstrings and line numbers do not count. Nor do the values of globals, which often
+    differ between launches; the check of the state catches a replay that one of them changes.
+    """
+    package = cls.__module__.partition(".")[0]
+    parts: list[str] = []
+    pending: list[Any] = [cls]
+    seen = set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        module = _module_of(value)
+        is_followed = _is_user_module(module) or module.partition(".")[0] == package
+        if isinstance(value, FunctionType):
+            pending += _code_among(cells_of(value).values())  # what a decorator has wrapped
+            if is_followed:
+                parts.append(_text_of(value))
+                pending += _referred_to(value)
+        elif is_followed:
+            public = {name: each for name, each in vars(value).items() if name[0] != "_"}
+            parts.append(f"{value.__qualname__} {_constants(sorted(public.items()))}")
+            pending += [f for member in vars(value).values() for f in _functions_in(member)]
+            pending += value.__bases__
+    return xxhash.xxh3_64_hexdigest(ascii(sorted(set(parts))).encode())
+
+
+def _code_among(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values if isinstance(each, type | FunctionType)]
+
+
+def _referred_to(function: FunctionType) -> list[Any]:
+    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    found = [function.__globals__.get(name) for name in names]
+    modules = [m for m in found if isinstance(m, ModuleType) and _is_user_module(m.__name__)]
+    return _code_among([*found, *(vars(module).get(name) for module in modules for name in names)])
+
+
+def _text_of(function: FunctionType) -> str:
+    numbers = [each for each in cells_of(function).values() if type(each) in (int, float)]
+    parts = [function.__defaults__, sorted((function.__kwdefaults__ or {}).items()), numbers]
+    for code in _codes(function.__code__):
+        constants = [None if each is function.__doc__ else each for each in code.co_consts]
+        parts.append((code.co_name, code.co_code, code.co_names, constants))
+    return _constants(parts)
+
+
+def _constants(value: Any) -> str:
+    """Spell out the constants in a value, in the same way in any process."""
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_constants, value))})"
+    if isinstance(value, frozenset):
+        return _constants(sorted(map(_constants, value)))
+    return ascii(value) if type(value) in _CONSTANTS else ""
