@@ -1,4 +1,4 @@
-"""Finds changes of state that no recovery would bring back, in a drill's undisturbed run."""
+"""Does an actor's part of a drill: it finds changes that no recovery would bring back."""
 
 import time
 from collections import Counter
@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from raykeep.calls.methods import Kind
+from raykeep.checkpoint.sharded import local_of
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.state import fsdp
-from raykeep.state.attributes import attributes_of, has_own_state, kept_attributes, walk
+from raykeep.state.attributes import ObjectKind, attributes_of, has_own_state, kept_attributes, walk
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
 from raykeep.store.drill import Changes, Fingerprints, TrialFolder, differing
@@ -21,6 +22,20 @@ def kept_fingerprints(actor: Any) -> Fingerprints:
     """Hash each kept attribute. In a group, every rank must do this at the same point."""
     fsdp.reshard(fsdp.fsdp_modules(value for _, value, _ in walk(actor).values()))
     return fingerprints_of(_kept(actor))
+
+
+def diverge_if_asked(actor: Any, label: str) -> None:
+    """Change one kept tensor of a recovering actor, if a drill wants to see that caught."""
+    if (trial := TrialFolder.of_this_process()) is None or not trial.divergence(label).exists():
+        return
+    trial.divergence(label).unlink()
+    for _, value, kind in walk(actor).values():
+        if kind is ObjectKind.ARRAY and value.dtype.kind == "f":
+            value += 1
+            return
+        if kind is ObjectKind.TENSOR and value.is_floating_point() and local_of(value).numel():
+            local_of(value).add_(1)
+            return
 
 
 def _kept(actor: Any) -> dict[Any, Any]:

@@ -164,8 +164,7 @@ class CallExecutor:
             self._keep_answer(header, outcome)
             return outcome, error
 
-        if effects is not None and not effects.records_replies:
-            record.effects = effects.of_once  # a checkpoint keeps this record, and no other
+        record.effects = effects.for_the_record if effects else {}
         record.key, record.given = scope.key, scope.given
         if header is INIT:
             record.code = self._user_object.code

@@ -282,6 +282,7 @@ class ActorLifecycle:
             lease=self._lease,
             pulse=self._pulse,
             watch=watch,
+            label=self._identity.label,
             budget=self._launch.budget,
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
 from raykeep.actor.new_setup import NewSetup, built_by
 from raykeep.actor.recovered import Recovered
@@ -70,6 +71,7 @@ class Recovery:
         pulse: PulseWriter,
         watch: ReplayWatch,
         budget: int,
+        label: str,
     ) -> None:
         self._user_object = user_object
         self._replayer = replayer
@@ -81,6 +83,7 @@ class Recovery:
         self._pulse = pulse
         self._watch = watch
         self._budget = budget
+        self._label = label
         self._failing: set[str] = set()  # methods whose failed calls are not replayed
         self.has_begun = False  # to change the user's object
 
@@ -165,6 +168,7 @@ class Recovery:
         if base is not None:
             self._pulse.between_calls(LOADING)
             self._load(base)
+            diverge_if_asked(self._user_object.actor, self._label)
             is_snapshot = target.rehearsed is not None and start == target.position
             saved, state.as_saved = None if target.resize else state.as_saved, None
             check.after_load(saved, built, is_last_resort=is_snapshot)

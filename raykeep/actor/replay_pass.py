@@ -118,7 +118,7 @@ class ReplayPass:
             return
         if not self._state.is_rank and self._is_harmless_failure(record):
             raise SucceededInReplay(record.method)
-        raise Diverged(f"{record.method} succeeded when it was replayed, where it had raised")
+        raise Diverged(f"{record.method} had raised, and its replay got further")
 
     def _compare(self, record: Record, *, was_run: bool) -> None:
         wanted, changes = self._state.fingerprint, record.fingerprint
@@ -127,4 +127,9 @@ class ReplayPass:
         elif record.kind == Kind.SETUP or record.code is not None:
             self._check.after_setup(wanted, changes)
         else:
-            self._check.after_call(wanted, changes, record.method)
+            try:
+                self._check.after_call(wanted, changes, record.method)
+            except Diverged:
+                if was_run and not self._state.is_rank and self._is_harmless_failure(record):
+                    raise SucceededInReplay(record.method) from None  # it raised, but later on
+                raise

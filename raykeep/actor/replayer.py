@@ -7,11 +7,11 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.actor.user_object import UserObject
-from raykeep.calls.messages import Arguments
+from raykeep.calls.messages import Arguments, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Outbox, Replies, refs_for
 from raykeep.calls.scope import CallScope
-from raykeep.calls.serialization import are_equal
+from raykeep.calls.serialization import are_equal, unpack
 from raykeep.calls.stream import Address, CallRequest
 from raykeep.checkpoint.errors import Damaged
 from raykeep.diagnose.causes import DEEP
@@ -34,7 +34,7 @@ class ReplayFailed(Exception):
 class Replayed(Enum):
     AS_RECORDED = "it ended as it did at first, as far as that was looked at"
     OTHER_RESULT = "it returned something else, and has no fingerprint to judge it by"
-    SUCCEEDED = "it returned, where it had raised"
+    SUCCEEDED = "it got past the point where it had raised"
 
 
 class CallReplayer:
@@ -86,7 +86,14 @@ class CallReplayer:
         rng.restore(rng_states)
         publish = None if kind == Kind.READONLY else self._publisher(record, position)
         scope = CallScope(self._sender(record, ahead.replies), publish)
-        scope.effects = CallEffects(header, kind, ahead.effects, self._plain_calls, None)
+        scope.effects = CallEffects(
+            header,
+            kind,
+            ahead.effects,
+            self._plain_calls,
+            None,
+            is_complete=position >= ahead.first_with_effects,
+        )
         arguments = Arguments(record.arguments) if record.arguments else None
         with self._peers.tracking(header, replayed=True):
             outcome, error = self._user_object.call(header, kind, arguments, scope)
@@ -97,6 +104,8 @@ class CallReplayer:
                 raise self._failure(record, error, builds=builds) from error
             if position >= ahead.last_barrier:
                 self._peers.resolve_error(recorded, repr(error))
+            if record.fingerprint is not None and not builds and _kind(outcome) != _kind(recorded):
+                return Replayed.SUCCEEDED
         elif kind != Kind.READONLY and not record.refused:  # whose result may be a process's id
             if record.fingerprint is not None or builds:
                 return Replayed.SUCCEEDED if had_raised and not builds else Replayed.AS_RECORDED
@@ -138,3 +147,8 @@ class CallReplayer:
             return self._version_store.publish(state, number, position, needed=needed)
 
         return publish
+
+
+def _kind(failure: Outcome) -> str:
+    """Name the class of the exception that a call raised."""
+    return type(unpack(failure.values[0]).cause).__name__

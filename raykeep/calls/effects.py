@@ -13,7 +13,7 @@ T = TypeVar("T")
 class Effect(NamedTuple):
     """What a function under `once` returned or raised, or a plain actor's or task's reply."""
 
-    values: tuple[Packed, ...]  # one for each ref of a reply
+    values: tuple[Packed, ...]  # one for each ref of a reply; none if it has not come
     raised: bool = False
     generators: dict[str, Any] | None = None  # the RNG states that the function changed
 

@@ -1,5 +1,6 @@
 """Injects one fault into a job, and says what its incidents should then be."""
 
+import math
 import os
 import resource
 import shutil
@@ -10,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raykeep.drill.schedule import Fault
+from raykeep.drill.schedule import GOING_BACK, Fault
 from raykeep.drill.trial import Trial
 from raykeep.log import ignoring
-from raykeep.store import journal
+from raykeep.store import journal, snapshots
 from raykeep.store.drill import Pause
 from raykeep.store.folder import DRIVER, History
 
@@ -58,6 +59,8 @@ class FaultInjector:
             raise NotPossible("the script starts Ray itself")
         if kind == "damaged_checkpoint":
             self._damage(trial.folder.run.actor(actors[fault.targets[0]]["role"]).history)
+        elif kind in GOING_BACK:
+            self._spoil_the_recovery(kind, actors.get(fault.targets[0], {}))
         else:
             trial.allow(until)
             time.sleep(delay)
@@ -98,6 +101,24 @@ class FaultInjector:
 
         return self._trial.until(victim, f"a new process of {first}", self._timeout)
 
+    def _spoil_the_recovery(self, kind: str, actor: dict[str, Any]) -> None:
+        """Leave no way on but back to a snapshot, if there is a sound one."""
+        folder, run = self._trial.folder, self._trial.folder.run
+        snapshot = snapshots.newest_before(run, math.inf)
+        positions = snapshot.positions.items() if snapshot else ()
+        needed = {run.actor(name).history.checkpoint(at) for name, at in positions}
+        if snapshot is None or not needed.isdisjoint(self.damaged):
+            raise NotPossible("the job has no sound snapshot")
+        if kind == "divergence":
+            folder.divergence(actor["name"]).touch()
+        elif kind == "damaged_mark":
+            _flip_a_bit(run.mark)
+        else:
+            log = run.actor(actor["role"], actor["rank"] or 0).history.journal
+            if not any(journal.read_segment(log, newest := journal.segments(log)[-1])):
+                raise NotPossible("it has made no call since its checkpoint")
+            _flip_a_bit(journal.segment_path(log, newest))
+
     def _damage(self, history: History) -> None:
         """Changes a byte of the newest checkpoint, if there is another way back."""
         positions = history.checkpoints()
@@ -110,15 +131,19 @@ class FaultInjector:
             shard = max(folder.rglob("*.safetensors"), key=lambda path: path.stat().st_size)
             # On a copy, since the file may be linked into other checkpoints.
             shutil.copyfile(shard, copy := self._trial.folder.path / "damaged")
-            with copy.open("r+b") as file:
-                file.seek(-1, os.SEEK_END)
-                last = file.read(1)[0]
-                file.seek(-1, os.SEEK_END)
-                file.write(bytes([last ^ 0x10]))
+            _flip_a_bit(copy)
             copy.replace(shard)
         except (OSError, ValueError) as error:
             raise NotPossible(f"its checkpoint could not be changed: {error}") from error
         self.damaged.append(folder)
+
+
+def _flip_a_bit(path: Path) -> None:
+    with path.open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        last = file.read(1)[0]
+        file.seek(-1, os.SEEK_END)
+        file.write(bytes([last ^ 0x10]))
 
 
 def _send(pids: list[int], number: int) -> None:

@@ -13,8 +13,8 @@ from raykeep.drill.trial import Trial
 from raykeep.store import documents, snapshots
 from raykeep.store.drill import Changes, FinalState, TrialFolder, differing
 from raykeep.store.folder import DRIVER
-from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.mark import read_mark
+from raykeep.store.warnings import alert_paths, read_alerts
 from raykeep.supervisor.senders import command_of
 
 _NAMED = 3
@@ -76,7 +76,10 @@ def _unequal(baseline: Baseline, then: dict[str, Any], now: dict[str, Any]) -> l
     return [key for key in keys if then.get(key, ...) != now.get(key, ...)]
 
 
-def differences(baseline: Baseline, trial: TrialFolder, first_fault: int) -> list[str]:
+def differences(
+    baseline: Baseline, trial: TrialFolder, first_fault: int, goings_back: int = 0
+) -> list[str]:
+    """Compare the trial's end. Its faults have sent it back to a snapshot `goings_back` times."""
     found = [*_in_metrics(baseline, trial, first_fault)]
     infos = [folder.run.read_info() for folder in (baseline.folder, trial)]
     if keys := _unequal(baseline, *(info.summary if info else {} for info in infos)):
@@ -87,8 +90,14 @@ def differences(baseline: Baseline, trial: TrialFolder, first_fault: int) -> lis
         if names := [name for name in names if not baseline.ignores(name)]:
             found.append(f"{actor} ends with another {_some(names)}")
     if found:
-        found += _suspects(baseline, trial)
+        found += _suspects(baseline)
     finished = Counter(row["step"] for row in _rows(trial.run.step_times))
+    went_back = [each for each in read_alerts(alert_paths(trial.run)) if each.kind == "went_back"]
+    if len(went_back) > goings_back:
+        reasons = dict.fromkeys(each.text.rpartition(". ")[0] for each in went_back)
+        found.append(f"a recovery went back to a snapshot: {'; '.join(reasons)}")
+    for each in went_back:
+        finished.subtract(range(each.step or 0, (each.step or 0) + each.steps_lost))
     if again := [str(step) for step, count in finished.items() if count > 1]:
         found.append(f"a finished step was lost and made again: {_some(again)}")
     return found
@@ -114,18 +123,11 @@ def _in_metrics(baseline: Baseline, trial: TrialFolder, first_fault: int) -> Ite
             return
 
 
-def _suspects(baseline: Baseline, trial: TrialFolder) -> Iterator[str]:
-    incidents = read_incidents(incident_paths(trial.run))
+def _suspects(baseline: Baseline) -> Iterator[str]:
     for each in baseline.changes():
         if each.transient:
             names = [f"{name} (in {method})" for name, method in each.transient.items()]
             yield f"a suspect: {each.actor} changes {_some(names)}, which it may not keep"
-    replays = {
-        f"a suspect: in {each.actor}, {method} gave another result when it was replayed"
-        for each in incidents
-        for method in re.findall(r"(\w+) gave another result", each.done)
-    }
-    yield from sorted(replays)
 
 
 def leftovers(baseline: Baseline, trial: Trial, damaged: Sequence[Path]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raykeep.drill.faults import FaultInjector, Injection, NotPossible
 from raykeep.drill.results import Baseline, differences, leftovers
-from raykeep.drill.schedule import Fault
+from raykeep.drill.schedule import GOING_BACK, Fault
 from raykeep.drill.trial import Ended, Stuck, Trial
 from raykeep.log import ignoring
 from raykeep.probe.processes import is_running
@@ -85,7 +85,9 @@ class RoundRunner:
             round_.problems.append(f"{error}{after}. Its last words:\n{trial.last_words()}")
             return round_
         round_.problems += [f"{e.headline()}, with no fault" for e in self._news(take=True)]
-        round_.problems += differences(self._baseline, trial.folder, stops[0])
+        injected = [each.fault.kind for each in round_.results if each.verdict != "skipped"]
+        goings_back = sum(kind in GOING_BACK for kind in injected)
+        round_.problems += differences(self._baseline, trial.folder, stops[0], goings_back)
         round_.problems += leftovers(self._baseline, trial, self._injector.damaged)
         return round_
 

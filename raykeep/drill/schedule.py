@@ -17,7 +17,11 @@ KINDS = {
     "hang": 3,
     "hangup": 3,
     "node": 2,
+    "divergence": 3,
+    "damaged_journal": 2,
+    "damaged_mark": 2,
 }
+GOING_BACK = "divergence", "damaged_journal", "damaged_mark"  # these send the job to a snapshot
 _SHARE_OF_THE_DRIVER = 0.08
 
 
@@ -57,7 +61,9 @@ def _targets(kind: str, actors: Sequence[str], draw: random.Random) -> list[str]
     match kind:
         case "hangup" | "node":
             return []
-        case "damaged_checkpoint":
+        case "damaged_mark":
+            return [DRIVER]
+        case "damaged_checkpoint" | "damaged_journal" | "divergence":
             return [draw.choice(actors)]
         case "two":
             return draw.sample(workers, 2)

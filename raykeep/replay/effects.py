@@ -76,7 +76,7 @@ class PlainCalls:
 
 
 class CallEffects:
-    """The effects of one call. `recorded` has those of its earlier runs.
+    """The effects of one call. `recorded` has those of its earlier runs: all, if `is_complete`.
 
     `journal` stores new ones at once, so that they survive a death later in the same call. It is
     None in the replay of a finished call. A setup or `latest` call is made again to rebuild
@@ -90,14 +90,17 @@ class CallEffects:
         recorded: Effects,
         plain_calls: PlainCalls,
         journal: Callable[[Effects], None] | None,
+        *,
+        is_complete: bool = False,
     ) -> None:
         self._header = header
         self._recorded = recorded
         self._plain_calls = plain_calls
         self._journal = journal
+        self._is_complete = is_complete
         self._counts: Counter[str] = Counter()
         self.records_replies = kind in (Kind.CHANGING, Kind.READONLY)
-        self.of_once: Effects = {}
+        self.for_the_record: Effects = {}  # what the finished call's own record must hold
 
     def _next_key(self, name: str) -> EffectKey:
         self._counts[name] += 1
@@ -108,12 +111,16 @@ class CallEffects:
         with scope.suspended():
             if (effect := self._recorded.get(key)) is None:
                 return self._run(key, name, run)
-            self.of_once[key] = effect
+            self._note(key, effect)
             rng.restore(effect.generators or {})
             value = unpack(effect.values[0])
         if effect.raised:
             raise value.cause
         return value
+
+    def _note(self, key: EffectKey, effect: Effect) -> None:
+        if not self.records_replies:  # a checkpoint keeps such a call's record, and no other
+            self.for_the_record[key] = effect
 
     def _run(self, key: EffectKey, name: str, run: Callable[[], Any]) -> Any:
         journal, before = self._journal, rng.capture()
@@ -121,8 +128,8 @@ class CallEffects:
             raise Diverged(f"it asks for {key[1]} more often than it did at first")
 
         def record(packed: Any, *, raised: bool) -> None:
-            self.of_once[key] = Effect((packed,), raised, rng.changes(rng.capture(), before))
-            journal({key: self.of_once[key]})
+            self._note(key, effect := Effect((packed,), raised, rng.changes(rng.capture(), before)))
+            journal({key: effect})
 
         try:
             value = run()
@@ -141,8 +148,12 @@ class CallEffects:
     def submit(self, label: str, arguments: list[Any], send: Callable[[], Any]) -> Any:
         key = self._next_key(label)
         with scope.suspended():
-            if (effect := self._recorded.get(key)) is not None:
+            effect = self._recorded.get(key)
+            if effect is not None and effect.values:
                 return refs_for(effect.values)
+            if effect is None and self._is_complete:  # it might take from a queue, say
+                raise Diverged(f"it calls {label} more often than it did at first")
+            self.for_the_record[key] = Effect(())
             self._plain_calls.add(key, refs := send(), arguments)
             return refs
 

@@ -25,6 +25,7 @@ class Lookahead:
         # A reply may be recorded long after the call that asked for it.
         self.replies: Replies = {}
         self.effects: Effects = {}
+        self.first_with_effects = span.start  # records of version 1 have none
         self.last_barrier = span.start  # the position after the last step's end
         self.skips = SkipPlan(state, cut)
         self.setups = dict(state.setup_calls.setups)  # all of them, as a resume last gave them
@@ -44,7 +45,11 @@ class Lookahead:
     def _add(self, position: int, record: Record) -> None:
         for call, reply in record.replies.items():
             self.replies.setdefault(call, reply)
-        self.effects |= record.effects
+        self.effects |= {
+            k: e for k, e in record.effects.items() if e.values or k not in self.effects
+        }
+        if self.code is None:
+            self.first_with_effects = position + 1
         if record.step is not None:
             self.last_barrier = position + 1
         self.skips.add(position, record)

@@ -47,6 +47,11 @@ _MOST_OBJECTS, _DEEPEST = 20_000, 40  # for each attribute
 # before them must show that the difference ends there.
 _SMALL, _SMALL_OF_ATOMS, _LONGEST_HASHED = 128, 1024, 50_000
 _SPACED, _GUARD, _TAIL = 32, 64, 32
+# Modules whose objects mean something only in one process, as the id in a hook's handle does.
+_OF_THE_PROCESS = (
+    *("builtins.", "logging.", "ray.", "threading.", "asyncio.", "concurrent.", "subprocess."),
+    *("torch.distributed.", "torch.utils.hooks."),
+)
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
 
 
@@ -70,8 +75,13 @@ def of_value(name: str, value: Any) -> Fingerprint:
 def top_level(actor: Any) -> dict[str, Any]:
     kept = kept_attributes(actor)
     if _style(type(actor)) is _Style.MODULE:  # type: ignore[arg-type]
-        return _of_module(actor, kept)
-    return dict(sorted(kept.items()))
+        kept = _of_module(actor, kept)
+
+    def order(name: str) -> tuple[bool, str]:
+        """Models come first, so that a parameter is named for its model and not its optimizer."""
+        return _style(type(kept[name])) is not _Style.MODULE, name  # type: ignore[arg-type]
+
+    return {name: kept[name] for name in sorted(kept, key=order)}
 
 
 class _Style(Enum):
@@ -107,8 +117,7 @@ def _style(cls: Any) -> _Style:
     if issubclass(cls, list | tuple | deque | dict | set | frozenset | bytearray):
         return _Style.CONTAINER
     is_remote = issubclass(cls, ray.ObjectRef | ActorHandle | RemoteMethod)
-    is_plumbing = cls.__module__.partition(".")[0] in ("builtins", "logging", "ray", "threading")
-    if is_remote or is_plumbing or issubclass(cls, type) or cls.__module__.startswith("torch.dist"):
+    if is_remote or issubclass(cls, type) or f"{cls.__module__}.".startswith(_OF_THE_PROCESS):
         return _Style.OPAQUE
     is_plain = pickles_by_attributes(cls) and not hasattr(cls, "load_state_dict")
     return _Style.OBJECT if is_plain and is_user_code(cls) else _Style.SELF_SAVING
@@ -311,9 +320,13 @@ class Walker:
     def _of_array(self, array: Any, path: Path) -> Any:
         if array.dtype.hasobject:
             return trees.OPAQUE, "ndarray", array.shape
-        if getattr(array, "mode", None) != "r":  # the file of a read-only map is not kept
+        root = array
+        while isinstance(root.base, numpy.ndarray):
+            root = root.base
+        mode = root.mode if isinstance(root, numpy.memmap) else None
+        if mode != "r":  # the file of a read-only map is not kept
             self._sampler.add_array(path, array, self._learned)
-        return trees.TENSOR, str(getattr(array, "filename", None) or "")
+        return trees.TENSOR, "" if mode in (None, "c") else str(root.filename)
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
         local = tensor._local_tensor if is_dtensor(tensor) else tensor

@@ -51,12 +51,12 @@ def changes(owner: Any, built: Hooks, stateful: Container[int]) -> HookChanges:
         if not table and name not in built:
             continue
         now, then = _own(table), built.get(name, {})
-        if list(now) != list(then) or any(id(hook) in stateful for hook in now.values()):
-            places = {number: place for place, number in enumerate(then)}
+        if list(now.items()) != list(then.items()) or any(id(h) in stateful for h in now.values()):
+            places = {
+                id(h): place for place, h in enumerate(then.values()) if id(h) not in stateful
+            }
             found[name] = [
-                (number, places[number], None)
-                if number in places and id(hook) not in stateful
-                else (number, None, hook)
+                (number, places.get(id(hook)), None if id(hook) in places else hook)
                 for number, hook in now.items()
             ]
     return found

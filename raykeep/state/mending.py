@@ -7,14 +7,16 @@ fingerprint then shows the difference.
 import pickle
 from collections import OrderedDict, deque
 from enum import Enum
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from raykeep.log import ignoring
 from raykeep.state import adapters, trees
-from raykeep.state.attributes import assign, attributes_of
+from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_attributes
 from raykeep.state.fingerprint import Walker, chosen_members, top_level
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.trees import ABSENT, Fingerprint, Node, Path
+from raykeep.state.user_code import is_user_code
 
 _BUILT_IN = {cls.__name__: cls for cls in (list, tuple, dict, set, frozenset, deque, OrderedDict)}
 _NOTHING = object()
@@ -69,6 +71,8 @@ class _Mender:
         ours, theirs = trees.node(now), trees.node(wanted)
         if ours and theirs and ours[:2] == theirs[:2] and ours.tag != trees.SET:
             if ours.tag == trees.OBJECT:
+                if not _is_ours_to_set(value):
+                    raise _NotPlain
                 live = self._walker.attributes(value)
                 self.attributes(value, live, ours.by_name(), theirs.by_name(), path)
                 return value
@@ -122,6 +126,18 @@ class _Mender:
         for n in spare:
             _require_plain(now.members[n])
         return _with_last(value, len(members) - first, items)
+
+
+def _is_ours_to_set(value: Any) -> bool:
+    """Say whether a checkpoint would set an object's attributes too, or its user has made it."""
+    cls = type(value)
+    is_code = isinstance(value, FunctionType) or is_user_code(cls)
+    return (
+        is_code
+        or kind_of(value) is not None
+        or pickles_by_attributes(cls)
+        or cls is SimpleNamespace
+    )
 
 
 def _with_last(container: Any, count: int, items: list[tuple[Any, Any]]) -> Any:

@@ -88,9 +88,12 @@ def _reachable(actor: object) -> tuple[dict[int, Any], dict[int, str], Counter[i
         members: Any = members_of(value, kind := kind_of(value), left_out)
         if isinstance(value, FunctionType) and is_user_code(value):
             cells = attributes_of(value).items()
-            members = ((name, each) for name, each in cells if id(each) not in transient)
+            members = [(name, each) for name, each in cells if id(each) not in transient]
+            references.subtract(id(each) for _, each in members)  # a cell is not pointed elsewhere
         elif kind is ObjectKind.STATEFUL:
             members = beyond_state_dict(value).items()
+        elif hooks.is_hook_table(path.rpartition(".")[2], value):
+            members = enumerate(value.values())  # their ids depend on the process
         if depth < _DEEPEST and not adapters.registered_for(value):
             depth += kind is not ObjectKind.MODULE
             pending.extend((f"{path}.{name}", each, depth) for name, each in members)

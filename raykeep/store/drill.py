@@ -72,6 +72,10 @@ class TrialFolder:
     def output(self) -> Path:
         return self.path / "output.log"
 
+    def divergence(self, actor: str) -> Path:
+        """If it exists, that actor's next recovery gets a tensor wrong."""
+        return self.path / f"{file_name(actor)}.diverge"
+
     def changes(self, actor: str) -> Path:
         return self.path / f"changes-{file_name(actor)}.json"
 

@@ -24,7 +24,7 @@ def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
     [played] = report["rounds"]
     assert (report["ok"], report["mistakes"], played["problems"]) == (True, [], [])
     done = {each["fault"]["kind"] for each in played["results"] if each["verdict"] != "skipped"}
-    assert len(done) == 9
+    assert len(done) == 12
     assert not any((tmp_path / "drills").iterdir())
     assert not (ROOT / "runs/never-used").exists()
 

@@ -8,39 +8,9 @@ import numpy
 import pytest
 import torch
 
-from raykeep.checkpoint.commit import write_checkpoint
-from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
-from raykeep.state import restore
-from raykeep.state.blocks import LoadedBlocks
-from raykeep.state.capture import Unsaveable, capture
-from raykeep.state.live_objects import LiveObjects
+from raykeep.state.capture import Unsaveable
 from tests.support.states import assert_same
-
-
-@pytest.fixture
-def revive(tmp_path):
-    """Builds an object, changes it, and restores its checkpoint into a second new one."""
-
-    def built(cls, seed):
-        torch.manual_seed(seed)
-        actor, live_objects = cls(), LiveObjects(hold=False)
-        live_objects.add_new(actor, {}, {})
-        return actor, live_objects
-
-    def revive(cls, change, into=None, before_restore=lambda new: None):
-        old, live_objects = built(cls, 0)
-        change(old)
-        state = capture(old, live_objects)
-        write_checkpoint(tmp_path / "c", state.sources, {"blocks": state.blocks}, 1 << 22)
-        new, live_objects = built(into or cls, 1)
-        before_restore(new)
-        restore.restore(
-            new, LoadedBlocks(live_objects, Checkpoint(tmp_path / "c"), 1 << 22), state.skeleton
-        )
-        return old, new
-
-    return revive
 
 
 class Tied(torch.nn.Module):
@@ -226,7 +196,7 @@ def test_a_class_with_its_own_state_dict_loads_without_a_second_copy(revive):
 
 
 def test_an_attribute_that_cannot_be_saved_is_named(revive):
-    with pytest.raises(Unsaveable, match=r"Learner\.batches cannot be saved.*Learner\.transient"):
+    with pytest.raises(Unsaveable, match=r"Learner\.batches cannot be .*'batches.open' to Learner"):
         revive(Learner, lambda actor: setattr(actor, "batches", {"open": (n for n in range(3))}))
 
 

@@ -71,3 +71,19 @@ def test_a_missing_segment_is_named(tmp_path):
     assert contents(open_journal(tmp_path), 3) == RECORDS[3:]
     with pytest.raises(RaykeepError, match="record 1 is missing"):
         contents(open_journal(tmp_path), 1)
+
+
+@pytest.mark.parametrize("reader_has_several_nodes", [False, True])
+def test_a_zeroed_tail_is_allowed_only_of_a_writer_whose_node_could_be_lost(
+    tmp_path, reader_has_several_nodes
+):
+    def reopened(name, several_nodes):
+        (journal := open_journal(tmp_path / name, several_nodes=several_nodes)).append(b"whole")
+        journal.close()
+        with segment_path(tmp_path / name, 0).open("ab") as file:
+            file.write(bytes(100))
+        return contents(open_journal(tmp_path / name, several_nodes=reader_has_several_nodes))
+
+    assert reopened("several", several_nodes=True) == [b"whole"]
+    with pytest.raises(RaykeepError, match="is damaged"):
+        reopened("one", several_nodes=False)

@@ -76,9 +76,9 @@ class Admitted:
     def memory_usage(self): ...
 
 
-def write_spec(launch, cls, resuming):
+def write_spec(launch, cls, resuming, args=()):
     pickled, methods = cloudpickle.dumps((cls, {})), methods_of(cls, KeptActor)
-    ActorSpec(pickled, methods, Arguments.of((), {}), [], resuming, 1000).write(
+    ActorSpec(pickled, methods, Arguments.of(args, {}), [], resuming, 1000).write(
         launch, IDENTITY.group
     )
 

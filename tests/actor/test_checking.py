@@ -1,0 +1,218 @@
+"""The check after a recovery, for each row of its table. The job runs in this process."""
+
+import os
+import random
+import time
+import uuid
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+
+import raykeep
+from raykeep.actor import fingerprinter
+from raykeep.errors import Diverged
+from tests.support.local_job import LocalJob
+
+FRESH = random.SystemRandom()
+
+
+@pytest.fixture
+def job_of(run_dir):
+    jobs = []
+
+    def job_of(cls, *args):
+        jobs.append(job := LocalJob(run_dir, cls, *args))
+        job.begin()
+        return job
+
+    yield job_of
+    jobs[0].close()
+
+
+class Impure(raykeep.KeptActor):
+    def __init__(self):
+        self.sessions, self.log, self.weights = {}, [], torch.zeros(1000)
+        self.alias, self.ids = self.log, numpy.zeros(3, int)
+
+    def open(self):
+        self.sessions[key := uuid.uuid4()] = {"turns": 0}
+        self.log += [(time.time(), Path(str(os.urandom(3))))] * FRESH.randrange(4)
+        self.rng, self.seen = numpy.random.default_rng(), {FRESH.random()}
+        return key
+
+    def use(self, key):
+        self.sessions[key]["turns"] += 1
+        self.weights += self.rng.random()
+        return {"seconds": time.perf_counter()}
+
+    def spoil(self, what):
+        if what == "one element":
+            self.weights[517] += 1 + FRESH.random()
+        elif what == "an integer":
+            self.ids[0] = FRESH.getrandbits(40)
+        elif what == "a long list":
+            self.log += [[FRESH.random()] for _ in range(300)]
+        else:
+            os.remove(what)
+
+    @raykeep.readonly
+    def look(self):
+        return self.sessions, self.log, self.alias is self.log, self.seen, self.weights.tolist()
+
+
+def test_ids_timers_and_unseeded_generators_come_back_as_they_were(job_of):
+    job = job_of(Impure)
+    for _ in range(4):
+        job.call("use", job.call("open"))
+    before = job.call("look")
+    assert job.kill() == "identical"
+    assert job.recoveries[0][1] == "restored step 0 and replayed 8 calls; no step lost"
+    assert job.call("look") == before
+
+
+@pytest.mark.parametrize(
+    ("what", "words"),
+    [
+        ("one element", "after spoil is replayed, weights differs"),
+        ("an integer", "after spoil is replayed, ids differs"),
+        ("a long list", "after spoil is replayed, alias"),
+        ("a file", "spoil raised FileNotFoundError"),
+    ],
+)
+def test_anything_else_is_named(job_of, tmp_path, monkeypatch, what, words):
+    monkeypatch.chdir(tmp_path)
+    Path("a file").touch()
+    (job := job_of(Impure)).call("spoil", what)
+    with pytest.raises(Diverged, match=words):
+        job.kill()
+
+
+class Trainer(raykeep.KeptActor):
+    """It sums its rows in another order each time, as a GPU's kernels do."""
+
+    def __init__(self, optimizer, rate):
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 16)
+        self.model = torch.nn.Sequential(*layers, torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        self.optimizer, self.losses = optimizer(self.model.parameters(), rate), []
+
+    def train(self, batch=None):
+        rows = torch.randn(
+            64, 8, generator=torch.Generator().manual_seed(batch or FRESH.getrandbits(30))
+        )
+        rows = rows[FRESH.sample(range(64), 64)]
+        self.optimizer.zero_grad()
+        (loss := (self.model(rows) - rows[:, :1]).square().mean()).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.losses.append(loss.item())
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
+def test_rounding_is_no_alarm_and_another_batch_is_one(job_of, optimizer):
+    job = job_of(Trainer, optimizer, 1e-3)
+    for batch in range(1, 9):
+        job.call("train", batch)
+    assert job.kill() == "rounding"
+    assert "differs by rounding alone, at most" in job.recoveries[0][1]
+    job.call("train")
+    with pytest.raises(Diverged, match=r"after train is replayed, model\."):
+        job.kill()
+
+
+class Flaky(raykeep.KeptActor):
+    def __init__(self):
+        self.tries, self.table = 0, torch.zeros(1 << 20)
+
+    def update(self, flag, early):
+        self.tries += 1
+        self.table += early
+        if flag.exists():
+            raise MemoryError
+        self.table[12345] += 1  # which no sample sees
+
+    @raykeep.readonly
+    def look(self):
+        return self.tries, self.table.sum().item()
+
+
+def fail_once(job, flag, early):
+    flag.touch()
+    with pytest.raises(MemoryError):
+        job.call("update", flag, early)
+    flag.unlink()
+    job.call("update", flag, early)
+
+
+def test_a_call_that_failed_once_is_not_applied_twice(job_of, tmp_path):
+    fail_once(job := job_of(Flaky), tmp_path / "tight", early=0)
+    assert (job.kill(), job.call("look")) == ("identical", (2, 1))
+    fail_once(job, tmp_path / "tight", early=1)
+    with pytest.raises(Diverged, match="update had raised, and its replay got further"):
+        job.kill()
+
+
+class Forgetful(raykeep.KeptActor):
+    def __init__(self):
+        self.port, self.count, self.momentum = FRESH.random(), 0, torch.zeros(2)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+    def add(self):
+        self.count, self.momentum = self.count + 1, self.momentum + 1
+        return self.port
+
+
+def test_what_a_state_dict_leaves_out_is_not_mended_and_is_named_if_it_had_changed(job_of):
+    port = (job := job_of(Forgetful)).call("add")
+    job.actors.save(job.actors.names)
+    job.call("add")
+    job.kill()
+    assert "; momentum had changed, and is left out of what its owner saves" in job.recoveries[0][1]
+    assert job.call("add") != port
+
+
+def test_calls_without_a_fingerprint_are_never_said_to_have_lost_no_step(job_of, monkeypatch):
+    monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", -1.0)
+    (job := job_of(Flaky)).call("update", Path("absent"), 1)
+    assert job.kill() is None
+    assert job.recoveries[0][1].endswith("only before its last call, which had no fingerprint")
+    job.call("update", Path("absent"), 1)
+    job.committer.commit(0, {})
+    assert job.kill() == "identical"
+
+
+class Loaders(raykeep.KeptActor):
+    transient = ("loaded",)
+
+    def __new__(cls, tag):
+        (made := super().__new__(cls)).loaded = [tag]
+        return made
+
+    def __init__(self, tag): ...
+
+    @raykeep.latest(key="name")
+    def load(self, version, name="a"):
+        self.loaded.append((name, version))
+
+    @raykeep.readonly
+    def look(self):
+        return self.loaded
+
+
+def test_new_runs_and_the_last_call_for_each_key_is_made_again(job_of):
+    job = job_of(Loaders, "new")
+    for arguments in [(1,), (2, "b"), (3, "a"), (4, "c")]:
+        job.call("load", *arguments)
+    for _ in range(2):
+        job.kill()
+        assert job.call("look") == ["new", ("b", 2), ("a", 3), ("c", 4)]
+        job.actors.save(job.actors.names)
+    with pytest.raises(raykeep.RaykeepError, match="has no argument 'nam'"):
+        raykeep.latest(key="nam")(lambda self, name: None)

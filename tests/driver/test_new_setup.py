@@ -1,0 +1,86 @@
+"""A resume does what its script says, or refuses by name and changes nothing."""
+
+from pathlib import Path
+
+import pytest
+import ray
+import torch
+
+import raykeep
+from tests.support.local_job import LocalJob
+
+
+class Configured(raykeep.KeptActor):
+    transient = ("client",)
+
+    def __init__(self, settings):
+        torch.manual_seed(settings["seed"])
+        self.model = torch.nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), settings["rate"])
+        self.limit, self.count = 2 * settings["half"], settings["first"]
+        self.client = None
+
+    @raykeep.setup
+    def connect(self, url):
+        self.client = url
+
+    @raykeep.setup
+    def add_a_table(self):
+        self.table = torch.ones(2)
+
+    def train(self):
+        self.count += 1
+        self.model.weight.data += 1
+
+    @raykeep.readonly
+    def look(self):
+        return self.count, self.optimizer.param_groups[0]["lr"], self.client, hasattr(self, "table")
+
+
+def launch(run_dir, *setups, **changes):
+    """Takes one step, with a death after it, and returns what the actor then holds."""
+    settings = {"seed": 0, "rate": 0.1, "half": 1, "first": 0, "unused": 0} | changes
+    with LocalJob(run_dir, Configured, settings) as job:
+        for setup in setups:
+            job.call(*setup)
+        step = job.begin()
+        job.call("train")
+        job.committer.commit(step, {})
+        before = job.call("look")
+        assert (job.kill(), job.call("look")) == ("identical", before)
+        return before
+
+
+def test_new_arguments_and_new_setup_calls_take_effect(run_dir, capsys):
+    assert launch(run_dir, ("connect", "a")) == (1, 0.1, "a", False)
+    assert launch(run_dir, ("connect", "b"), unused=1) == (2, 0.1, "b", False)
+    assert launch(run_dir, ("connect", "b"), rate=0.5) == (3, 0.5, "b", False)
+    assert "lr has a new value, from the argument settings of __init__" in capsys.readouterr().err
+    assert launch(run_dir, ("add_a_table",), ("connect", "c"), rate=0.5) == (4, 0.5, "c", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute"), [("first", "count"), ("half", "limit"), ("seed", "model")]
+)
+def test_one_that_the_checkpoint_would_overwrite_is_refused(run_dir, name, attribute):
+    launch(run_dir)
+    with pytest.raises(raykeep.RaykeepError, match=f"argument settings of __init__: {attribute}"):
+        launch(run_dir, **{name: 7})
+    assert launch(run_dir)[0] == 2
+
+
+def test_ray_remote_on_a_kept_class_is_refused():
+    for decorator in (ray.remote, ray.remote(num_cpus=0)):
+        with pytest.raises(
+            raykeep.RaykeepError, match=r"Configured is a KeptActor, and ray\.remote"
+        ):
+            decorator(Configured)
+
+
+@pytest.mark.parametrize("uri", ["s3://bucket/run", Path("gs://bucket/run"), "file:///run"])
+def test_a_uri_is_not_taken_for_a_path(uri, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (lambda: raykeep.start(uri).__enter__(), lambda: raykeep.checkpoint.save({}, uri)):
+        with pytest.raises(raykeep.RaykeepError, match="is a URI"):
+            use()
+    assert list(tmp_path.iterdir()) == []

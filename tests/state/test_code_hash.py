@@ -1,0 +1,64 @@
+import pytest
+
+from raykeep.state.user_code import code_hash
+
+SCRIPT = '''
+import functools, time
+BEGAN = time.time()
+
+def logged(method):
+    @functools.wraps(method)
+    def wrapper(self, *args):
+        return method(self, *args)
+    return wrapper
+
+def loss(x):
+    return x * 2
+
+def unrelated():
+    return 5
+
+class Base:
+    limit = 7
+    def helper(self):
+        return [each + 3 for each in {"a", "b"}]
+
+class Actor(Base):
+    @logged
+    def train(self, scale=4):
+        """Trains."""
+        self.weight += loss(1) + BEGAN  # a comment
+'''
+
+
+def hash_of(script):
+    exec(script, namespace := {"__name__": "__main__"})
+    return code_hash(namespace["Actor"])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("loss(1)", "loss(9)"),
+        ("+=", "-="),
+        ("* 2", "* 9"),
+        ("+ 3", "+ 9"),
+        ("=4", "=9"),
+        ("= 7", "= 9"),
+    ],
+)
+def test_an_edit_of_what_the_actor_runs_changes_it(edit):
+    assert hash_of(SCRIPT.replace(*edit)) != hash_of(SCRIPT)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("a comment", "another"),
+        ("Trains.", "Learns."),
+        ("class ", "\n\nclass "),
+        ("return 5", "return 9"),
+    ],
+)
+def test_any_other_edit_does_not(edit):
+    assert hash_of(SCRIPT.replace(*edit)) == hash_of(SCRIPT)

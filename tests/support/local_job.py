@@ -1,0 +1,91 @@
+"""A whole job without Ray: the real commit, snapshots and resume over one in-process actor."""
+
+import itertools
+import pickle
+from contextlib import ExitStack
+
+from ray.exceptions import RayTaskError
+
+from raykeep.calls.messages import Header
+from raykeep.context import Launch
+from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.claim import claimed
+from raykeep.driver.commit import StepCommitter
+from raykeep.errors import Diverged
+from raykeep.store import documents, snapshots
+from raykeep.store.folder import RunFolder
+from raykeep.store.mark import finished_steps
+from tests.support.in_process import IDENTITY, ActorProcess, write_spec
+
+
+class _Actors(ActorManager):
+    def __init__(self, job):
+        super().__init__(job.launch, job.claim.mark, type("One", (), {"size": 1}))
+        self._job, self._firsts = job, {IDENTITY.name: IDENTITY}
+        self._call_timeouts = {IDENTITY.name: float("inf")}
+
+    def _broadcast(self, firsts, message, what=""):
+        return {first: [self._job.call(message.method(), message)] for first in firsts}
+
+    def drain(self):
+        pass  # each job of the actor waits for the save that it begins
+
+
+class LocalJob(ExitStack):
+    """One launch. Closing it is the death of the job."""
+
+    def __init__(self, path, cls, *args, on_work=lambda is_recovery: None):
+        super().__init__()
+        self.folder, self._on_work = RunFolder(path), on_work
+        self.claim = self.enter_context(claimed(self.folder, None))
+        self.launch = Launch(
+            self.folder, self.claim.info.launch, "", 1 << 22, 2, 1 << 28, False, ""
+        )
+        write_spec(self.launch, cls, self.claim.mark is not None, args)
+        self._numbers, self._incarnations = itertools.count(), itertools.count(1)
+        self.process = ActorProcess(self.launch, next(self._incarnations))
+        self.callback(lambda: self.process.close())
+        self.actors = _Actors(self)
+        self.recoveries = []  # the check and the summary of each
+        try:
+            self._work()
+        except BaseException:
+            self.close()
+            raise
+
+    def begin(self):
+        """Does what `run.steps` does, and returns the first step that is not finished."""
+        self.committer = StepCommitter(self.claim, self.actors, {}, 2)
+        self.resumed = self.committer.begin(1 << 30)
+        return self.claim.mark.step if self.claim.mark else 0
+
+    def _work(self, is_recovery=False):
+        self._on_work(is_recovery)
+        while self.process.has_work:
+            self.process.work()
+            self._on_work(False)  # a call that was running at a death is made again live
+
+    def header(self, method):
+        number = next(self._numbers)
+        return Header(f"driver {self.launch.number}", number, method, 1, number, number)
+
+    def call(self, method, *args, header=None):
+        task = self.process.call(header or self.header(method), *args)
+        self._work(is_recovery=method == "@Rewind")
+        if isinstance(value := task.result(), RayTaskError):
+            raise value.cause
+        return pickle.loads(pickle.dumps(value))
+
+    def kill(self):
+        """Returns the check of the recovery. One that diverges leaves the watchdog's request."""
+        self.process.close()
+        self.process = ActorProcess(self.launch, next(self._incarnations))
+        try:
+            self._work(is_recovery=True)
+        except Diverged as error:
+            before = finished_steps(self.folder) + 1
+            request = snapshots.Fallback(self.launch.number, before, IDENTITY.name, str(error))
+            documents.write(self.folder.fallback, request)
+            raise
+        self.recoveries.append((self.process.watchdog.check, self.process.watchdog.summary))
+        return self.process.watchdog.check
