@@ -46,7 +46,7 @@ def test_the_switch_shows_each_stage_of_a_recovery(cluster, tmp_path, run_dir, f
         "tally died at step 2 in add",
         "decided for tally: Restart",
         "admitted tally",
-        "recovering .* from checkpoint 1",
+        "recovering .* from checkpoint 2",
         "loading .*/checkpoints/",
         "replaying add",
         "tally is ready: restored step 0",

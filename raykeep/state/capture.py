@@ -19,7 +19,6 @@ from raykeep.state.attributes import (
     has_own_state,
     kept_attributes,
     kind_of,
-    members_of,
 )
 from raykeep.state.blocks import Block
 from raykeep.state.live_objects import ACTOR, LiveObjects
@@ -116,8 +115,9 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
         return None
     path: list[Any] = []
     seen = {id(index.actor), id(value)}
-    while len(path) < _DEEPEST_CULPRIT and not hasattr(type(value), "__next__"):
-        members = members_of(value, kind_of(value), index.omitted)
+    while len(path) < _DEEPEST_CULPRIT:
+        index.passed.add(id(value))  # or a member that refers back to it would fail too
+        members = ObjectPacker(index, {}).saved_members(value)
         found = next(
             ((n, each) for n, each in members if id(each) not in seen and fails(each)), None
         )

@@ -75,7 +75,10 @@ def of_value(name: str, value: Any) -> Fingerprint:
 def top_level(actor: Any) -> dict[str, Any]:
     kept = kept_attributes(actor)
     if _style(type(actor)) is _Style.MODULE:  # type: ignore[arg-type]
-        kept = _of_module(actor, kept)
+        left_out = transient_names(actor)  # which may be among its children
+        kept = {
+            name: each for name, each in _of_module(actor, kept).items() if name not in left_out
+        }
 
     def order(name: str) -> tuple[bool, str]:
         """Models come first, so that a parameter is named for its model and not its optimizer."""
@@ -201,8 +204,6 @@ class Walker:
         torch = None if is_plain else sys.modules.get("torch")
         with torch.no_grad() if torch else nullcontext():
             for name, value in values.items():
-                if id(value) in self._transient and self._omitted:  # a module's transient child
-                    continue
                 self._left = _MOST_OBJECTS
                 self._sampler.next_attribute()
                 found[name,] = trees.encode(self._tree(value, (name,)))

@@ -20,6 +20,7 @@ from raykeep.state.attributes import (
     attributes_of,
     beyond_state_dict,
     kind_of,
+    members_of,
     pickles_by_attributes,
 )
 from raykeep.state.live_objects import OPTIONAL_KINDS, LiveObject, LiveObjects
@@ -49,6 +50,9 @@ class ObjectIndex(MemoryIndex):
             for name, table in hooks.tables_of(owner).items()
         }
         self.containers = {id(v) for each, v in alive if each.kind is ObjectKind.CONTAINER}
+        self.passed: set[int] = (
+            set()
+        )  # live objects to name and not to look into, to trace an error
         self._verdicts: dict[int, tuple[bool, Any]] = {}
 
     def can_pack(self, value: Any) -> bool:
@@ -100,6 +104,8 @@ class ObjectPacker(MemoryPacker):
         is_optional = live_object is None or live_object.kind in OPTIONAL_KINDS
         if is_optional and id(value) in index.transient and not index.can_pack(value):
             return restore.transient, (index.transient[id(value)],)
+        if live_object is not None and id(value) in index.passed:
+            return restore.live_object, (live_object.key,)
         if live_object is not None:
             return self._reduce_live_object(live_object, value)
         if adapter := adapters.registered_for(value):
@@ -190,6 +196,17 @@ class ObjectPacker(MemoryPacker):
             if name not in left_out
             and (not live_object.was_built_with(name, each) or self._index.can_pack(each))
         }
+
+    def saved_members(self, value: Any) -> list[tuple[Any, Any]]:
+        """Return what is pickled of an object, each part with its name."""
+        live_object, _ = self._index.live.get(id(value), (None, None))
+        if adapters.registered_for(value) or hasattr(type(value), "__next__"):
+            return []
+        if live_object is None or live_object.kind not in (*_WITH_HOOKS, ObjectKind.OBJECT):
+            return list(members_of(value, kind_of(value), self._index.omitted))
+        members = self._members(live_object, value)
+        late = ((name, hook) for name, each in (members.hooks or {}).items() for *_, hook in each)
+        return [*members.kept.items(), *late]
 
     def _members(self, live_object: LiveObject, value: Any) -> restore.Members:
         present, tables = attributes_of(value), hooks.tables_of(value)

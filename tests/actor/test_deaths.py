@@ -73,7 +73,8 @@ def test_a_death_changes_no_result(undisturbed, run_dir, faults, points):
     assert scenario(run_dir, faults) == undisturbed
     assert faults.armed() == []
     assert incidents(run_dir, "actor") == ["tally"] * len(points)
-    assert not any("another result" in done for done in incidents(run_dir, "done"))
+    assert {*incidents(run_dir, "check")} <= {"identical", None}
+    assert incidents(run_dir, "check")[-1] == "identical"
 
 
 @pytest.mark.parametrize(

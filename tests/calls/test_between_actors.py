@@ -81,7 +81,7 @@ def test_no_death_of_either_actor_repeats_a_call(tmp_path, faults):
     kills = [(0, "relay"), (2, "tally"), (2, "relay")]
     assert conversation(tmp_path / "killed", faults, kills) == calm
     assert faults.armed() == []
-    assert not any("another result" in done for done in incidents(tmp_path / "killed", "done"))
+    assert {*incidents(tmp_path / "killed", "check")} == {"identical"}
 
     conversation(tmp_path / "resumed", faults, steps=3)
     assert conversation(tmp_path / "resumed", faults, [(3, "relay")]) == calm

@@ -167,10 +167,11 @@ def test_copies_of_a_handle_do_not_collide(box):
     assert ray.get(refs)[-1] == list(range(8))
 
 
-def test_replay_reports_a_result_that_differs(box, run_dir):
+def test_a_result_that_holds_a_time_is_no_alarm(box, run_dir):
     box.put_time.remote()
     look_after_a_death(box, run_dir)
-    assert "put_time gave another result than at first" in incidents(run_dir, "done")[0]
+    expected = "identical", "restored step 0 and replayed 1 call; no step lost"
+    assert incidents(run_dir, "check", "done") == [expected]
 
 
 def test_misuse_is_named(box):

@@ -109,7 +109,9 @@ def test_a_run_is_verified_and_exported_without_unpickling(
     with raykeep.start(run_dir, config={"model": str(tiny_model)}) as run:
         tuner = Tuner.remote(tiny_model)
         weights = []
-        for _ in run.steps(2):
+        for step in run.steps(3):
+            if step == 2:
+                break  # so that the last step is no snapshot
             weights.append(ray.get(tuner.train.remote()))
             run.checkpoint()
     assert "none damaged" in command("verify", run_dir)

@@ -94,7 +94,7 @@ def test_the_trial_harms_nothing_and_copies_no_large_tensor(tmp_path, monkeypatc
         before = random.getstate()
         proved(Holder(rough=rough))
     assert (rough.items, random.getstate(), (tmp_path / "log").read_text()) == ([1], before, "")
-    assert rough.small.all() & rough.large.all() & rough.array.all()
+    assert all(each.all() for each in (rough.small, rough.large, rough.array))
     assert 0 < sum(cloned) < 1 << 20
 
 

@@ -61,7 +61,7 @@ def test_one_that_wakes_before_it_has_a_lease_gets_none(folder, launch, incarnat
 @pytest.mark.parametrize("lost", [slice(0, 4096), slice(4096, 8192)])
 def test_a_record_with_a_page_that_a_dead_node_never_sent_is_a_torn_tail(folder, lost):
     path, lease = folder.actor("a").history.journal, Lease.for_actor(folder, 1, "a", 1)
-    journal = Journal(path, lease)
+    journal = Journal(path, lease, several_nodes=True)
     journal.append(b"whole")
     start = journal.segment_bytes
     journal.append(b"x" * 20_000)

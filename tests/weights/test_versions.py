@@ -138,7 +138,7 @@ def test_deaths_change_no_bit_and_replay_skips_replaced_calls(undisturbed, run_d
                 ray.get(trainer.publish_wrongly.remote())
 
     assert_same(training(run_dir, 8, kill), undisturbed[1])
-    assert not any("another result" in done for done in incidents(run_dir, "done"))
+    assert {*incidents(run_dir, "check")} == {"identical"}
 
 
 def test_a_version_lost_to_a_power_cut_is_published_again(undisturbed, run_dir):
