@@ -171,7 +171,7 @@ class CallExecutor:
         if kind != Kind.READONLY and (header is not INIT or error is None):
             required = kind == Kind.SETUP or error is not None
             record.fingerprint = self._fingerprinter.after_call(required=required)
-            if error is None and (error := self._check_state(header, kind)):
+            if error is None and (error := self._check_state(record)):
                 outcome, record.refused = Outcome.raising(header, error), True
         if header is not INIT or error is None:
             self._journal_call(record, outcome, replayable=replayable)
@@ -224,11 +224,11 @@ class CallExecutor:
         self._writer.append(intent)
         self._has_intent = True
 
-    def _check_state(self, header: Header, kind: Kind) -> Exception | None:
-        """Prove that the state loads: after a setup call, a method's first, or a new shape."""
-        has_new_shape = self._fingerprinter.take_new_shape()
-        if has_new_shape or kind == Kind.SETUP or header.method not in self._checked_methods:
-            self._checked_methods.add(header.method)
+    def _check_state(self, record: Record) -> Exception | None:
+        """Prove that the state loads: after a setup, a method's first change, or a new shape."""
+        is_first = record.method not in self._checked_methods and record.fingerprint != {}
+        if self._fingerprinter.take_new_shape() or is_first or record.kind == Kind.SETUP:
+            self._checked_methods.add(record.method)
             return self._saves.check_state()
         return None
 

@@ -38,6 +38,7 @@ class ObjectKind(Enum):
     REGISTERED = "registered"  # with `load_into`
     # These are ordinarily copied. `live_objects` says which are restored in place.
     CONTAINER = "container"
+    VIEW = "view"  # of a NumPy array
     GENERATOR = "generator"
     OBJECT = "object"
     FUNCTION = "function"

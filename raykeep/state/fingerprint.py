@@ -9,13 +9,13 @@ import io
 import pickle
 import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from enum import Enum
-from functools import cache
+from functools import lru_cache
 from itertools import islice
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy
 import ray
@@ -40,6 +40,7 @@ from raykeep.state.transient import omitted, transient_names
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code, names_in
 
+F = TypeVar("F", bound=Callable[..., Any])
 _NUMBERS = ATOMS - {str, bytes}
 _LONGEST_TEXT = 16_000
 _MOST_OBJECTS, _DEEPEST = 20_000, 40  # for each attribute
@@ -53,6 +54,11 @@ _OF_THE_PROCESS = (
     *("torch.distributed.", "torch.utils.hooks."),
 )
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
+
+
+def _by_class(function: F) -> F:
+    """Cache a function of a class, which mypy does not take for hashable."""
+    return cast(F, lru_cache(maxsize=4096)(function))
 
 
 class Taken(NamedTuple):
@@ -74,7 +80,7 @@ def of_value(name: str, value: Any) -> Fingerprint:
 
 def top_level(actor: Any) -> dict[str, Any]:
     kept = kept_attributes(actor)
-    if _style(type(actor)) is _Style.MODULE:  # type: ignore[arg-type]
+    if _style(type(actor)) is _Style.MODULE:
         left_out = transient_names(actor)  # which may be among its children
         kept = {
             name: each for name, each in _of_module(actor, kept).items() if name not in left_out
@@ -82,7 +88,7 @@ def top_level(actor: Any) -> dict[str, Any]:
 
     def order(name: str) -> tuple[bool, str]:
         """Models come first, so that a parameter is named for its model and not its optimizer."""
-        return _style(type(kept[name])) is not _Style.MODULE, name  # type: ignore[arg-type]
+        return _style(type(kept[name])) is not _Style.MODULE, name
 
     return {name: kept[name] for name in sorted(kept, key=order)}
 
@@ -102,7 +108,7 @@ class _Style(Enum):
     SELF_SAVING = "by its attributes, of which some may not be restored"
 
 
-@cache
+@_by_class
 def _style(cls: Any) -> _Style:
     if torch := sys.modules.get("torch"):
         if issubclass(cls, torch.Tensor):
@@ -126,15 +132,15 @@ def _style(cls: Any) -> _Style:
     return _Style.OBJECT if is_plain and is_user_code(cls) else _Style.SELF_SAVING
 
 
-@cache
-def _users_private_names(cls: Any) -> set[str]:
-    """Name the private attributes that are the user's, and no library's caches or notes."""
-    return names_in(each for each in cls.__mro__ if is_user_code(each))
+@_by_class
+def _not_caches(cls: Any, names: tuple[str, ...]) -> list[str]:
+    """Leave out the private attributes that no code of the user's mentions."""
+    own = names_in(each for each in cls.__mro__ if is_user_code(each))
+    return sorted(name for name in names if name[0] != "_" or name in own)
 
 
 def _without_caches(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    own = _users_private_names(type(value))  # type: ignore[arg-type]
-    return {n: attributes[n] for n in sorted(n for n in attributes if n[0] != "_" or n in own)}
+    return {name: attributes[name] for name in _not_caches(type(value), tuple(attributes))}
 
 
 def _of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,8 +154,9 @@ def _of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def is_container(value: Any) -> bool:
-    return _style(type(value)) is _Style.CONTAINER  # type: ignore[arg-type]
+@_by_class
+def _is_plain_tensor(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def chosen_members(value: Any) -> tuple[Any, list[Any] | None, list[Any]]:
@@ -187,7 +194,7 @@ class Walker:
         self._seen: dict[int, tuple[Path, Any]] = {id(actor): ((), actor)}
         self._sampler = Sampler()
         self._left = _MOST_OBJECTS
-        self._learned = _style(type(actor)) is _Style.MODULE  # type: ignore[arg-type]
+        self._learned = _style(type(actor)) is _Style.MODULE
         self._omitted: dict[int, set[Any]] = {}
         self._transient: set[int] = set()
         self._shards: dict[int, dict[str, Any]] | None = None
@@ -202,7 +209,7 @@ class Walker:
         self.types.update(values)
         is_plain = all(type(value) in ATOMS for value in values.values())
         torch = None if is_plain else sys.modules.get("torch")
-        with torch.no_grad() if torch else nullcontext():
+        with torch.no_grad() if torch else nullcontext(), numpy.errstate(all="ignore"):
             for name, value in values.items():
                 self._left = _MOST_OBJECTS
                 self._sampler.next_attribute()
@@ -232,6 +239,11 @@ class Walker:
 
     def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
         style = _style(cls)
+        if style is _Style.TENSOR and not adapters.registered_for(
+            value
+        ):  # first, as most objects are
+            self._seen[id(value)] = path, value
+            return self._of_tensor(value, path)
         adapter = adapters.for_generator(value) if style is _Style.SELF_SAVING else None
         if adapter := adapters.registered_for(value) or adapter:
             self._seen[id(value)] = path, value
@@ -252,8 +264,6 @@ class Walker:
             return None
         if not isinstance(value, tuple | frozenset):
             self._seen[id(value)] = path, value
-        if style is _Style.TENSOR:
-            return self._of_tensor(value, path)
         if style is _Style.ARRAY:
             return self._of_array(value, path)
         if style is _Style.CONTAINER:
@@ -269,9 +279,13 @@ class Walker:
 
     def attributes(self, value: Any) -> dict[str, Any]:
         """Return the attributes of an object that its tree has, in their order there."""
-        style, left_out = _style(type(value)), self._omitted.get(id(value))  # type: ignore[arg-type]
+        style, left_out = _style(type(value)), self._omitted.get(id(value))
         if style is _Style.MODULE:
-            found = _of_module(value, vars(value)) | self._swapped_out(value)
+            found = _of_module(value, own := vars(value)) | self._swapped_out(value)
+            # What is left out of the tree still counts for the shape.
+            self.types.add(
+                (type(value), len(own), len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]))
+            )
             tables = (vars(value)[name] for name in ("_parameters", "_buffers", "_modules"))
             for table in tables if self._omitted else ():
                 left_out = (left_out or set()) | self._omitted.get(id(table), set())
@@ -330,10 +344,8 @@ class Walker:
         return trees.TENSOR, "" if mode in (None, "c") else str(root.filename)
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
-        local = tensor._local_tensor if is_dtensor(tensor) else tensor
-        torch = sys.modules["torch"]
-        is_dense = type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if not is_dense or local.is_meta or local.layout is not torch.strided:
+        local = tensor if _is_plain_tensor(type(tensor)) else getattr(tensor, "_local_tensor", None)
+        if local is None or not _is_plain_tensor(type(local)) or local.is_meta:
             return None
         self._sampler.add_tensor(path, local, self._learned)
         if tensor.is_leaf and tensor.grad is not None:

@@ -20,8 +20,8 @@ def is_internal(owner: object, attribute: str) -> bool:
 def is_process_group(value: object) -> bool:
     """Say whether this is a process group or a device mesh, which dies with its rendezvous."""
     distributed = sys.modules.get("torch.distributed")
-    kinds = (getattr(distributed, name, ()) for name in ("ProcessGroup", "DeviceMesh"))
-    return isinstance(value, tuple(kinds))
+    kinds = getattr(distributed, "ProcessGroup", None), getattr(distributed, "DeviceMesh", None)
+    return any(each in kinds for each in type(value).__mro__)
 
 
 def fsdp_modules(values: Iterable[Any]) -> list[Any]:

@@ -25,7 +25,7 @@ from raykeep.state.plain_values import plain_hashes
 from raykeep.state.sharing import in_place_objects
 
 # A checkpoint copies these if the new process has not built them.
-OPTIONAL_KINDS = ObjectKind.CONTAINER, ObjectKind.GENERATOR, ObjectKind.OBJECT
+OPTIONAL_KINDS = ObjectKind.CONTAINER, ObjectKind.VIEW, ObjectKind.GENERATOR, ObjectKind.OBJECT
 ACTOR = ""  # the key of the actor itself, whose hooks are tracked if it is a module
 
 

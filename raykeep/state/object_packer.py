@@ -67,7 +67,7 @@ class ObjectIndex(MemoryIndex):
 
 
 class _Reduced:
-    """Stands in for a list, dict or set, which pickle does not offer to `reducer_override`."""
+    """Pickles as it is told to: for a list or a dict, which `reducer_override` is not offered."""
 
     def __init__(self, reduced: tuple[Any, ...]) -> None:
         self._reduced = reduced
@@ -145,7 +145,12 @@ class ObjectPacker(MemoryPacker):
                 self.own_states.append((key, value, state := adapter.save(value)))
                 return *start, (adapter.name, state), None, None, restore.set_registered
             case ObjectKind.GENERATOR:
-                return self._reduce_generator(key, value)
+                return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
+            case ObjectKind.VIEW:
+                view = self._reduce_array(value)
+                return (
+                    view if view is NotImplemented else (restore.built_view, (key, _Reduced(view)))
+                )
             case ObjectKind.TENSOR if kind_of(value) is ObjectKind.TENSOR:
                 members = self._members(live_object, value)
                 state = (self._view(value), *autograd_of(value), members)
@@ -161,9 +166,6 @@ class ObjectPacker(MemoryPacker):
 
     def _is_unchanged(self, key: str) -> bool:
         return key.partition(".")[0] in self._index.unchanged
-
-    def _reduce_generator(self, key: str, value: Any) -> Any:
-        return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
 
     def _reduce_container(self, value: Any) -> Any:
         live_object, _ = self._index.live.get(id(value), (None, None))

@@ -49,7 +49,9 @@ class _Restoring:
     moved_shards: bool = False
 
     def __post_init__(self) -> None:
-        self.live = {id(value): each for each, value in self.loaded.live_objects.alive()}
+        # Held, as filling one object may drop another that the skeleton names later.
+        self._held = list(self.loaded.live_objects.alive())
+        self.live = {id(value): each for each, value in self._held}
 
 
 _restoring: ContextVar[_Restoring] = ContextVar("raykeep_restoring")
@@ -235,6 +237,16 @@ def fill(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def built_view(key: str, saved: Any) -> Any:
+    """Return the view that was built, if it is of the same memory as the saved one."""
+    built = _restoring.get().loaded.live_objects.find(key)
+    return built if _is_same_view(built, saved) else saved
+
+
+def _is_same_view(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and one.__array_interface__ == other.__array_interface__
+
+
 def generator(key: str, saved: Any) -> Any:
     """Give the random generator that was built the state of the saved one."""
     job = _restoring.get()
@@ -286,9 +298,7 @@ def array(key: str, dtype: Any, shape: Any, strides: Any, writeable: bool) -> An
     job = _restoring.get().loaded
     result = array_view(key, 0, dtype, shape, strides, writeable)
     home = job.live_objects.find(job.blocks[key].home)
-    if isinstance(home, numpy.ndarray) and home.__array_interface__ == result.__array_interface__:
-        return home
-    return result
+    return home if _is_same_view(home, result) else result
 
 
 def _bytes_of(root: Any) -> Any:

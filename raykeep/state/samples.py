@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import xxhash
 
-from raykeep.log import ignoring
+from raykeep.log import ignored
 from raykeep.state.trees import Fingerprint, Path
 
 ELEMENTS = 32
@@ -67,19 +67,23 @@ class Sampler:
         self._done[(None, *path)] = marshal.dumps(fields, 2)
 
     def add_tensor(self, path: Path, tensor: Any, is_learned: bool) -> None:
-        """Call it with gradients off. A tensor with no memory behind it is left out."""
-        torch, whole = sys.modules["torch"], ()
+        """Call it without autograd. One that is sparse, or has no memory, is left out."""
         count, step = _spacing(size := tensor.numel())
-        with ignoring(RuntimeError, TypeError):
+        try:
             if tensor.is_contiguous():
                 view = tensor.as_strided((count,), (step,))
             else:
-                view = torch.take(tensor, torch.arange(count, device=tensor.device) * step)
-            if tensor.is_cpu and self._fits(size, tensor.nbytes):
-                is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+                places = sys.modules["torch"].arange(count, device=tensor.device) * step
+                view = tensor.take(places)
+            dtype, whole = tensor.dtype, ()
+            if self._fits(size, size * dtype.itemsize) and tensor.is_cpu:
+                is_narrow = dtype.is_floating_point and dtype.itemsize < 4
                 whole = self._whole((tensor.float() if is_narrow else tensor).numpy(force=True))
-            entry = path, view, tuple(tensor.shape), count, is_learned, whole
-            self._views[tensor.device, tensor.dtype].append(entry)
+        except (RuntimeError, TypeError) as error:
+            ignored(error)
+            return
+        entry = path, view, tuple(tensor.shape), count, is_learned, whole
+        self._views[tensor.device, dtype].append(entry)
 
     def _fits(self, size: int, nbytes: int) -> bool:
         if size <= ELEMENTS or nbytes > self._room:
@@ -91,8 +95,7 @@ class Sampler:
     def _whole(array: Any) -> Any:
         flat, total = numpy.ascontiguousarray(array).reshape(-1), None
         if flat.dtype.kind == "f":
-            with numpy.errstate(all="ignore"):
-                total = float(numpy.add.reduce(flat, dtype=numpy.float64))
+            total = float(numpy.add.reduce(flat, dtype=numpy.float64))
         finite = total if total is not None and math.isfinite(total) else None
         return xxhash.xxh3_64_intdigest(flat.view(numpy.uint8).data), finite
 

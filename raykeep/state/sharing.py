@@ -19,6 +19,7 @@ from raykeep.state.attributes import (
     attributes_of,
     beyond_state_dict,
     has_own_state,
+    is_plain_array,
     kept_attributes,
     kind_of,
     members_of,
@@ -60,6 +61,8 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
         return None
     if adapters.for_generator(value):
         return ObjectKind.GENERATOR
+    if is_plain_array(value):
+        return ObjectKind.VIEW if is_shared else None
     if isinstance(value, CONTAINERS):
         return ObjectKind.CONTAINER if is_shared else None
     if pickles_by_attributes(type(value)) and (is_shared or is_helper(value)):
