@@ -65,6 +65,7 @@ LOCATIONS = {
     "array": "raykeep.state.restore:array",
     "array_view": "raykeep.state.restore:array_view",
     "built_or_new": "raykeep.state.restore:built_or_new",
+    "built_or_saved": "raykeep.state.restore:built_or_saved",
     "built_view": "raykeep.state.restore:built_view",
     "cell": "raykeep.state.restore:cell",
     "fill": "raykeep.state.restore:fill",

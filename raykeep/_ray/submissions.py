@@ -22,6 +22,11 @@ def _arguments(args: Any = None, kwargs: Any = None, *_: Any, **__: Any) -> list
     return [*(args or ()), *(kwargs or {}).values()]
 
 
+def _is_rays_own(name: str) -> bool:
+    """Ray's libraries make calls of their own in each new process, which no journal could match."""
+    return name.startswith("ray.") and not name.startswith("ray.util.queue")
+
+
 @cache
 def observe(current: Callable[[], Observer | None]) -> None:
     """Pass each submission and fetch in this process to the observer that `current` gives, if any.
@@ -35,6 +40,9 @@ def observe(current: Callable[[], Observer | None]) -> None:
             send = partial(original, handle, method_name, *rest, **options)
             if (observer := current()) is None or vars(handle).get("_ray_original_handle"):
                 return send()
+            creation = vars(handle).get("_ray_actor_creation_function_descriptor")
+            if _is_rays_own(getattr(creation, "module_name", "")):
+                return send()
             return observer.submit(method_name, _arguments(*rest, **options), send)
 
         return replacement
@@ -42,10 +50,10 @@ def observe(current: Callable[[], Observer | None]) -> None:
     def task(original: Any) -> Any:
         def replacement(function: Any, *rest: Any, **options: Any) -> Any:
             send = partial(original, function, *rest, **options)
-            if (observer := current()) is None:
+            name = str(getattr(function, "_function_name", "task"))
+            if (observer := current()) is None or _is_rays_own(name):
                 return send()
-            label = str(getattr(function, "_function_name", "task")).rpartition(".")[2]
-            return observer.submit(label, _arguments(*rest, **options), send)
+            return observer.submit(name.rpartition(".")[2], _arguments(*rest, **options), send)
 
         return replacement
 

@@ -6,9 +6,12 @@ Whatever else they now build differently would be overwritten by the checkpoint,
 """
 
 import math
+import os
+import pickle
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from raykeep.actor.state_check import named
 from raykeep.actor.user_object import UserObject
@@ -18,6 +21,8 @@ from raykeep.replay.records import Record
 from raykeep.state import mending, trees
 from raykeep.state.samples import Sample
 from raykeep.state.trees import Fingerprint, Path
+
+_SHORTEST_TEXT = 4  # that is not in another by chance
 
 
 def built_by(setups: Iterable[Record]) -> Fingerprint:
@@ -38,6 +43,7 @@ class NewSetup:
         self._is_new_code = is_new_code
         self._changes: list[str] = []  # in words
         self._new_values: set[bytes] = set()
+        self._new_texts: set[str] = set()
         self._old: list[Record] = []
         self._new = list(rehearsed)
         counts: Counter[str] = Counter()
@@ -60,6 +66,7 @@ class NewSetup:
         for name in now:
             if then is not None and then.get(name) != now[name]:
                 self._note(f"the argument {name} of {new.method}", [now[name]])
+                self._new_texts |= _texts(now[name]) - _texts(then.get(name, {}))
         is_stale = old.arguments is not None and has_dead_handle(old.arguments)
         if then != now or is_stale or self._is_new_code or old.arguments != new.arguments:
             exchanges = {"sent": old.sent, "replies": old.replies, "published": old.published}
@@ -68,8 +75,13 @@ class NewSetup:
     def _note(self, change: str, arguments: Iterable[Fingerprint]) -> None:
         self._changes.append(change)
         for each in arguments:
-            for key in (key for key in each if len(key) == 1):
-                self._new_values.update(trees.leaves(trees.tree_of(each, key[0])))
+            self._new_values.update(map(trees.encode, _leaves(each)))
+
+    def _is_a_copy(self, leaf: Any) -> bool:
+        """Say whether a value is from a changed argument. A path may have been made longer."""
+        text = _as_text(leaf)
+        is_longer = text is not None and any(each in text for each in self._new_texts)
+        return is_longer or trees.encode(leaf) in self._new_values
 
     def apply(self, user_object: UserObject) -> list[str]:
         """Give the restored actor its new values. Returns what the user should know of that."""
@@ -89,7 +101,7 @@ class NewSetup:
             return [text] if kept else []
         wanted = dict(now)
         for path, after, before in pending:
-            if _is_at(now, path, before) and set(trees.leaves(after)) <= self._new_values:
+            if _is_at(now, path, before) and all(map(self._is_a_copy, trees.leaves(after))):
                 tree = trees.with_subtree(trees.tree_of(wanted, path[0]), path[1:], after)
                 wanted[path[:1]] = trees.encode(tree)
         mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
@@ -108,7 +120,23 @@ class NewSetup:
                 "differently, and the run's own value would replace that. Put it back as it was, "
                 "or make that attribute transient, or change it with a call inside the loop"
             )
-        return [f"{named(p for p, *_ in pending)} has a new value, from {changes}"] * bool(pending)
+        return [f"new values from {changes}: {named(p for p, *_ in pending)}"] * bool(pending)
+
+
+def _leaves(argument: Fingerprint) -> list[Any]:
+    roots = (trees.tree_of(argument, key[0]) for key in argument if len(key) == 1)
+    return [leaf for root in roots for leaf in trees.leaves(root)]
+
+
+def _as_text(leaf: Any) -> str | None:
+    is_value = type(leaf) is tuple and leaf[0] == trees.VALUE
+    value = pickle.loads(leaf[1]) if is_value else leaf
+    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
+
+
+def _texts(argument: Fingerprint) -> set[str]:
+    texts = map(_as_text, _leaves(argument))
+    return {each for each in texts if each is not None and len(each) >= _SHORTEST_TEXT}
 
 
 def _is_at(fingerprint: Fingerprint, path: Path, tree: object) -> bool:

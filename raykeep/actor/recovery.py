@@ -29,6 +29,7 @@ from raykeep.replay.skips import agreed_methods
 from raykeep.replay.state import ReplayState
 from raykeep.state import restore, rng
 from raykeep.state.blocks import LoadedBlocks
+from raykeep.state.user_code import is_edited
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import History
 from raykeep.store.journal import segments
@@ -202,7 +203,8 @@ class Recovery:
             ahead = Lookahead(self._history.journal, span, state, cut, self._peers.abandoned)
         except UnreadableFile as error:
             raise Diverged(str(error)) from error
-        if ahead.codes - {self._user_object.code}:
+        code, is_resume = self._user_object.code, self._target.rehearsed is not None
+        if any(is_edited(each, code, is_new_launch=is_resume) for each in ahead.codes):
             raise Diverged(
                 "its code has changed, and new code must not compute finished steps again"
             )

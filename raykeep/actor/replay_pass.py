@@ -129,6 +129,7 @@ class ReplayPass:
         else:
             try:
                 self._check.after_call(wanted, changes, record.method)
+                self._result.other_results.clear()  # as the state has now been judged
             except Diverged:
                 if was_run and not self._state.is_rank and self._is_harmless_failure(record):
                     raise SucceededInReplay(record.method) from None  # it raised, but later on

@@ -9,6 +9,7 @@ import ray
 from raykeep.actor.checkpointer import Checkpointer
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Outbox
+from raykeep.calls.serialization import has_pending_refs
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
@@ -184,7 +185,7 @@ class SaveScheduler:
         with self._pulse.held_by_a_save():
             captured = coordinator.on_each_rank(self._capture)
             # Its task may need this actor, so waiting here could be waiting for ever.
-            if coordinator.agree(partial(_holds_pending_refs, captured), any):
+            if coordinator.agree(partial(has_pending_refs, captured.skeleton, _REPLY_TIMEOUT), any):
                 self.waits_for = "an ObjectRef in its state, whose task has not ended"
                 return False
             coordinator.on_each_rank(writer.journal.start_segment)
@@ -200,11 +201,6 @@ class SaveScheduler:
 
     def _changed_attributes(self, captured: Capture) -> dict[str, str | None]:
         return {}
-
-
-def _holds_pending_refs(captured: Capture) -> bool:
-    refs = list({each for each in captured.skeleton.outside if isinstance(each, ray.ObjectRef)})
-    return bool(refs and ray.wait(refs, num_returns=len(refs), timeout=_REPLY_TIMEOUT)[1])
 
 
 class GroupSaveScheduler(SaveScheduler):

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from raykeep.actor.user_object import UserObject
 from raykeep.errors import Diverged
 from raykeep.state import mending, trees
+from raykeep.state.attributes import may_be_saved
 from raykeep.state.fingerprint import Taken
 from raykeep.state.rounding import RoundingJudge
 from raykeep.state.samples import ELEMENTS, Sample
 from raykeep.state.trees import Fingerprint, Path
+from raykeep.state.user_code import is_user_code
 from raykeep.store.states import Check
 
 _MENDS = 3  # a thread of the user's may change a value again
@@ -43,7 +45,8 @@ class StateCheck:
             return
         self._judge.start_from(saved)
         lost = self._spare_what_is_not_kept(saved)
-        self._left_out = [path for path in lost if _differs_below(path, saved, built)]
+        changed = _differing(saved, built) if lost else []
+        self._left_out = [p for p in lost if any(p[: len(c)] == c[: len(p)] for c in changed)]
         differing = self._compare(saved)
         if differing and not is_last_resort:
             raise Diverged(f"its checkpoint does not bring back {named(differing)}")
@@ -72,23 +75,28 @@ class StateCheck:
         self._unchecked_calls += is_call
 
     def _spare_what_is_not_kept(self, wanted: Fingerprint) -> list[Path]:
-        """Spare the attributes that are new, and return those that a `state_dict` has left out."""
+        """Spare new attributes and those that their owners do not save. Returns the notable."""
         taken, lost = self._user_object.fingerprint(), []
-        differing = {p: then for p, _, then in trees.plain_differences(taken.fingerprint, wanted)}
-        changed = [key[1:] for key in trees.changes(taken.fingerprint, wanted) if len(key) > 1]
-        for path in [*differing, *changed]:
+        found = trees.plain_differences(taken.fingerprint, wanted)
+        self._spared.update(path for path, _, then in found if then == trees.ABSENT)
+        for path in _differing(taken.fingerprint, wanted):
             if (attribute := _of_a_self_saving_object(path, taken)) is not None:
-                lost.append(attribute)
-            elif differing.get(path) == trees.ABSENT:
-                self._spared.add(path)
-        self._spared.update(lost)
-        return lost
+                self._spared.add(attribute)
+                owner = taken.self_saving[attribute[:-1]]
+                # A library may rebuild its private attributes when it next needs them.
+                is_public = is_user_code(owner) or not str(attribute[-1]).startswith("_")
+                lost += [attribute] if is_public and hasattr(owner, "state_dict") else []
+        return list(dict.fromkeys(lost))
 
     def _compare(self, wanted: Fingerprint) -> list[Path]:
         """Mend what can be mended, and return the paths that still differ."""
         user_object, spared = self._user_object, self._spared
         for tries_left in reversed(range(_MENDS + 1)):
-            now = user_object.fingerprint().fingerprint
+            now = (taken := user_object.fingerprint()).fingerprint
+            for path in _differing(now, wanted) if taken.self_saving else ():
+                attribute = _of_a_self_saving_object(path, taken)
+                if attribute and not may_be_saved(taken.self_saving[attribute[:-1]], attribute[-1]):
+                    spared.add(attribute)  # such as an engine, whose insides no one may set
             found = trees.plain_differences(now, wanted)
             plain = [path for path, *_ in found if not trees.is_under(path, spared)]
             if not plain or not tries_left:
@@ -127,15 +135,14 @@ class StateCheck:
         return [f"{named(self._left_out)} had changed, and is left out of what its owner saves"]
 
 
+def _differing(one: Fingerprint, other: Fingerprint) -> list[Path]:
+    tensors = [key[1:] for key in trees.changes(one, other) if len(key) > 1]
+    return [path for path, *_ in trees.plain_differences(one, other)] + tensors
+
+
 def _of_a_self_saving_object(path: Path, taken: Taken) -> Path | None:
     """Return the attribute that holds `path`, if its owner decides for itself what it saves."""
     return next((path[: n + 1] for n in range(len(path)) if path[:n] in taken.self_saving), None)
-
-
-def _differs_below(path: Path, one: Fingerprint, other: Fingerprint) -> bool:
-    tensors = (key[1:] for key in trees.changes(one, other) if len(key) > 1)
-    is_plain_equal = trees.encode(trees.at(one, path)) == trees.encode(trees.at(other, path))
-    return not is_plain_equal or any(each[: len(path)] == path for each in tensors)
 
 
 def is_exhaustive(fingerprint: Fingerprint) -> bool:

@@ -60,7 +60,9 @@ class UserObject:
             with self._audited(header, kind):
                 return self._invoke(header, kind, arguments, running)
         before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
+        built = self.live_objects.as_they_are()
         result = self._invoke(header, kind, arguments, running)
+        self.live_objects.absorb(built)
         self.live_objects.add_new(self.actor, before, hashes)
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result

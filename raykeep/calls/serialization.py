@@ -178,10 +178,21 @@ def _namespace() -> str | None:
     return launch.namespace if launch else None
 
 
-def fetch(ref: "ray.ObjectRef[Any]") -> Packed:
+def has_pending_refs(packed: Packed, timeout: float = 0.0) -> bool:
+    """Say whether `storable` would have to wait."""
+    refs = list({each for each in packed.outside if isinstance(each, ray.ObjectRef)})
+    return bool(
+        refs and ray.wait(refs, num_returns=len(refs), timeout=timeout, fetch_local=False)[1]
+    )
+
+
+def fetch(ref: "ray.ObjectRef[Any]", *, wait_for_inner: bool = True) -> Packed:
     """Wait for a ref, and pack its value or error. `ray.put` of either acts as the ref did."""
     try:
-        return storable(pack(ray.get(ref)))
+        packed = pack(ray.get(ref))
+        if not wait_for_inner and has_pending_refs(packed):
+            raise BlockingIOError("the value holds a ref that is not ready")
+        return storable(packed)
     except (RayError, RaykeepError) as error:
         return pack_error("get", error)
 

@@ -15,6 +15,7 @@ from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import refs_for
 from raykeep.calls.serialization import fetch, pack, pack_error, storable, unpack
 from raykeep.errors import Diverged, RaykeepError
+from raykeep.log import ignoring
 from raykeep.state import rng
 
 _OWN_REFERENCES = 2  # from the tuple that holds a ref, and as the argument of `getrefcount`
@@ -56,7 +57,12 @@ class PlainCalls:
             return {}
         keys = {refs[0]: key for key, refs in self._pending.items()}
         ready, _ = ray.wait(list(keys), num_returns=len(keys), timeout=0, fetch_local=False)
-        return {keys[r]: Effect(tuple(map(fetch, self._pending.pop(keys[r])))) for r in ready}
+        found = {}
+        for key in map(keys.__getitem__, ready):
+            refs = self._pending.pop(key)
+            with ignoring(Exception):  # it cannot be stored, so a replay asks again
+                found[key] = Effect(tuple(fetch(each, wait_for_inner=False) for each in refs))
+        return found
 
     def settled(self) -> Effects:
         """Take those too, and the calls whose refs the user has dropped, as after a log line."""

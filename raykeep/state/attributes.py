@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import cache
-from types import FunctionType, MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy
@@ -17,7 +17,7 @@ from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.state import adapters, fsdp, hooks
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
-from raykeep.state.user_code import cells_of, names_in
+from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
 LOCKS = type(threading.Lock()), type(threading.RLock())
@@ -41,13 +41,15 @@ class ObjectKind(Enum):
     VIEW = "view"  # of a NumPy array
     GENERATOR = "generator"
     OBJECT = "object"
+    SETSTATE = "setstate"  # through its `__setstate__`
+    UNRESTORABLE = "unrestorable"  # shared, but it can only be copied; so it must not change
     FUNCTION = "function"
 
 
 def is_stageable(value: object) -> bool:
     """Say whether this is a dense tensor that can go through the staging buffers."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    if torch is None or not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
     from raykeep.checkpoint.tensors import why_not_stageable
 
@@ -82,7 +84,8 @@ def pickles_by_attributes(cls: type) -> bool:
     """Say whether an instance is no more than its attributes, as far as pickle is concerned."""
     special = "__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
     is_default = all(getattr(cls, name, None) is getattr(object, name, None) for name in special)
-    return is_default and cls is not object and hasattr(cls, "__slots__") | bool(cls.__dictoffset__)
+    has_attributes = hasattr(cls, "__slots__") or bool(cls.__dictoffset__)
+    return (is_default and has_attributes) or cls is SimpleNamespace
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -118,6 +121,23 @@ def kept_attributes(actor: object) -> dict[str, Any]:
     return {name: value for name, value in attributes_of(actor).items() if name not in left_out}
 
 
+def class_attributes(actor: object) -> dict[str, Any]:
+    """Return the data in the user's classes of an actor, which a method can change through it."""
+    classes = [each for each in reversed(type(actor).__mro__) if is_user_code(each)]
+    left_out = {"transient", *transient_names(actor)}
+    return {
+        name: each
+        for cls in classes
+        for name, each in vars(cls).items()
+        if not name.startswith("__") and name not in left_out and _is_data(each)
+    }
+
+
+def _is_data(value: object) -> bool:
+    is_array = kind_of(value) in (ObjectKind.TENSOR, ObjectKind.ARRAY)
+    return type(value) in ATOMS or isinstance(value, CONTAINERS) or is_array
+
+
 def has_own_state(actor: object) -> bool:
     """Say whether the actor's `state_dict` decides what is kept. One from torch does not."""
     return is_stateful(actor) and not _definer(type(actor)).__module__.startswith("torch.")
@@ -134,6 +154,12 @@ def beyond_state_dict(value: object) -> dict[str, Any]:
     """
     names = _names_beyond(type(value))  # type: ignore[arg-type]
     return {n: each for n, each in kept_attributes(value).items() if n in names} if names else {}
+
+
+def may_be_saved(cls: Any, name: str) -> bool:
+    """Say whether a checkpoint may hold an attribute of an object that saves itself."""
+    names = saved_names(cls) if hasattr(cls, "state_dict") else None
+    return names is None or name in names or name in _names_beyond(cls)
 
 
 @cache

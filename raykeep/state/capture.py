@@ -63,6 +63,8 @@ def capture(
     more = ObjectPacker(index, {}).beyond_state_dict(built, actor) if own and built else {}
     own_hooks = hooks.changes(actor, built.hooks, index.live) if built and not own else {}
 
+    shared = {} if own else live_objects.changed_class_attributes(actor)
+
     def pack(value: Any) -> Capture:
         skeleton = (packer := ObjectPacker(index, {})).pack(value)
         if hosts := packer.spans.hosts():
@@ -84,12 +86,14 @@ def capture(
         return captured
 
     try:
-        return pack((own, state, sorted(live_objects.attributes), index.unchanged, more, own_hooks))
+        return pack(
+            (own, state, sorted(live_objects.attributes), index.unchanged, more, own_hooks, shared)
+        )
     except Exception as error:
         if own and (path := _culprit(state, pack, index)) is not None:
             where = "".join(f"[{each!r}]" for each in path[:1])
             raise Unsaveable(f"{name}.state_dict(){where} cannot be saved: {error}") from error
-        path = _culprit(more if own else state | own_hooks, pack, index) or []
+        path = _culprit(more if own else state | own_hooks | shared, pack, index) or []
         names = [str(each) for each in path if each not in MODULE_MEMBERS]
         dotted = ".".join(names)
         because = f", because of {name}.{dotted}" if len(names) > 1 else ""

@@ -63,8 +63,8 @@ def _by_class(function: F) -> F:
 
 class Taken(NamedTuple):
     fingerprint: Fingerprint
-    # The objects that decide for themselves what comes back. () is the actor.
-    self_saving: set[Path]
+    # The objects that decide for themselves what comes back, with their classes. () is the actor.
+    self_saving: dict[Path, type]
     shape: set[object]  # the attributes, and the types that were met
 
 
@@ -201,7 +201,7 @@ class Walker:
         if names := transient_names(actor):
             self._omitted, attributes = omitted(actor), attributes_of(actor)
             self._transient = {id(attributes.get(name)) for name in names}
-        self.self_saving: set[Path] = {()} if has_own_state(actor) else set()
+        self.self_saving: dict[Path, type] = {(): type(actor)} if has_own_state(actor) else {}
         self.types: set[object] = set()
 
     def of_all(self, values: Mapping[str, Any]) -> Fingerprint:
@@ -269,7 +269,7 @@ class Walker:
         if style is _Style.CONTAINER:
             return self._of_container(value, path)
         if style is _Style.SELF_SAVING:
-            self.self_saving.add(path)
+            self.self_saving[path] = cls
         learned = self._learned
         self._learned |= style in (_Style.MODULE, _Style.OPTIMIZER)
         attributes = self.attributes(value)

@@ -16,8 +16,10 @@ from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
     attributes_of,
+    class_attributes,
     is_stageable,
     kept_attributes,
+    kind_of,
     walk,
 )
 from raykeep.state.hooks import Hooks
@@ -25,7 +27,14 @@ from raykeep.state.plain_values import plain_hashes
 from raykeep.state.sharing import in_place_objects
 
 # A checkpoint copies these if the new process has not built them.
-OPTIONAL_KINDS = ObjectKind.CONTAINER, ObjectKind.VIEW, ObjectKind.GENERATOR, ObjectKind.OBJECT
+OPTIONAL_KINDS = (
+    ObjectKind.UNRESTORABLE,
+    ObjectKind.SETSTATE,
+    ObjectKind.CONTAINER,
+    ObjectKind.VIEW,
+    ObjectKind.GENERATOR,
+    ObjectKind.OBJECT,
+)
 ACTOR = ""  # the key of the actor itself, whose hooks are tracked if it is a module
 
 
@@ -41,6 +50,8 @@ class LiveObject:
     hooks: Hooks
     shards: dict[str, Any]  # a module's DTensors, which FSDP swaps out during a forward pass
     address: int  # of a tensor's storage when it was built
+    cls: type
+    pickled: str | None = None  # a hash of one that cannot be restored in place
 
     @classmethod
     def of(cls, key: str, value: Any, kind: ObjectKind) -> "LiveObject":
@@ -60,7 +71,26 @@ class LiveObject:
             hooks.as_built(value),
             {name: each for name, each in parameters.items() if is_dtensor(each)},
             value.untyped_storage().data_ptr() if is_stageable(value) else 0,
+            type(value),
+            plain_hashes({key: value})[key] if kind is ObjectKind.UNRESTORABLE else None,
         )
+
+    def absorb(self, before: "LiveObject", after: "LiveObject") -> None:
+        """Count what a later setup call has done to it as part of how it was built."""
+        for name in before.members.keys() | after.members.keys():
+            if before.members.get(name) != after.members.get(name):
+                for ours, theirs in zip(self._by_name(), after._by_name(), strict=True):
+                    ours.pop(name, None)
+                    ours.update({name: theirs[name]} if name in theirs else {})
+        for name in before.hooks.keys() | after.hooks.keys():
+            built, earlier = self.hooks.get(name, {}), before.hooks.get(name, {})
+            now = after.hooks.get(name, {}).items()
+            self.hooks[name] = {n: hook for n, hook in now if n in built or n not in earlier}
+        self.shards |= after.shards
+        self.cls = self.cls if after.cls is before.cls else after.cls
+
+    def _by_name(self) -> tuple[dict[str, Any], ...]:
+        return self.members, self.atoms, self.functions
 
     def was_built_with(self, name: str, member: Any) -> bool:
         if type(member) in ATOMS:
@@ -86,6 +116,19 @@ class LiveObjects:
         self._held: list[Any] = []
         self.attributes: set[str] = set()
         self._fingerprints: dict[str, str] = {}
+        self._class_hashes: dict[str, str | None] = {}
+
+    def as_they_are(self) -> dict[str, LiveObject]:
+        """Describe the objects now, for `absorb` to tell what a setup call has done to them."""
+        found = ((each, each.get()) for each in self._by_key.values())
+        return {
+            e.key: LiveObject.of(e.key, value, e.kind) for e, value in found if value is not None
+        }
+
+    def absorb(self, before: Mapping[str, LiveObject]) -> None:
+        for key, after in self.as_they_are().items():
+            if key in before:
+                self._by_key[key].absorb(before[key], after)
 
     def add_new(
         self, actor: object, before: dict[int, Any], hashes_before: Mapping[str, str | None]
@@ -102,7 +145,9 @@ class LiveObjects:
         del found  # whose references would count as sharing
         known = {id(value) for _, value in self.alive()} | before.keys()
         self._add([each for each in in_place_objects(actor) if id(each[1]) not in known])
-        self._by_key[ACTOR] = LiveObject.of(ACTOR, actor, ObjectKind.MODULE)
+        if ACTOR not in self._by_key:
+            self._by_key[ACTOR] = LiveObject.of(ACTOR, actor, ObjectKind.MODULE)
+            self._class_hashes = plain_hashes(class_attributes(actor))
 
     def _add(self, found: Iterable[tuple[str, Any, ObjectKind]]) -> None:
         for key, value, kind in found:
@@ -117,6 +162,16 @@ class LiveObjects:
         now = plain_hashes({n: attributes[n] for n in self._fingerprints if n in attributes})
         self._fingerprints = {n: p for n, p in self._fingerprints.items() if now.get(n) == p}
         return list(self._fingerprints)
+
+    def changed_class_attributes(self, actor: object) -> dict[str, Any]:
+        """Return those that calls have changed. The others are part of the code."""
+        found = class_attributes(actor)
+        hashes = plain_hashes(found)
+        return {
+            n: each
+            for n, each in found.items()
+            if hashes[n] != self._class_hashes.get(n, "") or kind_of(each)
+        }
 
     def release(self) -> None:
         self._hold, self._held = False, []

@@ -7,7 +7,7 @@ fingerprint then shows the difference.
 import pickle
 from collections import OrderedDict, deque
 from enum import Enum
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 from raykeep.log import ignoring
@@ -132,12 +132,7 @@ def _is_ours_to_set(value: Any) -> bool:
     """Say whether a checkpoint would set an object's attributes too, or its user has made it."""
     cls = type(value)
     is_code = isinstance(value, FunctionType) or is_user_code(cls)
-    return (
-        is_code
-        or kind_of(value) is not None
-        or pickles_by_attributes(cls)
-        or cls is SimpleNamespace
-    )
+    return is_code or kind_of(value) is not None or pickles_by_attributes(cls)
 
 
 def _with_last(container: Any, count: int, items: list[tuple[Any, Any]]) -> Any:

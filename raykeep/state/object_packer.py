@@ -26,6 +26,7 @@ from raykeep.state.attributes import (
 from raykeep.state.live_objects import OPTIONAL_KINDS, LiveObject, LiveObjects
 from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
 from raykeep.state.overlaps import Span
+from raykeep.state.plain_values import plain_hashes
 from raykeep.state.sharing import is_helper
 from raykeep.state.transient import omitted, transient_names
 
@@ -133,8 +134,12 @@ class ObjectPacker(MemoryPacker):
                 return start
             case ObjectKind.PROCESS_GROUP:
                 return restore.process_group, (key,)
-            case ObjectKind.ARRAY:
-                return self._reduce_array(value, key)
+            case ObjectKind.ARRAY | ObjectKind.VIEW:
+                is_whole = live_object.kind is ObjectKind.ARRAY
+                array = self._reduce_array(value, key if is_whole else None)
+                if array is NotImplemented or array[0] is not restore.array_view:
+                    return array
+                return restore.built_view, (key, _Reduced(array))
             case ObjectKind.STATEFUL:
                 self.own_states.append((key, value, state := value.state_dict()))
                 more = self.beyond_state_dict(live_object, value)
@@ -146,11 +151,15 @@ class ObjectPacker(MemoryPacker):
                 return *start, (adapter.name, state), None, None, restore.set_registered
             case ObjectKind.GENERATOR:
                 return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
-            case ObjectKind.VIEW:
-                view = self._reduce_array(value)
-                return (
-                    view if view is NotImplemented else (restore.built_view, (key, _Reduced(view)))
-                )
+            case ObjectKind.SETSTATE:
+                start = restore.built_or_new, (key, type(value), self._is_unchanged(key))
+                return *start, *value.__reduce_ex__(5)[2:]
+            case ObjectKind.UNRESTORABLE:
+                reduced = _Reduced(value.__reduce_ex__(5))
+                if plain_hashes({key: value})[key] != live_object.pickled:
+                    name = type(value).__name__
+                    raise TypeError(f"something that is not kept holds this {name} too")
+                return restore.built_or_saved, (key, reduced)
             case ObjectKind.TENSOR if kind_of(value) is ObjectKind.TENSOR:
                 members = self._members(live_object, value)
                 state = (self._view(value), *autograd_of(value), members)
@@ -224,6 +233,7 @@ class ObjectPacker(MemoryPacker):
             [n for n in live_object.atoms if live_object.was_built_with(n, present.get(n, ...))],
             [name for name in live_object.members if name not in present],
             hooks.changes(value, live_object.hooks, self._index.live),
+            None if type(value) is live_object.cls else type(value),
         )
 
     def _is_state(self, live_object: LiveObject, name: str, member: Any) -> bool:

@@ -30,6 +30,7 @@ class Members(NamedTuple):
     unchanged: list[str]  # the numbers and text that are as they were built
     removed: list[str] | None = None  # since it was built
     hooks: HookChanges | None = None
+    cls: type | None = None  # if a call has given it another, as a parametrization does
 
 
 class View(NamedTuple):
@@ -76,7 +77,10 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
     transients = {path: place.get() for path, place in places(actor)}
     with _as(_Restoring(actor, loaded)) as job:
         own, state, built_then, unchanged, *added = unpack(skeleton)
-    more, own_hooks = added or ({}, None)
+    more, own_hooks, of_classes = added or ({}, None, {})
+    for name, value in of_classes.items():
+        owners = (cls for cls in type(actor).__mro__ if name in vars(cls))
+        setattr(next(owners, type(actor)), name, value)
     if job.moved_shards:
         for module in fsdp.fsdp_modules(value for _, value in live_objects.alive()):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP looks at them anew
@@ -205,6 +209,8 @@ def set_attributes(value: Any, state: tuple[tuple[Any, ...], tuple[Any] | None])
     assign(value, kept)
     if members.hooks is not None:
         hooks.restore(value, built.hooks if built else {}, members.hooks)
+        if built is not None and type(value) is not (cls := members.cls or built.cls):
+            object.__setattr__(value, "__class__", cls)
     if extra is not None:
         job.afterwards.append(lambda: value.set_extra_state(extra[0]))
 
@@ -235,6 +241,12 @@ def fill(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
             container[key] = value
     else:
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def built_or_saved(key: str, saved: Any) -> Any:
+    """Return the object that was built, if there is one. No call had changed it."""
+    built = _restoring.get().loaded.live_objects.find(key)
+    return built if type(built) is type(saved) else saved
 
 
 def built_view(key: str, saved: Any) -> Any:

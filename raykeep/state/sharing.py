@@ -4,6 +4,7 @@ A transient loader, a hook or a thread may hold the very list or generator that 
 objects those are shows in their reference counts, which exceed what the kept state accounts for.
 """
 
+import array
 import inspect
 import sys
 from collections import Counter, deque
@@ -67,7 +68,14 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
         return ObjectKind.CONTAINER if is_shared else None
     if pickles_by_attributes(type(value)) and (is_shared or is_helper(value)):
         return ObjectKind.OBJECT
-    return None
+    if not is_shared:
+        return None
+    cls: Any = type(value)
+    is_default = cls.__new__ is object.__new__ and cls.__reduce_ex__ is object.__reduce_ex__
+    if is_default and cls.__reduce__ is object.__reduce__ and is_user_code(cls):
+        return ObjectKind.SETSTATE
+    has_position = hasattr(cls, "__next__") or isinstance(value, array.array)
+    return ObjectKind.UNRESTORABLE if has_position else None
 
 
 def _reachable(actor: object) -> tuple[dict[int, Any], dict[int, str], Counter[int]]:

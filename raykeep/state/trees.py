@@ -107,9 +107,9 @@ def with_subtree(tree: Any, path: Path, new: Any) -> Any:
     return tuple(found._replace(members=tuple(replaced)))
 
 
-def leaves(tree: Any) -> Iterator[bytes]:
+def leaves(tree: Any) -> Iterator[Any]:
     if (found := node(tree)) is None:
-        yield encode(tree)
+        yield tree
     else:
         for member in found.members:
             yield from leaves(member)

@@ -64,7 +64,10 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def names_in(classes: Iterable[type]) -> set[str]:
     """Return the names of the attributes and globals that these classes' own methods mention."""
-    members = (member for cls in classes for member in vars(cls).values())
+    return _names_of(member for cls in classes for member in vars(cls).values())
+
+
+def _names_of(members: Iterable[Any]) -> set[str]:
     functions = (inspect.unwrap(each) for member in members for each in _functions_in(member))
     codes = (code for f in functions if hasattr(f, "__code__") for code in _codes(f.__code__))
     return {name for code in codes for name in code.co_names}
@@ -75,9 +78,11 @@ def code_hash(cls: type) -> str:
 
     Comments, docstrings and line numbers do not count. Nor do the values of globals, which often
     differ between launches; the check of the state catches a replay that one of them changes.
+    The second half covers defaults, class attributes and numbers in closures.
     """
     package = cls.__module__.partition(".")[0]
-    parts: list[str] = []
+    code: set[str] = set()
+    values: set[str] = set()
     pending: list[Any] = [cls]
     seen = set()
     while pending:
@@ -89,14 +94,22 @@ def code_hash(cls: type) -> str:
         if isinstance(value, FunctionType):
             pending += _code_among(cells_of(value).values())  # what a decorator has wrapped
             if is_followed:
-                parts.append(_text_of(value))
+                code.add(_bytecode_of(value))
+                values.add(_values_of(value))
                 pending += _referred_to(value)
         elif is_followed:
             public = {name: each for name, each in vars(value).items() if name[0] != "_"}
-            parts.append(f"{value.__qualname__} {_constants(sorted(public.items()))}")
+            values.add(f"{value.__qualname__} {_constants(sorted(public.items()))}")
             pending += [f for member in vars(value).values() for f in _functions_in(member)]
             pending += value.__bases__
-    return xxhash.xxh3_64_hexdigest(ascii(sorted(set(parts))).encode())
+    return "-".join(
+        xxhash.xxh3_64_hexdigest(ascii(sorted(each)).encode()) for each in (code, values)
+    )
+
+
+def is_edited(then: str, now: str, *, is_new_launch: bool) -> bool:
+    """Compare two hashes. Within a launch a value that differs, such as a time, is no edit."""
+    return then != now if is_new_launch else then.partition("-")[0] != now.partition("-")[0]
 
 
 def _code_among(values: Iterable[Any]) -> list[Any]:
@@ -110,9 +123,14 @@ def _referred_to(function: FunctionType) -> list[Any]:
     return _code_among([*found, *(vars(module).get(name) for module in modules for name in names)])
 
 
-def _text_of(function: FunctionType) -> str:
+def _values_of(function: FunctionType) -> str:
     numbers = [each for each in cells_of(function).values() if type(each) in (int, float)]
-    parts = [function.__defaults__, sorted((function.__kwdefaults__ or {}).items()), numbers]
+    defaults = function.__defaults__, sorted((function.__kwdefaults__ or {}).items())
+    return _constants([function.__name__, defaults, numbers])
+
+
+def _bytecode_of(function: FunctionType) -> str:
+    parts = []
     for code in _codes(function.__code__):
         constants = [None if each is function.__doc__ else each for each in code.co_consts]
         parts.append((code.co_name, code.co_code, code.co_names, constants))
@@ -126,3 +144,17 @@ def _constants(value: Any) -> str:
     if isinstance(value, frozenset):
         return _constants(sorted(map(_constants, value)))
     return ascii(value) if type(value) in _CONSTANTS else ""
+
+
+@cache
+def saved_names(cls: Any) -> set[str] | None:
+    """Name the attributes that a class's `state_dict`, its load and their helpers mention.
+
+    None if they may reach any.
+    """
+    names, pending = set(), ["state_dict", "load_state_dict"]
+    while pending:
+        if (name := pending.pop()) not in names:
+            names.add(name)
+            pending += _names_of(vars(each).get(name) for each in cls.__mro__)
+    return None if names & {"vars", "__dict__", "getattr", "asdict"} else names

@@ -1,7 +1,9 @@
 """The check after a recovery, for each row of its table. The job runs in this process."""
 
+import argparse
 import os
 import random
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -178,6 +180,28 @@ def test_what_a_state_dict_leaves_out_is_not_mended_and_is_named_if_it_had_chang
     assert job.call("add") != port
 
 
+class WithEngine(Forgetful):
+    def __init__(self):
+        self.count, self.engine = 0, argparse.Namespace(requests=0, cache=torch.zeros(2))
+
+    state_dict, load_state_dict = Forgetful.state_dict, Forgetful.load_state_dict
+
+    def add(self):
+        self.count += 1
+
+    @raykeep.readonly
+    def generate(self):
+        self.engine.requests += 1
+        self.engine.cache += 1
+        return self.engine.requests
+
+
+def test_the_insides_of_what_is_not_kept_are_neither_judged_nor_set(job_of):
+    job = job_of(WithEngine)
+    job.call("generate"), job.call("add")
+    assert (job.kill(), job.call("generate")) == ("identical", 1)
+
+
 def test_calls_without_a_fingerprint_are_never_said_to_have_lost_no_step(job_of, monkeypatch):
     monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", -1.0)
     (job := job_of(Flaky)).call("update", Path("absent"), 1)
@@ -186,6 +210,26 @@ def test_calls_without_a_fingerprint_are_never_said_to_have_lost_no_step(job_of,
     job.call("update", Path("absent"), 1)
     job.committer.commit(0, {})
     assert job.kill() == "identical"
+
+
+class WrappedLater(raykeep.KeptActor):
+    def __init__(self):
+        self.model = torch.nn.LazyLinear(1)
+
+    @raykeep.setup
+    def wrap(self):
+        self.model._lock = lock = threading.Lock()
+        self.model.register_forward_hook(lambda _, __, out: out + 1 + lock.locked())
+
+    def predict(self):
+        return self.model(torch.ones(2)).item()
+
+
+def test_what_a_later_setup_call_attaches_is_built_again_and_not_saved(job_of):
+    (job := job_of(WrappedLater)).call("wrap")
+    before = job.call("predict")
+    assert job.actors.save(job.actors.names)
+    assert (job.kill(), job.call("predict")) == ("identical", before)
 
 
 class Loaders(raykeep.KeptActor):

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 
 import pytest
 import ray
@@ -126,3 +127,102 @@ def test_a_save_that_finds_the_disk_full_is_reported_and_retried(tmp_path, fault
     assert "No space left on device" in report["during"]["error"]
     assert "a save failed, and will be tried again" in job.stderr
     assert report["after"]["step"] >= 8
+
+
+REALLY_FULL = """
+import os, sys
+import ray, raykeep
+from tests.support.runs import status
+
+class Sink(raykeep.KeptActor):
+    def take(self, batch): ...
+
+    @raykeep.readonly
+    def pid(self):
+        return os.getpid()
+
+for n, who in enumerate(["actor", "driver", "restart"]):
+    try:
+        with raykeep.start(run_dir := f"{sys.argv[1]}/{n}") as run:
+            sink = Sink.remote()
+            for step in run.steps(3):
+                pid = ray.get(sink.pid.remote())
+                if step == 1:
+                    os.system(f"cat /dev/zero > {sys.argv[1]}/filler 2> /dev/null")
+                if step == 1 and who == "restart":
+                    os.kill(pid, 9)
+                if who != "driver":
+                    ray.get(sink.take.remote(bytes(1 << 20)))
+    except raykeep.RaykeepError:
+        print(who, status(run_dir)["state"], status(run_dir)["cause"])
+    os.remove(f"{sys.argv[1]}/filler")
+"""
+
+
+@pytest.mark.slow
+def test_a_disk_with_no_byte_left_is_named_by_whoever_meets_it(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    program, *prefix = on_small_disk(disk, "48m")
+    script = "-c", REALLY_FULL, disk
+    job = run_python(tmp_path, *prefix, sys.executable, *script, python=program, env=BARE_RAY)
+    said = [line for line in job.stdout.splitlines() if "pid=" not in line]
+    assert said == [f"{who} failed disk_full" for who in ("actor", "driver", "restart")]
+
+
+class Swapping(raykeep.KeptActor):
+    def __init__(self):
+        self.weights = torch.ones(1 << 20)
+
+    def train(self, batch):
+        self.weights += 1
+
+    @raykeep.readonly
+    def evaluate(self, folder):
+        self.weights[1000] = -1  # which no sample sees
+        (folder / "go").touch()
+        wait_for((folder / "written").exists, "the save")
+        self.weights[1000] = self.weights[0]
+
+    @raykeep.readonly
+    def hold_a_save(self, folder, in_a_thread):
+        from raykeep.checkpoint import commit
+
+        write = commit.write_shards
+
+        def held(*args, **kwargs):
+            commit.write_shards = write
+            (folder / "saving").touch()
+            wait_for((folder / "go").exists, "the swap")
+            written = write(*args, **kwargs)
+            (folder / "written").touch()
+            return written
+
+        def swap():
+            wait_for((folder / "saving").exists, "the save")
+            self.evaluate(folder)
+
+        commit.write_shards = held
+        if in_a_thread:
+            threading.Thread(target=swap).start()
+
+    @raykeep.readonly
+    def total(self):
+        return self.weights.sum().item()
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_weights_that_are_swapped_in_during_a_save_are_not_saved(
+    cluster, run_dir, tmp_path, in_a_thread
+):
+    with raykeep.start(run_dir, journal_limit="100KB"):
+        actor = Swapping.options(name="a").remote()
+        actor.hold_a_save.remote(tmp_path, in_a_thread)
+        actor.train.remote(bytes(100_000))
+        if not in_a_thread:
+            actor.evaluate.remote(tmp_path)
+        error = wait_for(
+            lambda: (actor_status(run_dir, "a").get("checkpoint") or {}).get("error"), "it"
+        )
+        assert "a read-only call or a thread changed weights" in error
+        kill_actor(run_dir, "a")
+        assert ray.get(actor.total.remote()) == 2 << 20

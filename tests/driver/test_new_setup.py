@@ -1,5 +1,6 @@
 """A resume does what its script says, or refuses by name and changes nothing."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ class Configured(raykeep.KeptActor):
         self.model = torch.nn.Linear(1, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters(), settings["rate"])
         self.limit, self.count = 2 * settings["half"], settings["first"]
-        self.client = None
+        self.client, self.output = None, Path(settings["home"], "output")
 
     @raykeep.setup
     def connect(self, url):
@@ -39,7 +40,14 @@ class Configured(raykeep.KeptActor):
 
 def launch(run_dir, *setups, **changes):
     """Takes one step, with a death after it, and returns what the actor then holds."""
-    settings = {"seed": 0, "rate": 0.1, "half": 1, "first": 0, "unused": 0} | changes
+    settings = {
+        "seed": 0,
+        "rate": 0.1,
+        "half": 1,
+        "first": 0,
+        "unused": 0,
+        "home": "/old",
+    } | changes
     with LocalJob(run_dir, Configured, settings) as job:
         for setup in setups:
             job.call(*setup)
@@ -53,9 +61,11 @@ def launch(run_dir, *setups, **changes):
 
 def test_new_arguments_and_new_setup_calls_take_effect(run_dir, capsys):
     assert launch(run_dir, ("connect", "a")) == (1, 0.1, "a", False)
-    assert launch(run_dir, ("connect", "b"), unused=1) == (2, 0.1, "b", False)
+    assert launch(run_dir, ("connect", "b"), unused=1, home="/new") == (2, 0.1, "b", False)
     assert launch(run_dir, ("connect", "b"), rate=0.5) == (3, 0.5, "b", False)
-    assert "lr has a new value, from the argument settings of __init__" in capsys.readouterr().err
+    assert (
+        "the argument settings of __init__: optimizer.param_groups.0.lr" in capsys.readouterr().err
+    )
     assert launch(run_dir, ("add_a_table",), ("connect", "c"), rate=0.5) == (4, 0.5, "c", True)
 
 
@@ -84,3 +94,17 @@ def test_a_uri_is_not_taken_for_a_path(uri, tmp_path, monkeypatch):
         with pytest.raises(raykeep.RaykeepError, match="is a URI"):
             use()
     assert list(tmp_path.iterdir()) == []
+
+
+class Pretrained(raykeep.KeptActor):
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_a_model_may_be_loaded_from_another_place(run_dir, tiny_model, tmp_path):
+    for step, folder in enumerate([tiny_model, shutil.copytree(tiny_model, tmp_path / "moved")]):
+        with LocalJob(run_dir, Pretrained, Path(folder)) as job:
+            assert job.begin() == step
+            job.committer.commit(step, {})

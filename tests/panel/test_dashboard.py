@@ -111,6 +111,7 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
         page.frames[1].wait_for_function(f"() => {recovered}", polling=50, timeout=3000)
         assert f"{NAME} died at step" in (text := incident.text_content())
         assert (f"{LINE} [hidden]" in text, "no step lost" in text) == (True, True)
+        assert "Check✓ identical" in text
         assert panel.locator("img, #bold").count() == 0
         assert panel.locator("body").get_attribute("data-loaded") == "once"
 

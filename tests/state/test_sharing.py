@@ -47,6 +47,33 @@ def test_what_a_transient_object_shares_is_restored_in_place(revive):
     assert new.use() == old.use()
 
 
+def test_a_shared_iterator_that_has_moved_is_refused(revive):
+    class Counting:
+        transient = ("draw",)
+
+        def __init__(self):
+            self.numbers = iter([1, 2])
+            self.draw = self.numbers.__next__
+
+    _, new = revive(Counting, lambda actor: None)
+    assert (new.draw(), next(new.numbers)) == (1, 2)
+    with pytest.raises(
+        Unsaveable, match=r"Counting\.numbers cannot be saved: something that is not"
+    ):
+        revive(Counting, lambda actor: actor.draw())
+
+
+def test_a_class_attribute_that_a_call_has_changed_is_kept(revive):
+    def with_rate(value):
+        class Actor:
+            seen, rate = [], value
+
+        return Actor
+
+    _, new = revive(with_rate(1), lambda actor: actor.seen.append(7), into=with_rate(2))
+    assert (new.seen, new.rate) == ([7], 2)
+
+
 def test_what_was_shared_and_then_replaced_is_no_longer_shared(revive):
     _, new = revive(Shared, lambda actor: actor.things.__setitem__(4, ["own"]))
     assert (new.things[4], new.holder[4]) == (["own"], [])
@@ -83,6 +110,7 @@ LATER = {
     "a module's hook": lambda a: a.model.register_forward_hook(lambda _, __, out: 2 * out),
     "a tensor's hook": lambda actor: actor.model.weight.register_hook(lambda grad: -grad),
     "an optimizer's hook": lambda actor: actor.optimizer.register_step_post_hook(count_steps),
+    "a parametrization": lambda actor: torch.nn.utils.parametrizations.weight_norm(actor.model),
     "a removal": lambda actor: actor.built.remove(),
     "a schedule": lambda a: setattr(a, "lr", torch.optim.lr_scheduler.StepLR(a.optimizer, 1)),
 }
