@@ -67,6 +67,19 @@ def read_bytes(path: Path, start: int = 0, count: int = -1) -> bytes:
         return file.read(count)
 
 
+@retried
+def numbers_in(folder: Path, suffix: str = "") -> list[int]:
+    """Return in order the 12-digit numbers that name a folder's entries.
+
+    A glob would not do, as it may take a folder that cannot be listed for an empty one.
+    """
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    return sorted(int(n[:12]) for n in names if re.fullmatch(r"\d{12}" + re.escape(suffix), n))
+
+
 def sync(path: Path) -> None:
     """Make a file's bytes, or a folder's entries, durable."""
     fd = os.open(path, os.O_RDONLY)

@@ -13,6 +13,7 @@ from raykeep.actor.checkpointer import Checkpointer
 from raykeep.actor.control import RewindResult
 from raykeep.actor.executor import CallExecutor
 from raykeep.actor.fingerprinter import Fingerprinter
+from raykeep.actor.new_setup import rehearsed_setups
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.recovery import Recovery, Target
 from raykeep.actor.replayer import CallReplayer
@@ -21,7 +22,7 @@ from raykeep.actor.step_end import StepEnd
 from raykeep.actor.user_object import UserObject
 from raykeep.actor.waits import ReplayWatch
 from raykeep.actor.watchdog_client import WatchdogClient
-from raykeep.calls.outbox import Outbox, Replies
+from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
@@ -175,7 +176,7 @@ class ActorLifecycle:
         position, size_then = mark.positions[identity.name], mark.ranks.get(identity.name, 0)
         calls = self.services.writer.state.setup_calls
         resize = Resize(size_then, calls) if size_then != identity.size else None
-        target = Target(position, position, self._rehearsed_setups(), resize)
+        target = Target(position, position, rehearsed_setups(self.services.writer), resize)
         self._rewound, recovery = None, self._recovery(target, mark, give_up, rehearsal=False)
         try:
             return _Rewound(mark, target, recovery.run())
@@ -185,20 +186,6 @@ class ActorLifecycle:
             raise
         finally:
             self._has_left_rehearsal |= recovery.has_begun
-
-    def _rehearsed_setups(self) -> list[Record]:
-        """Return the script's setup calls, each with the replies that came after it had ended."""
-        writer = self.services.writer
-        setups = list(writer.state.setup_calls.setups.values())
-        replies: Replies = {}
-        if any(each.sent for each in setups):
-            with ignoring(UnreadableFile):  # a save has pruned it
-                for _, data in writer.journal.read(0):
-                    replies |= Record.decode(data).replies
-        return [
-            replace(each, replies={c: replies[c] for c in each.sent if c in replies} | each.replies)
-            for each in setups
-        ]
 
     def _commit_rewind(self, target: Target, recovered: Recovered) -> list[str]:
         self.services.writer.journal.close()

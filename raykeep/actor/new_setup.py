@@ -15,12 +15,16 @@ from typing import Any
 
 from raykeep.actor.state_check import named
 from raykeep.actor.user_object import UserObject
+from raykeep.calls.outbox import Replies
 from raykeep.calls.serialization import has_dead_handle
 from raykeep.errors import Refused
+from raykeep.log import ignoring
 from raykeep.replay.records import Record
+from raykeep.replay.writer import JournalWriter
 from raykeep.state import mending, trees
 from raykeep.state.samples import Sample
 from raykeep.state.trees import Fingerprint, Path
+from raykeep.store.documents import UnreadableFile
 
 _SHORTEST_TEXT = 4  # that is not in another by chance
 
@@ -31,6 +35,20 @@ def built_by(setups: Iterable[Record]) -> Fingerprint:
     for record in setups:
         trees.apply(built, record.fingerprint or {})
     return built
+
+
+def rehearsed_setups(writer: JournalWriter) -> list[Record]:
+    """Return the script's setup calls, each with the replies that came after it had ended."""
+    setups = list(writer.state.setup_calls.setups.values())
+    replies: Replies = {}
+    if any(each.sent for each in setups):
+        with ignoring(UnreadableFile):  # a save has pruned it
+            for _, data in writer.journal.read(0):
+                replies |= Record.decode(data).replies
+    return [
+        replace(each, replies={c: replies[c] for c in each.sent if c in replies} | each.replies)
+        for each in setups
+    ]
 
 
 class NewSetup:

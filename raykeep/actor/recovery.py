@@ -172,7 +172,7 @@ class Recovery:
             diverge_if_asked(self._user_object.actor, self._label)
             is_snapshot = target.rehearsed is not None and start == target.position
             saved, state.as_saved = None if target.resize else state.as_saved, None
-            check.after_load(saved, built, is_last_resort=is_snapshot)
+            check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_snapshot)
 
         self._pulse.between_calls(REPLAYING)
         self._peers.passed_barrier(start)

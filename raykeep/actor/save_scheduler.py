@@ -15,6 +15,7 @@ from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state.attributes import kept_attributes
 from raykeep.state.capture import Capture, Unsaveable, capture
+from raykeep.state.fingerprint import samples_in
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.proof import prove
 from raykeep.store.pulse import PulseWriter
@@ -189,7 +190,11 @@ class SaveScheduler:
                 self.waits_for = "an ObjectRef in its state, whose task has not ended"
                 return False
             coordinator.on_each_rank(writer.journal.start_segment)
-            state = replace(writer.state, as_saved=self._user_object.fingerprint().fingerprint)
+            state = replace(
+                writer.state,
+                as_saved=self._user_object.fingerprint().fingerprint,
+                in_state_dicts=samples_in([each for *_, each in captured.own_states]),
+            )
             changed, has_threads = (
                 self._changed_attributes(captured),
                 self._user_object.has_threads(),

@@ -1,7 +1,7 @@
 """Compares a recovering actor with the journal's fingerprints, and mends its small plain values."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from raykeep.actor.user_object import UserObject
 from raykeep.errors import Diverged
@@ -9,7 +9,7 @@ from raykeep.state import mending, trees
 from raykeep.state.attributes import may_be_saved
 from raykeep.state.fingerprint import Taken
 from raykeep.state.rounding import RoundingJudge
-from raykeep.state.samples import ELEMENTS, Sample
+from raykeep.state.samples import ELEMENTS, Sample, contents
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
 from raykeep.store.states import Check
@@ -37,14 +37,23 @@ class StateCheck:
         self._unchecked_calls = 0
 
     def after_load(
-        self, saved: Fingerprint | None, built: Fingerprint, *, is_last_resort: bool
+        self,
+        saved: Fingerprint | None,
+        in_state_dicts: Collection[object],
+        built: Fingerprint,
+        *,
+        is_last_resort: bool,
     ) -> None:
         """Compare with the state that was saved. A snapshot has no better one behind it."""
         self._is_compared = False
         if saved is None:
             return
         self._judge.start_from(saved)
-        lost = self._spare_what_is_not_kept(saved)
+        samples = saved.items() if in_state_dicts else ()
+        owed = [
+            key[1:] for key, data in samples if len(key) > 1 and contents(data) in in_state_dicts
+        ]
+        lost = self._spare_what_is_not_kept(saved, owed)
         changed = _differing(saved, built) if lost else []
         self._left_out = [p for p in lost if any(p[: len(c)] == c[: len(p)] for c in changed)]
         differing = self._compare(saved)
@@ -74,18 +83,30 @@ class StateCheck:
         self._judge.follow(changes or {})
         self._unchecked_calls += is_call
 
-    def _spare_what_is_not_kept(self, wanted: Fingerprint) -> list[Path]:
-        """Spare new attributes and those that their owners do not save. Returns the notable."""
+    def _spare_what_is_not_kept(
+        self, wanted: Fingerprint, owed: Collection[Path] = ()
+    ) -> list[Path]:
+        """Spare new attributes, and what an object that saves itself has not brought back.
+
+        The tensors that it had saved, and so `owed`, are not spared. Returns what is worth a word.
+        """
         taken, lost = self._user_object.fingerprint(), []
         found = trees.plain_differences(taken.fingerprint, wanted)
         self._spared.update(path for path, _, then in found if then == trees.ABSENT)
+        holds_owed = {path[: n + 1] for path in owed for n in range(len(path))}
         for path in _differing(taken.fingerprint, wanted):
-            if (attribute := _of_a_self_saving_object(path, taken)) is not None:
-                self._spared.add(attribute)
-                owner = taken.self_saving[attribute[:-1]]
-                # A library may rebuild its private attributes when it next needs them.
-                is_public = is_user_code(owner) or not str(attribute[-1]).startswith("_")
-                lost += [attribute] if is_public and hasattr(owner, "state_dict") else []
+            if (attribute := _of_a_self_saving_object(path, taken)) is None:
+                continue
+            owner = taken.self_saving[attribute[:-1]]
+            if not may_be_saved(owner, attribute[-1]):
+                path = attribute
+            elif path in holds_owed:
+                continue
+            self._spared.add(path)
+            # Nobody saves a spent gradient, and a library rebuilds its private attributes.
+            is_public = is_user_code(owner) or not str(attribute[-1]).startswith("_")
+            if is_public and hasattr(owner, "state_dict") and path[-1] != trees.GRAD:
+                lost.append(path)
         return list(dict.fromkeys(lost))
 
     def _compare(self, wanted: Fingerprint) -> list[Path]:

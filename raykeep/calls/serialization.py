@@ -128,6 +128,14 @@ def unpack(packed: Packed) -> Any:
         return pickling.loads(packed.data)
 
 
+def require_no_plain_handle(packed: Packed) -> None:
+    if any(isinstance(each, ActorHandle) for each in packed.outside):
+        raise TypeError(
+            "it is a handle to a plain Ray actor, which a resume in a new job could not use. "
+            "Pass it to __init__ or a setup call, or make that actor a KeptActor"
+        )
+
+
 def has_dead_handle(packed: Packed) -> bool:
     """Say whether a stored value holds a handle to a plain actor of an earlier job."""
     handles = (each for each in packed.outside if isinstance(each, _StoredHandle))

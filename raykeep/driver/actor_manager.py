@@ -1,36 +1,32 @@
-"""Creates a run's actors, and sends them the driver's control messages."""
+"""Creates a run's actors, and has them commit, save and rewind."""
 
 import logging
 import math
 import sys
 import time
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
 
-import ray
 from ray import cloudpickle
-from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
+from ray.exceptions import RayActorError
 
 from raykeep import disk
 from raykeep.actor import control
-from raykeep.actor.control import ControlMessage, MemoryUsage, PrepareResult
+from raykeep.actor.control import MemoryUsage, PrepareResult
 from raykeep.actor.kept import KeptActor
 from raykeep.actor.spec import ActorSpec
-from raykeep.actor.waits import seconds_to_warn
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import methods_of
-from raykeep.calls.stream import CallRequest, is_done, stream_to
 from raykeep.context import Launch
-from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver import placement
 from raykeep.driver.console import say
+from raykeep.driver.messenger import Messenger
 from raykeep.driver.ray_actors import RayActors
 from raykeep.driver.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
-from raykeep.driver.waiting import WaitReporter
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
 from raykeep.state import adapters
@@ -41,10 +37,7 @@ from raykeep.store.states import Check
 from raykeep.weights import versions
 
 logger = logging.getLogger(__name__)
-R = TypeVar("R")
 
-# Of ranks that wait at a barrier. The driver asks one after another, which takes time too.
-_FIRST_TIMEOUT, _TIMEOUT_AN_ACTOR, _LONGEST_TIMEOUT = 0.5, 0.02, 30.0
 _LONGEST_ROUND = 1.0  # that counts towards the wait of a step's end
 
 
@@ -56,8 +49,7 @@ class ActorManager:
         self._mark = mark
         self._ray_actors = ray_actors
         self._firsts: dict[str, ActorIdentity] = {}
-        self._call_timeouts: dict[str, float] = {}
-        self._waits = WaitReporter(launch)
+        self._messenger = Messenger(launch, ray_actors)
         self._rewound = False
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
         self.unnamed: Counter[str] = Counter()  # how many of each class have a default name
@@ -103,7 +95,7 @@ class ActorManager:
             self._clear_later_life(first)
         start(first)
         self._firsts[first.name] = first
-        self._call_timeouts[first.name] = options.get("call_timeout") or math.inf
+        self._messenger.call_timeouts[first.name] = options.get("call_timeout") or math.inf
         if resuming and self._rewound:
             self._rewind_alone(first)
         handles = [Handle(self._ray_actors.address(each), spec.methods) for each in first.all()]
@@ -155,46 +147,6 @@ class ActorManager:
             raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
         self._ray_actors.kill(old)
 
-    def _send(self, identity: ActorIdentity, message: ControlMessage[R]) -> "ray.ObjectRef[R]":
-        request = CallRequest(message.method(), Arguments.of([message], {}))
-        ref: ray.ObjectRef[R] = stream_to(self._ray_actors.address(identity)).send(request)
-        return ref
-
-    def _broadcast(
-        self, firsts: Iterable[ActorIdentity], message: ControlMessage[R], what: str = "the driver"
-    ) -> dict[ActorIdentity, list[R]]:
-        """Send a message to every rank of these, and return each one's results by rank."""
-        refs = {first: [self._send(each, message) for each in first.all()] for first in firsts}
-        return self._gather(refs, what)
-
-    def _get(self, refs: "Mapping[str, ray.ObjectRef[R]]", what: str) -> list[R]:
-        """Fetch the refs, which are by actor, and say which of those keep `what` waiting."""
-        while True:
-            with ignoring(GetTimeoutError):
-                return ray.get(list(refs.values()), timeout=self._seconds_to_warn())
-            self._waits.report_busy(what, {name for name, ref in refs.items() if not is_done(ref)})
-
-    def _seconds_to_warn(self) -> float:
-        return seconds_to_warn(self._launch, min(self._call_timeouts.values(), default=None))
-
-    def _gather(
-        self, refs: "Mapping[ActorIdentity, Sequence[ray.ObjectRef[R]]]", what: str = "the driver"
-    ) -> dict[ActorIdentity, list[R]]:
-        """Wait for the results. Raises as soon as one fails, without waiting for the others."""
-        try:
-            ranks = ((f.all()[f.rank :], some) for f, some in refs.items())
-            by_actor = {
-                i.label: ref for ids, some in ranks for i, ref in zip(ids, some, strict=False)
-            }
-            results = iter(self._get(by_actor, what))
-        except RayTaskError as error:
-            if isinstance(error.cause, RaykeepError):
-                raise error.cause from None
-            raise
-        except RayActorError as error:
-            raise self._ray_actors.find_lost() or error from None
-        return {first: [next(results) for _ in some] for first, some in refs.items()}
-
     def prepare_commit(
         self, step: int, *, snapshot_timeout: float | None = None
     ) -> dict[str, PrepareResult]:
@@ -205,31 +157,29 @@ class ActorManager:
         what = f"the end of step {step - 1}" if step else "the start of the loop"
         began = asked_at = time.monotonic()
         waited = 0.0
-        for barrier in _barriers(self._ray_actors.size):
+        for barrier in self._messenger.barriers():
             message = control.PrepareCommit(step, barrier, snapshot_timeout is not None)
-            results = self._broadcast(self._firsts.values(), message, what)
+            results = self._messenger.broadcast(self._firsts.values(), message, what)
             waiting = {f.name: r for f, ranks in results.items() for r in ranks if r.waits_for}
             if not waiting:
                 break
             # A long round is one long call or a recovery, which have their own limits.
             waited += min(time.monotonic() - asked_at, _LONGEST_ROUND)
             asked_at = time.monotonic()
-            name = min(waiting, key=self._call_timeouts.__getitem__)
-            waits_for, limit = (
-                f"{name}, which waits for {waiting[name].waits_for}",
-                self._call_timeouts[name],
-            )
+            name = min(waiting, key=self._messenger.call_timeouts.__getitem__)
+            waits_for = f"{name}, which waits for {waiting[name].waits_for}"
+            limit = self._messenger.call_timeouts[name]
             logger.debug("%s waits for %s", what, waits_for)
             if all(each.quiet for each in waiting.values()):
                 if time.monotonic() - began >= min(limit, snapshot_timeout or 0.0):
-                    self._waits.report("no snapshot is taken, as it", waits_for)
+                    self._messenger.report("no snapshot is taken, as it", waits_for)
                     break
             elif waited >= limit + _LONGEST_ROUND:
                 raise RaykeepError(
                     f"{what} still waits for {waits_for}, and its call_timeout is {limit:g} s"
                 )
-            elif waited >= self._seconds_to_warn():
-                self._waits.report(what, waits_for)
+            elif waited >= self._messenger.seconds_to_warn:
+                self._messenger.report(what, waits_for)
         self.usages = {
             identity: result.usage
             for first, ranks in results.items()
@@ -251,21 +201,23 @@ class ActorManager:
     def _save(self, pending: list[ActorIdentity]) -> bool:
         saved: dict[ActorIdentity, list[bool | None]] = {}
         began = time.monotonic()
-        for barrier in _barriers(self._ray_actors.size):
-            saved |= self._broadcast(pending, control.SaveNow(barrier), "a checkpoint")
+        for barrier in self._messenger.barriers():
+            saved |= self._messenger.broadcast(pending, control.SaveNow(barrier), "a checkpoint")
             if not (pending := [first for first, ranks in saved.items() if None in ranks]):
                 break
             name, waited = pending[0].name, time.monotonic() - began
-            if waited >= self._seconds_to_warn():
-                self._waits.report(
+            if waited >= self._messenger.seconds_to_warn:
+                self._messenger.report(
                     "a checkpoint", f"a reply to {name}, or an ObjectRef that it holds"
                 )
-            if waited >= self._call_timeouts.get(name, math.inf):
+            if waited >= self._messenger.call_timeouts.get(name, math.inf):
                 break
         return all(map(all, saved.values()))
 
     def fingerprints(self) -> dict[str, Fingerprints]:
-        results = self._broadcast(self._firsts.values(), control.FingerprintState())
+        results = self._messenger.broadcast(
+            self._firsts.values(), control.FingerprintState(), "the drill"
+        )
         return {
             identity.label: result
             for first, ranks in results.items()
@@ -274,12 +226,12 @@ class ActorManager:
 
     def trim(self, identity: ActorIdentity) -> int:
         """Have one process return its freed heap to the system, and return how many bytes."""
-        return self._gather({identity: [self._send(identity, control.TrimHeap())]})[identity][0]
+        return self._messenger.ask([identity], control.TrimHeap(), "a trim")[0]
 
     def restart(self, identity: ActorIdentity, worker_id: str) -> bool:
         """Save the actor and replace its process, or its group's. False if it cannot be saved."""
         if saved := self.save([identity.name]):
-            self._gather({identity: [self._send(identity, control.RestartProcess(worker_id))]})
+            self._messenger.ask([identity], control.RestartProcess(worker_id), "a restart")
         return saved
 
     def can_switch_to(self, mark: Mark) -> bool:
@@ -317,7 +269,9 @@ class ActorManager:
         assert self._mark is not None
         for first in firsts if not commit else ():
             logger.info("rewinding %s to record %d", first.name, self._mark.positions[first.name])
-        results = self._broadcast(firsts, control.Rewind(self._mark, commit), "the resume")
+        results = self._messenger.broadcast(
+            firsts, control.Rewind(self._mark, commit), "the resume"
+        )
         return summed_up({first.name: ranks for first, ranks in results.items()}, self._mark.step)
 
     def _rewind_or_lose(self, firsts: list[ActorIdentity]) -> Rewound:
@@ -336,21 +290,17 @@ class ActorManager:
     def drain(self) -> None:
         """Wait for calls that nobody awaited, and for background saves."""
         everyone = [each for first in self._firsts.values() for each in first.all()]
-        refs = {each.label: self._send(each, control.WaitForSave()) for each in everyone}
-        for label, ref in refs.items():
+        wait = partial(
+            self._messenger.ask, message=control.WaitForSave(), what="the end of the run"
+        )
+        with ignoring(ActorLost, RayActorError):
+            wait(everyone)
+            return
+        for each in everyone:  # one is lost, and the others may still be busy
             with ignoring(ActorLost, RayActorError):
-                self._get({label: ref}, "the end of the run")
+                wait([each])
 
 
 def _is_publisher(first: ActorIdentity, version: str) -> bool:
     names = (first.name, *(rank.actor for rank in first.all()))
     return publisher_of(version) in map(file_name, names)
-
-
-def _barriers(actors: int) -> Iterator[Barrier]:
-    """Yield one for each try, with a growing pause before it and a growing timeout."""
-    pause, timeout = 0.0, _FIRST_TIMEOUT + _TIMEOUT_AN_ACTOR * actors
-    while True:
-        yield Barrier(uuid.uuid4().hex, timeout)
-        time.sleep(pause)
-        pause, timeout = min(2 * pause + 0.001, 0.1), min(1.5 * timeout, _LONGEST_TIMEOUT)

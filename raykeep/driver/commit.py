@@ -7,7 +7,7 @@ from typing import Any
 
 from raykeep import jsonl, pickling
 from raykeep.actor.control import PrepareResult
-from raykeep.calls.serialization import Packed, pack, storable
+from raykeep.calls.serialization import Packed, pack, require_no_plain_handle, storable, unpack
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.resume import Resumed, resume
@@ -146,8 +146,13 @@ class StepCommitter:
         return {name for each in self._snapshots for name in each.versions}
 
 
-def packed_state(name: str, kept: Any) -> Packed:
+def packed_state(name: str, kept: Any, *, prove: bool = False) -> Packed:
+    """Pack the state of one of the driver's objects. With `prove`, also show that it unpickles."""
     try:
-        return storable(pack(kept.state_dict()))
+        packed = pack(kept.state_dict())
+        require_no_plain_handle(packed)
+        if prove:
+            unpack(packed)
+        return storable(packed)
     except Exception as error:
         raise RaykeepError(f"the state_dict of {name!r} cannot be saved: {error}") from error

@@ -61,7 +61,7 @@ class Run:
             raise RaykeepError(f"this run already keeps something named {name!r}")
         if not is_stateful(state):
             raise RaykeepError(f"{name!r} cannot be kept: it needs state_dict and load_state_dict")
-        packed_state(name, state)
+        packed_state(name, state, prove=True)
         self._kept[name] = state
         return state
 

@@ -130,6 +130,8 @@ class CallEffects:
 
     def _run(self, key: EffectKey, name: str, run: Callable[[], Any]) -> Any:
         journal, before = self._journal, rng.capture()
+        if journal is None and not self.records_replies:  # edited code, which must still build
+            return run()
         if journal is None:
             raise Diverged(f"it asks for {key[1]} more often than it did at first")
 

@@ -57,6 +57,8 @@ class ReplayState:
     marks: dict[int, int] = field(default_factory=dict)  # positions of the last two, by step
     fingerprint: Fingerprint = field(default_factory=dict)  # the last that was journalled
     as_saved: Fingerprint | None = None  # in a checkpoint, that of the state in it
+    # And the samples of the tensors that a `state_dict` had returned, which must come back.
+    in_state_dicts: frozenset[object] = frozenset()
     code: str | None = None  # the hash of the code that made the last records
 
     def apply(self, position: int, record: Record) -> None:

@@ -8,22 +8,15 @@ import inspect
 import io
 import pickle
 import sys
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from enum import Enum
-from functools import lru_cache
-from itertools import islice
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy
-import ray
 import xxhash
-from ray.actor import ActorHandle
 
-from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
-from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.log import ignored
 from raykeep.state import adapters, trees
@@ -32,33 +25,18 @@ from raykeep.state.attributes import (
     attributes_of,
     has_own_state,
     kept_attributes,
-    pickles_by_attributes,
 )
+from raykeep.state.containers import LONGEST_HASHED, SMALL_OF_ATOMS, chosen_members
 from raykeep.state.live_objects import LiveObjects
-from raykeep.state.samples import Sampler
-from raykeep.state.transient import omitted, transient_names
+from raykeep.state.samples import Sampler, contents
+from raykeep.state.styles import Style, is_plain_tensor, of_module, style_of, without_caches
+from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.trees import Fingerprint, Path
-from raykeep.state.user_code import is_user_code, names_in
+from raykeep.state.user_code import is_user_code
 
-F = TypeVar("F", bound=Callable[..., Any])
 _NUMBERS = ATOMS - {str, bytes}
 _LONGEST_TEXT = 16_000
 _MOST_OBJECTS, _DEEPEST = 20_000, 40  # for each attribute
-# A larger container is sampled. Only its last members are then mended, and a run of equal ones
-# before them must show that the difference ends there.
-_SMALL, _SMALL_OF_ATOMS, _LONGEST_HASHED = 128, 1024, 50_000
-_SPACED, _GUARD, _TAIL = 32, 64, 32
-# Modules whose objects mean something only in one process, as the id in a hook's handle does.
-_OF_THE_PROCESS = (
-    *("builtins.", "logging.", "ray.", "threading.", "asyncio.", "concurrent.", "subprocess."),
-    *("torch.distributed.", "torch.utils.hooks."),
-)
-_VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
-
-
-def _by_class(function: F) -> F:
-    """Cache a function of a class, which mypy does not take for hashable."""
-    return cast(F, lru_cache(maxsize=4096)(function))
 
 
 class Taken(NamedTuple):
@@ -78,112 +56,23 @@ def of_value(name: str, value: Any) -> Fingerprint:
     return Walker(object(), LiveObjects(hold=False)).of_all({name: value})
 
 
+def samples_in(values: list[Any]) -> frozenset[object]:
+    """Return the contents of the samples of the tensors in these values."""
+    found = (of_value("", each).items() for each in values)
+    return frozenset(contents(data) for each in found for key, data in each if len(key) > 1)
+
+
 def top_level(actor: Any) -> dict[str, Any]:
     kept = kept_attributes(actor)
-    if _style(type(actor)) is _Style.MODULE:
+    if style_of(type(actor)) is Style.MODULE:
         left_out = transient_names(actor)  # which may be among its children
-        kept = {
-            name: each for name, each in _of_module(actor, kept).items() if name not in left_out
-        }
+        kept = {name: each for name, each in of_module(actor, kept).items() if name not in left_out}
 
     def order(name: str) -> tuple[bool, str]:
         """Models come first, so that a parameter is named for its model and not its optimizer."""
-        return _style(type(kept[name])) is not _Style.MODULE, name
+        return style_of(type(kept[name])) is not Style.MODULE, name
 
     return {name: kept[name] for name in sorted(kept, key=order)}
-
-
-class _Style(Enum):
-    """How the instances of a class are looked into."""
-
-    OPAQUE = "only its type is noted"
-    NAMED = "by its repr"
-    VALUE = "by its pickle, as it is small and immutable"
-    TENSOR = "tensor"
-    ARRAY = "array"
-    CONTAINER = "container"
-    MODULE = "module"
-    OPTIMIZER = "an optimizer or a learning-rate schedule"
-    OBJECT = "by its attributes, all of which are restored"
-    SELF_SAVING = "by its attributes, of which some may not be restored"
-
-
-@_by_class
-def _style(cls: Any) -> _Style:
-    if torch := sys.modules.get("torch"):
-        if issubclass(cls, torch.Tensor):
-            return _Style.TENSOR
-        if issubclass(cls, torch.nn.Module):
-            return _Style.MODULE
-        if issubclass(cls, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-            return _Style.OPTIMIZER
-    if issubclass(cls, numpy.ndarray):
-        return _Style.ARRAY
-    if issubclass(cls, Handle | GroupHandle | VersionRef | Enum):
-        return _Style.NAMED
-    if issubclass(cls, numpy.generic | range) or cls.__module__ in _VALUE_MODULES:
-        return _Style.VALUE
-    if issubclass(cls, list | tuple | deque | dict | set | frozenset | bytearray):
-        return _Style.CONTAINER
-    is_remote = issubclass(cls, ray.ObjectRef | ActorHandle | RemoteMethod)
-    if is_remote or issubclass(cls, type) or f"{cls.__module__}.".startswith(_OF_THE_PROCESS):
-        return _Style.OPAQUE
-    is_plain = pickles_by_attributes(cls) and not hasattr(cls, "load_state_dict")
-    return _Style.OBJECT if is_plain and is_user_code(cls) else _Style.SELF_SAVING
-
-
-@_by_class
-def _not_caches(cls: Any, names: tuple[str, ...]) -> list[str]:
-    """Leave out the private attributes that no code of the user's mentions."""
-    own = names_in(each for each in cls.__mro__ if is_user_code(each))
-    return sorted(name for name in names if name[0] != "_" or name in own)
-
-
-def _without_caches(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: attributes[name] for name in _not_caches(type(value), tuple(attributes))}
-
-
-def _of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    found = _without_caches(module, attributes)
-    for name in ("_parameters", "_buffers", "_modules"):
-        found.pop(name, None)
-        found |= attributes.get(name, {})
-    # A buffer that is not persistent is a cache, as a rotary embedding's is.
-    for name in attributes.get("_non_persistent_buffers_set", ()):
-        found.pop(name, None)
-    return found
-
-
-@_by_class
-def _is_plain_tensor(cls: Any) -> bool:
-    return cls.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
-
-
-def chosen_members(value: Any) -> tuple[Any, list[Any] | None, list[Any]]:
-    """Return a container's summary, and the keys and members that stand for it."""
-    is_mapping, size = isinstance(value, dict), len(value)
-    members = dict.values(value) if is_mapping else value
-    is_atoms = _SMALL < size <= _LONGEST_HASHED and set(map(type, members)) <= ATOMS
-    if size <= (_SMALL_OF_ATOMS if is_atoms else _SMALL):
-        return (
-            None,
-            list(value) if is_mapping else None,
-            list(value.values() if is_mapping else value),
-        )
-    tail = _SMALL_OF_ATOMS // 2 if is_atoms else _TAIL
-    step, last = (size - tail - _GUARD) // _SPACED + 1, tail + _GUARD
-
-    def choose(items: Any) -> list[Any]:
-        if isinstance(items, list | tuple):
-            return [*items[: size - last : step], *items[size - last :]]
-        return [*islice(items, 0, size - last, step), *list(islice(reversed(items), last))[::-1]]
-
-    keys, whole = choose(value.keys()) if is_mapping else None, None
-    if is_atoms:
-        plain_keys = list(value) if is_mapping and set(map(type, value)) <= ATOMS else None
-        everything = list(value.values() if is_mapping else value)
-        whole = xxhash.xxh3_64_intdigest(trees.encode((plain_keys, everything)))
-    return (size, whole, tail), keys, choose(value.values() if is_mapping else value)
 
 
 class Walker:
@@ -194,7 +83,7 @@ class Walker:
         self._seen: dict[int, tuple[Path, Any]] = {id(actor): ((), actor)}
         self._sampler = Sampler()
         self._left = _MOST_OBJECTS
-        self._learned = _style(type(actor)) is _Style.MODULE
+        self._learned = style_of(type(actor)) is Style.MODULE
         self._omitted: dict[int, set[Any]] = {}
         self._transient: set[int] = set()
         self._shards: dict[int, dict[str, Any]] | None = None
@@ -238,40 +127,40 @@ class Walker:
         return trees.OPAQUE, cls.__name__
 
     def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
-        style = _style(cls)
-        if style is _Style.TENSOR and not adapters.registered_for(
+        style = style_of(cls)
+        if style is Style.TENSOR and not adapters.registered_for(
             value
         ):  # first, as most objects are
             self._seen[id(value)] = path, value
             return self._of_tensor(value, path)
-        adapter = adapters.for_generator(value) if style is _Style.SELF_SAVING else None
+        adapter = adapters.for_generator(value) if style is Style.SELF_SAVING else None
         if adapter := adapters.registered_for(value) or adapter:
             self._seen[id(value)] = path, value
             state = self._tree(adapter.save(value), (*path, 0))
             return trees.ADAPTED, cls.__name__, None, None, (state,)
-        if style is _Style.NAMED:
+        if style is Style.NAMED:
             return (
                 trees.OPAQUE,
                 cls.__name__,
                 value.name if isinstance(value, Enum) else repr(value),
             )
-        if style is _Style.VALUE:
+        if style is Style.VALUE:
             pickler = pickle.Pickler(stream := io.BytesIO(), protocol=3)
             pickler.fast = True  # no memo, which would depend on which equal objects are one
             pickler.dump(value)
             return trees.VALUE, stream.getvalue()
-        if style is _Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
+        if style is Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
             return None
         if not isinstance(value, tuple | frozenset):
             self._seen[id(value)] = path, value
-        if style is _Style.ARRAY:
+        if style is Style.ARRAY:
             return self._of_array(value, path)
-        if style is _Style.CONTAINER:
+        if style is Style.CONTAINER:
             return self._of_container(value, path)
-        if style is _Style.SELF_SAVING:
+        if style is Style.SELF_SAVING:
             self.self_saving[path] = cls
         learned = self._learned
-        self._learned |= style in (_Style.MODULE, _Style.OPTIMIZER)
+        self._learned |= style in (Style.MODULE, Style.OPTIMIZER)
         attributes = self.attributes(value)
         members = self._members(attributes, attributes.values(), path)
         self._learned = learned
@@ -279,18 +168,18 @@ class Walker:
 
     def attributes(self, value: Any) -> dict[str, Any]:
         """Return the attributes of an object that its tree has, in their order there."""
-        style, left_out = _style(type(value)), self._omitted.get(id(value))
-        if style is _Style.MODULE:
-            found = _of_module(value, own := vars(value)) | self._swapped_out(value)
+        style, left_out = style_of(type(value)), self._omitted.get(id(value))
+        if style is Style.MODULE:
+            found = of_module(value, own := vars(value)) | self._swapped_out(value)
             # What is left out of the tree still counts for the shape.
             self.types.add(
                 (type(value), len(own), len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]))
             )
-            tables = (vars(value)[name] for name in ("_parameters", "_buffers", "_modules"))
+            tables = (vars(value)[name] for name in MODULE_MEMBERS)
             for table in tables if self._omitted else ():
                 left_out = (left_out or set()) | self._omitted.get(id(table), set())
-        elif style is _Style.OPTIMIZER:
-            found = _without_caches(value, vars(value))
+        elif style is Style.OPTIMIZER:
+            found = without_caches(value, vars(value))
         elif inspect.isfunction(value):
             found = {n: v for n, v in attributes_of(value).items() if id(v) not in self._transient}
         else:
@@ -315,10 +204,10 @@ class Walker:
         if isinstance(value, bytearray):
             return self._of_array(numpy.frombuffer(value, numpy.uint8), path)
         if isinstance(value, set | frozenset):
-            if len(value) > _LONGEST_HASHED:
+            if len(value) > LONGEST_HASHED:
                 return trees.OPAQUE, name, len(value)
             members = sorted((self._tree(each, (*path, "#")) for each in value), key=trees.encode)
-            if len(value) > _SMALL_OF_ATOMS:
+            if len(value) > SMALL_OF_ATOMS:
                 return trees.OPAQUE, name, xxhash.xxh3_64_intdigest(trees.encode(members))
             return trees.SET, name, None, None, tuple(members)
         summary, keys, members = chosen_members(value)
@@ -344,10 +233,10 @@ class Walker:
         return trees.TENSOR, "" if mode in (None, "c") else str(root.filename)
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
-        local = tensor if _is_plain_tensor(type(tensor)) else getattr(tensor, "_local_tensor", None)
-        if local is None or not _is_plain_tensor(type(local)) or local.is_meta:
+        local = tensor if is_plain_tensor(type(tensor)) else getattr(tensor, "_local_tensor", None)
+        if local is None or not is_plain_tensor(type(local)) or local.is_meta:
             return None
         self._sampler.add_tensor(path, local, self._learned)
         if tensor.is_leaf and tensor.grad is not None:
-            return trees.TENSOR, self._tree(tensor.grad, (*path, "grad"))
+            self._of_tensor(tensor.grad, (*path, trees.GRAD))  # a sample, and no part of the tree
         return trees.TENSOR, ""

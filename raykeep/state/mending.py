@@ -13,7 +13,8 @@ from typing import Any
 from raykeep.log import ignoring
 from raykeep.state import adapters, trees
 from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_attributes
-from raykeep.state.fingerprint import Walker, chosen_members, top_level
+from raykeep.state.containers import chosen_members
+from raykeep.state.fingerprint import Walker, top_level
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.trees import ABSENT, Fingerprint, Node, Path
 from raykeep.state.user_code import is_user_code

@@ -8,10 +8,8 @@ import io
 from functools import partial
 from typing import Any
 
-from ray.actor import ActorHandle
-
 from raykeep import pickling
-from raykeep.calls.serialization import with_outside
+from raykeep.calls.serialization import require_no_plain_handle, with_outside
 from raykeep.state import adapters, restore, rng
 from raykeep.state.blocks import Blocks
 from raykeep.state.capture import Capture, Unsaveable, capture
@@ -53,11 +51,7 @@ def _cannot_load(actor: str, key: str, error: Exception) -> str:
 
 def _unpickle(actor: Any, live_objects: LiveObjects, captured: Capture) -> None:
     skeleton = captured.skeleton
-    if any(isinstance(each, ActorHandle) for each in skeleton.outside):
-        raise TypeError(
-            "it is a handle to a plain Ray actor, which a resume in a new job could not use. "
-            "Pass it to __init__ or a setup call, or make that actor a KeptActor"
-        )
+    require_no_plain_handle(skeleton)
     shards = {key: captured.memory[key] for key in captured.placed}
     blocks = Blocks(live_objects, captured.blocks, captured.memory, shards)
     unpickler = pickling.Unpickler(io.BytesIO(skeleton.data))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 import xxhash
 
-from raykeep.log import ignored
+from raykeep.log import ignored, ignoring
 from raykeep.state.trees import Fingerprint, Path
 
 ELEMENTS = 32
@@ -33,6 +33,11 @@ class Sample(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "Sample":
         return cls(*marshal.loads(data))
+
+
+def contents(sample: bytes) -> object:
+    """Return what is equal for two samples of the same tensor, wherever it was found."""
+    return Sample.decode(sample)[:3]
 
 
 def _spacing(size: int) -> tuple[int, int]:
@@ -72,6 +77,8 @@ class Sampler:
         try:
             if tensor.is_contiguous():
                 view = tensor.as_strided((count,), (step,))
+            elif not tensor.untyped_storage().nbytes():  # freed, as FSDP does
+                return
             else:
                 places = sys.modules["torch"].arange(count, device=tensor.device) * step
                 view = tensor.take(places)
@@ -101,12 +108,16 @@ class Sampler:
 
     def finish(self) -> Fingerprint:
         for (device, dtype), entries in self._views.items():
-            torch, name, at = sys.modules["torch"], str(dtype).removeprefix("torch."), 0
-            joined = torch.cat([entry[1] for entry in entries]).cpu()
-            data = joined.view(torch.uint8).numpy().tobytes() if joined.numel() else b""
-            width, on_device = dtype.itemsize, device.type != "cpu"
-            for path, _, shape, count, is_learned, whole in entries:
-                own, at = data[at : at + count * width], at + count * width
-                fields = name, shape, own, is_learned, on_device, *whole
-                self._done[(None, *path)] = marshal.dumps(fields, 2)
+            with ignoring(RuntimeError, TypeError):  # a type that torch cannot join
+                self._read(device, dtype, entries)
         return self._done
+
+    def _read(self, device: Any, dtype: Any, entries: list[tuple[Any, ...]]) -> None:
+        torch, name, at = sys.modules["torch"], str(dtype).removeprefix("torch."), 0
+        joined = torch.cat([entry[1] for entry in entries]).cpu()
+        data = joined.view(torch.uint8).numpy().tobytes() if joined.numel() else b""
+        width, on_device = dtype.itemsize, device.type != "cpu"
+        for path, _, shape, count, is_learned, whole in entries:
+            own, at = data[at : at + count * width], at + count * width
+            fields = name, shape, own, is_learned, on_device, *whole
+            self._done[(None, *path)] = marshal.dumps(fields, 2)

@@ -16,6 +16,7 @@ Changes = dict[Path, bytes | None]  # None for what has gone
 OPAQUE, VALUE, ALIAS, TENSOR = "opaque", "value", "alias", "tensor"
 SEQUENCE, MAPPING, SET, OBJECT, ADAPTED = "sequence", "mapping", "set", "object", "adapted"
 _WITH_MEMBERS = {SEQUENCE, MAPPING, SET, OBJECT, ADAPTED}
+GRAD = "grad"  # ends the path of a gradient
 ABSENT = (OPAQUE, "absent")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.states import Check, RunState
@@ -88,7 +89,7 @@ class History:
         return self.path / "checkpoints" / f"{position:012d}"
 
     def checkpoints(self) -> list[int]:
-        return sorted(int(path.name) for path in self.path.glob("checkpoints/" + "[0-9]" * 12))
+        return disk.numbers_in(self.path / "checkpoints")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ _HOLE = bytes(4096)
 
 
 def segments(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("[0-9]" * 12 + ".log"))
+    return disk.numbers_in(folder, ".log")
 
 
 def segment_path(folder: Path, first: int) -> Path:

@@ -8,6 +8,7 @@ the position that it names, so nothing has to report that the last save is over.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from raykeep import disk
 from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
@@ -16,7 +17,7 @@ from raykeep.store.mark import Mark, read_whole
 
 
 def stored_steps(folder: RunFolder) -> list[int]:
-    return sorted(int(path.name) for path in folder.snapshots.glob("[0-9]" * 12))
+    return disk.numbers_in(folder.snapshots)
 
 
 def newest_first(folder: RunFolder) -> Iterator[Mark]:
@@ -28,7 +29,7 @@ def newest_first(folder: RunFolder) -> Iterator[Mark]:
 
 def is_whole(folder: RunFolder, snapshot: Mark) -> bool:
     positions = snapshot.positions.items()
-    return all(folder.actor(name).history.checkpoint(at).exists() for name, at in positions)
+    return all(at in folder.actor(name).history.checkpoints() for name, at in positions)
 
 
 def whole(folder: RunFolder) -> Iterator[Mark]:

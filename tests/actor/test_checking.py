@@ -180,6 +180,40 @@ def test_what_a_state_dict_leaves_out_is_not_mended_and_is_named_if_it_had_chang
     assert job.call("add") != port
 
 
+class OwnState(Trainer):
+    def __init__(self, loaded):
+        super().__init__(torch.optim.AdamW, 1e-3)
+        self.loaded = loaded
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        if "optimizer" in self.loaded:
+            self.optimizer.load_state_dict(state["optimizer"])
+
+    def backward(self):
+        self.model(torch.ones(2, 8)).sum().backward()
+
+
+def test_a_model_is_still_judged_though_its_state_dict_has_no_gradients(job_of):
+    job = job_of(OwnState, ["optimizer"])
+    job.call("train", 1), job.call("backward"), job.actors.save(job.actors.names)
+    assert job.kill() == "identical"
+    assert "model" not in job.recoveries[0][1]
+    job.call("train")
+    with pytest.raises(Diverged, match=r"after train is replayed, model\."):
+        job.kill()
+
+
+def test_a_load_state_dict_that_forgets_what_was_saved_is_a_difference(job_of):
+    job = job_of(OwnState, [])
+    job.call("train", 1), job.actors.save(job.actors.names)
+    with pytest.raises(Diverged, match=r"does not bring back optimizer\.state"):
+        job.kill()
+
+
 class WithEngine(Forgetful):
     def __init__(self):
         self.count, self.engine = 0, argparse.Namespace(requests=0, cache=torch.zeros(2))

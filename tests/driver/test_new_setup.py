@@ -63,9 +63,7 @@ def test_new_arguments_and_new_setup_calls_take_effect(run_dir, capsys):
     assert launch(run_dir, ("connect", "a")) == (1, 0.1, "a", False)
     assert launch(run_dir, ("connect", "b"), unused=1, home="/new") == (2, 0.1, "b", False)
     assert launch(run_dir, ("connect", "b"), rate=0.5) == (3, 0.5, "b", False)
-    assert (
-        "the argument settings of __init__: optimizer.defaults.lr" in capsys.readouterr().err
-    )
+    assert "the argument settings of __init__: optimizer.defaults.lr" in capsys.readouterr().err
     assert launch(run_dir, ("add_a_table",), ("connect", "c"), rate=0.5) == (4, 0.5, "c", True)
 
 

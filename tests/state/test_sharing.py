@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import raykeep
-from raykeep.state import adapters
+from raykeep.state import adapters, fingerprint, trees
 from raykeep.state.capture import Unsaveable
 
 
@@ -333,3 +333,19 @@ def test_a_registered_type_is_saved_in_its_own_way(revive, monkeypatch):
     assert (new.built.weights.tolist(), new.later[0].weights.tolist()) == ([1, 1], [1])
     with pytest.raises(raykeep.RaykeepError, match="Engine needs the function save, and load or"):
         raykeep.register_type(Engine, save=vars)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_fingerprint_can_be_taken_of_any_tensor():
+    freed = torch.ones(8, 8).T
+    freed.untyped_storage().resize_(0)
+    odd = [
+        *(freed, freed.T, torch.eye(2).to_sparse(), torch.empty(2, device="meta"), torch.empty(0)),
+        *(torch.ones(99, dtype=torch.cfloat).conj(), torch.ones(99).to(torch.float8_e4m3fn)),
+        *(torch.ones(99, dtype=torch.bool), torch.nested.nested_tensor([torch.ones(1)])),
+        *(numpy.array(["a"] * 99), numpy.zeros(99, "datetime64[s]"), numpy.full(99, numpy.inf)),
+    ]
+    before = fingerprint.of_value("odd", [*odd, plain := torch.zeros(3)])
+    plain += 1
+    after = fingerprint.of_value("odd", [*odd, plain])
+    assert list(trees.changes(after, before)) == [(None, "odd", len(odd))]

@@ -49,7 +49,7 @@ def job(run_dir, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [errno.ESTALE, errno.EIO])
-@pytest.mark.parametrize(("owner", "name"), [(os, "preadv"), (Path, "open")])
+@pytest.mark.parametrize(("owner", "name"), [(os, "preadv"), (Path, "open"), (os, "listdir")])
 def test_a_recovery_goes_through_errors_that_pass(job, monkeypatch, number, owner, name):
     failing(monkeypatch, owner, name, number, itertools.cycle([True, False, False]).__next__)
     job.kill()

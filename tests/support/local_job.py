@@ -3,6 +3,7 @@
 import itertools
 import pickle
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 from ray.exceptions import RayTaskError
 
@@ -20,15 +21,12 @@ from tests.support.in_process import IDENTITY, ActorProcess, write_spec
 
 class _Actors(ActorManager):
     def __init__(self, job):
-        super().__init__(job.launch, job.claim.mark, type("One", (), {"size": 1}))
-        self._job, self._firsts = job, {IDENTITY.name: IDENTITY}
-        self._call_timeouts = {IDENTITY.name: float("inf")}
-
-    def _broadcast(self, firsts, message, what=""):
-        return {first: [self._job.call(message.method(), message)] for first in firsts}
-
-    def drain(self):
-        pass  # each job of the actor waits for the save that it begins
+        super().__init__(job.launch, job.claim.mark, SimpleNamespace(size=1))
+        self._firsts = {IDENTITY.name: IDENTITY}
+        self._messenger.call_timeouts[IDENTITY.name] = float("inf")
+        self._messenger.ask = lambda actors, message, what: [
+            job.call(message.method(), message) for _ in actors
+        ]
 
 
 class LocalJob(ExitStack):

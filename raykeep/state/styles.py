@@ -1,0 +1,97 @@
+"""Decides how a fingerprint looks into the instances of each class."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from enum import Enum
+from functools import lru_cache
+from typing import Any, TypeVar, cast
+
+import numpy
+import ray
+from ray.actor import ActorHandle
+
+from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
+from raykeep.calls.serialization import VersionRef
+from raykeep.state.attributes import pickles_by_attributes
+from raykeep.state.transient import MODULE_MEMBERS
+from raykeep.state.user_code import is_user_code, names_in
+
+F = TypeVar("F", bound=Callable[..., Any])
+# Modules whose objects mean something only in one process, as the id in a hook's handle does.
+_OF_THE_PROCESS = (
+    *("builtins.", "logging.", "ray.", "threading.", "asyncio.", "concurrent.", "subprocess."),
+    *("torch.distributed.", "torch.utils.hooks."),
+)
+_VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
+
+
+def _by_class(function: F) -> F:
+    """Cache a function of a class, which mypy does not take for hashable."""
+    return cast(F, lru_cache(maxsize=4096)(function))
+
+
+class Style(Enum):
+    """How the instances of a class are looked into."""
+
+    OPAQUE = "only its type is noted"
+    NAMED = "by its repr"
+    VALUE = "by its pickle, as it is small and immutable"
+    TENSOR = "tensor"
+    ARRAY = "array"
+    CONTAINER = "container"
+    MODULE = "module"
+    OPTIMIZER = "an optimizer or a learning-rate schedule"
+    OBJECT = "by its attributes, all of which are restored"
+    SELF_SAVING = "by its attributes, of which some may not be restored"
+
+
+@_by_class
+def style_of(cls: Any) -> Style:
+    if torch := sys.modules.get("torch"):
+        if issubclass(cls, torch.Tensor):
+            return Style.TENSOR
+        if issubclass(cls, torch.nn.Module):
+            return Style.MODULE
+        if issubclass(cls, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            return Style.OPTIMIZER
+    if issubclass(cls, numpy.ndarray):
+        return Style.ARRAY
+    if issubclass(cls, Handle | GroupHandle | VersionRef | Enum):
+        return Style.NAMED
+    if issubclass(cls, numpy.generic | range) or cls.__module__ in _VALUE_MODULES:
+        return Style.VALUE
+    if issubclass(cls, list | tuple | deque | dict | set | frozenset | bytearray):
+        return Style.CONTAINER
+    is_remote = issubclass(cls, ray.ObjectRef | ActorHandle | RemoteMethod)
+    if is_remote or issubclass(cls, type) or f"{cls.__module__}.".startswith(_OF_THE_PROCESS):
+        return Style.OPAQUE
+    is_plain = pickles_by_attributes(cls) and not hasattr(cls, "load_state_dict")
+    return Style.OBJECT if is_plain and is_user_code(cls) else Style.SELF_SAVING
+
+
+@_by_class
+def _not_caches(cls: Any, names: tuple[str, ...]) -> list[str]:
+    """Leave out the private attributes that no code of the user's mentions."""
+    own = names_in(each for each in cls.__mro__ if is_user_code(each))
+    return sorted(name for name in names if name[0] != "_" or name in own)
+
+
+def without_caches(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: attributes[name] for name in _not_caches(type(value), tuple(attributes))}
+
+
+def of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    found = without_caches(module, attributes)
+    for name in MODULE_MEMBERS:
+        found.pop(name, None)
+        found |= attributes.get(name, {})
+    # A buffer that is not persistent is a cache, as a rotary embedding's is.
+    for name in attributes.get("_non_persistent_buffers_set", ()):
+        found.pop(name, None)
+    return found
+
+
+@_by_class
+def is_plain_tensor(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
