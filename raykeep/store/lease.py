@@ -31,6 +31,7 @@ class Lease:
         self.path = path
 
     @classmethod
+    @disk.retried
     def for_actor(cls, folder: RunFolder, launch: int, actor: str, incarnation: int) -> "Lease":
         """Takes the lease from every earlier incarnation. Refuses one that comes too late."""
         lease = cls(folder.leases / str(launch) / file_name(actor) / str(incarnation))

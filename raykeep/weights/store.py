@@ -37,6 +37,7 @@ class VersionStore:
             file_name(name) + infix for name in (identity.actor, identity.name)
         )
 
+    @disk.retried
     def _paths(self, prefix: str) -> dict[int, Path]:
         """Return the stored versions, by number."""
         found = self._launch.folder.versions.glob(f"{prefix}*")

@@ -337,10 +337,11 @@ def test_a_registered_type_is_saved_in_its_own_way(revive, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_fingerprint_can_be_taken_of_any_tensor():
-    freed = torch.ones(8, 8).T
+    freed = torch.ones(8, 8)
+    turned = freed.T
     freed.untyped_storage().resize_(0)
     odd = [
-        *(freed, freed.T, torch.eye(2).to_sparse(), torch.empty(2, device="meta"), torch.empty(0)),
+        *(freed, turned, torch.eye(2).to_sparse(), torch.empty(2, device="meta"), torch.empty(0)),
         *(torch.ones(99, dtype=torch.cfloat).conj(), torch.ones(99).to(torch.float8_e4m3fn)),
         *(torch.ones(99, dtype=torch.bool), torch.nested.nested_tensor([torch.ones(1)])),
         *(numpy.array(["a"] * 99), numpy.zeros(99, "datetime64[s]"), numpy.full(99, numpy.inf)),
