@@ -28,7 +28,6 @@ FORMAT: Format[bytes] = Format(lambda record: record)
 _MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
-_NO_VERSION = 16  # from here on it is damage, and no later release's
 _HOLE = bytes(4096)
 
 
@@ -38,6 +37,11 @@ def segments(folder: Path) -> list[int]:
 
 def segment_path(folder: Path, first: int) -> Path:
     return folder / f"{first:012d}.log"
+
+
+def _version_word(version: int) -> int:
+    """From version 2 its complement goes with it, so that a flipped bit is no later release."""
+    return version if version == 1 else version | (version ^ 0xFFFF) << 16
 
 
 def _frame(length: int, checksum: int) -> bytes:
@@ -53,8 +57,9 @@ def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
     Version 1 does not say who wrote it, and `holes` decides.
     """
     with closing(_SegmentFile(path)) as file:
-        magic, version = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
-        if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES) or not 0 < version < _NO_VERSION:
+        magic, word = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
+        version = word & 0xFFFF
+        if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES) or word != _version_word(version):
             raise UnreadableFile(f"{path} is damaged: it does not start as a journal does")
         FORMAT.check(version, path)
         holes = holes if version == 1 else magic == _MAGIC_OF_SEVERAL_NODES
@@ -176,7 +181,7 @@ class Journal:
         self.sync()
         made = self._lease.scratch("segment")
         magic = _MAGIC_OF_SEVERAL_NODES if self._several_nodes else _MAGIC
-        self._lease.write(made, _HEAD.pack(magic, FORMAT.version))
+        self._lease.write(made, _HEAD.pack(magic, _version_word(FORMAT.version)))
         # Opened before it has its name, which a successor may give to a file of its own.
         fd = os.open(made, os.O_WRONLY)
         try:

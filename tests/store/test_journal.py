@@ -46,7 +46,7 @@ def test_a_flipped_bit_is_never_taken_for_a_torn_tail(tmp_path):
     whole = path.read_bytes()
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :])
-        with pytest.raises(RaykeepError, match=f"{path.name} (is damaged|has format version)"):
+        with pytest.raises(RaykeepError, match=f"{path.name} is damaged"):
             open_journal(tmp_path)
 
 
