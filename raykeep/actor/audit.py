@@ -28,13 +28,16 @@ def diverge_if_asked(actor: Any, label: str) -> None:
     """Change one kept tensor of a recovering actor, if a drill wants to see that caught."""
     if (trial := TrialFolder.of_this_process()) is None or not trial.divergence(label).exists():
         return
-    trial.divergence(label).unlink()
     for _, value, kind in walk(actor).values():
-        if kind is ObjectKind.ARRAY and value.dtype.kind == "f":
-            value += 1
-            return
-        if kind is ObjectKind.TENSOR and value.is_floating_point() and local_of(value).numel():
-            local_of(value).add_(1)
+        if kind is ObjectKind.ARRAY and value.dtype.kind == "f" and value.flags.writeable:
+            memory = value
+        elif kind is ObjectKind.TENSOR and value.is_floating_point():
+            memory = local_of(value)
+        else:
+            continue
+        if 0 not in memory.shape:
+            memory += 1
+            trial.divergence(label).unlink()
             return
 
 

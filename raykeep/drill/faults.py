@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raykeep.checkpoint.reader import Checkpoint
 from raykeep.drill.schedule import GOING_BACK, Fault
 from raykeep.drill.trial import Trial
 from raykeep.log import ignoring
@@ -111,10 +110,6 @@ class FaultInjector:
         if snapshot is None or not needed.isdisjoint(self.damaged):
             raise NotPossible("the job has no sound snapshot")
         if kind == "divergence":
-            history = run.actor(actor["role"]).history
-            saved = Checkpoint(history.checkpoint(history.checkpoints()[-1]))
-            if not any(home for _, home, *_ in saved.manifest.layout["blocks"].values()):
-                raise NotPossible("it keeps no tensor")
             folder.divergence(actor["name"]).touch()
         elif kind == "damaged_mark":
             _flip_a_bit(run.mark)

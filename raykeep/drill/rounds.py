@@ -101,7 +101,18 @@ class RoundRunner:
             return FaultResult(fault, verdict="skipped", note=str(reason)), pause
         with injection.undo:
             pause = self._settle(injection, following)
-        return judged(fault, injection, self._news(take=True), self._failure), pause
+        result = judged(fault, injection, self._news(take=True), self._failure)
+        if fault.kind == "divergence":
+            self._skip_unless_diverged(result)
+        return result, pause
+
+    def _skip_unless_diverged(self, result: FaultResult) -> None:
+        request = self._trial.folder.divergence(result.fault.targets[0])
+        if request.exists():
+            request.unlink()
+            if result.verdict != "wrong":
+                result.verdict = "skipped"
+                result.note = "it was killed, but had no floating-point tensor to change"
 
     def _news(self, *, take: bool = False) -> list[Incident]:
         paths = set(incident_paths(self._trial.folder.run)) - self._known

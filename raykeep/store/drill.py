@@ -73,7 +73,7 @@ class TrialFolder:
         return self.path / "output.log"
 
     def divergence(self, actor: str) -> Path:
-        """If it exists, that actor's next recovery gets a tensor wrong."""
+        """If it exists, that actor's next recovery gets a tensor wrong and then deletes it."""
         return self.path / f"{file_name(actor)}.diverge"
 
     def changes(self, actor: str) -> Path:
