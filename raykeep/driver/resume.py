@@ -25,6 +25,7 @@ class Resumed(NamedTuple):
     check: Check | None
     verdict: str  # in words
     steps_lost: int = 0
+    went_back: bool = False  # to a snapshot, which may be of the last finished step
 
 
 def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: int) -> Resumed:
@@ -53,10 +54,10 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
         say(warning)
     if lost := max(point.finished - point.mark.step, 0):
         going_back = snapshots.describe_going_back(point.finished, point.mark)
-        return Resumed(Check.DIFFERS, f"it went back to {going_back}", lost)
+        return Resumed(Check.DIFFERS, f"it went back to {going_back}", lost, went_back=True)
     if actors.names:
         say(f"check of the resume: {results.check or 'none'}; {results.verdict}")
-    return Resumed(results.check, results.verdict)
+    return Resumed(results.check, results.verdict, went_back=point.reason is not None)
 
 
 def _require_everyone(

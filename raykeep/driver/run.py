@@ -13,6 +13,7 @@ from raykeep.driver.commit import StepCommitter, packed_state
 from raykeep.driver.resume import Resumed
 from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
 from raykeep.errors import RaykeepError
+from raykeep.store.incidents import charge_going_back
 from raykeep.store.metrics import plain
 from raykeep.store.states import RunState
 from raykeep.supervisor.postmortem import close_earlier_incidents
@@ -79,7 +80,10 @@ class Run:
         resumed = committer.begin(total) or Resumed(None, "no step lost")
         self._step = self._claim.mark.step if self._claim.mark else 0
         self._claim.update(steps=max(total, self._step), check=resumed.check)
-        close_earlier_incidents(self._claim.folder, self._claim.info.launch, self._step, *resumed)
+        folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
+        close_earlier_incidents(folder, launch, self._step, resumed.check, resumed.verdict, lost)
+        if resumed.went_back:
+            charge_going_back(folder, range(self._step, self._step + lost))
         for callback in self._callbacks:
             callback.on_loop_start(Loop(self._step, total, progress))
         return self._loop(total, committer)

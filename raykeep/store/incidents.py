@@ -9,6 +9,7 @@ from pathlib import Path
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
 from raykeep.store.states import Check, IncidentOutcome
+from raykeep.store.timings import read_step_times
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,18 @@ def close_in_turn(
             pairs.append((each, closed))
         until, outcome, done = each.time, IncidentOutcome.DIED_AGAIN, restarted(each)
     return pairs[::-1]
+
+
+def charge_going_back(folder: RunFolder, lost_steps: range) -> None:
+    """Add the restart and the lost steps' time to the incident that has just sent the job back."""
+    times, now = read_step_times(folder), time.time()
+    last_step_ended = max((ended for _, ended in times.values()), default=0.0)
+    again = sum(times[step][1] - times[step][0] for step in lost_steps if step in times)
+    for each in reversed(read_incidents(incident_paths(folder))):
+        if each.check == Check.DIFFERS and each.closed_at and each.closed_at >= last_step_ended:
+            seconds = round(each.seconds_lost + max(now - each.closed_at, 0.0) + again, 3)
+            write_incident(folder, replace(each, seconds_lost=seconds, closed_at=now))
+            return
 
 
 def incident_path(folder: RunFolder, launch: int, actor: str, incarnation: int) -> Path:

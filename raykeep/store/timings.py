@@ -1,9 +1,10 @@
-"""Stores when each step and each save happened, for the panel.
+"""Stores when each step and each save happened, for the panel and the cost of an incident.
 
 A resume needs none of it, so nothing waits for the disk. It is kept apart from `metrics.jsonl`,
 which is the same for every run of a config.
 """
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,18 @@ def add_step_time(folder: RunFolder, launch: int, step: int, began: float, ended
     row = {"version": STEP_TIMES.version, "launch": launch, "step": step, **times}
     with ignoring(OSError):
         jsonl.append(folder.step_times, [row])
+
+
+def read_step_times(folder: RunFolder) -> dict[int, tuple[float, float]]:
+    """Return when each step last began and ended. A torn row is left out."""
+    times = {}
+    with ignoring(OSError), folder.step_times.open("rb") as file:
+        for line in file:
+            with ignoring(ValueError, KeyError, RaykeepError):
+                stored = json.loads(line)
+                row = STEP_TIMES.upgrade(stored, stored.get("version"), folder.step_times)
+                times[row["step"]] = row["began"], row["ended"]
+    return times
 
 
 @dataclass(frozen=True)

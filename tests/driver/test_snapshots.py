@@ -10,6 +10,8 @@ import torch
 
 import raykeep
 from raykeep.driver import commit
+from raykeep.store.folder import RunFolder
+from raykeep.store.timings import read_step_times
 from tests.support.runs import cli, incidents, kill_actor, metrics, run_python, status
 
 
@@ -103,8 +105,15 @@ def test_a_death_whose_replay_fails_sends_the_job_back(job, run_dir, size, conte
     ):
         job(size=size, then=die, call_timeout=2 if content == "block" else None)
     assert incidents(run_dir, "cause", "check", "steps_lost") == [("killed", "differs", 2)]
+    [at_first], times = status(run_dir)["incidents"], read_step_times(RunFolder(run_dir))
     assert job(size=size) == [6, 10, 15, 21]
     assert_it_went_back_and_ended_well(run_dir)
+    [at_last] = status(run_dir)["incidents"]
+    restart = at_last["closed_at"] - at_first["closed_at"]
+    again = sum(ended - began for began, ended in (times[2], times[3]))
+    assert min(restart, again) > 0
+    cost = at_first["seconds_lost"] + restart + again
+    assert at_last["seconds_lost"] == pytest.approx(cost, abs=0.002)
     said = cli("status", run_dir).stdout
     assert "steps lost by going back: 2" in said
     assert "check     differs" in said
