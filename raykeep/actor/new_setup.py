@@ -2,12 +2,14 @@
 
 They take the place of the stored ones, which settles the transient attributes. A kept value that is
 a copy of a changed argument takes the new value, if no call has changed it since it was built.
-Whatever else they now build differently would be overwritten by the checkpoint, and is refused.
+Whatever else they now build differently would be overwritten by the checkpoint, and is refused,
+unless it differs at every build, as a uuid or an unseeded model does. A second build shows that.
 """
 
 import math
 import os
 import pickle
+import socket
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -101,18 +103,24 @@ class NewSetup:
         is_longer = text is not None and any(each in text for each in self._new_texts)
         return is_longer or trees.encode(leaf) in self._new_values
 
-    def apply(self, user_object: UserObject) -> list[str]:
+    def _is_comparable(self) -> bool:
+        return all(each.fingerprint is not None for each in self._old)
+
+    def needs_a_second_build(self) -> bool:
+        """Say whether the changes seem to have built something that is no copy of them."""
+        if not self._is_comparable() or not self._changes:
+            return False
+        old, new = built_by(self._old), built_by(self._new)
+        leaves = (leaf for _, after, _ in _differences(new, old) for leaf in trees.leaves(after))
+        return not all(map(self._is_a_copy, leaves)) or bool(_differing_tensors(new, old))
+
+    def apply(self, user_object: UserObject, second_build: Fingerprint | None) -> list[str]:
         """Give the restored actor its new values. Returns what the user should know of that."""
-        is_known = all(each.fingerprint is not None for each in self._old)
-        if not is_known or not (self._changes or self._is_new_code):
+        if not self._is_comparable() or not (self._changes or self._is_new_code):
             return []
         old, new = built_by(self._old), built_by(self._new)
         now = user_object.fingerprint().fingerprint
-        pending = [
-            (path, after, before)
-            for path, after, before in trees.plain_differences(new, old)
-            if not _is_at(now, path, after)
-        ]
+        pending = [each for each in _differences(new, old) if not _is_at(now, each[0], each[1])]
         if not self._changes:
             kept = [path for path, _, before in pending if _is_at(now, path, before)]
             text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
@@ -124,21 +132,59 @@ class NewSetup:
                 wanted[path[:1]] = trees.encode(tree)
         mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
         now = user_object.fingerprint().fingerprint
-        dropped = [path for path, after, _ in pending if not _is_at(now, path, after)]
-        dropped += [
-            key[1:]
-            for key in new.keys() & old.keys()
-            if len(key) > 1
-            and not any(_is_same_sample(new[key], each.get(key)) for each in (old, now))
-        ]
+        varies = _overwritten(old, new, second_build or new, now)
         changes = " and ".join(self._changes)
-        if dropped:
+        if dropped := [path for path, always in varies.items() if not always]:
             raise Refused(
                 f"a resume would drop {changes}: {named(sorted(dropped, key=str))} is now built "
                 "differently, and the run's own value would replace that. Put it back as it was, "
                 "or make that attribute transient, or change it with a call inside the loop"
             )
-        return [f"new values from {changes}: {named(p for p, *_ in pending)}"] * bool(pending)
+        notes = []
+        if taken := [path for path, *_ in pending if path not in varies]:
+            notes.append(f"new values from {changes}: {named(taken)}")
+        if varies:
+            varying = named(sorted(varies, key=str))
+            notes.append(f"{varying} differs at every build, so the run's own value is kept")
+        return notes
+
+
+def _overwritten(
+    old: Fingerprint, new: Fingerprint, again: Fingerprint, now: Fingerprint
+) -> dict[Path, bool]:
+    """Find what is newly built and is not in the state, and say of each if it always varies."""
+    found = {
+        path: not _is_at(again, path, after) or _names_this_process(after)
+        for path, after, _ in _differences(new, old)
+        if not _is_at(now, path, after)
+    }
+    for key in _differing_tensors(new, old):
+        if not _is_same_sample(new[key], now.get(key)):
+            has_same_form = Sample.decode(new[key])[:2] == Sample.decode(old[key])[:2]
+            found[key[1:]] = has_same_form and not _is_same_sample(new[key], again.get(key))
+    return found
+
+
+def _differences(new: Fingerprint, old: Fingerprint) -> list[tuple[Path, Any, Any]]:
+    """Leave out a cached `hash`, as transformers' configs have: each process salts it anew."""
+
+    def is_a_hash(name: object, value: object) -> bool:
+        return type(value) is int and str(name).startswith("_") and str(name).endswith("hash")
+
+    return [
+        each for each in trees.plain_differences(new, old) if not is_a_hash(each[0][-1], each[1])
+    ]
+
+
+def _differing_tensors(new: Fingerprint, old: Fingerprint) -> list[Path]:
+    both = (key for key in new.keys() & old.keys() if len(key) > 1)
+    return [key for key in both if not _is_same_sample(new[key], old[key])]
+
+
+def _names_this_process(leaf: Any) -> bool:
+    """Say whether a value is this process's id or host, or text that holds one."""
+    own, text = (str(os.getpid()), socket.gethostname()), _as_text(leaf) or ""
+    return str(leaf) in own or any(len(each) >= _SHORTEST_TEXT and each in text for each in own)
 
 
 def _leaves(argument: Fingerprint) -> list[Any]:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -165,8 +166,12 @@ class Recovery:
         )
         self._pulse.between_calls(SETTING_UP)
         self._peers.passed_barrier(0)
+        builds_again = new_setup is not None and self._reset_for_a_second_build(new_setup)
         replay.build(self._reuse_or_reset(ahead, start))
+        second_build = None
         if base is not None:
+            if builds_again:
+                second_build = self._user_object.fingerprint().fingerprint
             self._pulse.between_calls(LOADING)
             self._load(base)
             diverge_if_asked(self._user_object.actor, self._label)
@@ -181,7 +186,8 @@ class Recovery:
         result.check, result.verdict = check.outcome, check.verdict()
         result.notes += check.warnings()
         if new_setup is not None:
-            result.notes += coordinator.on_each_rank(partial(new_setup.apply, self._user_object))
+            apply = partial(new_setup.apply, self._user_object, second_build)
+            result.notes += coordinator.on_each_rank(apply)
         return result
 
     def _read(
@@ -216,6 +222,14 @@ class Recovery:
         resized = self._target.resize is not None
         blocks = self._coordinator.on_each_rank(partial(read, resized=resized))
         restore.restore(self._user_object.actor, blocks, base.skeleton)
+
+    def _reset_for_a_second_build(self, new_setup: NewSetup) -> bool:
+        if not self._coordinator.agree(new_setup.needs_a_second_build, any):
+            return False
+        self._user_object.reset()
+        gc.collect()
+        time.sleep(1.0)  # so that a time in whole seconds differs too
+        return True
 
     def _reuse_or_reset(self, ahead: Lookahead, start: int) -> set[float]:
         """Keep the object that a resumed driver has built, if the same setup calls built it.
