@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from raykeep.actor import mkl
 from raykeep.actor.audit import Audit
 from raykeep.actor.user_thread import UserThread
 from raykeep.calls import scope
@@ -89,6 +90,7 @@ class UserObject:
             if arguments is None:
                 arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
             args, kwargs = arguments.open()
+            mkl.choose_kernels()
             if header.method == INIT.method:
                 self.actor = self._new(args, kwargs)
             method = getattr(self.actor, header.method)

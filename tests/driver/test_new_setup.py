@@ -141,8 +141,10 @@ class Pretrained(raykeep.KeptActor):
         self.model = AutoModelForCausalLM.from_pretrained(folder)
 
 
-def test_a_model_may_be_loaded_from_another_place(run_dir, tiny_model, tmp_path):
+def test_a_model_may_be_loaded_from_another_place(run_dir, tiny_model, tmp_path, monkeypatch):
     for step, folder in enumerate([tiny_model, shutil.copytree(tiny_model, tmp_path / "moved")]):
+        # As in a new process, where text has other hashes.
+        monkeypatch.setattr("transformers.GenerationConfig.__hash__", lambda _, n=step: 1000 + n)
         with LocalJob(run_dir, Pretrained, Path(folder)) as job:
             assert job.begin() == step
             job.committer.commit(step, {})

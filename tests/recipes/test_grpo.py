@@ -149,3 +149,7 @@ def test_the_default_run_learns_and_leaves_a_model(tmp_path, run_dir):
     )
     answer = model.generate(**inputs, max_new_tokens=10)[0, inputs["input_ids"].shape[1] :]
     assert "6" in tokenizer.decode(answer)
+
+    again = run_python(tmp_path, *GRPO, f"run_dir={run_dir}", "steps=13")
+    assert "check of the resume: identical" in again.stderr
+    assert "step 13/13" in again.stderr
