@@ -136,8 +136,9 @@ def test_it_goes_on_at_one_rank_and_at_three(cluster, calm, overrides, tmp_path)
 
 
 def test_ranks_merge_an_adapter_as_peft_does(cluster, tiny_model, run_dir):
-    settings = "policy.ranks=2", "lora.rank=2", "lora.merge=true", "training.kl_weight=0", "steps=2"
-    train_here("grpo", f"run_dir={run_dir}", *tiny_overrides(tiny_model), *settings)
+    settings = *tiny_overrides(tiny_model), "policy.ranks=2", "lora.rank=2", "training.kl_weight=0"
+    for launch in (("lora.merge=false", "steps=1"), ("lora.merge=true", "steps=2")):
+        train_here("grpo", f"run_dir={run_dir}", *settings, *launch)
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
     before = base.model.layers[0].mlp.up_proj.weight.clone()
     expected = peft.PeftModel.from_pretrained(base, run_dir / "adapter").merge_and_unload()

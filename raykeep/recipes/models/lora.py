@@ -62,6 +62,12 @@ def save(wrapper: Any, base: str, folder: Path, tokenizer: Any) -> None:
         draft.rename(folder)
 
 
+def remove(folder: Path) -> None:
+    """Delete the folder, if it holds an adapter."""
+    if sharding.rank() == 0 and (folder / "adapter_config.json").exists():
+        shutil.rmtree(folder)
+
+
 def merge(wrapper: Any) -> None:
     """Adds the adapter into the model's own weights and takes its layers out, for good."""
     with torch.no_grad():
