@@ -1,9 +1,9 @@
 """Makes a resumed script's `__init__` and setup calls take effect, or refuses them by name.
 
 They take the place of the stored ones, which settles the transient attributes. A kept value that is
-a copy of a changed argument takes the new value, if no call has changed it since it was built.
-Whatever else they now build differently would be overwritten by the checkpoint, and is refused,
-unless it differs at every build, as a uuid or an unseeded model does. A second build shows that.
+a copy of a changed argument, or a setting of a model, takes the new value if no call has changed it
+since it was built. Whatever else they now build differently would be overwritten by the checkpoint,
+and is refused, unless it differs at every build, as a uuid does. A second build shows that.
 """
 
 import math
@@ -24,7 +24,9 @@ from raykeep.log import ignoring
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import mending, trees
+from raykeep.state.fingerprint import top_level
 from raykeep.state.samples import Sample
+from raykeep.state.styles import Style, style_of
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.store.documents import UnreadableFile
 
@@ -125,14 +127,16 @@ class NewSetup:
             kept = [path for path, _, before in pending if _is_at(now, path, before)]
             text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
             return [text] if kept else []
-        wanted = dict(now)
+        wanted, again, models = dict(now), second_build or new, _models(user_object.actor)
         for path, after, before in pending:
-            if _is_at(now, path, before) and all(map(self._is_a_copy, trees.leaves(after))):
+            is_a_setting = path[0] in models and not _varies(again, path, after)
+            follows = is_a_setting or all(map(self._is_a_copy, trees.leaves(after)))
+            if follows and _is_at(now, path, before):
                 tree = trees.with_subtree(trees.tree_of(wanted, path[0]), path[1:], after)
                 wanted[path[:1]] = trees.encode(tree)
         mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
         now = user_object.fingerprint().fingerprint
-        varies = _overwritten(old, new, second_build or new, now)
+        varies = _overwritten(old, new, again, now)
         changes = " and ".join(self._changes)
         if dropped := [path for path, always in varies.items() if not always]:
             raise Refused(
@@ -154,7 +158,7 @@ def _overwritten(
 ) -> dict[Path, bool]:
     """Find what is newly built and is not in the state, and say of each if it always varies."""
     found = {
-        path: not _is_at(again, path, after) or _names_this_process(after)
+        path: _varies(again, path, after)
         for path, after, _ in _differences(new, old)
         if not _is_at(now, path, after)
     }
@@ -163,6 +167,15 @@ def _overwritten(
             has_same_form = Sample.decode(new[key])[:2] == Sample.decode(old[key])[:2]
             found[key[1:]] = has_same_form and not _is_same_sample(new[key], again.get(key))
     return found
+
+
+def _models(actor: Any) -> set[str]:
+    attributes = top_level(actor).items()
+    return {name for name, value in attributes if style_of(type(value)) is Style.MODULE}
+
+
+def _varies(again: Fingerprint, path: Path, built: Any) -> bool:
+    return not _is_at(again, path, built) or _names_this_process(built)
 
 
 def _differences(new: Fingerprint, old: Fingerprint) -> list[tuple[Path, Any, Any]]:

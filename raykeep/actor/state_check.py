@@ -30,6 +30,8 @@ class StateCheck:
         self._user_object = user_object
         self._judge = RoundingJudge()
         self._spared: set[Path] = set()  # what no checkpoint brings back
+        self._new: set[Path] = set()  # built now, and spared until the journal has it too
+        self._last: Fingerprint = {}  # that was compared with
         self._rounded: dict[Path, float] = {}
         self._not_loaded: list[Path] = []
         self._left_out: list[Path] = []
@@ -92,7 +94,9 @@ class StateCheck:
         """
         taken, lost = self._user_object.fingerprint(), []
         found = trees.plain_differences(taken.fingerprint, wanted)
-        self._spared.update(path for path, _, then in found if then == trees.ABSENT)
+        absent = (path for path, _, then in found if then == trees.ABSENT)
+        # One that the last fingerprint had is not new: it has been deleted.
+        self._new.update(path for path in absent if trees.at(self._last, path) == trees.ABSENT)
         holds_owed = {path[: n + 1] for path in owed for n in range(len(path))}
         for path in _differing(taken.fingerprint, wanted):
             if (attribute := _of_a_self_saving_object(path, taken)) is None:
@@ -111,13 +115,16 @@ class StateCheck:
 
     def _compare(self, wanted: Fingerprint) -> list[Path]:
         """Mend what can be mended, and return the paths that still differ."""
-        user_object, spared = self._user_object, self._spared
+        self._new = {path for path in self._new if trees.at(wanted, path) == trees.ABSENT}
+        self._last = dict(wanted)
+        user_object, spared = self._user_object, self._spared | self._new
         for tries_left in reversed(range(_MENDS + 1)):
             now = (taken := user_object.fingerprint()).fingerprint
             for path in _differing(now, wanted) if taken.self_saving else ():
                 attribute = _of_a_self_saving_object(path, taken)
                 if attribute and not may_be_saved(taken.self_saving[attribute[:-1]], attribute[-1]):
-                    spared.add(attribute)  # such as an engine, whose insides no one may set
+                    self._spared.add(attribute)  # such as an engine, whose insides no one may set
+            spared |= self._spared
             found = trees.plain_differences(now, wanted)
             plain = [path for path, *_ in found if not trees.is_under(path, spared)]
             if not plain or not tries_left:

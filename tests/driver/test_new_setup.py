@@ -148,3 +148,49 @@ def test_a_model_may_be_loaded_from_another_place(run_dir, tiny_model, tmp_path,
         with LocalJob(run_dir, Pretrained, Path(folder)) as job:
             assert job.begin() == step
             job.committer.commit(step, {})
+
+
+class Recomputing(Pretrained):
+    def __init__(self, folder, how):
+        super().__init__(folder)
+        self.model.model.layers[0].self_attn.attention_dropout = 0.1 * len(how)
+        if how:
+            self.model.gradient_checkpointing_enable()
+
+    @raykeep.readonly
+    def look(self):
+        layer = self.model.model.layers[0]
+        return self.model.is_gradient_checkpointing, layer.self_attn.attention_dropout
+
+
+def test_a_models_settings_follow_the_arguments_both_ways(run_dir, tiny_model):
+    for step, how in enumerate(["", "on", ""]):
+        with LocalJob(run_dir, Recomputing, Path(tiny_model), how) as job:
+            assert job.begin() == step
+            job.committer.commit(step, {})
+            wanted = bool(how), 0.1 * len(how)
+            assert (job.call("look"), job.kill(), job.call("look")) == (wanted, "identical", wanted)
+
+
+class Tagging(raykeep.KeptActor):
+    def __init__(self, tag):
+        if tag:
+            self.tag = tag
+
+    def retag(self):
+        self.tag = uuid.uuid4().hex
+        return self.tag
+
+    @raykeep.readonly
+    def look(self):
+        return self.tag
+
+
+def test_an_attribute_that_is_newer_than_the_checkpoint_is_checked_too(run_dir):
+    with LocalJob(run_dir, Tagging, "") as job:
+        step = job.begin()
+        job.committer.commit(step, {})
+    with LocalJob(run_dir, Tagging, "first") as job:
+        job.begin()
+        tag = job.call("retag")
+        assert (job.kill(), job.call("look")) == ("identical", tag)
