@@ -24,9 +24,22 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
+def _with_remote_causes(error: BaseException) -> Iterator[BaseException]:
+    """Also yield what a task raised. Ray's wrapper has no errno, and a traceback for a message."""
+    for link in chain(error):
+        yield link
+        cause = getattr(link, "cause", None)
+        if "RayTaskError" in _class_names(link) and isinstance(cause, Exception):
+            yield from _with_remote_causes(cause)
+
+
+def _class_names(error: BaseException) -> set[str]:
+    return {cls.__name__ for cls in type(error).__mro__}
+
+
 def cause_of_exception(error: BaseException) -> str:
     """Return the first known cause in the chain of an error that ends a process."""
-    for link in chain(error):
+    for link in _with_remote_causes(error):
         if isinstance(link, SystemExit):
             return "exit"
         kind = f"{type(link).__module__}.{type(link).__name__}"
@@ -42,7 +55,7 @@ def cause_of_exception(error: BaseException) -> str:
 def poisons_the_process(error: BaseException) -> bool:
     """Say whether the process is of no more use, as after a CUDA fault or a dead vLLM engine."""
     for link in chain(error):
-        names = {cls.__name__ for cls in type(link).__mro__}
+        names = _class_names(link)
         if "RayTaskError" in names:
             return False  # it happened in another process
         if names & _DEAD_ENGINE:
