@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -35,6 +35,24 @@ def warn(launch: Launch, actor: str, text: str) -> None:
 def seconds_to_warn(launch: Launch, call_timeout: float | None) -> float:
     """Return the seconds after which a wait is reported, which is before `call_timeout` ends it."""
     return min(launch.timeouts.overdue, (call_timeout or float("inf")) / 2)
+
+
+class ReportedWaits:
+    """Picks the waits to report: the first of a kind, and one twice as long as the last reported.
+
+    So a slow save is no warning at every step, and does not silence a later one that hangs.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[object, float]] = {}
+
+    def is_news(self, kind: Hashable, wait: object, seconds: float) -> bool:
+        """Note that `wait` has lasted `seconds` so far. True at most once for each wait."""
+        last, lasted = self._last.get(kind, (None, 0.0))
+        if wait is not last and seconds < 2 * lasted:
+            return False
+        self._last[kind] = wait, seconds
+        return wait is not last
 
 
 def _stack(thread: int) -> traceback.StackSummary:
@@ -90,7 +108,7 @@ class ReplayWatch:
         self._call: _Replayed | None = None
         self._polled: _Replayed | None = None
         self._seconds = self._idle = self._cpu = 0.0
-        self._has_warned = False
+        self._reported = ReportedWaits()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -117,6 +135,7 @@ class ReplayWatch:
         is_idle = self._cpu - before < _IDLE_CPU_SHARE * _POLL_SECONDS
         self._idle = self._idle + _POLL_SECONDS if is_idle else max(self._idle - 1, 0.0)
         overdue = self._seconds - 2 * call.seconds
+        is_late = overdue >= seconds_to_warn(self._launch, self._call_timeout)
         text = (
             f"the replay of {call.method} has waited {self._seconds:.0f} s "
             f"{_line_in(call.method, call.thread)}, where the call took {call.seconds:.2g} s"
@@ -124,8 +143,7 @@ class ReplayWatch:
         still = max(self._launch.timeouts.still, _TIMES_RECORDED * call.seconds) * self._factor
         if overdue >= (self._call_timeout or float("inf")) or self._idle >= still:
             self._on_blocked(Diverged(text))
-        elif overdue >= seconds_to_warn(self._launch, self._call_timeout) and not self._has_warned:
-            self._has_warned = True
+        elif is_late and self._reported.is_news(call.method, call, self._seconds):
             warn(self._launch, self._actor, f"{self._actor}: {text}")
 
 
@@ -148,7 +166,7 @@ class CycleWatch:
         self._awaited = awaited
         self._arrived: Counter[tuple[str, str]] = Counter()  # by caller and method
         self._timer: asyncio.TimerHandle | None = None
-        self._warned: set[str] = set()
+        self._reported = ReportedWaits()
         self.running: Header | None = None  # set by the user's thread
 
     @contextmanager
@@ -163,21 +181,23 @@ class CycleWatch:
             if not self._arrived[key]:
                 del self._arrived[key]
 
-    def _look_later(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._seconds, self._look, self.running)
+    def _look_later(self, waited: float = 0.0) -> None:
+        self._timer = asyncio.get_running_loop().call_later(
+            self._seconds, self._look, self.running, waited + self._seconds
+        )
 
-    def _look(self, then: Header | None) -> None:
+    def _look(self, then: Header | None, waited: float) -> None:
         self._timer, running = None, self.running
+        if len(self._arrived) > 1:
+            self._look_later(waited if running is then else 0.0)
         if running is None or running is not then:
-            if len(self._arrived) > 1:
-                self._look_later()
             return
         behind = sorted({method for caller, method in self._arrived if caller != running.caller})
         behind = [method for method in behind if not method.startswith("@")]
-        if behind and (awaited := self._awaited()) and running.method not in self._warned:
-            self._warned.add(running.method)
+        awaited = self._awaited() if behind else []
+        if awaited and self._reported.is_news(running.method, running, waited):
             text = (
-                f"{self._actor} has been in {running.method} for {self._seconds:g} s and waits for "
+                f"{self._actor} has been in {running.method} for {waited:g} s and waits for "
                 f"{', '.join(sorted(set(awaited)))}, while calls of {', '.join(behind)} wait "
                 "behind it. If that reply needs one of those, only call_timeout ends the wait"
             )

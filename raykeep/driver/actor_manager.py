@@ -24,7 +24,7 @@ from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver import placement
 from raykeep.driver.console import say
-from raykeep.driver.messenger import Messenger
+from raykeep.driver.messenger import Messenger, Wait
 from raykeep.driver.ray_actors import RayActors
 from raykeep.driver.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
 from raykeep.errors import ActorLost, RaykeepError
@@ -155,8 +155,8 @@ class ActorManager:
         With `snapshot_timeout` each starts a save too, unless it cannot within those seconds.
         """
         what = f"the end of step {step - 1}" if step else "the start of the loop"
-        began = asked_at = time.monotonic()
-        waited = 0.0
+        wait, for_snapshot = Wait(what), Wait("no snapshot is taken, as it")
+        asked_at, waited = time.monotonic(), 0.0
         for barrier in self._messenger.barriers():
             message = control.PrepareCommit(step, barrier, snapshot_timeout is not None)
             results = self._messenger.broadcast(self._firsts.values(), message, what)
@@ -171,15 +171,15 @@ class ActorManager:
             limit = self._messenger.call_timeouts[name]
             logger.debug("%s waits for %s", what, waits_for)
             if all(each.quiet for each in waiting.values()):
-                if time.monotonic() - began >= min(limit, snapshot_timeout or 0.0):
-                    self._messenger.report("no snapshot is taken, as it", waits_for)
+                if for_snapshot.seconds >= min(limit, snapshot_timeout or 0.0):
+                    self._messenger.report(for_snapshot, waits_for)
                     break
             elif waited >= limit + _LONGEST_ROUND:
                 raise RaykeepError(
                     f"{what} still waits for {waits_for}, and its call_timeout is {limit:g} s"
                 )
             elif waited >= self._messenger.seconds_to_warn:
-                self._messenger.report(what, waits_for)
+                self._messenger.report(wait, waits_for)
         self.usages = {
             identity: result.usage
             for first, ranks in results.items()
@@ -200,16 +200,14 @@ class ActorManager:
 
     def _save(self, pending: list[ActorIdentity]) -> bool:
         saved: dict[ActorIdentity, list[bool | None]] = {}
-        began = time.monotonic()
+        wait = Wait("a checkpoint")
         for barrier in self._messenger.barriers():
-            saved |= self._messenger.broadcast(pending, control.SaveNow(barrier), "a checkpoint")
+            saved |= self._messenger.broadcast(pending, control.SaveNow(barrier), wait.what)
             if not (pending := [first for first, ranks in saved.items() if None in ranks]):
                 break
-            name, waited = pending[0].name, time.monotonic() - began
+            name, waited = pending[0].name, wait.seconds
             if waited >= self._messenger.seconds_to_warn:
-                self._messenger.report(
-                    "a checkpoint", f"a reply to {name}, or an ObjectRef that it holds"
-                )
+                self._messenger.report(wait, f"a reply to {name}, or an ObjectRef that it holds")
             if waited >= self._messenger.call_timeouts.get(name, math.inf):
                 break
         return all(map(all, saved.values()))

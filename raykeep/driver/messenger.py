@@ -1,5 +1,6 @@
 """Sends the driver's control messages, and says what it waits for when an answer takes long."""
 
+import string
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
@@ -9,7 +10,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
 from raykeep.actor.control import ControlMessage
-from raykeep.actor.waits import seconds_to_warn, warn
+from raykeep.actor.waits import ReportedWaits, seconds_to_warn, warn
 from raykeep.calls.messages import Arguments
 from raykeep.calls.stream import CallRequest, is_done, stream_to
 from raykeep.context import Launch
@@ -28,13 +29,25 @@ _FIRST_TIMEOUT, _TIMEOUT_AN_ACTOR, _LONGEST_TIMEOUT = 0.5, 0.02, 30.0
 _NAMED = 3
 
 
+class Wait:
+    """One wait of the driver's. `what` is the thing that waits, in words."""
+
+    def __init__(self, what: str) -> None:
+        self.what = what
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+
 class Messenger:
-    """`what` is the thing that waits, in words. Each wait is reported once in a launch."""
+    """`what` is the thing that waits for the answers, in words."""
 
     def __init__(self, launch: Launch, ray_actors: RayActors) -> None:
         self._launch = launch
         self._ray_actors = ray_actors
-        self._said: set[str] = set()
+        self._reported = ReportedWaits()
         self.call_timeouts: dict[str, float] = {}  # by lone actor or group
 
     @property
@@ -53,12 +66,13 @@ class Messenger:
         """Return each one's result. Raises as soon as one fails, without waiting for the others."""
         request = CallRequest(message.method(), Arguments.of([message], {}))
         refs = {a.label: stream_to(self._ray_actors.address(a)).send(request) for a in actors}
+        wait = Wait(what)
         try:
             while True:
                 with ignoring(GetTimeoutError):
                     results: list[R] = ray.get(list(refs.values()), timeout=self.seconds_to_warn)
                     return results
-                self._report_busy(what, {label for label, ref in refs.items() if not is_done(ref)})
+                self._report_busy(wait, {label for label, ref in refs.items() if not is_done(ref)})
         except RayTaskError as error:
             if isinstance(error.cause, RaykeepError):
                 raise error.cause from None
@@ -74,12 +88,12 @@ class Messenger:
             time.sleep(pause)
             pause, timeout = min(2 * pause + 0.001, 0.1), min(1.5 * timeout, _LONGEST_TIMEOUT)
 
-    def report(self, what: str, waits_for: str) -> None:
-        if waits_for not in self._said:
-            self._said.add(waits_for)
-            warn(self._launch, DRIVER, f"{what} waits for {waits_for}")
+    def report(self, wait: Wait, waits_for: str) -> None:
+        kind = wait.what.rstrip(string.digits), waits_for  # the ends of all steps are one kind
+        if self._reported.is_news(kind, wait, max(wait.seconds, self.seconds_to_warn)):
+            warn(self._launch, DRIVER, f"{wait.what} waits for {waits_for}")
 
-    def _report_busy(self, what: str, labels: Collection[str]) -> None:
+    def _report_busy(self, wait: Wait, labels: Collection[str]) -> None:
         """Name the calls in flight of these actors. One that is recovering has its own notice."""
         with ignoring(OSError, RaykeepError):
             actors = read_current_status(self._launch.folder)["actors"]
@@ -87,4 +101,4 @@ class Messenger:
                 f"{a['name']} {a['doing']}" for a in actors if a["doing"] and a["name"] in labels
             ]
             if busy:
-                self.report(what, ", ".join(busy[:_NAMED]) + " and others" * (len(busy) > _NAMED))
+                self.report(wait, ", ".join(busy[:_NAMED]) + " and others" * (len(busy) > _NAMED))

@@ -1,11 +1,13 @@
 """Whatever is stuck says what it waits for, and `call_timeout` ends the wait."""
 
+import re
 import threading
 
 import pytest
 import ray
 
 import raykeep
+from raykeep.actor.waits import ReportedWaits
 from tests.support.faults import wait_for
 from tests.support.runs import incidents, status
 
@@ -26,6 +28,13 @@ class Waiter(raykeep.KeptActor):
     def ask_back(self, other):
         return ray.get(other.weights.remote())
 
+    def ask_at_gate(self, other, gate):
+        gate.with_suffix(".asked").touch()
+        return ray.get(other.pass_gate.remote(gate))
+
+    def pass_gate(self, gate):
+        wait_for(gate.exists, "the test")
+
     def bounce(self, other, me):
         other.bounce.remote(me, other)
 
@@ -39,9 +48,76 @@ class Waiter(raykeep.KeptActor):
 
         Draft.write = lambda *_, **__: threading.Event().wait()
 
+    @raykeep.readonly
+    def hold_saves(self, gate):
+        from raykeep.checkpoint.commit import Draft
+
+        def held(*args, write=Draft.write, **kwargs):
+            wait_for(gate.exists, "the test")
+            return write(*args, **kwargs)
+
+        Draft.write = held
+
+
+@ray.remote(num_cpus=0)
+def read(actor):
+    return ray.get(actor.weights.remote())
+
 
 def said(run_dir):
     return "\n".join(each["text"] for each in status(run_dir)["warnings"])
+
+
+def open_once_said(gate, run_dir, pattern):
+    """Open a gate once there is one more such warning, or after the wait for that has failed."""
+    before = len(re.findall(pattern, said(run_dir)))
+
+    def watch():
+        try:
+            wait_for(lambda: len(re.findall(pattern, said(run_dir))) > before, pattern)
+        finally:
+            gate.touch()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def test_a_wait_is_reported_once_and_another_when_it_lasts_twice_as_long():
+    reported = ReportedWaits()
+
+    def said_at(kind, seconds):
+        wait = object()
+        return [each for each in range(10, seconds + 1, 10) if reported.is_news(kind, wait, each)]
+
+    assert said_at("save", 30) == [10]
+    assert said_at("save", 30) == said_at("save", 50) == []
+    assert said_at("resume", 10) == [10]
+    assert said_at("save", 1000) == [60]
+
+
+def test_a_slow_save_does_not_silence_a_later_one(cluster, run_dir, tmp_path, timeouts):
+    timeouts(overdue=0.3)
+    text = "a checkpoint waits for a while saving"
+    with raykeep.start(run_dir) as run:
+        waiter = Waiter.options(name="a").remote()
+        for step in run.steps(2):
+            ray.get(waiter.pass_gate.remote(tmp_path))
+            ray.get(waiter.hold_saves.remote(gate := tmp_path / f"go-{step}"))
+            open_once_said(gate, run_dir, text)
+            assert run.checkpoint()
+    assert said(run_dir).count(text) == 2
+
+
+def test_a_slow_reply_does_not_silence_a_later_one(cluster, run_dir, tmp_path, timeouts):
+    timeouts(overdue=0.3)
+    pattern = r"a has been in ask_at_gate for [\d.]+ s and waits for b, while calls of weights"
+    with raykeep.start(run_dir) as run:
+        a, b = (Waiter.options(name=name).remote() for name in "ab")
+        for step in run.steps(2):
+            open_once_said(gate := tmp_path / f"go-{step}", run_dir, pattern)
+            asked = a.ask_at_gate.remote(b, gate)
+            wait_for(gate.with_suffix(".asked").exists, "the call to begin")
+            ray.get([asked, read.remote(a)])
+    assert len(re.findall(pattern, said(run_dir))) == 2
 
 
 def test_a_ref_whose_task_needs_its_holder_does_not_deadlock_a_save(cluster, run_dir, tmp_path):
