@@ -15,22 +15,22 @@ _ERRNOS = {
 _DEAD_ENGINE = {"EngineDeadError", "AsyncEngineDeadError", "MQEngineDeadError"}
 
 
-def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error, and then those that led to it."""
+def chain(error: BaseException | None, *, remote: bool = False) -> Iterator[BaseException]:
+    """Yield the error, and then those that led to it.
+
+    `remote` adds what a task raised: Ray's wrapper has no errno, and a traceback for a message.
+    """
     seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _with_remote_causes(error: BaseException) -> Iterator[BaseException]:
-    """Also yield what a task raised. Ray's wrapper has no errno, and a traceback for a message."""
-    for link in chain(error):
+    pending = [error]
+    while pending:
+        if (link := pending.pop()) is None or link in seen:
+            continue
+        seen.append(link)
         yield link
-        cause = getattr(link, "cause", None)
-        if "RayTaskError" in _class_names(link) and isinstance(cause, Exception):
-            yield from _with_remote_causes(cause)
+        pending.append(link.__cause__ or (None if link.__suppress_context__ else link.__context__))
+        cause = getattr(link, "cause", None) if remote else None
+        if isinstance(cause, Exception) and "RayTaskError" in _class_names(link):
+            pending.append(cause)
 
 
 def _class_names(error: BaseException) -> set[str]:
@@ -39,7 +39,7 @@ def _class_names(error: BaseException) -> set[str]:
 
 def cause_of_exception(error: BaseException) -> str:
     """Return the first known cause in the chain of an error that ends a process."""
-    for link in _with_remote_causes(error):
+    for link in chain(error, remote=True):
         if isinstance(link, SystemExit):
             return "exit"
         kind = f"{type(link).__module__}.{type(link).__name__}"

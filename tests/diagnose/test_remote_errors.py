@@ -20,3 +20,17 @@ def test_a_long_traceback_does_not_hide_the_cause(error, cause):
     frames = '  File "trainer.py", line 1, in train\n' * 100
     remote = RayTaskError("train", f"{frames}{error!r}", error, "worker", pid=1, ip="127.0.0.1")
     assert cause_of_exception(remote.as_instanceof_cause()) == cause
+
+
+def test_a_remote_cause_that_is_raised_again_is_named():
+    remote = RayTaskError("train", "", ValueError("no such key"), "worker", pid=1, ip="127.0.0.1")
+
+    def unwrap():
+        try:
+            raise remote.as_instanceof_cause()
+        except RayTaskError as error:
+            raise error.cause from error
+
+    with pytest.raises(ValueError, match="no such key") as raised:
+        unwrap()
+    assert cause_of_exception(raised.value) == "exception"
