@@ -11,23 +11,14 @@ import torch
 
 import raykeep
 from tests.support.actors import Tally
-from tests.support.faults import on_small_disk, wait_for
+from tests.support.faults import hold_saves, on_small_disk, wait_for
 from tests.support.runs import BARE_RAY, actor_status, incidents, kill_actor, run_python
 
 
 class SlowDisk(Tally):
     @raykeep.readonly
     def hold_saves(self, folder):
-        from raykeep.checkpoint.commit import Draft
-
-        write = Draft.write
-
-        def held(*args, **kwargs):
-            (folder / "saving").touch()
-            wait_for((folder / "go").exists, "the test")
-            return write(*args, **kwargs)
-
-        Draft.write = held
+        hold_saves(folder)
 
 
 def test_reads_go_on_during_a_save_and_a_change_waits(cluster, run_dir, faults, tmp_path):

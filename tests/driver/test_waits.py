@@ -8,7 +8,7 @@ import ray
 
 import raykeep
 from raykeep.actor.waits import ReportedWaits
-from tests.support.faults import wait_for
+from tests.support.faults import hold_saves, wait_for
 from tests.support.runs import incidents, status
 
 
@@ -43,25 +43,8 @@ class Waiter(raykeep.KeptActor):
         return 1
 
     @raykeep.readonly
-    def block_saves(self):
-        from raykeep.checkpoint.commit import Draft
-
-        Draft.write = lambda *_, **__: threading.Event().wait()
-
-    @raykeep.readonly
-    def hold_saves(self, gate):
-        from raykeep.checkpoint.commit import Draft
-
-        def held(*args, write=Draft.write, **kwargs):
-            wait_for(gate.exists, "the test")
-            return write(*args, **kwargs)
-
-        Draft.write = held
-
-
-@ray.remote(num_cpus=0)
-def read(actor):
-    return ray.get(actor.weights.remote())
+    def hold_saves(self, folder):
+        hold_saves(folder)
 
 
 def said(run_dir):
@@ -101,8 +84,9 @@ def test_a_slow_save_does_not_silence_a_later_one(cluster, run_dir, tmp_path, ti
         waiter = Waiter.options(name="a").remote()
         for step in run.steps(2):
             ray.get(waiter.pass_gate.remote(tmp_path))
-            ray.get(waiter.hold_saves.remote(gate := tmp_path / f"go-{step}"))
-            open_once_said(gate, run_dir, text)
+            (folder := tmp_path / f"step-{step}").mkdir()
+            ray.get(waiter.hold_saves.remote(folder))
+            open_once_said(folder / "go", run_dir, text)
             assert run.checkpoint()
     assert said(run_dir).count(text) == 2
 
@@ -115,8 +99,7 @@ def test_a_slow_reply_does_not_silence_a_later_one(cluster, run_dir, tmp_path, t
         for step in run.steps(2):
             open_once_said(gate := tmp_path / f"go-{step}", run_dir, pattern)
             asked = a.ask_at_gate.remote(b, gate)
-            wait_for(gate.with_suffix(".asked").exists, "the call to begin")
-            ray.get([asked, read.remote(a)])
+            ray.get([asked, rollout.remote(a, gate.with_suffix(".asked"))])
     assert len(re.findall(pattern, said(run_dir))) == 2
 
 
@@ -163,7 +146,7 @@ def test_a_save_that_hangs_is_named_and_its_actor_restarted(cluster, run_dir, tm
     with raykeep.start(run_dir) as run:
         waiter = Waiter.options(name="a", call_timeout=2).remote()
         for _ in run.steps(1):
-            ray.get(waiter.block_saves.remote())
+            ray.get(waiter.hold_saves.remote(tmp_path))
             waiter.ask_back.remote(None)
             assert run.checkpoint()
     assert "a checkpoint waits for a while saving" in said(run_dir)

@@ -82,6 +82,20 @@ def wait_for(condition, what, timeout=120):
     return value
 
 
+def hold_saves(folder):
+    """Has this process's saves touch `folder/saving`, and then wait for `folder/go`."""
+    from raykeep.checkpoint.commit import Draft
+
+    write = Draft.write
+
+    def held(*args, **kwargs):
+        (folder / "saving").touch()
+        wait_for((folder / "go").exists, "the test")
+        return write(*args, **kwargs)
+
+    Draft.write = held
+
+
 def on_small_disk(folder, size):
     """A command prefix under which `folder` is a private tmpfs."""
     import pytest
