@@ -23,7 +23,7 @@ FRUGAL = {
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
-SLOW_MARKS = "alone", "drills", "pretrained", "vllm"
+SLOW_MARKS = "alone", "drills", "pretrained", "vllm", "trainer"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("watchdog", "drill", "supervisor", "panel"),

@@ -9,7 +9,7 @@ from typing import Any
 from raykeep.calls.methods import Kind
 from raykeep.checkpoint.sharded import local_of
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.state import fsdp
+from raykeep.state import libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, has_own_state, kept_attributes, walk
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
@@ -20,7 +20,7 @@ _FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
 
 def kept_fingerprints(actor: Any) -> Fingerprints:
     """Hash each kept attribute. In a group, every rank must do this at the same point."""
-    fsdp.reshard(fsdp.fsdp_modules(value for _, value, _ in walk(actor).values()))
+    libraries.release_gathered(value for _, value, _ in walk(actor).values())
     return fingerprints_of(_kept(actor))
 
 
@@ -32,7 +32,7 @@ def diverge_if_asked(actor: Any, label: str) -> None:
         if kind is ObjectKind.ARRAY and value.dtype.kind == "f" and value.flags.writeable:
             memory = value
         elif kind is ObjectKind.TENSOR and value.is_floating_point():
-            memory = local_of(value)
+            memory = local_of(libraries.own_shard(value))
         else:
             continue
         if 0 not in memory.shape:

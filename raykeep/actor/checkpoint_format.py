@@ -33,6 +33,7 @@ def to_part(
         "blocks": captured.blocks,
         "tensors": captured.tensors,
         "changed": changed,
+        "zero": captured.zero_notes,
     }
     return RankPart({_PICKLE_KEY: pickled, **captured.sources}, captured.placed, layout)
 

@@ -1,8 +1,10 @@
 """Exports a Hugging Face model folder from a live model, or from a checkpoint on disk."""
 
 import copy
+import math
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,21 @@ from typing import Any
 import torch
 
 from raykeep import disk
+from raykeep.checkpoint.collective import DefaultGroup
+from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.flat_shards import FlatShard, flat_shards, has_flat_shards
+from raykeep.checkpoint.joint import RankPart, write_and_commit
 from raykeep.checkpoint.model_folder import exported_dtype, require_replaceable, write_model_folder
 from raykeep.checkpoint.node_budget import rank_budget
+from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import (
     DEFAULT_BUDGET,
     DEFAULT_SHARD_SIZE,
     MIB,
+    Buffer,
+    Source,
     parse_budget,
     parse_size,
 )
@@ -36,17 +45,23 @@ def export(
 ) -> None:
     """Write a transformers model to a folder that `from_pretrained` opens, within `budget`.
 
-    If its weights are DTensors, every rank calls this, and no rank gathers them.
+    Under FSDP or DeepSpeed every rank calls this, and no rank gathers the weights.
     """
     limits = parse_budget(budget), parse_size(shard_size, "the shard size")
     path = Path(path).resolve()
     exported_dtype("float32", dtype)
-    require_replaceable(path)
-    while not hasattr(model, "config") and hasattr(model, "module"):
+    wrapped, is_engine = model, hasattr(type(model), "zero_optimization_stage")
+    while _is_a_wrapper(model):
         model = model.module
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise CheckpointError(f"a {type(model).__name__} has no transformers config to export")
     add_files = partial(_describe, model, tokenizer)
+    if has_flat_shards(outermost := wrapped.module if is_engine else wrapped):
+        _export_flat_shards(flat_shards(outermost), path, add_files, dtype, *limits)
+        return
+    if is_engine and torch.distributed.get_rank():  # below ZeRO-3 each rank has all the weights
+        return
+    require_replaceable(path)
     state = {key: each for key, each in model.state_dict().items() if torch.is_tensor(each)}
     if any(hasattr(tensor, "device_mesh") for tensor in state.values()):
         _export_sharded(state, path, add_files, dtype, *limits)
@@ -59,6 +74,12 @@ def export(
     }
     with rank_budget(limits[0], ranks=1) as size:
         write_model_folder(path, weights, add_files, size, limits[1])
+
+
+def _is_a_wrapper(model: Any) -> bool:
+    """Say whether it wraps the model, as DistributedDataParallel, FSDP1 and DeepSpeed do."""
+    config = getattr(model, "__dict__", {}).get("config")
+    return not hasattr(config, "save_pretrained") and hasattr(model, "module")
 
 
 def _describe(model: Any, tokenizer: Any, folder: Path) -> None:
@@ -87,16 +108,58 @@ def _export_sharded(
 
     shards = path.with_name(f".{path.name}.shards")
     dcp.save(state, storage_writer=StagedWriter(shards, budget))  # type: ignore[attr-defined]
-    failure: list[str | None] = [None]
-    if torch.distributed.get_rank() == 0:
+
+    def join(_: object) -> None:
         try:
             export_stored(Checkpoint(shards), None, path, add_files, dtype, budget, shard_size)
-        except Exception as error:  # the other ranks are waiting to hear
-            failure = [str(error)]
-        disk.remove_tree(shards)
-    torch.distributed.broadcast_object_list(failure, src=0)
-    if failure[0] is not None:
-        raise CheckpointError(failure[0])
+        finally:
+            disk.remove_tree(shards)
+
+    DefaultGroup().agree(lambda: None, join)
+
+
+def _export_flat_shards(
+    held: dict[str, FlatShard],
+    path: Path,
+    add_files: Callable[[Path], object],
+    dtype: object,
+    budget: int,
+    shard_size: int,
+) -> None:
+    """Do the same for shards of flattened weights, which have their shapes again once joined."""
+    ranks, draft = DefaultGroup(), path.with_name(f".{path.name}.shards")
+    own = {name: each for name, each in held.items() if each.values.numel()}
+
+    def first_holders(starts: list[dict[str, int]]) -> dict[tuple[str, int], int]:
+        require_replaceable(path)
+        disk.remove_tree(draft)  # of an export that was killed
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return {at: r for r in reversed(range(ranks.size)) for at in starts[r].items()}
+
+    def join() -> None:
+        checkpoint = Checkpoint(draft)
+        arrays = checkpoint.manifest.arrays.items()
+        flat = {name: StoredTensor(name, each.dtype, each.shape) for name, each in arrays}
+        tensors = {name: flat[name] for name in held if name in flat}
+        shapes = {name: each.shape for name, each in held.items()}
+        _write_stored(checkpoint, tensors, shapes, path, add_files, dtype, budget, shard_size)
+
+    writers = ranks.agree(lambda: {name: each.start for name, each in own.items()}, first_holders)
+    own = {name: each for name, each in own.items() if writers[name, each.start] == ranks.rank}
+    sources = {name: TensorSource(each.values) for name, each in own.items()}
+    placed = {n: Placed((math.prod(e.shape),), (e.start,), ranks.rank) for n, e in own.items()}
+    part, options = RankPart(sources, placed, {}), WriteOptions(durable=False)
+    write_and_commit(ranks, draft, part, {}, budget, options, join)
+
+
+@dataclass
+class _Reshaped:
+    source: Source
+    dtype: str
+    shape: tuple[int, ...]
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        self.source.copy_out(start, stop, buffer, at)
 
 
 def export_stored(
@@ -109,12 +172,26 @@ def export_stored(
     shard_size: int,
 ) -> None:
     tensors = weights_in(checkpoint, key)
+    shapes = {name: each.shape for name, each in tensors.items()}
+    _write_stored(checkpoint, tensors, shapes, path, add_files, dtype, budget, shard_size)
+
+
+def _write_stored(
+    checkpoint: Checkpoint,
+    tensors: dict[str, StoredTensor],
+    shapes: dict[str, tuple[int, ...]],
+    path: Path,
+    add_files: Callable[[Path], object],
+    dtype: object,
+    budget: int,
+    shard_size: int,
+) -> None:
     with rank_budget(budget, ranks=1) as size:
         half = max(size // 2, MIB)  # one for reading, and one for writing
-        weights = {
-            name: StoredSource(checkpoint, each, exported_dtype(each.dtype, dtype), half)
-            for name, each in tensors.items()
-        }
+        weights = {}
+        for name, each in tensors.items():
+            source = StoredSource(checkpoint, each, exported_dtype(each.dtype, dtype), half)
+            weights[name] = _Reshaped(source, source.dtype, shapes[name])
         write_model_folder(path, weights, add_files, half, shard_size)
 
 

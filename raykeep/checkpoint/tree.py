@@ -52,6 +52,10 @@ def as_tensor(array: numpy.ndarray[Any, Any]) -> torch.Tensor | None:
         return None
 
 
+def _is_zero3(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id") and parameter.numel() != vars(parameter)["ds_numel"]
+
+
 class Flattened:
     """A state as its `tree`, and the `sources` that the tree refers to."""
 
@@ -82,6 +86,11 @@ class Flattened:
             return {"tensor": self._tensor(value, key)}
         if isinstance(value, numpy.ndarray) and (tensor := as_tensor(value)) is not None:
             return {"numpy": self._tensor(tensor, key)}
+        if isinstance(value, torch.nn.Module) and any(map(_is_zero3, value.parameters())):
+            raise CheckpointError(
+                f"{key or 'the model'} is sharded by ZeRO-3, so its state_dict has no weights; "
+                "write them with checkpoint.export"
+            )
         if is_stateful(value):
             return self._node(value.state_dict(), key)
         if isinstance(value, Mapping):

@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.state import adapters, fsdp, hooks
+from raykeep.state import adapters, fsdp, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
 
@@ -31,7 +31,7 @@ class ObjectKind(Enum):
     TENSOR = "tensor"
     ARRAY = "array"
     MODULE = "module"
-    ATTRIBUTES = "attributes"  # an optimizer or a learning-rate schedule
+    ATTRIBUTES = "attributes"  # an optimizer, a learning-rate schedule, or FSDP1's handle
     STATEFUL = "stateful"
     PLAIN_ACTOR = "plain actor"
     PROCESS_GROUP = "channel"  # a process group or a device mesh
@@ -77,6 +77,8 @@ def kind_of(value: Any) -> ObjectKind | None:
             return ObjectKind.MODULE
         if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
             return ObjectKind.ATTRIBUTES
+        if libraries.holds_flat_shards(type(value)):
+            return ObjectKind.ATTRIBUTES
     return ObjectKind.STATEFUL if is_stateful(value) else None
 
 
@@ -100,7 +102,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     )
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     found = dict(own if isinstance(own, dict) else {}) | {n: getattr(value, n) for n in slots}
-    return {name: each for name, each in found.items() if not fsdp.is_internal(value, name)}
+    return libraries.without_internals(value, found)
 
 
 def assign(value: Any, attributes: Mapping[str, Any]) -> None:

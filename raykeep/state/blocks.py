@@ -1,7 +1,7 @@
 """Reads a checkpoint's blocks: into a live object's memory where they fit, else into new."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.sharded import is_dtensor, local_of, requests_for
 from raykeep.checkpoint.staging import Blob, Buffer, Source, Target
-from raykeep.errors import RaykeepError
-from raykeep.state import fsdp
+from raykeep.errors import RaykeepError, Refused
+from raykeep.state import fsdp, libraries, zero
 from raykeep.state.attributes import is_stageable
 from raykeep.state.live_objects import LiveObjects
 
@@ -42,6 +42,7 @@ class Blocks:
     memory: dict[str, Any]  # a block's tensor or array of bytes
     tensors: dict[str, Any]  # in place of that, for one that was or now is sharded
     resized: bool = False
+    zero_notes: list[tuple[Any, zero.Note]] = field(default_factory=list)  # with their optimizers
 
 
 class LoadedBlocks(Blocks):
@@ -59,7 +60,7 @@ class LoadedBlocks(Blocks):
         super().__init__(live_objects, blocks, {}, {}, resized)
         self._checkpoint = checkpoint
         self._claimed: set[object] = set()
-        fsdp.reshard(fsdp.fsdp_modules(value for _, value in live_objects.alive()))
+        self._prepare(checkpoint.manifest.layout.get("zero", {}))
         requests: list[ReadRequest] = []
         whole = []
         for key, block in self.blocks.items():
@@ -72,6 +73,20 @@ class LoadedBlocks(Blocks):
             with closing(Buffer(SEGMENT)) as buffer:
                 requests += [each for each in whole if not self._is_as_built(each, buffer)]
             checkpoint.read(requests, size)
+
+    def _prepare(self, zero_notes: dict[str, zero.Note]) -> None:
+        """Have each sharded object's tensors where the checkpoint will fill them."""
+        flat = (e.key for e, v in self.live_objects.alive() if libraries.holds_flat_shards(type(v)))
+        if self.resized and (key := next(flat, None)):
+            raise Refused(
+                f"{key.partition('.')[0]} is sharded by DeepSpeed or FSDP1, whose shards load only "
+                "at the number of ranks that saved them. Resume at that number"
+            )
+        self.live_objects.release_gathered()
+        for key, note in zero_notes.items():
+            if (optimizer := self.live_objects.find(key)) is not None:
+                zero.before_load(optimizer, note)
+                self.zero_notes.append((optimizer, note))
 
     def _is_as_built(self, request: ReadRequest, buffer: Buffer) -> bool:
         """Say whether the memory already has the stored bytes, as frozen weights do.

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from raykeep.calls.serialization import Packed
+from raykeep.checkpoint.flat_shards import has_flat_shards
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
-from raykeep.state import fsdp, hooks
+from raykeep.state import hooks, zero
 from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
@@ -43,6 +44,7 @@ class Capture:
     placed: dict[str, Placed]  # the blocks that are shards
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
+    zero_notes: dict[str, zero.Note]
 
 
 def capture(
@@ -53,7 +55,8 @@ def capture(
     An error of `prove` is traced to its attribute, as one of pickling is.
     """
     name, own = type(actor).__name__, has_own_state(actor)
-    fsdp.reshard(fsdp.fsdp_modules(value for _, value in live_objects.alive()))
+    live_objects.release_gathered()
+    zero_notes = zero.notes_on({each.key: value for each, value in live_objects.alive()})
     try:
         state = actor.state_dict() if own else kept_attributes(actor)
     except Exception as error:
@@ -80,6 +83,7 @@ def capture(
             packer.placed,
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
+            zero_notes,
         )
         if prove is not None:
             prove(captured)
@@ -137,7 +141,8 @@ def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...
     if kind_of(value) is ObjectKind.TENSOR:
         yield path, value
     elif kind_of(value) is ObjectKind.MODULE:
-        yield from _weights(value.state_dict(keep_vars=True), path)
+        if not has_flat_shards(value):  # whose `state_dict` would gather them
+            yield from _weights(value.state_dict(keep_vars=True), path)
     elif isinstance(value, dict) and len(path) < 3:
         for key, member in value.items():
             if isinstance(key, str) and type(member) not in ATOMS:

@@ -19,7 +19,7 @@ import xxhash
 
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.log import ignored
-from raykeep.state import adapters, trees
+from raykeep.state import adapters, libraries, trees
 from raykeep.state.attributes import (
     ATOMS,
     attributes_of,
@@ -170,16 +170,16 @@ class Walker:
         """Return the attributes of an object that its tree has, in their order there."""
         style, left_out = style_of(type(value)), self._omitted.get(id(value))
         if style is Style.MODULE:
-            found = of_module(value, own := vars(value)) | self._swapped_out(value)
+            own = libraries.without_internals(value, vars(value))
+            found = of_module(value, own) | self._swapped_out(value)
             # What is left out of the tree still counts for the shape.
-            self.types.add(
-                (type(value), len(own), len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]))
-            )
+            hooks = len(own.get("_forward_hooks", ())) + len(own.get("_forward_pre_hooks", ()))
+            self.types.add((type(value), len(own), hooks))
             tables = (vars(value)[name] for name in MODULE_MEMBERS)
             for table in tables if self._omitted else ():
                 left_out = (left_out or set()) | self._omitted.get(id(table), set())
         elif style is Style.OPTIMIZER:
-            found = without_caches(value, vars(value))
+            found = without_caches(value, libraries.without_internals(value, vars(value)))
         elif inspect.isfunction(value):
             found = {n: v for n, v in attributes_of(value).items() if id(v) not in self._transient}
         else:
@@ -233,7 +233,10 @@ class Walker:
         return trees.TENSOR, "" if mode in (None, "c") else str(root.filename)
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
-        local = tensor if is_plain_tensor(type(tensor)) else getattr(tensor, "_local_tensor", None)
+        if is_plain_tensor(type(tensor)):
+            local = libraries.own_shard(tensor)
+        else:
+            local = getattr(tensor, "_local_tensor", None)
         if local is None or not is_plain_tensor(type(local)) or local.is_meta:
             return None
         self._sampler.add_tensor(path, local, self._learned)

@@ -1,20 +1,51 @@
-"""Handles FSDP's modules and `torch.distributed`'s objects in a save and a restore."""
+"""Handles FSDP1's and FSDP2's modules, and `torch.distributed`'s objects, in a save and a load."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.state.transient import MODULE_MEMBERS
 
-# FSDP's own state, under a name that differs in each process.
+# FSDP2's own state, under a name that differs in each process.
 _FSDP_STATE = "__composable_api_state_key"
+_OF_A_WRAPPER = {*MODULE_MEMBERS, "training", "_handle"}  # all else is FSDP1's bookkeeping
 
 
-def is_internal(owner: object, attribute: str) -> bool:
-    """Say whether an attribute is DTensor's or FSDP's own, and so no part of the state."""
-    if attribute in ("_local_tensor", "_spec"):
-        return is_dtensor(owner)
-    return attribute.startswith(_FSDP_STATE)
+def without_internals(owner: object, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the attributes that are DTensor's or FSDP's own, and so no part of the state."""
+    pairs = attributes.items()
+    if "_spec" in attributes and is_dtensor(owner):
+        return {name: each for name, each in pairs if name not in ("_local_tensor", "_spec")}
+    if "_is_flat_param" in attributes:
+        return {name: each for name, each in pairs if name == "_is_grad_none_mask"}
+    if "flat_param" in attributes and is_handle(type(owner)):
+        return {"flat_param": attributes["flat_param"]}
+    if "_exec_order_data" in attributes and _is_wrapper(owner):
+        return {name: each for name, each in pairs if name in _OF_A_WRAPPER}
+    if "_is_fsdp_managed_module" in attributes:
+        return {n: v for n, v in pairs if not n.startswith(_FSDP_STATE) and not _is_flat_view(v)}
+    return attributes
+
+
+def _is_wrapper(value: object) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(value, fsdp.FullyShardedDataParallel)
+
+
+def is_handle(cls: type) -> bool:
+    return cls.__name__ == "FlatParamHandle" and cls.__module__.startswith("torch.")
+
+
+def _is_flat_view(value: object) -> bool:
+    """Say whether it is a weight as a forward pass of FSDP1 has left it, over memory that is freed."""
+    is_tensor = type(value) is sys.modules["torch"].Tensor
+    return is_tensor and hasattr(getattr(value, "_base", None), "_is_flat_param")
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Say whether a module's parameter only shows a part of one of FSDP1's flat parameters."""
+    return hasattr(parameter, "_fsdp_flattened") or _is_flat_view(parameter)
 
 
 def is_process_group(value: object) -> bool:
@@ -29,14 +60,21 @@ def fsdp_modules(values: Iterable[Any]) -> list[Any]:
     return [each for each in values if isinstance(each, fsdp.FSDPModule)] if fsdp else []
 
 
-def reshard(modules: Iterable[Any]) -> None:
-    """Free the gathered copies that a forward pass with no backward leaves in place of shards.
-
-    This needs no message, but every rank must do it at the same point, or their next gathers would
-    not match.
-    """
-    for module in modules:
+def reshard(values: list[Any]) -> None:
+    """Free the gathered copies that a forward pass with no backward leaves in place of shards."""
+    for module in fsdp_modules(values):
         module.reshard()
+    for handle in (each for each in values if is_handle(type(each))):
+        has_run = hasattr(handle.flat_param, "_local_shard")
+        if has_run and handle.uses_sharded_strategy and not handle.needs_unshard():
+            handle.reshard(True)
+
+
+def adopt_loaded_shards(values: Iterable[Any]) -> None:
+    """Point FSDP1 at its flat parameters' memory, which a load may have put on another device."""
+    for flat in (each.flat_param for each in values if is_handle(type(each))):
+        if hasattr(flat, "_local_shard"):
+            flat._local_shard = flat.data
 
 
 def sharded_dims(tensor: Any) -> list[int | None] | None:

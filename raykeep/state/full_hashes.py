@@ -17,9 +17,10 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import VersionRef
+from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.sharded import is_dtensor, local_of
 from raykeep.log import ignored
-from raykeep.state import fsdp
+from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
 from raykeep.store.drill import Fingerprints
 
@@ -43,6 +44,8 @@ class _Unreadable:
 
 
 def _parts_of(module: Any) -> dict[str, Any]:
+    if has_flat_shards(module):
+        return {name: each.values for name, each in flat_shards(module).items()}
     # What FSDP has gathered is a copy that comes and goes, and may have no memory behind it.
     is_sharded = bool(fsdp.fsdp_modules(module.modules()))
     parts = {
@@ -50,7 +53,9 @@ def _parts_of(module: Any) -> dict[str, Any]:
         for name, each in module.named_parameters(remove_duplicate=False)
     }
     for prefix, each in module.named_modules():
-        plain = {n: v for n, v in vars(each).items() if n[0] != "_" and isinstance(v, _ATOMS)}
+        plain = {
+            n: v for n, v in attributes_of(each).items() if n[0] != "_" and isinstance(v, _ATOMS)
+        }
         # A buffer that is not persistent is a cache, as a rotary embedding's is.
         saved = each._buffers.keys() - each._non_persistent_buffers_set
         own = plain | {name: each._buffers[name] for name in sorted(saved)}
@@ -99,12 +104,14 @@ class _Hasher:
             digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
             return [str(value.dtype), value.shape]
         if torch is not None and isinstance(value, torch.Tensor):
-            local = local_of(value) if is_dtensor(value) else value
+            local = local_of(libraries.own_shard(value))
             for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
                 digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
             return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]
         if kind_of(value) is ObjectKind.MODULE:
             return [_parts_of(value)]
+        if libraries.holds_flat_shards(type(value)):
+            return [{n: each for n, each in attributes_of(value).items() if n[0] != "_"}]
         if kind_of(value) in (ObjectKind.ATTRIBUTES, ObjectKind.STATEFUL):
             return [{k: v for k, v in value.state_dict().items() if not str(k).startswith("_")}]
         reduced = value.__reduce_ex__(4)

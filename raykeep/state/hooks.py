@@ -38,10 +38,10 @@ def _own(table: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _is_distributed(hook: Any) -> bool:
-    """Say whether FSDP has registered it, as it does again at a new process's first forward."""
+    """Say whether FSDP or DeepSpeed has registered it, as each does again in a new process."""
     for wrapper in ("hook", "func"):
         hook = getattr(hook, wrapper, hook)
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+    return str(getattr(hook, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
 
 def changes(owner: Any, built: Hooks, stateful: Container[int]) -> HookChanges:

@@ -11,7 +11,7 @@ from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.log import ignoring
-from raykeep.state import fsdp, hooks
+from raykeep.state import fsdp, hooks, libraries
 from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
@@ -179,6 +179,9 @@ class LiveObjects:
     def alive(self) -> Iterator[tuple[LiveObject, Any]]:
         pairs = ((live_object, live_object.get()) for live_object in self._by_key.values())
         return (pair for pair in pairs if pair[1] is not None and pair[0].key != ACTOR)
+
+    def release_gathered(self) -> None:
+        libraries.release_gathered(value for _, value in self.alive())
 
     def shards_by_module(self) -> dict[int, dict[str, Any]]:
         return {id(each.get()): each.shards for each in self._by_key.values() if each.shards}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from raykeep.log import ignored, ignoring
-from raykeep.state import adapters, fsdp, hooks, restore
+from raykeep.state import adapters, fsdp, hooks, restore, zero
 from raykeep.state.attributes import (
     ATOMS,
     CONTAINERS,
@@ -115,6 +115,8 @@ class ObjectPacker(MemoryPacker):
             return restore.from_registered, (adapter.name, adapter.save(value))
         if id(value) in index.omitted:
             return self._reduce_with_omissions(value)
+        if zero.is_parameter_table(value):
+            return self._reduce_container(value)
         if fsdp.is_process_group(value):
             return restore.process_group, (self._mesh_key(value),)
         if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
@@ -129,6 +131,8 @@ class ObjectPacker(MemoryPacker):
         key = live_object.key
         start: tuple[Any, ...] = (restore.live_object, (key,))
         extra = None
+        if reason := zero.why_unsaveable(value):
+            raise TypeError(reason)
         match live_object.kind:
             case ObjectKind.PLAIN_ACTOR:
                 return start
@@ -223,6 +227,7 @@ class ObjectPacker(MemoryPacker):
         present, tables = attributes_of(value), hooks.tables_of(value)
         left_out = tables.keys() | self._index.omitted.get(id(value), set())
         is_whole = live_object.kind is ObjectKind.OBJECT and not is_helper(value)
+        internal = getattr(value, "__dict__", ())  # a library's, which is there though not present
         return restore.Members(
             {
                 name: each
@@ -231,7 +236,7 @@ class ObjectPacker(MemoryPacker):
             },
             list(present),
             [n for n in live_object.atoms if live_object.was_built_with(n, present.get(n, ...))],
-            [name for name in live_object.members if name not in present],
+            [n for n in live_object.members if n not in present and n not in internal],
             hooks.changes(value, live_object.hooks, self._index.live),
             None if type(value) is live_object.cls else type(value),
         )

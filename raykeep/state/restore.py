@@ -14,7 +14,7 @@ import numpy
 from raykeep.calls.serialization import Packed, unpack
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
-from raykeep.state import adapters, fsdp, hooks
+from raykeep.state import adapters, fsdp, hooks, zero
 from raykeep.state.attributes import assign, attributes_of, kept_attributes
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges
@@ -84,6 +84,9 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
     if job.moved_shards:
         for module in fsdp.fsdp_modules(value for _, value in live_objects.alive()):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP looks at them anew
+    fsdp.adopt_loaded_shards(value for _, value in live_objects.alive())
+    for optimizer, note in loaded.zero_notes:
+        zero.after_load(optimizer, note)
     for action in job.afterwards:
         action()
     if own:

@@ -13,6 +13,7 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
+from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
 from raykeep.state.user_code import is_user_code, names_in
@@ -55,6 +56,8 @@ def style_of(cls: Any) -> Style:
             return Style.MODULE
         if issubclass(cls, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
             return Style.OPTIMIZER
+        if libraries.holds_flat_shards(cls):
+            return Style.OPTIMIZER
     if issubclass(cls, numpy.ndarray):
         return Style.ARRAY
     if issubclass(cls, Handle | GroupHandle | VersionRef | Enum):
@@ -89,6 +92,10 @@ def of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
     # A buffer that is not persistent is a cache, as a rotary embedding's is.
     for name in attributes.get("_non_persistent_buffers_set", ()):
         found.pop(name, None)
+    if "_handle" in attributes and fsdp.is_handle(type(attributes["_handle"])):
+        found["_handle"] = attributes["_handle"]
+    if "_is_fsdp_managed_module" in attributes and attributes.get("_parameters"):
+        return {name: each for name, each in found.items() if not fsdp.is_flattened(each)}
     return found
 
 

@@ -1,0 +1,77 @@
+"""Finds a rank's part of each weight under ZeRO-3 and FSDP1, with no collective.
+
+Both cut a weight as a flat row of elements, and their `state_dict` is either empty or gathered.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from raykeep.checkpoint.errors import CheckpointError
+
+_FSDP_CHILD = "_fsdp_wrapped_module"
+
+
+class FlatShard(NamedTuple):
+    shape: tuple[int, ...]  # of the whole weight
+    start: int  # the first of its elements that this rank holds
+    values: Any  # a flat tensor, which may be empty
+
+
+def _handle_of(module: Any) -> Any:
+    return vars(module).get("_handle") if _FSDP_CHILD in module._modules else None
+
+
+def has_flat_shards(module: Any) -> bool:
+    if any(_handle_of(each) is not None for each in module.modules()):
+        return True
+    return any(hasattr(p, "ds_id") or hasattr(p, "_fsdp_flattened") for p in module.parameters())
+
+
+def flat_shards(model: Any) -> dict[str, FlatShard]:
+    """Return this rank's part of each weight and persistent buffer. An unsharded one is whole."""
+    handles = [each for each in map(_handle_of, model.modules()) if each is not None]
+    flat_parameters = {id(each.flat_param) for each in handles}
+    flattened: dict[int, dict[str, FlatShard]] = {}
+    for module, name, shard in (each for handle in handles for each in _of_fsdp(handle)):
+        flattened.setdefault(id(module), {})[name] = shard
+    found = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        buffers = module._buffers.items()
+        saved = {n: each for n, each in buffers if n not in module._non_persistent_buffers_set}
+        tensors = dict(module._parameters.items()) | saved
+        shards = flattened.get(id(module), {})
+        own = {
+            name: _of_tensor(each)
+            for name, each in tensors.items()
+            if each is not None and name not in shards and id(each) not in flat_parameters
+        }
+        found |= {f"{prefix}.{name}".lstrip("."): each for name, each in (shards | own).items()}
+    return found
+
+
+def _of_tensor(tensor: Any) -> FlatShard:
+    if hasattr(tensor, "_fsdp_flattened"):
+        raise CheckpointError("FSDP1's outermost wrapper holds some of these weights; pass that")
+    if not hasattr(tensor, "ds_id"):
+        return FlatShard(tuple(tensor.shape), 0, tensor.detach().reshape(-1))
+    import torch.distributed as dist
+
+    shard = tensor.ds_tensor.detach()
+    start = shard.numel() * dist.get_rank(tensor.ds_process_group)
+    return FlatShard(tuple(tensor.ds_shape), start, shard[: max(tensor.ds_numel - start, 0)])
+
+
+def _of_fsdp(handle: Any) -> Iterator[tuple[Any, str, FlatShard]]:
+    """Yield each weight in a flat parameter, with its module and its name there."""
+    flat, shards = handle.flat_param, {}
+    local = getattr(flat, "_local_shard", flat).detach()
+    weights = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    for info, shape, place in weights:
+        start, values = 0, local[:0]
+        if place.in_shard:
+            start = place.intra_param_start_idx
+            values = local.narrow(0, place.offset_in_shard, place.numel_in_shard)
+        shard = shards[id(info.module), info.param_name] = FlatShard(tuple(shape), start, values)
+        yield info.module, info.param_name, shard
+    for tied in flat._shared_param_infos:
+        yield tied.module, tied.param_name, shards[id(tied.prim_module), tied.prim_param_name]

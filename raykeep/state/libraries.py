@@ -1,0 +1,39 @@
+"""Gives the rest of `state` one view of FSDP's and DeepSpeed's objects.
+
+Each library is looked for among the imported modules, so a process that lacks it pays nothing.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from raykeep.state import fsdp, zero
+
+
+def without_internals(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the attributes that a library builds again in each process."""
+    if "deepspeed" in sys.modules:
+        attributes = zero.without_internals(owner, attributes)
+    return fsdp.without_internals(owner, attributes)
+
+
+def holds_flat_shards(cls: Any) -> bool:
+    """Say whether it is a ZeRO optimizer or FSDP1's handle, which are restored like optimizers."""
+    return zero.is_optimizer(cls) or fsdp.is_handle(cls)
+
+
+def release_gathered(values: Iterable[Any]) -> None:
+    """Free the whole parameters that a forward pass has left in place of shards.
+
+    This needs no message, but every rank must do it at the same point, or their next gathers would
+    not match.
+    """
+    values = list(values)
+    fsdp.reshard(values)
+    zero.release_gathered(values)
+
+
+def own_shard(tensor: Any) -> Any:
+    """Return the shard behind a ZeRO-3 or FSDP1 parameter, whose own data may be a whole copy."""
+    attributes = vars(tensor)
+    return attributes.get("ds_tensor", attributes.get("_local_shard", tensor))
