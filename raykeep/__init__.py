@@ -8,8 +8,11 @@ from raykeep.errors import ActorLost, RaykeepError
 if TYPE_CHECKING:
     from raykeep import checkpoint
     from raykeep.actor.kept import KeptActor
+    from raykeep.actor.wrapping import wrap
     from raykeep.calls.effects import once
-    from raykeep.calls.methods import latest, readonly, setup
+    from raykeep.calls.lookup import get_actor
+    from raykeep.calls.methods import latest, push, readonly, setup
+    from raykeep.calls.per_rank import per_rank
     from raykeep.driver.run import Run
     from raykeep.driver.start import start
     from raykeep.state.adapters import register_type
@@ -22,13 +25,17 @@ __all__ = [
     "Run",
     "Version",
     "checkpoint",
+    "get_actor",
     "latest",
     "once",
+    "per_rank",
     "publish",
+    "push",
     "readonly",
     "register_type",
     "setup",
     "start",
+    "wrap",
 ]
 
 # Imported on first use: `raykeep.checkpoint` and `raykeep status` work without importing Ray.
@@ -37,6 +44,10 @@ _MODULES = {
     "latest": "calls.methods",
     "readonly": "calls.methods",
     "setup": "calls.methods",
+    "push": "calls.methods",
+    "per_rank": "calls.per_rank",
+    "get_actor": "calls.lookup",
+    "wrap": "actor.wrapping",
     "once": "calls.effects",
     "register_type": "state.adapters",
     "Version": "weights.versions",

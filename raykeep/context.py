@@ -4,7 +4,7 @@ It is one value for the process, since `Class.remote()`, a handle and a pickle t
 have no argument to get it from.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,6 @@ from typing import Any
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.timeouts import DEFAULT, Timeouts
-
-# Takes the class, its options, the size of the group or 0, and the constructor's arguments.
-CreateActor = Callable[[type, Mapping[str, Any], int, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -41,8 +38,10 @@ class RunContext:
     """A handle or version that is unpickled here belongs to `launch`, whichever one stored it."""
 
     launch: Launch
-    create_actor: CreateActor | None = None  # in the driver
+    directory: Callable[[Any], Any] | None = None  # in the driver; see `calls.directory`
     sent_so_far: Callable[[str], tuple[str, int] | None] | None = None  # in a kept actor
+    # There too: a name for the next actor that it creates, which a new process gives it again.
+    next_child: Callable[[], tuple[str, int]] | None = None
 
 
 _current: RunContext | None = None

@@ -5,6 +5,8 @@ import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ray.actor import ActorClass
+
 from raykeep._ray import private
 from raykeep.log import ignoring
 from raykeep.memory import Monitor
@@ -41,6 +43,11 @@ def raylet_pid() -> int:
 
 def actor_id(handle: Any) -> str:
     return str(handle._actor_id.hex())
+
+
+def options_of(cls: Any) -> dict[str, Any]:
+    """Return the options that `@ray.remote(...)` gave a class, if it is under that."""
+    return dict(vars(cls)["_default_options"]) if isinstance(cls, ActorClass) else {}
 
 
 def dashboard_url() -> str | None:

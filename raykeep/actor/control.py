@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from raykeep.distributed.coordinator import Barrier
+from raykeep.distributed.identity import ActorIdentity
 from raykeep.store.drill import Fingerprints
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
@@ -32,6 +33,7 @@ class PrepareResult(NamedTuple):
     saved: bool | None = False  # at this position, or being so. None if it must be asked again
     save_seconds: float = 0.0  # that its last save took
     waits_for: str = ""  # in words, if it is not quiet or cannot save yet
+    server_calls: bytes | None = None  # of a server, which has no position: those to make again
 
 
 class RewindResult(NamedTuple):
@@ -75,6 +77,21 @@ class Rewind(ControlMessage[RewindResult]):
 
     mark: Mark
     commit: bool
+
+
+@dataclass(frozen=True)
+class Restore(ControlMessage[list[str]]):
+    """Take a server to where a mark's `calls` had it. The result is what to warn of."""
+
+    calls: bytes | None  # None for one that is new to the run
+    actors: list[ActorIdentity]  # rank 0 of each that may have pushed to it
+
+
+@dataclass(frozen=True)
+class PushAgain(ControlMessage[bool]):
+    """Repeat the last push, for a server's new process. False if it must be asked again."""
+
+    barrier: Barrier
 
 
 @dataclass(frozen=True)

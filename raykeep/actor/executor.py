@@ -15,7 +15,7 @@ from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Outbox
 from raykeep.calls.scope import CallScope
-from raykeep.calls.stream import Address, CallRequest
+from raykeep.calls.stream import Address, CallRequest, stream_to
 from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
 from raykeep.replay.effects import CallEffects, PlainCalls
@@ -28,6 +28,10 @@ from raykeep.weights.versions import Version
 
 # Ray keeps a larger result on the node that made it, and makes the call again if that node dies.
 _LARGEST_INLINE_RESULT = 64 << 10
+
+
+class PushFailed(Exception):
+    pass
 
 
 class CallExecutor:
@@ -101,6 +105,24 @@ class CallExecutor:
             self._saves.after_call()
         return outcome
 
+    def push_again(self, asking: Header) -> None:
+        """Repeat the last call of each push method. It is not journalled, as it changes nothing.
+
+        An error ends the process, since a peer may be waiting in one of its collectives.
+        """
+        self._saves.before_read()
+        generators = rng.capture()
+        for method, packed in self._state.pushes.items():
+            if method not in self._user_object.pushes:  # in edited code
+                continue
+            header = Header(asking.caller, asking.number, method)
+            scope = CallScope(lambda address, request: stream_to(address).send(request), None)
+            with self._in_flight(header):
+                _, error = self._user_object.call(header, Kind.READONLY, Arguments(packed), scope)
+            if error is not None:
+                raise PushFailed(f"{method} raised {error!r} for a restarted server") from error
+        rng.restore(generators)
+
     def recorded_outcome(self, header: Header) -> Outcome:
         """Answer a call that is long over, which Ray makes again to rebuild a lost object."""
         if (outcome := self._writer.find_outcome(header.call_id)) is not None:
@@ -130,9 +152,9 @@ class CallExecutor:
     def _run_and_journal(
         self, header: Header, kind: Kind, arguments: Arguments | None
     ) -> tuple[Outcome, BaseException | None]:
-        record = Record("call", header, kind)
+        record = Record("call", header, kind, pushes=header.method in self._user_object.pushes)
         # A rank's read-only call may hold a collective that a peer will need in a recovery.
-        replayable = kind != Kind.READONLY or self._state.is_rank
+        replayable = kind != Kind.READONLY or self._state.is_rank or record.pushes
         if kind == Kind.READONLY:
             self._saves.before_read()
         else:

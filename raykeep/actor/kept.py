@@ -1,11 +1,14 @@
 """Defines `KeptActor`, the class that users derive from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from raykeep import context
+from raykeep.calls import directory, scope
 from raykeep.errors import RaykeepError
+
+DEFAULT_OPTIONS = "__raykeep_options__"  # of a class, as `wrap` takes them from `@ray.remote`
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,24 @@ class ClassWithOptions:
         return self._create(size, args, kwargs)
 
     def _create(self, size: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        here = context.current()
-        if here is None or here.create_actor is None:
+        name, here, key = self._cls.__name__, context.current(), None
+        options = {**getattr(self._cls, DEFAULT_OPTIONS, {}), **self._options}
+        request = directory.Create(self._cls, options, size, args, kwargs)
+        if here is not None and here.next_child is not None:
+            if (running := scope.current()) is None or not running.builds:
+                raise RaykeepError(
+                    f"a kept actor creates {name} in __init__ or a setup call, since no other "
+                    "call is made again on a resume"
+                )
+            parent, count = here.next_child()
+            request = request._replace(default_name=f"{parent}.{name}" + f"-{count}" * (count > 1))
+            key = f"{parent} {count}"
+        try:
+            return directory.ask(request, key)
+        except directory.NoRun as error:
             raise RaykeepError(
-                f"{self._cls.__name__} is a KeptActor, so the driver creates it inside "
-                "`with raykeep.start(...)`"
-            )
-        return here.create_actor(self._cls, self._options, size, args, kwargs)
+                f"{name} is a KeptActor, so it is created inside `with raykeep.start(...)`: {error}"
+            ) from None
 
     def options(self, **options: Any) -> "ClassWithOptions":
         return ClassWithOptions(self._cls, {**self._options, **options})
@@ -53,9 +67,15 @@ class KeptActor:
                 f"that keeps nothing. Remove it, and give its options to {wrapped.__name__}.options"
             )
 
+    def __ray_ready__(self) -> bool:
+        return True
+
+    def __ray_call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
     @classmethod
     def options(cls, **options: Any) -> ClassWithOptions:
-        """Ray's own actor options, such as `name` and `num_gpus`; and `call_timeout`."""
+        """Ray's actor options, such as `name` and `num_gpus`; `recovery` and `call_timeout`."""
         return ClassWithOptions(cls, options)
 
     @classmethod

@@ -26,7 +26,7 @@ from raykeep.errors import Diverged
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
-from raykeep.replay.skips import agreed_methods
+from raykeep.replay.skips import agreed_methods, finished_everywhere
 from raykeep.replay.state import ReplayState
 from raykeep.state import restore, rng
 from raykeep.state.blocks import LoadedBlocks
@@ -149,7 +149,10 @@ class Recovery:
             *(self._history.journal, position, target.position),
         )
         state, base, ahead = coordinator.on_each_rank(partial(self._read, position, cut))
-        skipped = ahead.skips.positions(coordinator.agree(ahead.skips.proposal, agreed_methods))
+        skipped = ahead.skips.positions(
+            coordinator.agree(ahead.skips.proposal, agreed_methods),
+            coordinator.agree(ahead.skips.push_counts, finished_everywhere),
+        )
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
         built, new_setup = built_by(ahead.setups.values()), None
         if target.rehearsed is not None and target.resize is None:

@@ -13,8 +13,11 @@ from raykeep import context, log, memory
 from raykeep._ray import runtime
 from raykeep.actor import control
 from raykeep.actor.audit import Audit, kept_fingerprints
+from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
+from raykeep.actor.links import Links
 from raykeep.actor.recovered import Recovered
+from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec, RayArguments
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.actor.user_thread import UserThread
@@ -37,7 +40,7 @@ from raykeep.store.states import Check
 logger = logging.getLogger(__name__)
 
 
-class ActorServer:
+class ActorServer(Incarnation):
     """Its coroutines run on Ray's event loop, and hand the rest to the user's thread."""
 
     def __init__(
@@ -47,7 +50,7 @@ class ActorServer:
         self._launch = launch
         self._identity = identity
         self._outbox = Outbox(identity.actor)
-        context.set_current(RunContext(launch, sent_so_far=self._outbox.sent_so_far))
+        context.set_current(RunContext(launch, None, self._outbox.sent_so_far, self._next_child))
         self._watchdog = WatchdogClient(launch, identity, enrolment, self._outbox)
         self._lost: ActorLost | None = None
         self._admitted = asyncio.Event()
@@ -85,6 +88,9 @@ class ActorServer:
         has_arrived = key is not None and self._pending[key.method] > 0
         return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
 
+    def _next_child(self) -> tuple[str, int]:
+        return self._identity.actor, next(self._user_object.children)
+
     def _awaited(self) -> list[str]:
         return self._outbox.awaited() + self._lifecycle.plain_calls.names()
 
@@ -109,7 +115,7 @@ class ActorServer:
             exclusive = header.method != control.WaitForSave.method()
             return PendingCall(header, partial(thread.submit, job), exclusive)
         # A rank's read-only calls may hold collectives, so they too need a repeatable order.
-        exclusive = method.kind != Kind.READONLY or self._identity.size > 0
+        exclusive = method.kind != Kind.READONLY or method.pushes or self._identity.size > 0
         if method.is_async and not exclusive:
             start = partial(thread.overlap, partial(self._run_overlapping, header, arguments))
             return PendingCall(header, start, exclusive=False, cancellable=True)
@@ -150,6 +156,10 @@ class ActorServer:
                 return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
             case control.SaveNow(barrier):
                 return services.saves.save_now() if self._coordinator.barrier(barrier) else None
+            case control.PushAgain(barrier):
+                if are_all_here := self._coordinator.barrier(barrier):
+                    services.executor.push_again(header)
+                return are_all_here
             case control.WaitForSave():
                 services.saves.wait()
             case control.TrimHeap():
@@ -185,7 +195,7 @@ class ActorServer:
         launch, identity, watchdog = self._launch, self._identity, self._watchdog
         self._lease = watchdog.take_lease()
         self._coordinator = watchdog.join_group()
-        spec = self._spec = ActorSpec.read(launch, identity.group, held)
+        spec = self._spec = ActorSpec.read(launch, identity, held)
         self._sequencer = CallSequencer(spec.overlap)
         sys.path += [path for path in spec.sys_path if path not in sys.path]
         logger.info("%s imports its class", identity.label)
@@ -194,7 +204,8 @@ class ActorServer:
         adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         audit = Audit(launch.audit, identity) if launch.audit else None
-        self._user_object = UserObject(cls, spec.arguments, self._thread, audit, hold=rehearsal)
+        servers = ServerCalls(identity.name, Links(identity, watchdog.exit_as_planned))
+        self._user_object = UserObject(spec, cls, self._thread, servers, audit, hold=rehearsal)
         self._lifecycle = ActorLifecycle(
             launch,
             identity,

@@ -12,6 +12,7 @@ from raykeep import disk
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Method
 from raykeep.context import Launch
+from raykeep.distributed.identity import ActorIdentity
 from raykeep.store.folder import file_name
 
 # The refs and Ray handles among the arguments of `__init__`, which only Ray can carry.
@@ -26,7 +27,7 @@ class ActorSpec:
     arguments: Arguments
     sys_path: list[str]
     resuming: bool
-    overlap: int
+    overlap: int  # `max_concurrency`, or for a server 0 if none was given
 
     def write(self, launch: Launch, name: str) -> RayArguments:
         """Write the spec, and return the arguments that only Ray can carry."""
@@ -36,16 +37,20 @@ class ActorSpec:
         return packed.outside, tuple(inputs)
 
     @staticmethod
-    def read(launch: Launch, name: str, held: RayArguments) -> "ActorSpec":
-        stored: ActorSpec = pickle.loads(_path(launch, name).read_bytes())
+    def read(launch: Launch, identity: ActorIdentity, held: RayArguments) -> "ActorSpec":
+        """Read a rank's own spec, if it has its own arguments, or else its group's."""
+        own = _path(launch, identity.label)
+        path = own if disk.exists(own) else _path(launch, identity.group)
+        stored: ActorSpec = pickle.loads(path.read_bytes())
         packed = stored.arguments.packed._replace(outside=held[0])
         return replace(stored, arguments=Arguments(packed, held[1]))
 
 
 def remove_all(launch: Launch) -> None:
-    """Remove the specs of a launch that is over. No later launch reads them."""
-    for path in launch.folder.watch(launch.number).glob("*.blueprint"):
-        path.unlink()
+    """Remove a finished launch's specs and its servers' files. No later launch reads them."""
+    for pattern in ("*.blueprint", "*.calls", ".*.stream"):
+        for path in launch.folder.watch(launch.number).glob(pattern):
+            path.unlink()
 
 
 def _path(launch: Launch, name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,6 +11,8 @@ import ray
 
 from raykeep.actor import mkl
 from raykeep.actor.audit import Audit
+from raykeep.actor.server_calls import ServerCalls
+from raykeep.actor.spec import ActorSpec
 from raykeep.actor.user_thread import UserThread
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
@@ -33,11 +36,20 @@ class UserObject:
     """With `hold`, what the setup calls build stays alive until a checkpoint has been loaded."""
 
     def __init__(
-        self, cls: type, init: Arguments, thread: UserThread, audit: Audit | None, *, hold: bool
+        self,
+        spec: ActorSpec,
+        cls: type,
+        thread: UserThread,
+        servers: ServerCalls,
+        audit: Audit | None,
+        *,
+        hold: bool,
     ) -> None:
         self._audit = audit
         self._cls = cls
-        self._init = init
+        self._init = spec.arguments
+        self._servers = servers
+        self.pushes = {name for name, each in spec.methods.items() if each.pushes}
         self._thread = thread
         self._hold = hold
         self._other_threads = set(threading.enumerate())
@@ -49,6 +61,7 @@ class UserObject:
         self.actor: Any = None  # until `__init__` is called
         self.live_objects = LiveObjects(hold=self._hold)
         self.setups: list[tuple[str, bytes | None]] = []
+        self.children = itertools.count(1)  # the actors that those calls create
 
     def call(
         self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
@@ -57,12 +70,22 @@ class UserObject:
 
         `arguments` is None for `__init__`, whose arguments are in the actor's spec.
         """
-        if kind != Kind.SETUP:
-            with self._audited(header, kind):
-                return self._invoke(header, kind, arguments, running)
+        pushes, running.builds = header.method in self.pushes, kind == Kind.SETUP
+        with self._servers.during(running, kind, pushes=pushes) as errors:
+            if kind == Kind.SETUP:
+                outcome, error = self._set_up(header, arguments, running)
+            else:
+                with self._audited(header, kind):
+                    outcome, error = self._invoke(header, kind, arguments, running)
+            errors += [error] if error else []
+        return outcome, error
+
+    def _set_up(
+        self, header: Header, arguments: Arguments | None, running: scope.CallScope
+    ) -> tuple[Outcome, BaseException | None]:
         before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
         built = self.live_objects.as_they_are()
-        result = self._invoke(header, kind, arguments, running)
+        result = self._invoke(header, Kind.SETUP, arguments, running)
         self.live_objects.absorb(built)
         self.live_objects.add_new(self.actor, before, hashes)
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
@@ -92,12 +115,12 @@ class UserObject:
             args, kwargs = arguments.open()
             mkl.choose_kernels()
             if header.method == INIT.method:
-                self.actor = self._new(args, kwargs)
+                self.actor = new_instance(self._cls, args, kwargs)
             method = getattr(self.actor, header.method)
             if kind == Kind.SETUP:
                 running.given = _fingerprints_of(_by_name(method, args, kwargs))
-            elif kind == Kind.LATEST and (key := key_of(method)) is not None:
-                running.key = _as_key(_by_name(method, args, kwargs).get(key))
+            elif kind == Kind.LATEST:
+                running.key = key_of_call(method, args, kwargs)
             value = method(*args, **kwargs)
             if inspect.iscoroutine(value):
                 value = self._thread.wait_for(value)
@@ -108,15 +131,6 @@ class UserObject:
             running.close()
             scope.active.reset(token)
 
-    def _new(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        cls: Any = self._cls
-        actor = (
-            cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
-        )
-        if not isinstance(actor, cls):
-            raise RaykeepError(f"{cls.__name__}.__new__ must return an instance of that class")
-        return actor
-
     async def call_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         try:
             args, kwargs = arguments.open()
@@ -125,6 +139,22 @@ class UserObject:
             return Outcome.returning(header, value)
         except Exception as error:
             return _failure(header, error)
+
+
+def new_instance(cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Return an instance whose `__init__` has not run."""
+    actor = cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
+    if not isinstance(actor, cls):
+        raise RaykeepError(f"{cls.__name__}.__new__ must return an instance of that class")
+    return actor
+
+
+def key_of_call(method: Any, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+    """Return what tells a keyed `latest` method's calls apart. None for one with no key."""
+    if (key := key_of(method)) is None:
+        return None
+    value = _by_name(method, args, kwargs).get(key)
+    return ascii(sorted(fingerprint.of_value("", value).values()))
 
 
 def _by_name(method: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -142,10 +172,6 @@ def _by_name(method: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, 
 
 def _fingerprints_of(arguments: dict[str, Any]) -> dict[str, Fingerprint]:
     return {name: fingerprint.of_value(name, value) for name, value in arguments.items()}
-
-
-def _as_key(value: Any) -> str:
-    return ascii(sorted(fingerprint.of_value("", value).values()))
 
 
 def setup_key(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:

@@ -26,9 +26,9 @@ _TIMES_RECORDED = 20
 _FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
 
 
-def warn(launch: Launch, actor: str, text: str) -> None:
-    with reporting("recording a wait"):
-        alert = Alert(actor, "waiting", time.time(), finished_steps(launch.folder), text)
+def warn(launch: Launch, actor: str, text: str, kind: str = "waiting") -> None:
+    with reporting("recording a warning"):
+        alert = Alert(actor, kind, time.time(), finished_steps(launch.folder), text)
         write_alert(launch.folder, launch.number, alert)
 
 

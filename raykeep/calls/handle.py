@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raykeep import context
-from raykeep.calls import scope
+from raykeep.calls import lookup, scope
 from raykeep.calls.messages import Arguments
-from raykeep.calls.methods import Method
-from raykeep.calls.stream import Address, CallRequest, stream_to
+from raykeep.calls.methods import OF_EVERY_HANDLE, Method
+from raykeep.calls.server_stream import server_stream
+from raykeep.calls.stream import Address, CallRequest, look_up, stream_to
 from raykeep.errors import RaykeepError
+
+lookup.extend_ray()
 
 
 class Handle:
@@ -19,12 +22,26 @@ class Handle:
         self._raykeep_methods = methods
 
     def __getattr__(self, name: str) -> "RemoteMethod":
-        if name.startswith("_raykeep_") or name not in self._raykeep_methods:
+        if name.startswith("_raykeep_"):
+            raise AttributeError(name)
+        if (method := self._raykeep_methods.get(name) or OF_EVERY_HANDLE.get(name)) is None:
             raise AttributeError(f"this kept actor has no method {name!r}")
-        method = self._raykeep_methods[name]
-        if method.is_generator:
-            raise RaykeepError(f"{name} is a generator, and a stream of results cannot be replayed")
-        return RemoteMethod(self._raykeep_address, name, method.num_returns)
+        if method.is_generator and not method.is_served:
+            raise RaykeepError(
+                f"{name} is a generator, and a stream of results cannot be replayed. An actor "
+                'with recovery="restart" can stream'
+            )
+        served = method if method.is_served else None
+        return RemoteMethod(self._raykeep_address, name, method.num_returns, None, served)
+
+    @property
+    def _raykeep_label(self) -> str:
+        return self._raykeep_address.name
+
+    @property
+    def _actor_id(self) -> Any:
+        """The id of the Ray actor, which stays the same through restarts."""
+        return look_up(self._raykeep_address)._actor_id
 
     def __dir__(self) -> list[str]:
         return list(self._raykeep_methods)
@@ -59,6 +76,10 @@ class GroupHandle:
     def __init__(self, ranks: Iterable[Handle]) -> None:
         self._raykeep_ranks = tuple(ranks)
 
+    @property
+    def _raykeep_label(self) -> str:
+        return self._raykeep_ranks[0]._raykeep_label
+
     def __len__(self) -> int:
         return len(self._raykeep_ranks)
 
@@ -89,8 +110,8 @@ class GroupMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call the method on every rank. Returns their ObjectRefs, in the order of the ranks."""
-        arguments = Arguments.of(args, kwargs)
-        return [rank._send(arguments) for rank in self._ranks]
+        each = Arguments.for_ranks(args, kwargs, len(self._ranks))
+        return [rank._send(arguments) for rank, arguments in zip(self._ranks, each, strict=True)]
 
     def options(self, **options: Any) -> "GroupMethod":
         return GroupMethod(tuple(rank.options(**options) for rank in self._ranks))
@@ -105,13 +126,20 @@ class RemoteMethod:
     _method: str
     _num_returns: int
     _task_name: str | None = None
+    _served: Method | None = None
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. Returns a Ray ObjectRef, or a list of them for `num_returns` above 1."""
         return self._send(Arguments.of(args, kwargs))
 
     def _send(self, arguments: Arguments) -> Any:
-        request = CallRequest(self._method, arguments, self._num_returns, self._task_name)
+        request = CallRequest(
+            self._method, arguments, self._num_returns, self._task_name, self._served
+        )
+        if self._served is not None:
+            if (running := scope.current()) is not None and running.send_to_server is not None:
+                return running.send_to_server(self._address, request)
+            return server_stream(self._address).send(request)
         if (running := scope.current()) is not None:
             with scope.suspended():
                 return running.send(self._address, request)
@@ -121,12 +149,14 @@ class RemoteMethod:
         return stream_to(self._address).send(request, after=after)
 
     def options(
-        self, *, name: str | None = None, num_returns: int | None = None, **others: Any
+        self, *, name: str | None = None, num_returns: Any = None, **others: Any
     ) -> "RemoteMethod":
         if others:
             raise RaykeepError(
                 f"a kept actor's method takes the options name and num_returns, not {min(others)}"
             )
+        if self._served and self._served.is_generator and num_returns in (None, "streaming"):
+            return replace(self, _task_name=name or self._task_name)
         count = self._num_returns if num_returns is None else num_returns
         if not isinstance(count, int) or count < 1:
             raise RaykeepError(f"num_returns must be a whole number from 1, not {count!r}")
@@ -137,7 +167,8 @@ class RemoteMethod:
 
     def __reduce__(self) -> tuple[Any, ...]:
         handle = Handle(self._address, {})
-        return rebuild_remote_method, (handle, self._method, self._num_returns, self._task_name)
+        details = self._method, self._num_returns, self._task_name, self._served
+        return rebuild_remote_method, (handle, *details)
 
 
 def rebuild_remote_method(handle: Handle, *rest: Any) -> RemoteMethod:

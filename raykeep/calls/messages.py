@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from raykeep.calls import per_rank
 from raykeep.calls.serialization import Packed, in_transit, pack, pack_error, storable, unpack
 
 _NO_ARGUMENTS = pack(([], {}, []))
@@ -58,6 +59,21 @@ class Arguments(NamedTuple):
             {slot: None if slot in refs else each for slot, each in kwargs.items()},
         )
         return cls(pack((*rest, list(refs))), tuple(refs.values()))
+
+    @classmethod
+    def for_ranks(
+        cls, args: Sequence[Any], kwargs: Mapping[str, Any], size: int
+    ) -> "list[Arguments]":
+        """Return each rank's, or a lone actor's. With no `per_rank` they are one object."""
+        if not per_rank.differs(*args, *kwargs.values()):
+            return [cls.of(args, kwargs)] * max(size, 1)
+        return [
+            cls.of(
+                [per_rank.of_rank(each, rank, size) for each in args],
+                {name: per_rank.of_rank(each, rank, size) for name, each in kwargs.items()},
+            )
+            for rank in range(max(size, 1))
+        ]
 
     def open(self) -> tuple[list[Any], dict[str, Any]]:
         """Return `args` and `kwargs`."""

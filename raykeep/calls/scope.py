@@ -20,6 +20,9 @@ class CallScope:
     published: list[tuple[str, int]] = field(default_factory=list)  # each name and its `keep`
     loaded: set[str] = field(default_factory=set)  # versions
     effects: Any = None  # its `CallEffects`, if it can be replayed
+    # Sends a call to a server, on a link if this call needs one.
+    send_to_server: Callable[..., Any] | None = None
+    builds: bool = False  # it is `__init__` or a setup call, and so may create actors
     key: str | None = None  # of a `latest` call that has one
     given: dict[str, Any] | None = None  # a fingerprint of each argument of a setup call
     is_open: bool = True
@@ -28,7 +31,7 @@ class CallScope:
         self.is_open = False
         # They refer back to the scope, and that cycle would keep the call's arguments alive.
         del self.send, self.publish
-        self.effects = None
+        self.effects = self.send_to_server = None
 
 
 active: ContextVar[CallScope | None] = ContextVar("raykeep_scope", default=None)

@@ -4,12 +4,14 @@ import threading
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
 
 from raykeep.calls.messages import Arguments, Header, encode_call
+from raykeep.calls.methods import Method
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring, reporting
 
@@ -26,6 +28,7 @@ class CallRequest(NamedTuple):
     arguments: Arguments
     num_returns: int = 1
     task_name: str | None = None
+    served: Method | None = None  # the method, if its actor is a server
 
 
 def is_done(ref: "ray.ObjectRef[Any]") -> bool:
@@ -44,7 +47,7 @@ class CallStream:
     def __init__(self, address: Address, caller: str, actor: "ActorHandle[Any] | None") -> None:
         self._address = address
         self._caller = caller
-        self._actor = actor or _look_up(address)
+        self._actor = actor or look_up(address)
         self._lock = threading.Lock()
         self._next = 0
         self._pending: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
@@ -107,7 +110,7 @@ class CallStream:
             return oldest is not None
 
 
-def _look_up(address: Address) -> "ActorHandle[Any]":
+def look_up(address: Address) -> "ActorHandle[Any]":
     # Left to itself, Ray would start a new cluster to look in.
     if ray.is_initialized():
         with ignoring(ValueError):
@@ -129,15 +132,12 @@ class _Streams:
         self._closed: set[str] = set()  # namespaces
         self._thread: threading.Thread | None = None
 
-    def get(
-        self, address: Address, caller: str | None, actor: "ActorHandle[Any] | None"
-    ) -> CallStream:
+    def get(self, address: Address, caller: str | None, make: Callable[[], Any]) -> CallStream:
         if stream := self._streams.get((address, caller)):
             return stream
         if address.namespace in self._closed:
             raise _no_such_actor(address)
-        # A new name for each stream: the journal may remember this process from an earlier launch.
-        stream = CallStream(address, caller or uuid.uuid4().hex, actor)
+        stream = make()
         with self._lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="raykeep-calls", daemon=True)
@@ -170,10 +170,15 @@ _streams = _Streams()
 
 
 def stream_to(
-    address: Address, caller: str | None = None, actor: "ActorHandle[Any] | None" = None
+    address: Address,
+    caller: str | None = None,
+    actor: "ActorHandle[Any] | None" = None,
+    make: Callable[[], Any] | None = None,
 ) -> CallStream:
     """Return this process's stream to an actor. All its handles share one, and so one order."""
-    return _streams.get(address, caller, actor)
+    # A new name for each stream: the journal may remember this process from an earlier launch.
+    make = make or (lambda: CallStream(address, caller or uuid.uuid4().hex, actor))
+    return _streams.get(address, caller, make)
 
 
 def close_streams(namespace: str) -> None:

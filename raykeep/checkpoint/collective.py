@@ -23,6 +23,7 @@ class DefaultGroup:
         return decision
 
     def _from_each(self, work: Callable[[], Any]) -> list[Any]:
+        own: tuple[Any, str | None]
         failure, outcomes = None, [(None, None)] * self.size
         try:
             own = work(), None

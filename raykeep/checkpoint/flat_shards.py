@@ -34,7 +34,7 @@ def flat_shards(model: Any) -> dict[str, FlatShard]:
     flattened: dict[int, dict[str, FlatShard]] = {}
     for module, name, shard in (each for handle in handles for each in _of_fsdp(handle)):
         flattened.setdefault(id(module), {})[name] = shard
-    found = {}
+    found: dict[str, FlatShard] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         buffers = module._buffers.items()
         saved = {n: each for n, each in buffers if n not in module._non_persistent_buffers_set}

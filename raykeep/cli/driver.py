@@ -12,7 +12,12 @@ from raykeep.probe import readings
 from raykeep.recipes import registry
 
 HEAVY_MODULES = " ".join(
-    ["raykeep.actor.server", "raykeep.watchdog.service", *registry.SLOW_IMPORTS]
+    [
+        "raykeep.actor.server",
+        "raykeep.serving.host",
+        "raykeep.watchdog.service",
+        *registry.SLOW_IMPORTS,
+    ]
 )
 
 

@@ -3,9 +3,11 @@
 import ctypes
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
@@ -14,6 +16,7 @@ import ray
 from raykeep.diagnose.errors import chain
 from raykeep.distributed.coordinator import StoreCoordinator
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.errors import RaykeepError
 from raykeep.store.actor_records import Membership
 
 _FOREVER = timedelta(days=20)  # torch counts this in milliseconds, in 32 bits
@@ -55,6 +58,7 @@ class Rendezvous:
         import torch.distributed as dist
 
         from raykeep.distributed.cpu_fsdp import allow_fsdp_on_cpus
+        from raykeep.distributed.own_init import allow_own_init
 
         def connect(listener: int | None = None) -> Any:
             with _without_dns():
@@ -70,12 +74,22 @@ class Rendezvous:
 
         store = connect(self._listener.detach() if self._listener else None)
         coordinator = StoreCoordinator(connect, rank, size)
+        own = membership.nodes[rank], list(map(str, ray.get_gpu_ids()))
+        if problem := coordinator.agree(lambda: own, partial(shared_gpu, self._identity.name)):
+            self._store = store  # for the other ranks to hear it too
+            raise RaykeepError(problem)
+        if on_gpu and not torch.cuda.is_available():
+            print(
+                f"raykeep: {self._identity.label} has a GPU that torch cannot use", file=sys.stderr
+            )
+            on_gpu = False
         if on_gpu:
             torch.cuda.set_device(device)
         else:
             allow_fsdp_on_cpus()
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        allow_own_init(store, rank, size)
         self._store = store  # the first rank's is the server
         self._coordinator = coordinator
         return coordinator
@@ -94,6 +108,20 @@ class Rendezvous:
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._host for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def shared_gpu(group: str, places: list[tuple[str, list[str]]]) -> str | None:
+    """Say which ranks Ray has put on one GPU, given each one's node and GPUs. NCCL refuses that."""
+    holders: dict[tuple[str, str], int] = {}
+    for rank, (node, gpus) in enumerate(places):
+        for gpu in gpus:
+            if (first := holders.setdefault((node, gpu), rank)) != rank:
+                return (
+                    f"Ray has put ranks {first} and {rank} of {group} on GPU {gpu} of one node, "
+                    "which NCCL refuses. Give the group a placement group with one whole GPU in "
+                    "each rank's bundle; other roles can share those bundles"
+                )
+    return None
 
 
 @contextmanager

@@ -1,41 +1,32 @@
-"""Creates a run's actors, and has them commit, save and rewind."""
+"""Has a run's actors commit, save and rewind."""
 
 import logging
 import math
-import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from ray import cloudpickle
 from ray.exceptions import RayActorError
 
-from raykeep import disk
 from raykeep.actor import control
 from raykeep.actor.control import MemoryUsage, PrepareResult
-from raykeep.actor.kept import KeptActor
-from raykeep.actor.spec import ActorSpec
-from raykeep.calls.handle import GroupHandle, Handle
-from raykeep.calls.messages import Arguments
-from raykeep.calls.methods import methods_of
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.driver import placement
 from raykeep.driver.console import say
 from raykeep.driver.messenger import Messenger, Wait
 from raykeep.driver.ray_actors import RayActors
 from raykeep.driver.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
+from raykeep.driver.roster import Roster, is_publisher
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
-from raykeep.state import adapters
 from raykeep.store.drill import Fingerprints
-from raykeep.store.folder import file_name, publisher_of
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
 from raykeep.weights import versions
 
+R = TypeVar("R")
 logger = logging.getLogger(__name__)
 
 _LONGEST_ROUND = 1.0  # that counts towards the wait of a step's end
@@ -46,16 +37,23 @@ class ActorManager:
 
     def __init__(self, launch: Launch, mark: Mark | None, ray_actors: RayActors) -> None:
         self._launch = launch
-        self._mark = mark
         self._ray_actors = ray_actors
-        self._firsts: dict[str, ActorIdentity] = {}
         self._messenger = Messenger(launch, ray_actors)
-        self._rewound = False
+        self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
+        self._server_calls: Mapping[str, bytes] | None = None  # of the mark, once it is rewound to
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
-        self.unnamed: Counter[str] = Counter()  # how many of each class have a default name
+
+    @property
+    def _mark(self) -> Mark | None:
+        return self.roster.mark
+
+    @property
+    def _firsts(self) -> dict[str, ActorIdentity]:
+        return self.roster.journalled
 
     @property
     def names(self) -> list[str]:
+        """Those that have a journal, which leaves out the servers."""
         return list(self._firsts)
 
     @property
@@ -63,89 +61,38 @@ class ActorManager:
         """The size of each group."""
         return {name: first.size for name, first in self._firsts.items() if first.size}
 
-    def create(
-        self,
-        cls: type,
-        given: Mapping[str, Any],
-        size: int,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Handle | GroupHandle:
-        """Start a lone actor, or with a `size` a group, with the options that were `given`."""
-        if hasattr(cls, "state_dict") != hasattr(cls, "load_state_dict"):
-            raise RaykeepError(f"{cls.__name__} must define both state_dict and load_state_dict")
-        first = self._new_identity(cls, given.get("name"), size)
-        options = placement.checked(first.name, size, {**given, "name": None})
-        resuming = self._mark is not None and first.name in self._mark.positions
-        spec = ActorSpec(
-            cloudpickle.dumps((cls, adapters.registered)),
-            methods_of(cls, KeptActor),
-            Arguments.of(args, kwargs),
-            sys.path,
-            resuming,
-            overlap=max(1, options.pop("max_concurrency", 1000)),
-        )
-
-        def start(identity: ActorIdentity) -> None:
-            self._ray_actors.start(identity, cls.__name__, spec, options)
-
-        if resuming:
-            self._prepare_to_resize(first, start)
-        else:
-            self._clear_later_life(first)
-        start(first)
-        self._firsts[first.name] = first
-        self._messenger.call_timeouts[first.name] = options.get("call_timeout") or math.inf
-        if resuming and self._rewound:
-            self._rewind_alone(first)
-        handles = [Handle(self._ray_actors.address(each), spec.methods) for each in first.all()]
-        return GroupHandle(handles) if size else handles[0]
-
-    def _new_identity(self, cls: type, name: object, size: int) -> ActorIdentity:
-        if name is None:
-            self.unnamed[cls.__name__] += 1
-            count = self.unnamed[cls.__name__]
-            name = cls.__name__ if count == 1 else f"{cls.__name__}-{count}"
-        if (
-            not isinstance(name, str)
-            or not name.isprintable()
-            or not 0 < len(file_name(name)) < 150
-        ):
-            raise RaykeepError(f"an actor's name must be a short line of text, not {name!r}")
-        first = ActorIdentity(name, 0, size)
-        for each in (name, *(rank.label for rank in first.all())):
-            if each in self._firsts or self._ray_actors.has(each):
-                raise RaykeepError(f"this run already has an actor named {each!r}")
-        return first
-
-    def _clear_later_life(self, first: ActorIdentity) -> None:
-        """Remove what an actor has stored that was created after the snapshot that is resumed."""
-        folder = self._launch.folder
-        if (path := folder.actor(first.name).path).exists():
-            disk.remove_tree(path)
-            stored = versions.names_in(folder.versions)
-            versions.remove(folder.versions, [n for n in stored if _is_publisher(first, n)])
-
-    def _prepare_to_resize(
-        self, first: ActorIdentity, start: Callable[[ActorIdentity], None]
-    ) -> None:
-        """Checkpoint the last step at the old size, since a journal replays only at its own."""
-        assert self._mark is not None
-        name, position = first.name, self._mark.positions[first.name]
-        old = ActorIdentity(name, 0, self._mark.ranks.get(name, 0), is_temporary=True)
-        history = self._launch.folder.actor(name).history
-        if old.size == first.size or position in history.checkpoints():
+    def _catch_up(self, first: ActorIdentity) -> None:
+        """Take an actor of a resumed run to the mark, unless the others have yet to get there."""
+        if self._server_calls is None and not first.is_temporary:
             return
-        ranks = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
-        say(f"{name} has no checkpoint of its last step; replaying it at {ranks} to save one")
+        if first.name in self.roster.servers:
+            warnings = self._restore_servers([first])
+        else:
+            rewound = self._rewind_or_lose([first])
+            warnings = rewound.warnings + [rewound.verdict] * (rewound.check != Check.IDENTICAL)
+        for text in warnings:
+            say(text)
+
+    def _restore_servers(self, servers: Iterable[ActorIdentity]) -> list[str]:
+        calls, warnings = self._server_calls or {}, []
+        for each in servers:
+            message = control.Restore(calls.get(each.name), list(self._firsts.values()))
+            (texts,) = self._messenger.ask([each], message, "the resume")
+            warnings += [f"{each.name}: {text}" for text in texts]
+        return warnings
+
+    def _ask_everyone(
+        self, message: control.ControlMessage[R], what: str
+    ) -> dict[ActorIdentity, list[R]] | None:
+        """Broadcast a message. None if another process has created or killed an actor meanwhile."""
+        everyone = self.roster.everyone()
         try:
-            start(old)
-        except RaykeepError as error:
-            raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
-        self._rewind_alone(old)
-        if not self._save([old]):
-            raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
-        self._ray_actors.kill(old)
+            results = self._messenger.broadcast(everyone, message, what)
+        except RayActorError:
+            if self.roster.everyone() == everyone:
+                raise
+            return None
+        return results if self.roster.everyone() == everyone else None
 
     def prepare_commit(
         self, step: int, *, snapshot_timeout: float | None = None
@@ -159,7 +106,9 @@ class ActorManager:
         asked_at, waited = time.monotonic(), 0.0
         for barrier in self._messenger.barriers():
             message = control.PrepareCommit(step, barrier, snapshot_timeout is not None)
-            results = self._messenger.broadcast(self._firsts.values(), message, what)
+            if (answers := self._ask_everyone(message, what)) is None:
+                continue
+            results = answers
             waiting = {f.name: r for f, ranks in results.items() for r in ranks if r.waits_for}
             if not waiting:
                 break
@@ -196,7 +145,7 @@ class ActorManager:
 
     def save(self, names: Iterable[str]) -> bool:
         """Checkpoint these now, and say whether all succeeded."""
-        return self._save([self._firsts[name] for name in names])
+        return self._save([self._firsts[name] for name in names if name in self._firsts])
 
     def _save(self, pending: list[ActorIdentity]) -> bool:
         saved: dict[ActorIdentity, list[bool | None]] = {}
@@ -214,7 +163,7 @@ class ActorManager:
 
     def fingerprints(self) -> dict[str, Fingerprints]:
         results = self._messenger.broadcast(
-            self._firsts.values(), control.FingerprintState(), "the drill"
+            self.roster.everyone(), control.FingerprintState(), "the drill"
         )
         return {
             identity.label: result
@@ -235,6 +184,8 @@ class ActorManager:
     def can_switch_to(self, mark: Mark) -> bool:
         """Say whether the actors, which were started for one mark, can take `mark` instead."""
         then = self._mark.positions if self._mark else {}
+        if self._mark is not None and self._mark.lives != mark.lives:
+            return False
         return all((name in then) == (name in mark.positions) for name in self._firsts)
 
     def has_published(self, version: str) -> bool:
@@ -242,25 +193,27 @@ class ActorManager:
         marked = self._mark.positions if self._mark else {}
         new = (first for name, first in self._firsts.items() if name not in marked)
         is_rehearsed = f".r{self._launch.number}." in version
-        return is_rehearsed or any(_is_publisher(first, version) for first in new)
+        return is_rehearsed or any(is_publisher(first, version) for first in new)
 
-    def rewind(self, mark: Mark, *, commit: bool) -> Rewound:
-        """Put every actor back to `mark`, first on trial and then with `commit`."""
-        launch, self._mark = self._launch, mark
+    def rewind(self, mark: Mark, server_calls: Mapping[str, bytes] | None = None) -> Rewound:
+        """Put every actor back to `mark`: first on trial, and then with its `server_calls`."""
+        launch, self.roster.mark = self._launch, mark
         marked = [first for name, first in self._firsts.items() if name in mark.positions]
-        if commit:
-            self._rewound = True
-            self.unnamed |= Counter(mark.unnamed)
+        if server_calls is not None:
+            self._server_calls = server_calls
+            self.roster.names.unnamed |= Counter(mark.unnamed)
+            self.roster.kill_those_that_had_ended()
             new = [
                 f"{name} is new to this run" for name in self._firsts if name not in mark.positions
             ]
             rewound = self._rewind_or_lose(marked)
-            return rewound._replace(warnings=new + rewound.warnings)
+            restored = self._restore_servers(self.roster.servers.values())
+            return rewound._replace(warnings=new + rewound.warnings + restored)
         # Publishing does not wait for the disk, so a power cut may have taken a version. Its
         # publisher's replay writes it again, and must come before its readers'.
         bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
         versions.remove(launch.folder.versions, bad)
-        self._rewind([f for f in marked if any(_is_publisher(f, n) for n in bad)], commit=False)
+        self._rewind([f for f in marked if any(is_publisher(f, n) for n in bad)], commit=False)
         return self._rewind(marked, commit=False)
 
     def _rewind(self, firsts: list[ActorIdentity], *, commit: bool) -> Rewound:
@@ -280,11 +233,6 @@ class ActorManager:
             launch = self._launch
             raise lost_until_next_launch(launch.folder, launch.number, failure) from None
 
-    def _rewind_alone(self, first: ActorIdentity) -> None:
-        rewound = self._rewind_or_lose([first])
-        for text in rewound.warnings + [rewound.verdict] * (rewound.check != Check.IDENTICAL):
-            say(text)
-
     def drain(self) -> None:
         """Wait for calls that nobody awaited, and for background saves."""
         everyone = [each for first in self._firsts.values() for each in first.all()]
@@ -297,8 +245,3 @@ class ActorManager:
         for each in everyone:  # one is lost, and the others may still be busy
             with ignoring(ActorLost, RayActorError):
                 wait([each])
-
-
-def _is_publisher(first: ActorIdentity, version: str) -> bool:
-    names = (first.name, *(rank.actor for rank in first.all()))
-    return publisher_of(version) in map(file_name, names)

@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from raykeep import jsonl, pickling
+from raykeep import disk, jsonl
 from raykeep.actor.control import PrepareResult
 from raykeep.calls.serialization import Packed, pack, require_no_plain_handle, storable, unpack
+from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.resume import Resumed, resume
@@ -36,13 +37,15 @@ class StepCommitter:
         self._actors = actors
         self._kept = kept
         self._keep = keep
-        self._early = actors.names  # those that were created before the loop
+        self._early: list[str] = []  # the actors that were created before the loop
+        self._server_calls: dict[str, bytes] = {}  # the last of each server
         self._last: Mark | None = None
         self._committed_at = time.monotonic()
         self._timeout = _LEAST_TIMEOUT
         self._snapshot_at = -math.inf
         self._snapshots: list[Mark] = []  # those that are kept
         self._may_prune = True
+        self._removed: set[str] = set()
         self.save_seconds = 0.0  # the longest that an actor's last save took
 
     def begin(self, total: int) -> Resumed | None:
@@ -50,14 +53,19 @@ class StepCommitter:
         resumed, mark = None, self._claim.mark
         if mark is None:
             jsonl.truncate(self._folder.metrics, 0)
-            self._write(0, self._prepare(0, self._timeout), 0, is_snapshot=True)
+            results = self._prepare(0, self._timeout)
+            self._early = list(results)
+            self._write(0, results, 0, is_snapshot=True)
         else:
-            self._prepare(mark.step)
+            self._early = list(self._prepare(mark.step))
             resumed = resume(self._claim, self._actors, self._kept, total)
             self._last = self._claim.mark
+            assert self._claim.resume is not None
+            stored = driver_state.decode(self._claim.resume.driver_state)
+            self._server_calls = dict(stored.server_calls)
             if any(snapshots.whole(self._folder)):
                 self._snapshot_at = time.monotonic()
-        self._committed_at = time.monotonic()
+        self._committed_at, self._actors.roster.names.in_loop = time.monotonic(), True
         return resumed
 
     def commit(self, step: int, row: Mapping[str, Any]) -> set[str]:
@@ -107,31 +115,41 @@ class StepCommitter:
         folder, earlier = self._folder, self._claim.mark
         needed = versions.held_in_this_process().union(*(r.versions for r in results.values()))
         states = {name: packed_state(name, each) for name, each in self._kept.items()}
-        positions = {name: result.position for name, result in results.items()}
-        ranks = self._actors.groups
+        positions = {name: r.position for name, r in results.items() if r.server_calls is None}
+        ranks, names = self._actors.groups, self._actors.roster.names
+        self._server_calls = {
+            name: calls
+            for name, calls in self._server_calls.items()
+            if name not in names.killed and name not in positions
+        } | {name: r.server_calls for name, r in results.items() if r.server_calls is not None}
+        early = [name for name in self._early if name in positions]
         if earlier is not None:
             # An actor that this launch has not created yet keeps its place, and what it needs.
-            for name in earlier.positions.keys() - {*positions, *earlier.early}:
+            for name in earlier.positions.keys() - {*results, *earlier.early, *names.killed}:
                 positions[name], needed = earlier.positions[name], needed.union(earlier.versions)
                 if name in earlier.ranks:
                     ranks[name] = earlier.ranks[name]
+            if self._server_calls.keys() - results.keys():
+                needed.update(earlier.versions)
         mark = self._last = Mark(
             step=step,
             positions=positions,
-            early=self._early,
-            unnamed=dict(self._actors.unnamed),
+            early=early,
+            unnamed=dict(names.unnamed),
             versions=sorted(needed),
             metrics_bytes=metrics_bytes,
             ranks=ranks,
-            stateless=[name for name in self._early if results[name].stateless],
+            stateless=[name for name in early if results[name].stateless],
+            servers=list(self._server_calls),
+            lives=names.for_mark(),
         )
-        driver_state = pickling.dumps((states, rng.capture()))
+        own = driver_state.DriverState(states, rng.capture(), self._server_calls).encode()
         if step:  # a run with no finished step starts over
-            write_mark(folder, self._claim.lease, mark, driver_state)
+            write_mark(folder, self._claim.lease, mark, own)
         if is_snapshot:
             self._snapshot_at, self._may_prune = time.monotonic(), True
             if all(each.saved for each in results.values()):
-                self._claim.lease.write(folder.snapshot(step), encode_mark(mark, driver_state))
+                self._claim.lease.write(folder.snapshot(step), encode_mark(mark, own))
         return mark
 
     def _prune(self) -> set[str]:
@@ -143,7 +161,16 @@ class StepCommitter:
                 self._claim.lease.remove(folder.snapshot(step))
             # One that has become whole since it was listed may have made another unnecessary.
             self._may_prune = len(self._snapshots) > self._keep
+        self._remove_the_killed()
         return {name for each in self._snapshots for name in each.versions}
+
+    def _remove_the_killed(self) -> None:
+        """Remove the folders of killed actors that no mark needs any more."""
+        marks = [*self._snapshots, *filter(None, [self._last])]
+        killed = self._actors.roster.names.killed - self._removed
+        for name in killed.difference(*(each.positions for each in marks)):
+            disk.remove_tree(self._folder.actor(name).path)
+            self._removed.add(name)
 
 
 def packed_state(name: str, kept: Any, *, prove: bool = False) -> Packed:

@@ -12,11 +12,14 @@ from raykeep._ray import runtime
 from raykeep.actor import server
 from raykeep.actor.spec import ActorSpec, RayArguments, remove_all
 from raykeep.calls import stream
+from raykeep.calls.server_stream import server_stream
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver import placement, resources
+from raykeep.driver.placement import Options
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
+from raykeep.serving.host import ServerHost
 from raykeep.store.actor_records import Enrolment, read_actor_records
 from raykeep.store.folder import WATCHDOG, file_name
 from raykeep.store.lease import revoke
@@ -25,6 +28,7 @@ from raykeep.watchdog.service import Watchdog
 
 # Every pending call waits inside the actor, and the one whose turn it is must find a slot there.
 _KEPT = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 1_000_000}
+_OURS = "max_restarts", "call_timeout", "recovery", "max_concurrency"
 
 
 class RayActors:
@@ -32,12 +36,12 @@ class RayActors:
         self._launch = launch
         self._actors: dict[str, Any] = {}
         self._placement_groups: dict[str, PlacementGroup] = {}
-        self._arguments: list[RayArguments] = []  # held for as long as a restart may need them
+        self._arguments: dict[str, list[RayArguments]] = {}  # held while a restart may need them
         self._asked: dict[str, Resources] = {}
         # So it is lost only with the driver, and no paused one can wake beside its successor.
         beside_driver = NodeAffinitySchedulingStrategy(launch.driver_node, soft=False)
         options = {"num_cpus": 0, "scheduling_strategy": beside_driver, **_KEPT}
-        self._watchdog: Any = (
+        self.watchdog: Any = (
             ray.remote(Watchdog)
             .options(name=WATCHDOG, namespace=launch.namespace, **options)
             .remote(launch, room_timeout)
@@ -54,31 +58,44 @@ class RayActors:
         return label in self._actors or label == WATCHDOG
 
     def start(
-        self, first: ActorIdentity, class_name: str, spec: ActorSpec, given: Mapping[str, Any]
+        self, first: ActorIdentity, class_name: str, specs: list[ActorSpec], given: list[Options]
     ) -> None:
-        """Start a lone actor, or the whole group of which `first` is rank 0."""
-        options, launch = dict(given), self._launch
-        max_restarts, asks = options.pop("max_restarts", -1), resources.requested_by(options)
-        call_timeout = options.pop("call_timeout", None)
-        remote_class: Any = ray.remote(type(class_name, (server.ActorServer,), {}))
-        remote_class.options(**options)  # so that Ray refuses a wrong one before anything is made
-        self._reserve({identity.label: asks for identity in first.all()})
-        each_options = [options]
+        """Start a lone actor, or the group of which `first` is rank 0. The lists are by rank."""
+        launch, ranks = self._launch, first.all()
+        max_restarts, call_timeout = given[0].get("max_restarts", -1), given[0].get("call_timeout")
+        is_server = given[0].get("recovery") == placement.RESTART
+        each_options = [{k: v for k, v in each.items() if k not in _OURS} for each in given]
+        asks = dict(zip(ranks, map(resources.requested_by, each_options), strict=True))
+        host = ServerHost if is_server else server.ActorServer
+        remote_class: Any = ray.remote(type(class_name, (host,), {}))
+        for options in each_options:
+            remote_class.options(**options)  # so that Ray refuses a wrong one before any is made
+        self._reserve({identity.label: each for identity, each in asks.items()})
         if first.size:
-            each_options, made = placement.for_ranks(first.size, options)
+            each_options, made = placement.in_a_placement_group(each_options)
             self._placement_groups |= {first.group: made} if made else {}
-        self._arguments.append(held := spec.write(launch, first.group))
-        for identity, own in zip(first.all(), each_options, strict=True):
+        if all(each is specs[0] for each in specs):
+            held = [specs[0].write(launch, first.group)] * len(ranks)
+        else:
+            held = [spec.write(launch, each.label) for spec, each in zip(specs, ranks, strict=True)]
+        self._arguments[first.group] = held
+        for identity, own, arguments in zip(ranks, each_options, held, strict=True):
             group = identity.group if identity.size else None
             enrolment = Enrolment(
-                max_restarts, dict(asks), group, identity.rank, identity.size, call_timeout
+                max_restarts,
+                dict(asks[identity]),
+                group,
+                identity.rank,
+                identity.size,
+                call_timeout,
             )
             named = remote_class.options(
                 name=identity.label, namespace=launch.namespace, **_KEPT, **own
             )
-            actor = self._actors[identity.label] = named.remote(launch, identity, enrolment, held)
-            self._watchdog.enrol.remote(identity.label, runtime.actor_id(actor), enrolment)
-            stream.stream_to(self.address(identity), actor=actor)
+            actor = named.remote(launch, identity, enrolment, arguments)
+            self._actors[identity.label] = actor
+            self.watchdog.enrol.remote(identity.label, runtime.actor_id(actor), enrolment)
+            (server_stream if is_server else stream.stream_to)(self.address(identity), actor=actor)
 
     def _reserve(self, new: Mapping[str, Resources]) -> None:
         asked, last = {**self._asked, **new}, list(new)[-1]
@@ -87,20 +104,24 @@ class RayActors:
             raise RaykeepError(problem)
         self._asked = asked
 
+    def restart(self, label: str) -> None:
+        ray.kill(self._actors[label], no_restart=False)
+
     def kill(self, first: ActorIdentity) -> None:
         labels, launch = [identity.label for identity in first.all()], self._launch
-        ray.get(self._watchdog.retire.remote(labels))
+        ray.get(self.watchdog.retire.remote(labels))
         for label in labels:
             revoke(launch.folder.leases / str(launch.number) / file_name(label))
             ray.kill(self._actors.pop(label))
             del self._asked[label]
+        del self._arguments[first.group]
         if first.group in self._placement_groups:
             remove_placement_group(self._placement_groups.pop(first.group))
 
     def find_lost(self) -> ActorLost | None:
         """Return the error for a lost actor that has no process left to raise it."""
         with ignoring(RayError):
-            ray.get(self._watchdog.poll.remote(), timeout=10)
+            ray.get(self.watchdog.poll.remote(), timeout=10)
         for actor in read_actor_records(self._launch.folder, self._launch.number):
             if actor.failures.lost is not None:
                 return ActorLost(actor.name, str(actor.failures.lost_cause), actor.failures.lost)
@@ -110,8 +131,8 @@ class RayActors:
         stream.close_streams(self._launch.namespace)
         if ray.is_initialized():
             with ignoring(RayError):
-                ray.get(self._watchdog.finish.remote(), timeout=1 if hurry else 20)
-            for actor in (self._watchdog, *self._actors.values()):
+                ray.get(self.watchdog.finish.remote(), timeout=1 if hurry else 20)
+            for actor in (self.watchdog, *self._actors.values()):
                 ray.kill(actor)
             for group in self._placement_groups.values():
                 remove_placement_group(group)

@@ -14,6 +14,10 @@ def requested_by(options: Mapping[str, Any]) -> Resources:
     strategy = options.get("scheduling_strategy")
     if getattr(strategy, "placement_group", None) or options.get("placement_group"):
         return {}
+    return named_by(options)
+
+
+def named_by(options: Mapping[str, Any]) -> Resources:
     named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
     asked = {resource: options.get(option) for resource, option in named.items()}
     asked |= options.get("resources") or {}

@@ -4,8 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raykeep import jsonl, pickling
+from raykeep import jsonl
 from raykeep.calls.serialization import unpack
+from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.console import say
@@ -38,17 +39,17 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     elif point.reason is None:
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
     point = claim.resume = _reachable(claim, actors, point)
-    states, rng_states = pickling.loads(point.driver_state)
-    for name, state in states.items():
+    stored = driver_state.decode(point.driver_state)
+    for name, state in stored.kept.items():
         if name in kept:
             kept[name].load_state_dict(unpack(state))
     if point.reason is not None:
         _record_going_back(claim, point)
     _drop_what_came_later(claim, actors, point)
     folder.fallback.unlink(missing_ok=True)
-    results = actors.rewind(point.mark, commit=True)
+    results = actors.rewind(point.mark, stored.server_calls)
     jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
-    rng.restore(rng_states)
+    rng.restore(stored.generators)
 
     for warning in results.warnings:
         say(warning)
@@ -63,7 +64,7 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
 def _require_everyone(
     folder: RunFolder, point: ResumePoint, actors: ActorManager, kept: Mapping[str, Any]
 ) -> None:
-    mark, (states, _) = point.mark, pickling.loads(point.driver_state)
+    mark, states = point.mark, driver_state.decode(point.driver_state).kept
     left_out = (name for name in mark.early if name not in actors.names)
     missing = [f"the actor {name!r}" for name in left_out if name not in mark.stateless]
     missing += [f"run.keep({name!r}, ...)" for name in states if name not in kept]
@@ -78,7 +79,7 @@ def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> Resume
     """Return the newest point from `point` back that every actor has recovered to."""
     while True:
         try:
-            actors.rewind(point.mark, commit=False)
+            actors.rewind(point.mark)
         except CannotReach as failure:
             reason = f"{failure.actor}: {failure.reason}"
             earlier = point.going_back(claim.folder, point.mark.step, reason)

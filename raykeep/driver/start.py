@@ -1,7 +1,6 @@
 """Implements `raykeep.start`: one launch, from taking the folder to recording how it ended."""
 
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from ray.exceptions import RayActorError
 from raykeep import context, disk, log
 from raykeep._ray import gcs, runtime
 from raykeep._ray.log_filter import without_rays_death_messages
+from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
@@ -29,6 +29,7 @@ from raykeep.driver.cluster import Cluster
 from raykeep.driver.console import say
 from raykeep.driver.panel_process import PanelProcess
 from raykeep.driver.ray_actors import RayActors
+from raykeep.driver.requests import RequestServer
 from raykeep.driver.run import Run
 from raykeep.driver.shared_folder import require_shared
 from raykeep.driver.stop_handler import LoopPhase, StopHandler
@@ -166,7 +167,7 @@ def _launched(
     launch = Launch(
         claim.folder,
         claim.info.launch,
-        f"raykeep-{uuid.uuid4().hex}",
+        directory.new_namespace(),
         limits.budget,
         limits.keep,
         limits.journal_limit,
@@ -189,9 +190,9 @@ def _launched(
     ]
     if trial is not None:
         callbacks.append(DrillControl(trial, actors, connection.vitals.get("raylet")))
-    loss = None
+    loss, requests = None, RequestServer(ray_actors.watchdog, actors.roster.handle)
     try:
-        context.set_current(RunContext(launch, create_actor=actors.create))
+        context.set_current(RunContext(launch, actors.roster.handle))
         for callback in callbacks:
             callback.on_launch()
         yield Run(claim, actors, stop_handler, callbacks, limits.keep)
@@ -203,6 +204,7 @@ def _launched(
         raise loss from error
     finally:
         context.set_current(None)
+        requests.close()
         stop_handler.enter(LoopPhase.CLOSING)
         with ExitStack() as stack:
             for callback in reversed(callbacks):

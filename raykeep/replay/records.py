@@ -52,6 +52,7 @@ class Record:
     code: str | None = None  # the hash of the code that makes the records from here on
     # The setup calls of a resumed script, which take the place of those at these positions.
     setups: "dict[float, Record]" = field(default_factory=dict)
+    pushes: bool = False  # it is a read-only call that has sent weights to servers
 
     def encode(self) -> bytes:
         stored = {key: v for key, v in vars(self).items() if v or (v == 0 and v is not False)}

@@ -12,7 +12,8 @@ class SkipPlan:
     """Skips a `latest` call that has been replaced, and a rank's read-only call.
 
     In a group either may hold collectives, so it is left out only if all ranks leave it out. That
-    is known only before the `cut`, a position at which they had all finished the same calls.
+    is known before the `cut`, a position at which they had all finished the same calls. After it,
+    a push is left out if every rank has finished it: its weights may be old by now.
     """
 
     def __init__(self, state: ReplayState, cut: float) -> None:
@@ -20,10 +21,18 @@ class SkipPlan:
         self._is_rank = state.is_rank
         self._replaceable = {record.slot: at for at, record in state.setup_calls.latest.items()}
         self._by_method: dict[str, dict[int, bool]] = defaultdict(dict)
+        self._pushes: dict[str, list[int]] = defaultdict(list)  # their positions after the cut
+        self._old_pushes: set[int] = set()
         for method, at in self._replaceable.items():
             self._by_method[method][at] = False
 
     def add(self, at: int, record: Record) -> None:
+        if record.pushes and record.type == "call":
+            if at < self._cut:
+                self._old_pushes.add(at)
+            else:
+                self._pushes[record.method].append(at)
+            return
         if at >= self._cut or record.type != "call":
             return
         calls = self._by_method[record.slot]
@@ -42,8 +51,17 @@ class SkipPlan:
         """Return a hash of each method's skips, for the ranks to compare."""
         return {name: checksum(bytes(calls.values())) for name, calls in self._by_method.items()}
 
-    def positions(self, methods: list[str]) -> set[int]:
-        return {at for name in methods for at, skip in self._by_method[name].items() if skip}
+    def push_counts(self) -> dict[str, int]:
+        return {method: len(positions) for method, positions in self._pushes.items()}
+
+    def positions(self, methods: list[str], pushes: dict[str, int]) -> set[int]:
+        """Return the calls to leave out, given `agreed_methods` and `finished_everywhere`."""
+        found = {at for name in methods for at, skip in self._by_method[name].items() if skip}
+        return found.union(self._old_pushes, *(self._pushes[m][:n] for m, n in pushes.items()))
+
+
+def finished_everywhere(counts: list[dict[str, int]]) -> dict[str, int]:
+    return {method: min(each.get(method, 0) for each in counts) for method in counts[0]}
 
 
 def agreed_methods(proposals: list[dict[str, str]]) -> list[str]:

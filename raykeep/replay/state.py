@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from raykeep.calls.methods import Kind
+from raykeep.calls.serialization import Packed
 from raykeep.replay.answers import AnswerCache
 from raykeep.replay.pins import VersionPins
 from raykeep.replay.records import Record
@@ -60,6 +61,7 @@ class ReplayState:
     # And the samples of the tensors that a `state_dict` had returned, which must come back.
     in_state_dicts: frozenset[object] = frozenset()
     code: str | None = None  # the hash of the code that made the last records
+    pushes: dict[str, Packed] = field(default_factory=dict)  # each push method's last arguments
 
     def apply(self, position: int, record: Record) -> None:
         self.generators |= record.before
@@ -74,6 +76,11 @@ class ReplayState:
                 self.version_pins.pin(setup.versions, None)
         if record.type == "call":
             self.setup_calls.add(position, record, self.generators)
+            if record.pushes and record.arguments and record.outcome and not record.outcome.failed:
+                self.pushes.pop(
+                    record.method, None
+                )  # so that they stay in the order of their calls
+                self.pushes[record.method] = record.arguments
             has_latest = bool(self.setup_calls.latest)
             self.version_pins.add_call(
                 position, record, has_latest=has_latest, is_rank=self.is_rank

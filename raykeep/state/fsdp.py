@@ -38,7 +38,7 @@ def is_handle(cls: type) -> bool:
 
 
 def _is_flat_view(value: object) -> bool:
-    """Say whether it is a weight as a forward pass of FSDP1 has left it, over memory that is freed."""
+    """Say whether it is a weight as FSDP1's forward pass has left it, over freed memory."""
     is_tensor = type(value) is sys.modules["torch"].Tensor
     return is_tensor and hasattr(getattr(value, "_base", None), "_is_flat_param")
 

@@ -1,5 +1,6 @@
-"""Resolves an actor's `transient`, whose entries are attributes or dotted paths below them."""
+"""Resolves an actor's `transient`, whose entries are attributes, dotted paths or glob patterns."""
 
+import fnmatch
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
+_WILDCARDS = set("*?[")
 
 
 class Place(NamedTuple):
@@ -33,7 +35,23 @@ class Place(NamedTuple):
 def transient_names(actor: object) -> set[str]:
     """Return the attributes and paths that are not kept. A subclass adds to its parents'."""
     declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
-    return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
+    names = {name for each in declared for name in ([each] if isinstance(each, str) else each)}
+    patterns = {name for name in names if not _WILDCARDS.isdisjoint(name)}
+    return names.union(*(_matches(actor, each.split(".")) for each in patterns)) - patterns
+
+
+def _matches(owner: Any, parts: list[str]) -> Iterator[str]:
+    """Yield the dotted paths below `owner` that match a pattern, given as its parts."""
+    if isinstance(owner, dict | list | tuple):
+        members: Any = owner if isinstance(owner, dict) else range(len(owner))
+    else:
+        own = getattr(owner, "__dict__", {})
+        members = [*own, *(name for table in MODULE_MEMBERS for name in own.get(table, ()))]
+    for name in fnmatch.filter(map(str, members), parts[0]):
+        if len(parts) == 1:
+            yield name
+        else:
+            yield from (f"{name}.{rest}" for rest in _matches(_place(owner, name).get(), parts[1:]))
 
 
 def _place(owner: Any, name: str) -> Place:

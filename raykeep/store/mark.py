@@ -6,11 +6,13 @@ state.
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar
 
 import xxhash
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
+from raykeep.formats import Format
 from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
@@ -19,6 +21,9 @@ from raykeep.store.lease import Lease
 
 @dataclass(frozen=True)
 class Mark:
+    # Version 2 only adds: here, and to the driver's state.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values)
+
     step: int  # how many are finished
     positions: dict[str, int]  # of each lone actor's journal, and of each group's journals
     early: list[str]  # the actors that were created before the loop
@@ -27,6 +32,9 @@ class Mark:
     metrics_bytes: int
     ranks: dict[str, int] = field(default_factory=dict)  # how many each group has
     stateless: list[str] = field(default_factory=list)  # early ones that a resume may leave out
+    servers: list[str] = field(default_factory=list)  # whose calls are in the driver's state
+    # For each name whose actor has been killed: how many were made before the loop, and in all.
+    lives: dict[str, list[int]] = field(default_factory=dict)
 
 
 def _checksum(line: bytes, driver_state: bytes) -> bytes:

@@ -11,7 +11,8 @@ from raykeep.store.folder import RunFolder
 @dataclass(frozen=True)
 class Alert:
     actor: str
-    # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory" or "went_back"
+    # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
+    # "spliced_stream" or "carried_ref"
     kind: str
     time: float
     step: int | None  # None from a supervisor

@@ -30,6 +30,7 @@ from raykeep.watchdog.failure_handler import FailureHandler
 from raykeep.watchdog.hang_detector import HangDetector
 from raykeep.watchdog.pending_actors import PendingActors
 from raykeep.watchdog.registry import Registry
+from raykeep.watchdog.relay import Relay
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,9 @@ _POLL_SECONDS = 0.5
 _LONG_POLL_SECONDS = 5.0
 
 
-class Watchdog:
+class Watchdog(Relay):
     def __init__(self, launch: Launch, room_timeout: float) -> None:
+        super().__init__()
         log.configure(launch.log_level)
         self._launch = launch
         self._registry = Registry(launch)

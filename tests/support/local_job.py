@@ -22,7 +22,7 @@ from tests.support.in_process import IDENTITY, ActorProcess, write_spec
 class _Actors(ActorManager):
     def __init__(self, job):
         super().__init__(job.launch, job.claim.mark, SimpleNamespace(size=1))
-        self._firsts = {IDENTITY.name: IDENTITY}
+        self.roster.journalled = {IDENTITY.name: IDENTITY}
         self._messenger.call_timeouts[IDENTITY.name] = float("inf")
         self._messenger.ask = lambda actors, message, what: [
             job.call(message.method(), message) for _ in actors

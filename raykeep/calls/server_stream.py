@@ -1,0 +1,78 @@
+"""Sends a caller's calls to one server, an actor with `recovery="restart"`.
+
+They overlap and are not ordered, but for one rule: no call overtakes a setup or `latest` call. So a
+request that is sent after new weights gets them, even if their ref is late or Ray retries both.
+"""
+
+import itertools
+import threading
+import uuid
+from collections import deque
+from typing import Any, NamedTuple
+
+import ray
+
+from raykeep.calls.methods import Kind, Method
+from raykeep.calls.stream import Address, CallRequest, is_done, look_up, stream_to
+
+
+class RequestHeader(NamedTuple):
+    caller: str
+    number: int
+    method: str
+    num_returns: int | str
+    acked: int  # the caller has the outcomes of its setup and `latest` calls before this one
+    after: "tuple[int, ray.ObjectRef[Any]] | None"  # the last of those calls, if it is pending
+    linked_to: str | None  # for a call on a link, the only worker that may run it
+    group: str | None  # of the kept actor whose method waits for it
+
+
+class ServerStream:
+    def __init__(self, address: Address, actor: Any = None) -> None:
+        self.actor: Any = actor or look_up(address)
+        self._name = address.name
+        self._caller = uuid.uuid4().hex
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        self._ordered: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
+        self._senders: dict[tuple[str, int | str], Any] = {}
+
+    def send(
+        self, request: CallRequest, *, linked_to: str | None = None, group: str | None = None
+    ) -> Any:
+        method = request.served or Method(Kind.READONLY)  # a control message has none
+        num_returns = "streaming" if method.is_generator else request.num_returns
+        with self._lock:
+            while self._ordered and is_done(self._ordered[0][1]):
+                self._ordered.popleft()
+            number = next(self._numbers)
+            acked, after = (
+                (self._ordered[0][0], self._ordered[-1]) if self._ordered else (number, None)
+            )
+            header = RequestHeader(
+                self._caller, number, request.method, num_returns, acked, after, linked_to, group
+            )
+            packed, inputs = request.arguments
+            refs = self._sender(request, num_returns).remote(header, packed, *inputs)
+            if method.kind in (Kind.SETUP, Kind.LATEST):
+                self._ordered.append((number, refs[0] if isinstance(refs, list) else refs))
+        return refs
+
+    def _sender(self, request: CallRequest, num_returns: int | str) -> Any:
+        key = request.task_name or f"{self._name}.{request.method}", num_returns
+        if (sender := self._senders.get(key)) is None:
+            entry = self.actor.stream if num_returns == "streaming" else self.actor.call
+            sender = entry.options(name=key[0], num_returns=num_returns)
+            if request.task_name is None:
+                self._senders[key] = sender
+        return sender
+
+    def tick(self) -> bool:
+        """A server waits for no number, so it need not be told of cancelled calls."""
+        return False
+
+
+def server_stream(address: Address, actor: Any = None) -> ServerStream:
+    stream: Any = stream_to(address, make=lambda: ServerStream(address, actor))
+    assert isinstance(stream, ServerStream)
+    return stream

@@ -1,0 +1,24 @@
+"""Lays out the driver's own part of a mark."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from raykeep import pickling
+from raykeep.calls.serialization import Packed
+from raykeep.state.rng import RngStates
+
+
+class DriverState(NamedTuple):
+    """It is stored as a plain tuple. Release 0d9e699 wrote only the first two."""
+
+    kept: dict[str, Packed]  # the state of each object of `run.keep`
+    generators: RngStates
+    server_calls: Mapping[str, bytes] = {}
+    dropped_refs: Sequence[tuple[str, int]] = ()  # see `carried_refs`
+
+    def encode(self) -> bytes:
+        return pickling.dumps(tuple(self))
+
+
+def decode(data: bytes) -> DriverState:
+    return DriverState(*pickling.loads(data))

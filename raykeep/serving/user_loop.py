@@ -1,0 +1,88 @@
+"""Runs a server's methods as Ray would: on an event loop if any is `async`, or else on threads."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+_DONE = object()
+
+
+class ExitRequested(Exception):
+    """Carries a `SystemExit` or the like, which would stop any event loop that it passed."""
+
+
+class UserLoop:
+    """Jobs begin in the order in which they are given, and never on Ray's own event loop."""
+
+    def __init__(self, *, is_async: bool, concurrency: int) -> None:
+        self._loop = asyncio.new_event_loop() if is_async else None
+        self._slots = asyncio.Semaphore(concurrency)
+        self._threads = ThreadPoolExecutor(concurrency, "raykeep-user")
+        if self._loop is not None:
+            threading.Thread(target=self._turn, name="raykeep-user", daemon=True).start()
+
+    def _turn(self) -> None:
+        assert self._loop is not None
+        asyncio.set_event_loop(self._loop)
+        self._loop.run_forever()
+
+    def start(self, job: Callable[[], Any], *, counted: bool = True) -> "asyncio.Future[Any]":
+        """Start a job, which may return a coroutine. A `counted` one waits for a free slot."""
+        if self._loop is None:
+            return asyncio.wrap_future(self._threads.submit(_run_here, job))
+
+        async def run() -> Any:
+            if not counted:
+                return await _run_in_a_loop(job)
+            async with self._slots:
+                return await _run_in_a_loop(job)
+
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._loop))
+
+    async def iterate(self, job: Callable[[], Any]) -> AsyncIterator[Any]:
+        """Yield the items of the generator that `job` returns. It holds its slot until it ends."""
+        home, items = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        is_wanted = threading.Event()
+
+        def put(item: Any) -> bool:
+            home.call_soon_threadsafe(items.put_nowait, item)
+            return is_wanted.is_set()
+
+        async def drain_async(generator: Any) -> None:
+            async for item in generator:
+                put(item)
+
+        def drain() -> Any:
+            if inspect.isasyncgen(generator := job()):
+                return drain_async(generator)
+            return all(map(put, generator))
+
+        is_wanted.set()
+        (work := self.start(drain)).add_done_callback(lambda _: items.put_nowait(_DONE))
+        try:
+            while (item := await items.get()) is not _DONE:
+                yield item
+            work.result()
+        finally:
+            is_wanted.clear()
+            work.cancel()
+
+
+def _run_here(job: Callable[[], Any]) -> Any:
+    try:
+        return job()
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise ExitRequested from error
+    except StopIteration as error:  # which no future takes
+        raise RuntimeError("it raised StopIteration") from error
+
+
+async def _run_in_a_loop(job: Callable[[], Any]) -> Any:
+    try:
+        value = job()
+        return await value if inspect.iscoroutine(value) else value
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise ExitRequested from error
