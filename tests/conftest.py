@@ -58,7 +58,8 @@ def cluster():
     """One real Ray cluster for the tests that need none of their own. Yields its address."""
     import ray
 
-    from raykeep.cli.driver import HEAVY_MODULES, PRELOAD_VARIABLE
+    from raykeep._ray.worker import PRELOAD_VARIABLE
+    from raykeep.cli.driver import HEAVY_MODULES
     from raykeep.driver.cluster import connected
 
     with ExitStack() as stack:

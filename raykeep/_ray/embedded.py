@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import site
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,15 @@ def on_shutdown(kill: Callable[[], None]) -> None:
         node.kill_all_processes = kill_all
 
 
-def start(hook: str | None, *, dashboard: bool, preload: str, blocked: Iterable[int]) -> None:
-    """Start Ray and connect to it.
+def start(
+    hook: str | None,
+    given: Mapping[str, Any],
+    *,
+    dashboard: bool,
+    preload: str,
+    blocked: Iterable[int],
+) -> None:
+    """Start Ray and connect to it, with the `given` arguments of `ray.init`.
 
     The dashboard asks the server at `hook` first for each path. Workers are forked with the modules
     in `preload`, unless `RAYKEEP_PRELOAD` is set. Ray's other processes have `blocked` blocked.
@@ -50,7 +57,7 @@ def start(hook: str | None, *, dashboard: bool, preload: str, blocked: Iterable[
     variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     defaults = _DEFAULTS | {PRELOAD_VARIABLE: preload}
     variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, **given, "address": "local"}
     if private.DASHBOARD_HOOK.find():
         options["proxy_server_url"] = hook
     if not dashboard or not private.START_DASHBOARD.find():
@@ -63,7 +70,7 @@ def start(hook: str | None, *, dashboard: bool, preload: str, blocked: Iterable[
         stack.enter_context(_environment(variables))
         stack.enter_context(private.CLUSTER_MODE.replaced(lambda _: False))
         stack.enter_context(private.START_DASHBOARD.replaced(_without_metadata_requests))
-        ray.init(address="local", logging_level=logging.ERROR, **options)
+        ray.init(**options)
 
 
 def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[..., Any]:

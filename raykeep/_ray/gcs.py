@@ -25,6 +25,8 @@ class ActorEntry:
     final_error: str | None  # set once Ray will not restart it
     is_unplaced: bool  # Ray is looking for a node, or starting a worker
     placement_group: str | None
+    name: str = ""  # or else its class's
+    namespace: str = ""
 
     def worker_of(self, incarnation: int) -> str | None:
         """Return the worker id of that incarnation, if Ray still has it."""
@@ -77,6 +79,8 @@ def _actor_entry(row: bytes) -> ActorEntry:
         final_error,
         is_unplaced=data.state in (table.PENDING_CREATION, table.RESTARTING),
         placement_group=group.hex() if group.strip(b"\xff") else None,
+        name=data.name or data.class_name,
+        namespace=data.ray_namespace,
     )
 
 

@@ -101,8 +101,12 @@ GET_OBJECTS = PrivateApi(
     "ray._private.worker:Worker.get_objects",
     "a call that dies after a plain actor has answered it asks that actor again",
 )
+DESERIALIZE = PrivateApi(
+    "ray._private.worker:Worker.deserialize_objects",
+    "a ref that the loop carries from step to step goes unnoticed",
+)
 OF_ANY_CLUSTER = [
-    *(SUBMIT_CALL, SUBMIT_TASK, GET_OBJECTS),
+    *(SUBMIT_CALL, SUBMIT_TASK, GET_OBJECTS, DESERIALIZE),
     *(WORKER_TABLE, WORKER_INFO, EXIT_TYPES, STDERR_PATH, SYSTEM_CONFIG),
     *(FREE_RESOURCES, CLUSTER_CONFIG, *DEDUPLICATORS, SIGTERM_HANDLER),
 ]

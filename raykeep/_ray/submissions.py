@@ -1,7 +1,7 @@
-"""Lets a kept actor's process see its calls to plain actors and tasks, and its waits for them."""
+"""Lets a process see its own calls to actors and tasks, and its waits for them."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -69,3 +69,47 @@ def observe(current: Callable[[], Observer | None]) -> None:
     _patches.enter_context(private.SUBMIT_CALL.replaced(call))
     _patches.enter_context(private.SUBMIT_TASK.replaced(task))
     _patches.enter_context(private.GET_OBJECTS.replaced(get))
+
+
+@contextmanager
+def watched(
+    on_submit: Callable[[str, list[Any], Any], None], on_fetch: Callable[[Any, Any], Any]
+) -> Iterator[None]:
+    """Show the driver each call with its arguments and refs, and each value that a ref gives.
+
+    What `on_fetch` returns takes the place of that value, for `ray.get` and `await` alike.
+    """
+
+    def call(original: Any) -> Any:
+        def replacement(handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
+            refs = original(handle, method_name, *rest, **options)
+            creation = vars(handle).get("_ray_actor_creation_function_descriptor")
+            module, label = getattr(creation, "module_name", ""), options.get("name") or method_name
+            if not _is_rays_own(module) and ".watchdog." not in module and ".@" not in label:
+                on_submit(label, _arguments(*rest, **options), refs)
+            return refs
+
+        return replacement
+
+    def task(original: Any) -> Any:
+        def replacement(function: Any, *rest: Any, **options: Any) -> Any:
+            refs = original(function, *rest, **options)
+            if not _is_rays_own(name := str(getattr(function, "_function_name", "task"))):
+                on_submit(name.rpartition(".")[2], _arguments(*rest, **options), refs)
+            return refs
+
+        return replacement
+
+    def deserialize(original: Any) -> Any:
+        def replacement(worker: Any, serialized: Any, refs: Any, *rest: Any, **more: Any) -> Any:
+            values = original(worker, serialized, refs, *rest, **more)
+            return [on_fetch(ref, value) for ref, value in zip(refs, values, strict=True)]
+
+        return replacement
+
+    with (
+        private.SUBMIT_CALL.replaced(call),
+        private.SUBMIT_TASK.replaced(task),
+        private.DESERIALIZE.replaced(deserialize),
+    ):
+        yield

@@ -25,9 +25,9 @@ class Process(NamedTuple):
 
 
 class Links:
-    """The kept actor's end. `restart` ends this process with no incident."""
+    """The kept actor's end. `restart` takes the dead one's name, and ends this process."""
 
-    def __init__(self, identity: ActorIdentity, restart: Callable[[], None]) -> None:
+    def __init__(self, identity: ActorIdentity, restart: Callable[[str], None]) -> None:
         self._identity = identity
         self._restart = restart
         self._lock = threading.Lock()
@@ -100,5 +100,6 @@ class Links:
     def _on_death(self, worker: str) -> None:
         with self._lock:
             self._dead.add(worker)
-            if worker in (*self._lasting.values(), *self._pushing.values()):
-                self._restart()
+            for address, linked in (*self._lasting.items(), *self._pushing.items()):
+                if linked == worker:
+                    self._restart(address.name)

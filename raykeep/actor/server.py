@@ -88,6 +88,10 @@ class ActorServer(Incarnation):
         has_arrived = key is not None and self._pending[key.method] > 0
         return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
 
+    def _behind(self) -> list[str]:
+        """Name the methods whose calls have arrived, unless the running one awaits a reply."""
+        return [] if self._awaited() else [name for name, n in dict(self._pending).items() if n]
+
     def _next_child(self) -> tuple[str, int]:
         return self._identity.actor, next(self._user_object.children)
 
@@ -204,8 +208,9 @@ class ActorServer(Incarnation):
         adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         audit = Audit(launch.audit, identity) if launch.audit else None
-        servers = ServerCalls(identity.name, Links(identity, watchdog.exit_as_planned))
+        servers = ServerCalls(identity.name, Links(identity, watchdog.exit_with_a_linked))
         self._user_object = UserObject(spec, cls, self._thread, servers, audit, hold=rehearsal)
+        self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
         self._lifecycle = ActorLifecycle(
             launch,
             identity,

@@ -4,13 +4,16 @@ import asyncio
 import inspect
 import itertools
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import ray
 
 from raykeep.actor import mkl
 from raykeep.actor.audit import Audit
+from raykeep.actor.self_wait import unless_stuck
 from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec
 from raykeep.actor.user_thread import UserThread
@@ -23,11 +26,11 @@ from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.state import fingerprint
-from raykeep.state.attributes import kept_attributes, walk
+from raykeep.state.attributes import attributes_of, kept_attributes, walk
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.trees import Fingerprint
-from raykeep.state.user_code import code_hash
+from raykeep.state.user_code import code_hash, names_of
 
 INIT = Header("", 0, "__init__")
 
@@ -91,6 +94,18 @@ class UserObject:
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
 
+    def watch_for_self_waits(self, behind: Callable[[], list[str]], seconds: float) -> None:
+        """`behind` names the methods that wait for their turn."""
+        self._behind, self._seconds_between_looks = behind, seconds
+
+    def _sharing_an_attribute(self, running: str, names: set[str]) -> str | None:
+        shared = names & attributes_of(self.actor).keys()
+        for method in self._behind() if not self.has_threads() else ():
+            found = inspect.getattr_static(self.actor, method, None)
+            if method != running and shared & names_of([found]):
+                return method
+        return None
+
     def is_stateless(self) -> bool:
         return not kept_attributes(self.actor) and not is_stateful(self.actor)
 
@@ -123,7 +138,10 @@ class UserObject:
                 running.key = key_of_call(method, args, kwargs)
             value = method(*args, **kwargs)
             if inspect.iscoroutine(value):
-                value = self._thread.wait_for(value)
+                find_behind = partial(self._sharing_an_attribute, header.method)
+                value = self._thread.wait_for(
+                    unless_stuck(value, header.method, find_behind, self._seconds_between_looks)
+                )
             return Outcome.returning(header, value), None
         except (Exception, asyncio.CancelledError) as error:
             return _failure(header, error), error

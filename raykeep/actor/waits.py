@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -26,9 +26,9 @@ _TIMES_RECORDED = 20
 _FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
 
 
-def warn(launch: Launch, actor: str, text: str, kind: str = "waiting") -> None:
+def warn(launch: Launch, actor: str, text: str, kind: str = "waiting", **more: Any) -> None:
     with reporting("recording a warning"):
-        alert = Alert(actor, kind, time.time(), finished_steps(launch.folder), text)
+        alert = Alert(actor, kind, time.time(), finished_steps(launch.folder), text, **more)
         write_alert(launch.folder, launch.number, alert)
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -15,6 +16,7 @@ import ray
 from raykeep import disk, memory
 from raykeep._ray import runtime
 from raykeep.actor.control import MemoryUsage
+from raykeep.actor.waits import warn
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
 from raykeep.diagnose.errors import cause_of_exception, chain
@@ -57,6 +59,7 @@ class WatchdogClient:
         self._enrolment = enrolment
         self._outbox = outbox
         self._lease: Lease | None = None
+        self._exiting = threading.Lock()
         self.peers = Peers()  # until a rank has met its own
 
     async def wait_for_permission(self) -> None:
@@ -177,6 +180,16 @@ class WatchdogClient:
         """Exit with no incident, if this process is that worker or none is named."""
         if worker_id in (None, self._worker_id):
             ray.get(self._watchdog.report_planned_exit.remote(self._label, self._worker_id))
+            _exit(0)
+
+    def exit_with_a_linked(self, peer: str) -> None:
+        """Restart, since an actor has died with which this one may be stuck in a collective."""
+        with self._exiting:
+            name, labels = self._identity.name, [each.label for each in self._identity.all()]
+            text = f"{name} restarts too, as it was in a push or a process group with {peer}"
+            with ignoring(Exception):  # the launch is over
+                ray.get(self._watchdog.report_planned_exit.remote(self._label, self._worker_id))
+                warn(self._launch, self._label, text, "restarted", restarted=labels)
             _exit(0)
 
     def exit_on_error(self, error: BaseException) -> NoReturn:

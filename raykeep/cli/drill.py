@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -22,6 +22,8 @@ from raykeep.drill.trial import DrillJob, Trial
 from raykeep.errors import RaykeepError
 from raykeep.supervisor import descendants
 
+_VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
+
 
 def drill(arguments: Namespace, command: Sequence[str]) -> bool:
     job, kinds = _job(arguments, command), _kinds(arguments.kinds)
@@ -31,7 +33,7 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is ended on the way out
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    baseline = _baseline(job, home, arguments.ignore)
+    baseline = _baseline(job, home, [*arguments.ignore, *_VERLS_TIMES * (job.kind == "verl")])
     say(f"undisturbed: {baseline.steps} steps in {baseline.seconds:.0f} s")
     mistakes, rounds = list(baseline.mistakes()), []
     for mistake in mistakes:
@@ -66,11 +68,18 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
 def _job(arguments: Namespace, command: Sequence[str]) -> DrillJob:
     if bool(arguments.config) == bool(command):
         raise RaykeepError("drill takes a config, or a command: raykeep drill -- python train.py")
+    if arguments.config == "verl":
+        return DrillJob(arguments.overrides, "verl")
+    for at in range(len(command) - 1):
+        if Path(command[at]).name == "raykeep" and command[at + 1] == "verl":
+            parser = ArgumentParser(allow_abbrev=False)
+            parser.add_argument("--dir")  # a drill has folders of its own
+            return DrillJob(parser.parse_known_args(command[at + 2 :])[1], "verl")
     if command:
-        return DrillJob(command, is_config=False)
+        return DrillJob(command, "command")
     if arguments.config.endswith(".py"):
         raise RaykeepError(f"a script goes after two dashes: drill -- python {arguments.config}")
-    return DrillJob([arguments.config, *arguments.overrides], is_config=True)
+    return DrillJob([arguments.config, *arguments.overrides], "config")
 
 
 def _kinds(given: str | None) -> list[str]:

@@ -1,31 +1,18 @@
 """Runs the driver of `raykeep run`. Its supervisor gives it the config on standard input."""
 
-import os
 import pickle
-import signal
 import sys
 from typing import Any
 
-from raykeep._ray.worker import PRELOAD_VARIABLE
 from raykeep.cli.main import run_command
-from raykeep.probe import readings
+from raykeep.cli.supervised import prepare_to_drive, to_preload
 from raykeep.recipes import registry
 
-HEAVY_MODULES = " ".join(
-    [
-        "raykeep.actor.server",
-        "raykeep.serving.host",
-        "raykeep.watchdog.service",
-        *registry.SLOW_IMPORTS,
-    ]
-)
+HEAVY_MODULES = to_preload(registry.SLOW_IMPORTS)
 
 
 def drive(config: Any) -> int:
-    # A handler, since the actors would inherit SIG_IGN.
-    signal.signal(signal.SIGHUP, lambda *_: None)
-    if not readings.gpus():  # forking after these imports has not been tried beside a GPU
-        os.environ.setdefault(PRELOAD_VARIABLE, HEAVY_MODULES)
+    prepare_to_drive(registry.SLOW_IMPORTS)
     registry.train(config)
     return 0
 

@@ -58,6 +58,14 @@ def _parser() -> argparse.ArgumentParser:
         "--resume-with", metavar="ARGS", help="added at a restart, with {} for the newest of those"
     )
     guard.add_argument("words", metavar="-- COMMAND", nargs=argparse.REMAINDER)
+    verl = commands.add_parser(
+        "verl",
+        help="run verl's PPO trainer, kept",
+        usage="raykeep verl --dir RUN [options] [verl's overrides]",
+        allow_abbrev=False,
+    )
+    verl.add_argument("--dir", metavar="RUN", required=True, help="the run folder")
+    _add_supervision(verl, restarts=10)
     stop = commands.add_parser("stop", help="finish the step, and leave the run resumable")
     stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
     stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
@@ -100,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     drill = commands.add_parser(
         "drill",
         help="run with injected faults, and compare with an undisturbed run",
-        usage="raykeep drill [options] (CONFIG [key=value ...] | -- COMMAND...)",
+        usage="raykeep drill [options] (CONFIG [key=value ...] | verl [overrides] | -- COMMAND...)",
     )
     drill.add_argument("config", metavar="CONFIG", nargs="?")
     drill.add_argument("overrides", metavar="key=value", nargs="*", default=[])
@@ -130,6 +138,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             from raykeep.cli.guard import guard
 
             return guard(arguments)
+        case "verl":
+            from raykeep.cli.verl import verl
+
+            return verl(arguments)
         case "stop":
             from raykeep.cli.stop import stop
 
@@ -170,6 +182,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     end = given.index("--") if given[:1] == ["drill"] and "--" in given else len(given)
     arguments, rest = parser.parse_known_args(given[:end])
     vars(arguments).setdefault("words", given[end + 1 :])
+    if arguments.command == "verl":  # the rest is for Hydra, which has flags of its own
+        arguments.words, rest = rest, []
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag

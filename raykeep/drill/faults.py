@@ -115,6 +115,8 @@ class FaultInjector:
             _flip_a_bit(run.mark)
         else:
             log = run.actor(actor["role"], actor["rank"] or 0).history.journal
+            if not journal.segments(log):
+                raise NotPossible("it is a server, which has no journal")
             if not any(journal.read_segment(log, newest := journal.segments(log)[-1])):
                 raise NotPossible("it has made no call since its checkpoint")
             _flip_a_bit(journal.segment_path(log, newest))

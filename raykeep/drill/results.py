@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,10 @@ class Baseline:
                     )
 
     def ignores(self, name: str) -> bool:
-        return any(name == each or name.startswith(f"{each}.") for each in self.ignored)
+        return any(
+            name == each or name.startswith(f"{each}.") or fnmatchcase(name, each)
+            for each in self.ignored
+        )
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:

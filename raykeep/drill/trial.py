@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
@@ -35,12 +35,15 @@ class Ended(Stuck):
 
 @dataclass(frozen=True)
 class DrillJob:
-    words: Sequence[str]  # a config and its overrides, or a command
-    is_config: bool
+    words: Sequence[str]  # a config and its overrides, verl's overrides, or a command
+    kind: Literal["config", "verl", "command"]
 
     def command(self, folder: TrialFolder, restarts: int) -> list[str]:
         ours, budget = [sys.executable, "-m", "raykeep"], f"--restarts={restarts}"
-        if self.is_config:
+        if self.kind == "verl":  # or a later trial would go on from an earlier one's checkpoints
+            own = f"trainer.default_local_dir={json.dumps(str(folder.path / 'checkpoints'))}"
+            return [*ours, "verl", f"--dir={folder.run.path}", budget, *self.words, own]
+        if self.kind == "config":
             return [
                 *ours,
                 "run",

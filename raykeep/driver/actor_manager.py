@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -142,6 +142,12 @@ class ActorManager:
             )
             for first, ranks in results.items()
         }
+
+    def wait_for(self, what: str, is_pending: Callable[[float], bool]) -> None:
+        """Wait at a step's end, and say so if that takes long. `is_pending` takes a timeout."""
+        wait = Wait("the end of a step")
+        while is_pending(self._messenger.seconds_to_warn):
+            self._messenger.report(wait, what)
 
     def save(self, names: Iterable[str]) -> bool:
         """Checkpoint these now, and say whether all succeeded."""

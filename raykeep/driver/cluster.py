@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,7 +56,9 @@ class Cluster:
 
 
 @contextmanager
-def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cluster]:
+def connected(
+    hook: str | None = None, *, dashboard: bool = True, ray_init: Mapping[str, Any] = {}
+) -> Iterator[Cluster]:
     """Join `RAY_ADDRESS` or start an embedded cluster, unless Ray is connected already.
 
     An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
@@ -69,13 +71,15 @@ def connected(hook: str | None = None, *, dashboard: bool = True) -> Iterator[Cl
             # Ray's core replaces the handler, and ray.shutdown does not put it back.
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         stack.callback(ray.shutdown)
-        address = os.environ.get("RAY_ADDRESS", "")
+        address = ray_init.get("address") or os.environ.get("RAY_ADDRESS", "")
         with runtime.without_sigterm_handler():
             if is_embedded := address in ("", "local"):
                 blocked = *STOP_SIGNALS, signal.SIGHUP
-                embedded.start(hook, dashboard=dashboard, preload=_PRELOADED, blocked=blocked)
+                embedded.start(
+                    hook, ray_init, dashboard=dashboard, preload=_PRELOADED, blocked=blocked
+                )
             else:
-                _join(address)
+                _join(address, ray_init)
         yield _embedded() if is_embedded else _joined()
 
 
@@ -83,7 +87,7 @@ def _joined() -> Cluster:
     return Cluster(runtime.dashboard_url(), runtime.missing_features(embedded=False))
 
 
-def _join(address: str) -> Any:
+def _join(address: str, ray_init: Mapping[str, Any]) -> Any:
     if address.startswith("ray://"):
         raise RaykeepError(
             f"RAY_ADDRESS={address} is for Ray Client, but the driver must run on the cluster, "
@@ -94,7 +98,7 @@ def _join(address: str) -> Any:
         if port.isdigit() and "/" not in host:
             # Ray would go on trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _JOIN_TIMEOUT).close()
-        return ray.init(address=address, logging_level=logging.ERROR)
+        return ray.init(**{"logging_level": logging.ERROR, **ray_init, "address": address})
     except (ValueError, OverflowError, OSError) as error:
         raise RaykeepError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
 

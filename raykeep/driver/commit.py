@@ -2,14 +2,23 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from raykeep import disk, jsonl
 from raykeep.actor.control import PrepareResult
-from raykeep.calls.serialization import Packed, pack, require_no_plain_handle, storable, unpack
+from raykeep.calls.serialization import (
+    Packed,
+    has_pending_refs,
+    pack,
+    require_no_plain_handle,
+    storable,
+    unpack,
+)
 from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim
 from raykeep.driver.resume import Resumed, resume
 from raykeep.errors import RaykeepError
@@ -30,8 +39,14 @@ class StepCommitter:
     """It is made when the loop begins. `kept` has the driver's own stateful objects, by name."""
 
     def __init__(
-        self, claim: Claim, actors: ActorManager, kept: Mapping[str, Any], keep: int
+        self,
+        claim: Claim,
+        actors: ActorManager,
+        kept: Mapping[str, Any],
+        keep: int,
+        carried: CarriedRefs,
     ) -> None:
+        self._carried = carried
         self._claim = claim
         self._folder = claim.folder
         self._actors = actors
@@ -56,6 +71,7 @@ class StepCommitter:
             results = self._prepare(0, self._timeout)
             self._early = list(results)
             self._write(0, results, 0, is_snapshot=True)
+            self._carried.begin(0, ())
         else:
             self._early = list(self._prepare(mark.step))
             resumed = resume(self._claim, self._actors, self._kept, total)
@@ -63,6 +79,7 @@ class StepCommitter:
             assert self._claim.resume is not None
             stored = driver_state.decode(self._claim.resume.driver_state)
             self._server_calls = dict(stored.server_calls)
+            self._carried.begin(self._claim.resume.mark.step, stored.dropped_refs)
             if any(snapshots.whole(self._folder)):
                 self._snapshot_at = time.monotonic()
         self._committed_at, self._actors.roster.names.in_loop = time.monotonic(), True
@@ -114,7 +131,10 @@ class StepCommitter:
     def _write(self, step: int, results: Results, metrics_bytes: int, *, is_snapshot: bool) -> Mark:
         folder, earlier = self._folder, self._claim.mark
         needed = versions.held_in_this_process().union(*(r.versions for r in results.values()))
-        states = {name: packed_state(name, each) for name, each in self._kept.items()}
+        states = {
+            name: packed_state(name, each, self._on_wait) for name, each in self._kept.items()
+        }
+        needed = needed.union(*(each.versions for each in states.values()))
         positions = {name: r.position for name, r in results.items() if r.server_calls is None}
         ranks, names = self._actors.groups, self._actors.roster.names
         self._server_calls = {
@@ -143,7 +163,8 @@ class StepCommitter:
             servers=list(self._server_calls),
             lives=names.for_mark(),
         )
-        own = driver_state.DriverState(states, rng.capture(), self._server_calls).encode()
+        dropped = self._carried.end_step(step)
+        own = driver_state.DriverState(states, rng.capture(), self._server_calls, dropped).encode()
         if step:  # a run with no finished step starts over
             write_mark(folder, self._claim.lease, mark, own)
         if is_snapshot:
@@ -151,6 +172,9 @@ class StepCommitter:
             if all(each.saved for each in results.values()):
                 self._claim.lease.write(folder.snapshot(step), encode_mark(mark, own))
         return mark
+
+    def _on_wait(self, name: str, packed: Packed) -> None:
+        self._actors.wait_for(f"a ref in {name!r}", partial(has_pending_refs, packed))
 
     def _prune(self) -> set[str]:
         """Remove the snapshots that are no longer kept, and return the versions of the others."""
@@ -173,13 +197,18 @@ class StepCommitter:
             self._removed.add(name)
 
 
-def packed_state(name: str, kept: Any, *, prove: bool = False) -> Packed:
-    """Pack the state of one of the driver's objects. With `prove`, also show that it unpickles."""
+def packed_state(name: str, kept: Any, wait: Callable[[str, Packed], None] | None = None) -> Packed:
+    """Pack the state of one of the driver's objects. `wait` waits for the refs in it.
+
+    With none, this only shows that the state can be stored and unpickled.
+    """
     try:
         packed = pack(kept.state_dict())
         require_no_plain_handle(packed)
-        if prove:
+        if wait is None:
             unpack(packed)
+            return packed
+        wait(name, packed)
         return storable(packed)
     except Exception as error:
         raise RaykeepError(f"the state_dict of {name!r} cannot be saved: {error}") from error

@@ -1,6 +1,6 @@
 """Defines the `Run` that `raykeep.start` yields, and drives its loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.callbacks.base import Loop, RunCallback
+from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim
 from raykeep.driver.commit import StepCommitter, packed_state
+from raykeep.driver.loop_state import Epochs, Held
 from raykeep.driver.resume import Resumed
 from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
 from raykeep.errors import RaykeepError
@@ -32,8 +34,10 @@ class Run:
         actors: ActorManager,
         stop_handler: StopHandler,
         callbacks: Sequence[RunCallback],
+        carried: CarriedRefs,
         keep: int,
     ) -> None:
+        self._carried = carried
         self._claim = claim
         self._actors = actors
         self._stop_handler = stop_handler
@@ -62,9 +66,27 @@ class Run:
             raise RaykeepError(f"this run already keeps something named {name!r}")
         if not is_stateful(state):
             raise RaykeepError(f"{name!r} cannot be kept: it needs state_dict and load_state_dict")
-        packed_state(name, state, prove=True)
+        packed_state(name, state)
         self._kept[name] = state
         return state
+
+    def hold(self, name: str, value: Any = None) -> Held:
+        """Return an object whose `value` goes from step to step, and comes back on a resume.
+
+        It may hold refs, such as that of a rollout for the next step. A step's end waits for those.
+        """
+        return self.keep(name, Held(value))
+
+    def epochs(
+        self, loader: Any, count: int, *, progress: bool = True
+    ) -> Iterator[tuple[int, Any]]:
+        """In place of `steps`: yield the epoch and the batch of each step, for `count` epochs."""
+        if not isinstance(loader, Sized) or not isinstance(loader, Iterable):
+            raise RaykeepError(f"run.epochs needs a loader that has a len(), not {loader!r:.60}")
+        if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+            raise RaykeepError(f"run.epochs needs a whole number of epochs, not {count!r}")
+        epochs = self.keep("the loader of run.epochs", Epochs(loader))
+        return (epochs.next() for _ in self.steps(count * len(loader), progress=progress))
 
     def steps(self, total: int, *, progress: bool = True) -> Iterator[int]:
         """Count from the first unfinished step up to `total`. On a resume, restore first.
@@ -74,9 +96,11 @@ class Run:
         if isinstance(total, bool) or not isinstance(total, int) or total < 0:
             raise RaykeepError(f"run.steps needs a whole number of steps, not {total!r}")
         if self._total is not None:
-            raise RaykeepError("a run has one loop: call run.steps once, with the total")
+            raise RaykeepError(
+                "a run has one loop: call run.steps once, with the total, or else run.epochs"
+            )
         self._total = total
-        committer = StepCommitter(self._claim, self._actors, self._kept, self._keep)
+        committer = StepCommitter(self._claim, self._actors, self._kept, self._keep, self._carried)
         resumed = committer.begin(total) or Resumed(None, "no step lost")
         self._step = self._claim.mark.step if self._claim.mark else 0
         self._claim.update(steps=max(total, self._step), check=resumed.check)
@@ -148,6 +172,9 @@ class Run:
                 versions.retire(self._claim.folder, committer.end_on_a_snapshot(spare))
 
     def _finish_step(self, committer: StepCommitter, row: dict[str, Any]) -> None:
+        for callback in self._callbacks:
+            callback.before_commit()
+        self._stop_handler.raise_if_failed()
         with self._writing():
             unneeded = committer.commit(self._step, row)
         self._step += 1

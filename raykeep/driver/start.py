@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from raykeep import context, disk, log
-from raykeep._ray import gcs, runtime
+from raykeep._ray import gcs, runtime, submissions
 from raykeep._ray.log_filter import without_rays_death_messages
 from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
@@ -22,8 +22,10 @@ from raykeep.driver.callbacks.base import RunCallback
 from raykeep.driver.callbacks.drill import DrillControl
 from raykeep.driver.callbacks.memory_creep import MemoryCreep
 from raykeep.driver.callbacks.notices import Notices
+from raykeep.driver.callbacks.plain_actors import PlainActorWatch, dead_loader_worker
 from raykeep.driver.callbacks.progress import Progress
 from raykeep.driver.callbacks.step_times import StepTimes
+from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim, claimed
 from raykeep.driver.cluster import Cluster
 from raykeep.driver.console import say
@@ -48,6 +50,7 @@ class _Limits(NamedTuple):
     keep: int
     journal_limit: int
     room_timeout: float
+    watch_plain_actors: bool
 
 
 @contextmanager
@@ -61,6 +64,8 @@ def start(
     journal_limit: int | str = "256MiB",
     room_timeout: float = 1800.0,
     grace: float | None = None,
+    ray_init: Mapping[str, Any] | None = None,
+    watch_plain_actors: bool = False,
 ) -> Iterator[Run]:
     """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
 
@@ -73,6 +78,9 @@ def start(
 
     SIGTERM, Ctrl-C and `raykeep stop` end the block within `grace` seconds, with `SystemExit`.
     That is 25, or the `--grace` of a supervisor.
+
+    `ray_init` has more arguments for `ray.init`. With `watch_plain_actors`, the death of an actor
+    that is not kept ends the launch before its step is committed, and a supervisor restarts it.
     """
     if (running := context.current_launch()) is not None:
         raise RaykeepError(f"this process is already running {running.folder.path}")
@@ -83,7 +91,11 @@ def start(
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise RaykeepError(f"{name} must be a number of seconds, not {seconds!r}")
     limits = _Limits(
-        parse_budget(budget), keep, parse_size(journal_limit, "journal_limit"), room_timeout
+        parse_budget(budget),
+        keep,
+        parse_size(journal_limit, "journal_limit"),
+        room_timeout,
+        watch_plain_actors,
     )
     log.configure(log.level_from_environment())
     trial = TrialFolder.of_this_process()  # a drill never touches the script's own folder
@@ -93,7 +105,7 @@ def start(
         try:
             stop_handler.watch(claim)
             with (
-                _connected(claim, stop_handler, trial) as connection,
+                _connected(claim, stop_handler, trial, ray_init or {}) as connection,
                 _launched(claim, stop_handler, connection, trial, limits) as run,
             ):
                 try:
@@ -117,7 +129,7 @@ def start(
 
 @contextmanager
 def _connected(
-    claim: Claim, stop_handler: StopHandler, trial: TrialFolder | None
+    claim: Claim, stop_handler: StopHandler, trial: TrialFolder | None, ray_init: Mapping[str, Any]
 ) -> Iterator[Cluster]:
     """Connect to Ray, open the panel, and check that the cluster can serve this run."""
     with ExitStack() as stack:
@@ -126,7 +138,9 @@ def _connected(
         with ignoring(OSError):
             panel = stack.enter_context(closing(PanelProcess(claim.folder)))
         hook = f"{panel.url}/hook" if panel else None
-        connection = stack.enter_context(cluster.connected(hook, dashboard=trial is None))
+        connection = stack.enter_context(
+            cluster.connected(hook, dashboard=trial is None, ray_init=ray_init)
+        )
         stack.callback(stop_handler.enter, LoopPhase.CLOSING)
         stop_handler.on_connected(connection)
         gcs.require_actor_table()
@@ -134,6 +148,8 @@ def _connected(
             say(f"warning: {lack}")
         if connection.dashboard:
             _open_panel(connection, connection.dashboard, panel)
+        elif ray_init.get("include_dashboard") is False:
+            say(f"For the panel, run `raykeep panel {claim.folder.path}`")
         elif connection.is_embedded and trial is None:
             say(
                 "Ray runs without its dashboard, which needs `pip install 'ray[default]'`. "
@@ -190,12 +206,23 @@ def _launched(
     ]
     if trial is not None:
         callbacks.append(DrillControl(trial, actors, connection.vitals.get("raylet")))
+    if limits.watch_plain_actors:
+        callbacks.append(PlainActorWatch(launch, actors.roster, stop_handler.fail))
+    carried = CarriedRefs(launch)
     loss, requests = None, RequestServer(ray_actors.watchdog, actors.roster.handle)
     try:
         context.set_current(RunContext(launch, actors.roster.handle))
         for callback in callbacks:
             callback.on_launch()
-        yield Run(claim, actors, stop_handler, callbacks, limits.keep)
+        try:
+            with submissions.watched(carried.on_submit, carried.on_fetch):
+                yield Run(claim, actors, stop_handler, callbacks, carried, limits.keep)
+        except Exception as error:
+            for callback in callbacks:
+                callback.before_commit()
+            if limits.watch_plain_actors and (death := dead_loader_worker(error)):
+                stop_handler.fail(death)
+            raise
         actors.drain()
     except (ActorLost, RayActorError) as error:
         loss = error if isinstance(error, ActorLost) else ray_actors.find_lost()

@@ -57,7 +57,7 @@ class StopHandler:
         self._phase, self._phase_began = LoopPhase.CONNECTING, 0.0
         self._step_seconds: deque[float] = deque(maxlen=8)
         self._interrupts = 0
-        self._failure: Ending | None = None  # the death of the embedded Ray
+        self._failure: Ending | None = None  # the death of the embedded Ray, or of a plain actor
         self._failure_deadline = math.inf
         self._forced_at: float | None = None  # when the main thread was interrupted
         self._closed = threading.Event()
@@ -102,8 +102,7 @@ class StopHandler:
             self.raise_if_asked()
 
     def raise_if_asked(self) -> None:
-        if self._failure is not None:
-            raise RaykeepError(self._failure.error) from None
+        self.raise_if_failed()
         if (stop := self._arbiter.stop) is not None:
             raise (Interrupted if stop.cause == "interrupted" else Stopped)() from None
 
@@ -148,15 +147,26 @@ class StopHandler:
                     arbiter.write(folder, stop)
         is_watching = self._phase is not LoopPhase.CLOSING and arbiter.stop is None
         if is_watching and (death := self._cluster.death()):
-            self._fail(*death)
+            name, evidence = death
+            error = f"the embedded Ray has died: {evidence}. The same command goes on"
+            self._fail(Ending(RunState.FAILED, "node_lost", [evidence], name, error))
 
-    def _fail(self, name: str, evidence: str) -> None:
+    def fail(self, ending: Ending) -> None:
+        """End the launch at once for a death, unless it is ending already. Any thread may call."""
+        with self._lock:
+            self._listen()
+            if self._phase is not LoopPhase.CLOSING and self.ending() is None:
+                self._fail(ending)
+
+    def _fail(self, ending: Ending) -> None:
         assert self._claim is not None
-        error = f"the embedded Ray has died: {evidence}. The same command goes on"
-        self._failure = Ending(RunState.FAILED, "node_lost", [evidence], name, error)
-        self._failure_deadline = time.monotonic() + _CLOSING_SECONDS
+        self._failure, self._failure_deadline = ending, time.monotonic() + _CLOSING_SECONDS
         with ignoring(OSError, RaykeepError):  # now, as Ray may end this process at any moment
-            self._claim.end(self._failure)
+            self._claim.end(ending)
+
+    def raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise RaykeepError(self._failure.error) from None
 
     def _enforce_deadline(self) -> None:
         """Interrupt the main thread when time is up, and exit without it if that does not help."""

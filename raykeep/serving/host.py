@@ -49,7 +49,7 @@ class ServerHost(Incarnation):
         self._identity = identity
         context.set_current(RunContext(launch))
         self._watchdog = WatchdogClient(launch, identity, enrolment, Outbox(identity.actor))
-        self._pushers = Pushers(identity.label, launch.namespace, self._watchdog.exit_as_planned)
+        self._pushers = Pushers(identity.label, launch.namespace, self._watchdog.exit_with_a_linked)
         self._lost: ActorLost | None = None
         self._has_log = asyncio.Event()
         # The setup and `latest` calls that have begun, by caller and number.

@@ -17,15 +17,15 @@ from raykeep.calls.stream import Address, CallRequest, stream_to
 from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
+from raykeep.log import ignored, ignoring
 
 _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 0.5, 30.0
 
 
 class Pushers:
-    """It lives on Ray's event loop. `restart` ends this process with no incident."""
+    """It lives on Ray's event loop. `restart` takes the dead one's name, and ends this process."""
 
-    def __init__(self, label: str, namespace: str, restart: Callable[[], None]) -> None:
+    def __init__(self, label: str, namespace: str, restart: Callable[[str], None]) -> None:
         self._label = label
         self._namespace = namespace
         self._restart = restart
@@ -38,7 +38,7 @@ class Pushers:
     def link(self, peer: Process, *, is_push: bool) -> None:
         earlier = {each for each in self._lasting | self._pushing if each.identity == peer.identity}
         if earlier - {peer}:
-            self._restart()
+            self._restart(peer.identity.label)
         (self._pushing if is_push else self._lasting).add(peer)
         if peer not in self._watching:
             self._watching[peer] = asyncio.ensure_future(self._watch(peer))
@@ -51,10 +51,11 @@ class Pushers:
     async def _watch(self, peer: Process) -> None:
         try:
             await self._actor_of(peer).outlive.remote(peer.worker_id)
-        except (RayActorError, ValueError):  # killed on purpose, so no successor will come
+        except (RayActorError, ValueError) as error:  # killed on purpose, so no successor will come
+            ignored(error)
             self._lasting.discard(peer)
         if peer in self._lasting | self._pushing:
-            self._restart()
+            self._restart(peer.identity.label)
         del self._watching[peer]
 
     def _actor_of(self, peer: Process) -> Any:
@@ -65,7 +66,7 @@ class Pushers:
         for peer in self._lasting | self._pushing:
             with ignoring(RayActorError, ValueError):
                 if await self._actor_of(peer).worker_id.remote() != peer.worker_id:
-                    self._restart()
+                    self._restart(peer.identity.label)
 
     def expect(self, pushers: Iterable[ActorIdentity]) -> None:
         self._owed |= {each.name: each for each in pushers}

@@ -64,10 +64,10 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def names_in(classes: Iterable[type]) -> set[str]:
     """Return the names of the attributes and globals that these classes' own methods mention."""
-    return _names_of(member for cls in classes for member in vars(cls).values())
+    return names_of(member for cls in classes for member in vars(cls).values())
 
 
-def _names_of(members: Iterable[Any]) -> set[str]:
+def names_of(members: Iterable[Any]) -> set[str]:
     functions = (inspect.unwrap(each) for member in members for each in _functions_in(member))
     codes = (code for f in functions if hasattr(f, "__code__") for code in _codes(f.__code__))
     return {name for code in codes for name in code.co_names}
@@ -156,5 +156,5 @@ def saved_names(cls: Any) -> set[str] | None:
     while pending:
         if (name := pending.pop()) not in names:
             names.add(name)
-            pending += _names_of(vars(each).get(name) for each in cls.__mro__)
+            pending += names_of(vars(each).get(name) for each in cls.__mro__)
     return None if names & {"vars", "__dict__", "getattr", "asdict"} else names

@@ -45,6 +45,7 @@ class Watchdog(Relay):
         self._launch = launch
         self._registry = Registry(launch)
         self._finished = False
+        self._retired: set[str] = set()  # whose own process may yet ask to be watched
         self._lock = threading.RLock()
         self._failures = FailureHandler(launch, self._registry, room_timeout)
         self._pending = PendingActors(launch.folder, launch.number, room_timeout)
@@ -69,13 +70,14 @@ class Watchdog(Relay):
     def enrol(self, name: str, actor_id: str, enrolment: Enrolment) -> None:
         """Begin to watch an actor. The driver and the actor both call this; the first counts."""
         with self._lock:
-            if name not in self._registry.actors:
+            if name not in self._registry.actors and name not in self._retired:
                 self._registry.add(actor := ActorRecord(name, actor_id, enrolment))
                 self._registry.save(actor)
 
     def retire(self, names: list[str]) -> None:
         """Stop watching actors that the driver is about to kill."""
         with self._lock:
+            self._retired.update(names)
             for name in names:
                 self._registry.remove(name)
 
@@ -178,6 +180,7 @@ class Watchdog(Relay):
             self.poll()
             self._failures.on_run_end()
             self._finished = True
+        self.close_relay()
 
     def poll(self) -> None:
         """Look for deaths, hangs and actors that have no node."""

@@ -106,7 +106,8 @@ def test_a_killed_actor_stays_dead_and_its_successor_resumes(cluster, run_dir, n
                     ray.kill(ended)
                 if step in (2, 4):
                     ray.kill(worker)
-                    worker = Counter.options(name=name).remote(100 * step)
+                    worker = Counter.options(name=name).remote()
+                    worker.__ray_call__.remote(setattr, "count", 100 * step)
                 counts.append(ray.get(worker.add.remote()))
                 if step == fail_at:
                     return counts[:-1]

@@ -58,7 +58,7 @@ class SteppedThread:
 class Admitted:
     """The watchdog's part, which always says yes."""
 
-    exit_on_error = exit_as_planned = None
+    exit_on_error = exit_as_planned = exit_with_a_linked = None
     is_first_process, deaths_in_a_row = False, 0
 
     def __init__(self, lease, pulse):

@@ -10,6 +10,7 @@ from ray.exceptions import RayTaskError
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
 from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import claimed
 from raykeep.driver.commit import StepCommitter
 from raykeep.errors import Diverged
@@ -53,7 +54,7 @@ class LocalJob(ExitStack):
 
     def begin(self):
         """Does what `run.steps` does, and returns the first step that is not finished."""
-        self.committer = StepCommitter(self.claim, self.actors, {}, 2)
+        self.committer = StepCommitter(self.claim, self.actors, {}, 2, CarriedRefs(self.launch))
         self.resumed = self.committer.begin(1 << 30)
         return self.claim.mark.step if self.claim.mark else 0
 

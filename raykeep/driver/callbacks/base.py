@@ -24,6 +24,9 @@ class RunCallback:
     def between_steps(self, finished: int) -> None:
         """The next step is about to begin, or the last one is finished."""
 
+    def before_commit(self) -> None:
+        """A step has ended and is about to be committed, or the block has raised an error."""
+
     def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
         """A step's mark is written. `row` has what it logged."""
 

@@ -1,0 +1,20 @@
+"""Prepares a driver's process that a supervisor has started."""
+
+import os
+import signal
+from collections.abc import Iterable
+
+from raykeep._ray.worker import PRELOAD_VARIABLE
+from raykeep.probe import readings
+
+
+def to_preload(slow_imports: Iterable[str]) -> str:
+    own = "raykeep.actor.server", "raykeep.serving.host", "raykeep.watchdog.service"
+    return " ".join([*own, *slow_imports])
+
+
+def prepare_to_drive(slow_imports: Iterable[str]) -> None:
+    # A handler, since the actors would inherit SIG_IGN.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    if not readings.gpus():  # forking after these imports has not been tried beside a GPU
+        os.environ.setdefault(PRELOAD_VARIABLE, to_preload(slow_imports))

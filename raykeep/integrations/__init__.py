@@ -1,0 +1,1 @@
+"""Keeps trainers that were not written for raykeep, through its public interface alone."""

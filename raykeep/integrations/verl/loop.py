@@ -1,0 +1,128 @@
+"""Makes each of verl's steps one of the run's, and keeps what verl's driver holds between them."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+import raykeep
+from raykeep.log import ignoring
+
+_STEP = "training/global_step"
+
+
+class Loop:
+    """verl counts its steps from 1. Those of a checkpoint of its own come before the run's."""
+
+    _trainer: Any
+
+    def __init__(self, run: raykeep.Run) -> None:
+        self._run = run
+        self._steps: Iterator[int] | None = None
+        self._in_step = False
+        self._has_batches = False  # the loader has given some, in this launch or an earlier one
+
+    def state_dict(self) -> dict[str, Any]:
+        controller = getattr(self._trainer, "kl_ctrl_in_reward", None)
+        loader = self._trainer.train_dataloader.state_dict() if self._has_batches else None
+        return {"loader": loader, "kl": vars(controller) if controller else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["loader"] is not None:
+            self._trainer.train_dataloader.load_state_dict(state["loader"])
+            self._has_batches = True
+        if state["kl"] is not None:
+            vars(self._trainer.kl_ctrl_in_reward).update(state["kl"])
+
+    def take_over(self, trainer_class: Any, *, is_v1: bool) -> None:
+        from verl.utils.tracking import Tracking
+
+        load_checkpoint, log = trainer_class._load_checkpoint, Tracking.log
+
+        def begin(trainer: Any) -> None:
+            self._trainer = trainer
+            if not self._run.step:
+                load_checkpoint(trainer)
+            self._begin(is_v1=is_v1)
+
+        @wraps(log)
+        def log_here_too(tracking: Any, data: dict[str, Any], step: int, **others: Any) -> None:
+            log(tracking, data, step, **others)
+            self._log(data)
+
+        trainer_class._load_checkpoint, Tracking.log = begin, log_here_too
+
+    def _begin(self, *, is_v1: bool) -> None:
+        run, trainer = self._run, self._trainer
+        before = self._steps_before_the_run() if run.step else trainer.global_steps
+        per_epoch = trainer.steps_per_epoch if is_v1 else len(trainer.train_dataloader)
+        last = min(trainer.total_training_steps, per_epoch * trainer.config.trainer.total_epochs)
+        run.keep("verl", self)
+        self._steps = run.steps(max(last - before, 0), progress=False)
+        trainer.global_steps = before + run.step
+        if run.step and not trainer.config.trainer.get("val_only"):
+            trainer.config.trainer.val_before_train = False
+        if is_v1:
+            trainer.on_step_begin = partial(self._next_step_and, trainer.on_step_begin)
+        else:
+            is_spent = self._has_batches and trainer.global_steps % per_epoch == 0
+            trainer.train_dataloader = _Loader(trainer.train_dataloader, self, is_spent=is_spent)
+
+    def _steps_before_the_run(self) -> int:
+        with (self._run.path / "metrics.jsonl").open() as rows:
+            return int(json.loads(rows.readline())[_STEP]) - 1
+
+    def next_step(self) -> None:
+        """Finish the step that is under way, if any, and begin the next."""
+        assert self._steps is not None
+        self._in_step = next(self._steps, None) is not None
+        if not self._in_step:
+            raise Finished
+        self._has_batches = True
+
+    def _next_step_and(self, on_step_begin: Callable[[], None]) -> None:
+        self.next_step()
+        on_step_begin()
+
+    def is_at_an_epochs_end(self) -> bool:
+        return bool((self._trainer.global_steps - 1) % len(self._trainer.train_dataloader) == 0)
+
+    def finish(self) -> bool:
+        """Finish the last step, and say whether the run has trained."""
+        if self._steps is not None and self._in_step:
+            next(self._steps, None)
+        return self._run.step > 0
+
+    def _log(self, data: dict[str, Any]) -> None:
+        for key, value in data.items():
+            with ignoring(raykeep.RaykeepError):  # a table or an image, for verl's own loggers
+                self._run.log(**{key: value})
+
+
+class Finished(Exception):
+    """verl's loop would go past the last step, as when a finished run is started again."""
+
+
+class _Loader:
+    """The legacy trainer's loop is over its loader, so a step ends when it asks for a batch."""
+
+    def __init__(self, loader: Any, loop: Loop, *, is_spent: bool) -> None:
+        self._loader = loader
+        self._loop = loop
+        self._is_spent = is_spent  # it was restored at an epoch's end, which it has yet to notice
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loop.next_step()
+        if self._is_spent:
+            self._is_spent = False
+            next(iter(self._loader), None)
+        for batch in self._loader:
+            yield batch
+            if not self._loop.is_at_an_epochs_end():  # or the next epoch's start finishes the step
+                self._loop.next_step()

@@ -1,0 +1,110 @@
+"""Says what of verl is supported, and which of its settings give a run its meaning."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from raykeep import RaykeepError
+
+TESTED = "0.9.1"
+_ROLLOUT = "actor_rollout_ref.rollout"
+# A resume may change these.
+_FREE = (
+    *("ray_kwargs.*", "global_profiler.*", "*.profiler.*", "transfer_queue.*", "*.checkpoint.*"),
+    *("trainer.logger", "trainer.project_name", "trainer.experiment_name", "trainer.*_dir"),
+    *("trainer.*_freq", "trainer.val_*", "trainer.log_val_*", "trainer.resume_*", "trainer.*ckpt*"),
+    *("trainer.esi_*", "trainer.ray_wait_*", "data.val_*", "data.*_workers", "reward.num_workers"),
+    *("*.nccl_timeout", "*.use_torch_compile", f"{_ROLLOUT}.agent.num_workers"),
+    *(f"{_ROLLOUT}.{name}" for name in ("val_kwargs.*", "trace.*", "prometheus.*")),
+    *(f"{_ROLLOUT}.{name}" for name in ("gpu_memory_utilization", "max_num_*", "enforce_eager")),
+)
+_LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
+
+
+def uses_critic(config: Any) -> bool:
+    from verl.trainer.ppo.utils import need_critic
+
+    return bool(need_critic(config))
+
+
+def require_supported(config: Any) -> None:
+    if problems := list(_problems(config)):
+        raise RaykeepError(
+            f"raykeep cannot keep this verl job: {'; '.join(problems)}. `raykeep guard` can still "
+            "restart it from verl's own checkpoints"
+        )
+
+
+def _problems(config: Any) -> Iterator[str]:
+    def get(key: str) -> Any:
+        return OmegaConf.select(config, key)
+
+    roles = ["actor_rollout_ref.actor", "actor_rollout_ref.ref", *["critic"] * uses_critic(config)]
+    for key in (f"{role}.strategy" for role in roles):
+        if get(key) not in ("fsdp", "fsdp2"):
+            yield f"{key} is {get(key)}, and it keeps fsdp and fsdp2"
+    if get("trainer.use_v1") and (mode := get("trainer.v1.trainer_mode")) != "sync":
+        yield f"trainer.v1.trainer_mode is {mode}, whose queue of samples it cannot restore"
+    if get("trainer.use_v1") and get("trainer.v1.sampler.custom_sampler.path"):
+        yield "trainer.v1.sampler.custom_sampler may hold samples from step to step"
+    if (backend := get(f"{_ROLLOUT}.checkpoint_engine.backend")) != "naive":
+        yield f"{_ROLLOUT}.checkpoint_engine.backend is {backend}, and it keeps naive"
+    if is_lora(config) and "dummy" in get(f"{_ROLLOUT}.load_format"):
+        yield f"with LoRA a restarted server needs {_ROLLOUT}.load_format=safetensors for its base"
+    if get("actor_rollout_ref.actor.checkpoint.async_save"):
+        yield "actor_rollout_ref.actor.checkpoint.async_save reads the weights while they change"
+
+
+def is_lora(config: Any) -> bool:
+    keys = "lora_rank", "lora.rank", "lora_adapter_path"
+    return any(OmegaConf.select(config.actor_rollout_ref.model, key) for key in keys)
+
+
+def why_servers_are_plain(config: Any) -> str | None:
+    """Say why the rollout servers cannot be restarted one by one, if they cannot."""
+    rollout = config.actor_rollout_ref.rollout
+    parallel = ("tensor_model", "data", "pipeline_model")
+    sizes = [rollout.get(f"{each}_parallel_size", 1) for each in parallel]
+    if rollout.name in ("sglang", "trtllm"):
+        return f"{rollout.name}'s servers are untested"
+    if sizes[0] * sizes[1] * sizes[2] > config.trainer.n_gpus_per_node:
+        return "each spans several nodes"
+    if OmegaConf.select(rollout, "disaggregation.enabled"):
+        return "prefill and decode are disaggregated"
+    return None
+
+
+def notes(config: Any, version: str) -> Iterator[str]:
+    if version != TESTED:
+        yield (
+            f"verl {version} is untested; raykeep's hooks were written for {TESTED}. "
+            "Try a few steps under `raykeep drill verl ...` first"
+        )
+    if reason := why_servers_are_plain(config):
+        yield f"the death of a rollout server will restart the job, as {reason}"
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """Return the settings that a resume must not change, by their dotted keys."""
+    optimizers = [
+        config.actor_rollout_ref.actor.optim,
+        *[config.critic.optim] * uses_critic(config),
+    ]
+    free = _FREE if any(map(_depends_on_the_length, optimizers)) else (*_FREE, *_LENGTH)
+    flat = _flattened(OmegaConf.to_container(config, resolve=True), "")
+    return {key: v for key, v in flat if not any(fnmatchcase(key, each) for each in free)}
+
+
+def _depends_on_the_length(optimizer: Any) -> bool:
+    has_ratio = optimizer.get("lr_warmup_steps_ratio") and optimizer.get("lr_warmup_steps", 0) <= 0
+    return bool(has_ratio) or optimizer.get("lr_scheduler_type", "constant") != "constant"
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for name, each in value.items():
+        yield from _flattened(each, f"{key}.{name}".lstrip("."))

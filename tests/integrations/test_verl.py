@@ -1,0 +1,180 @@
+import importlib.util
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import transformers
+
+from raykeep.store.folder import RunFolder
+from tests.support.faults import Faults
+from tests.support.runs import (
+    Job,
+    actor_status,
+    explained,
+    incidents,
+    metrics,
+    run_python,
+    status,
+)
+from tests.support.verl_job import (
+    ACTOR,
+    PLAIN,
+    PPO,
+    environment,
+    overrides,
+    prompts,
+    pushes,
+    write_task,
+)
+
+pytestmark = [
+    pytest.mark.trainer,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl"),
+]
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return write_task(tmp_path_factory.mktemp("task"))
+
+
+def plain_verl(folder, words):
+    (folder := folder / "plain").mkdir()
+    faults = Faults(folder / "faults")
+    run_python(folder, *PLAIN, *words, env=environment(faults), cwd=folder)
+    return faults
+
+
+def kept(folder, faults, words):
+    command = "-m", "raykeep", "verl", "--dir", folder / "run", *words
+    return Job(folder, *command, env=environment(faults), cwd=folder)
+
+
+def at_step(job, run_dir, step):
+    job.until(lambda: status(run_dir)["step"] >= step, f"step {step}")
+
+
+def hold_at(job, faults, point):
+    """Returns once the server has stopped itself at that point, so that the job stands still."""
+    faults.arm(point, sig=signal.SIGSTOP)
+    job.until(lambda: not any(each.startswith(point) for each in faults.armed()), point)
+
+
+def kill_the_driver(run_dir):
+    os.kill(json.loads((run_dir / "run.json").read_text())["driver_pid"], signal.SIGKILL)
+
+
+def assert_no_push_was_old(faults):
+    steps = [step for step, _ in pushes(faults)]
+    assert steps == sorted(steps)
+
+
+def test_verl_ends_with_its_own_weights_after_kills(task, tmp_path, run_dir, faults):
+    """Its default sharding. The driver dies at the end of an epoch."""
+    words = overrides(task, steps=6, strategy="fsdp")
+    expected = plain_verl(tmp_path, words)
+    faults.of(1).arm("push-2")
+    faults.arm("generate-2")
+    with kept(tmp_path, faults, words) as job:
+        hold_at(job, faults, "generate-4")
+        kill_the_driver(run_dir)
+        job.finish()
+    assert dict(pushes(faults)) == dict(pushes(expected))
+    assert len(set(pushes(faults))) == 7
+    assert_no_push_was_old(faults)
+    assert incidents(run_dir, "actor", "step", "cause", "outcome", "check", "steps_lost") == [
+        ("policy/1", 1, "killed", "recovered", "identical", 0),
+        ("server_0", 2, "killed", "recovered", None, 0),
+        ("driver", 4, "killed", "recovered", "identical", 0),
+    ]
+    rows = metrics(run_dir)
+    assert [each["training/global_step"] for each in rows] == [1, 2, 3, 4, 5, 6]
+    assert all("critic/score/mean" in each for each in rows)
+    assert explained(run_dir)["cause"] == "killed"
+    transformers.AutoModelForCausalLM.from_pretrained(run_dir / "model")
+
+
+@pytest.mark.verl
+def test_ppo_does_too_and_after_a_stop_and_the_death_of_a_plain_actor(
+    task, tmp_path, run_dir, faults
+):
+    words = [*overrides(task, steps=10), *PPO, "trainer.test_freq=3", "trainer.save_freq=4"]
+    expected = plain_verl(tmp_path, words)
+    faults.of(0).arm("push-2")
+    faults.arm("load-3")
+    with kept(tmp_path, faults, words) as job:
+        at_step(job, run_dir, 3)
+        faults.arm("reward")
+        hold_at(job, faults, "generate-5")
+        server = psutil.Process(actor_status(run_dir, "server_0")["pid"])
+        stopping = psutil.Popen([*job.process.cmdline()[:3], "stop", run_dir])
+        job.until(RunFolder(run_dir).stop.exists, "the request")
+        server.resume()
+        job.finish(75)
+        assert stopping.wait() == 0
+    stopped_at = status(run_dir)["step"]
+    assert (status(run_dir)["state"], 5 < stopped_at < 10) == ("stopped", True)
+    with kept(tmp_path, faults, [*words, f"{ACTOR}.actor.optim.lr=1e-3"]) as job:
+        assert "actor.optim.lr was 0.003 and is now 0.001" in job.finish(1).stdout + job.stderr
+    with kept(tmp_path, faults, [*words, "trainer.test_freq=-1"]) as job:
+        job.finish()
+    assert set(pushes(faults)) == set(pushes(expected))
+    assert incidents(run_dir, "outcome", "steps_lost") == [("recovered", 0)] * 3
+    assert incidents(run_dir, "actor")[2].startswith("reward_loop_worker")
+    with kept(tmp_path, faults, words) as job:
+        job.finish()
+    assert len(metrics(run_dir)) == 10
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(("strategy", "more"), [("fsdp2", ()), ("fsdp", PPO)], ids=["GRPO", "PPO"])
+def test_the_v1_trainer_recovers_though_its_samples_are_gone(
+    task, tmp_path, run_dir, faults, strategy, more
+):
+    """Its runs do not repeat, as it orders a step's samples by uuids. Its prompts do."""
+    words = [*overrides(task, steps=7, strategy=strategy, v1=True), *more]
+    expected = plain_verl(tmp_path, words)
+    faults.of(1).arm("push-3")
+    faults.arm("generate-3")
+    with kept(tmp_path, faults, words) as job:
+        hold_at(job, faults, "generate-4")
+        kill_the_driver(run_dir)
+        job.finish()
+    assert incidents(run_dir, "actor", "outcome", "check", "steps_lost") == [
+        ("policy/1", "recovered", "identical", 0),
+        ("server_0", "recovered", None, 0),
+        ("driver", "recovered", "identical", 0),
+    ]
+    assert "replayed 0 calls" not in incidents(run_dir, "done")[0]
+    assert prompts(faults) == prompts(expected)
+    assert len(set(pushes(faults))) == 8  # so each step's weights were the same at every push
+    assert_no_push_was_old(faults)
+
+
+@pytest.mark.verl
+def test_it_passes_a_drill(task, tmp_path, faults):
+    kinds = "--kinds=kill,segfault,two,in_recovery,damaged_checkpoint,divergence"
+    command = "-m", "raykeep", "drill", kinds, "--faults=6", "verl", *overrides(task, steps=8)
+    job = run_python(tmp_path, *command, env=environment(faults), cwd=tmp_path)
+    assert "PASSED" in job.stdout
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["model_engine=megatron"], "actor.strategy is megatron"),
+        (["trainer.v1.trainer_mode=colocate_async"], "trainer_mode is colocate_async"),
+    ],
+)
+def test_what_is_not_supported_is_said_at_the_start(tmp_path, run_dir, faults, words, message):
+    sizes = [f"{ACTOR}.{role}.log_prob_micro_batch_size_per_gpu=1" for role in ("ref", "rollout")]
+    sizes += [f"{ACTOR}.actor.ppo_micro_batch_size_per_gpu=1", "algorithm.adv_estimator=grpo"]
+    with kept(tmp_path, faults, [*words, *sizes]) as job:
+        said = job.finish(1).stdout + job.stderr
+    assert message in said
+    assert "Traceback" not in said
+    assert not (run_dir / "actors").exists()
