@@ -1,7 +1,7 @@
 """A plug-in with which verl trains on CPUs: a platform, and a rollout server on transformers.
 
-The server has the shape of verl's vLLM one: a named async actor that the ranks push weights to. Each
-push adds its step and checksum to the file `pushes` in the folder that FAULTS names.
+The server has the shape of verl's vLLM one: a named async actor that the ranks push weights to.
+Each push adds its step and checksum to the file `pushes` in the folder that FAULTS names.
 """
 
 import contextlib

@@ -83,6 +83,7 @@ def overrides(task, *, steps, strategy="fsdp2", v1=False, model=None):
         "trainer.val_before_train": False,
         "trainer.total_training_steps": steps,
         "trainer.use_v1": v1,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
         "ray_kwargs.ray_init.num_cpus": 12,
         "+ray_kwargs.ray_init.resources.NPU": 2,
         "+ray_kwargs.ray_init.object_store_memory": 1_500_000_000,

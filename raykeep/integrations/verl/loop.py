@@ -1,5 +1,6 @@
 """Makes each of verl's steps one of the run's, and keeps what verl's driver holds between them."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
@@ -65,8 +66,7 @@ class Loop:
         if is_v1:
             trainer.on_step_begin = partial(self._next_step_and, trainer.on_step_begin)
         else:
-            is_spent = self._has_batches and trainer.global_steps % per_epoch == 0
-            trainer.train_dataloader = _Loader(trainer.train_dataloader, self, is_spent=is_spent)
+            trainer.train_dataloader = _Loader(trainer.train_dataloader, self)
 
     def _steps_before_the_run(self) -> int:
         with (self._run.path / "metrics.jsonl").open() as rows:
@@ -106,10 +106,9 @@ class Finished(Exception):
 class _Loader:
     """The legacy trainer's loop is over its loader, so a step ends when it asks for a batch."""
 
-    def __init__(self, loader: Any, loop: Loop, *, is_spent: bool) -> None:
+    def __init__(self, loader: Any, loop: Loop) -> None:
         self._loader = loader
         self._loop = loop
-        self._is_spent = is_spent  # it was restored at an epoch's end, which it has yet to notice
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -119,10 +118,10 @@ class _Loader:
 
     def __iter__(self) -> Iterator[Any]:
         self._loop.next_step()
-        if self._is_spent:
-            self._is_spent = False
-            next(iter(self._loader), None)
-        for batch in self._loader:
+        batches = iter(self._loader)
+        # One that was stored after an epoch's last batch has yet to notice that epoch's end.
+        first = next(batches, None)
+        for batch in self._loader if first is None else itertools.chain([first], batches):
             yield batch
             if not self._loop.is_at_an_epochs_end():  # or the next epoch's start finishes the step
                 self._loop.next_step()
