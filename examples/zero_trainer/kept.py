@@ -18,7 +18,6 @@ class ExportingPolicy(roles.Policy):
         raykeep.checkpoint.export(self.model, path)
 
 
-ray.cloudpickle.register_pickle_by_value(roles)
 Policy = raykeep.wrap(
     ExportingPolicy,
     setup="init_*",

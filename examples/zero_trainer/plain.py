@@ -10,7 +10,6 @@ import roles
 from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-ray.cloudpickle.register_pickle_by_value(roles)
 Policy = ray.remote(roles.Policy)
 Engine = ray.remote(roles.Engine)
 

@@ -19,7 +19,7 @@ ZERO = {
     "bf16": {"enabled": True},
     "zero_optimization": {"stage": 3, "reduce_bucket_size": 100_000},
 }
-PROMPT_LENGTH, ANSWER_LENGTH, GOOD_TOKENS = 3, 6, 20
+PROMPT_LENGTH, ANSWER_LENGTH, GOOD_TOKENS = 3, 6, 5
 
 
 def free_port() -> int:

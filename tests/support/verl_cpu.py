@@ -69,7 +69,12 @@ def init_with_gloo(backend=None, _init=dist.init_process_group, **options):
     return _init("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, **options)
 
 
+def load_critic(_load=transformers.AutoModelForTokenClassification.from_pretrained, **options):
+    return _load(**options | {"attn_implementation": "eager"})  # verl insists on flash attention
+
+
 set_platform(Cpu())
+transformers.AutoModelForTokenClassification.from_pretrained = load_critic
 torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
 _init_utils._check_module_states_for_sync_module_states = lambda states: None  # FSDP1 on gloo
 dist.init_process_group = init_with_gloo
