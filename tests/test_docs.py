@@ -6,7 +6,9 @@ import raykeep
 from tests.support.runs import ROOT, run_python
 
 
-@pytest.mark.parametrize("page", ["actors.md", "checkpoints.md", "groups.md", "replay.md", "servers.md"])
+@pytest.mark.parametrize(
+    "page", ["actors.md", "checkpoints.md", "groups.md", "replay.md", "servers.md"]
+)
 def test_the_examples_in_a_page_run(cluster, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     script = "\n".join([*blocks, "print('reached the end')"])

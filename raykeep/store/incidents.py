@@ -36,6 +36,7 @@ class Incident:
     memory_curve: list[list[int | float]] = field(default_factory=list)  # time, the actor, the node
     outcome: IncidentOutcome = IncidentOutcome.RECOVERING
     done: str = ""
+    ended_launch: bool = False  # so that it is the next launch which recovers from it
     seconds_lost: float = 0.0
     closed_at: float | None = None  # where those seconds end
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of a recovery's parts

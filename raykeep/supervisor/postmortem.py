@@ -31,7 +31,7 @@ from raykeep.store.status import read_status
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Heartbeat, read_heartbeat, read_signals, read_supervision
 
-WHOLE_LAUNCH = DRIVER, "raylet", "gcs_server"  # whose death ends it
+_WHOLE_LAUNCH = DRIVER, "raylet", "gcs_server"  # for incidents that have no `ended_launch`
 
 
 def slurm_end() -> float | None:
@@ -147,8 +147,9 @@ def incident_of(
     kept = [path.stat().st_mtime for path in (folder.mark, folder.info) if path.exists()]
     diagnosis = verdict.cause, verdict.summary, verdict.evidence, verdict.advice
     lost = round(max(when - max(kept, default=when), 0.0), 3)
+    step = finished_steps(folder)
     return Incident(
-        name, launch, 0, when, finished_steps(folder), pid, "", *diagnosis, seconds_lost=lost
+        name, launch, 0, when, step, pid, "", *diagnosis, seconds_lost=lost, ended_launch=True
     )
 
 
@@ -172,11 +173,11 @@ def close_earlier_incidents(
         for each in incidents
         if each.launch != launch and each.outcome == IncidentOutcome.RECOVERING
     ]
+    of_launches = [each for each in left_open if each.ended_launch or each.actor in _WHOLE_LAUNCH]
     for each in left_open:
-        if each.actor not in WHOLE_LAUNCH:
+        if each not in of_launches:
             ended = "the launch ended before it was back"
             write_incident(folder, replace(each, outcome=IncidentOutcome.UNFINISHED, done=ended))
-    of_launches = [each for each in left_open if each.actor in WHOLE_LAUNCH]
     done, again = (
         f"resumed after step {step}; {verdict}",
         "started the run again, and it died again",

@@ -1,6 +1,8 @@
+import sys
+
 import pytest
 
-from tests.support.runs import metrics, run_python, status
+from tests.support.runs import incidents, metrics, run_python, status
 
 SCRIPT = """
 import os, sys, time, ray, raykeep
@@ -36,4 +38,14 @@ def test_no_step_is_committed_after_the_death_of_one(cluster, tmp_path, run_dir,
     assert "scorer has died" in launch(1).stderr
     assert (status(run_dir)["state"], status(run_dir)["step"]) == ("failed", 2)
     launch(0)
+    assert [row["score"] for row in metrics(run_dir)] == [1] * 4
+
+
+@pytest.mark.slow
+def test_a_supervisor_restarts_the_job_and_the_incident_says_so(cluster, tmp_path, run_dir, faults):
+    faults.arm("score-2")
+    guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", "--"
+    script = sys.executable, "-c", SCRIPT, run_dir, faults.folder
+    run_python(tmp_path, *guard, *script, env={"RAY_ADDRESS": cluster})
+    assert incidents(run_dir, "actor", "outcome", "steps_lost") == [("scorer", "recovered", 0)]
     assert [row["score"] for row in metrics(run_dir)] == [1] * 4

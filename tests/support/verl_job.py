@@ -16,10 +16,10 @@ PPO = (
 )
 
 
-def write_task(folder, rows=17):
+def write_task(folder, rows=17, heads=2):
     """A tiny random model, and sums in verl's format. An epoch is four steps."""
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    write_tiny_model(folder / "model", template=template)
+    write_tiny_model(folder / "model", heads=heads, template=template)
     sums = [
         {
             "data_source": "sums",

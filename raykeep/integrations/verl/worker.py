@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,17 @@ class Rank(raykeep.KeptActor):
         }
         return {role: each.engine for role, each in trained.items() if each is not None}
 
+    @contextmanager
+    def _with_the_modes_put_back(self) -> Iterator[None]:
+        """Each of verl's calls sets `train()` or `eval()` for itself, and leaves it so."""
+        models = (vars(self)[name] for name in ("model", "critic_model") if name in vars(self))
+        modes = [(module, module.training) for each in models for module in each.modules()]
+        try:
+            yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
     def _adopt_the_state(self) -> None:
         for role, engine in self._engines().items():
             prefix = "" if role == "actor" else f"{role}_"
@@ -86,11 +98,11 @@ def rank_class(cls: type) -> Any:
 
 def _forwarding(name: str) -> Callable[..., Any]:
     role = next((role for role, ends in _ROLES.items() if name.endswith(ends)), None)
-    builds = role is raykeep.setup
 
     def method(self: Rank, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.worker, name)(*args, **kwargs)
-        if builds:
+        with self._with_the_modes_put_back() if role is raykeep.readonly else nullcontext():
+            result = getattr(self.worker, name)(*args, **kwargs)
+        if role is raykeep.setup:
             self._adopt_the_state()
         return result
 
