@@ -73,15 +73,6 @@ def load_critic(_load=transformers.AutoModelForTokenClassification.from_pretrain
     return _load(**options | {"attn_implementation": "eager"})  # verl insists on flash attention
 
 
-def without_packing(layer, remove_weight):
-    """vLLM's CPU build packs each weight and drops it, so that verl's updates would miss it."""
-    layer.cpu_linear = torch.nn.functional.linear
-
-
-if "vllm" in sys.modules:
-    from vllm.model_executor.layers import utils
-
-    utils.dispatch_cpu_unquantized_gemm.__code__ = without_packing.__code__  # it has importers
 set_platform(Cpu())
 transformers.AutoModelForTokenClassification.from_pretrained = load_critic
 torch.Tensor.pin_memory = lambda self, *args, **kwargs: self

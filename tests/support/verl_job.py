@@ -102,9 +102,9 @@ def overrides(task, *, steps, strategy="fsdp2", v1=False, model=None):
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def pushes(faults):
+def pushes(faults, name="pushes"):
     """The step and the checksum of each set of weights that the server has been given."""
-    path = faults.folder / "pushes"
+    path = faults.folder / name
     lines = map(str.split, path.read_text().splitlines() if path.exists() else [])
     return [(int(step), checksum) for step, checksum in lines]
 

@@ -9,6 +9,7 @@ from typing import Any
 from ray.actor import ActorClass
 
 import raykeep
+from raykeep.integrations.verl.engine_watch import watching_its_engine
 from raykeep.integrations.verl.worker import rank_class
 
 _SET_BY_RAYKEEP = {"WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"}
@@ -83,7 +84,8 @@ def keep_the_rollout_servers() -> None:
         if not _is_launching_servers.get() or cls.__module__.startswith("raykeep."):
             return options(self, **given)
         roles = {role: [n for n in some if hasattr(cls, n)] for role, some in _OF_A_SERVER.items()}
-        return raykeep.wrap(self, **roles).options(**given, recovery="restart")
+        server = watching_its_engine(raykeep.wrap(self, **roles))
+        return server.options(**given, recovery="restart")
 
     RolloutReplica.init_hybrid = launch
     ActorClass.options = with_options  # type: ignore[method-assign]
