@@ -86,6 +86,9 @@ def _describe(model: Any, tokenizer: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     classes = type(getattr(model, "_orig_mod", model)).__mro__  # FSDP puts a subclass in front
     config.architectures = [next(c.__name__ for c in classes if not c.__name__.startswith("FSDP"))]
+    # Stored as true, it makes transformers 4 load the model with eager attention.
+    if getattr(config, "_attn_implementation_autoset", False):
+        config._attn_implementation_autoset = False
     config.save_pretrained(folder)
     if getattr(model, "generation_config", None) is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")

@@ -56,6 +56,7 @@ def test_a_live_model_is_exported_sharded_cast_and_tied(model, tiny_model, tmp_p
     assert "lm_head.weight" not in index
     loaded = assert_opens_as(out, model.bfloat16().state_dict())
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert loaded.config._attn_implementation == model.config._attn_implementation
     assert os.listdir(tmp_path) == ["out"]
 
 
