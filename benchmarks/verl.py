@@ -23,7 +23,7 @@ from tests.support.faults import Faults
 from tests.support.runs import Job, actor_status, incidents
 from tests.support.verl_job import PLAIN, environment, overrides, pushes, write_task
 
-WARM_UP, APART = 2, 4  # steps
+WARM_UP, APART = 2, 3  # steps
 
 
 class Contender:
@@ -118,8 +118,8 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=43)
-    parser.add_argument("--rounds", type=int, default=3, help="kills of each kind")
+    parser.add_argument("--steps", type=int, default=31)
+    parser.add_argument("--kills", type=int, default=5, help="of a rank; 0 for none of any kind")
     given = parser.parse_args()
     task = write_task(given.folder / "task", rows=400)
     widen(task / "model", given.width, given.layers)
@@ -128,15 +128,14 @@ def main():
         return overrides(task, steps=steps)
 
     step_seconds = undisturbed(given.folder, words, given.steps)
-    if not given.rounds:
+    if not given.kills:
         return
     saving = "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2"
     for name, victims, more, variables in [
-        ("verl", ["the job"], saving, {}),
-        ("raykeep", ["policy/1", "server_0", "driver"], (), {}),
+        ("verl", ["the job"] * 2, saving, {}),
+        ("raykeep", ["policy/1"] * given.kills + ["server_0"] * 2 + ["driver"], (), {}),
         ("raykeep-unforked", ["policy/1", "server_0"], (), {"RAYKEEP_PRELOAD": ""}),
     ]:
-        victims *= 1 if variables else given.rounds
         command = [*words(APART * len(victims) + 2), *more]
         each = Contender(given.folder / name, command, kept=name != "verl", **variables)
         killed(each, victims, step_seconds)

@@ -91,6 +91,7 @@ def _preload(modules: list[str]) -> bool:
     It can if it has no other thread and holds no GPU.
     """
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")  # pyarrow's
     gc.disable()
     try:
         runpy.run_path(_rays_worker())

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _SHORTEST_INTERVAL = 2.0  # seconds of replay
 _REPLAY_PER_SAVE = 8.0  # so that a slow disk is kept busy for at most a ninth of the time
+_OF_A_GROUP = 16.0  # whose ranks all save at once, and all wait for the slowest to begin
 _LEFT_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
 
@@ -69,6 +70,7 @@ class Checkpointer:
         self._saving: Future[None] | None = None
         earlier = read_saves(history.saves)
         self.save_seconds = earlier.recent[-1].seconds if earlier else 0.0
+        self.seconds_to_begin = 0.0  # for which the last save held up a step's end
         self._failures = 0
         self._retry_at = 0.0
         self._waited_since = math.inf  # when a call began to wait for the save
@@ -79,6 +81,8 @@ class Checkpointer:
     def is_due(self, *, at_step_end: bool) -> bool:
         """Say whether to save now. At a step's end the next changing call is furthest off."""
         interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self.save_seconds)
+        if self._coordinator.size:
+            interval = max(interval, _OF_A_GROUP * (self.seconds_to_begin + self.save_seconds))
         overdue = self._cost.seconds >= interval * (1 if at_step_end else 3)
         needed = overdue or self._failures > 0 or self._cost.bytes >= self._launch.journal_limit
         return needed and self.can_start()

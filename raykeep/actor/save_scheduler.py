@@ -1,5 +1,6 @@
 """Chooses the moments between calls at which an actor saves, and captures its state there."""
 
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -82,7 +83,10 @@ class SaveScheduler:
         if unproven:
             self._coordinator.on_each_rank(self._prove)
         if unsaved and (for_snapshot or ((urgent or due) and not busy)):
+            began, was_busy = time.monotonic(), checkpointer.is_saving()
             has_started = self._try_to_start()
+            if has_started and not was_busy:
+                checkpointer.seconds_to_begin = time.monotonic() - began
             self._save_is_urgent &= not has_started
             if urgent:
                 self.wait()

@@ -45,7 +45,8 @@ def shortened_and_real(shortened, real):
 def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(
     tmp_path, waits, until
 ):
-    env = preloading(tmp_path, "numpy.random numpy.absent absent.absent torch", until) | waits
+    modules = "numpy.random numpy.absent absent.absent torch pyarrow"  # the last has a thread
+    env = preloading(tmp_path, modules, until) | waits
     job = run_python(tmp_path, "-c", DRAWS, env=env)
     forked, distinct = map(int, job.stdout.split())
     assert (forked >= 3, distinct) == (True, 2 * forked)
