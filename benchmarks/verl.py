@@ -118,7 +118,7 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=31)
+    parser.add_argument("--steps", type=int, default=26)
     parser.add_argument("--kills", type=int, default=5, help="of a rank; 0 for none of any kind")
     given = parser.parse_args()
     task = write_task(given.folder / "task", rows=400)

@@ -151,8 +151,8 @@ def _export_flat_shards(
     own = {name: each for name, each in own.items() if writers[name, each.start] == ranks.rank}
     sources = {name: TensorSource(each.values) for name, each in own.items()}
     placed = {n: Placed((math.prod(e.shape),), (e.start,), ranks.rank) for n, e in own.items()}
-    part, options = RankPart(sources, placed, {}), WriteOptions(durable=False)
-    write_and_commit(ranks, draft, part, {}, budget, options, join)
+    # Durably, though it is temporary, or the whole model would stand in the page cache.
+    write_and_commit(ranks, draft, RankPart(sources, placed, {}), {}, budget, WriteOptions(), join)
 
 
 @dataclass

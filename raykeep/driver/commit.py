@@ -117,6 +117,7 @@ class StepCommitter:
     def _snapshot_is_due(self, results: Results) -> bool:
         """Say whether the dearest actor is saving, so that the others' saves add little."""
         before = self._last.positions if self._last else {}
+        results = {name: r for name, r in results.items() if r.server_calls is None}  # no server
         saving = [
             r.save_seconds for n, r in results.items() if r.saved and r.position != before.get(n)
         ]

@@ -7,6 +7,8 @@ import ray
 import torch
 
 import raykeep
+from raykeep.store.timings import read_saves
+from tests.support.actors import Tally
 from tests.support.faults import wait_for
 from tests.support.runs import incidents, kill_actor, status
 from tests.support.servers import calls_of, server
@@ -156,3 +158,12 @@ def test_a_resume_gives_a_server_its_weights_and_no_replay_calls_it(cluster, run
 def test_what_cannot_work_is_refused(cluster, run_dir, make, message):
     with raykeep.start(run_dir), pytest.raises(raykeep.RaykeepError, match=message):
         make()
+
+
+def test_a_server_does_not_make_each_step_a_snapshot(cluster, run_dir, faults):
+    with raykeep.start(run_dir) as run:
+        server(faults)
+        tally = Tally.remote(faults)
+        for step in run.steps(10, progress=False):
+            tally.add.remote(step)
+    assert len(read_saves(run_dir / "actors/Tally/saves.json").recent) <= 4
