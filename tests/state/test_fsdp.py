@@ -77,9 +77,9 @@ def test_each_rank_saves_its_own_shards_and_what_is_replicated_once(cluster, run
     ("options", "size", "words"),
     [
         ({}, 0, "size must be a whole number from 1"),
-        ({"num_gpus": 0.5}, 2, "two ranks on one GPU"),
+        ({"num_gpus": 0.5}, 2, "asks for 0.5 GPU, but the cluster has 0"),
         ({"num_cpus": 1}, 1000, "the actors ask for 1000 CPU"),
-        ({"scheduling_strategy": "PACKED"}, 2, '"SPREAD" or a placement group'),
+        ({"scheduling_strategy": "PACKED"}, 2, '"SPREAD", a placement group'),
     ],
 )
 def test_a_group_that_cannot_be_is_refused(cluster, run_dir, options, size, words):

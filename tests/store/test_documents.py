@@ -26,6 +26,7 @@ KINDS = {
     "*/supervisor/state.json": Supervision,
     "*/supervisor/heartbeat.json": Heartbeat,
 }
+ADDED = {Mark: {"lives": {}, "servers": []}}  # since then
 
 
 def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
@@ -37,7 +38,9 @@ def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
             data = path.read_bytes().partition(b"\n")[0]
             again = documents.encode(documents.decode(kind, data, path))
             # As text, in which 1 and 1.0 differ.
-            then, now = (json.dumps(json.loads(each), sort_keys=True) for each in (data, again))
+            both = ADDED.get(kind, {}) | json.loads(data), json.loads(again)
+            both[0]["version"] = 2 if kind is Mark else 1
+            then, now = (json.dumps(each, sort_keys=True) for each in both)
             assert now == then, path
 
 
