@@ -76,8 +76,12 @@ class Zero:
     def gathered(self):
         import deepspeed
 
-        with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
-            return {name: each.detach().clone() for name, each in self.model.named_parameters()}
+        # One by one: of several, DeepSpeed 0.16 waits only for the last, which races on gloo.
+        whole = {}
+        for name, each in self.model.named_parameters():
+            with deepspeed.zero.GatheredParameters([each]):
+                whole[name] = each.detach().clone()
+        return whole
 
 
 class Fsdp1:
