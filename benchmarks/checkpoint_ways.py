@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from raykeep import checkpoint
 from raykeep.checkpoint.exporting import export_stored
+from raykeep.checkpoint.model_folder import Export
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Buffer
 
@@ -70,7 +71,8 @@ def export(folder: Path) -> None:
     def describe(out: Path) -> None:
         (out / "config.json").write_text("{}")
 
-    export_stored(Checkpoint(folder), None, folder / "export", describe, "bfloat16", BUDGET, 10**9)
+    target = Export(folder / "export", describe, "bfloat16", BUDGET, 10**9)
+    export_stored(Checkpoint(folder), None, target)
 
 
 def copy_into(state: State, loaded: State) -> None:

@@ -23,7 +23,7 @@ FRUGAL = {
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
-SLOW_MARKS = "alone", "drills", "pretrained", "vllm", "trainer"
+SLOW_MARKS = "alone", "drills", "pretrained", "vllm", "trainer", "gpu"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("watchdog", "drill", "supervisor", "panel"),
@@ -45,7 +45,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        needs = {"browser", "cluster", "tiny_model"} & set(item.fixturenames)
+        needs = {"browser", "cluster", "tiny_experts", "tiny_model"} & set(item.fixturenames)
         if needs or any(map(item.get_closest_marker, SLOW_MARKS)):
             item.add_marker(pytest.mark.slow)
     # So that the lanes end together.
@@ -81,6 +81,20 @@ def timeouts(monkeypatch):
     return lambda **seconds: monkeypatch.setenv(VARIABLE, json.dumps(seconds))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A test that takes this is in the standard set on the CPU, and in the set --gpu on CUDA."""
+    return request.param
+
+
 @pytest.fixture
 def faults(tmp_path):
     from tests.support.faults import Faults
@@ -92,6 +106,13 @@ def faults(tmp_path):
 def run_dir(tmp_path):
     yield tmp_path / "run"
     shutil.rmtree(tmp_path / "run", ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_experts(tmp_path_factory):
+    from tests.support.tiny_model import write_tiny_model
+
+    return write_tiny_model(tmp_path_factory.mktemp("tiny-experts"), experts=3)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,8 @@
 
 import errno
 import glob
+import json
+import logging
 import os
 import shutil
 import uuid
@@ -16,9 +18,12 @@ from raykeep.checkpoint import manifest
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import Array, Manifest
 from raykeep.checkpoint.node_budget import rank_budget
+from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.reuse import link_unchanged
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.writer import SHARD_SIZE, Written, size_of, split_into_shards, write_shards
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class WriteOptions:
     leave_free: int = 0  # bytes; a save that would leave fewer fails before it fills the disk
     make_parents: bool = True
     check: Callable[[Written], None] = lambda written: None  # may refuse them before the commit
+    base: Path | None = None  # a checkpoint to which this one may be written as a patch
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,26 @@ class Draft:
         options.check(written)
         return written
 
+    def write_patch(
+        self, sources: Mapping[str, Source], placed: object, budget: int, options: WriteOptions
+    ) -> Written | None:
+        """Write only what differs from `options.base`. None if everything has to be written."""
+        if options.base is None:
+            return None
+        from raykeep.checkpoint.delta import write_delta
+
+        try:
+            base, name = Checkpoint(options.base), f"{self.token}.patch"
+            if json.dumps(base.manifest.layout.get("placed")) != json.dumps(placed):
+                return None
+            with rank_budget(budget) as size:
+                return write_delta(self.folder, name, sources, base, size, durable=options.durable)
+        except (OSError, CheckpointError) as error:  # it is damaged or gone, or cannot be linked
+            logger.info("%s is written whole: %s", self.path.name, error)
+            for path in self.folder.iterdir():
+                path.unlink()
+            return None
+
     def _require_room(self, size: int, leave_free: int) -> None:
         usage = shutil.disk_usage(self.folder)
         if leave_free and usage.total and usage.free < size + leave_free:
@@ -150,7 +176,8 @@ def write_checkpoint(
     options = options or WriteOptions()
     draft = Draft.begin(path, make_parents=options.make_parents)
     with draft.guarded():
-        written = draft.write(sources, budget, options=options)
+        patched = draft.write_patch(sources, layout.get("placed"), budget, options)
+        written = patched or draft.write(sources, budget, options=options)
         draft.commit(
             Manifest(written.shards, whole_arrays(sources, written), options.durable, layout)
         )

@@ -3,8 +3,6 @@
 import copy
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,13 @@ from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.flat_shards import FlatShard, flat_shards, has_flat_shards
 from raykeep.checkpoint.joint import RankPart, write_and_commit
-from raykeep.checkpoint.model_folder import exported_dtype, require_replaceable, write_model_folder
+from raykeep.checkpoint.model_folder import (
+    Export,
+    Run,
+    exported_dtype,
+    require_replaceable,
+    write_model_folder,
+)
 from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.reader import Checkpoint
@@ -25,8 +29,6 @@ from raykeep.checkpoint.staging import (
     DEFAULT_BUDGET,
     DEFAULT_SHARD_SIZE,
     MIB,
-    Buffer,
-    Source,
     parse_budget,
     parse_size,
 )
@@ -55,16 +57,16 @@ def export(
         model = model.module
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         raise CheckpointError(f"a {type(model).__name__} has no transformers config to export")
-    add_files = partial(_describe, model, tokenizer)
+    target = Export(path, partial(_describe, model, tokenizer), dtype, *limits, model)
     if has_flat_shards(outermost := wrapped.module if is_engine else wrapped):
-        _export_flat_shards(flat_shards(outermost), path, add_files, dtype, *limits)
+        _export_flat_shards(flat_shards(outermost), target)
         return
     if is_engine and torch.distributed.get_rank():  # below ZeRO-3 each rank has all the weights
         return
     require_replaceable(path)
     state = {key: each for key, each in model.state_dict().items() if torch.is_tensor(each)}
     if any(hasattr(tensor, "device_mesh") for tensor in state.values()):
-        _export_sharded(state, path, add_files, dtype, *limits)
+        _export_sharded(state, target)
         return
     for key, tensor in state.items():
         require_stageable(key, tensor)
@@ -72,8 +74,8 @@ def export(
         key: TensorSource(tensor, exported_dtype(dtype_name(tensor.dtype), dtype))
         for key, tensor in state.items()
     }
-    with rank_budget(limits[0], ranks=1) as size:
-        write_model_folder(path, weights, add_files, size, limits[1])
+    with rank_budget(target.budget, ranks=1) as size:
+        write_model_folder(target, weights, size)
 
 
 def _is_a_wrapper(model: Any) -> bool:
@@ -96,47 +98,33 @@ def _describe(model: Any, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def _export_sharded(
-    state: dict[str, torch.Tensor],
-    path: Path,
-    add_files: Callable[[Path], object],
-    dtype: object,
-    budget: int,
-    shard_size: int,
-) -> None:
+def _export_sharded(state: dict[str, torch.Tensor], export: Export) -> None:
     """Each rank saves its own shards, and the first joins them from the disk."""
     import torch.distributed.checkpoint as dcp
 
     from raykeep.checkpoint.plugin import StagedWriter
 
-    shards = path.with_name(f".{path.name}.shards")
-    dcp.save(state, storage_writer=StagedWriter(shards, budget))  # type: ignore[attr-defined]
+    writer = StagedWriter(export.scratch, export.budget)
+    dcp.save(state, storage_writer=writer)  # type: ignore[attr-defined]
 
     def join(_: object) -> None:
         try:
-            export_stored(Checkpoint(shards), None, path, add_files, dtype, budget, shard_size)
+            export_stored(Checkpoint(export.scratch), None, export)
         finally:
-            disk.remove_tree(shards)
+            disk.remove_tree(export.scratch)
 
     DefaultGroup().agree(lambda: None, join)
 
 
-def _export_flat_shards(
-    held: dict[str, FlatShard],
-    path: Path,
-    add_files: Callable[[Path], object],
-    dtype: object,
-    budget: int,
-    shard_size: int,
-) -> None:
+def _export_flat_shards(held: dict[str, FlatShard], export: Export) -> None:
     """Do the same for shards of flattened weights, which have their shapes again once joined."""
-    ranks, draft = DefaultGroup(), path.with_name(f".{path.name}.shards")
+    ranks, draft = DefaultGroup(), export.scratch
     own = {name: each for name, each in held.items() if each.values.numel()}
 
     def first_holders(starts: list[dict[str, int]]) -> dict[tuple[str, int], int]:
-        require_replaceable(path)
+        require_replaceable(export.path)
         disk.remove_tree(draft)  # of an export that was killed
-        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.parent.mkdir(parents=True, exist_ok=True)
         return {at: r for r in reversed(range(ranks.size)) for at in starts[r].items()}
 
     def join() -> None:
@@ -144,58 +132,35 @@ def _export_flat_shards(
         arrays = checkpoint.manifest.arrays.items()
         flat = {name: StoredTensor(name, each.dtype, each.shape) for name, each in arrays}
         tensors = {name: flat[name] for name in held if name in flat}
-        shapes = {name: each.shape for name, each in held.items()}
-        _write_stored(checkpoint, tensors, shapes, path, add_files, dtype, budget, shard_size)
+        _write_stored(checkpoint, tensors, {n: each.shape for n, each in held.items()}, export)
 
     writers = ranks.agree(lambda: {name: each.start for name, each in own.items()}, first_holders)
     own = {name: each for name, each in own.items() if writers[name, each.start] == ranks.rank}
     sources = {name: TensorSource(each.values) for name, each in own.items()}
     placed = {n: Placed((math.prod(e.shape),), (e.start,), ranks.rank) for n, e in own.items()}
     # Durably, though it is temporary, or the whole model would stand in the page cache.
-    write_and_commit(ranks, draft, RankPart(sources, placed, {}), {}, budget, WriteOptions(), join)
+    part = RankPart(sources, placed, {})
+    write_and_commit(ranks, draft, part, {}, export.budget, WriteOptions(), join)
 
 
-@dataclass
-class _Reshaped:
-    source: Source
-    dtype: str
-    shape: tuple[int, ...]
-
-    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
-        self.source.copy_out(start, stop, buffer, at)
-
-
-def export_stored(
-    checkpoint: Checkpoint,
-    key: str | None,
-    path: Path,
-    add_files: Callable[[Path], object],
-    dtype: object,
-    budget: int,
-    shard_size: int,
-) -> None:
+def export_stored(checkpoint: Checkpoint, key: str | None, export: Export) -> None:
     tensors = weights_in(checkpoint, key)
-    shapes = {name: each.shape for name, each in tensors.items()}
-    _write_stored(checkpoint, tensors, shapes, path, add_files, dtype, budget, shard_size)
+    _write_stored(checkpoint, tensors, {name: each.shape for name, each in tensors.items()}, export)
 
 
 def _write_stored(
     checkpoint: Checkpoint,
     tensors: dict[str, StoredTensor],
     shapes: dict[str, tuple[int, ...]],
-    path: Path,
-    add_files: Callable[[Path], object],
-    dtype: object,
-    budget: int,
-    shard_size: int,
+    export: Export,
 ) -> None:
-    with rank_budget(budget, ranks=1) as size:
+    with rank_budget(export.budget, ranks=1) as size:
         half = max(size // 2, MIB)  # one for reading, and one for writing
         weights = {}
         for name, each in tensors.items():
-            source = StoredSource(checkpoint, each, exported_dtype(each.dtype, dtype), half)
-            weights[name] = _Reshaped(source, source.dtype, shapes[name])
-        write_model_folder(path, weights, add_files, half, shard_size)
+            source = StoredSource(checkpoint, each, exported_dtype(each.dtype, export.dtype), half)
+            weights[name] = Run(source, 0, shapes[name])
+        write_model_folder(export, weights, half)
 
 
 def weights_in(checkpoint: Checkpoint, key: str | None) -> dict[str, StoredTensor]:

@@ -94,7 +94,8 @@ def _write_jointly(
         sources = {key: source for key, source in part.sources.items() if key not in borrowed}
         placed = {key: at[:2] for key, at in part.placed.items() if key in sources}
         layout = part.layout | {"placed": placed, "borrows": sorted(set(borrowed.values()))}
-        own = replace(options, reuse=[path / part_name(rank) for path in options.reuse])
+        reuse = [path / part_name(rank) for path in options.reuse]
+        own = replace(options, reuse=reuse, base=options.base and options.base / part_name(rank))
         write_checkpoint(Path(folder, part_name(rank)), sources, layout, budget, own)
 
     def finish(parts: list[None]) -> R:

@@ -15,7 +15,8 @@ from raykeep.formats import Format
 from raykeep.log import ignored
 
 NAME = "manifest.json"
-FORMAT: Format[dict[str, Any]] = Format(error=CheckpointError)  # an upgrade takes the body
+# An upgrade takes the body. Version 2 only adds patches.
+FORMAT: Format[dict[str, Any]] = Format(lambda body: body, error=CheckpointError)
 _KIND = "raykeep-checkpoint"
 SEGMENT = 1 << 20  # each run of this many bytes of an array has a checksum of its own
 
@@ -25,12 +26,23 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """A file of changes to the shards beside it. It ends with a table of its records."""
+
+    file: str
+    size: int
+    table_size: int
+    table_sum: str
+
+
+@dataclass(frozen=True)
 class Shard:
     """One safetensors file. Its header and its chunks account for every byte of it."""
 
     size: int
     header_size: int
     header_sum: str
+    patches: tuple[Patch, ...] = ()  # oldest first; a chunk's checksums are of the result
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Chunk:
     file: str
     start: int
     sums: tuple[str, ...]
+    first_segment: int = 0  # its place in the tables of the patches
 
 
 @dataclass(frozen=True)
@@ -100,13 +113,21 @@ def _decode(data: bytes, path: Path) -> Manifest:
     if checksum(data.partition(_BODY)[2][:-1]) != document["checksum"]:
         raise Damaged(f"{path} is damaged: its checksum does not match")
     body = FORMAT.upgrade(document["body"], version, path)
-    shards = {name: Shard(**shard) for name, shard in body["shards"].items()}
-    for name, shard in shards.items():
-        _counts([shard.size, shard.header_size])
-        if Path(name).name != name or not name.isprintable():
-            raise ValueError("a shard lies outside the checkpoint")
+    shards = {name: _decode_shard(name, shard) for name, shard in body["shards"].items()}
     arrays = {key: _decode_array(array, shards) for key, array in body["arrays"].items()}
     return Manifest(shards, arrays, bool(body["synced"]), dict(body["layout"]))
+
+
+def _decode_shard(name: str, entry: dict[str, Any]) -> Shard:
+    patches = tuple(Patch(**each) for each in entry.pop("patches", ()))
+    shard = Shard(**entry, patches=patches)
+    _counts([shard.size, shard.header_size])
+    for each in shard.patches:
+        _counts([each.table_size, each.size - each.table_size])
+    for file in (name, *(each.file for each in shard.patches)):
+        if "/" in file or file in ("", ".", "..") or not file.isprintable():
+            raise ValueError("a shard lies outside the checkpoint")
+    return shard
 
 
 def _counts(values: list[Any]) -> tuple[int, ...]:
@@ -115,11 +136,14 @@ def _counts(values: list[Any]) -> tuple[int, ...]:
     return tuple(values)
 
 
+def _decode_chunk(entry: dict[str, Any]) -> Chunk:
+    box = _counts(entry["origin"]), _counts(entry["shape"])
+    (first,) = _counts([entry.get("first_segment", 0)])
+    return Chunk(*box, entry["file"], entry["start"], tuple(entry["sums"]), first)
+
+
 def _decode_array(entry: dict[str, Any], shards: dict[str, Shard]) -> Array:
-    chunks = tuple(
-        Chunk(_counts(c["origin"]), _counts(c["shape"]), c["file"], c["start"], tuple(c["sums"]))
-        for c in entry["chunks"]
-    )
+    chunks = tuple(map(_decode_chunk, entry["chunks"]))
     array = Array(entry["dtype"], _counts(entry["shape"]), chunks)
     for chunk in chunks:
         size = dtypes.nbytes(array.dtype, chunk.shape)

@@ -2,14 +2,16 @@
 
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raykeep import disk
-from raykeep.checkpoint import manifest
+from raykeep.checkpoint import dtypes, manifest
 from raykeep.checkpoint.commit import Draft, whole_arrays
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import SEGMENT, Manifest
@@ -30,21 +32,48 @@ def exported_dtype(own: str, asked: object) -> str:
     return name if own in FLOATS else own
 
 
-def write_model_folder(
-    path: Path,
-    weights: Mapping[str, Source],
-    add_files: Callable[[Path], object],
-    budget: int,
-    shard_size: int,
-) -> None:
-    """Write the folder. `add_files` puts the config and tokenizer in the one it is given."""
-    require_replaceable(path)
+@dataclass(frozen=True)
+class Export:
+    """A model folder that is to be written."""
+
+    path: Path
+    add_files: Callable[[Path], object]  # puts the config and the tokenizer in the given folder
+    dtype: object
+    budget: int
+    shard_size: int
+    model: Any = None  # of transformers, with or without weights; it says what they are called
+
+    @property
+    def scratch(self) -> Path:
+        """Where the ranks put their shards, for the first to join."""
+        return self.path.with_name(f".{self.path.name}.shards")
+
+
+@dataclass
+class Run:
+    """A source's elements from `start` on, as an array of another shape."""
+
+    source: Source
+    start: int
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.dtype = self.source.dtype
+        self.is_on_a_device = getattr(self.source, "is_on_a_device", False)
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        shift = self.start * dtypes.itemsize(self.dtype)
+        self.source.copy_out(start + shift, stop + shift, buffer, at)
+
+
+def write_model_folder(export: Export, weights: Mapping[str, Source], budget: int) -> None:
+    require_replaceable(path := export.path)
     weights = _without_wrappers(weights)
     draft = Draft.begin(path)
     with draft.guarded():
-        add_files(draft.folder)
+        export.add_files(draft.folder)
         config = _read_config(draft.folder)
-        weights = _without_tied_head(weights, config)
+        weights = _as_stored(export.model, _without_tied_head(weights, config))
         sizes: Counter[str] = Counter()
         for source in weights.values():
             sizes[source.dtype] += size_of(source)
@@ -55,7 +84,7 @@ def write_model_folder(
             }
         _write_json(draft.folder / "config.json", config)
 
-        parts = list(split_into_shards(weights, shard_size))
+        parts = list(split_into_shards(weights, export.shard_size))
         names = [f"model-{n:05d}-of-{len(parts):05d}.safetensors" for n in range(1, len(parts) + 1)]
         shards = dict(zip(names if len(parts) > 1 else ["model.safetensors"], parts, strict=True))
         if len(parts) > 1:
@@ -117,6 +146,24 @@ def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) ->
                 return rest
     config["tie_word_embeddings"] = False
     return dict(weights)
+
+
+def _as_stored(model: Any, weights: Mapping[str, Source]) -> Mapping[str, Source]:
+    """Rename and split the weights as `save_pretrained` does."""
+    from raykeep.weight_names import stored_pieces
+
+    pieces = stored_pieces(model, {name: each.shape for name, each in weights.items()})
+    if pieces is None:
+        warnings.warn(
+            "save_pretrained would transpose or join some of these weights. They are exported "
+            "under the model's own names, which other loaders than transformers may refuse",
+            stacklevel=2,
+        )
+        return weights
+    # In the weights' own order, which transformers has sorted away.
+    order = {name: n for n, name in enumerate(weights)}
+    listed = sorted(pieces.items(), key=lambda item: (order[item[1].weight], item[1].start))
+    return {name: Run(weights[each.weight], each.start, each.shape) for name, each in listed}
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

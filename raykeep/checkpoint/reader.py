@@ -1,22 +1,26 @@
 """Opens a checkpoint and streams its arrays into their targets, checking every byte first."""
 
+import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raykeep import disk
-from raykeep.checkpoint import dtypes
+from raykeep.checkpoint import dtypes, patches
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
 from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.parts import joined
 from raykeep.checkpoint.shard_file import read_range
-from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Staging, Target
+from raykeep.checkpoint.staging import PAGE, Blob, Buffer, Staging, Target, buffer_size
+
+if TYPE_CHECKING:
+    from raykeep.checkpoint.tensors import TensorSource
 
 _THREADS = 4
-_LARGEST_READ = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class ReadRequest:
     start: int
     stop: int
     target: Target | None
+    present: "TensorSource | None" = None  # what the target holds; it may lack only the last patch
 
 
 @disk.retried
@@ -36,6 +41,16 @@ def _size_and_header(path: Path, header_size: int) -> tuple[int, bytes]:
         size = file.seek(0, 2)
         file.seek(0)
         return size, file.read(min(size, header_size))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(f"{error.filename or path} is missing") from None
+    except OSError as error:
+        raise Unreadable(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
 class Checkpoint:
@@ -47,14 +62,10 @@ class Checkpoint:
         self.manifest = read_manifest(folder)
         if "parts" in self.manifest.layout:
             self.manifest = joined(folder, self.manifest, rank, whole=whole)
+        self._tables: dict[str, list[tuple[Path, bytes]]] = {}  # of the patches, by part
         for name, shard in self.manifest.shards.items():
-            path = folder / name
-            try:
+            with _reading(path := folder / name):
                 size, header = _size_and_header(path, shard.header_size)
-            except FileNotFoundError:
-                raise Damaged(f"{path} is missing") from None
-            except OSError as error:
-                raise Unreadable(f"cannot read {path}: {error.strerror}") from error
             if size != shard.size:
                 raise Damaged(f"{path} has {size} bytes, but {shard.size} were saved")
             if checksum(header) != shard.header_sum:
@@ -73,6 +84,9 @@ class Checkpoint:
         size = dtypes.nbytes(self.manifest.arrays[key].dtype, chunk.shape)
         return ReadRequest(key, chunk, 0, size, target)
 
+    def is_patched(self, chunk: Chunk) -> bool:
+        return bool(self.manifest.shards[chunk.file].patches)
+
     def whole(self, key: str, target: Target) -> ReadRequest:
         """A request for an array that was saved in one chunk."""
         (chunk,) = self.manifest.arrays[key].chunks
@@ -89,9 +103,33 @@ class Checkpoint:
         chunks = ((key, each) for key, a in self.manifest.arrays.items() for each in a.chunks)
         self.read((self.request(k, c, None) for k, c in chunks if file in (None, c.file)), budget)
 
+    @contextmanager
+    def chains(self) -> Iterator[Callable[[Chunk], patches.Chain]]:
+        """Yield a way for one thread to get a chunk's patches. It keeps one part's files open."""
+        chain = patches.Chain(())
+
+        def chain_of(chunk: Chunk) -> patches.Chain:
+            nonlocal chain
+            if (part := chunk.file.rpartition("/")[0]) not in self._tables:
+                folder, listed = self.folder / part, self.manifest.shards[chunk.file].patches
+                tables = [(folder / each.file, patches.read_table(folder, each)) for each in listed]
+                self._tables.setdefault(part, tables)
+            if chain.tables is not self._tables[part]:
+                chain.close()
+                chain = patches.Chain(self._tables[part])
+            return chain
+
+        try:
+            with _reading(self.folder):
+                yield chain_of
+        finally:
+            chain.close()
+
     def read(self, requests: Iterable[ReadRequest], budget: int) -> None:
-        count = min(_THREADS, budget // SEGMENT)
-        size = min(budget // count // SEGMENT * SEGMENT, _LARGEST_READ)
+        # From the page cache nothing waits for a disk, and more threads than cores only contend.
+        threads_of_use = _THREADS if self.manifest.synced else len(os.sched_getaffinity(0))
+        count = min(_THREADS, threads_of_use, budget // SEGMENT)
+        size = buffer_size(budget, count) // SEGMENT * SEGMENT
         ordered = sorted(requests, key=lambda each: (each.chunk.file, each.chunk.start))
         if not ordered:
             return
@@ -101,12 +139,15 @@ class Checkpoint:
 
         def work(buffer: Buffer) -> None:
             try:
-                while not failed.is_set():
-                    with lock:
-                        piece = next(pieces, None)
-                    if piece is None:
-                        return
-                    self._read_piece(*piece, buffer)
+                with self.chains() as chain_of:
+                    while not failed.is_set():
+                        with lock:
+                            piece = next(pieces, None)
+                        if piece is None:
+                            return
+                        chain = chain_of(piece[0].chunk)
+                        if not self._patch_in_place(*piece, buffer, chain):
+                            self._read_piece(*piece, buffer, chain)
             except BaseException:
                 failed.set()
                 raise
@@ -128,7 +169,42 @@ class Checkpoint:
         for start in range(request.start - request.start % SEGMENT, end, size):
             yield request, start, min(start + size, end)
 
-    def _read_piece(self, request: ReadRequest, start: int, stop: int, buffer: Buffer) -> None:
+    def _patch_in_place(
+        self, request: ReadRequest, start: int, stop: int, buffer: Buffer, chain: patches.Chain
+    ) -> bool:
+        """Try the last patch on what the target holds. The checksums say whether that sufficed."""
+        if request.present is None or request.target is None or not chain.tables:
+            return False
+        for first in range(start, stop, SEGMENT):
+            last = min(first + SEGMENT, stop)
+            if (own := request.present.host_bytes()) is None:
+                request.present.copy_out(first, last, buffer, 0)
+                buffer.settle()
+            data = buffer.view[: last - first] if own is None else own[first:last]
+            if not self._is_right(request, first, data, chain, True):
+                return False
+            if own is None:
+                request.target.copy_in(first, last, buffer, 0)
+        return True
+
+    def _is_right(
+        self,
+        request: ReadRequest,
+        first: int,
+        data: memoryview,
+        chain: patches.Chain,
+        last_only: bool,
+    ) -> bool:
+        """Patch the segment that begins at byte `first`, and compare its checksum."""
+        chunk, number = request.chunk, first // SEGMENT
+        if chain.tables:
+            words = patches.words_of(data, self.manifest.arrays[request.key].dtype)
+            chain.apply(chunk.first_segment + number, words, last_only=last_only)
+        return checksum(data) == chunk.sums[number]
+
+    def _read_piece(
+        self, request: ReadRequest, start: int, stop: int, buffer: Buffer, chain: patches.Chain
+    ) -> None:
         chunk = request.chunk
         path = self.folder / chunk.file
         try:
@@ -141,7 +217,7 @@ class Checkpoint:
         for first in range(start, stop, SEGMENT):
             last = min(first + SEGMENT, stop)
             here = at + first - start
-            if checksum(buffer.view[here : here + last - first]) != chunk.sums[first // SEGMENT]:
+            if not self._is_right(request, first, buffer.view[here:][: last - first], chain, False):
                 raise Damaged(
                     f"{path} is damaged: the checksum of {request.key} does not match "
                     f"in bytes {chunk.start + first} to {chunk.start + last}"

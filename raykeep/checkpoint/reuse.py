@@ -14,7 +14,9 @@ from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.writer import Written, size_of
 from raykeep.log import ignored
 
-_Place = tuple[Checkpoint, Chunk]
+_Shards = dict[tuple[Checkpoint, str], Chunk]
+# By dtype and shape, then by the first checksum, then by all the checksums.
+_Index = dict[tuple[str, tuple[int, ...]], dict[str, dict[tuple[str, ...], _Shards]]]
 
 
 def link_unchanged(
@@ -30,8 +32,8 @@ def link_unchanged(
     stored = _index(earlier)
     with closing(Buffer(SEGMENT)) as buffer:
         for key, source in sources.items():
-            for checkpoint, chunk in _equal(source, stored[source.dtype, source.shape], buffer):
-                by_shard[checkpoint, chunk.file][key] = chunk
+            for place, chunk in _equal(source, stored, buffer).items():
+                by_shard[place][key] = chunk
                 unchanged.add(key)
 
     linked = Written()
@@ -54,8 +56,8 @@ def link_unchanged(
     return linked, unchanged
 
 
-def _index(folders: Iterable[Path]) -> dict[tuple[str, tuple[int, ...]], list[_Place]]:
-    stored: dict[tuple[str, tuple[int, ...]], list[_Place]] = defaultdict(list)
+def _index(folders: Iterable[Path]) -> _Index:
+    stored: _Index = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
     for folder in folders:
         try:
             checkpoint = Checkpoint(folder)
@@ -64,16 +66,22 @@ def _index(folders: Iterable[Path]) -> dict[tuple[str, tuple[int, ...]], list[_P
             continue
         for array in checkpoint.manifest.arrays.values():
             for chunk in array.chunks:
-                stored[array.dtype, chunk.shape].append((checkpoint, chunk))
+                if chunk.sums and not checkpoint.is_patched(chunk):
+                    shards = stored[array.dtype, chunk.shape][chunk.sums[0]][chunk.sums]
+                    shards[checkpoint, chunk.file] = chunk
     return stored
 
 
-def _equal(source: Source, places: list[_Place], buffer: Buffer) -> list[_Place]:
-    """Return the places that hold `source`. Reading stops at the first segment that differs."""
-    for index, found in enumerate(segment_sums(source, buffer) if places else ()):
-        if not (places := [place for place in places if place[1].sums[index] == found]):
+def _equal(source: Source, stored: _Index, buffer: Buffer) -> _Shards:
+    """Return the shards that hold `source`. Reading stops at the first segment that differs."""
+    if not (alike := stored.get((source.dtype, source.shape))):
+        return {}
+    sums = segment_sums(source, buffer)
+    candidates = alike.get(next(sums), {})
+    for index, found in enumerate(sums if candidates else (), 1):
+        if not (candidates := {k: v for k, v in candidates.items() if k[index] == found}):
             break
-    return places
+    return next(iter(candidates.values()), {})
 
 
 def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:

@@ -63,7 +63,7 @@ def _offsets(shape: Any, mesh: Any, placements: Any) -> tuple[int, ...]:
 
 def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[ReadRequest]:
     """Return the reads that fill a tensor, or this rank's shard of one, from the array `key`."""
-    from raykeep.checkpoint.tensors import TensorTarget
+    from raykeep.checkpoint.tensors import TensorSource, TensorTarget
 
     array, local = checkpoint.manifest.arrays[key], local_of(tensor)
     wanted, size = Box(_origin(tensor), tuple(local.shape)), dtypes.itemsize(array.dtype)
@@ -75,6 +75,8 @@ def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[Read
             target = TensorTarget(part, array.dtype, chunk.shape, origin)
             start, stop = target.box.run_within(chunk.shape)
             missing -= common.numel
-            yield ReadRequest(key, chunk, start * size, stop * size, target)
+            is_patched = common.shape == chunk.shape and checkpoint.is_patched(chunk)
+            present = TensorSource(part, array.dtype) if is_patched else None
+            yield ReadRequest(key, chunk, start * size, stop * size, target, present)
     if missing:
         raise CheckpointError(f"{checkpoint.folder} holds {key} sharded in another way")

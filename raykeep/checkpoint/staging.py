@@ -39,6 +39,17 @@ def parse_budget(budget: int | str) -> int:
     return size
 
 
+def buffer_size(budget: int, count: int, *, for_a_device: bool = False) -> int:
+    """Return the bytes of each of `count` buffers.
+
+    A device's copies get the whole budget. Others get a quarter of it, or 4 MiB each if that is
+    more: a local disk is no faster with more, while a network file system likes large requests.
+    """
+    share = budget // count
+    size = share if for_a_device else min(share, max(4 * MIB, share // 4))
+    return size - size % PAGE
+
+
 class Buffer:
     """Page-aligned memory. Pages that are never touched cost nothing."""
 

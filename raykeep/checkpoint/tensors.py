@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -59,14 +60,27 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _pin(buffer: Buffer) -> None:
+def _pin(buffer: Buffer, device: torch.device) -> None:
     """Page-lock the buffer where it is. If CUDA refuses, copies are merely slower."""
     if not buffer.pinned:
-        buffer.pinned = True
-        runtime = torch.cuda.cudart()
-        portable = 1
-        if int(runtime.cudaHostRegister(buffer.address, buffer.size, portable)) == 0:
-            buffer.cleanup.callback(runtime.cudaHostUnregister, buffer.address)
+        buffer.pinned, portable = True, 1
+        if _call_cuda(device, "cudaHostRegister", buffer.address, buffer.size, portable):
+            buffer.cleanup.callback(_call_cuda, device, "cudaHostUnregister", buffer.address)
+
+
+def _call_cuda(device: torch.device, function: str, *args: int) -> bool:
+    """Say whether a call of CUDA's runtime succeeded.
+
+    It is made on a thread of its own. An error stays pending in the thread that got it, whose next
+    kernel would raise it, and torch offers no way to clear it.
+    """
+
+    def call() -> bool:
+        torch.cuda.set_device(device)
+        return int(getattr(torch.cuda.cudart(), function)(*args)) == 0
+
+    with ThreadPoolExecutor(1, "raykeep-cuda") as thread:
+        return thread.submit(call).result()
 
 
 class TensorSource:
@@ -76,8 +90,16 @@ class TensorSource:
         self._tensor = tensor.detach()
         self.dtype = dtype or dtype_name(tensor.dtype)
         self.shape = tuple(tensor.shape)
+        self.is_on_a_device = tensor.is_cuda
         if tensor.is_cuda:
             _side_stream(tensor.device).wait_stream(torch.accelerator.current_stream(tensor.device))
+
+    def host_bytes(self) -> memoryview | None:
+        """Return the tensor's own memory, if that is in the form in which it is stored."""
+        tensor = self._tensor
+        if not _is_host_bytes(tensor) or tensor.dtype != dtype_named(self.dtype):
+            return None
+        return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
     def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor
@@ -85,17 +107,17 @@ class TensorSource:
             ctypes.memmove(buffer.address + at, tensor.data_ptr() + start, stop - start)
         elif tensor.is_cuda:
             with torch.cuda.device(tensor.device), _side_stream(tensor.device) as stream:
-                _pin(buffer)
+                _pin(buffer, tensor.device)
                 self._copy_boxes(start, stop, buffer, at)
                 buffer.expect(stream.record_event().synchronize)
         else:
             self._copy_boxes(start, stop, buffer, at)
 
     def _copy_boxes(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
-        tensor = self._tensor
-        for box, staged in staged_boxes(
-            dtype_named(self.dtype), self.shape, start, stop, buffer, at
-        ):
+        tensor, dtype = self._tensor, dtype_named(self.dtype)
+        if tensor.is_contiguous():  # one box then does, which is much less work in Python
+            tensor = tensor.view(-1)
+        for box, staged in staged_boxes(dtype, tuple(tensor.shape), start, stop, buffer, at):
             part = tensor[box.index_within((0,) * tensor.dim())]
             staged.copy_(part, non_blocking=tensor.is_cuda)
 
@@ -128,8 +150,7 @@ class TensorTarget:
             ctypes.memmove(tensor.data_ptr() + start, buffer.address + at, stop - start)
             return
         if tensor.is_cuda:
-            with torch.cuda.device(tensor.device):
-                _pin(buffer)
+            _pin(buffer, tensor.device)
         with torch.inference_mode():
             for box, staged in staged_boxes(
                 self._dtype, self._chunk_shape, start, stop, buffer, at

@@ -18,11 +18,12 @@ import torch
 
 from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.model_folder import exported_dtype
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Blob, Source
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.checkpoint.tensors import TensorSource, require_stageable
+from raykeep.checkpoint.tensors import TensorSource, dtype_name, require_stageable
 from raykeep.log import ignored
 
 Node = Any
@@ -59,8 +60,13 @@ def _is_zero3(parameter: torch.Tensor) -> bool:
 class Flattened:
     """A state as its `tree`, and the `sources` that the tree refers to."""
 
-    def __init__(self, state: object, *, shards: bool = False) -> None:
-        """With `shards` it takes this rank's shard of a DTensor, and notes that in `placed`."""
+    def __init__(self, state: object, *, shards: bool = False, dtype: object = None) -> None:
+        """With `shards` it takes this rank's shard of a DTensor, and notes that in `placed`.
+
+        Floating-point tensors are cast to `dtype`, except a module's buffers.
+        """
+        self._dtype = dtype
+        self._uncast: set[object] = set()
         self.placed: dict[str, Placed] = {}
         self._shards = shards
         self.sources: dict[str, Source] = {}
@@ -85,12 +91,15 @@ class Flattened:
         if isinstance(value, torch.Tensor):
             return {"tensor": self._tensor(value, key)}
         if isinstance(value, numpy.ndarray) and (tensor := as_tensor(value)) is not None:
+            self._uncast.add(shard_identity(tensor))
             return {"numpy": self._tensor(tensor, key)}
         if isinstance(value, torch.nn.Module) and any(map(_is_zero3, value.parameters())):
             raise CheckpointError(
                 f"{key or 'the model'} is sharded by ZeRO-3, so its state_dict has no weights; "
                 "write them with checkpoint.export"
             )
+        if isinstance(value, torch.nn.Module) and self._dtype is not None:
+            self._uncast.update(map(shard_identity, value.buffers()))
         if is_stateful(value):
             return self._node(value.state_dict(), key)
         if isinstance(value, Mapping):
@@ -113,17 +122,23 @@ class Flattened:
             (tensor.is_conj(), tensor.is_neg()),
         )
         if view not in self._views or not tensor.numel():
-            key = self._views[view] = self._add(TensorSource(tensor), key)
-            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+            key = self._views[view] = self._add(self._source(tensor), key)
+            is_cast = self.sources[key].dtype != dtype_name(tensor.dtype)
+            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg() or is_cast):
                 storage = tensor.device, tensor.untyped_storage().data_ptr()
                 self._by_storage.setdefault(storage, {})[key] = tensor
         return self._views[view]
 
     def _shard(self, tensor: torch.Tensor, key: str) -> str:
         if (view := shard_identity(tensor)) not in self._views:
-            key = self._views[view] = self._add(TensorSource(local_of(tensor)), key)
+            key = self._views[view] = self._add(self._source(tensor), key)
             self.placed[key] = placed_of(tensor)
         return self._views[view]
+
+    def _source(self, tensor: torch.Tensor) -> Source:
+        is_cast = self._dtype is not None and shard_identity(tensor) not in self._uncast
+        dtype = exported_dtype(dtype_name(tensor.dtype), self._dtype if is_cast else None)
+        return TensorSource(local_of(tensor), dtype)
 
     def _add(self, source: Source, key: str) -> str:
         unique = key if key not in self.sources else f"{key}#{len(self.sources)}"

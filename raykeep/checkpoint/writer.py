@@ -16,11 +16,10 @@ from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
 from raykeep.checkpoint.shard_file import OutputFile, round_up, takes_direct_io
-from raykeep.checkpoint.staging import MIB, PAGE, Blob, Buffer, Source, Staging
+from raykeep.checkpoint.staging import MIB, Blob, Buffer, Source, Staging, buffer_size
 
 SHARD_SIZE = 1024 * MIB
 _BUFFERS = 4
-_LARGEST_BUFFER = 4 * MIB  # larger ones measured no faster
 
 
 @dataclass
@@ -59,8 +58,11 @@ def write_shards(
     """Write each named shard. Without `durable` the bytes are left to the page cache."""
     direct = durable and takes_direct_io(folder)
     # Without O_DIRECT a buffer's bytes stand in the page cache too, until they are synced.
-    share = budget // (_BUFFERS if direct else 2 * _BUFFERS)
-    size = min(share - share % PAGE, _LARGEST_BUFFER)
+    count = _BUFFERS if direct else 2 * _BUFFERS
+    every = [source for sources in shards.values() for source in sources.values()]
+    size = buffer_size(budget, count, for_a_device=any(map(_is_on_a_device, every)))
+    # Pinning touches all of a buffer, and one that took everything would overlap with nothing.
+    size = min(size, max(round_up(sum(map(size_of, every)) // (4 * _BUFFERS)), 4 * MIB))
     written = Written()
     with ExitStack() as stack:
         staging = Staging(_BUFFERS, size)
@@ -89,6 +91,10 @@ def write_shards(
     for name in shards if durable else ():
         disk.sync(folder / name)
     return written
+
+
+def _is_on_a_device(source: Source) -> bool:
+    return bool(getattr(source, "is_on_a_device", False))
 
 
 def _header(sources: Mapping[str, Source]) -> bytes:

@@ -1,14 +1,18 @@
 """Implements `raykeep export`, which writes a Hugging Face folder and unpickles nothing."""
 
 import shutil
+import sys
 from argparse import Namespace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from raykeep import disk
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.exporting import export_stored, weights_in
 from raykeep.checkpoint.manifest import read_manifest
+from raykeep.checkpoint.model_folder import Export
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
 from raykeep.errors import RaykeepError
@@ -46,13 +50,12 @@ def export(arguments: Namespace) -> None:
         )
     else:
         choices = _weights_of_run(folder, arguments.actor, arguments.key)
-    add_files = partial(_copy_description, _base(arguments.base, folder, info))
+    base = _base(arguments.base, folder, info)
+    add_files = partial(_copy_description, base)
+    target = Export(out, add_files, arguments.dtype, budget, shard_size, _skeleton(base))
     for path, what in choices:
         try:
-            checkpoint = Checkpoint(path)
-            export_stored(
-                checkpoint, arguments.key, out, add_files, arguments.dtype, budget, shard_size
-            )
+            export_stored(Checkpoint(path), arguments.key, target)
         except Damaged as error:
             if path == choices[-1][0]:
                 raise
@@ -80,8 +83,10 @@ def _weights_of_run(
     # A version is later than the checkpoint that was taken just before its call.
     paths = sorted(dated, key=lambda path: (dated[path], path in own), reverse=True)
     steps = [mark.step if dated[path] == position else _step(path, mark) for path in paths]
+    casts = {path: read_manifest(path).layout.get("dtype") for path in paths if path in own}
+    notes = {path: f" (as it was published, in {cast})" for path, cast in casts.items() if cast}
     return [
-        (path, f"{actor} as of step {step} of {mark.step} finished")
+        (path, f"{actor} as of step {step} of {mark.step} finished{notes.get(path, '')}")
         for path, step in zip(paths, steps, strict=True)
     ]
 
@@ -125,6 +130,19 @@ def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
     if not (path / "config.json").is_file():
         raise RaykeepError(f"{name} has no config.json; name a model that has one, with --base")
     return path
+
+
+def _skeleton(base: Path) -> Any:
+    """Build the model without weights, for the names that its files give them."""
+    if find_spec("transformers") is None:
+        return None
+    from raykeep.recipes.models.pretrained import Pretrained
+
+    try:
+        return Pretrained(str(base), base).skeleton()
+    except RaykeepError as error:
+        print(f"The weights keep their stored names: {error}", file=sys.stderr)
+        return None
 
 
 def _copy_description(base: Path, folder: Path) -> None:

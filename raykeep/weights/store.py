@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import disk
-from raykeep.checkpoint.commit import WriteOptions
-from raykeep.checkpoint.joint import RankPart, write_and_commit
+from raykeep.checkpoint.joint import RankPart
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
@@ -13,6 +12,8 @@ from raykeep.log import ignoring
 from raykeep.store.folder import file_name
 from raykeep.store.lease import Lease
 from raykeep.store.mark import finished_steps
+from raykeep.weights.folder_transport import FolderSender
+from raykeep.weights.transport import Sender
 from raykeep.weights.versions import Version
 
 
@@ -32,6 +33,8 @@ class VersionStore:
         self._lease = lease
         self._coordinator = coordinator
         self._rehearsal = rehearsal
+        # No journal will be there to publish a rehearsal's version again after a power cut.
+        self._sender: Sender = FolderSender(launch.folder.versions, launch.budget, lease, rehearsal)
         infix = f".r{launch.number}." if rehearsal else "."
         self._own, self._joint = (
             file_name(name) + infix for name in (identity.actor, identity.name)
@@ -48,7 +51,9 @@ class VersionStore:
         stored = (self._paths(prefix) for prefix in {self._own, self._joint})
         return [paths[max(paths)] for paths in stored if paths]
 
-    def publish(self, state: Any, number: int, position: int, *, needed: bool = True) -> Version:
+    def publish(
+        self, state: Any, dtype: str | None, number: int, position: int, *, needed: bool = True
+    ) -> Version:
         """Store a version. `position` is the publishing call's in the journal, and dates it.
 
         A replay writes only what is still `needed`, but a peer may be making the call live.
@@ -57,33 +62,27 @@ class VersionStore:
         if needed or self._coordinator.size:
             from raykeep.checkpoint.tree import Flattened
 
-            flat = Flattened(state, shards=self._coordinator.size > 0)
+            flat = Flattened(state, shards=self._coordinator.size > 0, dtype=dtype)
             coordinator, prefix = (
                 (self._coordinator, self._joint) if flat.placed else (Coordinator(), self._own)
             )
             path = launch.folder.versions / f"{prefix}{number}"
-            # It exists if this call is being run again, and someone may be reading it by now.
-            name, write = coordinator.on_rank_zero(
-                lambda: (path.name, needed and not disk.exists(path))
-            )
+
+            def decide() -> tuple[str, bool, str | None]:
+                stored = self._paths(prefix)
+                before = max((each for each in stored if each < number), default=None)
+                # It exists if this call is being run again, and someone may be reading it by now.
+                write = needed and not disk.exists(path)
+                return path.name, write, None if before is None else stored[before].name
+
+            name, write, previous = coordinator.on_rank_zero(decide)
             if write:
-                self._store(
-                    coordinator, RankPart(flat.sources, flat.placed, flat.layout()), path, position
-                )
+                step = finished_steps(launch.folder) + 1
+                notes = {"position": -1 if self._rehearsal else position, "step": step}
+                part = RankPart(flat.sources, flat.placed, flat.layout())
+                self._delete_retired()
+                self._sender.send(name, previous, part, coordinator, notes | {"dtype": dtype})
         return Version(name, str(launch.folder.versions), launch.budget)
-
-    def _store(self, coordinator: Coordinator, part: RankPart, path: Path, position: int) -> None:
-        launch, draft = self._launch, self._lease.scratch(path.name)
-        # No journal will be there to publish a rehearsal's version again after a power cut.
-        options = WriteOptions(reuse=self.newest(), durable=self._rehearsal, make_parents=False)
-        step = finished_steps(launch.folder) + 1
-        notes = {"position": -1 if self._rehearsal else position, "step": step}
-
-        def commit() -> None:
-            self._lease.put(draft, path, durable=options.durable)
-
-        self._delete_retired()
-        write_and_commit(coordinator, draft, part, notes, launch.budget, options, commit)
 
     def _delete_retired(self) -> None:
         """Delete retired versions, and free the page cache that a checkpoint's link would hold."""

@@ -9,10 +9,13 @@ from raykeep import context, disk
 from raykeep.calls import scope
 from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.errors import Damaged, Unreadable
+from raykeep.checkpoint.model_folder import exported_dtype
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
 from raykeep.store.folder import RunFolder
+from raykeep.weights.folder_transport import FolderReceiver
+from raykeep.weights.transport import Changes, Receiver
 
 _alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
 
@@ -28,18 +31,28 @@ class Version(VersionRef):
         _alive[id(self)] = self
 
     def load(self, state: Any) -> Any:
-        """Load the published state into `state`, in place, as `checkpoint.load` does."""
-        from raykeep.checkpoint import load
+        """Load the published state into `state`, in place, as `checkpoint.load` does.
 
-        path = Path(self._folder, self.name)
-        if not disk.exists(path):
-            raise Damaged(
-                f"version {self.name} is no longer stored; "
-                "publish with a larger `keep` if it is used this long after"
-            )
+        Where `state` holds the version before, only what has changed is read.
+        """
+        return self._receiver().load(self.name, state)
+
+    def checksum(self) -> str:
+        """Return a hash of its tensors, for a later version's `changes`."""
+        return self._receiver().checksum(self.name)
+
+    def changes(self, since: str) -> Changes | None:
+        """Return each tensor's name, with the flat positions that have changed and their values.
+
+        It is for a reader that lays the weights out in its own way. `since` is the `checksum` of
+        the version that it holds. None unless this one is stored as a patch to that.
+        """
+        return self._receiver().changes(self.name, since)
+
+    def _receiver(self) -> Receiver:
         if (running := scope.current()) is not None:
             running.loaded.add(self.name)
-        return load(state, path, self._budget)
+        return FolderReceiver(Path(self._folder), self._budget)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Version, (self.name, self._folder, self._budget)
@@ -54,8 +67,11 @@ class Version(VersionRef):
         return f"Version({self.name!r})"
 
 
-def publish(state: Any, keep: int = 2) -> Version:
+def publish(state: Any, keep: int = 2, *, dtype: object = None) -> Version:
     """Store `state` (a model, say) for other actors to load. Does not wait for the disk.
+
+    Floating-point weights are cast to `dtype`. If few have changed since the last version, only
+    those are written.
 
     Call it in a method that is not read-only. The version stays while a journal, the driver or
     an actor refers to it, and while it is among the last `keep` that this actor published.
@@ -66,7 +82,8 @@ def publish(state: Any, keep: int = 2) -> Version:
         raise RaykeepError("raykeep.publish works only in a KeptActor method that is not @readonly")
     if keep < 1:
         raise RaykeepError(f"keep must be at least 1, not {keep}")
-    version: Version = running.publish(state, keep)
+    name = None if dtype is None else exported_dtype("float32", dtype)
+    version: Version = running.publish(state, keep, name)
     return version
 
 

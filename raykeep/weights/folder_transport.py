@@ -1,0 +1,87 @@
+"""Carries versions through the run folder: each is a checkpoint, and most are only a patch."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.checkpoint.commit import WriteOptions
+from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.joint import RankAgreement, RankPart, write_and_commit
+from raykeep.checkpoint.reader import Checkpoint
+from raykeep.store.lease import Lease
+from raykeep.weights.transport import Changes
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FolderSender:
+    folder: Path
+    budget: int
+    lease: Lease
+    durable: bool
+
+    def send(
+        self,
+        name: str,
+        previous: str | None,
+        part: RankPart,
+        ranks: RankAgreement,
+        notes: dict[str, Any],
+    ) -> None:
+        earlier = [self.folder / previous] if previous else []
+        follows = ranks.agree(lambda: None, lambda _: _as_a_base(earlier[0]) if earlier else None)
+        base, draft = earlier[0] if follows else None, self.lease.scratch(name)
+        options = WriteOptions(earlier, durable=self.durable, make_parents=False, base=base)
+
+        def commit() -> None:
+            self.lease.put(draft, self.folder / name, durable=self.durable)
+
+        notes = notes | {"follows": follows}
+        write_and_commit(ranks, draft, part, notes, self.budget, options, commit)
+
+
+def _as_a_base(path: Path) -> str | None:
+    """Return the checksum of a version, if the next may be a patch to it."""
+    from raykeep.checkpoint import delta
+
+    try:
+        manifest = Checkpoint(path).manifest
+    except CheckpointError as error:
+        logger.info("the next version is written whole: %s", error)
+        return None
+    return delta.content_checksum(manifest) if delta.may_grow(manifest) else None
+
+
+@dataclass(frozen=True)
+class FolderReceiver:
+    folder: Path
+    budget: int
+
+    def load(self, name: str, state: Any) -> Any:
+        from raykeep.checkpoint import load
+
+        return load(state, self._path(name), self.budget)
+
+    def checksum(self, name: str) -> str:
+        from raykeep.checkpoint import delta
+
+        return delta.content_checksum(Checkpoint(self._path(name)).manifest)
+
+    def changes(self, name: str, since: str) -> Changes | None:
+        from raykeep.checkpoint import delta
+
+        manifest = (checkpoint := Checkpoint(self._path(name))).manifest
+        if manifest.layout.get("follows") != since or not delta.is_delta(manifest):
+            return None
+        return delta.last_changes(checkpoint)
+
+    def _path(self, name: str) -> Path:
+        if not disk.exists(path := self.folder / name):
+            raise Damaged(
+                f"version {name} is no longer stored; "
+                "publish with a larger `keep` if it is used this long after"
+            )
+        return path
