@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from raykeep.calls.lookup import get_actor
     from raykeep.calls.methods import latest, push, readonly, setup
     from raykeep.calls.per_rank import per_rank
+    from raykeep.calls.scope import restoring
+    from raykeep.driver.resources import cluster_resources
     from raykeep.driver.run import Run
     from raykeep.driver.start import start
     from raykeep.state.adapters import register_type
@@ -25,6 +27,7 @@ __all__ = [
     "Run",
     "Version",
     "checkpoint",
+    "cluster_resources",
     "get_actor",
     "latest",
     "once",
@@ -33,6 +36,7 @@ __all__ = [
     "push",
     "readonly",
     "register_type",
+    "restoring",
     "setup",
     "start",
     "wrap",
@@ -52,6 +56,8 @@ _MODULES = {
     "register_type": "state.adapters",
     "Version": "weights.versions",
     "publish": "weights.versions",
+    "restoring": "calls.scope",
+    "cluster_resources": "driver.resources",
     "Run": "driver.run",
     "start": "driver.start",
 }

@@ -7,6 +7,7 @@ reads the module paths that release 0d9e699 wrote.
 import importlib
 import io
 import pickle
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -112,11 +113,11 @@ def _import_module(name: str) -> Any:
         return importlib.import_module("raykeep")
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, out_of_band: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
     stream = io.BytesIO()
-    Pickler(stream, protocol=5).dump(value)
+    Pickler(stream, protocol=5, buffer_callback=out_of_band).dump(value)
     return stream.getvalue()
 
 
-def loads(data: bytes | bytearray) -> Any:
-    return Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes | bytearray | memoryview, buffers: Iterable[Any] | None = None) -> Any:
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()

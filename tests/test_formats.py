@@ -51,18 +51,18 @@ def test_a_journal_goes_on_with_segments_of_two_versions(tmp_path, monkeypatch):
     (old := open_journal(tmp_path)).append(b"old")
     old.close()
     with monkeypatch.context() as later:
-        later.setattr(journal, "FORMAT", Format(bytes, bytes.upper))
+        later.setattr(journal, "FORMAT", Format(bytes, bytes, bytes.upper))
         (new := open_journal(tmp_path)).append(b"new")
         assert list(new.read(0)) == [(0, b"OLD"), (1, b"new")]
         new.close()
-    with pytest.raises(RaykeepError, match="format version 3"):
+    with pytest.raises(RaykeepError, match="format version 4"):
         open_journal(tmp_path)
 
 
 def test_a_manifest_is_upgraded_once_its_checksum_has_matched(tmp_path, monkeypatch):
     checkpoint.save({"a": 1}, tmp_path / "c")
     written = manifest.read_manifest(tmp_path / "c")
-    later = Format(lambda body: body | {"synced": False}, error=CheckpointError)
+    later = Format(dict, lambda body: body | {"synced": False}, error=CheckpointError)
     monkeypatch.setattr(manifest, "FORMAT", later)
     assert manifest.read_manifest(tmp_path / "c") == replace(written, synced=False)
     assert checkpoint.load({}, tmp_path / "c") == {"a": 1}

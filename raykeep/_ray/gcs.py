@@ -4,6 +4,8 @@ It reads the tables directly, since the public state API needs the dashboard, wh
 run without.
 """
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,6 +136,16 @@ def cluster_may_grow() -> bool:
         return True
     config = cluster_config()
     return config is not None and any(group.max_count != 0 for group in config.node_group_configs)
+
+
+def most_resources() -> dict[str, float]:
+    """Return the resources of all the nodes that an autoscaler may run, which may be infinite."""
+    cluster_config, totals = private.CLUSTER_CONFIG.find(), defaultdict[str, float](float)
+    for group in getattr(cluster_config and cluster_config(), "node_group_configs", ()):
+        for name, amount in group.resources.items():
+            if amount and group.max_count:
+                totals[name] += amount * (math.inf if group.max_count < 0 else group.max_count)
+    return totals
 
 
 def is_placed(placement_group: str) -> bool:

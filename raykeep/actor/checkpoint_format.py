@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from raykeep import pickling
+from raykeep.actor import stored_values
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.checkpoint.staging import Blob
 from raykeep.formats import Format
 from raykeep.log import ignoring
 from raykeep.replay.state import ReplayState
@@ -17,16 +16,18 @@ from raykeep.state.rng import RngStates
 from raykeep.store.folder import History
 
 # An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
-# only adds to both.
-FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(lambda stored: stored)
+# only adds to both, and version 3 has large values and those of refs in arrays of their own.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(lambda stored: stored, lambda stored: stored)
 _PICKLE_KEY = "@book"
 
 
 def to_part(
-    state: ReplayState, captured: Capture, skeleton: Packed, changed: dict[str, str | None]
+    state: ReplayState, captured: Capture, position: int, changed: dict[str, str | None]
 ) -> RankPart:
     """Return what this process has to write. `changed` has hashes of its plain attributes."""
-    pickled = Blob(pickling.dumps((state.to_fields(), skeleton)))
+    skeleton, refs = stored_values.with_refs_apart(captured.skeleton)
+    state.version_pins.pin(skeleton.versions, position + 1)
+    pickled = stored_values.pickled(_PICKLE_KEY, (state.to_fields(), skeleton))
     layout = {
         "actor": FORMAT.version,
         "step": max(state.marks, default=0),
@@ -35,7 +36,7 @@ def to_part(
         "changed": changed,
         "zero": captured.zero_notes,
     }
-    return RankPart({_PICKLE_KEY: pickled, **captured.sources}, captured.placed, layout)
+    return RankPart({**pickled, **refs, **captured.sources}, captured.placed, layout)
 
 
 def read_replay_state(
@@ -43,7 +44,7 @@ def read_replay_state(
 ) -> tuple[ReplayState, Packed]:
     """Return a checkpoint's replay state, and the skeleton of the user's state."""
     version = FORMAT.check(checkpoint.manifest.layout.get("actor"), checkpoint.folder)
-    stored = pickling.loads(checkpoint.read_bytes(_PICKLE_KEY, budget))
+    stored = stored_values.unpickled(checkpoint, _PICKLE_KEY, budget)
     fields, skeleton = FORMAT.upgrade(stored, version, checkpoint.folder)
     return ReplayState.from_fields(fields, is_rank=is_rank), skeleton
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,9 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raykeep.actor import checkpoint_format, retention
+from raykeep.actor import checkpoint_format, retention, save_interval
 from raykeep.actor.save_guard import ChangedDuringSave, SaveGuard
-from raykeep.calls.serialization import storable
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.joint import RankPart, write_and_commit
 from raykeep.context import Launch
@@ -25,7 +25,7 @@ from raykeep.memory import Peak
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.state import ReplayState
 from raykeep.state.capture import Capture
-from raykeep.store import documents, snapshots
+from raykeep.store import documents, payloads, snapshots
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import PulseWriter
@@ -34,9 +34,7 @@ from raykeep.weights.store import VersionStore
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_INTERVAL = 2.0  # seconds of replay
-_REPLAY_PER_SAVE = 8.0  # so that a slow disk is kept busy for at most a ninth of the time
-_OF_A_GROUP = 16.0  # whose ranks all save at once, and all wait for the slowest to begin
+_SAVES_COUNTED = 3
 _LEFT_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
 
@@ -70,7 +68,10 @@ class Checkpointer:
         self._saving: Future[None] | None = None
         earlier = read_saves(history.saves)
         self.save_seconds = earlier.recent[-1].seconds if earlier else 0.0
-        self.seconds_to_begin = 0.0  # for which the last save held up a step's end
+        self._learn_from(earlier.recent if earlier else [])
+        # Rank 0 weighs the costs for its group.
+        self._deaths = [] if coordinator.rank else save_interval.deaths_of(launch.folder, name)
+        self._saved_at = time.monotonic() - cost.seconds
         self._failures = 0
         self._retry_at = 0.0
         self._waited_since = math.inf  # when a call began to wait for the save
@@ -80,11 +81,15 @@ class Checkpointer:
 
     def is_due(self, *, at_step_end: bool) -> bool:
         """Say whether to save now. At a step's end the next changing call is furthest off."""
-        interval = max(_SHORTEST_INTERVAL, _REPLAY_PER_SAVE * self.save_seconds)
-        if self._coordinator.size:
-            interval = max(interval, _OF_A_GROUP * (self.seconds_to_begin + self.save_seconds))
-        overdue = self._cost.seconds >= interval * (1 if at_step_end else 3)
-        needed = overdue or self._failures > 0 or self._cost.bytes >= self._launch.journal_limit
+        cost, limit, is_overdue = self._cost, self._launch.journal_limit, False
+        if self._deaths:
+            gap = save_interval.mean_gap(self._deaths, time.time())
+            since = max(time.monotonic() - self._saved_at, cost.seconds)
+            urgency = save_interval.urgency(cost.seconds, since, self._save_cost, gap)
+            is_overdue = urgency >= (1 if at_step_end else 3)
+        # A large model is not saved for the sake of fewer bytes of payloads than its own.
+        is_full = cost.bytes >= limit or cost.bytes + cost.payload_bytes >= max(limit, self._size)
+        needed = is_overdue or is_full or self._failures > 0
         return needed and self.can_start()
 
     def can_start(self) -> bool:
@@ -124,13 +129,12 @@ class Checkpointer:
         changed: dict[str, str | None],
         *,
         has_threads: bool,
+        began: float,
     ) -> None:
         """Start a save. The user's object must not change until `wait` returns; `state` may."""
-        skeleton = storable(captured.skeleton)
-        state.version_pins.pin(skeleton.versions, position + 1)
-        part = checkpoint_format.to_part(state, captured, skeleton, changed)
+        part = checkpoint_format.to_part(state, captured, position, changed)
         marks, published = list(state.marks.values()), state.version_pins.published
-        covered = self._cost.seconds, self._cost.bytes
+        covered = self._cost.seconds, self._cost.bytes, self._cost.payload_bytes
 
         self._position, self._guard = position, SaveGuard(captured.sources)
         if has_threads:
@@ -150,7 +154,7 @@ class Checkpointer:
                 return
             finally:
                 self._guard = None
-            self.newest = position
+            self.newest, self._saved_at = position, began
             self.save_seconds = time.monotonic() - started
             self._cost.subtract(*covered)
             self._failures, self._retry_at = 0, 0.0
@@ -159,7 +163,11 @@ class Checkpointer:
             self._update_last_save(step=step, seconds=seconds, error=None)
             with reporting(f"deleting old checkpoints of {self._name}"), ignoring(Fenced):
                 self._prune(checkpoints, marks)
-            self._add_to_history(step, position, peak)
+            if not self._coordinator.rank:
+                held = min(max(time.monotonic() - self._waited_since, 0.0), seconds)
+                times = round(time.time() - seconds, 3), step, position, seconds, round(held, 3)
+                to_begin = round(started - began, 3)
+                self._add_to_history(SaveStats(*times, 0, peak.before, peak.most, to_begin))
 
         self._waited_since = math.inf
         self._saving = self._thread.submit(save)
@@ -187,6 +195,7 @@ class Checkpointer:
         pinned = {each.positions[self._name] for each in kept if self._name in each.positions}
         pinned |= {at for at in checkpoints if self._history.checkpoint(at) in self._launch.spared}
         retention.prune(self._history, self._lease, checkpoints, marks, keep, pinned)
+        payloads.prune(self._history.journal, folder.payload_pool, self._lease)
 
     def _commit(self, draft: Path, position: int) -> list[int]:
         path = self._history.checkpoint(position)
@@ -203,17 +212,18 @@ class Checkpointer:
             known = documents.read(LastSave, path) or LastSave()
             self._lease.write(path, documents.encode(replace(known, **changes)))
 
-    def _add_to_history(self, step: int, position: int, peak: Peak) -> None:
-        if self._coordinator.rank:
-            return
-        seconds = self.save_seconds
-        held = min(max(time.monotonic() - self._waited_since, 0.0), seconds)
+    def _add_to_history(self, stats: SaveStats) -> None:
         with ignoring(OSError):
-            files = self._history.checkpoint(position).rglob("*")
+            files = self._history.checkpoint(stats.position).rglob("*")
             size = sum(path.stat().st_size for path in files if path.is_file())
-            times = round(time.time() - seconds, 3), step, position, round(seconds, 3)
-            stats = SaveStats(*times, round(held, 3), size, peak.before, peak.most)
-            add_save(self._history, self._lease, self._name, stats)
+            stats = replace(stats, size=size)
+        add_save(self._history, self._lease, self._name, stats)
+        self._learn_from([*self._recent, stats])
+
+    def _learn_from(self, saves: list[SaveStats]) -> None:
+        self._recent = saves = saves[-_SAVES_COUNTED:]
+        self._save_cost = statistics.median_high(map(save_interval.cost_of, saves)) if saves else 0
+        self._size = saves[-1].size if saves else 0
 
 
 def _lower_priority() -> None:

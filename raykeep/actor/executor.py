@@ -49,6 +49,7 @@ class CallExecutor:
         pulse: PulseWriter,
         several_nodes: bool,
         earlier_effects: Effects,
+        unmade: dict[str, str],
     ) -> None:
         self._user_object = user_object
         self._writer = writer
@@ -58,6 +59,7 @@ class CallExecutor:
         self._outbox = outbox
         self._plain_calls = plain_calls
         self._earlier_effects = earlier_effects  # of the call that was running at the last death
+        self._unmade = unmade  # as in `Recovered`
         self._overlapping = 0  # calls that have begun and wait, with the state perhaps half changed
         self._has_intent = False  # the running call has a record that holds its arguments
         self._version_store = version_store
@@ -79,6 +81,8 @@ class CallExecutor:
         self, header: Header, kind: Kind, arguments: Arguments, *, resumed: bool = False
     ) -> tuple[Outcome, BaseException | None]:
         """Run a call to its end. `resumed` is for one that was running at the last death."""
+        if self._unmade and kind not in (Kind.SETUP, Kind.LATEST):
+            return self._refusal(header), None
         if kind != Kind.SETUP and not resumed and not self._overlapping:
             self._saves.before_call()
         with self._in_flight(header):
@@ -90,6 +94,8 @@ class CallExecutor:
 
     async def run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         """Run an `async` read-only call, beside which others may run whenever it waits."""
+        if self._unmade:
+            return self._refusal(header)
         if not self._overlapping:
             self._saves.before_call()
         self._saves.before_read()
@@ -104,6 +110,9 @@ class CallExecutor:
         if not self._overlapping:
             self._saves.after_call()
         return outcome
+
+    def _refusal(self, header: Header) -> Outcome:
+        return Outcome.raising(header, RaykeepError(next(iter(self._unmade.values()))))
 
     def push_again(self, asking: Header) -> None:
         """Repeat the last call of each push method. It is not journalled, as it changes nothing.
@@ -136,6 +145,10 @@ class CallExecutor:
         while waiting and (oldest := next(iter(waiting))) < header.acked:
             del waiting[oldest]
 
+    def forget(self, callers: set[str]) -> None:
+        self._state.answer_cache.forget(callers)
+        self._unrecorded = {k: v for k, v in self._unrecorded.items() if k not in callers}
+
     @contextmanager
     def _in_flight(self, header: Header) -> Iterator[None]:
         usual = self._state.longest.get(header.method)
@@ -167,6 +180,7 @@ class CallExecutor:
                 with self._peers.tracking(header, replayed=False):
                     self._keep_answer(header, outcome)
                 return outcome, unstorable
+            self._writer.payloads.begin(record.arguments.payloads() if record.arguments else ())
             self._journal_answers()
             record.before = rng.changes(rng.capture(), self._state.generators)
 
@@ -208,6 +222,8 @@ class CallExecutor:
         if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
         self._writer.append(record)
+        if record.replaces_earlier:
+            self._unmade.pop(record.slot, None)
         if record.kind in (Kind.CHANGING, Kind.LATEST) and record.after.keys() - known.keys():
             # The call initialised a new RNG, such as CUDA's. Its first state is not journalled,
             # so checkpoint now.
@@ -225,9 +241,9 @@ class CallExecutor:
             scope.sent.append((address.name, number))
             return refs
 
-        def publish(state: Any, keep: int) -> Version:
+        def publish(state: Any, keep: int, dtype: str | None) -> Version:
             number = self._state.version_pins.published + len(scope.published)
-            version = self._version_store.publish(state, number, self._writer.position)
+            version = self._version_store.publish(state, dtype, number, self._writer.position)
             scope.published.append((version.name, keep))
             return version
 
@@ -257,12 +273,13 @@ class CallExecutor:
     def _keep_answer(self, header: Header, outcome: Outcome) -> None:
         """Keep the outcome of a call that changed no attribute: in memory, if that is enough."""
         after = rng.changes(rng.capture(), self._state.generators)
-        size = sum(len(value.data) for value in outcome.values)
+        size = sum(value.size() for value in outcome.values)
         if after or (self._several_nodes and size > _LARGEST_INLINE_RESULT):
             self._writer.append(
                 Record("answer", header, outcome=outcome.for_journal(), after=after)
             )
         else:
+            outcome.detach()
             self._unrecorded.setdefault(header.caller, {})[header.number] = header, outcome
 
     def _journal_answers(self) -> None:

@@ -13,6 +13,7 @@ from raykeep.actor.checkpointer import Checkpointer
 from raykeep.actor.control import RewindResult
 from raykeep.actor.executor import CallExecutor
 from raykeep.actor.fingerprinter import Fingerprinter
+from raykeep.actor.gone_callers import GoneCallers
 from raykeep.actor.new_setup import rehearsed_setups
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.recovery import Recovery, Target
@@ -29,6 +30,7 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import Diverged, RaykeepError
 from raykeep.log import ignoring
 from raykeep.replay.effects import PlainCalls
+from raykeep.replay.payload_files import PayloadWriter
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
 from raykeep.replay.writer import JournalWriter
@@ -40,7 +42,7 @@ from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.pulse import IDLE
-from raykeep.store.snapshots import Fallback, read_fallback
+from raykeep.store.snapshots import Fallback, newest_before, read_fallback
 from raykeep.weights.store import VersionStore
 
 _RETRIES_OF_A_REPLAY = 4  # that lacks memory or space
@@ -95,6 +97,7 @@ class ActorLifecycle:
         watchdog: WatchdogClient,
         call_timeout: float | None,
         is_rehearsal: bool,
+        gone_callers: GoneCallers,
         on_recovered: Callable[[Recovered], None],
     ) -> None:
         self._launch = launch
@@ -115,6 +118,7 @@ class ActorLifecycle:
         self._has_left_rehearsal = False  # the user's object has; the journal does at the commit
         self.plain_calls = PlainCalls()
         self._is_rehearsal = is_rehearsal
+        self._gone_callers = gone_callers
         self._on_recovered = on_recovered
 
     def start(self, *, is_new: bool) -> Recovered:
@@ -176,7 +180,9 @@ class ActorLifecycle:
         position, size_then = mark.positions[identity.name], mark.ranks.get(identity.name, 0)
         calls = self.services.writer.state.setup_calls
         resize = Resize(size_then, calls) if size_then != identity.size else None
-        target = Target(position, position, rehearsed_setups(self.services.writer), resize)
+        is_oldest = self._coordinator.on_rank_zero(lambda: not newest_before(folder, mark.step))
+        setups = rehearsed_setups(self.services.writer)
+        target = Target(position, position, setups, resize, is_oldest)
         self._rewound, recovery = None, self._recovery(target, mark, give_up, rehearsal=False)
         try:
             return _Rewound(mark, target, recovery.run())
@@ -283,7 +289,8 @@ class ActorLifecycle:
         self, journal: Journal, version_store: VersionStore, recovered: Recovered
     ) -> Services:
         user_object, outbox, coordinator = self._user_object, self._outbox, self._coordinator
-        writer = JournalWriter(journal, recovered.state, recovered.cost, outbox)
+        payloads = PayloadWriter(journal, self._launch.folder.payload_pool, self._lease)
+        writer = JournalWriter(journal, payloads, recovered.state, recovered.cost, outbox)
         checkpointer = Checkpointer(
             self._launch,
             self._identity.name,
@@ -304,6 +311,7 @@ class ActorLifecycle:
             pulse=self._pulse,
             budget=self._launch.budget,
             is_rehearsal=self._is_rehearsal,
+            gone_callers=self._gone_callers,
         )
         fingerprinter = Fingerprinter(user_object, recovered.state)
         executor = CallExecutor(
@@ -318,7 +326,11 @@ class ActorLifecycle:
             pulse=self._pulse,
             several_nodes=self._several_nodes,
             earlier_effects=recovered.effects,
+            unmade=recovered.unmade,
         )
+        self._gone_callers.forgetters["executor"] = executor.forget
+        for caller in recovered.state.answer_cache.floors:
+            self._gone_callers.add(caller)
         step_end = StepEnd(
             user_object,
             writer,

@@ -48,7 +48,7 @@ def rehearsed_setups(writer: JournalWriter) -> list[Record]:
     if any(each.sent for each in setups):
         with ignoring(UnreadableFile):  # a save has pruned it
             for _, data in writer.journal.read(0):
-                replies |= Record.decode(data).replies
+                replies |= Record.decode(data, writer.journal.folder).replies
     return [
         replace(each, replies={c: replies[c] for c in each.sent if c in replies} | each.replies)
         for each in setups

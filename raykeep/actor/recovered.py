@@ -19,6 +19,9 @@ class Recovered:
     intent: Record | None = None  # the call that was running, if it had reached outside its actor
     effects: Effects = field(default_factory=dict)  # that this call had had
     setups: dict[float, Record] = field(default_factory=dict)  # that a resume has replaced
+    # The `latest` calls whose versions are damaged, by slot. Other calls are refused with this text
+    # until each has been made anew.
+    unmade: dict[str, str] = field(default_factory=dict)
     replayed: int = 0
     other_results: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)

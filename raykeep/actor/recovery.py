@@ -15,6 +15,7 @@ from raykeep.actor.recovered import Recovered
 from raykeep.actor.replay_pass import ReplayPass, SucceededInReplay
 from raykeep.actor.replayer import CallReplayer
 from raykeep.actor.state_check import StateCheck
+from raykeep.actor.stored_values import with_refs_restored
 from raykeep.actor.user_object import UserObject, setup_key
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.serialization import Packed
@@ -48,6 +49,7 @@ class Target:
     marked: int  # where the journal was at the last finished step
     rehearsed: list[Record] | None = None  # on a resume, the setup calls that the script has made
     resize: Resize | None = None
+    is_oldest: bool = False  # it is a resume, and no snapshot is older
 
 
 class _Base(NamedTuple):
@@ -170,7 +172,11 @@ class Recovery:
         self._pulse.between_calls(SETTING_UP)
         self._peers.passed_barrier(0)
         builds_again = new_setup is not None and self._reset_for_a_second_build(new_setup)
-        replay.build(self._reuse_or_reset(ahead, start))
+        replay.build(
+            self._reuse_or_reset(ahead, start),
+            restoring=base is not None and target.rehearsed is None,
+            is_last_resort=target.is_oldest and start == target.position,
+        )
         second_build = None
         if base is not None:
             if builds_again:
@@ -224,7 +230,8 @@ class Recovery:
         read = partial(LoadedBlocks, self._user_object.live_objects, base.checkpoint, self._budget)
         resized = self._target.resize is not None
         blocks = self._coordinator.on_each_rank(partial(read, resized=resized))
-        restore.restore(self._user_object.actor, blocks, base.skeleton)
+        refs = partial(with_refs_restored, base.skeleton, base.checkpoint, self._budget)
+        restore.restore(self._user_object.actor, blocks, self._coordinator.on_each_rank(refs))
 
     def _reset_for_a_second_build(self, new_setup: NewSetup) -> bool:
         if not self._coordinator.agree(new_setup.needs_a_second_build, any):

@@ -1,6 +1,7 @@
 """Goes once through the calls of a recovery, and has the state checked after each."""
 
 from collections.abc import Collection
+from functools import partial
 
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.replayer import CallReplayer, Replayed
@@ -8,6 +9,7 @@ from raykeep.actor.state_check import StateCheck, is_exhaustive
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.methods import Kind
 from raykeep.calls.serialization import has_dead_handle
+from raykeep.checkpoint.errors import Damaged
 from raykeep.distributed.peers import Peers
 from raykeep.errors import Diverged
 from raykeep.replay.lookahead import Lookahead
@@ -45,7 +47,7 @@ class ReplayPass:
         self._failing = failing
         self._owed: set[str] = set()  # the slots of skipped `latest` calls, until one is made
 
-    def build(self, done: Collection[float]) -> None:
+    def build(self, done: Collection[float], *, restoring: bool, is_last_resort: bool) -> None:
         """Make the setup and `latest` calls from before the checkpoint, except those `done`."""
         ahead, calls = self._ahead, self._state.setup_calls
         calls.substitute({at: r for at, r in ahead.setups.items() if at < self._result.position})
@@ -60,7 +62,20 @@ class ReplayPass:
                     "so it is not made again; make it in the loop, or make that method @setup"
                 )
             elif at not in self._skipped and at not in done:
-                self._replayer.replay(record, int(at), record.before, ahead, builds=True)
+                is_setup = record.kind == Kind.SETUP
+                replay = partial(self._replayer.replay, record, int(at), record.before, ahead)
+                try:
+                    replay(builds=True, restoring=restoring and is_setup)
+                except Diverged as error:
+                    # Versions share files, so one damaged file may have taken every snapshot's.
+                    if is_setup or not is_last_resort or not isinstance(error.__cause__, Damaged):
+                        raise
+                    text = (
+                        f"the last call of {record.method} cannot be made again, so publish anew "
+                        f"and make it before any other to this actor: {error.__cause__}"
+                    )
+                    self._result.unmade[record.slot] = text
+                    self._result.notes.append(text)
 
     def run(self, peers: Peers) -> None:
         """Replay the journal after the checkpoint."""

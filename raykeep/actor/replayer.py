@@ -74,8 +74,12 @@ class CallReplayer:
         ahead: Lookahead,
         *,
         builds: bool = False,
+        restoring: bool = False,
     ) -> Replayed:
-        """Run the call again. `builds` is for one that a snapshot would need as well."""
+        """Run the call again. `builds` is for one that a snapshot would need as well.
+
+        `restoring` says that a checkpoint will be loaded into what it builds.
+        """
         header, kind, recorded = record.header, record.kind, record.outcome
         assert header is not None
         assert kind is not None
@@ -85,7 +89,7 @@ class CallReplayer:
         )
         rng.restore(rng_states)
         publish = None if kind == Kind.READONLY else self._publisher(record, position)
-        scope = CallScope(self._sender(record, ahead.replies), publish)
+        scope = CallScope(self._sender(record, ahead.replies), publish, is_restoring=restoring)
         scope.effects = CallEffects(
             header,
             kind,
@@ -135,16 +139,16 @@ class CallReplayer:
 
         return send
 
-    def _publisher(self, record: Record, position: int) -> Callable[[Any, int], Any]:
+    def _publisher(self, record: Record, position: int) -> Callable[..., Any]:
         """Give what it publishes the names that those versions had."""
         names = [name for name, _ in record.published]
 
-        def publish(state: Any, keep: int) -> Any:
+        def publish(state: Any, keep: int, dtype: str | None) -> Any:
             if not names:
                 raise RaykeepError("it publishes more often than it did at first")
             name = names.pop(0)
             number, needed = int(name.rpartition(".")[2]), name in self._needed_versions
-            return self._version_store.publish(state, number, position, needed=needed)
+            return self._version_store.publish(state, dtype, number, position, needed=needed)
 
         return publish
 

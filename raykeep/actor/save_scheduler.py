@@ -8,6 +8,7 @@ from functools import partial
 import ray
 
 from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.gone_callers import GoneCallers
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import has_pending_refs
@@ -40,7 +41,9 @@ class SaveScheduler:
         pulse: PulseWriter,
         budget: int,
         is_rehearsal: bool,
+        gone_callers: GoneCallers,
     ) -> None:
+        self._gone_callers = gone_callers
         self._user_object = user_object
         self._writer = writer
         self._checkpointer = checkpointer
@@ -83,10 +86,7 @@ class SaveScheduler:
         if unproven:
             self._coordinator.on_each_rank(self._prove)
         if unsaved and (for_snapshot or ((urgent or due) and not busy)):
-            began, was_busy = time.monotonic(), checkpointer.is_saving()
             has_started = self._try_to_start()
-            if has_started and not was_busy:
-                checkpointer.seconds_to_begin = time.monotonic() - began
             self._save_is_urgent &= not has_started
             if urgent:
                 self.wait()
@@ -186,6 +186,8 @@ class SaveScheduler:
         if coordinator.agree(lambda: bool(outbox.unanswered()), any):
             self.waits_for = f"a reply from {', '.join(outbox.awaited()) or 'another actor'}"
             return False
+        began = time.monotonic()
+        self._gone_callers.look(now=True)
         writer.align(coordinator)
         with self._pulse.held_by_a_save():
             captured = coordinator.on_each_rank(self._capture)
@@ -193,7 +195,7 @@ class SaveScheduler:
             if coordinator.agree(partial(has_pending_refs, captured.skeleton, _REPLY_TIMEOUT), any):
                 self.waits_for = "an ObjectRef in its state, whose task has not ended"
                 return False
-            coordinator.on_each_rank(writer.journal.start_segment)
+            coordinator.on_each_rank(writer.start_segment)
             state = replace(
                 writer.state,
                 as_saved=self._user_object.fingerprint().fingerprint,
@@ -204,7 +206,7 @@ class SaveScheduler:
                 self._user_object.has_threads(),
             )
             self._checkpointer.start(
-                writer.position, state, captured, changed, has_threads=has_threads
+                writer.position, state, captured, changed, has_threads=has_threads, began=began
             )
         return True
 

@@ -13,6 +13,7 @@ from raykeep import context, log, memory
 from raykeep._ray import runtime
 from raykeep.actor import control
 from raykeep.actor.audit import Audit, kept_fingerprints
+from raykeep.actor.gone_callers import GoneCallers
 from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.links import Links
@@ -27,6 +28,8 @@ from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
 from raykeep.calls.ordering import CallSequencer, PendingCall
 from raykeep.calls.outbox import Outbox
+from raykeep.calls.payload import Payload
+from raykeep.calls.serialization import keep_arrivals_packed
 from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.identity import ActorIdentity
@@ -55,6 +58,7 @@ class ActorServer(Incarnation):
         self._lost: ActorLost | None = None
         self._admitted = asyncio.Event()
         self._pending: Counter[str] = Counter()  # calls that have arrived, by method
+        self._gone_callers = GoneCallers()
         self._call_timeout = enrolment.call_timeout
         self._cycles = CycleWatch(launch, identity.label, self._call_timeout, self._awaited)
         self._starting = asyncio.ensure_future(self._start(held))
@@ -64,9 +68,12 @@ class ActorServer(Incarnation):
     def __repr__(self) -> str:
         return self._identity.label if hasattr(self, "_identity") else type(self).__name__
 
-    async def call(self, message: Any, *inputs: Any) -> Any:
+    async def call(self, message: Any, *inputs: Any, payload: Payload | None = None) -> Any:
         """Take a call of a user's method, or a control message."""
         header, packed = decode_call(message)
+        if payload is not None:
+            packed = packed._replace(payload=payload)
+        self._gone_callers.add(header.caller)
         self._pending[header.method] += 1
         try:
             with self._cycles.pending(header):
@@ -157,6 +164,7 @@ class ActorServer(Incarnation):
         match message:
             case control.PrepareCommit():
                 services.executor.drop_acknowledged(header)
+                self._gone_callers.look()
                 return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
             case control.SaveNow(barrier):
                 return services.saves.save_now() if self._coordinator.barrier(barrier) else None
@@ -180,6 +188,7 @@ class ActorServer(Incarnation):
         label = self._identity.label
         try:
             self._loop = asyncio.get_running_loop()
+            keep_arrivals_packed()
             await self._watchdog.wait_for_permission()
             self._admitted.set()
             self._thread = UserThread(self._watchdog.exit_on_error)
@@ -201,6 +210,9 @@ class ActorServer(Incarnation):
         self._coordinator = watchdog.join_group()
         spec = self._spec = ActorSpec.read(launch, identity, held)
         self._sequencer = CallSequencer(spec.overlap)
+        self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
+            self._sequencer.forget, gone
+        )
         sys.path += [path for path in spec.sys_path if path not in sys.path]
         logger.info("%s imports its class", identity.label)
         with watchdog.pulse.meanwhile(IMPORTING):
@@ -221,6 +233,7 @@ class ActorServer(Incarnation):
             watchdog=watchdog,
             call_timeout=self._call_timeout,
             is_rehearsal=rehearsal,
+            gone_callers=self._gone_callers,
             on_recovered=self._restore_sequencer,
         )
         recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)

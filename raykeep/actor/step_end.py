@@ -56,7 +56,7 @@ class StepEnd:
             writer.align(coordinator)
             writer.append(note)
             self._peers.passed_barrier(writer.position)
-        writer.journal.sync()
+        writer.sync()
         quiet = self._outbox.has_been_quiet()
         saved: bool | None = False
         if coordinator.agree(lambda: quiet, all):

@@ -20,7 +20,7 @@ from raykeep.actor.user_thread import UserThread
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind, key_of
-from raykeep.calls.serialization import Packed
+from raykeep.calls.serialization import Packed, pack_in_place
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
@@ -63,7 +63,7 @@ class UserObject:
         """Start over with an object whose `__init__` has not run."""
         self.actor: Any = None  # until `__init__` is called
         self.live_objects = LiveObjects(hold=self._hold)
-        self.setups: list[tuple[str, bytes | None]] = []
+        self.setups: list[object] = []
         self.children = itertools.count(1)  # the actors that those calls create
 
     def call(
@@ -142,7 +142,7 @@ class UserObject:
                 value = self._thread.wait_for(
                     unless_stuck(value, header.method, find_behind, self._seconds_between_looks)
                 )
-            return Outcome.returning(header, value), None
+            return Outcome.returning(header, value, pack_in_place), None
         except (Exception, asyncio.CancelledError) as error:
             return _failure(header, error), error
         finally:
@@ -154,7 +154,7 @@ class UserObject:
             args, kwargs = arguments.open()
             with self._audited(header, Kind.READONLY):
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
-            return Outcome.returning(header, value)
+            return Outcome.returning(header, value, pack_in_place)
         except Exception as error:
             return _failure(header, error)
 
@@ -192,9 +192,11 @@ def _fingerprints_of(arguments: dict[str, Any]) -> dict[str, Fingerprint]:
     return {name: fingerprint.of_value(name, value) for name, value in arguments.items()}
 
 
-def setup_key(header: Header, arguments: Packed | None) -> tuple[str, bytes | None]:
+def setup_key(header: Header, arguments: Packed | None) -> object:
     """Return a value that is equal for two setup calls with the same method and arguments."""
-    return header.method, arguments.data if arguments else None
+    parts = arguments.parts() if arguments and arguments.payloads() else ()
+    large = [(each.data, each.payload and each.payload.digest) for each in parts]
+    return header.method, arguments.data if arguments else None, large
 
 
 def _failure(header: Header, error: BaseException) -> Outcome:

@@ -152,7 +152,7 @@ class WatchdogClient:
             return Coordinator()
         host, port = self._membership.host, self._membership.port
         logger.info("%s joins its process group at %s:%d", self._label, host, port)
-        return self._rendezvous.join(self._membership)
+        return self._rendezvous.join(self._membership, self._enrolment.collective_timeout)
 
     def spans_nodes(self) -> bool:
         """Say whether the run has several nodes, so that this one may be lost by itself."""

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import ray
+
 from raykeep import context
 from raykeep.calls import lookup, scope
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import OF_EVERY_HANDLE, Method
+from raykeep.calls.serialization import pack, pack_in_place
 from raykeep.calls.server_stream import server_stream
 from raykeep.calls.stream import Address, CallRequest, look_up, stream_to
 from raykeep.errors import RaykeepError
@@ -110,8 +113,10 @@ class GroupMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call the method on every rank. Returns their ObjectRefs, in the order of the ranks."""
-        each = Arguments.for_ranks(args, kwargs, len(self._ranks))
-        return [rank._send(arguments) for rank, arguments in zip(self._ranks, each, strict=True)]
+        each = Arguments.for_ranks(args, kwargs, len(self._ranks), pack_in_place)
+        is_shared = each[0] is each[-1] and each[0].packed.payload is not None
+        payload = ray.put(each[0].packed.payload) if is_shared else None
+        return [rank._send(own, payload) for rank, own in zip(self._ranks, each, strict=True)]
 
     def options(self, **options: Any) -> "GroupMethod":
         return GroupMethod(tuple(rank.options(**options) for rank in self._ranks))
@@ -130,11 +135,11 @@ class RemoteMethod:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. Returns a Ray ObjectRef, or a list of them for `num_returns` above 1."""
-        return self._send(Arguments.of(args, kwargs))
+        return self._send(Arguments.of(args, kwargs, pack if self._served else pack_in_place))
 
-    def _send(self, arguments: Arguments) -> Any:
+    def _send(self, arguments: Arguments, payload: "ray.ObjectRef[Any] | None" = None) -> Any:
         request = CallRequest(
-            self._method, arguments, self._num_returns, self._task_name, self._served
+            self._method, arguments, self._num_returns, self._task_name, self._served, payload
         )
         if self._served is not None:
             if (running := scope.current()) is not None and running.send_to_server is not None:

@@ -1,17 +1,29 @@
 """Defines a call on its way to an actor, and its outcome on the way back."""
 
 import marshal
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
 
 from raykeep.calls import per_rank
-from raykeep.calls.serialization import Packed, in_transit, pack, pack_error, storable, unpack
+from raykeep.calls.serialization import (
+    Nested,
+    Packed,
+    in_transit,
+    pack,
+    pack_error,
+    pack_in_place,
+    storable,
+    unpack,
+)
 
 _NO_ARGUMENTS = pack(([], {}, []))
 _SMALL = 1 << 14
 _KEPT_CALLER = "actor:"
+# `pack_in_place` where the value is sent or stored before its owner can change it.
+Pack = Callable[[object], Packed]
 
 
 def kept_caller(actor: str) -> str:
@@ -21,6 +33,17 @@ def kept_caller(actor: str) -> str:
 
 def is_kept_caller(caller: str) -> bool:
     return caller.startswith(_KEPT_CALLER)
+
+
+def new_caller() -> str:
+    """Return a name for a stream of calls from this process. A worker's has its id in it."""
+    worker = ray.get_runtime_context()
+    is_driver = worker.get_worker_id().endswith("ff" * 8)
+    return uuid.uuid4().hex if is_driver else f"{uuid.uuid4().hex[:8]}@{worker.get_worker_id()}"
+
+
+def worker_of(caller: str) -> str | None:
+    return None if is_kept_caller(caller) else caller.partition("@")[2] or None
 
 
 class Header(NamedTuple):
@@ -49,7 +72,7 @@ class Arguments(NamedTuple):
     inputs: Sequence[Any] = ()
 
     @classmethod
-    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any], pack: Pack = pack) -> "Arguments":
         if not args and not kwargs:
             return cls(_NO_ARGUMENTS)
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
@@ -62,29 +85,51 @@ class Arguments(NamedTuple):
 
     @classmethod
     def for_ranks(
-        cls, args: Sequence[Any], kwargs: Mapping[str, Any], size: int
+        cls, args: Sequence[Any], kwargs: Mapping[str, Any], size: int, pack: Pack = pack
     ) -> "list[Arguments]":
         """Return each rank's, or a lone actor's. With no `per_rank` they are one object."""
         if not per_rank.differs(*args, *kwargs.values()):
-            return [cls.of(args, kwargs)] * max(size, 1)
+            return [cls.of(args, kwargs, pack)] * max(size, 1)
         return [
             cls.of(
                 [per_rank.of_rank(each, rank, size) for each in args],
                 {name: per_rank.of_rank(each, rank, size) for name, each in kwargs.items()},
+                pack,
             )
             for rank in range(max(size, 1))
         ]
 
     def open(self) -> tuple[list[Any], dict[str, Any]]:
         """Return `args` and `kwargs`."""
-        args, kwargs, slots = unpack(self.packed)
-        for slot, value in zip(slots, self.inputs, strict=True):
-            (args if isinstance(slot, int) else kwargs)[slot] = value
-        return args, kwargs
+        inputs = (unpack(each.value) if isinstance(each, Nested) else each for each in self.inputs)
+        return _with_inputs(unpack(self.packed), *inputs)[:2]
 
     def for_journal(self) -> Packed:
         """Pack everything by value, so that `Arguments(packed)` opens with no inputs."""
-        return storable(pack((*self.open(), [])) if self.inputs else self.packed)
+        if not self.inputs:
+            return storable(self.packed)
+        parts = [Nested(self.packed)]
+        parts += [e if isinstance(e, Nested) else Nested(pack_in_place(e)) for e in self.inputs]
+        if any(each.value.payload for each in parts):
+            return storable(pack(_WithInputs(parts)))
+        return storable(pack((*self.open(), [])))
+
+
+def _with_inputs(own: Any, *inputs: Any) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    args, kwargs, slots = own
+    for slot, value in zip(slots, inputs, strict=True):
+        (args if isinstance(slot, int) else kwargs)[slot] = value
+    return args, kwargs, []
+
+
+class _WithInputs:
+    """Pickles as the arguments that its parts make, and leaves each part's payload as it is."""
+
+    def __init__(self, parts: Sequence[Nested]) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_inputs, tuple(self._parts)
 
 
 def encode_call(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]:
@@ -92,7 +137,7 @@ def encode_call(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]
 
     Others stay objects: Ray must see each ref, and shares what is large.
     """
-    if packed.outside or len(packed.data) > _SMALL:
+    if packed.outside or packed.payload or len(packed.data) > _SMALL:
         return header, packed
     return marshal.dumps((tuple(header), packed.data, packed.versions))
 
@@ -111,7 +156,7 @@ class Outcome(NamedTuple):
     failed: bool = False
 
     @classmethod
-    def returning(cls, header: Header, value: Any) -> "Outcome":
+    def returning(cls, header: Header, value: Any, pack: Pack = pack) -> "Outcome":
         if header.num_returns == 1:
             return cls((pack(value),))
         if len(value) != header.num_returns:
@@ -126,6 +171,11 @@ class Outcome(NamedTuple):
 
     def for_journal(self) -> "Outcome":
         return Outcome(tuple(map(storable, self.values)), self.failed)
+
+    def detach(self) -> None:
+        """Copy what is still the actor's own memory to the object store, and so not to the heap."""
+        for payload in (each.payload for each in self.values if each.payload):
+            payload.views = ray.get(ray.put(payload)).views
 
     def for_ray(self, num_returns: int) -> Any:
         """Return what the Ray task must return for the caller to get this outcome."""

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from raykeep.calls.messages import Header, Outcome, is_kept_caller
 
+_GONE_REMEMBERED = 1024
 Start = Callable[[], "asyncio.Future[Outcome]"]
 
 
@@ -44,6 +45,7 @@ class CallSequencer:
         self._held_back: set[str] = set()  # callers whose next call waits for another caller
         self._queue: deque[PendingCall] = deque()
         self._running: set[PendingCall] = set()
+        self._gone: deque[str] = deque(maxlen=_GONE_REMEMBERED)
 
     def restore(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
         """Take up the answers in a recovered journal. Those of kept callers replace any here."""
@@ -51,6 +53,18 @@ class CallSequencer:
         for name, floor in floors.items():
             self._callers.setdefault(name, _Caller(floor, answers=dict(answers.get(name, {}))))
             self._admit(name)
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drop the answers of callers that have gone. A repeat that is on its way is refused."""
+        for name in self._callers.keys() & names:
+            caller = self._callers[name]
+            caller.answers.clear()
+            caller.acked = caller.turn
+            if len(self._gone) == _GONE_REMEMBERED:
+                oldest = self._gone[0]
+                self._held_back.discard(oldest)
+                self._callers.pop(oldest, None)
+            self._gone.append(name)
 
     def is_past(self, header: Header) -> bool:
         """Say whether this call is over, and its outcome no longer in memory."""

@@ -15,7 +15,7 @@ class CallScope:
     """
 
     send: Callable[..., Any]
-    publish: Callable[[Any, int], Any] | None
+    publish: Callable[[Any, int, str | None], Any] | None
     sent: list[tuple[str, int]] = field(default_factory=list)  # each call's target and number
     published: list[tuple[str, int]] = field(default_factory=list)  # each name and its `keep`
     loaded: set[str] = field(default_factory=set)  # versions
@@ -25,6 +25,7 @@ class CallScope:
     builds: bool = False  # it is `__init__` or a setup call, and so may create actors
     key: str | None = None  # of a `latest` call that has one
     given: dict[str, Any] | None = None  # a fingerprint of each argument of a setup call
+    is_restoring: bool = False  # a checkpoint is loaded into what it builds
     is_open: bool = True
 
     def close(self) -> None:
@@ -41,6 +42,14 @@ def current() -> CallScope | None:
     """Return the running call's scope. None outside one, as in a task that outlived its call."""
     scope = active.get()
     return scope if scope is not None and scope.is_open else None
+
+
+def restoring() -> bool:
+    """Say whether this `__init__` or setup call is part of a recovery that then loads a checkpoint.
+
+    Kept tensors then need their shapes and no values, so their weights need not be read.
+    """
+    return (scope := current()) is not None and scope.is_restoring
 
 
 @contextmanager

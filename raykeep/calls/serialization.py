@@ -3,6 +3,7 @@
 import io
 import pickle
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +17,12 @@ from ray.exceptions import RayError, RayTaskError
 
 from raykeep import context, pickling
 from raykeep.calls import script_classes
+from raykeep.calls.payload import LARGE, Payload
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
+_LEAST_BUFFER = 1 << 12
 
 
 class VersionRef:
@@ -35,6 +38,29 @@ class Packed(NamedTuple):
     # Ray must see object refs and actor handles to count them, so they travel beside the bytes.
     outside: tuple[Any, ...] = ()
     versions: frozenset[str] = frozenset()
+    payload: Payload | None = None  # only from `pack_in_place`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, tuple(self[:3] if self.payload is None else self)
+
+    def parts(self) -> "Iterator[Packed]":
+        """Yield this value, and each that is stored inside it."""
+        yield self
+        for each in self.outside:
+            if isinstance(each, _StoredValue | Nested):
+                yield from each.value.parts()
+
+    def payloads(self) -> list[Payload]:
+        return [each.payload for each in self.parts() if each.payload is not None]
+
+    def size(self) -> int:
+        return len(self.data) + (self.payload.size if self.payload else 0)
+
+
+class Nested(NamedTuple):
+    """A value that stays packed for now. Inside another, it is unpacked with that."""
+
+    value: Packed
 
 
 class _StoredValue(NamedTuple):
@@ -49,9 +75,17 @@ class _StoredHandle(NamedTuple):
 
 
 class Packer(script_classes.ByValuePickler):
-    def __init__(self) -> None:
+    """With `buffers`, large arrays go there as views of their own memory, and are not copied."""
+
+    def __init__(self, buffers: list[memoryview] | None = None) -> None:
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffers is None or (view := buffer.raw()).nbytes < _LEAST_BUFFER:
+                return True
+            buffers.append(view)
+            return False
+
         self._stream = io.BytesIO()
-        super().__init__(self._stream, protocol=5)
+        super().__init__(self._stream, protocol=5, buffer_callback=is_in_band)
         self._outside: list[Any] = []
         self._versions: set[str] = set()
 
@@ -60,7 +94,7 @@ class Packer(script_classes.ByValuePickler):
         return Packed(self._stream.getvalue(), tuple(self._outside), frozenset(self._versions))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ray.ObjectRef | ActorHandle):
+        if isinstance(value, ray.ObjectRef | ActorHandle | Nested):
             self._outside.append(value)
             return _from_outside, (len(self._outside) - 1,)
         if isinstance(value, VersionRef):
@@ -82,9 +116,10 @@ class Packer(script_classes.ByValuePickler):
 
         if type(tensor) is not torch.Tensor or why_not_stageable(tensor) or vars(tensor):
             return NotImplemented
-        host = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
+        host = torch.empty(0, dtype=torch.uint8, device="cpu")
         if tensor.numel():
-            host.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+            host = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
         details = tensor.dtype, tuple(tensor.shape), str(tensor.device), tensor.requires_grad
         return _tensor, (pickle.PickleBuffer(host.numpy().data), *details)
 
@@ -111,6 +146,19 @@ def pack(value: object) -> Packed:
     return Packer().pack(value)
 
 
+def pack_in_place(value: object) -> Packed:
+    """Pack a value, and if it is large leave its arrays where they are, as a `Payload`."""
+    if value is None:
+        return _NONE
+    buffers: list[memoryview] = []
+    packed = Packer(buffers).pack(value)
+    if len(packed.data) >= LARGE:
+        return packed._replace(data=b"", payload=Payload(packed.data, *buffers))
+    if sum(each.nbytes for each in buffers) >= LARGE:
+        return packed._replace(payload=Payload(b"", *buffers))
+    return pack(value) if buffers else packed
+
+
 @contextmanager
 def with_outside(outside: Sequence[Any]) -> Iterator[None]:
     """Give a packed value that is being unpickled its refs and Ray handles."""
@@ -122,10 +170,13 @@ def with_outside(outside: Sequence[Any]) -> Iterator[None]:
 
 
 def unpack(packed: Packed) -> Any:
-    if not packed.outside:
+    if not packed.outside and packed.payload is None:
         return pickling.loads(packed.data)
-    with with_outside(from_storable(packed).outside):
-        return pickling.loads(packed.data)
+    live = from_storable(packed).outside
+    with with_outside([unpack(e.value) if isinstance(e, Nested) else e for e in live]):
+        if (payload := packed.payload) is None:
+            return pickling.loads(packed.data)
+        return pickling.loads(packed.data or payload.views[0], payload.buffers())
 
 
 def require_no_plain_handle(packed: Packed) -> None:
@@ -138,7 +189,8 @@ def require_no_plain_handle(packed: Packed) -> None:
 
 def has_dead_handle(packed: Packed) -> bool:
     """Say whether a stored value holds a handle to a plain actor of an earlier job."""
-    handles = (each for each in packed.outside if isinstance(each, _StoredHandle))
+    own = [packed, *(each.value for each in packed.outside if isinstance(each, Nested))]
+    handles = (each for part in own for each in part.outside if isinstance(each, _StoredHandle))
     return any(each.namespace != _namespace() for each in handles)
 
 
@@ -147,13 +199,15 @@ def storable(packed: Packed) -> Packed:
     if not packed.outside:
         return packed
     outside = tuple(map(_to_storable, packed.outside))
-    inner = (each.value.versions for each in outside if isinstance(each, _StoredValue))
-    return Packed(packed.data, outside, packed.versions.union(*inner))
+    inner = (each.value.versions for each in outside if isinstance(each, _StoredValue | Nested))
+    return packed._replace(outside=outside, versions=packed.versions.union(*inner))
 
 
 def _to_storable(thing: Any) -> Any:
     if isinstance(thing, ray.ObjectRef):
         return _StoredValue(fetch(thing))
+    if isinstance(thing, Nested):
+        return Nested(storable(thing.value))
     if isinstance(thing, ActorHandle):
         return _StoredHandle(_namespace(), cloudpickle.dumps(thing))
     return thing
@@ -197,7 +251,12 @@ def has_pending_refs(packed: Packed, timeout: float = 0.0) -> bool:
 def fetch(ref: "ray.ObjectRef[Any]", *, wait_for_inner: bool = True) -> Packed:
     """Wait for a ref, and pack its value or error. `ray.put` of either acts as the ref did."""
     try:
-        packed = pack(ray.get(ref))
+        was, _this_thread.keeps_packed = _this_thread.keeps_packed, True
+        try:
+            value = ray.get(ref)
+        finally:
+            _this_thread.keeps_packed = was
+        packed = value.value if isinstance(value, Nested) else pack_in_place(value)
         if not wait_for_inner and has_pending_refs(packed):
             raise BlockingIOError("the value holds a ref that is not ready")
         return storable(packed)
@@ -219,7 +278,7 @@ def pack_error(function: str, error: BaseException) -> Packed:
 
 def are_equal(one: Packed, other: Packed) -> bool:
     """Compare by value, even where one pickle repeats an object and the other has a copy."""
-    if one.data == other.data:
+    if (one.data, one.payload) == (other.data, other.payload):
         return True
     try:
         return _without_sharing(one) == _without_sharing(other)
@@ -247,4 +306,24 @@ class _InTransit:
         self._packed = from_storable(packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpack, (self._packed,)
+        return _on_arrival, (self._packed,)
+
+
+class _Thread(threading.local):
+    keeps_packed = False
+
+
+_this_thread = _Thread()
+
+
+def keep_arrivals_packed() -> None:
+    """Have a large result of a kept actor reach this thread as a `Nested`.
+
+    It is for the thread on which Ray fetches a call's inputs, and no user's code runs. The journal
+    can then take the bytes in the object store, which the method cannot change.
+    """
+    _this_thread.keeps_packed = True
+
+
+def _on_arrival(packed: Packed) -> Any:
+    return Nested(packed) if packed.payload and _this_thread.keeps_packed else unpack(packed)

@@ -2,7 +2,6 @@
 
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.actor import ActorHandle
 
-from raykeep.calls.messages import Arguments, Header, encode_call
+from raykeep.calls.messages import Arguments, Header, encode_call, new_caller
 from raykeep.calls.methods import Method
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring, reporting
@@ -29,6 +28,8 @@ class CallRequest(NamedTuple):
     num_returns: int = 1
     task_name: str | None = None
     served: Method | None = None  # the method, if its actor is a server
+    # The arguments' payload, if it is in the object store already, for all of a group's ranks.
+    payload: "ray.ObjectRef[Any] | None" = None
 
 
 def is_done(ref: "ray.ObjectRef[Any]") -> bool:
@@ -72,7 +73,11 @@ class CallStream:
                 self._caller, number, request.method, request.num_returns, floor, acked, after
             )
             packed, inputs = request.arguments
-            refs = self._sender(request).remote(encode_call(header, packed), *inputs)
+            if request.payload is None:
+                refs = self._sender(request).remote(encode_call(header, packed), *inputs)
+            else:
+                message = header, packed._replace(payload=None)
+                refs = self._sender(request).remote(message, *inputs, payload=request.payload)
             self._next = number + 1
             self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
         if not _streams.busy.is_set():
@@ -177,7 +182,7 @@ def stream_to(
 ) -> CallStream:
     """Return this process's stream to an actor. All its handles share one, and so one order."""
     # A new name for each stream: the journal may remember this process from an earlier launch.
-    make = make or (lambda: CallStream(address, caller or uuid.uuid4().hex, actor))
+    make = make or (lambda: CallStream(address, caller or new_caller(), actor))
     return _streams.get(address, caller, make)
 
 

@@ -11,7 +11,7 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.store import journal, snapshots
+from raykeep.store import journal, payloads, snapshots
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.mark import read_mark, read_whole
 
@@ -67,6 +67,8 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
             for first in journal.segments(log):
                 records = partial(journal.read_segment, log, first)
                 yield journal.segment_path(log, first), partial(_exhaust, records)
+            for path in sorted(payloads.folder_of(log).glob("*-*")):
+                yield path, partial(payloads.check, path)
     if mark is not None:
         yield from (_checkpoint(folder.versions / name) for name in mark.versions)
         for name in mark.positions:

@@ -36,13 +36,15 @@ class Rendezvous:
             self._listener = socket.create_server((self._host, 0), family=family, backlog=4096)
             self.master = self._host, self._listener.getsockname()[1]
 
-    def join(self, membership: Membership) -> StoreCoordinator:
-        """Set torchrun's variables and initialise the default process group."""
+    def join(self, membership: Membership, timeout: float | None) -> StoreCoordinator:
+        """Set torchrun's variables and initialise the default process group.
+
+        Its collectives fail after `timeout` seconds, or by default after torch's 30 minutes.
+        """
         rank, size, nodes = self._identity.rank, self._identity.size, membership.nodes
         on_gpu = bool(ray.get_gpu_ids())
-        # Code uses LOCAL_RANK as a device's index, and Ray shows each rank only its own GPUs.
-        masked = on_gpu and "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" not in os.environ
-        device = 0 if masked or not on_gpu else int(ray.get_gpu_ids()[0])
+        # Code uses LOCAL_RANK as a device's index.
+        device = device_index(ray.get_gpu_ids()[0]) if on_gpu else 0
         variables = {
             "RANK": rank,
             "WORLD_SIZE": size,
@@ -88,7 +90,8 @@ class Rendezvous:
         else:
             allow_fsdp_on_cpus()
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        limit = None if timeout is None else timedelta(seconds=min(timeout, _FOREVER.days * 86400))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         allow_own_init(store, rank, size)
         self._store = store  # the first rank's is the server
         self._coordinator = coordinator
@@ -108,6 +111,12 @@ class Rendezvous:
         for name, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._host for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def device_index(gpu: int | str) -> int:
+    """Return torch's index for a GPU id of Ray's, whether or not Ray has hidden the other GPUs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible.index(str(gpu)) if str(gpu) in visible else int(gpu)
 
 
 def shared_gpu(group: str, places: list[tuple[str, list[str]]]) -> str | None:

@@ -23,7 +23,8 @@ _FIXED_OPTIONS = {
     "concurrency_groups": (None, "one thread runs its methods"),
     "allow_out_of_order_execution": (False, "its calls run in order"),
 }
-_OF_THE_WHOLE_GROUP = "recovery", "max_restarts", "call_timeout", "max_concurrency"
+TIMEOUTS = "call_timeout", "collective_timeout"
+_OF_THE_WHOLE_GROUP = "recovery", "max_restarts", *TIMEOUTS, "max_concurrency"
 _STRATEGIES = {None: "PACK", "DEFAULT": "PACK", "SPREAD": "SPREAD"}
 _TOKEN = {"memory": 1 << 20}  # Ray refuses an empty bundle
 
@@ -50,8 +51,11 @@ def _checked(name: str, size: int, given: Mapping[str, Any]) -> Options:
     for option, (value, reason) in _FIXED_OPTIONS.items():
         if options.pop(option, value) != value:
             raise RaykeepError(f"{name} cannot take the option {option}: {reason}")
-    if not isinstance(limit := options.get("call_timeout", 1), int | float) or not limit > 0:
-        raise RaykeepError(f"the call_timeout of {name} must be seconds above 0, not {limit!r}")
+    for option in TIMEOUTS:
+        if not isinstance(limit := options.get(option, 1), int | float) or not limit > 0:
+            raise RaykeepError(f"the {option} of {name} must be seconds above 0, not {limit!r}")
+    if not size and "collective_timeout" in options:
+        raise RaykeepError(f"collective_timeout is for a group, and {name} is a lone actor")
     if (recovery := options.get("recovery", REPLAY)) not in (REPLAY, RESTART):
         raise RaykeepError(f'the recovery of {name} is "{REPLAY}" or "{RESTART}", not {recovery!r}')
     if size and recovery == RESTART:

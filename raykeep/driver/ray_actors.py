@@ -28,7 +28,7 @@ from raykeep.watchdog.service import Watchdog
 
 # Every pending call waits inside the actor, and the one whose turn it is must find a slot there.
 _KEPT = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 1_000_000}
-_OURS = "max_restarts", "call_timeout", "recovery", "max_concurrency"
+_OURS = "max_restarts", *placement.TIMEOUTS, "recovery", "max_concurrency"
 
 
 class RayActors:
@@ -88,6 +88,7 @@ class RayActors:
                 identity.rank,
                 identity.size,
                 call_timeout,
+                given[0].get("collective_timeout"),
             )
             named = remote_class.options(
                 name=identity.label, namespace=launch.namespace, **_KEPT, **own

@@ -26,6 +26,12 @@ def named_by(options: Mapping[str, Any]) -> Resources:
     return {resource: amount for resource, amount in asked.items() if amount}
 
 
+def cluster_resources() -> dict[str, float]:
+    """Return what `ray.cluster_resources` does, or what an autoscaler could raise that to."""
+    now, most = ray.cluster_resources(), gcs.most_resources()
+    return {name: max(now.get(name, 0), most.get(name, 0)) for name in {*now, *most}}
+
+
 def node_sizes() -> list[Resources] | None:
     """Return each living node's resources, or None on a cluster that may grow."""
     if gcs.cluster_may_grow():

@@ -1,5 +1,6 @@
 """Keeps the outcomes that a caller may ask for again, so that a retried call never runs twice."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from raykeep.calls.messages import Header, Outcome, is_kept_caller
@@ -27,6 +28,9 @@ class AnswerCache:
 
     def drop_callers_of_earlier_launches(self) -> None:
         """Keep only the kept actors, since no other caller outlives its launch."""
-        for table in (self.floors, self.acked, self.answers):
-            for caller in [caller for caller in table if not is_kept_caller(caller)]:
-                del table[caller]
+        self.forget([caller for caller in self.floors if not is_kept_caller(caller)])
+
+    def forget(self, callers: Iterable[str]) -> None:
+        for caller in callers:
+            for table in (self.floors, self.acked, self.answers):
+                table.pop(caller, None)

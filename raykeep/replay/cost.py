@@ -10,10 +10,12 @@ class ReplayCost:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.bytes = 0
+        self.payload_bytes = 0
         self._skippable_seconds = 0.0  # of a `latest` call, until another call depends on it
 
     def add(self, record: Record, size: int) -> None:
         self.bytes += size
+        self.payload_bytes += record.payload_bytes
         self.seconds += _SECONDS_A_RECORD
         if record.may_be_skipped:
             self._skippable_seconds = record.seconds
@@ -21,7 +23,8 @@ class ReplayCost:
             self.seconds += record.seconds + self._skippable_seconds
             self._skippable_seconds = 0.0
 
-    def subtract(self, seconds: float, size: int) -> None:
+    def subtract(self, seconds: float, size: int, payloads: int) -> None:
         """Take off what a new checkpoint covers."""
         self.seconds -= seconds
         self.bytes -= size
+        self.payload_bytes -= payloads

@@ -69,7 +69,7 @@ class Lookahead:
     def records(self) -> Iterator[tuple[int, Record, int]]:
         """Yield each record with its position and size. An abandoned call is only its answer."""
         for position, data in read_records(self._journal, self._span.start, self._span.stop):
-            record = Record.decode(data)
+            record = Record.decode(data, self._journal)
             if record.type == "call" and record.call_id in self._abandoned:
                 record.type, record.arguments, record.fingerprint = "answer", None, None
             yield position, record, len(data)

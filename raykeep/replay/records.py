@@ -1,6 +1,10 @@
 """Defines the record, which is one entry of an actor's journal."""
 
+import io
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from raykeep import pickling
@@ -8,7 +12,9 @@ from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Replies
+from raykeep.calls.payload import Payload
 from raykeep.calls.serialization import Packed
+from raykeep.replay import payload_files
 from raykeep.state.rng import RngStates
 from raykeep.state.trees import Changes, Fingerprint
 
@@ -54,15 +60,21 @@ class Record:
     setups: "dict[float, Record]" = field(default_factory=dict)
     pushes: bool = False  # it is a read-only call that has sent weights to servers
 
-    def encode(self) -> bytes:
+    def encode(self, name_of: Callable[[Payload], str]) -> bytes:
+        """Pickle it, with each payload as the name of its file."""
         stored = {key: v for key, v in vars(self).items() if v or (v == 0 and v is not False)}
         if self.fingerprint is not None:
             stored["fingerprint"] = self.fingerprint
-        return pickling.dumps(stored)
+        _RecordPickler(stream := io.BytesIO(), name_of).dump(stored)
+        return stream.getvalue()
 
     @classmethod
-    def decode(cls, data: bytes) -> "Record":
-        return cls(**pickling.loads(data))
+    def decode(cls, data: bytes, journal: Path) -> "Record":
+        token = _journal.set(journal)
+        try:
+            return cls(**pickling.loads(data))
+        finally:
+            _journal.reset(token)
 
     @property
     def method(self) -> str:
@@ -98,3 +110,29 @@ class Record:
         held += [value for effect in self.effects.values() for value in effect.values]
         held += [self.arguments] if self.arguments else []
         return frozenset(self.loaded).union(*(each.versions for each in held))
+
+    @property
+    def payload_bytes(self) -> int:
+        held = [value for reply in self.replies.values() for value in reply]
+        held += [value for effect in self.effects.values() for value in effect.values]
+        held += filter(None, [self.arguments, *(self.outcome.values if self.outcome else ())])
+        large = (each for each in held if each.payload or each.outside)
+        return sum(payload.size for each in large for payload in each.payloads())
+
+
+class _RecordPickler(pickling.Pickler):
+    def __init__(self, stream: io.BytesIO, name_of: Callable[[Payload], str]) -> None:
+        super().__init__(stream, protocol=5)
+        self._name_of = name_of
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Payload):
+            return _payload_file, (self._name_of(value),)
+        return pickling.reduce_by_name(value)
+
+
+_journal: ContextVar[Path] = ContextVar("raykeep_journal")
+
+
+def _payload_file(name: str) -> Payload:
+    return payload_files.read(_journal.get(), name)

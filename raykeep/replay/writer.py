@@ -5,8 +5,10 @@ from raykeep.calls.outbox import Outbox
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.log import ignoring
 from raykeep.replay.cost import ReplayCost
+from raykeep.replay.payload_files import PayloadWriter
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
+from raykeep.store.documents import UnreadableFile
 from raykeep.store.journal import Journal, read_segment, segments
 
 
@@ -14,9 +16,15 @@ class JournalWriter:
     """Every record of a running actor goes through here, on the user's thread."""
 
     def __init__(
-        self, journal: Journal, state: ReplayState, cost: ReplayCost, outbox: Outbox
+        self,
+        journal: Journal,
+        payloads: PayloadWriter,
+        state: ReplayState,
+        cost: ReplayCost,
+        outbox: Outbox,
     ) -> None:
         self.journal = journal
+        self.payloads = payloads
         self.state = state
         self._cost = cost
         self._outbox = outbox
@@ -26,11 +34,21 @@ class JournalWriter:
         return self.journal.position
 
     def append(self, record: Record) -> None:
-        data = record.encode()
+        data = record.encode(self.payloads.name_of)
+        if self.journal.several_nodes:
+            self.payloads.sync()
         self.journal.append(data)
         self.state.apply(self.position - 1, record)
         self._outbox.on_journalled(record.replies)
         self._cost.add(record, len(data))
+
+    def sync(self) -> None:
+        self.payloads.sync()
+        self.journal.sync()
+
+    def start_segment(self) -> None:
+        self.payloads.end_segment()
+        self.journal.start_segment()
 
     def align(self, coordinator: Coordinator) -> None:
         """Pad the ranks' journals to one position, which can then name a checkpoint or a mark."""
@@ -42,8 +60,8 @@ class JournalWriter:
         """Search the segments that are left for the outcome of an old call."""
         folder = self.journal.folder
         for first in reversed(segments(folder)):
-            with ignoring(FileNotFoundError):  # pruned meanwhile
-                for record in list(map(Record.decode, read_segment(folder, first))):
+            with ignoring(FileNotFoundError, UnreadableFile):  # pruned meanwhile
+                for record in [Record.decode(each, folder) for each in read_segment(folder, first)]:
                     if record.outcome and record.call_id == call_id:
                         return record.outcome
         return None

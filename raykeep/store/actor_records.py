@@ -18,6 +18,7 @@ class Enrolment:
     rank: int = 0
     size: int = 0
     call_timeout: float | None = None
+    collective_timeout: float | None = None
 
 
 @dataclass

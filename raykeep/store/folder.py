@@ -134,6 +134,11 @@ class RunFolder:
         return self.leases / "retired"
 
     @property
+    def payload_pool(self) -> Path:
+        """Links to the journals' large values, by checksum. It is cleared with the leases."""
+        return self.leases / "payloads"
+
+    @property
     def mark(self) -> Path:
         return self.path / "mark"
 

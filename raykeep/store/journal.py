@@ -23,8 +23,8 @@ from raykeep.formats import Format
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
 
-# An upgrade takes one record. Version 2 only adds fields to them.
-FORMAT: Format[bytes] = Format(lambda record: record)
+# An upgrade takes one record. Version 2 only adds fields to them, and version 3 payloads.
+FORMAT: Format[bytes] = Format(lambda record: record, lambda record: record)
 _MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
@@ -145,7 +145,7 @@ class Journal:
         """
         self.folder = folder
         self._lease = lease
-        self._several_nodes = several_nodes
+        self.several_nodes = several_nodes
         self._fd = -1
         self._unsynced = False
         folder.mkdir(parents=True, exist_ok=True)
@@ -170,7 +170,7 @@ class Journal:
 
     def _find_end(self, first: int, limit: int | None) -> int:
         path = segment_path(self.folder, first)
-        records = _scan(path, holes=self._several_nodes)
+        records = _scan(path, holes=self.several_nodes)
         # Never looks past the limit, where a power cut may have left anything.
         count = sum(1 for _ in islice(records, None if limit is None else limit - first))
         disk.sync(path)
@@ -180,7 +180,7 @@ class Journal:
         """Send the records from here on to a new file."""
         self.sync()
         made = self._lease.scratch("segment")
-        magic = _MAGIC_OF_SEVERAL_NODES if self._several_nodes else _MAGIC
+        magic = _MAGIC_OF_SEVERAL_NODES if self.several_nodes else _MAGIC
         self._lease.write(made, _HEAD.pack(magic, _version_word(FORMAT.version)))
         # Opened before it has its name, which a successor may give to a file of its own.
         fd = os.open(made, os.O_WRONLY)
@@ -190,7 +190,7 @@ class Journal:
             os.close(fd)
             raise
         self.close()
-        self._fd, self.segment_bytes = fd, _HEAD.size
+        self._fd, self.segment, self.segment_bytes = fd, self.position, _HEAD.size
         disk.sync(self.folder)
 
     def append(self, record: bytes) -> None:
@@ -205,7 +205,7 @@ class Journal:
         self.segment_bytes += len(frame) + len(record)
         self.position += 1
         self._unsynced = True
-        if self._several_nodes:
+        if self.several_nodes:
             self.sync()
         self._lease.check()
 

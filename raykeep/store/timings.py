@@ -40,6 +40,12 @@ def read_step_times(folder: RunFolder) -> dict[int, tuple[float, float]]:
     return times
 
 
+def first_step_began(folder: RunFolder) -> float | None:
+    with ignoring(OSError, ValueError, KeyError), folder.step_times.open("rb") as file:
+        return float(json.loads(file.readline())["began"])
+    return None
+
+
 @dataclass(frozen=True)
 class SaveStats:
     time: float  # of its start
@@ -51,6 +57,7 @@ class SaveStats:
     # Of the process; of a group, its first rank's.
     memory_before: int
     peak_memory: int
+    seconds_to_begin: float = 0.0  # in which the state was listed, before `time`
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import ray
 from ray.util.placement_group import placement_group_table
 
 import raykeep
+from raykeep.distributed.rendezvous import device_index
 from tests.support.actors import Tally
 from tests.support.ranks import Summer
 from tests.support.runs import incidents, status
@@ -93,3 +94,25 @@ def test_a_group_is_a_sequence_and_an_exception_leaves_no_rank_stuck(cluster, ru
         run.steps(1)
         assert ray.get(group.gather.remote(0)) == after
     assert {each["state"] for each in placement_group_table().values()} == {"REMOVED"}
+
+
+def test_the_timeout_of_a_groups_collectives_can_be_set(cluster, run_dir, faults):
+    with raykeep.start(run_dir):
+        with pytest.raises(raykeep.RaykeepError, match="collective_timeout is for a group"):
+            Summer.options(collective_timeout=5).remote(faults)
+        group = Summer.options(collective_timeout=77).group(2, faults)
+
+        def seconds(_):
+            import torch
+
+            backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+            return backend.options._timeout.total_seconds()
+
+        assert ray.get([rank.__ray_call__.remote(seconds) for rank in group]) == [77, 77]
+
+
+@pytest.mark.parametrize(("visible", "index"), [("3", 0), ("0,1,2,3", 3), ("2,3", 1), ("", 3)])
+def test_a_ranks_device_follows_what_is_visible_and_not_rays_flag(monkeypatch, visible, index):
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert device_index(3) == index

@@ -26,7 +26,11 @@ KINDS = {
     "*/supervisor/state.json": Supervision,
     "*/supervisor/heartbeat.json": Heartbeat,
 }
-ADDED = {Mark: {"lives": {}, "servers": []}}  # since then
+ADDED = "lives", "servers", "collective_timeout", "seconds_to_begin"  # since then
+
+
+def as_released(fields):
+    return {name: value for name, value in fields.items() if name not in ADDED or value}
 
 
 def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
@@ -38,7 +42,7 @@ def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
             data = path.read_bytes().partition(b"\n")[0]
             again = documents.encode(documents.decode(kind, data, path))
             # As text, in which 1 and 1.0 differ.
-            both = ADDED.get(kind, {}) | json.loads(data), json.loads(again)
+            both = json.loads(data), json.loads(again, object_hook=as_released)
             both[0]["version"] = 2 if kind is Mark else 1
             then, now = (json.dumps(each, sort_keys=True) for each in both)
             assert now == then, path

@@ -95,6 +95,7 @@ class ActorProcess(ExitStack):
         self.enter_context(patch.object(server, "WatchdogClient", lambda *_: self.watchdog))
         self.enter_context(patch.object(server, "UserThread", SteppedThread))
         self.enter_context(patch.object(context, "_current", None))  # which an actor sets
+        self.enter_context(patch.object(server, "keep_arrivals_packed", lambda: None))
         self.enter_context(patch.dict(os.environ))
         self.callback(os.close, pulse._fd)
         self.callback(self._end)

@@ -1,0 +1,82 @@
+"""Moves payloads to a journal's files, beside the call's own work where it can, and back."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from raykeep import disk
+from raykeep._ray import shared_memory
+from raykeep.calls.payload import Payload
+from raykeep.log import ignoring
+from raykeep.store import payloads
+from raykeep.store.documents import UnreadableFile
+from raykeep.store.journal import Journal
+from raykeep.store.lease import Lease
+
+
+class PayloadWriter:
+    def __init__(self, journal: Journal, pool: Path, lease: Lease) -> None:
+        self._journal = journal
+        self._pool = pool
+        self._lease = lease
+        self._writing = ThreadPoolExecutor(1, "raykeep-payloads")
+        self._syncing = ThreadPoolExecutor(1, "raykeep-sync")
+        self._begun: list[tuple[Payload, Future[Path]]] = []
+        self._unsynced: list[Future[None]] = []
+
+    def begin(self, given: Iterable[Payload]) -> None:
+        """Start on the payloads of a call that is about to run. Returns once it may change them."""
+        self._begun = [(each, self._writing.submit(self._store, each)) for each in given]
+        for payload, stored in self._begun:
+            if payload.may_change:
+                stored.result()
+
+    def end_segment(self) -> None:
+        """A later record needs files of its own, as these are removed with their segment."""
+        self.sync()
+        self._begun = []
+
+    def name_of(self, payload: Payload) -> str:
+        """Return the name of its file, once that would outlive this process."""
+        for begun, stored in self._begun:
+            if begun is payload:
+                return stored.result().name
+        return self._store(payload).name
+
+    def sync(self) -> None:
+        """Wait for the disk. With several nodes it is called for each record."""
+        while self._unsynced:
+            self._unsynced.pop().result()
+
+    def _store(self, payload: Payload) -> Path:
+        name = payloads.file_name(self._journal.segment, payload.digest)
+        path = payloads.folder_of(self._journal.folder) / name
+        payloads.store(path, self._pool, self._lease, payload.contents)
+        # What is kept for a retry or a checkpoint then holds neither the heap nor the object store.
+        payload.views = _mapped(path).views
+        # At once, so that the step's end has little to wait for.
+        self._unsynced.append(self._syncing.submit(_make_durable, path))
+        return path
+
+
+def _make_durable(path: Path) -> None:
+    for each in (path, path.parent, path.parent.parent):
+        with ignoring(FileNotFoundError):  # a checkpoint has made it unnecessary
+            disk.sync(each)
+
+
+def _mapped(path: Path) -> Payload:
+    with path.open("rb") as file:
+        mapping = shared_memory.map_file(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+    return Payload.in_file(memoryview(mapping).cast("B").toreadonly(), payloads.digest_of(path))
+
+
+@disk.retried
+def read(journal: Path, name: str) -> Payload:
+    path = payloads.folder_of(journal) / name
+    try:
+        payloads.check(path)
+        return _mapped(path)
+    except FileNotFoundError:
+        raise UnreadableFile(f"{path} is missing") from None
