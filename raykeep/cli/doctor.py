@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Needs, check_all
 
 
 def doctor(config: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
     """Print the checks, and say whether none is a problem."""
     if config is None:
-        checks = check_all(Path.cwd(), Needs())
+        checks = check_all(Path.cwd(), Needs()) + check_gpus(read_gpus(), Needs())
     else:
         from raykeep.cli import recipe
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.cli import config as configs
-from raykeep.probe import readings
 from raykeep.recipes import registry
 from raykeep.store.folder import RunFolder
+from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
 
 
@@ -24,7 +24,10 @@ def folder_of(config: Any) -> RunFolder:
 
 
 def checks_for(config: Any) -> list[Check]:
-    needs = Needs(**registry.needs(config, on_gpus=bool(readings.gpus())))
+    gpus = read_gpus()
+    needs = Needs(**registry.needs(config, gpus=len(gpus)))
     if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # the actors may be elsewhere
-        needs = replace(needs, processes=0, least_memory=0, memory=0)
-    return check_all(folder_of(config).path, needs)
+        needs = replace(
+            needs, processes=0, least_memory=0, memory=0, least_gpu_memory=0, gpu_memory=0
+        )
+    return check_all(folder_of(config).path, needs) + check_gpus(gpus, needs)

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable
 
 from raykeep._ray.worker import PRELOAD_VARIABLE
-from raykeep.probe import readings
+from raykeep.supervisor.gpu_checks import read_gpus
 
 
 def to_preload(slow_imports: Iterable[str]) -> str:
@@ -16,5 +16,5 @@ def to_preload(slow_imports: Iterable[str]) -> str:
 def prepare_to_drive(slow_imports: Iterable[str]) -> None:
     # A handler, since the actors would inherit SIG_IGN.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    if not readings.gpus():  # forking after these imports has not been tried beside a GPU
+    if not read_gpus():  # forking after these imports has not been tried beside a GPU
         os.environ.setdefault(PRELOAD_VARIABLE, to_preload(slow_imports))

@@ -12,7 +12,7 @@ from pathlib import Path
 from raykeep import lock, memory
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored, ignoring
-from raykeep.probe import processes, readings
+from raykeep.probe import gpus, processes, readings
 from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo, peer_of
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.memory_recorder import MemoryRecorder
@@ -44,6 +44,7 @@ class Probe:
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
         self._tree, self._kernel = processes.ProcessTree(), KernelEvidence()
+        self._gpus = gpus.GpuReader()
         self._living: list[WatchedProcess] = []
         self._dying: list[WatchedProcess] = []
         self._dead: list[WatchedProcess] = []
@@ -144,7 +145,8 @@ class Probe:
         node = readings.read_node(self._folder.path, config.raylet, self._monitor)
         used = node["memory"]["used"]
         self._kernel.sample(node["memory"]["limit"])
-        gpu = {pid: size for _, holders in readings.gpus() for pid, size in holders.items()}
+        gpu = self._gpus.latest()
+        node["gpus"] = [each.readings for each in gpu]
         # Time in which the whole node or job was suspended counts against no actor.
         raylet = processes.stat_of(config.raylet)
         tick = 0.0 if raylet is None or raylet.state == "T" else _TICK

@@ -1,4 +1,4 @@
-"""Reads this node's memory, disk, threads and GPUs. A reading that cannot be had is None."""
+"""Reads this node's memory, disk and threads. A reading that cannot be had is None."""
 
 import os
 import resource
@@ -20,7 +20,6 @@ def read_node(run_folder: Path, raylet: int, monitor: memory.Monitor | None) -> 
         "shm": space(Path("/dev/shm")),
         "disk": space(run_folder),
         "threads": threads(),
-        "gpus": [each for each, _ in gpus()],
     }
 
 
@@ -75,35 +74,3 @@ def _object_store_file(raylet: int) -> Path | None:
             if Path(os.readlink(path)).name.startswith("plasma") and path.is_file():
                 return path
     return None
-
-
-@cache
-def _nvml() -> Any:
-    with ignoring(Exception):  # no driver
-        import pynvml
-
-        pynvml.nvmlInit()
-        return pynvml
-    return None
-
-
-def gpus() -> list[tuple[dict[str, Any], dict[int, int]]]:
-    """Return each GPU's readings, with the bytes that each process holds on it."""
-    found: list[tuple[dict[str, Any], dict[int, int]]] = []
-    if (nvml := _nvml()) is None:
-        return found
-    with ignoring(nvml.NVMLError):
-        for index in range(nvml.nvmlDeviceGetCount()):
-            gpu: dict[str, Any] = {"index": index, "size": None, "used": None, "busy": None}
-            holders: dict[int, int] = {}
-            found.append((gpu, holders))
-            try:
-                handle = nvml.nvmlDeviceGetHandleByIndex(index)
-                usage = nvml.nvmlDeviceGetMemoryInfo(handle)
-                gpu |= {"size": usage.total, "used": usage.used}
-                for process in nvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                    holders[process.pid] = process.usedGpuMemory or 0
-                gpu["busy"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
-            except nvml.NVMLError as error:  # it has fallen off the bus, say
-                gpu["error"] = str(error)
-    return found

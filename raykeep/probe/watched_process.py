@@ -4,15 +4,17 @@ import json
 import os
 import signal
 import socket
+import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 from raykeep import memory
-from raykeep.log import ignoring
-from raykeep.probe import activity, processes
+from raykeep.log import ignored, ignoring
+from raykeep.probe import activity, gpus, processes
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.stacks import stacks_of
 from raykeep.probe.wait_status import ExitWatch
@@ -22,6 +24,7 @@ from raykeep.store.pulse import IDLE, Pulse, is_overdue, read_pulse
 _CURVE = 120  # samples
 _ACTIVITY_AFTER_SECONDS = 2.0
 _STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
+_STACKS_TIMEOUT = 0.2
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
 _SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all processes together
 
@@ -46,7 +49,8 @@ class WatchedProcess:
         self._still = self._stopped = 0.0
         self._answer: dict[str, Any] = {}
         self._unanswered = 0
-        self._stacks, self._stacks_for = "", ""
+        self._stacks: Future[str] = Future()
+        self._stacks_for = ""
 
     def send(self, **message: int) -> None:
         with ignoring(OSError):  # it is stopped and its buffer is full, or it has died
@@ -61,7 +65,7 @@ class WatchedProcess:
         self._answer, self._unanswered = answer, 0
 
     def sample(
-        self, tree_pids: list[int], tick: float, node_used: int, gpu: Mapping[int, int], among: int
+        self, tree_pids: list[int], tick: float, node_used: int, gpu: Sequence[gpus.Gpu], among: int
     ) -> ProcessSample:
         """Take a sample. `tick` is the time since the last one in which the node itself ran."""
         if len(tree_pids) != len(self.tree_pids):
@@ -83,7 +87,7 @@ class WatchedProcess:
             self.pid,
             size,
             sum(stat.threads for stat in stats),
-            sum(gpu.get(pid, 0) for pid in tree_pids) if gpu else None,
+            gpus.held_by(tree_pids, gpu),
             self._stopped,
             pulse.call,
             pulse.doing,
@@ -148,8 +152,23 @@ class WatchedProcess:
             return ""
         if (occasion := f"{pulse.call} {reasons}") != self._stacks_for:
             self._stacks_for = occasion
-            self._stacks = stacks_of(self.pid, Path(self.info.pulse)) or "(they could not be read)"
-        return self._stacks
+            self._stacks = self._read_stacks()
+        return self._stacks.result() if self._stacks.done() else ""
+
+    def _read_stacks(self) -> Future[str]:
+        """Read them on a thread. If py-spy is slow, a later sample has the result."""
+        stacks, unread = Future[str](), "(they could not be read)"
+
+        def read() -> None:
+            stacks.set_result(stacks_of(self.pid, Path(self.info.pulse)) or unread)
+
+        try:
+            threading.Thread(target=read, name="raykeep-stacks", daemon=True).start()
+        except RuntimeError as error:  # no thread to be had
+            ignored(error)
+            stacks.set_result(unread)
+        wait([stacks], _STACKS_TIMEOUT)
+        return stacks
 
     def _stderr_size(self) -> int:
         with ignoring(OSError):

@@ -26,6 +26,8 @@ class Needs:
     memory: int = 0
     least_disk: int = 0
     disk: int = 0
+    least_gpu_memory: int = 0  # of the fullest GPU
+    gpu_memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Check:
         return "; ".join(filter(None, [self.text, self.advice]))
 
 
-def _check(name: str, text: str, advice: str, *, may: bool, will: bool = False) -> Check:
+def graded(name: str, text: str, advice: str, *, may: bool, will: bool = False) -> Check:
     level = "problem" if will else "warning" if may else "ok"
     return Check(name, level, text, "" if level == "ok" else advice)
 
@@ -66,7 +68,7 @@ def _memory(needs: Needs) -> Check:
         text = f"the job needs about {amount(needs.memory)}, and {text}"
     advice = "use a smaller model or fewer processes, or a machine with more"
     may = free < (needs.memory or _GIB)
-    return _check("memory", text, advice, may=may, will=node.limit < needs.least_memory)
+    return graded("memory", text, advice, may=may, will=node.limit < needs.least_memory)
 
 
 def _shared_memory() -> Check:
@@ -76,7 +78,7 @@ def _shared_memory() -> Check:
         "Ray's object store, NCCL and data loaders need it: enlarge it (--shm-size, or a memory "
         "emptyDir)"
     )
-    return _check("shm", text, advice, may=not space or space["free"] < _GIB)
+    return graded("shm", text, advice, may=not space or space["free"] < _GIB)
 
 
 def _threads(needs: Needs) -> Check:
@@ -94,7 +96,7 @@ def _threads(needs: Needs) -> Check:
     advice = "raise ulimit -u or the container's pids limit"
     # The kernel does not hold root to ulimit -u.
     will = bool(needs.processes) and min(spares if os.getuid() else spares[:1]) < _LEAST_THREADS
-    return _check("threads", text, advice, may=spare < wanted, will=will)
+    return graded("threads", text, advice, may=spare < wanted, will=will)
 
 
 def _own_threads() -> int:
@@ -109,7 +111,7 @@ def _files() -> Check:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     text = f"a process may open {soft} files" + f", and raise that to {hard}" * (hard != soft)
     may = soft < 1024 or hard < _FILES
-    return _check("files", text, "raise ulimit -n", may=may, will=hard < _LEAST_FILES)
+    return graded("files", text, "raise ulimit -n", may=may, will=hard < _LEAST_FILES)
 
 
 def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
@@ -124,7 +126,7 @@ def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
         text += f", of which {amount(taken)} is there" * bool(taken)
         free += taken
     advice = "free some, or choose another folder" + ", or lower checkpoint.keep" * bool(needs.disk)
-    return _check(
+    return graded(
         "disk", text, advice, may=free < (needs.disk or _GIB), will=free < needs.least_disk
     )
 
@@ -151,7 +153,7 @@ def _storage(run_folder: Path, existing: Path) -> Check:
     advice = (
         "that is memory: its files count against the limit and are lost at a reboot; use a disk"
     )
-    return _check("storage", f"{run_folder} is on {kind}", advice, may=kind in ("tmpfs", "ramfs"))
+    return graded("storage", f"{run_folder} is on {kind}", advice, may=kind in ("tmpfs", "ramfs"))
 
 
 def _logout() -> Check:
@@ -162,4 +164,4 @@ def _logout() -> Check:
         False: "no login manager will kill the job at logout",
     }[kills]
     advice = "run `loginctl enable-linger`, and start the job with `systemd-run --user --scope`"
-    return _check("logout", text, advice, may=kills is not False)
+    return graded("logout", text, advice, may=kills is not False)

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import types
 
 import pytest
 
@@ -120,28 +119,6 @@ backtrack()
         found = stacks.stacks_of(process.pid, tmp_path / "a.pulse")
         process.kill()
     assert "in backtrack" in found
-
-
-def test_a_gpu_that_fails_to_answer_is_reported_beside_those_that_do(monkeypatch):
-    """With a stand-in for NVML."""
-
-    def handle(index):
-        if index:
-            raise OSError("GPU is lost")
-
-    value = types.SimpleNamespace
-    nvml = value(
-        NVMLError=OSError,
-        nvmlDeviceGetCount=lambda: 2,
-        nvmlDeviceGetHandleByIndex=handle,
-        nvmlDeviceGetMemoryInfo=lambda _: value(total=80, used=30),
-        nvmlDeviceGetComputeRunningProcesses=lambda _: [value(pid=os.getpid(), usedGpuMemory=20)],
-        nvmlDeviceGetUtilizationRates=lambda _: value(gpu=50),
-    )
-    monkeypatch.setattr(readings, "_nvml", lambda: nvml)
-    (first, holders), (second, _) = readings.gpus()
-    assert (first["used"], first["busy"], holders) == (30, 0.5, {os.getpid(): 20})
-    assert second["error"] == "GPU is lost"
 
 
 def test_a_dead_workers_last_output_is_found_though_ray_has_moved_its_log(tmp_path):
