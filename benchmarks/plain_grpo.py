@@ -1,10 +1,9 @@
 """The usual practice: the GRPO recipe's own roles as plain Ray actors, saved every few steps.
 
-    python -m benchmarks.plain_grpo FOLDER INTERVAL|in-turns [key=value ...]
+    python -m benchmarks.plain_grpo FOLDER INTERVAL [key=value ...]
 
 Weights go to the rollout actor through Ray's object store. A save is `torch.save` of the model and
 the optimizer, with no fsync. It dies with any actor, and started again it goes on from that save.
-With `in-turns` it never saves, and takes its steps in turn with the recipe on raykeep.
 """
 
 import json
@@ -17,7 +16,6 @@ from pathlib import Path
 import ray
 import torch
 
-from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo import task
 from raykeep.recipes.models.pretrained import Pretrained
@@ -26,7 +24,6 @@ from raykeep.recipes.roles.policy import Policy
 from raykeep.recipes.roles.reference import Reference
 from raykeep.recipes.roles.rollout import Rollout
 from raykeep.recipes.roles.schedule import learning_rate
-from raykeep.recipes.run_log import RunLog
 from raykeep.recipes.tasks.problems import PromptSampler
 
 
@@ -49,6 +46,10 @@ class Plain:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         for name, parameter in self.role.engine._model.named_parameters():
             parameter.copy_(torch.from_numpy(weights[name]))
+        self.role.engine._read_pretrained = None
+
+    def take_version(self, version):
+        version.load(self.role.model)
 
     def generator(self, state=None):
         if state is not None:
@@ -110,7 +111,8 @@ class PlainJob:
         rate = learning_rate(config.training, step, config.steps)
         stats = call("policy", "train", samples, advantages, reference, rate)
         ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
-        self.note(trained=step, grad_norm=stats["grad_norm"])
+        self.note(trained=step)
+        return stats["grad_norm"]
 
     def save(self, steps):
         generator = ray.get(self.rollout.generator.remote())
@@ -128,24 +130,6 @@ def alone(config, folder, interval):
         job.note(ended=step)
 
 
-def in_turns_with_raykeep(config, folder):
-    """Its turn is just before the end of raykeep's step, when no save of raykeep's is running."""
-    jobs, last_of_a_step = [], RunLog.samples
-
-    def then_a_plain_step(records, rows):
-        last_of_a_step(records, rows)
-        if not jobs:
-            jobs.append(PlainJob(config, folder))
-            jobs[0].resume()
-        jobs[0].step(records._run.step)
-
-    RunLog.samples = then_a_plain_step
-    drive(config)
-
-
 if __name__ == "__main__":
-    where, how, *overrides = sys.argv[1:]
-    if how == "in-turns":
-        in_turns_with_raykeep(read_config("grpo", overrides), Path(where))
-    else:
-        alone(read_config("grpo", overrides), Path(where), int(how))
+    where, every, *overrides = sys.argv[1:]
+    alone(read_config("grpo", overrides), Path(where), int(every))

@@ -26,6 +26,7 @@ class Role:
 @dataclass(frozen=True)
 class Sharded(Role):
     ranks: int = 1
+    collective_timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Training:
     decay_steps: int | None = None
     bf16: bool = False
     gradient_checkpointing: bool = False
+    overlap: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,8 @@ _ROLES = "policy", "reference", "rollout"
 _AT_LEAST = {
     "policy.ranks": 1,
     "reference.ranks": 1,
+    "policy.collective_timeout": 1,
+    "reference.collective_timeout": 1,
     "rollout.replicas": 1,
     "cluster.room_timeout": 0,
     "steps": 1,
@@ -227,6 +231,20 @@ class RecipeConfig:
         if rollout.engine != "vllm" or rollout.colocate:
             why = "with rollout.colocate" if rollout.colocate else "unless rollout.engine is vllm"
             self._require("rollout.tensor_parallel", f"1 {why}", lambda value: value == 1)
+        if rollout.colocate and self.training.overlap:
+            raise RaykeepError(
+                "training.overlap needs GPUs of its own for the rollouts, so not rollout.colocate"
+            )
+
+    @property
+    def engine_dtype(self) -> str:
+        """The name in torch of the type of the engine's weights."""
+        own = "bfloat16" if self.training.bf16 else "float32"
+        asked = self.rollout.vllm.get("dtype", own) if self.rollout.engine == "vllm" else own
+        # For any other, such as "auto", vLLM does the rounding.
+        return {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}.get(
+            asked, "float32"
+        )
 
     def _check_task(self) -> None:
         """Check the keys that belong to one recipe."""

@@ -1,8 +1,17 @@
-import pytest
+import math
+from types import SimpleNamespace
 
+import pytest
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+
+import raykeep
+from raykeep._ray import private
 from raykeep.cli.config import build, locate, read_layers
+from raykeep.cli.recipe import read_config
+from raykeep.recipes.gpu_shares import gpu_share
 from raykeep.recipes.grpo.config import GrpoConfig
-from raykeep.recipes.roles.clients import gpu_share
+from raykeep.recipes.roles.clients import _options
 
 
 @pytest.mark.parametrize(
@@ -27,3 +36,13 @@ def test_the_7b_config_fills_eight_gpus():
     config = build(GrpoConfig, read_layers(locate("grpo-7b"), ["rollout.engine=transformers"]))
     assert config.policy.ranks + config.reference.ranks + config.rollout.replicas == 8
     assert {gpu_share(config, name, 8) for name in ("policy", "reference", "rollout")} == {1}
+
+
+@pytest.mark.parametrize(("most", "gpus"), [(0, 0), (2, 16), (-1, math.inf)])
+def test_an_autoscalers_gpu_nodes_count_before_any_has_started(monkeypatch, most, gpus):
+    config = ClusterConfig()
+    config.node_group_configs.add(name="gpus", resources={"GPU": 8}, max_count=most)
+    monkeypatch.setattr(private, "CLUSTER_CONFIG", SimpleNamespace(find=lambda: lambda: config))
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 2})
+    assert raykeep.cluster_resources().get("GPU", 0) == gpus
+    assert _options(read_config("grpo", []), "policy")["num_gpus"] == min(gpus, 1)

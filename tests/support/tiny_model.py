@@ -26,7 +26,8 @@ def write_tiny_coder(folder):
     return write_tiny_model(folder, programs + tests, template=template)
 
 
-def write_tiny_model(folder, words=SUMS, heads=2, template=None):
+def write_tiny_model(folder, words=SUMS, heads=2, template=None, experts=0):
+    """With `experts` it is a Mixtral, whose files transformers converts as it loads them."""
     words = ["<end>", "<unk>", *words]
     vocabulary = tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<unk>")
     tokenizer = tokenizers.Tokenizer(vocabulary)
@@ -34,7 +35,10 @@ def write_tiny_model(folder, words=SUMS, heads=2, template=None):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", unk_token="<unk>", chat_template=template
     ).save_pretrained(folder)
-    config = transformers.LlamaConfig(
+    kind = "Mixtral" if experts else "Llama"
+    mixture = {"num_local_experts": experts, "num_key_value_heads": heads} if experts else {}
+    config = getattr(transformers, f"{kind}Config")(
+        **mixture,
         vocab_size=len(words),
         hidden_size=32,
         intermediate_size=64,
@@ -46,7 +50,7 @@ def write_tiny_model(folder, words=SUMS, heads=2, template=None):
         eos_token_id=0,
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.update(do_sample=True, top_k=1)  # which the recipe must ignore
     model.save_pretrained(folder)
     return folder

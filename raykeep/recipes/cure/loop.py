@@ -12,11 +12,12 @@ from raykeep.recipes.cure.sandbox import ProgramRun, Sandbox
 from raykeep.recipes.cure.tasks import Test, asking_for_a_test, program_in, read_tasks, unit_test_in
 from raykeep.recipes.engines.samples import Samples
 from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.batches import Batches
 from raykeep.recipes.roles.clients import Learner, Rollouts
 from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
 from raykeep.recipes.run_log import RunLog
-from raykeep.recipes.tasks.problems import Problem, PromptSampler, fingerprint
+from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.training import drop_long_prompts, print_result, start_run
 
 Groups = list[list[float] | None]  # each task's rewards
@@ -30,7 +31,13 @@ def train(config: CureConfig) -> None:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         tasks, held_out = drop_long_prompts(run, rollout, tasks, held_out)
-        prompts = run.keep("deck", PromptSampler(tasks, config.seed, fingerprint(tasks)))
+
+        def begin(batch: list[Problem]) -> list[Any]:
+            programs = [t for t in batch for _ in range(sizes.programs)]
+            tests = [asking_for_a_test(t) for t in batch for _ in range(sizes.tests)]
+            return [rollout.begin(programs), rollout.begin(tests)]
+
+        batches = Batches(run, config, tasks, begin)
         run_log = RunLog(run, config.log)
 
         def evaluate(key: str) -> dict[str, float]:
@@ -42,15 +49,13 @@ def train(config: CureConfig) -> None:
 
         run.log(**(before := evaluate("held_out_before")))
 
+        rollout.release_gpus()  # for a resumed policy's replay
         steps = run.steps(config.steps)
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
-            batch = prompts.next_batch(config.sampling.prompts)
-            programs = rollout.generate([t for t in batch for _ in range(sizes.programs)])
-            tests = rollout.generate(
-                [asking_for_a_test(t) for t in batch for _ in range(sizes.tests)]
-            )
+            batch, sampling = batches.next()
+            programs, tests = map(rollout.collect, sampling)
             of_programs, of_tests = judge(sandbox, batch, programs.texts, tests.texts)
             rollout.release_gpus()
             row = {"reward": _mean(of_programs)}

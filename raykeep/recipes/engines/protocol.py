@@ -16,7 +16,10 @@ class Engine(Protocol):
         """Sample one completion per prompt from the whole distribution; greedy with no seed."""
 
     def load(self, version: raykeep.Version) -> None:
-        """Load weights in place. Nothing computed with earlier ones is used afterwards."""
+        """Load weights in place. Nothing computed with earlier ones is used afterwards.
+
+        An engine that is asleep stays so.
+        """
 
     def sleep(self) -> None:
         """Give up the GPU's memory, until the next request."""

@@ -1,6 +1,6 @@
 """Generates with the model's own `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +11,23 @@ from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.protocol import Completion
 from raykeep.recipes.engines.samples import padded
 from raykeep.recipes.models import lora
+from raykeep.recipes.models.building import build
 from raykeep.recipes.models.pretrained import Pretrained
 
 
 class TransformersEngine:
-    def __init__(self, config: RecipeConfig, pretrained: Pretrained, stops: list[int]) -> None:
+    def __init__(
+        self, config: RecipeConfig, pretrained: Pretrained, stops: list[int], device: torch.device
+    ) -> None:
         self._config = config
         self._stops = stops
-        self._model = model = pretrained.model(bf16=config.training.bf16)
-        if config.lora.rank:
-            lora.add(model, config.lora)
-        model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
-        self._device = model.device
+        self._device = device
+        home = torch.device("cpu") if config.rollout.colocate else device
+        dtype = getattr(torch, config.engine_dtype)
+        built = build(pretrained, home, dtype, adapter=config.lora, frozen=True)
+        self._model = model = built.model
+        # Put off until they are used, since after a restart a version replaces them first.
+        self._read_pretrained: Callable[[], None] | None = built.read_weights
         # The model's own top-k, top-p or penalties would make this another policy than is trained.
         model.generation_config = type(model.generation_config)(
             max_new_tokens=config.sampling.max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
@@ -30,12 +35,17 @@ class TransformersEngine:
 
     def load(self, version: raykeep.Version) -> None:
         version.load(lora.weights(self._model) if self._config.lora.rank else self._model)
+        if not self._config.lora.rank:
+            self._read_pretrained = None
 
     def sleep(self) -> None:
         self._model.to("cpu")
         torch.cuda.empty_cache()
 
     def generate(self, prompts: Sequence[list[int]], seed: int | None) -> list[Completion]:
+        if self._read_pretrained is not None:
+            self._read_pretrained()
+            self._read_pretrained = None
         self._model.to(self._device)
         size, found = self._config.rollout.micro_batch, []
         generator = None if seed is None else torch.Generator(self._device).manual_seed(seed)

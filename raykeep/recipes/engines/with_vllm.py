@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -13,8 +14,7 @@ import raykeep
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.deaths import first_dead, on_death
 from raykeep.recipes.engines.protocol import Completion
-from raykeep.recipes.engines.vllm_worker import Adapter, Update
-from raykeep.recipes.models import lora
+from raykeep.recipes.engines.updates import Update
 from raykeep.recipes.models.pretrained import Pretrained
 
 _TESTED = "0.32"
@@ -43,15 +43,13 @@ class VllmEngine:
         rollout = config.rollout
         self._config = config
         self._stops = stops
-        # Another node may have a download cache of its own.
-        here = pretrained if pretrained.folder.is_dir() else Pretrained.find(pretrained.name)
-        self._source = str(here.folder)
-        self._shapes, self._adapter = _published(config, pretrained)
-        self._version: raykeep.Version | None = None
+        self._update = Update.for_model(config, pretrained)
+        self._held: str | None = None  # the checksum of the version that is in the workers
+        self.patches = 0  # updates for which only the changes were read
         self._asleep = False
         self._thread = ThreadPoolExecutor(1, "vllm")
         settings = {
-            "model": self._source,
+            "model": self._update.base,
             "dtype": "bfloat16" if config.training.bf16 else "float32",
             "max_model_len": context,
             "tensor_parallel_size": rollout.tensor_parallel,
@@ -74,26 +72,47 @@ class VllmEngine:
         workers = self._llm.collective_rpc("raykeep_follow", args=(os.getpid(),))
         self._processes = [psutil.Process(pid) for pids in workers for pid in pids]
         self._death = on_death(self._processes)
+        self._watched(lambda: self._on_each_worker("raykeep_check", self._update))
+
+    def _on_each_worker(self, method: str, update: Update) -> Any:
+        return self._llm.collective_rpc(method, args=(pickle.dumps(update).hex(),))
 
     def load(self, version: raykeep.Version) -> None:
-        self._version = version
-        self._watched(self._reload)
+        self._update = replace(self._update, version=version)
+        if self._asleep:
+            version.checksum()  # so that it is this call which fails if the version is gone
+        else:
+            self._watched(self._reload)
 
     def sleep(self) -> None:
         if not self._asleep:
             self._watched(lambda: self._llm.sleep(level=2))  # its weights are on disk
-            self._asleep = True
+            self._asleep, self._held = True, None
 
     def _reload(self) -> None:
         if self._asleep:
             self._llm.wake_up(tags=["weights"])
-        update = Update(self._source, self._version, self._shapes, self._adapter)
-        self._llm.collective_rpc("raykeep_load", args=(pickle.dumps(update).hex(),))
+        update, self._held = replace(self._update, since=self._held), None
+        patched = self._on_each_worker("raykeep_load", update)
+        self._held = update.version.checksum() if update.version else None
+        self.patches += all(patched)
         if self._asleep:
             self._llm.wake_up()
         self._asleep = False
+
+    def _sample(self, inputs: list[Any], settings: list[Any]) -> Any:
+        """Sample so that a repeat gives the same bits, which depend on how vLLM batches requests.
+
+        Its engine would begin with those that happen to have arrived, and skip what it has cached.
+        """
         if not self._llm.reset_prefix_cache():
             raise EngineDeadError("vLLM would not clear its prefix cache")
+        self._llm.sleep(level=0)  # which only pauses its scheduler
+        try:
+            self._llm.enqueue(inputs, settings, use_tqdm=False)
+        finally:
+            self._llm.wake_up(tags=["scheduling"])
+        return self._llm.wait_for_completion(use_tqdm=False)
 
     def generate(self, prompts: Sequence[list[int]], seed: int | None) -> list[Completion]:
         from vllm import SamplingParams
@@ -113,7 +132,7 @@ class VllmEngine:
         if self._asleep:
             self._watched(self._reload)
         inputs = [{"prompt_token_ids": each} for each in prompts]
-        replies = self._watched(lambda: self._llm.generate(inputs, settings, use_tqdm=False))
+        replies = self._watched(lambda: self._sample(inputs, settings))
         outputs = [each.outputs[0] for each in replies]
         return [
             Completion(
@@ -134,15 +153,3 @@ class VllmEngine:
         if (error is not None or not future.done()) and (dead := first_dead(self._processes)):
             raise EngineDeadError(f"vLLM's process {dead.pid} has died") from error
         return future.result()
-
-
-def _published(
-    config: RecipeConfig, pretrained: Pretrained
-) -> tuple[dict[str, Any], Adapter | None]:
-    """Return the names and shapes in the policy's versions, from a model without weights."""
-    model = pretrained.skeleton()
-    if not config.lora.rank:
-        return {name: tuple(each.shape) for name, each in model.named_parameters()}, None
-    settings = lora.add(model, config.lora).peft_config["default"]
-    shapes = {name: tuple(each.shape) for name, each in lora.weights(model).items()}
-    return shapes, Adapter(settings.lora_alpha / settings.r, settings.fan_in_fan_out)

@@ -5,11 +5,12 @@ import torch
 from raykeep.recipes.grpo import task
 from raykeep.recipes.grpo.config import GrpoConfig
 from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.roles.batches import Batches
 from raykeep.recipes.roles.clients import Learner, Rollouts
 from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
 from raykeep.recipes.run_log import RunLog
-from raykeep.recipes.tasks.problems import PromptSampler, fingerprint
+from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.training import drop_long_prompts, print_result, start_run
 
 
@@ -22,7 +23,11 @@ def train(config: GrpoConfig) -> None:
         rollout = Rollouts(config, pretrained)
         scorer.start()
         problems, held_out = drop_long_prompts(run, rollout, problems, held_out)
-        prompts = run.keep("deck", PromptSampler(problems, config.seed, fingerprint(problems)))
+
+        def in_groups(prompts: list[Problem]) -> list[Problem]:
+            return [each for each in prompts for _ in range(group_size)]
+
+        batches = Batches(run, config, problems, lambda some: rollout.begin(in_groups(some)))
         run_log = RunLog(run, config.log)
 
         def evaluate(key: str, step: int) -> dict[str, float]:
@@ -32,16 +37,13 @@ def train(config: GrpoConfig) -> None:
 
         run.log(**(before := evaluate("held_out_before", 0)))
 
+        rollout.release_gpus()  # for a resumed policy's replay
         steps = run.steps(config.steps)
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
-            batch = [
-                each
-                for each in prompts.next_batch(config.sampling.prompts)
-                for _ in range(group_size)
-            ]
-            samples = rollout.generate(batch)
+            prompts, sampling = batches.next()
+            batch, samples = in_groups(prompts), rollout.collect(sampling)
             scores = scorer.score(batch, samples, step)
             advantages = group_advantages(torch.tensor(scores.totals), group_size)
             rollout.release_gpus()

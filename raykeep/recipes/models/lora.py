@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raykeep import RaykeepError
 from raykeep.log import ignoring
@@ -23,12 +24,19 @@ def add(model: Any, lora: Lora) -> Any:
         target_modules=list(lora.targets) or "all-linear",
         task_type="CAUSAL_LM",
     )
+    made: list[tuple[Any, str, Any]] = []
     try:
-        wrapper = peft.get_peft_model(model, settings).eval()
+        with register_module_parameter_registration_hook(lambda *each: made.append(each)):
+            wrapper = peft.get_peft_model(model, settings).eval()
     except ValueError as error:
         raise RaykeepError(f"lora.targets: {str(error).splitlines()[0][:300]}") from error
     if others := [n for n, p in model.named_parameters() if p.requires_grad and "lora_emb" in n]:
         raise RaykeepError(f"lora.targets must be linear layers, which {others[0]} is not")
+    # peft moves an adapter to its layer's type and device, and the meta device drops the values.
+    for module, name, drawn in made:
+        if (moved := getattr(module, name)).is_meta and not drawn.is_meta:
+            values = drawn.detach().to(model.dtype).to(moved.dtype)
+            setattr(module, name, torch.nn.Parameter(values, moved.requires_grad))
     return wrapper
 
 

@@ -40,7 +40,7 @@ def _complete(name: str, folder: Path) -> Path:
 def fingerprint(folder: Path) -> str:
     """Hash blocks that are spread over the weights. To read them all would slow every restart."""
     digest = hashlib.sha256()
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
@@ -48,7 +48,7 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     paths = {*folder.glob(hub.WEIGHTS), *folder.glob("*-of-*.safetensors")}
     # An index may give its shards any names. transformers reads it only if there is no one file.
     if (index := folder / hub.INDEX).exists() and folder / hub.WEIGHTS not in paths:
@@ -74,6 +74,16 @@ def parameters(name: str) -> int | None:
                 return counts.total if counts else None
         return sum(map(_parameters_in, folder.glob("*.safetensors")))
     return None
+
+
+def sizes(name: str) -> dict[str, int]:
+    """Return the whole numbers in a model's config, if that is on this machine."""
+    with ignoring(Exception):
+        folder = local(name) or hub.cached_folder(name)
+        if folder is not None:
+            config = json.loads((folder / "config.json").read_bytes())
+            return {k: v for k, v in config.get("text_config", config).items() if type(v) is int}
+    return {}
 
 
 def _parameters_in(path: Path) -> int:

@@ -1,5 +1,8 @@
 """Finds a pretrained causal language model, and loads it."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -7,6 +10,7 @@ from typing import Any
 
 import torch
 from packaging.version import Version
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raykeep import RaykeepError
 from raykeep.log import ignoring
@@ -30,18 +34,32 @@ class Pretrained:
         except OSError as error:
             raise RaykeepError(f"model: {self.name} cannot be loaded: {error}") from error
 
-    def model(self, *, bf16: bool = False) -> Any:
-        """Load the model into host memory, with dropout off."""
-        dtype = torch.bfloat16 if bf16 else torch.float32
-        name = "dtype" if Version(version("transformers")) >= Version("4.56") else "torch_dtype"
-        return self._load("AutoModelForCausalLM", **{name: dtype}).eval()
+    def on_this_node(self) -> Path:
+        """Return its folder. Each node may have a download cache of its own."""
+        return self.folder if self.folder.is_dir() else Pretrained.find(self.name).folder
 
-    def skeleton(self) -> Any:
-        """Build the model on the meta device, without weights."""
+    def model(self, *, bf16: bool = False) -> Any:
+        """Load the whole model into host memory, with dropout off."""
+        dtype = _as_argument(torch.bfloat16 if bf16 else torch.float32)
+        return self._load("AutoModelForCausalLM", **dtype).eval()
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """Build the model with its weights on the meta device, and with dropout off.
+
+        Its buffers are real, as the files lack those that the constructor computes.
+        """
         from transformers import AutoModelForCausalLM
 
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self._load("AutoConfig"))
+        config = self._load("AutoConfig")
+        with register_module_parameter_registration_hook(_without_storage), self._naming_it():
+            model = AutoModelForCausalLM.from_config(config, **_as_argument(dtype))
+        with ignoring(RaykeepError):  # it has none
+            model.generation_config = self._load("GenerationConfig")
+        for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ():
+            for name, each in (*model.named_parameters(), *model.named_buffers()):
+                if re.search(pattern.replace("*", ".*"), name) and each.is_floating_point():
+                    each.data = each.data.float()
+        return model.eval()
 
     def context(self) -> int | None:
         return getattr(self._load("AutoConfig").get_text_config(), "max_position_embeddings", None)
@@ -66,10 +84,25 @@ class Pretrained:
         transformers.logging.disable_progress_bar()
         # Another node may have a download cache of its own.
         source = self.folder if self.folder.is_dir() else self.name
-        try:
+        with self._naming_it():
             return getattr(transformers, auto_class).from_pretrained(source, **options)
+
+    @contextmanager
+    def _naming_it(self) -> Iterator[None]:
+        try:
+            yield
         except MemoryError:
             raise
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise RaykeepError(f"model: {self.name} cannot be loaded: {reason}") from error
+
+
+def _as_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
+    is_renamed = Version(version("transformers")) >= Version("4.56")
+    return {"dtype" if is_renamed else "torch_dtype": dtype}
+
+
+def _without_storage(module: object, name: str, weight: Any) -> Any:
+    """Replace a new weight, whose pages nothing has touched yet. A tied one is left as it is."""
+    return None if weight.is_meta else torch.nn.Parameter(weight.to("meta"), weight.requires_grad)

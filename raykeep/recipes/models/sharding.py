@@ -16,20 +16,27 @@ def rank() -> int:
     return dist.get_rank() if size() > 1 else 0
 
 
-def shard(model: Any, *, bf16: bool) -> Any:
+def shard(model: Any, device: torch.device, *, bf16: bool) -> None:
     """Apply FSDP2 to each transformer block, so that a rank holds only one whole at a time."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     if size() == 1:
-        return model.to(device)
+        return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(device, (size(),))
+    mesh = init_device_mesh(device.type, (size(),))
     precision = MixedPrecisionPolicy(*((torch.bfloat16, torch.float32) if bf16 else ()))
     for module in reversed(list(model.modules())):
         if type(module).__name__ in (model._no_split_modules or ()):
             fully_shard(module, mesh=mesh, mp_policy=precision)
-    return fully_shard(model, mesh=mesh, mp_policy=precision)
+    fully_shard(model, mesh=mesh, mp_policy=precision)
+
+
+def own_elements(weight: Any) -> tuple[int, Tensor]:
+    """Return this rank's part of a weight as a flat view, after the index of its first element."""
+    if not hasattr(weight, "to_local"):
+        return 0, weight.detach().view(-1)
+    rows = -(-len(weight) // size())  # FSDP cuts the first dimension as `torch.chunk` does
+    return rank() * rows * (weight.numel() // len(weight)), weight.detach().to_local().view(-1)
 
 
 def own_rows(count: int, micro_batch: int) -> Iterator[tuple[slice, int]]:

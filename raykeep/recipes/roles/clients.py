@@ -10,6 +10,7 @@ from torch import Tensor
 import raykeep
 from raykeep.recipes.config import RecipeConfig, Role
 from raykeep.recipes.engines.samples import Samples
+from raykeep.recipes.gpu_shares import gpu_share
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.policy import AdapterPolicy, Policy
 from raykeep.recipes.roles.reference import Reference
@@ -26,7 +27,8 @@ class Learner:
         if config.training.kl_weight:
             self._reference = _ranks_of(Reference, "reference", config, pretrained)
         if config.rollout.colocate:  # an engine sizes itself by the memory that it finds
-            ray.get(self._policy.ready.remote())
+            for role in filter(None, (self._policy, self._reference)):
+                ray.get(role.ready.remote())
 
     def train(self, samples: Samples, advantages: Tensor, learning_rate: float) -> dict[str, float]:
         logprobs = self._reference.logprobs.remote(samples) if self._reference else []
@@ -52,7 +54,8 @@ def _ranks_of(
         getattr(config, name).ranks,
     )
     if size > 1:
-        return configured.group(size, config, pretrained)
+        seconds = getattr(config, name).collective_timeout
+        return configured.options(collective_timeout=seconds).group(size, config, pretrained)
     return _AsGroup(configured.remote(config, pretrained))
 
 
@@ -83,7 +86,10 @@ class Rollouts:
         ]
 
     def generate(self, problems: Sequence[Problem], *, greedy: bool = False) -> Samples:
-        """Sample a completion for each problem.
+        return self.collect(self.begin(problems, greedy=greedy))
+
+    def begin(self, problems: Sequence[Problem], *, greedy: bool = False) -> list[Any]:
+        """Have a completion sampled for each problem, and return the refs for `collect`.
 
         Each replica has a fixed share. Giving work to whichever is free would let a restart change
         who samples what.
@@ -94,8 +100,10 @@ class Rollouts:
             for n in range(count)
         )
         pairs = zip(self._replicas, shares, strict=True)
-        parts = [each.generate.remote(share, greedy=greedy) for each, share in pairs if share]
-        return Samples.joined(ray.get(parts))
+        return [each.generate.remote(share, greedy=greedy) for each, share in pairs if share]
+
+    def collect(self, refs: list[Any]) -> Samples:
+        return Samples.joined(ray.get(refs))
 
     def measure(self, problems: Sequence[Problem]) -> tuple[list[int], int]:
         """Return each prompt's number of tokens, and the most that one may have."""
@@ -118,35 +126,10 @@ def _options(config: RecipeConfig, name: str) -> dict[str, Any]:
     role: Role = getattr(config, name)
     gpus = role.num_gpus
     if gpus is None:
-        gpus = gpu_share(config, name, int(ray.cluster_resources().get("GPU", 0)))
+        gpus = gpu_share(config, name, int(min(raykeep.cluster_resources().get("GPU", 0), 1 << 30)))
     return {
         "num_cpus": role.num_cpus,
         "num_gpus": gpus,
         "resources": dict(role.resources),
         "call_timeout": role.call_timeout,
     }
-
-
-def gpu_share(config: RecipeConfig, name: str, gpus: int) -> float:
-    """Return a role's `num_gpus`: a whole GPU if there are enough, and otherwise a share.
-
-    A rank cannot share: Ray might give two ranks the same GPU, which NCCL refuses.
-    """
-    references = config.reference.ranks if config.training.kl_weight else 0
-    ranks, rollout = {"policy": config.policy.ranks, "reference": references}, config.rollout
-    counts = ranks | {"rollout": rollout.replicas * rollout.tensor_parallel}
-    if gpus and rollout.colocate:  # two ranks do not fit one GPU, nor two engines beside a rank
-        return {"policy": 0.55, "rollout": 0.4, "reference": 0.04 if references < 2 else 1}[name]
-    if gpus and name == "rollout" and rollout.tensor_parallel > 1:
-        return rollout.tensor_parallel
-    if gpus == 0 or gpus >= sum(counts.values()):
-        return min(gpus, 1)
-    whole = {role for role, count in ranks.items() if count > 1} | (
-        {"policy"} if gpus > 1 else set()
-    )
-    whole |= {"rollout"} if rollout.tensor_parallel > 1 else set()
-    if name in whole:
-        return 1
-    left = max(gpus - sum(counts[role] for role in whole), 1)
-    sharing = sum(count for role, count in counts.items() if role not in whole)
-    return 100 // -(-sharing // left) / 100

@@ -12,21 +12,21 @@ import raykeep
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.samples import Samples
 from raykeep.recipes.models import lora, offload, sharding
+from raykeep.recipes.models.building import build
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.logprobs import token_logprobs
 from raykeep.recipes.roles.objective import objective
-from raykeep.recipes.roles.process import prepare_process
+from raykeep.recipes.roles.process import backward, prepare_process
 
 
 class Policy(raykeep.KeptActor):
     transient: ClassVar[tuple[str, ...]] = ("config", "pretrained", "device")
 
     def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
-        prepare_process(config.policy, config.policy.ranks, config.seed)
+        self.device = prepare_process(config, "policy", config.policy.ranks, config.seed)
         self.config = config
         self.pretrained = pretrained
-        self.model = sharding.shard(self._model(), bf16=config.training.bf16)
-        self.device = self.model.device
+        self.model = self._model()
         if config.training.gradient_checkpointing:
             _recompute_activations(self.model)
         self.optimizer = torch.optim.AdamW(
@@ -39,7 +39,11 @@ class Policy(raykeep.KeptActor):
             offload.move(self.model, self.optimizer, "cpu")
 
     def _model(self) -> Any:
-        return self.pretrained.model()  # in float32: bfloat16 would round small updates away
+        # In float32: bfloat16 would round small updates away.
+        built = build(self.pretrained, self.device, torch.float32, bf16=self.config.training.bf16)
+        if not raykeep.restoring():
+            built.read_weights()
+        return built.model
 
     @raykeep.readonly
     def ready(self) -> None:
@@ -83,14 +87,15 @@ class Policy(raykeep.KeptActor):
                 importance_cap=training.importance_cap,
             )
             # FSDP takes the mean of the ranks' gradients.
-            (terms.loss.sum() * (weight * sharding.size()) / len(samples)).backward()
+            backward(terms.loss.sum() * (weight * sharding.size()) / len(samples))
             stats.update(
                 {k: v.sum().item() * weight / len(samples) for k, v in vars(terms).items()}
             )
         return stats
 
     def publish(self) -> raykeep.Version:
-        return raykeep.publish(self.model, keep=1)
+        dtype = self.config.engine_dtype
+        return raykeep.publish(self.model, keep=1, dtype=None if dtype == "float32" else dtype)
 
     @raykeep.readonly
     def save_model(self, run_folder: Path) -> None:
@@ -104,8 +109,11 @@ class AdapterPolicy(Policy):
     transient = ("model", "peft")
 
     def _model(self) -> Any:
-        model = self.pretrained.model(bf16=self.config.training.bf16)
-        self.peft = lora.add(model, self.config.lora)
+        bf16, adapter = self.config.training.bf16, self.config.lora
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        built = build(self.pretrained, self.device, dtype, bf16=bf16, adapter=adapter)
+        built.read_weights()
+        model, self.peft = built.model, built.peft
         self.adapter = torch.nn.ModuleList(lora.layers(model).values())
         return model
 

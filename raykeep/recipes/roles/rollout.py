@@ -21,9 +21,8 @@ class Rollout(raykeep.KeptActor):
 
     def __init__(self, config: RecipeConfig, pretrained: Pretrained, replica: int = 0) -> None:
         # A random stream for each replica, which raykeep keeps through that replica's deaths.
-        prepare_process(
-            config.rollout, config.rollout.replicas, seed := config.seed + (replica << 20)
-        )
+        seed = config.seed + (replica << 20)
+        device = prepare_process(config, "rollout", config.rollout.replicas, seed)
         self.config = config
         self.tokenizer = pretrained.tokenizer()
         self.stops = pretrained.stop_tokens(self.tokenizer)
@@ -40,7 +39,10 @@ class Rollout(raykeep.KeptActor):
         else:
             from raykeep.recipes.engines.with_transformers import TransformersEngine
 
-            self.engine = TransformersEngine(config, pretrained, self.stops)
+            self.engine = TransformersEngine(config, pretrained, self.stops, device)
+        # Only `generate` wakes it, so a new process leaves the GPU to a policy that is replaying.
+        if config.rollout.colocate:
+            self.engine.sleep()
         torch.manual_seed(seed)  # again, whatever the engine has done
 
     @raykeep.latest
