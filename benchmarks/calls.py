@@ -3,9 +3,12 @@
 python scripts/loopback_only.py python -m benchmarks.calls
 """
 
+import asyncio
 import statistics
 import tempfile
 import time
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -21,6 +24,12 @@ class Plain:
 @ray.remote(num_cpus=0)
 class Async:
     async def call(self) -> None: ...
+
+    async def take(self, message: bytes) -> None: ...
+
+    async def hand_over(self, message: bytes) -> None:
+        """The least that a kept actor must do: its methods run on a thread of their own."""
+        await asyncio.to_thread(len, message)
 
 
 class Kept(raykeep.KeptActor):
@@ -42,6 +51,9 @@ def main() -> None:
         plain, kept = Plain.remote(), Kept.remote()
         asynchronous = Async.remote()
         methods = {"plain": plain.call, "async": asynchronous.call}
+        for name in ("take", "hand_over"):
+            remote = partial(getattr(asynchronous, name).remote, bytes(100))
+            methods[f"async {name}"] = SimpleNamespace(remote=remote)
         methods |= {"journalled": kept.call, "read-only": kept.read}
         rounds = [{name: milliseconds(each) for name, each in methods.items()} for _ in range(8)]
     for name in methods:

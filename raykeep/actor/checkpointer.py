@@ -70,7 +70,7 @@ class Checkpointer:
         self.save_seconds = earlier.recent[-1].seconds if earlier else 0.0
         self._learn_from(earlier.recent if earlier else [])
         # Rank 0 weighs the costs for its group.
-        self._deaths = [] if coordinator.rank else save_interval.deaths_of(launch.folder, name)
+        self._deaths = None if coordinator.rank else save_interval.Deaths(launch.folder, name)
         self._saved_at = time.monotonic() - cost.seconds
         self._failures = 0
         self._retry_at = 0.0
@@ -82,8 +82,10 @@ class Checkpointer:
     def is_due(self, *, at_step_end: bool) -> bool:
         """Say whether to save now. At a step's end the next changing call is furthest off."""
         cost, limit, is_overdue = self._cost, self._launch.journal_limit, False
-        if self._deaths:
-            gap = save_interval.mean_gap(self._deaths, time.time())
+        if self._deaths is not None:
+            if at_step_end:
+                self._deaths.refresh()
+            gap = self._deaths.mean_gap(time.time())
             since = max(time.monotonic() - self._saved_at, cost.seconds)
             urgency = save_interval.urgency(cost.seconds, since, self._save_cost, gap)
             is_overdue = urgency >= (1 if at_step_end else 3)

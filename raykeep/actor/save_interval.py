@@ -1,7 +1,8 @@
 """Weighs what a save costs against the replay that it spares, at the run's own rate of deaths."""
 
+import bisect
 import time
-from collections.abc import Sequence
+from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
@@ -10,8 +11,8 @@ from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.timings import SaveStats, first_step_began
 
 _LEAST_REPLAY = 2.0  # seconds
-_ASSUMED_GAP = 600.0  # a run is taken to have had a death this long before it began
-_DEATHS_COUNTED = 3
+_ASSUMED_GAP = 1200.0  # seconds, at the start of a run that has had no death
+_DEATHS_COUNTED = 4
 
 
 def cost_of(save: SaveStats) -> float:
@@ -19,21 +20,38 @@ def cost_of(save: SaveStats) -> float:
     return save.seconds_to_begin + (save.seconds + save.held_seconds) / 2
 
 
-def deaths_of(folder: RunFolder, name: str) -> list[float]:
-    """Return when this actor or group has had to recover, after the death that is assumed."""
-    times = [(first_step_began(folder) or time.time()) - _ASSUMED_GAP]
-    with ignoring(OSError, RaykeepError):
-        for each in read_incidents(incident_paths(folder)):
-            group, _, rank = each.actor.rpartition("/")
-            if each.ended_launch or each.actor == name or (group == name and rank.isdigit()):
-                times.append(each.time)
-    return times
+class Deaths:
+    """The run's deaths, from its incidents, and which of them made the actor `name` replay."""
 
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self._folder = folder
+        self._name = name
+        self._began = first_step_began(folder) or time.time()
+        self._read: set[Path] = set()
+        self._times: list[float] = []
+        self._own = 0
+        self.refresh()
 
-def mean_gap(deaths: Sequence[float], now: float) -> float:
-    """Estimate the seconds between deaths from the last few. It grows while none comes."""
-    recent = deaths[-_DEATHS_COUNTED:]
-    return (now - recent[0]) / len(recent)
+    def refresh(self) -> None:
+        with ignoring(OSError, RaykeepError):
+            new = [path for path in incident_paths(self._folder) if path not in self._read]
+            self._read.update(new)
+            for each in read_incidents(new):
+                group, _, rank = each.actor.rpartition("/")
+                is_own = each.actor == self._name or (group == self._name and rank.isdigit())
+                self._own += is_own or each.ended_launch
+                bisect.insort(self._times, each.time)
+
+    def mean_gap(self, now: float) -> float:
+        """Estimate the seconds between this actor's deaths. It grows while none comes.
+
+        The last few deaths of any actor give the run's rate, and all of them this one's share.
+        """
+        if not (times := self._times):
+            return _ASSUMED_GAP + now - self._began
+        count = min(len(times), _DEATHS_COUNTED)
+        since = times[-count - 1] if len(times) > count else min(self._began, times[0])
+        return max(now - since, 0.0) / count * (len(times) + 1) / (self._own + 1)
 
 
 def urgency(replay: float, since_save: float, cost: float, gap: float) -> float:

@@ -87,8 +87,10 @@ def _equal(source: Source, stored: _Index, buffer: Buffer) -> _Shards:
 def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
     """Yield the checksums that `source` would be saved with, each when it is asked for."""
     size = size_of(source)
+    own = source.host_bytes() if hasattr(source, "host_bytes") else None
     for start in range(0, size, SEGMENT):
         stop = min(start + SEGMENT, size)
-        source.copy_out(start, stop, buffer, 0)
-        buffer.settle()
-        yield checksum(buffer.view[: stop - start])
+        if own is None:
+            source.copy_out(start, stop, buffer, 0)
+            buffer.settle()
+        yield checksum(buffer.view[: stop - start] if own is None else own[start:stop])

@@ -28,7 +28,7 @@ from raykeep.store.mark import Mark, encode_mark, write_mark
 from raykeep.weights import versions
 
 # A snapshot is taken anyway after this many seconds, or this many times the longest save.
-_LONGEST_GAP, _GAP_IN_SAVES = 60.0, 30
+_LONGEST_GAP, _GAP_IN_SAVES = 60.0, 40
 _CHEAP_SAVE = 0.25
 _LEAST_TIMEOUT = 10.0  # for a ref in an actor's state; a step's own time, if that is longer
 

@@ -1,14 +1,14 @@
 import itertools
-import time
 
 import pytest
 import torch
 
-from raykeep.actor.save_interval import deaths_of, mean_gap, urgency
+from raykeep.actor.save_interval import Deaths, urgency
 from raykeep.checkpoint import commit, reuse
 from raykeep.checkpoint.tree import Flattened
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, write_incident
+from raykeep.store.timings import add_step_time
 
 
 def interval(cost, gap, replayed):
@@ -28,21 +28,18 @@ def test_a_short_replay_is_never_worth_a_save():
     assert interval(0, 100, 0.1) == 20
 
 
-def test_the_gap_follows_the_last_deaths_and_grows_while_none_comes():
-    deaths = [-600, 5000, 5100, 5200]
-    assert [mean_gap(deaths[:1], 0), mean_gap(deaths, 5300), mean_gap(deaths, 8000)] == [
-        600,
-        100,
-        1000,
-    ]
-
-
-def test_only_the_deaths_after_which_this_actor_replays_count(run_dir):
+def test_the_gap_follows_the_runs_last_deaths_and_this_actors_share_of_them(run_dir):
     (folder := RunFolder(run_dir)).path.mkdir()
-    for n, actor in enumerate(["policy/1", "rollout", "policy2", "driver", "policy"]):
-        death = Incident(actor, 1, 0, n, 0, 1, "", "killed", "", [], "", ended_launch=n == 3)
+    add_step_time(folder, 1, 0, 1000, 1001)
+    deaths = Deaths(folder, "policy")
+    assert deaths.mean_gap(1100) == 1300
+    victims = ["policy/1", "rollout", "policy2", "driver", "policy", "rollout", "rollout"]
+    for n, actor in enumerate(victims):
+        when = 9000 + 100 * n
+        death = Incident(actor, 1, n, when, 0, 1, "", "killed", "", [], "", ended_launch=n == 3)
         write_incident(folder, death)
-    assert deaths_of(folder, "policy") == [pytest.approx(time.time() - 600, abs=30), 0, 3, 4]
+    deaths.refresh()
+    assert [deaths.mean_gap(9600), deaths.mean_gap(13200)] == [200, 2000]
 
 
 def test_finding_unchanged_tensors_is_linear_in_their_number(tmp_path):

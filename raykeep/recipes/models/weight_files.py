@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,18 +36,19 @@ def plan(model: Any, folder: Path) -> Plan | None:
     shapes = {name: tuple(each.shape) for name, each in state.items()}
     found: Plan = {}
     # The files may have the model's own names or the converted ones, with or without the prefix.
-    for pieces in (weight_names.as_they_are(shapes), weight_names.stored_pieces(model, shapes)):
+    for naming in (weight_names.as_they_are, partial(weight_names.stored_pieces, model)):
         parts: Plan = {}
-        for name, piece in (pieces or {}).items():
+        for name, piece in (naming(shapes) or {}).items():
             each = stored.get(name) or stored.get(name.removeprefix(f"{model.base_model_prefix}."))
             if each is not None and each.dtype is not None and each.shape == piece.shape:
                 parts.setdefault(piece.weight, []).append((piece.start, each))
         for name, its in parts.items():
             if sum(math.prod(each.shape) for _, each in its) == math.prod(shapes[name]):
                 found.setdefault(name, its)
-    # Of tied weights the files must have just one. With two, transformers may untie them.
-    holders = [id(state[name]) for name in found]
-    return found if sorted(holders) == sorted({*map(id, state.values())}) else None
+        # Of tied weights the files must have just one. With two, transformers may untie them.
+        if sorted(id(state[name]) for name in found) == sorted({*map(id, state.values())}):
+            return found
+    return None
 
 
 def _contents(path: Path) -> Iterator[tuple[str, Stored]]:
