@@ -58,8 +58,8 @@ class Turns:
         self.paused[step] = self._began - began
         if step + 1 in self.plan:
             share, role = self.plan[step + 1]
-            delay = share * statistics.median(self.seconds[-5:])
-            threading.Timer(delay, self._kill, [role, step + 1]).start()
+            delay = share * statistics.median(self.seconds[1:][-5:])  # the first has the start-up
+            threading.Timer(delay, self._kill, [role]).start()
 
     def _plain_step(self, step):
         if self.job is None:
@@ -72,9 +72,9 @@ class Turns:
         self.norms.append(self.job.step(step))
         self.work[step] = time.monotonic() - began
 
-    def _kill(self, role, step):
+    def _kill(self, role):
         os.kill(actor_status(self.config.run_dir, role)["pid"], signal.SIGKILL)
-        self.killed[step] = role
+        self.killed[len(self.seconds)] = role
 
 
 def run(config, turns):

@@ -37,11 +37,13 @@ log:
 policy:
   ranks: 4  # 16 bytes a parameter: 30 GB on each
   micro_batch: 4
-  call_timeout: 3600  # a hung NCCL collective keeps a core busy, and is seen only by this
+  call_timeout: 3600
+  collective_timeout: 600  # a hung NCCL collective keeps a core busy, so it looks like work
 reference:
   ranks: 2
   micro_batch: 8
   call_timeout: 3600
+  collective_timeout: 600
 rollout:
   engine: vllm
   replicas: 2

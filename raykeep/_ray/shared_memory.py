@@ -18,6 +18,7 @@ from raykeep._ray import runtime
 from raykeep.log import ignoring
 
 _LEAST = 16 << 20  # less is copied, which leaves the object store free to drop it
+_NO_RESERVE = 0x4000  # MAP_NORESERVE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -25,18 +26,15 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def map_file(fd: int, offset: int, size: int) -> Any:
+def map_file(fd: int, offset: int, size: int, writable: bool) -> Any:
     """Return a private mapping as a ctypes array. Unlike an `mmap`, it keeps no file open."""
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     address = _libc.mmap(None, size, protection, mmap.MAP_PRIVATE | _NO_RESERVE, fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     mapping = (ctypes.c_char * size).from_address(address)
     weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
     return mapping
-
-
-_NO_RESERVE = 0x4000
 
 
 def copy_on_write(views: Sequence[memoryview]) -> list[memoryview] | None:
@@ -49,7 +47,7 @@ def copy_on_write(views: Sequence[memoryview]) -> list[memoryview] | None:
     with ignoring(OSError):
         if (found := _file_at(low, high)) is not None:
             with found[0].open("rb") as file:
-                mapping = map_file(file.fileno(), found[1], high - low)
+                mapping = map_file(file.fileno(), found[1], high - low, True)
             mapping.originals = views  # or Ray would give those pages to another object
             whole = memoryview(mapping).cast("B")
             return [whole[s - low :][: each.nbytes] for s, each in zip(starts, views, strict=True)]
@@ -63,7 +61,7 @@ def _file_at(low: int, high: int) -> tuple[Path, int] | None:
         if start <= low and high <= stop:
             _, access, offset, device, inode, *name = line.split(maxsplit=5)
             wanted = os.makedev(*(int(each, 16) for each in device.split(b":"))), int(inode)
-            if not name or name[0].startswith(b"["):
+            if not name or access == b"rw-p":  # whose pages may no longer be the file's
                 return None
             # The object store's file has no name, and only the raylet keeps it open.
             is_shared, held = access.endswith(b"s"), Path(f"/proc/{runtime.raylet_pid()}/fd")

@@ -16,6 +16,7 @@ from raykeep.actor import checkpoint_format, retention, save_interval
 from raykeep.actor.save_guard import ChangedDuringSave, SaveGuard
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.joint import RankPart, write_and_commit
+from raykeep.checkpoint.writer import Written
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.rendezvous import is_broken_link
@@ -146,9 +147,7 @@ class Checkpointer:
             started = time.monotonic()
             try:
                 with self._pulse.saving_in_the_background(), Peak() as peak:
-                    make_durable = partial(self._version_store.make_durable, published)
-                    self._coordinator.on_each_rank(make_durable)
-                    checkpoints = self._write(position, part, captured.frozen)
+                    checkpoints = self._write(position, part, captured.frozen, published)
             except Exception as error:
                 self._reads_must_wait |= isinstance(error, ChangedDuringSave)
                 with reporting("recording a failed save"):
@@ -182,11 +181,18 @@ class Checkpointer:
                 self._saving.result()
             self._saving = None
 
-    def _write(self, position: int, part: RankPart, frozen: set[str]) -> list[int]:
+    def _write(self, position: int, part: RankPart, frozen: set[str], published: int) -> list[int]:
         """Write and commit one checkpoint. Returns the positions of all that there are."""
         reuse = [self._history.checkpoint(self.newest), *self._version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
-        options = replace(options, check=self._guard.check) if self._guard else options
+
+        def before_the_commit(written: Written) -> None:
+            if self._guard is not None:
+                self._guard.check(written)
+            # Not at first, when it would hold up the `fsync` of the step's mark.
+            self._version_store.make_durable(published)
+
+        options = replace(options, check=before_the_commit)
         draft, budget = self._lease.scratch("checkpoint"), self._launch.budget
         notes, commit = {"step": part.layout["step"]}, partial(self._commit, draft, position)
         return write_and_commit(self._coordinator, draft, part, notes, budget, options, commit)

@@ -174,14 +174,14 @@ class CallExecutor:
             self._saves.wait()
         if replayable:
             try:
-                record.arguments = arguments.for_journal() if arguments else None
+                record.arguments = arguments.for_journal(in_place=True) if arguments else None
             except Exception as unstorable:
                 outcome = Outcome.raising(header, unstorable)
                 with self._peers.tracking(header, replayed=False):
                     self._keep_answer(header, outcome)
                 return outcome, unstorable
-            self._writer.payloads.begin(record.arguments.payloads() if record.arguments else ())
             self._journal_answers()
+            self._writer.payloads.begin(record.arguments.payloads() if record.arguments else ())
             record.before = rng.changes(rng.capture(), self._state.generators)
 
         scope, effects, self._has_intent = self._scope(record, arguments), None, False
@@ -200,6 +200,8 @@ class CallExecutor:
             self._keep_answer(header, outcome)
             return outcome, error
 
+        # Before a look at the state has FSDP free what the result may be a view of.
+        self._writer.payloads.begin([each.payload for each in outcome.values if each.payload])
         record.effects = effects.for_the_record if effects else {}
         record.key, record.given = scope.key, scope.given
         if header is INIT:
@@ -257,7 +259,7 @@ class CallExecutor:
         intent = Record("intent", record.header, record.kind, effects=effects)
         if not self._has_intent:
             if arguments is not None and record.arguments is None:
-                record.arguments = arguments.for_journal()
+                record.arguments = arguments.for_journal(in_place=True)
             intent.arguments, intent.before = record.arguments, record.before
         self._writer.append(intent)
         self._has_intent = True

@@ -75,7 +75,7 @@ class KeptActor:
 
     @classmethod
     def options(cls, **options: Any) -> ClassWithOptions:
-        """Ray's actor options, such as `name` and `num_gpus`; `recovery` and `call_timeout`."""
+        """Ray's actor options, such as `name` and `num_gpus`; `recovery` and the timeouts."""
         return ClassWithOptions(cls, options)
 
     @classmethod

@@ -104,14 +104,18 @@ class Arguments(NamedTuple):
         inputs = (unpack(each.value) if isinstance(each, Nested) else each for each in self.inputs)
         return _with_inputs(unpack(self.packed), *inputs)[:2]
 
-    def for_journal(self) -> Packed:
-        """Pack everything by value, so that `Arguments(packed)` opens with no inputs."""
+    def for_journal(self, *, in_place: bool = False) -> Packed:
+        """Pack everything by value, so that `Arguments(packed)` opens with no inputs.
+
+        With `in_place`, large inputs are not copied, so they must be stored before they can change.
+        """
         if not self.inputs:
             return storable(self.packed)
-        parts = [Nested(self.packed)]
-        parts += [e if isinstance(e, Nested) else Nested(pack_in_place(e)) for e in self.inputs]
-        if any(each.value.payload for each in parts):
-            return storable(pack(_WithInputs(parts)))
+        if in_place:
+            parts = [Nested(self.packed)]
+            parts += [e if isinstance(e, Nested) else Nested(pack_in_place(e)) for e in self.inputs]
+            if any(each.value.payload for each in parts):
+                return storable(pack(_WithInputs(parts)))
         return storable(pack((*self.open(), [])))
 
 

@@ -112,16 +112,13 @@ class Packer(script_classes.ByValuePickler):
         """
         import torch
 
-        from raykeep.checkpoint.tensors import why_not_stageable
+        from raykeep.checkpoint.tensors import memory_of, why_not_stageable
 
         if type(tensor) is not torch.Tensor or why_not_stageable(tensor) or vars(tensor):
             return NotImplemented
-        host = torch.empty(0, dtype=torch.uint8, device="cpu")
-        if tensor.numel():
-            values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-            host = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+        values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
         details = tensor.dtype, tuple(tensor.shape), str(tensor.device), tensor.requires_grad
-        return _tensor, (pickle.PickleBuffer(host.numpy().data), *details)
+        return _tensor, (pickle.PickleBuffer(memory_of(values)), *details)
 
 
 def _tensor(data: bytearray, dtype: Any, shape: Sequence[int], device: str, grad: bool) -> Any:

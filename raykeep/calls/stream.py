@@ -166,7 +166,7 @@ class _Streams:
 
 
 def _tick(stream: CallStream) -> bool:
-    with reporting("telling an actor of cancelled calls"):
+    with reporting("telling an actor of cancelled calls"), ignoring(ValueError):  # a worker exits
         return stream.tick()
     return True
 

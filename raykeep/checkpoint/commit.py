@@ -91,9 +91,7 @@ class Draft:
         prefix = f"{self.token}-{rank:05d}"
         with rank_budget(budget, ranks_on_node) as size:
             written, unchanged = link_unchanged(self.folder, sources, options.reuse, prefix, size)
-            if options.durable:
-                for name in written.shards:
-                    disk.sync(self.folder / name)
+            linked = list(written.shards)
             rest = {key: source for key, source in sources.items() if key not in written.chunks}
             self._require_room(sum(map(size_of, rest.values())), options.leave_free)
             # What does not change gets shards of its own, which the next save can link.
@@ -103,6 +101,9 @@ class Draft:
             shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
             named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
             written.update(write_shards(self.folder, named, size, durable=options.durable))
+        # Last, since flushing much of the page cache holds up every other `fsync` on the disk.
+        for name in linked if options.durable else ():
+            disk.sync(self.folder / name)
         options.check(written)
         return written
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.checkpoint.staging import Buffer, Source
+from raykeep.checkpoint.staging import Buffer, Source, host_bytes
 from raykeep.checkpoint.writer import Written, size_of
 from raykeep.log import ignored
 
@@ -87,7 +87,7 @@ def _equal(source: Source, stored: _Index, buffer: Buffer) -> _Shards:
 def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
     """Yield the checksums that `source` would be saved with, each when it is asked for."""
     size = size_of(source)
-    own = source.host_bytes() if hasattr(source, "host_bytes") else None
+    own = host_bytes(source)
     for start in range(0, size, SEGMENT):
         stop = min(start + SEGMENT, size)
         if own is None:

@@ -113,6 +113,11 @@ class Source(Protocol):
         """Put bytes `start:stop` at `at`. The copy may end later, if `buffer.expect` is told."""
 
 
+def host_bytes(source: Source) -> memoryview | None:
+    """Return a source's own memory, if that is on the host and in the form that is stored."""
+    return source.host_bytes() if hasattr(source, "host_bytes") else None
+
+
 class Target(Protocol):
     """Where a stored array goes. Several threads may fill disjoint ranges at once."""
 

@@ -4,7 +4,9 @@ import ctypes
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -43,6 +45,15 @@ def require_stageable(key: str, tensor: Tensor) -> None:
 
 def _is_host_bytes(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """View a contiguous host tensor's bytes. `numpy()` would forbid resizing it, as FSDP does."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    interface = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "|u1"}
+    owner = SimpleNamespace(tensor=tensor, __array_interface__=interface | {"version": 3})
+    return numpy.asarray(owner).data
 
 
 def staged_boxes(
@@ -99,7 +110,7 @@ class TensorSource:
         tensor = self._tensor
         if not _is_host_bytes(tensor) or tensor.dtype != dtype_named(self.dtype):
             return None
-        return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+        return memory_of(tensor)
 
     def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor

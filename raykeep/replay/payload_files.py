@@ -22,27 +22,27 @@ class PayloadWriter:
         self._lease = lease
         self._writing = ThreadPoolExecutor(1, "raykeep-payloads")
         self._syncing = ThreadPoolExecutor(1, "raykeep-sync")
-        self._begun: list[tuple[Payload, Future[Path]]] = []
+        self._begun: dict[int, tuple[Payload, Future[Path]]] = {}  # by id
         self._unsynced: list[Future[None]] = []
 
     def begin(self, given: Iterable[Payload]) -> None:
-        """Start on the payloads of a call that is about to run. Returns once it may change them."""
-        self._begun = [(each, self._writing.submit(self._store, each)) for each in given]
-        for payload, stored in self._begun:
-            if payload.may_change:
+        """Start to store payloads for the running call's record. Returns once they may change."""
+        for payload in given:
+            may_change = payload.may_change
+            stored = self._writing.submit(self._store, payload)
+            self._begun[id(payload)] = payload, stored
+            if may_change:
                 stored.result()
-
-    def end_segment(self) -> None:
-        """A later record needs files of its own, as these are removed with their segment."""
-        self.sync()
-        self._begun = []
 
     def name_of(self, payload: Payload) -> str:
         """Return the name of its file, once that would outlive this process."""
-        for begun, stored in self._begun:
-            if begun is payload:
-                return stored.result().name
+        if id(payload) in self._begun:
+            return self._begun[id(payload)][1].result().name
         return self._store(payload).name
+
+    def end_call(self) -> None:
+        """Forget the call's files, which a later segment could not count on."""
+        self._begun.clear()
 
     def sync(self) -> None:
         """Wait for the disk. With several nodes it is called for each record."""
@@ -68,7 +68,7 @@ def _make_durable(path: Path) -> None:
 
 def _mapped(path: Path) -> Payload:
     with path.open("rb") as file:
-        mapping = shared_memory.map_file(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        mapping = shared_memory.map_file(file.fileno(), 0, os.fstat(file.fileno()).st_size, False)
     return Payload.in_file(memoryview(mapping).cast("B").toreadonly(), payloads.digest_of(path))
 
 

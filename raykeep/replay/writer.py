@@ -38,6 +38,8 @@ class JournalWriter:
         if self.journal.several_nodes:
             self.payloads.sync()
         self.journal.append(data)
+        if record.outcome is not None:
+            self.payloads.end_call()
         self.state.apply(self.position - 1, record)
         self._outbox.on_journalled(record.replies)
         self._cost.add(record, len(data))
@@ -47,7 +49,7 @@ class JournalWriter:
         self.journal.sync()
 
     def start_segment(self) -> None:
-        self.payloads.end_segment()
+        self.payloads.sync()
         self.journal.start_segment()
 
     def align(self, coordinator: Coordinator) -> None:

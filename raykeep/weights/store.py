@@ -107,8 +107,7 @@ class VersionStore:
     def make_durable(self, below: int) -> None:
         """Sync the versions before number `below`. After a checkpoint no replay rewrites them."""
         for prefix in {self._own} if self._coordinator.rank else {self._own, self._joint}:
-            # The newest first, by when the driver has retired those that nothing needs.
-            for number, path in sorted(self._paths(prefix).items(), reverse=True):
+            for number, path in self._paths(prefix).items():
                 with ignoring(FileNotFoundError):  # the driver has just removed it
                     for each in [*path.rglob("*"), path, path.parent] if number < below else []:
                         disk.sync(each)

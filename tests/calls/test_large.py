@@ -9,6 +9,8 @@ import torch
 
 import raykeep
 from raykeep import memory
+from raykeep.calls.messages import Arguments
+from raykeep.calls.serialization import pack, pack_in_place, unpack
 from tests.support.faults import wait_for
 from tests.support.runs import cli, incidents, kill_actor
 
@@ -162,3 +164,17 @@ def test_a_caller_that_has_gone_leaves_no_answer_in_a_checkpoint(run_dir):
         worker = Worker.options(name="worker").remote()
         assert [ray.get(pull.remote(worker))[1] for _ in range(3)] == [2, 3, 4]
         wait_for(lambda: saved_mib() == 2, "the answers to be dropped", timeout=30)
+
+
+@pytest.mark.parametrize("size", [0, 3, MIB])
+def test_a_tensor_that_was_packed_can_still_be_resized(size):
+    tensor = torch.arange(size, dtype=torch.int16)
+    assert unpack(pack_in_place(tensor)).equal(tensor)
+    tensor.untyped_storage().resize_(0)
+
+
+def test_a_servers_record_of_a_call_is_a_copy_of_its_inputs():
+    tensor = torch.ones(MIB)
+    packed = Arguments(pack(([None], {}, [0])), [tensor]).for_journal()
+    tensor += 1
+    assert Arguments(packed).open()[0][0].equal(torch.ones(MIB))

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections.abc import Sequence
 
 import pytest
@@ -96,19 +97,20 @@ def test_a_group_is_a_sequence_and_an_exception_leaves_no_rank_stuck(cluster, ru
     assert {each["state"] for each in placement_group_table().values()} == {"REMOVED"}
 
 
-def test_the_timeout_of_a_groups_collectives_can_be_set(cluster, run_dir, faults):
+def test_a_collective_that_a_rank_stays_away_from_ends_at_its_timeout(cluster, run_dir, faults):
+    def late_at_first(summer):
+        if summer.rank and not (tried := faults.folder / "tried").exists():
+            tried.touch()
+            while True:  # busy, as a wait for a GPU is, and so not still
+                time.sleep(0.01)
+        return summer.add(1)
+
     with raykeep.start(run_dir):
         with pytest.raises(raykeep.RaykeepError, match="collective_timeout is for a group"):
             Summer.options(collective_timeout=5).remote(faults)
-        group = Summer.options(collective_timeout=77).group(2, faults)
-
-        def seconds(_):
-            import torch
-
-            backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
-            return backend.options._timeout.total_seconds()
-
-        assert ray.get([rank.__ray_call__.remote(seconds) for rank in group]) == [77, 77]
+        group = Summer.options(collective_timeout=5).group(2, faults)
+        first, second = ray.get([rank.__ray_call__.remote(late_at_first) for rank in group])
+    assert (first, incidents(run_dir, "cause")) == (second, ["hang"])
 
 
 @pytest.mark.parametrize(("visible", "index"), [("3", 0), ("0,1,2,3", 3), ("2,3", 1), ("", 3)])

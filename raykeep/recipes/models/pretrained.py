@@ -50,9 +50,11 @@ class Pretrained:
         """
         from transformers import AutoModelForCausalLM
 
-        config = self._load("AutoConfig")
+        config = self._load("AutoConfig", trust_remote_code=False)
         with register_module_parameter_registration_hook(_without_storage), self._naming_it():
-            model = AutoModelForCausalLM.from_config(config, **_as_argument(dtype))
+            model = AutoModelForCausalLM.from_config(
+                config, trust_remote_code=False, **_as_argument(dtype)
+            )
         with ignoring(RaykeepError):  # it has none
             model.generation_config = self._load("GenerationConfig")
         for pattern in getattr(model, "_keep_in_fp32_modules_strict", None) or ():

@@ -22,11 +22,12 @@ def prepare_process(config: RecipeConfig, name: str, processes: int, seed: int) 
     torch.set_num_threads(role.threads or int(role.num_cpus) or cores)
     device = own_device(name, ray.get_gpu_ids() if ray.is_initialized() else [])
     torch.manual_seed(seed)
-    if device.type == "cuda":
+    if device.index:  # only then, as it takes GPU memory, which a vLLM actor itself does not need
         torch.cuda.set_device(device)
+    if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
-        vars(torch.utils.deterministic)["fill_uninitialized_memory"] = False
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cuda.enable_cudnn_sdp(False)  # whose backward has no deterministic form
     return device
 
