@@ -44,7 +44,9 @@ class AsVersions:
     def __init__(self, folder, durable):
         (folder / "lease").mkdir(parents=True)
         self.folder, self.receiver = folder, FolderReceiver(folder, BUDGET)
-        self.sender = FolderSender(folder, BUDGET, Lease(folder / "lease"), durable=False)
+        self.sender = FolderSender(
+            folder, folder / "retired", BUDGET, Lease(folder / "lease"), durable=False
+        )
         self.durable = durable
 
     def write(self, step, weights):

@@ -35,6 +35,7 @@ class WriteOptions:
     make_parents: bool = True
     check: Callable[[Written], None] = lambda written: None  # may refuse them before the commit
     base: Path | None = None  # a checkpoint to which this one may be written as a patch
+    spare: Collection[Path] = ()  # files that nothing needs, which new shards may be written over
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class Draft:
                 groups[key in unchanged or key in options.frozen][key] = source
             shards = [shard for group in groups for shard in split_into_shards(group, SHARD_SIZE)]
             named = {f"{prefix}-{n:05d}.safetensors": shard for n, shard in enumerate(shards)}
+            for spare, name in zip(options.spare, named, strict=False):
+                spare.rename(self.folder / name)
             written.update(write_shards(self.folder, named, size, durable=options.durable))
         # Last, since flushing much of the page cache holds up every other `fsync` on the disk.
         for name in linked if options.durable else ():

@@ -9,7 +9,9 @@ from raykeep import disk
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.joint import RankAgreement, RankPart, write_and_commit
+from raykeep.checkpoint.parts import part_name
 from raykeep.checkpoint.reader import Checkpoint
+from raykeep.log import ignoring
 from raykeep.store.lease import Lease
 from raykeep.weights.transport import Changes
 
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class FolderSender:
     folder: Path
+    retired: Path  # where the driver puts versions that nothing needs any more
     budget: int
     lease: Lease
     durable: bool
@@ -34,13 +37,40 @@ class FolderSender:
         earlier = [self.folder / previous] if previous else []
         follows = ranks.agree(lambda: None, lambda _: _as_a_base(earlier[0]) if earlier else None)
         base, draft = earlier[0] if follows else None, self.lease.scratch(name)
-        options = WriteOptions(earlier, durable=self.durable, make_parents=False, base=base)
+        spare = self._clear_retired(name.rpartition(".")[0], earlier, ranks)
+        options = WriteOptions(
+            earlier, durable=self.durable, make_parents=False, base=base, spare=spare
+        )
 
         def commit() -> None:
             self.lease.put(draft, self.folder / name, durable=self.durable)
 
         notes = notes | {"follows": follows}
-        write_and_commit(ranks, draft, part, notes, self.budget, options, commit)
+        try:
+            write_and_commit(ranks, draft, part, notes, self.budget, options, commit)
+        finally:
+            for path in spare:
+                path.unlink(missing_ok=True)
+
+    def _clear_retired(
+        self, publisher: str, in_use: list[Path], ranks: RankAgreement
+    ) -> list[Path]:
+        """Delete this rank's part of the retired versions, but for the shards that it returns.
+
+        To write over those takes half the time of freeing their page cache and getting new pages.
+        """
+        spare: list[Path] = []
+        for version in self.retired.glob(f"{publisher}.*"):
+            own = version / part_name(ranks.rank) if ranks.size else version
+            with ignoring(OSError):  # the driver is deleting it too
+                used = {f.stat().st_ino for path in in_use for f in path.rglob("*.safetensors")}
+                for file in sorted(own.glob("*.safetensors")):
+                    if (found := file.stat()).st_nlink == 1:
+                        spare += filter(None, [self.lease.take_in(file)])
+                    elif found.st_ino not in used:  # a checkpoint's link would hold its page cache
+                        disk.uncache(file)
+            disk.remove_tree(own)
+        return spare
 
 
 def _as_a_base(path: Path) -> str | None:

@@ -34,7 +34,9 @@ class VersionStore:
         self._coordinator = coordinator
         self._rehearsal = rehearsal
         # No journal will be there to publish a rehearsal's version again after a power cut.
-        self._sender: Sender = FolderSender(launch.folder.versions, launch.budget, lease, rehearsal)
+        self._sender: Sender = FolderSender(
+            launch.folder.versions, launch.folder.retired, launch.budget, lease, rehearsal
+        )
         infix = f".r{launch.number}." if rehearsal else "."
         self._own, self._joint = (
             file_name(name) + infix for name in (identity.actor, identity.name)
@@ -80,20 +82,8 @@ class VersionStore:
                 step = finished_steps(launch.folder) + 1
                 notes = {"position": -1 if self._rehearsal else position, "step": step}
                 part = RankPart(flat.sources, flat.placed, flat.layout())
-                self._delete_retired()
                 self._sender.send(name, previous, part, coordinator, notes | {"dtype": dtype})
         return Version(name, str(launch.folder.versions), launch.budget)
-
-    def _delete_retired(self) -> None:
-        """Delete retired versions, and free the page cache that a checkpoint's link would hold."""
-        for prefix in {self._own, self._joint}:
-            for path in self._launch.folder.retired.glob(f"{prefix}*"):
-                with ignoring(OSError):  # another rank, or the driver, is deleting it too
-                    in_use = {f.stat().st_ino for each in self.newest() for f in each.rglob("*")}
-                    for file in path.rglob("*.safetensors"):
-                        if (found := file.stat()).st_nlink > 1 and found.st_ino not in in_use:
-                            disk.uncache(file)
-                disk.remove_tree(path)
 
     def drop_from(self, number: int, *, joint: bool = False) -> None:
         """Remove what was published by calls that are not in the journal.

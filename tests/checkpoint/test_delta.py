@@ -25,7 +25,9 @@ class Versions:
     def __init__(self, folder, dtype="bfloat16"):
         (folder / "lease").mkdir()
         self.folder, self.dtype, self.count = folder, dtype, 0
-        self.sender = FolderSender(folder, BUDGET, Lease(folder / "lease"), durable=False)
+        self.sender = FolderSender(
+            folder, folder / "retired", BUDGET, Lease(folder / "lease"), durable=False
+        )
         self.receiver = FolderReceiver(folder, BUDGET)
 
     def publish(self, state):
@@ -180,3 +182,19 @@ def test_only_floating_point_weights_are_cast(tmp_path):
         "torch.int64",
         "float32",
     ]
+
+
+def test_a_whole_version_is_written_over_a_retired_one_that_nothing_else_links(tmp_path):
+    sender, inodes = Versions(tmp_path).sender, []
+    sender.retired.mkdir()
+    for n, size in enumerate([9000, 5000, 7000]):
+        flat, path = Flattened(state := {"w": torch.randn(size)}), tmp_path / f"a.{n}"
+        sender.send(path.name, None, RankPart(flat.sources, {}, flat.layout()), Coordinator(), {})
+        assert_same(FolderReceiver(tmp_path, BUDGET).load(path.name, {}), state)
+        (shard,) = path.glob("*.safetensors")
+        inodes.append(shard.stat().st_ino)
+        if n == 1:
+            os.link(shard, tmp_path / "in a checkpoint")
+        path.rename(sender.retired / path.name)
+    assert inodes[0] == inodes[1] != inodes[2]
+    assert os.listdir(sender.retired) == ["a.2"]
