@@ -135,7 +135,9 @@ def test_damage_is_refused_and_the_next_version_does_not_inherit_it(tmp_path, pa
     data = bytearray((path := versions.files(pattern)[0]).read_bytes())
     data[at] ^= 4
     path.write_bytes(data)
-    for read in (lambda: versions.load({}), lambda: Checkpoint(path.parent).verify(BUDGET)):
+    # Zeros, since new memory may hold the right bytes from before, and then nothing is read.
+    zeros = {name: torch.zeros_like(each) for name, each in cast(state).items()}
+    for read in (lambda: versions.load(zeros), lambda: Checkpoint(path.parent).verify(BUDGET)):
         with pytest.raises(CheckpointError, match=f"{path.name} is damaged"):
             read()
     versions.publish(state)
