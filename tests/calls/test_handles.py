@@ -131,4 +131,8 @@ class TaskRunner:
 
 
 def test_the_driver_may_be_an_actor(cluster, run_dir):
-    assert [ray.get(TaskRunner.remote().run.remote(run_dir, n)) for n in (2, 3)] == [[1, 2], [3]]
+    def launch(steps):
+        runner = TaskRunner.remote()  # on Ray 2.43, a method does not keep its handle alive
+        return ray.get(runner.run.remote(run_dir, steps))
+
+    assert [launch(2), launch(3)] == [[1, 2], [3]]

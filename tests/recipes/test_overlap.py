@@ -60,8 +60,11 @@ def test_rollouts_are_a_step_ahead_and_do_not_wait_for_the_policy(
         job.until(lambda: rollout_calls() == 5, "the next step's samples")
         hold.unlink()
         job.finish()
-    first, *later = (row["logprob_gap"] for row in metrics(run_dir))
-    assert first < 1e-5 < min(later)
+    # The samples are stale from the first gradient on. A step with no reward has none.
+    rows = metrics(run_dir)
+    stale = [any(row["grad_norm"] for row in rows[:step]) for step in range(3)]
+    assert [row["logprob_gap"] > 1e-5 for row in rows] == stale
+    assert stale[-1]
 
 
 def test_a_colocated_engine_starts_asleep_and_only_sampling_wakes_it(tiny_model, monkeypatch):
