@@ -8,7 +8,7 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.cli.follow import follow, follow_json
-from raykeep.diagnose.causes import Verdict
+from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
@@ -53,7 +53,11 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"
     if status["error"]:
-        yield status["error"]
+        error, cause = status["error"], status["cause"]
+        if cause in DEEP and f"({cause})" not in error:  # as an incident's report has it already
+            verdict = Verdict(cause, [])
+            yield f"{verdict.summary} ({cause}): {verdict.advice}"
+        yield error
     elif status["cause"] not in (None, "none"):
         verdict = Verdict(status["cause"], status["evidence"])
         yield f"{verdict.summary} ({verdict.cause}): {'; '.join(verdict.evidence)}"

@@ -123,7 +123,7 @@ def test_a_save_that_finds_the_disk_full_is_reported_and_retried(tmp_path, fault
 REALLY_FULL = """
 import os, sys
 import ray, raykeep
-from tests.support.runs import status
+from tests.support.runs import cli, status
 
 class Sink(raykeep.KeptActor):
     def take(self, batch): ...
@@ -143,8 +143,11 @@ for n, who in enumerate(["actor", "driver", "restart"]):
                 if step == 1 and who == "restart":
                     os.kill(pid, 9)
                 if who != "driver":
-                    ray.get(sink.take.remote(bytes(1 << 20)))
-    except raykeep.RaykeepError:
+                    ray.get(sink.take.remote(bytes([step]) * (1 << 20)))  # a repeat needs no space
+    except raykeep.RaykeepError as error:
+        told = cli("status", run_dir).stdout.splitlines()[1]
+        assert "could not write to its disk (disk_full)" in told, told
+        assert isinstance(error, raykeep.ActorLost) == (who != "driver"), error
         print(who, status(run_dir)["state"], status(run_dir)["cause"])
     os.remove(f"{sys.argv[1]}/filler")
 """
