@@ -26,7 +26,7 @@ from benchmarks.plain_grpo import PlainJob
 from raykeep.cli.driver import drive
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.roles.clients import Rollouts
-from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.sample_log import SampleLog
 from raykeep.store.folder import RunFolder
 from raykeep.store.timings import read_saves, read_step_times
 from tests.support.runs import actor_status, metrics, status
@@ -78,7 +78,7 @@ class Turns:
 
 
 def run(config, turns):
-    def then_the_turn(log, rows, samples=RunLog.samples):
+    def then_the_turn(log, rows, samples=SampleLog.add):
         samples(log, rows)
         turns.after_step(log._run.step)
 
@@ -87,7 +87,7 @@ def run(config, turns):
         load_weights(rollouts, version)
 
     with (
-        patch.object(RunLog, "samples", then_the_turn),
+        patch.object(SampleLog, "add", then_the_turn),
         patch.object(Rollouts, "load_weights", noting),
     ):
         assert drive(config) == 0

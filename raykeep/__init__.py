@@ -17,14 +17,20 @@ if TYPE_CHECKING:
     from raykeep.driver.resources import cluster_resources
     from raykeep.driver.run import Run
     from raykeep.driver.start import start
+    from raykeep.events.callback import Callback, RunView
+    from raykeep.options import Divergence, Snapshots
     from raykeep.state.adapters import register_type
     from raykeep.weights.versions import Version, publish
 
 __all__ = [
     "ActorLost",
+    "Callback",
+    "Divergence",
     "KeptActor",
     "RaykeepError",
     "Run",
+    "RunView",
+    "Snapshots",
     "Version",
     "checkpoint",
     "cluster_resources",
@@ -60,6 +66,10 @@ _MODULES = {
     "cluster_resources": "driver.resources",
     "Run": "driver.run",
     "start": "driver.start",
+    "Callback": "events.callback",
+    "RunView": "events.callback",
+    "Divergence": "options",
+    "Snapshots": "options",
 }
 
 

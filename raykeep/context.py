@@ -31,6 +31,8 @@ class Launch:
     log_level: str | None = None
     # Checkpoints that it does not prune: those that it found beside a damaged mark.
     spared: frozenset[Path] = frozenset()
+    # The new values of each change of the run's settings. A mark says how many it has had.
+    changes: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)

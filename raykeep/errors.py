@@ -33,5 +33,9 @@ class Diverged(RaykeepError):
     """A recovery cannot reach the state that died, so the job must go back to a snapshot."""
 
 
+class TrainingDiverged(RaykeepError):
+    """The guard has ended the launch: for NaN, for skipped updates, or for a collapse."""
+
+
 class Refused(RaykeepError):
     """A resume would not do what its script says. Nothing has been changed."""

@@ -12,6 +12,10 @@ from typing import Any
 LOCATIONS = {
     # The public interface, which a user's class or lambda may refer to
     "ActorLost": "raykeep.errors:ActorLost",
+    "Callback": "raykeep.events.callback:Callback",
+    "Divergence": "raykeep.options:Divergence",
+    "RunView": "raykeep.events.callback:RunView",
+    "Snapshots": "raykeep.options:Snapshots",
     "KeptActor": "raykeep.actor.kept:KeptActor",
     "RaykeepError": "raykeep.errors:RaykeepError",
     "Run": "raykeep.driver.run:Run",

@@ -23,10 +23,10 @@ FRUGAL = {
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
-SLOW_MARKS = "alone", "drills", "pretrained", "vllm", "trainer", "gpu"
+SLOW_MARKS = "alone", "drills", "steering", "pretrained", "vllm", "trainer", "gpu"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
-    *("watchdog", "drill", "supervisor", "panel"),
+    *("steering", "watchdog", "drill", "supervisor", "panel"),
 )
 
 

@@ -34,6 +34,7 @@ class PrepareResult(NamedTuple):
     save_seconds: float = 0.0  # that its last save took
     waits_for: str = ""  # in words, if it is not quiet or cannot save yet
     server_calls: bytes | None = None  # of a server, which has no position: those to make again
+    nan_weight: str = ""  # the name of a trained one that has turned NaN
 
 
 class RewindResult(NamedTuple):

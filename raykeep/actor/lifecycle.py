@@ -182,7 +182,8 @@ class ActorLifecycle:
         resize = Resize(size_then, calls) if size_then != identity.size else None
         is_oldest = self._coordinator.on_rank_zero(lambda: not newest_before(folder, mark.step))
         setups = rehearsed_setups(self.services.writer)
-        target = Target(position, position, setups, resize, is_oldest)
+        new = {k: v for each in self._launch.changes[mark.changes :] for k, v in each.items()}
+        target = Target(position, position, setups, resize, is_oldest, new)
         self._rewound, recovery = None, self._recovery(target, mark, give_up, rehearsal=False)
         try:
             return _Rewound(mark, target, recovery.run())

@@ -1,9 +1,10 @@
 """Makes a resumed script's `__init__` and setup calls take effect, or refuses them by name.
 
 They take the place of the stored ones, which settles the transient attributes. A kept value that is
-a copy of a changed argument, or a setting of a model, takes the new value if no call has changed it
-since it was built. Whatever else they now build differently would be overwritten by the checkpoint,
-and is refused, unless it differs at every build, as a uuid does. A second build shows that.
+a copy of a changed argument or run setting, or is a setting of a model, takes the new value if no
+call has changed it since it was built. Whatever else they now build differently would be
+overwritten by the checkpoint, and is refused, unless it differs at every build, as a uuid does. A
+second build shows that.
 """
 
 import math
@@ -24,8 +25,9 @@ from raykeep.log import ignoring
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import mending, trees
-from raykeep.state.fingerprint import top_level
+from raykeep.state.fingerprint import of_value, top_level
 from raykeep.state.samples import Sample
+from raykeep.state.schedules import FOLLOWERS, rescaled
 from raykeep.state.styles import Style, style_of
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.store.documents import UnreadableFile
@@ -59,15 +61,22 @@ class NewSetup:
     """Matches the script's setup calls with the `stored` ones, by their method and its count."""
 
     def __init__(
-        self, stored: Mapping[float, Record], rehearsed: Iterable[Record], *, is_new_code: bool
+        self,
+        stored: Mapping[float, Record],
+        rehearsed: Iterable[Record],
+        new_settings: Mapping[str, Any],
+        *,
+        is_new_code: bool,
     ) -> None:
         self.substitutes: dict[float, Record] = {}
-        self._is_new_code = is_new_code
+        self._is_new_code = is_new_code or bool(new_settings)  # which it may read from anywhere
         self._changes: list[str] = []  # in words
         self._new_values: set[bytes] = set()
         self._new_texts: set[str] = set()
         self._old: list[Record] = []
         self._new = list(rehearsed)
+        for key, value in new_settings.items():
+            self._note(f"the new {key}", [of_value(key, value)])
         counts: Counter[str] = Counter()
         at = 0.0
         for new in self._new:
@@ -128,15 +137,20 @@ class NewSetup:
             text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
             return [text] if kept else []
         wanted, again, models = dict(now), second_build or new, _models(user_object.actor)
+        scheduled: dict[Path, Any] = {}
         for path, after, before in pending:
             is_a_setting = path[0] in models and not _varies(again, path, after)
             follows = is_a_setting or all(map(self._is_a_copy, trees.leaves(after)))
             if follows and _is_at(now, path, before):
-                tree = trees.with_subtree(trees.tree_of(wanted, path[0]), path[1:], after)
-                wanted[path[:1]] = trees.encode(tree)
+                _set(wanted, path, after)
+                if (rate := _scheduled_rate(path)) and trees.at(now, rate) != trees.ABSENT:
+                    scheduled[rate] = rescaled(trees.at(now, rate), before, after)
+        for path, value in scheduled.items():
+            _set(wanted, path, value)
         mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
         now = user_object.fingerprint().fingerprint
         varies = _overwritten(old, new, again, now)
+        varies = {p: v for p, v in varies.items() if not _is_at(now, p, scheduled.get(p, ...))}
         changes = " and ".join(self._changes)
         if dropped := [path for path, always in varies.items() if not always]:
             raise Refused(
@@ -151,6 +165,17 @@ class NewSetup:
             varying = named(sorted(varies, key=str))
             notes.append(f"{varying} differs at every build, so the run's own value is kept")
         return notes
+
+
+def _set(fingerprint: Fingerprint, path: Path, value: Any) -> None:
+    tree = trees.with_subtree(trees.tree_of(fingerprint, path[0]), path[1:], value)
+    fingerprint[path[:1]] = trees.encode(tree)
+
+
+def _scheduled_rate(path: Path) -> Path | None:
+    """Return where the current learning rate is, if `path` is that of its schedule's base."""
+    rate = tuple(FOLLOWERS.get(each, each) for each in path)
+    return None if rate == path else rate
 
 
 def _overwritten(

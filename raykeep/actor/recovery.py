@@ -4,9 +4,9 @@ import gc
 import logging
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
@@ -50,6 +50,7 @@ class Target:
     rehearsed: list[Record] | None = None  # on a resume, the setup calls that the script has made
     resize: Resize | None = None
     is_oldest: bool = False  # it is a resume, and no snapshot is older
+    new_settings: dict[str, Any] = field(default_factory=dict)  # of the run, since that step
 
 
 class _Base(NamedTuple):
@@ -159,7 +160,9 @@ class Recovery:
         built, new_setup = built_by(ahead.setups.values()), None
         if target.rehearsed is not None and target.resize is None:
             is_new_code = ahead.code not in (None, self._user_object.code)
-            new_setup = NewSetup(ahead.setups, target.rehearsed, is_new_code=is_new_code)
+            new_setup = NewSetup(
+                ahead.setups, target.rehearsed, target.new_settings, is_new_code=is_new_code
+            )
             ahead.substitute(new_setup.substitutes)
             result.setups = new_setup.substitutes
 

@@ -12,6 +12,7 @@ from raykeep.distributed.peers import Peers
 from raykeep.replay.effects import PlainCalls
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
+from raykeep.state.nan_weights import nan_weight
 from raykeep.store.journal import segments
 from raykeep.weights import versions
 
@@ -76,4 +77,5 @@ class StepEnd:
             saved,
             self._saves.save_seconds,
             waits_for,
+            nan_weight=nan_weight(self._user_object.actor, writer.state.fingerprint),
         )

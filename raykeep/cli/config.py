@@ -14,6 +14,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml.reader import ReaderError
 
 from raykeep.errors import RaykeepError
+from raykeep.redaction import without_credentials
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
@@ -52,12 +53,17 @@ def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
             raise RaykeepError(f"{path} must hold lines of the form `key: value`")
         base = OmegaConf.load(io.BytesIO(data))
         assert isinstance(base, DictConfig)
-    layers = [(str(path), base)]
+    return [(str(path), base), *layers_of(overrides)]
+
+
+def layers_of(overrides: Sequence[str]) -> Layers:
+    layers = []
     for override in overrides:
+        shown = without_credentials(override)
         if "=" not in override or override.startswith("="):
-            raise RaykeepError(f"the override {override!r} must have the form key=value")
-        with _errors_from(override):
-            layers.append((override, OmegaConf.from_dotlist([override])))
+            raise RaykeepError(f"the override {shown!r} must have the form key=value")
+        with _errors_from(shown):
+            layers.append((shown, OmegaConf.from_dotlist([override])))
     return layers
 
 

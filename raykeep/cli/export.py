@@ -3,6 +3,7 @@
 import shutil
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +16,11 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.model_folder import Export
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import parse_budget, parse_size
+from raykeep.cli import export_adapter
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
 from raykeep.recipes.models.hub import download_description
+from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark, read_mark
 
@@ -40,22 +43,29 @@ def export(arguments: Namespace) -> None:
     budget = parse_budget(arguments.budget)
     shard_size = parse_size(arguments.shard_size, "the shard size")
     folder, out = RunFolder(disk.local_path(arguments.source)), disk.local_path(arguments.out)
-    if (info := folder.read_info()) is None:
+    info, step = folder.read_info(), arguments.step
+    scale = export_adapter.alpha_of(info.config) if info else None
+    if info is None:
         read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
+        if step is not None:
+            raise RaykeepError(f"--step is for a run folder, and {folder.path} is one checkpoint")
         choices = [(folder.path, f"the weights in {folder.path}")]
-    elif info.config.get("lora.rank"):
-        raise RaykeepError(
-            f"{folder.path} is a LoRA run, whose checkpoints hold only the adapter. Its command, "
-            "with `steps` set to those that are finished, writes adapter/ and model/"
-        )
     else:
-        choices = _weights_of_run(folder, arguments.actor, arguments.key)
+        # A recipe's checkpoint has the adapter by number, and its versions have it by name.
+        choices = _weights_of_run(folder, arguments, published=bool(info.config.get("lora.rank")))
+    if arguments.merge and scale is None:
+        raise RaykeepError(f"--merge is for a LoRA run, which {folder.path} is not")
     base = _base(arguments.base, folder, info)
     add_files = partial(_copy_description, base)
-    target = Export(out, add_files, arguments.dtype, budget, shard_size, _skeleton(base))
+    skeleton = _skeleton(base) if scale is None else None
+    target = Export(out, add_files, arguments.dtype, budget, shard_size, skeleton)
+    write: Callable[[Checkpoint, str | None, Export], None] = export_stored
+    if info is not None and scale is not None:
+        name = arguments.base or _model_of(info)
+        write = partial(export_adapter.write, base=str(name), alpha=scale, merge=arguments.merge)
     for path, what in choices:
         try:
-            export_stored(Checkpoint(path), arguments.key, target)
+            write(Checkpoint(path), arguments.key, target)
         except Damaged as error:
             if path == choices[-1][0]:
                 raise
@@ -66,18 +76,32 @@ def export(arguments: Namespace) -> None:
 
 
 def _weights_of_run(
-    folder: RunFolder, actor: str | None, key: str | None
+    folder: RunFolder, arguments: Namespace, *, published: bool
 ) -> list[tuple[Path, str]]:
-    """List the actor's checkpoints and versions up to the last finished step, newest first."""
-    mark = read_mark(folder)
+    """List the actor's checkpoints and versions up to the last finished step, newest first.
+
+    For a snapshot there is one, as no other step's weights may stand in for it.
+    """
+    key, is_a_snapshot = arguments.key, arguments.step is not None
+    mark = snapshots.find(folder, arguments.step) if is_a_snapshot else read_mark(folder)
     if mark is None:
         raise RaykeepError(f"{folder.path} has finished no step; name one of its checkpoints")
-    actor = _actor(mark, actor)
+    actor = _actor(mark, arguments.actor)
     history, position = folder.actor(actor).history, mark.positions[actor]
     publishers = {file_name(actor), file_name(f"{actor}/0")}
     dated = {history.checkpoint(at): at for at in history.checkpoints() if at <= position}
     own = [folder.versions / name for name in mark.versions if publisher_of(name) in publishers]
-    dated |= {p: read_manifest(p).layout["position"] for p in own if _holds_weights(p, key)}
+    what = f"{actor} from the snapshot of step {mark.step}"
+    if is_a_snapshot and not published:
+        return [(history.checkpoint(position), what)]
+    versions = {p: read_manifest(p).layout["position"] for p in own if _holds_weights(p, key)}
+    dated = versions if published else dated | versions
+    if published and not mark.step:
+        raise RaykeepError("at step 0 the adapter changes nothing, so that is the base model")
+    if is_a_snapshot:
+        if not (current := [path for path in dated if _step(path, mark) == mark.step]):
+            raise RaykeepError(f"{folder.path} holds no sound adapter of step {mark.step}")
+        return [(max(current, key=dated.__getitem__), what)]
     if not dated:
         raise RaykeepError(f"{folder.path} holds no checkpoint of {actor}")
     # A version is later than the checkpoint that was taken just before its call.
@@ -116,12 +140,16 @@ def _step(path: Path, mark: Mark) -> object:
         return "?"
 
 
+def _model_of(info: RunInfo) -> object:
+    return info.config.get("model") or info.config.get("actor_rollout_ref.model.path")
+
+
 def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
     """Find the folder that has the model's config and tokenizer."""
     beside = [
         path for path in (folder.path / "model", folder.path) if (path / "config.json").is_file()
     ]
-    name = asked or (str(beside[0]) if beside else info and info.config.get("model"))
+    name = asked or (str(beside[0]) if beside else info and _model_of(info))
     if not isinstance(name, str):
         raise RaykeepError("name the model that has the config and the tokenizer, with --base")
     path = Path(name).expanduser()

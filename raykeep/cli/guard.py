@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raykeep import disk
+from raykeep.cli.alerts import observer_for
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
@@ -32,7 +33,7 @@ def guard(arguments: Namespace) -> int:
         resume=_resume(arguments),
         notes=[] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"],
     )
-    return hand_over(plan, check_all(folder.path, Needs()), detach=arguments.detach)
+    return hand_over(plan, check_all(folder.path, Needs()), arguments)
 
 
 def _resume(arguments: Namespace) -> ResumeConfig | None:
@@ -55,11 +56,13 @@ def _resume(arguments: Namespace) -> ResumeConfig | None:
     return ResumeConfig(pattern, words if any("{}" in word for word in words) else [*words, "{}"])
 
 
-def hand_over(plan: SupervisorConfig, checks: Sequence[Check], *, detach: bool) -> int:
+def hand_over(plan: SupervisorConfig, checks: Sequence[Check], arguments: Namespace) -> int:
     """Start the supervisor with the checks' warnings, and return the exit status."""
     warnings = [f"warning: {check}" for check in checks if check.level != "ok"]
-    code = supervise(replace(plan, notes=[*plan.notes, *warnings]), detach=detach)
-    if detach:
+    observer = observer_for(plan.folder, arguments.alert)
+    plan = replace(plan, notes=[*plan.notes, *warnings], start_observer=observer)
+    code = supervise(plan, detach=arguments.detach)
+    if arguments.detach:
         print(*warnings, sep="\n", end="\n" * bool(warnings), file=sys.stderr)
         path = shlex.quote(str(plan.folder.path))
         print(f"Started. Watch it with: raykeep status --follow {path}")

@@ -40,6 +40,25 @@ def _add_supervision(command: argparse.ArgumentParser, restarts: int) -> None:
     command.add_argument(
         "--no-trace", dest="trace", action="store_false", help="leave ptrace to a debugger"
     )
+    command.add_argument(
+        "--alert",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="of Apprise, to be told at (default: those in RAYKEEP_ALERTS)",
+    )
+
+
+def _add_allow_change(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--allow-change", action="store_true", help="go on with other settings, data or rewards"
+    )
+
+
+def _add_step(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument(
+        "--step", metavar="N|NAME", type=str.strip, help=f"of a snapshot (default: {default})"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("overrides", metavar="key=value", nargs="*", default=[])
     _add_supervision(run, restarts=10)
     run.add_argument("--force", action="store_true", help="start in spite of doctor's problems")
+    _add_allow_change(run)
     guard = commands.add_parser("guard", help="protect and diagnose any command")
     guard.add_argument("--dir", help="for its log and records (default: runs/guard-DATE-TIME-PID)")
     _add_supervision(guard, restarts=0)
@@ -66,6 +86,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     verl.add_argument("--dir", metavar="RUN", required=True, help="the run folder")
     _add_supervision(verl, restarts=10)
+    _add_allow_change(verl)
+    rollback = commands.add_parser("rollback", help="take a run back to a snapshot")
+    rollback.add_argument("run", metavar="RUN", help="the run folder")
+    _add_step(rollback, "the last healthy one")
+    fork = commands.add_parser("fork", help="start another run from a snapshot")
+    fork.add_argument("run", metavar="RUN", help="the run folder")
+    fork.add_argument("new", metavar="NEW", help="the new run's folder")
+    _add_step(fork, "the last healthy one")
     stop = commands.add_parser("stop", help="finish the step, and leave the run resumable")
     stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
     stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
@@ -88,6 +116,8 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a Hugging Face model folder")
     export.add_argument("source", metavar="RUN", help="a run folder or a checkpoint")
     export.add_argument("out", metavar="OUT", help="the folder to write")
+    _add_step(export, "the newest weights")
+    export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
     export.add_argument("--base", metavar="MODEL", help="has the config and the tokenizer")
     export.add_argument("--actor", help="whose weights (default: policy, or the only actor)")
     export.add_argument("--key", help="where in the state the weights are (default: model)")
@@ -142,6 +172,14 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             from raykeep.cli.verl import verl
 
             return verl(arguments)
+        case "rollback":
+            from raykeep.cli.steer import roll_back
+
+            roll_back(arguments.run, arguments.step)
+        case "fork":
+            from raykeep.cli.steer import fork_run
+
+            fork_run(arguments.run, arguments.new, arguments.step)
         case "stop":
             from raykeep.cli.stop import stop
 

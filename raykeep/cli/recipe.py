@@ -7,6 +7,7 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.cli import config as configs
+from raykeep.mirror.address import Address
 from raykeep.recipes import registry
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
@@ -24,6 +25,8 @@ def folder_of(config: Any) -> RunFolder:
 
 
 def checks_for(config: Any) -> list[Check]:
+    if config.snapshots.mirror is not None:
+        Address.of(config.snapshots.mirror, folder_of(config).path)
     gpus = read_gpus()
     needs = Needs(**registry.needs(config, gpus=len(gpus)))
     if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # the actors may be elsewhere

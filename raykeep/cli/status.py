@@ -11,8 +11,10 @@ from raykeep.cli.follow import follow, follow_json
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
+from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.lineage import Change, Rollback
 from raykeep.store.states import RunState
 from raykeep.store.supervision import SignalRecord
 from raykeep.supervisor.postmortem import status_with_cause
@@ -67,6 +69,23 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
         yield "The same command goes on from here."
 
 
+def _course(status: dict[str, Any]) -> Iterator[str]:
+    if trouble := status["divergence"]:
+        yield f"warning: since step {trouble['since']}, {trouble['text']}"
+    if mirror := status["mirror"]:
+        held = "no snapshot yet" if mirror["step"] is None else f"step {mirror['step']}"
+        yield f"mirror: {mirror['uri']} has {held}" + f"; it {mirror['error']}" * bool(
+            mirror["error"]
+        )
+    if origin := status["forked_from"]:
+        yield f"forked from {origin['path']} at step {origin['step']}"
+    for each in status["changes"][-_INCIDENTS_SHOWN:]:
+        yield f"changed after step {each['step']}: {Change(**each).describe()}"
+    for each in status["rollbacks"][-_INCIDENTS_SHOWN:]:
+        aside = f"; the later history is in {each['set_aside']}" * bool(each["set_aside"])
+        yield f"{Rollback(**each).describe()} ({each['by']}){aside}"
+
+
 def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     yield from _state(run, status)
     if (supervisor := status["supervisor"]) and not status["actors"]:
@@ -75,9 +94,10 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     if status["check"]:
         yield f"check of the last resume: {status['check']}"
     if status["snapshots"]:
-        steps = ", ".join(str(each["step"]) for each in status["snapshots"])
+        steps = ", ".join(map(snapshots.describe, status["snapshots"]))
         again = f"; steps lost by going back: {status['steps_lost']}" * bool(status["steps_lost"])
         yield f"snapshots: step {steps}{again}"
+    yield from _course(status)
     yield from (f"{name} is waiting for {what}" for name, what in status["waiting"].items())
     yield from (f"{key}: {value}" for key, value in status["summary"].items())
     if status["actors"]:

@@ -3,35 +3,40 @@
 import pickle
 import sys
 from argparse import Namespace
+from typing import Any
 
 from raykeep.cli import recipe
 from raykeep.cli.guard import hand_over
-from raykeep.driver.claim import require_same_config
+from raykeep.driver.settings import Settings
 from raykeep.errors import RaykeepError
+from raykeep.mirror.address import Address
 from raykeep.recipes import registry
-from raykeep.store.mark import finished_steps
+from raykeep.store.folder import RunFolder
+from raykeep.store.mark import mark_to_show
+from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.states import RunState
 from raykeep.supervisor.config import SupervisorConfig
 
 
 def train(arguments: Namespace) -> int:
-    config = recipe.read_config(arguments.config, arguments.overrides)
+    overrides = [*arguments.overrides, *["allow_change=true"] * arguments.allow_change]
+    config = recipe.read_config(arguments.config, overrides)
     folder = recipe.folder_of(config)
     try:
         folder.require_free_of_others()
     except OSError as error:
         raise folder.unwritable(error) from error
     info = folder.read_info()
-    if info is not None and (done := finished_steps(folder)):
-        settings = registry.settings_to_compare(config, info.config)
-        require_same_config(folder, info, settings, config.defaults())
-        if (
-            info.state == RunState.FINISHED
-            and done >= config.steps
-            and (folder.path / "model").is_dir()
-        ):
-            print(f"{folder.path} has already finished {done} steps; nothing to train.")
-            print(f"The model is in {folder.path / 'model'}. A larger `steps` goes on from there.")
+    if info is not None and not folder.rollback.exists() and (mark := mark_to_show(folder)):
+        stored = info.after_changes(mark.changes).config
+        given = registry.settings_to_compare(config, stored)
+        settings = Settings.of(given, config.defaults(), config.changeable())
+        assert settings is not None
+        settings.require_allowed(folder.path, stored)
+        is_done = info.state == RunState.FINISHED and mark.step >= config.steps
+        if is_done and folder.model.is_dir() and not _lacks_an_upload(config, folder, mark.step):
+            print(f"{folder.path} has already finished {mark.step} steps; nothing to train.")
+            print(f"The model is in {folder.model}. A larger `steps` goes on from there.")
             return 0
     checks = recipe.checks_for(config)
     if (problems := [str(c) for c in checks if c.level == "problem"]) and not arguments.force:
@@ -45,4 +50,12 @@ def train(arguments: Namespace) -> int:
         guard=False,
         stdin=pickle.dumps(config),  # so that an edit of the file cannot change a restart
     )
-    return hand_over(plan, checks, detach=arguments.detach)
+    return hand_over(plan, checks, arguments)
+
+
+def _lacks_an_upload(config: Any, folder: RunFolder, finished: int) -> bool:
+    """Say whether a finished run has to be launched for its mirror's sake."""
+    if config.snapshots.mirror is None:
+        return False
+    state, address = read_mirror_state(folder), Address.of(config.snapshots.mirror, folder.path)
+    return state is None or (state.uri, state.step, state.error) != (address.shown, finished, None)

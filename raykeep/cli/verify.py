@@ -13,7 +13,7 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.store import journal, payloads, snapshots
 from raykeep.store.folder import History, RunFolder
-from raykeep.store.mark import read_mark, read_whole
+from raykeep.store.mark import mark_to_show, read_mark, read_whole
 
 _Check = tuple[Path, Callable[[], object]]
 
@@ -44,8 +44,8 @@ def verify(where: str, *, as_json: bool) -> bool:
 def _is_still_needed(folder: RunFolder, path: Path) -> bool:
     """Tell damage from a file that a live run has removed while it was being read."""
     if path.parent == folder.versions:
-        mark = read_mark(folder)
-        return mark is not None and path.name in mark.versions
+        marks = [*filter(None, [mark_to_show(folder)]), *snapshots.whole(folder)]
+        return any(path.name in each.versions for each in marks)
     return path.exists()
 
 
@@ -61,6 +61,9 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
             mark = read_mark(folder)
     for path in map(folder.snapshot, snapshots.stored_steps(folder)):
         yield path, partial(read_whole, path)
+    current = set(mark.versions if mark else ())
+    for name in sorted({n for each in snapshots.whole(folder) for n in each.versions} - current):
+        yield _checkpoint(folder.versions / name)
     for history in (History(path) for path in sorted(folder.actors.glob("*")) if path.is_dir()):
         yield from (_checkpoint(history.checkpoint(at)) for at in history.checkpoints())
         for log in (History(history.path, rank).journal for rank in history.ranks()):

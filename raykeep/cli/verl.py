@@ -1,18 +1,45 @@
 """Implements `raykeep verl`: hands the job to a supervisor, whose driver is this module too."""
 
 import importlib.util
+import pickle
 import sys
 from argparse import Namespace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep import disk
+from raykeep.cli import config as configs
 from raykeep.cli.guard import hand_over
 from raykeep.cli.main import run_command
 from raykeep.cli.supervised import prepare_to_drive
 from raykeep.errors import RaykeepError
+from raykeep.mirror.address import Address
+from raykeep.options import Divergence
+from raykeep.recipes.config import Snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.preflight import Needs, check_all
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The overrides that are raykeep's, with the keys of a recipe. verl never sees them."""
+
+    snapshots: Snapshots = field(default_factory=Snapshots)
+    divergence: Divergence = field(default_factory=Divergence)
+    allow_change: bool = False
+
+
+def _split(arguments: Namespace) -> tuple[Steering, list[str]]:
+    own = [word for word in arguments.words if word.startswith(("snapshots.", "divergence."))]
+    layers = configs.layers_of([f"allow_change={arguments.allow_change}", *own])
+    steering = configs.build(Steering, layers)
+    if steering.divergence.rollbacks:
+        raise RaykeepError(
+            "divergence.rollbacks cannot skip one of verl's batches; when the run stops, use "
+            "`raykeep rollback` and --allow-change"
+        )
+    return steering, [word for word in arguments.words if word not in own]
 
 
 def verl(arguments: Namespace) -> int:
@@ -23,17 +50,21 @@ def verl(arguments: Namespace) -> int:
         folder.require_free_of_others()
     except OSError as error:
         raise folder.unwritable(error) from error
-    command = [sys.executable, "-m", "raykeep.cli.verl", str(folder.path), *arguments.words]
+    steering, words = _split(arguments)
+    if steering.snapshots.mirror is not None:
+        Address.of(steering.snapshots.mirror, folder.path)
+    command = [sys.executable, "-m", "raykeep.cli.verl", str(folder.path), *words]
     limits = arguments.grace, arguments.restarts, arguments.trace
-    plan = SupervisorConfig(folder, command, *limits, guard=False)
-    return hand_over(plan, check_all(folder.path, Needs()), detach=arguments.detach)
+    plan = SupervisorConfig(folder, command, *limits, guard=False, stdin=pickle.dumps(steering))
+    return hand_over(plan, check_all(folder.path, Needs()), arguments)
 
 
 def _drive(folder: str, *overrides: str) -> int:
     from raykeep.integrations.verl import main
 
     prepare_to_drive(main.SLOW_IMPORTS)
-    main.train(Path(folder), overrides)
+    own = pickle.load(sys.stdin.buffer)
+    main.train(Path(folder), overrides, vars(own) | {"mirror": own.snapshots.mirror})
     return 0
 
 

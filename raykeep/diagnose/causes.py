@@ -48,6 +48,10 @@ _MEANINGS = {
         "its node went away",
         "look at that machine's own logs, and at the scheduler's for a preemption",
     ),
+    "diverged": (
+        "its training diverged",
+        "go back with `raykeep rollback`, and go on with --allow-change and other settings",
+    ),
     "unknown": (
         "the evidence does not say why",
         "look at the end of the process's own log, and in dmesg on its node",

@@ -139,6 +139,7 @@ class ActorManager:
                 versions=set().union(*(each.versions for each in ranks)),
                 stateless=all(each.stateless for each in ranks),
                 saved=all(each.saved for each in ranks),
+                nan_weight=max(each.nan_weight for each in ranks),
             )
             for first, ranks in results.items()
         }

@@ -3,7 +3,8 @@
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,19 +13,18 @@ from typing import Any
 from raykeep import lock
 from raykeep.driver.console import say
 from raykeep.driver.resume_point import ResumePoint, clear_leftovers, resume_point
+from raykeep.driver.settings import Settings
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
+from raykeep.steering import rollback
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
+from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
-from raykeep.store.metrics import plain
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
 from raykeep.supervisor.postmortem import record_silent_end
-
-Settings = Mapping[str, Any] | None
-
 
 _RESERVE_BYTES = 1 << 20
 
@@ -33,8 +33,14 @@ class Claim:
     """A run folder that this driver has locked, and the only writer of its `run.json` meanwhile."""
 
     def __init__(
-        self, folder: RunFolder, lease: Lease, info: RunInfo, resume: ResumePoint | None
+        self,
+        folder: RunFolder,
+        lease: Lease,
+        info: RunInfo,
+        resume: ResumePoint | None,
+        settings: Settings | None,
     ) -> None:
+        self._settings = settings
         self.folder = folder
         self.lease = lease
         self.info = info
@@ -45,6 +51,20 @@ class Claim:
     def mark(self) -> Mark | None:
         """What this launch goes on from."""
         return self.resume.mark if self.resume else None
+
+    def info_from(self, mark: Mark) -> RunInfo:
+        """Return what `run.json` is to say once this launch goes on from the mark."""
+        return self._settings.applied_at(self.info, mark) if self._settings else self.info
+
+    def changes_since(self, mark: Mark) -> list[Change]:
+        """Return the change, if any, from the mark's settings to those of this launch."""
+        return self.info_from(mark).changes[mark.changes :]
+
+    def all_changes(self) -> list[Change]:
+        """Return the run's changes of settings, and last the one that this launch brings."""
+        if self.resume is None:
+            return []
+        return self.info_from(self.resume.last or self.resume.mark).changes
 
     def update(self, **changes: Any) -> None:
         with self._lock:
@@ -61,10 +81,10 @@ class Claim:
 
 
 @contextmanager
-def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> Iterator[Claim]:
+def claimed(folder: RunFolder, settings: Settings | None) -> Iterator[Claim]:
     """Lock the folder, fence off earlier launches, and begin a new one."""
     try:
-        held = _lock(folder)
+        held = lock_folder(folder)
     except OSError as error:
         raise folder.unwritable(error) from error
     with ExitStack() as stack:
@@ -72,7 +92,7 @@ def claimed(folder: RunFolder, config: Settings, defaults: Settings = None) -> I
         try:
             lease = Lease.for_driver(folder)
             stack.callback(_end_leases, folder, lease)
-            claim = _begin_launch(folder, lease, config, defaults)
+            claim = _begin_launch(folder, lease, settings)
         except OSError as error:
             raise folder.unwritable(error) from error
         yield claim
@@ -84,7 +104,7 @@ def _end_leases(folder: RunFolder, lease: Lease) -> None:
             revoke(folder.leases)
 
 
-def _lock(folder: RunFolder) -> lock.Lock:
+def lock_folder(folder: RunFolder) -> lock.Lock:
     folder.require_free_of_others()
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     # A short wait, since `raykeep status` holds the lock for an instant to test it.
@@ -101,21 +121,26 @@ def _announce(claim: Claim) -> None:
             documents.write(RunFolder(Path(supervisor)).announcement, announcement)
 
 
-def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: Settings) -> Claim:
+def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) -> Claim:
     if death := record_silent_end(
         folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)
     ):
         say(f"last time, {death.report()}")
+    if done := rollback.complete(folder, lease):
+        say(f"the run is {done.describe()}; its later history is in {done.set_aside}")
     earlier, resume = folder.read_info(), resume_point(folder)
     info = RunInfo(
-        earlier.launch + 1 if earlier else 1, RunState.RUNNING, os.getpid(), config=flat(config)
+        earlier.launch + 1 if earlier else 1,
+        RunState.RUNNING,
+        os.getpid(),
+        config=settings.config if settings else {},
+        id=(earlier.id if earlier else "") or uuid.uuid4().hex,
     )
     if earlier is not None and resume is not None:
-        if config is not None:
-            require_same_config(folder, earlier, config, defaults)
-        # A new key is stored from now on, so that a later change of its default is noticed.
-        known = info.config | earlier.config
-        info = replace(info, steps=earlier.steps, config=known, summary=earlier.summary)
+        if settings is not None:
+            mark = resume.last or resume.mark
+            settings.require_allowed(folder.path, earlier.after_changes(mark.changes).config)
+        info = replace(info.going_on_from(earlier), id=info.id, summary=earlier.summary)
     elif _has_rows_of_several_steps(folder):
         way = ""
         if snapshot := snapshots.newest_before(folder, math.inf):
@@ -125,9 +150,9 @@ def _begin_launch(folder: RunFolder, lease: Lease, config: Settings, defaults: S
         raise RaykeepError(
             f"{folder.mark} is missing, and the run cannot be resumed without it{way}"
         )
-    if earlier is None and folder.path.stat().st_uid == os.geteuid():
-        folder.path.chmod(0o700)  # journals hold pickles: who can write here can run code
-    claim = Claim(folder, lease, info, resume)
+    if earlier is None:
+        folder.make_private()
+    claim = Claim(folder, lease, info, resume, settings)
     claim.update()
     _announce(claim)
     # An actor of the last launch may have started since, and found its launch still current.
@@ -146,34 +171,3 @@ def _has_rows_of_several_steps(folder: RunFolder) -> bool:
         return False
     with folder.metrics.open("rb") as file:
         return bool(file.readline() and file.readline())
-
-
-def flat(config: Settings, prefix: str = "") -> dict[str, Any]:
-    """Flatten nested settings to dotted keys with JSON values."""
-    values: dict[str, Any] = {}
-    for key, value in (config or {}).items():
-        if isinstance(value, Mapping):
-            values |= flat(value, f"{prefix}{key}.")
-            continue
-        try:
-            values[f"{prefix}{key}"] = plain(value)
-        except TypeError as error:
-            raise RaykeepError(f"the config's {prefix}{key} cannot be stored: {error}") from error
-    return values
-
-
-def require_same_config(
-    folder: RunFolder, info: RunInfo, config: Settings, defaults: Settings
-) -> None:
-    """Refuse a resume with other settings. A key that either side lacks has its default there."""
-    then, now = flat(defaults) | info.config, flat(defaults) | flat(config)
-    differences = [
-        f"{key} was {then.get(key, 'not set')!r} and is now {now.get(key, 'not set')!r}"
-        for key in sorted(then.keys() | now.keys())
-        if then.get(key, ...) != now.get(key, ...)
-    ]
-    if differences:
-        raise RaykeepError(
-            f"{folder.path} holds a run with another config: {'; '.join(differences)}. "
-            "Put that back to resume it, or choose a new run folder"
-        )

@@ -20,11 +20,14 @@ from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim
+from raykeep.driver.divergence import DivergenceGuard
+from raykeep.driver.health import StepLog
+from raykeep.driver.kept_snapshots import KeptSnapshots
 from raykeep.driver.resume import Resumed, resume
 from raykeep.errors import RaykeepError
 from raykeep.state import rng
 from raykeep.store import snapshots
-from raykeep.store.mark import Mark, encode_mark, write_mark
+from raykeep.store.mark import Mark, Tags, encode_mark, write_mark
 from raykeep.weights import versions
 
 # A snapshot is taken anyway after this many seconds, or this many times the longest save.
@@ -43,23 +46,23 @@ class StepCommitter:
         claim: Claim,
         actors: ActorManager,
         kept: Mapping[str, Any],
-        keep: int,
         carried: CarriedRefs,
+        snapshots: KeptSnapshots,
+        guard: DivergenceGuard,
     ) -> None:
         self._carried = carried
         self._claim = claim
         self._folder = claim.folder
         self._actors = actors
         self._kept = kept
-        self._keep = keep
+        self._snapshots = snapshots
+        self._guard = guard
         self._early: list[str] = []  # the actors that were created before the loop
         self._server_calls: dict[str, bytes] = {}  # the last of each server
         self._last: Mark | None = None
         self._committed_at = time.monotonic()
         self._timeout = _LEAST_TIMEOUT
         self._snapshot_at = -math.inf
-        self._snapshots: list[Mark] = []  # those that are kept
-        self._may_prune = True
         self._removed: set[str] = set()
         self.save_seconds = 0.0  # the longest that an actor's last save took
 
@@ -70,7 +73,7 @@ class StepCommitter:
             jsonl.truncate(self._folder.metrics, 0)
             results = self._prepare(0, self._timeout)
             self._early = list(results)
-            self._write(0, results, 0, is_snapshot=True)
+            self._write(0, results, 0, Tags())
             self._carried.begin(0, ())
         else:
             self._early = list(self._prepare(mark.step))
@@ -80,23 +83,31 @@ class StepCommitter:
             stored = driver_state.decode(self._claim.resume.driver_state)
             self._server_calls = dict(stored.server_calls)
             self._carried.begin(self._claim.resume.mark.step, stored.dropped_refs)
-            if any(snapshots.whole(self._folder)):
+            mark = self._claim.resume.mark
+            self._guard.resume(mark)
+            # After a change of settings, the first step is one that no replay has to cross.
+            if any(snapshots.whole(self._folder)) and mark.changes == len(self._claim.info.changes):
                 self._snapshot_at = time.monotonic()
+        self._snapshots.load()
         self._committed_at, self._actors.roster.names.in_loop = time.monotonic(), True
         return resumed
 
-    def commit(self, step: int, row: Mapping[str, Any]) -> set[str]:
+    def commit(self, step: int, log: StepLog) -> set[str]:
         """Make the step that is numbered `step` durable. Returns the versions that can go."""
         self._timeout = max(_LEAST_TIMEOUT, time.monotonic() - self._committed_at)
         # Listed first, so that what is published from now on is not judged by this mark.
         stored = versions.names_in(self._folder.versions)
         results = self._prepare(step + 1)
-        if is_snapshot := self._snapshot_is_due(results):
+        guard = self._guard
+        guard.judge(step, log, {name: r.nan_weight for name, r in results.items() if r.nan_weight})
+        tags = self._snapshots.tags(step + 1, log, is_healthy=not guard.health.trouble)
+        if is_snapshot := bool(tags) or self._snapshot_is_due(results):
             results = self._prepare(step + 1, self._timeout)
-        size = jsonl.append(self._folder.metrics, [{"step": step, **row}], sync=True)
-        mark = self._write(step + 1, results, size, is_snapshot=is_snapshot)
+        is_confirmed = guard.confirm(self._snapshots.marks)
+        size = jsonl.append(self._folder.metrics, [{"step": step, **log.row}], sync=True)
+        mark = self._write(step + 1, results, size, tags if is_snapshot else None)
         self._committed_at = time.monotonic()
-        return stored - {*mark.versions} - self._prune()
+        return stored - {*mark.versions} - self._prune(anyway=is_confirmed)
 
     def end_on_a_snapshot(self, timeout: float = math.inf) -> set[str]:
         """Make the last finished step a snapshot, and wait for its saves. Returns as `commit`."""
@@ -105,9 +116,11 @@ class StepCommitter:
         self._actors.drain()
         if not any(each.step == last.step for each in snapshots.whole(self._folder)):
             results = self._prepare(last.step, min(timeout, self._timeout))
-            last = self._write(last.step, results, last.metrics_bytes, is_snapshot=True)
+            last = self._write(last.step, results, last.metrics_bytes, last.tags)
             self._actors.drain()
-        return stored - {*last.versions} - self._prune() - versions.held_in_this_process()
+        return (
+            stored - {*last.versions} - self._prune(anyway=True) - versions.held_in_this_process()
+        )
 
     def _prepare(self, step: int, snapshot_timeout: float | None = None) -> Results:
         results = self._actors.prepare_commit(step, snapshot_timeout=snapshot_timeout)
@@ -129,8 +142,11 @@ class StepCommitter:
         gap = max(_LONGEST_GAP, _GAP_IN_SAVES * self.save_seconds)
         return time.monotonic() - self._snapshot_at >= gap
 
-    def _write(self, step: int, results: Results, metrics_bytes: int, *, is_snapshot: bool) -> Mark:
+    def _write(self, step: int, results: Results, metrics_bytes: int, tags: Tags | None) -> Mark:
+        """Write the mark, and with `tags`, which may be empty, the snapshot."""
         folder, earlier = self._folder, self._claim.mark
+        if is_snapshot := tags is not None and all(each.saved for each in results.values()):
+            self._guard.on_snapshot(step)
         needed = versions.held_in_this_process().union(*(r.versions for r in results.values()))
         states = {
             name: packed_state(name, each, self._on_wait) for name, each in self._kept.items()
@@ -163,35 +179,35 @@ class StepCommitter:
             stateless=[name for name in early if results[name].stateless],
             servers=list(self._server_calls),
             lives=names.for_mark(),
+            changes=len(self._claim.info.changes),
+            tags=tags or Tags(),
+            health=self._guard.health,
         )
         dropped = self._carried.end_step(step)
         own = driver_state.DriverState(states, rng.capture(), self._server_calls, dropped).encode()
         if step:  # a run with no finished step starts over
             write_mark(folder, self._claim.lease, mark, own)
+        if tags is not None:
+            self._snapshot_at = time.monotonic()
         if is_snapshot:
-            self._snapshot_at, self._may_prune = time.monotonic(), True
-            if all(each.saved for each in results.values()):
-                self._claim.lease.write(folder.snapshot(step), encode_mark(mark, own))
+            self._claim.lease.write(folder.snapshot(step), encode_mark(mark, own))
+            self._snapshots.add(mark)
+        elif tags:
+            self._snapshots.warn_of_loss(mark)
         return mark
 
     def _on_wait(self, name: str, packed: Packed) -> None:
         self._actors.wait_for(f"a ref in {name!r}", partial(has_pending_refs, packed))
 
-    def _prune(self) -> set[str]:
+    def _prune(self, *, anyway: bool) -> set[str]:
         """Remove the snapshots that are no longer kept, and return the versions of the others."""
-        if self._may_prune:
-            folder = self._folder
-            self._snapshots = snapshots.needed(folder, self._keep)
-            for step in {*snapshots.stored_steps(folder)} - {each.step for each in self._snapshots}:
-                self._claim.lease.remove(folder.snapshot(step))
-            # One that has become whole since it was listed may have made another unnecessary.
-            self._may_prune = len(self._snapshots) > self._keep
+        self._snapshots.prune(anyway=anyway)
         self._remove_the_killed()
-        return {name for each in self._snapshots for name in each.versions}
+        return {name for each in self._snapshots.marks for name in each.versions}
 
     def _remove_the_killed(self) -> None:
         """Remove the folders of killed actors that no mark needs any more."""
-        marks = [*self._snapshots, *filter(None, [self._last])]
+        marks = [*self._snapshots.marks, *filter(None, [self._last])]
         killed = self._actors.roster.names.killed - self._removed
         for name in killed.difference(*(each.positions for each in marks)):
             disk.remove_tree(self._folder.actor(name).path)

@@ -10,12 +10,14 @@ from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.console import say
+from raykeep.driver.new_values import with_new_values
 from raykeep.driver.resume_point import ResumePoint
 from raykeep.driver.rewinding import CannotReach, lost_until_next_launch
 from raykeep.errors import RaykeepError
 from raykeep.state import rng
 from raykeep.store import snapshots
 from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import write_mark
 from raykeep.store.states import Check
 from raykeep.store.warnings import Alert, write_alert
@@ -39,14 +41,21 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     elif point.reason is None:
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
     point = claim.resume = _reachable(claim, actors, point)
-    stored = driver_state.decode(point.driver_state)
-    for name, state in stored.kept.items():
+    stored, changes = driver_state.decode(point.driver_state), claim.changes_since(point.mark)
+    for name, packed in stored.kept.items():
         if name in kept:
-            kept[name].load_state_dict(unpack(state))
+            state = unpack(packed)
+            if changes:
+                state = with_new_values(state, kept[name].state_dict(), changes, name)
+            kept[name].load_state_dict(state)
     if point.reason is not None:
         _record_going_back(claim, point)
     _drop_what_came_later(claim, actors, point)
     folder.fallback.unlink(missing_ok=True)
+    info = claim.info_from(point.mark)
+    claim.update(config=info.config, changes=info.changes)
+    for change in changes:
+        say(f"a change of course after step {change.step}: {change.describe()}")
     results = actors.rewind(point.mark, stored.server_calls)
     jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
     rng.restore(stored.generators)
@@ -78,10 +87,17 @@ def _require_everyone(
 def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> ResumePoint:
     """Return the newest point from `point` back that every actor has recovered to."""
     while True:
+        # Rounding could hide the effect of a new setting on the calls that are replayed.
+        replays = not snapshots.is_whole(claim.folder, point.mark)
+        is_strict = replays and bool(claim.changes_since(point.mark))
         try:
-            actors.rewind(point.mark)
+            rewound = actors.rewind(point.mark)
+            if is_strict and rewound.check != Check.IDENTICAL:
+                raise CannotReach("the job", point.mark.step, rewound.verdict)
         except CannotReach as failure:
             reason = f"{failure.actor}: {failure.reason}"
+            if is_strict:
+                reason = f"the new settings must not compute finished steps again ({reason})"
             earlier = point.going_back(claim.folder, point.mark.step, reason)
             if earlier is None or not actors.can_switch_to(earlier.mark):
                 raise lost_until_next_launch(claim.folder, claim.info.launch, failure) from None
@@ -97,6 +113,11 @@ def _record_going_back(claim: Claim, point: ResumePoint) -> None:
     lost = max(point.finished - mark.step, 0)
     alert = Alert(DRIVER, "went_back", time.time(), mark.step, text, steps_lost=lost)
     write_alert(folder, claim.info.launch, alert)
+    if lost:
+        back = Rollback(
+            mark.step, point.finished, alert.time, RECOVERY, claim.info.launch - 1, text
+        )
+        claim.update(rollbacks=[*claim.info.rollbacks, back])
 
 
 def _drop_what_came_later(claim: Claim, actors: ActorManager, point: ResumePoint) -> None:

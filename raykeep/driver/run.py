@@ -1,6 +1,6 @@
 """Defines the `Run` that `raykeep.start` yields, and drives its loop."""
 
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,12 +11,15 @@ from raykeep.driver.callbacks.base import Loop, RunCallback
 from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim
 from raykeep.driver.commit import StepCommitter, packed_state
+from raykeep.driver.divergence import DivergenceGuard
+from raykeep.driver.health import StepLog
+from raykeep.driver.kept_snapshots import KeptSnapshots
 from raykeep.driver.loop_state import Epochs, Held
 from raykeep.driver.resume import Resumed
 from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
 from raykeep.errors import RaykeepError
 from raykeep.store.incidents import charge_going_back
-from raykeep.store.metrics import plain
+from raykeep.store.metrics import is_finite, plain
 from raykeep.store.states import RunState
 from raykeep.supervisor.postmortem import close_earlier_incidents
 from raykeep.weights import versions
@@ -35,18 +38,20 @@ class Run:
         stop_handler: StopHandler,
         callbacks: Sequence[RunCallback],
         carried: CarriedRefs,
-        keep: int,
+        snapshots: KeptSnapshots,
+        guard: DivergenceGuard,
     ) -> None:
         self._carried = carried
         self._claim = claim
         self._actors = actors
         self._stop_handler = stop_handler
         self._callbacks = callbacks
-        self._keep = keep
+        self._snapshots = snapshots
+        self._guard = guard
         self._kept: dict[str, Any] = {}
         self._step = claim.mark.step if claim.mark else 0
         self._total: int | None = None
-        self._row: dict[str, Any] | None = None  # of the step that is under way
+        self._log: StepLog | None = None  # of the step that is under way
 
     @property
     def path(self) -> Path:
@@ -86,12 +91,18 @@ class Run:
         if isinstance(count, bool) or not isinstance(count, int) or count < 0:
             raise RaykeepError(f"run.epochs needs a whole number of epochs, not {count!r}")
         epochs = self.keep("the loader of run.epochs", Epochs(loader))
-        return (epochs.next() for _ in self.steps(count * len(loader), progress=progress))
+        steps = self.steps(count * len(loader), progress=progress, skip=lambda _: epochs.next())
+        return (epochs.next() for _ in steps)
 
-    def steps(self, total: int, *, progress: bool = True) -> Iterator[int]:
+    def steps(
+        self, total: int, *, progress: bool = True, skip: Callable[[int], object] | None = None
+    ) -> Iterator[int]:
         """Count from the first unfinished step up to `total`. On a resume, restore first.
 
         A step is finished when the loop asks for the next, so one left by `break` is not.
+
+        A step that a rollback has blamed for a divergence is not yielded. `skip` is called with
+        its number, to drop its batch from a loader.
         """
         if isinstance(total, bool) or not isinstance(total, int) or total < 0:
             raise RaykeepError(f"run.steps needs a whole number of steps, not {total!r}")
@@ -100,17 +111,19 @@ class Run:
                 "a run has one loop: call run.steps once, with the total, or else run.epochs"
             )
         self._total = total
-        committer = StepCommitter(self._claim, self._actors, self._kept, self._keep, self._carried)
+        committer = StepCommitter(
+            self._claim, self._actors, self._kept, self._carried, self._snapshots, self._guard
+        )
         resumed = committer.begin(total) or Resumed(None, "no step lost")
         self._step = self._claim.mark.step if self._claim.mark else 0
-        self._claim.update(steps=max(total, self._step), check=resumed.check)
+        self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
         folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
         close_earlier_incidents(folder, launch, self._step, resumed.check, resumed.verdict, lost)
         if resumed.went_back:
             charge_going_back(folder, range(self._step, self._step + lost))
         for callback in self._callbacks:
             callback.on_loop_start(Loop(self._step, total, progress))
-        return self._loop(total, committer)
+        return self._loop(total, committer, skip)
 
     def log(self, **values: Any) -> None:
         """Add to this step's row of `metrics.jsonl`, or outside the loop to the run's summary."""
@@ -120,12 +133,22 @@ class Run:
                 checked[key] = plain(value)
             except TypeError as error:
                 raise RaykeepError(f"{key} cannot be logged: {error}") from error
-        if self._row is None:
+        if (log := self._log) is None:
             self._claim.update(summary=self._claim.info.summary | checked)
         elif checked.pop("step", self._step) == self._step:
-            self._row |= checked
+            log.row |= checked
+            log.not_finite -= checked.keys()
+            log.not_finite |= {key for key in checked if not is_finite(values[key])}
         else:
             raise RaykeepError("`step` is the run's own count; log that value under another name")
+
+    def snapshot(self, name: str) -> None:
+        """Keep a snapshot of this step, once it is finished, until the name is used again."""
+        if self._log is None:
+            raise RaykeepError("run.snapshot names a step, so call it inside the loop")
+        self._snapshots.require_name(name, self._log.names)
+        if name not in self._log.names:
+            self._log.names.append(name)
 
     def checkpoint(self) -> bool:
         """Save every actor now, after its calls so far. It shortens the next recovery.
@@ -134,7 +157,10 @@ class Run:
         """
         return self._actors.save(self._actors.names)
 
-    def _loop(self, total: int, committer: StepCommitter) -> Iterator[int]:
+    def _loop(
+        self, total: int, committer: StepCommitter, skip: Callable[[int], object] | None
+    ) -> Iterator[int]:
+        skipped = self._guard.skipped_steps()
         try:
             while True:
                 for callback in self._callbacks:
@@ -142,9 +168,16 @@ class Run:
                 if self._step >= total:
                     break
                 self._begin_step(committer)
-                row = self._row = {}
-                yield self._step
-                self._finish_step(committer, row)
+                log = self._log = StepLog(is_skipped=self._step in skipped)
+                if not log.is_skipped:
+                    yield self._step
+                else:
+                    log.row["skipped"] = True
+                    if skip is not None:
+                        skip(self._step)
+                self._finish_step(committer, log)
+            with self._writing():
+                self._guard.act(self._step, is_last=True)
             self._end_on_a_snapshot(committer)
         finally:
             self._leave_loop()
@@ -165,25 +198,27 @@ class Run:
 
     def _end_on_a_snapshot(self, committer: StepCommitter) -> None:
         """Leave the run so that it resumes with no replay, unless a stop has no time for that."""
-        self._row = None
+        self._log = None
         self._stop_handler.enter(LoopPhase.FINISHING)
         if (spare := self._stop_handler.seconds_left() - _SAVE_MARGIN * committer.save_seconds) > 0:
             with self._writing():
                 versions.retire(self._claim.folder, committer.end_on_a_snapshot(spare))
 
-    def _finish_step(self, committer: StepCommitter, row: dict[str, Any]) -> None:
+    def _finish_step(self, committer: StepCommitter, log: StepLog) -> None:
         for callback in self._callbacks:
             callback.before_commit()
         self._stop_handler.raise_if_failed()
         with self._writing():
-            unneeded = committer.commit(self._step, row)
+            unneeded = committer.commit(self._step, log)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
         for callback in self._callbacks:
-            callback.after_step(self._step, row)
+            callback.after_step(self._step, log.row)
+        with self._writing():
+            self._guard.act(self._step)
 
     def _leave_loop(self) -> None:
-        self._row = None
+        self._log = None
         for callback in self._callbacks:
             callback.on_loop_end()
 

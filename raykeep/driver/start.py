@@ -1,9 +1,9 @@
 """Implements `raykeep.start`: one launch, from taking the folder to recording how it ended."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.exceptions import RayActorError
@@ -24,25 +24,36 @@ from raykeep.driver.callbacks.memory_creep import MemoryCreep
 from raykeep.driver.callbacks.notices import Notices
 from raykeep.driver.callbacks.plain_actors import PlainActorWatch, dead_loader_worker
 from raykeep.driver.callbacks.progress import Progress
+from raykeep.driver.callbacks.steering import MissingMetrics, PreviousModel
 from raykeep.driver.callbacks.step_times import StepTimes
 from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import Claim, claimed
 from raykeep.driver.cluster import Cluster
 from raykeep.driver.console import say
+from raykeep.driver.divergence import DivergenceGuard
+from raykeep.driver.kept_snapshots import KeptSnapshots
+from raykeep.driver.mirroring import Mirroring
 from raykeep.driver.panel_process import PanelProcess
 from raykeep.driver.ray_actors import RayActors
 from raykeep.driver.requests import RequestServer
 from raykeep.driver.run import Run
+from raykeep.driver.settings import Settings
 from raykeep.driver.shared_folder import require_shared
 from raykeep.driver.stop_handler import LoopPhase, StopHandler
-from raykeep.errors import ActorLost, RaykeepError
+from raykeep.driver.user_callbacks import UserCallbacks
+from raykeep.errors import ActorLost, RaykeepError, TrainingDiverged
+from raykeep.events.callback import Callback
 from raykeep.log import ignoring
+from raykeep.mirror.address import Address
+from raykeep.options import Divergence, Snapshots
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
 from raykeep.timeouts import Timeouts
+
+T = TypeVar("T")
 
 
 class _Limits(NamedTuple):
@@ -51,6 +62,9 @@ class _Limits(NamedTuple):
     journal_limit: int
     room_timeout: float
     watch_plain_actors: bool
+    snapshots: Snapshots
+    divergence: Divergence
+    mirror: Mirroring | None
 
 
 @contextmanager
@@ -66,11 +80,17 @@ def start(
     grace: float | None = None,
     ray_init: Mapping[str, Any] | None = None,
     watch_plain_actors: bool = False,
+    allow_change: bool | Sequence[str] = False,
+    snapshots: Snapshots | None = None,
+    divergence: Divergence | None = None,
+    mirror: str | os.PathLike[str] | None = None,
+    callbacks: Iterable[Callback] = (),
 ) -> Iterator[Run]:
     """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
 
     `config` holds the settings that give the run its meaning: a resume with others is refused.
     A run that began before a setting existed is taken to have had its value in `defaults`.
+    With `allow_change`, or for the keys that it lists, the run goes on with the new ones instead.
 
     Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
     and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
@@ -81,6 +101,9 @@ def start(
 
     `ray_init` has more arguments for `ray.init`. With `watch_plain_actors`, the death of an actor
     that is not kept ends the launch before its step is committed, and a supervisor restarts it.
+
+    `snapshots` says which to keep, and `divergence` when to stop or roll back. They are uploaded to
+    `mirror`, from which an empty `run_dir` goes on. `callbacks` are told of the run's events.
     """
     if (running := context.current_launch()) is not None:
         raise RaykeepError(f"this process is already running {running.folder.path}")
@@ -90,21 +113,36 @@ def start(
     for name, seconds in {"room_timeout": room_timeout, "grace": grace}.items():
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise RaykeepError(f"{name} must be a number of seconds, not {seconds!r}")
+    log.configure(log.level_from_environment())
+    folder = RunFolder(disk.local_path(run_dir).resolve())
+    address = None if mirror is None else Address.of(mirror, folder.path)
+    settings = Settings.of(config, defaults, allow_change, address.uri if address else None)
+    listeners = UserCallbacks(callbacks)
+    if trial := TrialFolder.of_this_process():  # a drill touches nothing of the script's own
+        folder, address, listeners = trial.run, None, UserCallbacks([])
+    mirroring = Mirroring(folder, address, parse_budget(budget)) if address else None
     limits = _Limits(
         parse_budget(budget),
         keep,
         parse_size(journal_limit, "journal_limit"),
         room_timeout,
         watch_plain_actors,
+        _option("snapshots", snapshots, Snapshots),
+        _option("divergence", divergence, Divergence),
+        mirroring,
     )
-    log.configure(log.level_from_environment())
-    trial = TrialFolder.of_this_process()  # a drill never touches the script's own folder
-    folder = trial.run if trial else RunFolder(disk.local_path(run_dir).resolve())
-    with StopHandler(grace) as stop_handler, claimed(folder, config, defaults) as claim:
+    if mirroring is not None:
+        mirroring.restore_if_new(settings)
+    with (
+        StopHandler(grace) as stop_handler,
+        claimed(folder, settings) as claim,
+        listeners.following(claim, stop_handler.seconds_to_close),
+    ):
         state = RunState.STOPPED
         try:
             stop_handler.watch(claim)
             with (
+                mirroring.during(claim, stop_handler) if mirroring else nullcontext(),
                 _connected(claim, stop_handler, trial, ray_init or {}) as connection,
                 _launched(claim, stop_handler, connection, trial, limits) as run,
             ):
@@ -125,6 +163,14 @@ def start(
         else:
             claim.update(state=state)
         stop_handler.raise_if_asked()  # what the script would do next is not wanted either
+
+
+def _option(name: str, given: object, kind: type[T]) -> T:
+    if given is None:
+        return kind()
+    if not isinstance(given, kind):
+        raise RaykeepError(f"{name} must be a raykeep.{kind.__name__}(...), not {given!r:.80}")
+    return given
 
 
 @contextmanager
@@ -193,6 +239,7 @@ def _launched(
         timeouts=Timeouts.from_environment(),
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
+        changes=tuple(each.new for each in claim.all_changes()),
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)
@@ -203,7 +250,11 @@ def _launched(
         Notices(launch.folder, launch.number, say),
         WatchdogMonitor(launch),
         PrometheusGauges(launch),
+        PreviousModel(claim),
+        MissingMetrics(claim, limits.snapshots, limits.divergence),
     ]
+    if limits.mirror is not None:
+        callbacks.append(limits.mirror)
     if trial is not None:
         callbacks.append(DrillControl(trial, actors, connection.vitals.get("raylet")))
     if limits.watch_plain_actors:
@@ -216,7 +267,9 @@ def _launched(
             callback.on_launch()
         try:
             with submissions.watched(carried.on_submit, carried.on_fetch):
-                yield Run(claim, actors, stop_handler, callbacks, carried, limits.keep)
+                kept = KeptSnapshots(claim, limits.snapshots, limits.keep)
+                guard = DivergenceGuard(claim, limits.divergence)
+                yield Run(claim, actors, stop_handler, callbacks, carried, kept, guard)
         except Exception as error:
             for callback in callbacks:
                 callback.before_commit()
@@ -244,6 +297,8 @@ def _ending_of(error: BaseException, otherwise: RunState) -> Ending:
         return Ending(RunState.STOPPED, "interrupted", ["KeyboardInterrupt"])
     if isinstance(error, SystemExit):
         return Ending(RunState.STOPPED, "exit") if error.code else Ending(otherwise)
+    if isinstance(error, TrainingDiverged):
+        return Ending(RunState.FAILED, "diverged", error=str(error))
     cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
     text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
     return Ending(RunState.FAILED, cause, error=text[-4000:])

@@ -114,6 +114,10 @@ class StopHandler:
         """Return the time until the main thread is interrupted. It is infinite with no stop."""
         return self._deadline - _CLOSING_SECONDS - time.monotonic()
 
+    def seconds_to_close(self) -> float:
+        """Return the time that is left, once Ray has ended, for the last uploads and events."""
+        return self._arbiter.deadline - _CLOSING_SECONDS / 2 - time.monotonic()
+
     @property
     def _deadline(self) -> float:
         return min(self._arbiter.deadline, self._failure_deadline)

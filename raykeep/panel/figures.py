@@ -13,11 +13,12 @@ from typing import Any
 from raykeep.diagnose.causes import Verdict
 from raykeep.panel.files import Documents
 from raykeep.panel.memory import Histories, nodes_of
-from raykeep.panel.secrets import Redactor
 from raykeep.panel.steps import Curves, Span, Times, union, useful_share
-from raykeep.store import documents
+from raykeep.redaction import Redactor
+from raykeep.store import documents, snapshots
 from raykeep.store.folder import WATCHDOG, History, RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.lineage import Change, Rollback
 from raykeep.store.mark import mark_to_show
 from raykeep.store.memory_history import MIB
 from raykeep.store.states import IncidentOutcome, RunState
@@ -58,7 +59,8 @@ class Figures:
         self._revisions, self._saves_revision = (-1, -1), -1
         self._redact = Redactor(os.environ)
         self._config: dict[str, Any] = {}
-        self._launch = self._steps_lost = 0
+        self._launch = self._steps_lost = self._rollbacks = self._changes = 0
+        self._snapshots: tuple[object, list[dict[str, Any]]] = None, []
         self._checkpoints: list[dict[str, Any]] = []
 
     def summary(self) -> dict[str, Any]:
@@ -69,10 +71,13 @@ class Figures:
         self._catch_up_with_incidents()
         lost_steps = sum(each.steps_lost for each in self._alerts.values())
         has_gone_back = end < self._curves.rows.offset or lost_steps != self._steps_lost
+        has_gone_back |= len(status["rollbacks"]) != self._rollbacks
         if has_gone_back or status["launch"] < self._launch:
             self._begin()  # to a snapshot, or another run has taken the folder's place
-        self._steps_lost = lost_steps
-        if status["launch"] != self._launch and (info := folder.read_info()):
+        self._steps_lost, self._rollbacks = lost_steps, len(status["rollbacks"])
+        has_changed = (status["launch"], len(status["changes"])) != (self._launch, self._changes)
+        if has_changed and (info := folder.read_info()):
+            self._changes = len(info.changes)
             self._launch, self._redact = info.launch, Redactor(os.environ, info.config)
             self._config = self._redact(info.config)
         self._curves.catch_up(end)
@@ -116,7 +121,29 @@ class Figures:
             "nodes": nodes,
             "checkpoints": self._checkpoints,
             "saves": sum(each.count for each in self._saves.values()),
+            **self._redact({key: status[key] for key in ("divergence", "mirror")}),
+            "course": self._course(status),
         }
+
+    def _course(self, status: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return the fork, the changes and the rollbacks, for the marks on the curves."""
+        events = [
+            (each["step"], "change", Change(**self._redact(each)).describe())
+            for each in status["changes"]
+        ]
+        events += [(e["step"], "rollback", Rollback(**e).describe()) for e in status["rollbacks"]]
+        if origin := status["forked_from"]:
+            events.append((origin["step"], "fork", f"forked from {origin['path']}"))
+        shown = sorted(events, key=lambda each: each[0])[-_SAVES:]
+        return [{"step": step, "kind": kind, "text": text[:_TEXT]} for step, kind, text in shown]
+
+    def _listed_snapshots(self) -> list[dict[str, Any]]:
+        """List them anew only after a step or a save, as each one's mark is read whole."""
+        mark = mark_to_show(self.folder)
+        key = mark, self._saves_revision, snapshots.stored_steps(self.folder)
+        if key != self._snapshots[0]:
+            self._snapshots = key, snapshots.listing(self.folder, mark)
+        return self._snapshots[1]
 
     def view(self, options: ViewOptions, *, everything: bool = False) -> dict[str, Any]:
         """Return one viewer's data. With `everything`, it has that of every possible choice."""
@@ -130,6 +157,7 @@ class Figures:
         problems = self._incidents.problems | self._alerts.problems
         return summary | {
             "config": self._config,
+            "snapshots": self._listed_snapshots(),
             "metrics": names,
             "metric": metric,
             "curves": [[n, self._curves.curve(n)] for n in names if everything or n == metric],

@@ -1,13 +1,14 @@
 """Defines the config keys that every recipe has, and checks their values."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import reduce
 from importlib.util import find_spec
 from typing import Any
 
 from omegaconf import MISSING
 
+import raykeep
 from raykeep import RaykeepError
 
 
@@ -81,6 +82,13 @@ class Log:
     evaluate_every: int = 0
     samples: int = 4
     tensorboard: bool = True
+    wandb: str | None = None  # a project
+    mlflow: str | None = None  # an experiment
+
+
+@dataclass(frozen=True)
+class Snapshots(raykeep.Snapshots):
+    mirror: str | None = None
 
 
 @dataclass(frozen=True)
@@ -171,7 +179,15 @@ _CHOICES = {
 }
 
 
+ROWS_KEY, REWARD_KEY = "data_rows", "reward_code"  # hashes, which the driver adds to the settings
 _MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
+_MAY_CHANGE |= {"snapshots", "divergence", "allow_change"}
+# The rest would not fit the stored weights, optimizer or generators.
+_MAY_CHANGE_ON_PURPOSE = (
+    *("task.*", "data.*", "reward.*", "sampling.*", "cure.*", ROWS_KEY, REWARD_KEY),
+    "model",  # whose weights are compared
+    *(f"training.{each.name}" for each in fields(Training) if each.name not in ("bf16", "overlap")),
+)
 _MAY_CHANGE_WITHIN = {
     "data": ("path", "eval_path"),  # the rows themselves are compared
     "reward": ("timeout", "strict"),
@@ -204,6 +220,9 @@ class RecipeConfig:
     rollout: Replicated = field(default_factory=Replicated)
     cluster: Capacity = field(default_factory=Capacity)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
+    snapshots: Snapshots = field(default_factory=Snapshots)
+    divergence: raykeep.Divergence = field(default_factory=raykeep.Divergence)
+    allow_change: bool = False
 
     def __post_init__(self) -> None:
         self._require_at_least(_AT_LEAST)
@@ -264,6 +283,14 @@ class RecipeConfig:
         for section, keys in _MAY_CHANGE_WITHIN.items():
             values[section] = {k: v for k, v in values[section].items() if k not in keys}
         return values
+
+    def changeable(self) -> tuple[str, ...]:
+        """Return the patterns of the fixed settings that this launch may change all the same."""
+        return _MAY_CHANGE_ON_PURPOSE if self.allow_change else ()
+
+    def for_actors(self) -> "RecipeConfig":
+        """Leave out the mirror, whose URI may hold credentials: journals record arguments."""
+        return replace(self, snapshots=Snapshots(), allow_change=False)
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from raykeep.recipes.models import model_files
 _A_PROCESS = 400 << 20  # torch and transformers, before any model
 _RAY = 1 << 30
 _A_GPU_CONTEXT = 1 << 30
+_VERSIONS_A_SNAPSHOT = 1
 
 
 def needs(config: RecipeConfig, *, gpus: int) -> dict[str, int]:
@@ -24,13 +25,24 @@ def needs(config: RecipeConfig, *, gpus: int) -> dict[str, int]:
     held = 3 * trained * config.rollout.colocate if gpus else held
     # Checkpoints are kept while the next is written. Beside them: two versions, and the result.
     stored = (3 * (config.checkpoint.keep + 1) + 2) * trained + (trained or frozen)
+    kept = _kept_snapshots(config)
     return (_of_the_fullest_gpu(config, gpus, trained, frozen) if gpus else {}) | {
         "processes": processes,
         "least_memory": held,
         "memory": held + (0 if gpus else model) + processes * _A_PROCESS + _RAY,
         "least_disk": 2 * trained,
-        "disk": stored,
+        "disk": stored + kept * (3 + _VERSIONS_A_SNAPSHOT) * trained,
+        "kept_snapshots": kept,
     }
+
+
+def _kept_snapshots(config: RecipeConfig) -> int:
+    """Count those that may be held at once beside the last few."""
+    options, guard = config.snapshots, config.divergence
+    periodic = min(options.keep, config.steps // options.every) if options.every else 0
+    guarded = 2 if guard.collapse else config.checkpoint.keep == 1  # else among the last few
+    uploading, set_aside = bool(options.mirror), guard.rollbacks * config.checkpoint.keep
+    return periodic + bool(options.best) + guarded + uploading + set_aside
 
 
 def _of_the_fullest_gpu(

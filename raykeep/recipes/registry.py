@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raykeep import RaykeepError
-from raykeep.recipes.config import RecipeConfig
+from raykeep.recipes.config import REWARD_KEY, ROWS_KEY, RecipeConfig
 from raykeep.recipes.models.model_files import WEIGHTS_KEY
 from raykeep.recipes.needs import needs
 
@@ -49,6 +49,8 @@ def train(config: RecipeConfig) -> None:
 def settings_to_compare(config: RecipeConfig, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings to hold against a run's `stored` ones before its driver starts.
 
-    The weights are taken as stored. The driver compares those, as it may have to download them.
+    The hashes of the weights, the data and the rewards are taken as stored. The driver compares
+    those, as it may have to download them.
     """
-    return config.fixed_settings() | {key: v for key, v in stored.items() if key == WEIGHTS_KEY}
+    hashes = WEIGHTS_KEY, ROWS_KEY, REWARD_KEY
+    return config.fixed_settings() | {key: v for key, v in stored.items() if key in hashes}

@@ -5,24 +5,45 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import raykeep
-from raykeep.recipes.config import RecipeConfig
+from raykeep.integrations import MLflow, TensorBoard, WandB
+from raykeep.recipes.config import REWARD_KEY, ROWS_KEY, Log, RecipeConfig
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.clients import Rollouts
-from raykeep.recipes.tasks.problems import Problem
+from raykeep.recipes.tasks.problems import Problem, fingerprint
+from raykeep.recipes.tasks.rewards import code_of
 
 _ROWS_NAMED = 5
 
 
-def start_run(config: RecipeConfig, pretrained: Pretrained) -> AbstractContextManager[raykeep.Run]:
-    """Call `raykeep.start`, so that a resume refuses other settings or other weights."""
-    weights = pretrained.fixed_settings()
+def describe_rows(problems: Sequence[Problem]) -> str:
+    return f"{len(problems)} rows with the hash {fingerprint(problems)}"
+
+
+def start_run(
+    config: RecipeConfig, pretrained: Pretrained, rows: str
+) -> AbstractContextManager[raykeep.Run]:
+    """Call `raykeep.start`, so that a resume notices other settings, weights, data or rewards."""
+    hashes = pretrained.fixed_settings() | {ROWS_KEY: rows}
+    if code := code_of(config.reward):
+        hashes[REWARD_KEY] = code
     return raykeep.start(
         config.run_dir,
-        config=config.fixed_settings() | weights,
-        defaults=config.defaults() | weights,
+        config=config.fixed_settings() | hashes,
+        defaults=config.defaults() | hashes,
+        allow_change=config.changeable(),
+        snapshots=config.snapshots,
+        divergence=config.divergence,
+        mirror=config.snapshots.mirror,
+        callbacks=trackers(config.log),
         **vars(config.checkpoint),
         **vars(config.cluster),
     )
+
+
+def trackers(log: Log) -> list[raykeep.Callback]:
+    chosen: list[raykeep.Callback] = [TensorBoard()] if log.tensorboard else []
+    chosen += [WandB(log.wandb)] if log.wandb else []
+    return chosen + ([MLflow(log.mlflow)] if log.mlflow else [])
 
 
 def drop_long_prompts(

@@ -1,14 +1,16 @@
 """Says where everything lies in a run folder."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
+from raykeep.formats import Format
 from raykeep.store import documents
+from raykeep.store.lineage import Change, Origin, Rollback, undone
 from raykeep.store.states import Check, RunState
 
 WATCHDOG, DRIVER = "watchdog", "driver"
@@ -28,6 +30,9 @@ def publisher_of(version: str) -> str:
 class RunInfo:
     """`run.json`, which the holder of the lock writes. A launch is one start of the driver."""
 
+    # Version 2 only adds the fields from `id` on.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values)
+
     launch: int
     state: RunState
     driver_pid: int
@@ -40,6 +45,21 @@ class RunInfo:
     died: str | None = None  # "driver", or a process of the embedded Ray
     raykeep_run: bool = True
     check: Check | None = None  # of the state that this launch resumed
+    id: str = ""
+    first_step: int | None = None  # of this launch, once its loop has begun
+    changes: list[Change] = field(default_factory=list)  # which have led to `config`
+    rollbacks: list[Rollback] = field(default_factory=list)
+    forked_from: Origin | None = None
+
+    def going_on_from(self, earlier: "RunInfo") -> "RunInfo":
+        """Take over what belongs to the run, and not to one launch."""
+        names = "id", "steps", "config", "changes", "rollbacks", "forked_from"
+        return replace(self, **{name: getattr(earlier, name) for name in names})
+
+    def after_changes(self, count: int) -> "RunInfo":
+        """Undo all but the first `count` changes. A mark says how many of them hold for it."""
+        config = undone(self.config, self.changes[count:])
+        return replace(self, config=config, changes=self.changes[:count])
 
 
 @dataclass(frozen=True)
@@ -154,6 +174,23 @@ class RunFolder:
         return self.path / "fallback.json"
 
     @property
+    def rollback(self) -> Path:
+        """A rollback that has been decided. Whoever next takes the lock carries it out."""
+        return self.path / "rollback.json"
+
+    @property
+    def mirror(self) -> Path:
+        return self.path / "mirror.json"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
     def reserve(self) -> Path:
         """Disk space that is held for the record of a full disk. It is cleared with the leases."""
         return self.leases / "reserve"
@@ -244,6 +281,11 @@ class RunFolder:
                     f"{self.path} is not a raykeep run folder, and holds {others[0]}; "
                     "choose an empty or new folder"
                 )
+
+    def make_private(self) -> None:
+        """Journals hold pickles, so whoever can write here can run code."""
+        if self.path.stat().st_uid == os.geteuid():
+            self.path.chmod(0o700)
 
     def unwritable(self, error: OSError) -> RaykeepError:
         return RaykeepError(f"cannot write the run folder {self.path}: {error.strerror}")

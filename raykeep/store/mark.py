@@ -20,9 +20,36 @@ from raykeep.store.lease import Lease
 
 
 @dataclass(frozen=True)
+class Tags:
+    """Why a snapshot is kept for longer than the last few are."""
+
+    names: list[str] = field(default_factory=list)  # each until a later snapshot has it
+    periodic: int = 0  # if it is one of every Nth step, how many of those are kept
+    scores: dict[str, float] = field(default_factory=dict)  # that made it the best, by metric
+
+    def __bool__(self) -> bool:
+        return bool(self.names or self.periodic)
+
+
+@dataclass(frozen=True)
+class Health:
+    """The state of the guard against divergence. Steps count from 0, snapshots finished steps."""
+
+    healthy: int | None = None  # the last snapshot that healthy steps have followed
+    candidate: int | None = None  # a later one, which is yet to be confirmed so
+    confirmations: int = 0
+    trouble: str = ""  # what is wrong with the last step, in words
+    kind: str = ""  # of that: "metric", "weights" or "collapse"
+    since: int | None = None  # the first of the troubled steps in a row
+    recent: list[tuple[int, float]] = field(default_factory=list)  # of the metric for a collapse
+    peak: tuple[float, float, int] | None = None  # its best stretch: mean, deviation and length
+    metric: str | None = None
+
+
+@dataclass(frozen=True)
 class Mark:
-    # Version 2 only adds: here, and to the driver's state.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values)
+    # Version 2 only adds: here, and to the driver's state. Version 3 adds the last three fields.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values, lambda values: values)
 
     step: int  # how many are finished
     positions: dict[str, int]  # of each lone actor's journal, and of each group's journals
@@ -35,6 +62,9 @@ class Mark:
     servers: list[str] = field(default_factory=list)  # whose calls are in the driver's state
     # For each name whose actor has been killed: how many were made before the loop, and in all.
     lives: dict[str, list[int]] = field(default_factory=dict)
+    changes: int = 0  # how many of those in `run.json` the state has been trained under
+    tags: Tags = field(default_factory=Tags)
+    health: Health = field(default_factory=Health)
 
 
 def _checksum(line: bytes, driver_state: bytes) -> bytes:

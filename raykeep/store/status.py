@@ -12,7 +12,8 @@ from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records, waits_path
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
-from raykeep.store.mark import finished_steps
+from raykeep.store.mark import mark_to_show
+from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.nodes import read_reports
 from raykeep.store.pulse import pulse_path, read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
@@ -31,7 +32,7 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
     return status | {
         "warnings": [*map(asdict, alerts)],
         "incidents": [*map(asdict, incidents)],
-        "snapshots": [{"step": each.step} for each in snapshots.whole(folder)][::-1],
+        "snapshots": snapshots.listing(folder, mark_to_show(folder)),
         "steps_lost": sum(each.steps_lost for each in alerts),
     }
 
@@ -91,11 +92,14 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         }
         for actor in read_actor_records(folder, info.launch)
     ]
+    mark, mirror = mark_to_show(folder) if info.launch else None, read_mirror_state(folder)
+    step = mark.step if mark else 0
+    health = mark.health if mark and mark.health.trouble else None
     return {
         "state": state,
         "cause": cause,
         "evidence": evidence,
-        "step": finished_steps(folder) if info.launch else getattr(supervision, "step", 0) or 0,
+        "step": step if info.launch else getattr(supervision, "step", 0) or 0,
         "steps": info.steps,
         "launch": info.launch,
         "driver_pid": driver_pid,
@@ -104,6 +108,11 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "error": None if state == running else info.error,
         "check": info.check,
         "summary": info.summary,
+        "changes": [*map(asdict, info.changes)],
+        "rollbacks": [*map(asdict, info.rollbacks)],
+        "forked_from": info.forked_from and asdict(info.forked_from),
+        "divergence": health and {"since": health.since, "text": health.trouble},
+        "mirror": mirror and {k: getattr(mirror, k) for k in ("uri", "step", "time", "error")},
         "waiting": waits.reasons if waits else {},
         "actors": actors,
         "nodes": [

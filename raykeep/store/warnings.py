@@ -12,7 +12,7 @@ from raykeep.store.folder import RunFolder
 class Alert:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
-    # "spliced_stream" or "carried_ref"
+    # "spliced_stream", "carried_ref", "divergence", "snapshot", "mirror" or "callback"
     kind: str
     time: float
     step: int | None  # None from a supervisor

@@ -1,7 +1,8 @@
 """Defines what a supervisor is to run, and how."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from raykeep.store.folder import RunFolder
 
@@ -10,6 +11,14 @@ from raykeep.store.folder import RunFolder
 class ResumeConfig:
     pattern: str  # a glob that matches the command's checkpoints
     arguments: Sequence[str]  # in which {} stands for one
+
+
+class Observer(Protocol):
+    """A process beside the supervisor, which ends by itself soon after the job."""
+
+    pid: int
+
+    def wait(self, deadline: float) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -23,3 +32,5 @@ class SupervisorConfig:
     stdin: bytes | None = None
     resume: ResumeConfig | None = None
     notes: Sequence[str] = ()  # said first
+    # Called once the supervisor has the folder, to start what is to outlive the job.
+    start_observer: Callable[[], Observer] | None = None

@@ -7,6 +7,7 @@ either of the two is killed, the other ends the job.
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.main import Supervisor
 from raykeep.supervisor.postmortem import status_with_cause
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
+from raykeep.timeouts import Timeouts
 
 
 def supervise(config: SupervisorConfig, *, detach: bool) -> int:
@@ -83,6 +85,7 @@ def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) ->
 
     supervisor = _await_start(supervise_here)
     os.close(received)
+    observer = config.start_observer() if config.start_observer else None
     started()
     while (status := dict(tracer.exits(lambda *_: None)).get(supervisor)) is None:
         info = signal.sigwaitinfo({*HANDLED_SIGNALS, signal.SIGCHLD})
@@ -92,8 +95,11 @@ def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) ->
             with ignoring(OSError):
                 os.write(sending, documents.encode(senders.to_this_process(info)) + b"\n")
     os.close(sending)
-    if (code := os.waitstatus_to_exitcode(status)) >= 0:
+    if (code := os.waitstatus_to_exitcode(status)) < 0:
+        descendants.kill_all(but=[*inherited, observer.pid] if observer else inherited)
+    if observer is not None:  # as a container or a Slurm job ends with this process
+        observer.wait(time.monotonic() + Timeouts.from_environment().last_events)
+    if code >= 0:
         return code
-    descendants.kill_all(but=inherited)
     evidence = "; ".join(status_with_cause(config.folder)["evidence"])
     raise RaykeepError(f"the supervisor died of signal {-code}, so the job was ended: {evidence}")

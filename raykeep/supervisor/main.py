@@ -11,9 +11,11 @@ from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
+from raykeep.redaction import without_credentials
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import Incident, add_incident
+from raykeep.store.lineage import Rollback
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
@@ -71,9 +73,8 @@ class Supervisor:
         driving.release()
         folder.heartbeat.unlink(missing_ok=True)
         attempts = earlier.attempt if earlier else 0
-        self._record = Supervision(
-            os.getpid(), list(config.command), config.guard, RunState.RUNNING, attempts
-        )
+        command = [without_credentials(word) for word in config.command]
+        self._record = Supervision(os.getpid(), command, config.guard, RunState.RUNNING, attempts)
         documents.write(folder.supervision, self._record)
         self._output = Output(folder.log)
         self._requests = StopRequests(folder, config.grace, self._front, self._output.say)
@@ -108,13 +109,27 @@ class Supervisor:
             if attempt.hang is not None and result.state == RunState.DEAD:
                 result = replace(result, finding=Finding("hang", [attempt.hang], actor=DRIVER))
             code = own.code if own.code >= 0 else 128 - own.code
-            if result.state == RunState.FAILED and self._goes_back(attempt.announced):
+            has_failed = result.state == RunState.FAILED
+            if has_failed and (
+                self._rolls_back(attempt.announced) or self._goes_back(attempt.announced)
+            ):
                 continue
             if result.reported or result.state not in (RunState.DEAD, RunState.FAILED):
                 return self._end(result, code)
             if (again := self._after_death(result)) is None:
                 return self._end(replace(result, state=RunState.FAILED, reported=True), code)
             command = again
+
+    def _rolls_back(self, run: Announcement | None) -> bool:
+        """Say whether the launch has ended for a divergence, which has a bound of its own."""
+        request = None
+        with ignoring(RaykeepError):  # the next launch says that it is damaged
+            request = documents.read(Rollback, run.folder.rollback) if run else None
+        if run is None or request is None or request.launch != run.launch:
+            return False
+        self._steps_at_deaths.clear()
+        self._output.say(f"raykeep: starting again, to roll back to step {request.step}")
+        return True
 
     def _goes_back(self, run: Announcement | None) -> bool:
         """Count a restart if the launch has ended to go back to a snapshot. It has said why."""

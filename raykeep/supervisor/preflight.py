@@ -26,6 +26,7 @@ class Needs:
     memory: int = 0
     least_disk: int = 0
     disk: int = 0
+    kept_snapshots: int = 0  # how many of them that includes
     least_gpu_memory: int = 0  # of the fullest GPU
     gpu_memory: int = 0
 
@@ -123,9 +124,12 @@ def _disk(run_folder: Path, existing: Path, needs: Needs) -> Check:
     if needs.disk:
         taken = _size_of(run_folder)
         text += f", and the run will hold about {amount(needs.disk)}"
+        if count := needs.kept_snapshots:
+            text += f" with {count} kept snapshot{'s' * (count > 1)}"
         text += f", of which {amount(taken)} is there" * bool(taken)
         free += taken
     advice = "free some, or choose another folder" + ", or lower checkpoint.keep" * bool(needs.disk)
+    advice += " or snapshots.keep" * bool(needs.kept_snapshots)
     return graded(
         "disk", text, advice, may=free < (needs.disk or _GIB), will=free < needs.least_disk
     )

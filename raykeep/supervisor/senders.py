@@ -8,6 +8,7 @@ from pathlib import Path
 
 from raykeep.diagnose.log_lines import printable
 from raykeep.log import ignored, ignoring
+from raykeep.redaction import without_credentials
 from raykeep.store.supervision import SignalRecord
 
 _LONGEST_COMMAND = 200
@@ -32,7 +33,8 @@ def command_of(pid: int) -> str | None:
         with ignoring(OSError):
             words = Path(f"/proc/{pid}/{name}").read_bytes().replace(b"\0", b" ").split()
             if words:
-                return printable(b" ".join(words).decode(errors="replace"))[:_LONGEST_COMMAND]
+                text = without_credentials(b" ".join(words).decode(errors="replace"))
+                return printable(text)[:_LONGEST_COMMAND]
     return None
 
 

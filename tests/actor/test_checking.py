@@ -242,7 +242,7 @@ def test_calls_without_a_fingerprint_are_never_said_to_have_lost_no_step(job_of,
     assert job.kill() is None
     assert job.recoveries[0][1].endswith("only before its last call, which had no fingerprint")
     job.call("update", Path("absent"), 1)
-    job.committer.commit(0, {})
+    job.commit(0)
     assert job.kill() == "identical"
 
 

@@ -59,7 +59,7 @@ def launch(run_dir, *setups, **changes):
             job.call(*setup)
         step = job.begin()
         job.call("train")
-        job.committer.commit(step, {})
+        job.commit(step)
         before = job.call("look")
         assert (job.kill(), job.call("look")) == ("identical", before)
         return before
@@ -102,7 +102,7 @@ def test_what_differs_at_every_build_is_not_blamed_on_an_argument(run_dir, monke
     def launch(rate, width):
         with LocalJob(run_dir, Unrepeatable, rate, width) as job:
             step = job.begin()
-            job.committer.commit(step, {})
+            job.commit(step)
             return job.call("look")
 
     _, *first = launch(0.1, 2)
@@ -147,7 +147,7 @@ def test_a_model_may_be_loaded_from_another_place(run_dir, tiny_model, tmp_path,
         monkeypatch.setattr("transformers.GenerationConfig.__hash__", lambda _, n=step: 1000 + n)
         with LocalJob(run_dir, Pretrained, Path(folder)) as job:
             assert job.begin() == step
-            job.committer.commit(step, {})
+            job.commit(step)
 
 
 class Recomputing(Pretrained):
@@ -167,7 +167,7 @@ def test_a_models_settings_follow_the_arguments_both_ways(run_dir, tiny_model):
     for step, how in enumerate(["", "on", ""]):
         with LocalJob(run_dir, Recomputing, Path(tiny_model), how) as job:
             assert job.begin() == step
-            job.committer.commit(step, {})
+            job.commit(step)
             wanted = bool(how), 0.1 * len(how)
             assert (job.call("look"), job.kill(), job.call("look")) == (wanted, "identical", wanted)
 
@@ -189,7 +189,7 @@ class Tagging(raykeep.KeptActor):
 def test_an_attribute_that_is_newer_than_the_checkpoint_is_checked_too(run_dir):
     with LocalJob(run_dir, Tagging, "") as job:
         step = job.begin()
-        job.committer.commit(step, {})
+        job.commit(step)
     with LocalJob(run_dir, Tagging, "first") as job:
         job.begin()
         tag = job.call("retag")

@@ -78,7 +78,7 @@ def cut():
 def assert_it_went_back_and_ended_well(run_dir):
     assert [row["total"] for row in metrics(run_dir)] == [1, 3, 6, 10, 15, 21]
     now = status(run_dir)
-    assert (now["state"], now["steps_lost"], now["snapshots"][-1]) == ("finished", 2, {"step": 6})
+    assert (now["state"], now["steps_lost"], now["snapshots"][-1]["step"]) == ("finished", 2, 6)
     assert cli("verify", run_dir).returncode == 0
 
 

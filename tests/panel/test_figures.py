@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from raykeep.panel.figures import Figures, ViewOptions
-from raykeep.panel.secrets import Redactor
+from raykeep.redaction import Redactor
 from raykeep.store.memory_history import OLDER, RECENT, thinned
 from tests.support.made_run import START, MadeRun
 

@@ -42,7 +42,7 @@ def job(run_dir, monkeypatch):
     with LocalJob(run_dir, Adder) as job:
         job.begin()
         job.call("add")
-        job.committer.commit(0, {})
+        job.commit(0)
         job.actors.save(job.actors.names)
         job.call("add")
         yield job

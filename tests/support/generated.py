@@ -422,7 +422,7 @@ class Case:
                     self._call(job, *call)
                     continue
                 self._call(job, *call)
-            job.committer.commit(step, {})
+            job.commit(step)
             if self.draw.random() < 0.25:
                 job.committer.end_on_a_snapshot()
         self._maybe_a_fault(job)

@@ -13,7 +13,11 @@ from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.carried_refs import CarriedRefs
 from raykeep.driver.claim import claimed
 from raykeep.driver.commit import StepCommitter
+from raykeep.driver.divergence import DivergenceGuard
+from raykeep.driver.health import StepLog
+from raykeep.driver.kept_snapshots import KeptSnapshots
 from raykeep.errors import Diverged
+from raykeep.options import Divergence, Snapshots
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
@@ -54,9 +58,14 @@ class LocalJob(ExitStack):
 
     def begin(self):
         """Does what `run.steps` does, and returns the first step that is not finished."""
-        self.committer = StepCommitter(self.claim, self.actors, {}, 2, CarriedRefs(self.launch))
+        kept = KeptSnapshots(self.claim, Snapshots(), 2)
+        guard, carried = DivergenceGuard(self.claim, Divergence()), CarriedRefs(self.launch)
+        self.committer = StepCommitter(self.claim, self.actors, {}, carried, kept, guard)
         self.resumed = self.committer.begin(1 << 30)
         return self.claim.mark.step if self.claim.mark else 0
+
+    def commit(self, step, **row):
+        self.committer.commit(step, StepLog(row))
 
     def _work(self, is_recovery=False):
         self._on_work(is_recovery)

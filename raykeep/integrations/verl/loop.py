@@ -16,6 +16,7 @@ class Loop:
     """verl counts its steps from 1. Those of a checkpoint of its own come before the run's."""
 
     _trainer: Any
+    _before: int
 
     def __init__(self, run: raykeep.Run) -> None:
         self._run = run
@@ -26,9 +27,18 @@ class Loop:
     def state_dict(self) -> dict[str, Any]:
         controller = getattr(self._trainer, "kl_ctrl_in_reward", None)
         loader = self._trainer.train_dataloader.state_dict() if self._has_batches else None
-        return {"loader": loader, "kl": vars(controller) if controller else None}
+        return {
+            "loader": loader,
+            "kl": vars(controller) if controller else None,
+            "before": self._before,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("before", self._before) != self._before:  # after a rollback to step 0
+            raise raykeep.RaykeepError(
+                f"this run began after verl's step {state['before']}, and verl has now loaded its "
+                f"own checkpoint of step {self._before}; move the later ones out of its way"
+            )
         if state["loader"] is not None:
             self._trainer.train_dataloader.load_state_dict(state["loader"])
             self._has_batches = True
@@ -55,7 +65,7 @@ class Loop:
 
     def _begin(self, *, is_v1: bool) -> None:
         run, trainer = self._run, self._trainer
-        before = self._steps_before_the_run() if run.step else trainer.global_steps
+        before = self._before = self._steps_before_the_run() if run.step else trainer.global_steps
         per_epoch = trainer.steps_per_epoch if is_v1 else len(trainer.train_dataloader)
         last = min(trainer.total_training_steps, per_epoch * trainer.config.trainer.total_epochs)
         run.keep("verl", self)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -26,14 +26,15 @@ SLOW_IMPORTS = (
 )
 
 
-def train(folder: Path, overrides: Sequence[str]) -> None:
+def train(folder: Path, overrides: Sequence[str], options: Mapping[str, Any]) -> None:
+    """`options` are for `raykeep.start`."""
     from verl.trainer import main_ppo
 
     run_ppo, errors = main_ppo.run_ppo, []
 
     def run_kept(config: Any, task_runner_class: Any) -> None:
         try:
-            _Job(folder, config, task_runner_class.__ray_actor_class__).run(run_ppo)
+            _Job(folder, config, task_runner_class.__ray_actor_class__, options).run(run_ppo)
         except raykeep.RaykeepError as error:  # which Hydra would bury in a traceback
             errors.append(error)
 
@@ -49,7 +50,8 @@ class _Job:
 
     _run: raykeep.Run
 
-    def __init__(self, folder: Path, config: Any, runner: type) -> None:
+    def __init__(self, folder: Path, config: Any, runner: type, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
         self._folder = folder
         self._config = config
         self._runner = runner
@@ -76,9 +78,13 @@ class _Job:
             address = ray_init["address"] = "auto"
         if address in (None, "", "local"):  # whose workers inherit them
             del environment["env_vars"]
+        code = support.reward_code(self._config)
         started = raykeep.start(
             self._folder,
-            config=support.settings(self._config),
+            config=support.settings(self._config) | code,
+            defaults=code,
+            allow_change=support.CHANGEABLE if self._options.pop("allow_change") else (),
+            **self._options,
             ray_init=ray_init | ({"runtime_env": environment} if environment else {}),
             watch_plain_actors=True,
         )

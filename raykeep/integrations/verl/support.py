@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from raykeep import RaykeepError
+from raykeep.source_hash import source_hash
 
 TESTED = "0.9.1"
 _ROLLOUT = "actor_rollout_ref.rollout"
@@ -21,6 +22,18 @@ _FREE = (
     *(f"{_ROLLOUT}.{name}" for name in ("gpu_memory_utilization", "max_num_*", "enforce_eager")),
 )
 _LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
+_REWARD_CODE = "reward_code"
+_ACTOR = "actor_rollout_ref.actor"
+# With --allow-change. The rest would not fit the stored weights, optimizer, schedule or loader.
+CHANGEABLE = (
+    *(*_LENGTH, _REWARD_CODE, "reward.custom_reward_function.*", "reward.reward_kwargs.*"),
+    *(f"*.optim.{name}" for name in ("lr", "weight_decay", "clip_grad")),
+    *("*.grad_clip", "*.loss_agg_mode", "*.ppo_epochs", "*micro_batch_size*", "*.cliprange_value"),
+    *(f"{_ACTOR}.{n}" for n in ("clip_ratio*", "entropy_coeff", "kl_loss_*", "policy_loss.*")),
+    *(f"{_ROLLOUT}.{name}" for name in ("temperature", "top_p", "top_k", "n", "max_model_len")),
+    *("*.rollout_n", "*response_length", "*max_token_len_per_gpu"),
+    *("algorithm.gamma", "algorithm.lam", "algorithm.norm_adv_by_std_in_grpo"),
+)
 
 
 def uses_critic(config: Any) -> bool:
@@ -95,6 +108,16 @@ def settings(config: Any) -> dict[str, Any]:
     free = _FREE if any(map(_depends_on_the_length, optimizers)) else (*_FREE, *_LENGTH)
     flat = _flattened(OmegaConf.to_container(config, resolve=True), "")
     return {key: v for key, v in flat if not any(fnmatchcase(key, each) for each in free)}
+
+
+def reward_code(config: Any) -> dict[str, str]:
+    """Return the hash of a custom reward function's code, as one more setting."""
+    path = OmegaConf.select(config, "reward.custom_reward_function.path")
+    if not path:
+        return {}
+    is_a_module = path.startswith("pkg://")
+    where = path.removeprefix("pkg://").replace("/", ".") if is_a_module else path
+    return {_REWARD_CODE: source_hash([where.removeprefix("file://")])}
 
 
 def _depends_on_the_length(optimizer: Any) -> bool:

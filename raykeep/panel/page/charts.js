@@ -95,7 +95,8 @@ function drawCurve(view, metric) {
   const [steps, values] = new Map(view.curves).get(metric) ?? [[], []];
   draw("curve", {
     empty: steps.length ? null : "No step has logged a number yet.",
-    label: `${metric} by step, from ${values[0]} to ${values.at(-1)}`,
+    label: `${metric} by step, from ${values[0]} to ${values.at(-1)}`
+      + view.course.map((each) => `; a ${each.kind} after step ${count(each.step)}`).join(""),
     shape: steps.length < 40,
     height: 220,
     isTime: false,
@@ -107,7 +108,17 @@ function drawCurve(view, metric) {
     ],
     xRange: (_, high) => [0, Math.max(high, 2)],
     yRange: (low, high) => uPlot.rangeNum(low, high, 0.1, true),
-    hint: (index) => `step ${count(steps[index])}\n${metric} ${values[index] ?? "–"}`,
+    marks: (pen) => {
+      for (const step of new Set(view.course.map((each) => each.step))) {
+        const kinds = new Set(view.course.filter((each) => each.step === step).map((each) => each.kind));
+        const [x, flipped] = [pen.x(step), pen.x(step) > pen.width / 2];
+        pen.line(`M${x} 0V${pen.height}`, colour("warn"), [4, 3]);
+        pen.text([...kinds].join(", "), x + (flipped ? -4 : 4), -2, colour("warn"), flipped ? "right" : "left");
+      }
+    },
+    hint: (index) => [`step ${count(steps[index])}`, `${metric} ${values[index] ?? "–"}`, ...view.course
+      .filter((each) => each.step <= steps[index] && each.step > (steps[index - 1] ?? -1))
+      .map((each) => each.text.slice(0, 120))].join("\n"),
   });
 }
 

@@ -49,6 +49,7 @@ function render() {
     [["", "whole run"], ["86400", "last day"], ["3600", "last hour"], ["120", "last 2 minutes"]], wishes.last));
   show("incidents", incidentList(view, incidents, shown));
   show("actors", actorTable(view, shown));
+  show("snapshots", snapshotTable(view));
   show("checkpoints", checkpointTable(view, shown));
   show("settings", settings(view));
   drawCurve(view, metric);

@@ -20,7 +20,10 @@ function banners(view, incidents) {
       { failed: "The run failed", dead: "The run was killed", stopped: "The run was stopped" }[view.state],
       view.error ?? [ending, ...view.evidence].filter(Boolean).join("; "),
       isBad && !view.error && view.ending?.advice,
-      view.steps != null && `The same command goes on after step ${count(view.step)}.`),
+      view.steps != null && view.ending?.cause !== "diverged" && `The same command goes on after step ${count(view.step)}.`),
+    view.divergence && view.state !== "failed" &&
+      banner("warn", "Training is diverging", `Since step ${count(view.divergence.since)}, ${view.divergence.text}.`),
+    view.mirror?.error && banner("warn", "The mirror is behind", `${view.mirror.uri} ${view.mirror.error}`),
     open.slice(0, 3).map((each) => banner("warn", "Recovering", headline(each))),
     Object.entries(view.waiting).map(([name, what]) => banner("warn", "Waiting", `${name} is waiting for ${what}.`)),
     [...failedSaves].slice(0, 3).map(([name, error]) => banner("warn", "A save failed", `${name}: ${error}`)),
@@ -116,6 +119,22 @@ function actorTable(view, shown) {
     heading("Actors"),
     table("Actors", columns.filter(Boolean), actors.slice(0, shown.actors), (each) => each.name),
     more("actors", shown.actors, actors.length),
+  ];
+}
+
+function snapshotTable(view) {
+  const reasons = (each) => [
+    ...each.names,
+    ...Object.entries(each.scores).map(([name, value]) => `${name} ${short(value)}`),
+    each.periodic && "periodic",
+    each.last_healthy && "the last healthy",
+  ].filter(Boolean).join(", ") || "recent";
+  const columns = [["Step", (each) => count(each.step), "number"], ["Kept as", reasons]];
+  const mirror = view.mirror && `${view.mirror.uri} has ${view.mirror.step == null ? "none yet" : `step ${count(view.mirror.step)}`}`;
+  return [
+    heading("Snapshots", mirror && h("span", { class: "quiet" }, mirror)),
+    view.snapshots.length ? table("Snapshots", columns, [...view.snapshots].reverse(), (each) => each.step) : quiet("None yet."),
+    view.course.length > 0 && facts(view.course.map((each) => [`After step ${count(each.step)}`, each.text])),
   ];
 }
 

@@ -16,9 +16,9 @@ from raykeep.recipes.roles.batches import Batches
 from raykeep.recipes.roles.clients import Learner, Rollouts
 from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
-from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.sample_log import SampleLog
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.training import drop_long_prompts, print_result, start_run
+from raykeep.recipes.training import describe_rows, drop_long_prompts, print_result, start_run
 
 Groups = list[list[float] | None]  # each task's rewards
 
@@ -27,7 +27,8 @@ def train(config: CureConfig) -> None:
     tasks, held_out = read_tasks(config)
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
-    with start_run(config, pretrained) as run:
+    rows = describe_rows(tasks)
+    with start_run(config, pretrained, rows) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         tasks, held_out = drop_long_prompts(run, rollout, tasks, held_out)
@@ -37,8 +38,8 @@ def train(config: CureConfig) -> None:
             tests = [asking_for_a_test(t) for t in batch for _ in range(sizes.tests)]
             return [rollout.begin(programs), rollout.begin(tests)]
 
-        batches = Batches(run, config, tasks, begin)
-        run_log = RunLog(run, config.log)
+        batches = Batches(run, config, tasks, rows, begin)
+        sample_log = SampleLog(run, config.log)
 
         def evaluate(key: str) -> dict[str, float]:
             if not held_out:
@@ -50,7 +51,7 @@ def train(config: CureConfig) -> None:
         run.log(**(before := evaluate("held_out_before")))
 
         rollout.release_gpus()  # for a resumed policy's replay
-        steps = run.steps(config.steps)
+        steps = run.steps(config.steps, skip=batches.skip)
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
@@ -66,9 +67,9 @@ def train(config: CureConfig) -> None:
             ):
                 stats = _update(learner, samples, groups, rate)
                 row |= {f"{kind}/{key}": value for key, value in stats.items()}
-                run_log.samples(_sample_rows(kind, batch, samples, groups))
+                sample_log.add(_sample_rows(kind, batch, samples, groups))
             rollout.load_weights(learner.publish())
-            run_log.log(row | (evaluate("held_out") if every and (step + 1) % every == 0 else {}))
+            run.log(**row, **(evaluate("held_out") if every and (step + 1) % every == 0 else {}))
 
         run.log(**(after := evaluate("held_out_after")))
         rollout.release_gpus()

@@ -9,16 +9,17 @@ from raykeep.recipes.roles.batches import Batches
 from raykeep.recipes.roles.clients import Learner, Rollouts
 from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
-from raykeep.recipes.run_log import RunLog
+from raykeep.recipes.sample_log import SampleLog
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.training import drop_long_prompts, print_result, start_run
+from raykeep.recipes.training import describe_rows, drop_long_prompts, print_result, start_run
 
 
 def train(config: GrpoConfig) -> None:
     problems, held_out = task.read_problems(config)
     scorer, pretrained = task.Scorer(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
-    with start_run(config, pretrained) as run:
+    rows = describe_rows(problems)
+    with start_run(config, pretrained, rows) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         scorer.start()
@@ -27,8 +28,8 @@ def train(config: GrpoConfig) -> None:
         def in_groups(prompts: list[Problem]) -> list[Problem]:
             return [each for each in prompts for _ in range(group_size)]
 
-        batches = Batches(run, config, problems, lambda some: rollout.begin(in_groups(some)))
-        run_log = RunLog(run, config.log)
+        batches = Batches(run, config, problems, rows, lambda some: rollout.begin(in_groups(some)))
+        sample_log = SampleLog(run, config.log)
 
         def evaluate(key: str, step: int) -> dict[str, float]:
             if not held_out:
@@ -38,7 +39,7 @@ def train(config: GrpoConfig) -> None:
         run.log(**(before := evaluate("held_out_before", 0)))
 
         rollout.release_gpus()  # for a resumed policy's replay
-        steps = run.steps(config.steps)
+        steps = run.steps(config.steps, skip=batches.skip)
         if run.step:  # a resume may have added replicas
             rollout.load_weights(learner.publish())
         for step in steps:
@@ -53,8 +54,8 @@ def train(config: GrpoConfig) -> None:
             rollout.load_weights(learner.publish())
             if every and (step + 1) % every == 0:
                 stats |= evaluate("held_out", step + 1)
-            run_log.log({"reward": scores.mean, **stats, **scores.metrics, **samples.statistics()})
-            run_log.samples(task.sample_rows(batch, samples, scores))
+            run.log(**{"reward": scores.mean, **stats, **scores.metrics, **samples.statistics()})
+            sample_log.add(task.sample_rows(batch, samples, scores))
 
         run.log(**(after := evaluate("held_out_after", run.step)))
         rollout.release_gpus()

@@ -16,10 +16,13 @@ class Batches:
         run: raykeep.Run,
         config: RecipeConfig,
         problems: Sequence[Problem],
+        rows: str,
         begin: Callable[[list[Problem]], Any],
     ) -> None:
+        hashed, settings = fingerprint(problems), f"{rows}; {_sampling_settings(config)}"
+
         def sampler(name: str) -> PromptSampler[Problem]:
-            return run.keep(name, PromptSampler(problems, config.seed, fingerprint(problems)))
+            return run.keep(name, PromptSampler(problems, config.seed, hashed, settings))
 
         self._size, self._begin = config.sampling.prompts, begin
         self._prompts = sampler("deck")
@@ -29,9 +32,33 @@ class Batches:
 
     def next(self) -> tuple[list[Problem], Any]:
         """Return this step's prompts, and the refs of their samples."""
+        if self._prompts.has_new_settings:
+            self._drop_the_samples_ahead()
         batch = self._prompts.next_batch(self._size)
         if self._earlier is None or self._ahead is None:
             return batch, self._begin(batch)
         refs = self._ahead.value or self._begin(self._earlier.next_batch(self._size))
         self._ahead.value = self._begin(self._earlier.next_batch(self._size))
         return batch, refs
+
+    def skip(self, step: int) -> None:
+        """Pass over this step's prompts."""
+        self._prompts.next_batch(self._size)
+        self._drop_the_samples_ahead()
+
+    def _drop_the_samples_ahead(self) -> None:
+        self._prompts.has_new_settings = False
+        if self._earlier is not None and self._ahead is not None:
+            self._earlier.load_state_dict(self._prompts.state_dict())
+            self._ahead.value = None
+
+
+def _sampling_settings(config: RecipeConfig) -> dict[str, Any]:
+    """Return what decides the samples. Defaults are left out, as a later release may add keys."""
+    settings, defaults = config.fixed_settings(), config.defaults()
+    return {
+        f"{section}.{key}": value
+        for section in ("task", "data", "sampling", "cure")
+        for key, value in settings.get(section, {}).items()
+        if value != defaults[section][key]
+    }

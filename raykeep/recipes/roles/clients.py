@@ -22,7 +22,7 @@ class Learner:
     """The policy, with the reference if there is a KL term."""
 
     def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
-        cls = AdapterPolicy if config.lora.rank else Policy
+        cls, config = AdapterPolicy if config.lora.rank else Policy, config.for_actors()
         self._policy, self._reference = _ranks_of(cls, "policy", config, pretrained), None
         if config.training.kl_weight:
             self._reference = _ranks_of(Reference, "reference", config, pretrained)
@@ -81,7 +81,7 @@ class Rollouts:
         )
         names = [f"rollout/{n}" for n in range(count)] if count > 1 else ["rollout"]
         self._replicas = [
-            configured.options(name=name).remote(config, pretrained, n)
+            configured.options(name=name).remote(config.for_actors(), pretrained, n)
             for n, name in enumerate(names)
         ]
 

@@ -56,7 +56,7 @@ class Policy(raykeep.KeptActor):
         training, parameters = self.config.training, self.optimizer.param_groups[0]
         parameters["lr"] = learning_rate
         old: dict[int, Tensor] = {}  # from the first pass, whose weights are those that sampled
-        lent = self.config.rollout.colocate
+        lent, skipped = self.config.rollout.colocate, 0
         with offload.on(self.device, self.model, self.optimizer) if lent else nullcontext():
             for _ in range(training.updates):
                 stats = self._accumulate(samples, advantages, reference, old)
@@ -64,9 +64,12 @@ class Policy(raykeep.KeptActor):
                 norm = sharding.whole(norm)
                 if norm.isfinite():  # one overflow must not poison the weights
                     self.optimizer.step()
+                else:
+                    skipped += 1
                 self.optimizer.zero_grad()
         totals = sharding.summed(torch.tensor(list(stats.values()), dtype=torch.float64))
-        return {**dict(zip(stats, totals.tolist(), strict=True)), "grad_norm": norm.item()}
+        result = {**dict(zip(stats, totals.tolist(), strict=True)), "grad_norm": norm.item()}
+        return result | {"skipped_updates": skipped} if skipped else result
 
     def _accumulate(
         self, samples: Samples, advantages: Tensor, reference: Tensor | None, old: dict[int, Tensor]

@@ -87,9 +87,17 @@ def fingerprint(problems: Sequence[Problem]) -> str:
 
 
 class PromptSampler(Generic[T]):
-    """Goes through the problems over and over, in a new order each epoch."""
+    """Goes through the problems over and over, in a new order each epoch.
 
-    def __init__(self, problems: Sequence[T], seed: int, fingerprint: str = "") -> None:
+    `settings` stands for those of the run, which a resume has already compared. If they have
+    changed on purpose, other problems are accepted, and are gone through from their start.
+    """
+
+    def __init__(
+        self, problems: Sequence[T], seed: int, fingerprint: str = "", settings: str = ""
+    ) -> None:
+        self._settings = settings
+        self.has_new_settings = False
         self._problems = problems
         self._seed = seed
         self._fingerprint = fingerprint
@@ -109,12 +117,14 @@ class PromptSampler(Generic[T]):
         return hand
 
     def state_dict(self) -> dict[str, Any]:
-        return {"dealt": self._dealt, "fingerprint": self._fingerprint}
+        return {"dealt": self._dealt, "fingerprint": self._fingerprint, "settings": self._settings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["fingerprint"] != self._fingerprint:
+        self.has_new_settings = state.get("settings", self._settings) != self._settings
+        is_same = state["fingerprint"] == self._fingerprint
+        if not is_same and not self.has_new_settings:
             raise RaykeepError(
                 "the data has other rows than when this run began; put them back to resume it, "
                 "or choose a new run folder"
             )
-        self._dealt = state["dealt"]
+        self._dealt = state["dealt"] if is_same else 0

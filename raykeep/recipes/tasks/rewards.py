@@ -22,6 +22,7 @@ from raykeep.recipes.tasks.reward_worker import (
     RewardWorker,
     split_name,
 )
+from raykeep.source_hash import source_hash
 
 _COMPLETION = "; the completion was "
 _LOADING_SECONDS = 600.0
@@ -40,12 +41,18 @@ class Scores:
         return fmean(known) if known else math.nan
 
 
+def code_of(config: Reward) -> str:
+    """Hash the code of the user's own functions."""
+    return source_hash(split_name(name)[0] for name in config.functions if name not in BUILT_IN)
+
+
 class Rewards:
     def __init__(self, config: Reward, answer: str, steps: int) -> None:
         self._config = config
         self._answer = answer
         self._steps = steps
         self._worker: Any = None
+        self._code = ""  # that the first worker loaded
         labels = [name if name in BUILT_IN else split_name(name)[1] for name in config.functions]
         self._labels = [f"{x}-{n}" if labels.count(x) > 1 else x for n, x in enumerate(labels, 1)]
 
@@ -61,6 +68,12 @@ class Rewards:
             error = f"reward.functions: importing them hung or crashed ({type(failure).__name__})"
         if error is not None:
             raise RaykeepError(error)
+        before, self._code = self._code, code_of(self._config)
+        if before and before != self._code:
+            raise RaykeepError(
+                f"the reward code was {before!r} and is now {self._code!r}, which its restarted "
+                "process would use. Put it back to resume, or give --allow-change"
+            )
 
     def score(self, attempts: Sequence[RewardInput], step: int) -> Scores:
         scores, config = Scores([0.0] * len(attempts)), self._config

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what the panel shows, as far as they can be recognised."""
+"""Keeps credentials out of what is shown, sent or stored, as far as they can be recognised."""
 
 import re
 from collections.abc import Mapping
@@ -24,6 +24,13 @@ _SHAPED = re.compile(
 _IN_A_URL = re.compile(r"://[^\s/@]+@")
 _BEARER = re.compile(r"Bearer +[\w.~+/=-]{8,}")
 _ASCII_LOWER = bytes(range(256)).lower()
+_USER_IN_A_URI = re.compile(r"(?<=://)[^\s/:@]+:[^\s@]*@")  # an AWS secret may hold a slash
+_ALERT = re.compile(r"(--alert[ =])\S+")
+
+
+def without_credentials(text: str) -> str:
+    """Drop the key and secret of each URI in the text, and the URL of an `--alert`."""
+    return _USER_IN_A_URI.sub("", _ALERT.sub(rf"\1{HIDDEN}", text))
 
 
 def is_secret(name: str) -> bool:

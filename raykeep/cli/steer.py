@@ -1,0 +1,67 @@
+"""Implements `raykeep rollback` and `raykeep fork`."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from raykeep import disk, lock
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
+from raykeep.errors import RaykeepError
+from raykeep.steering import copies, rollback
+from raykeep.steering.fork import fork
+from raykeep.store import snapshots
+from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.lease import Lease, revoke
+from raykeep.store.lineage import USER, Rollback
+from raykeep.store.mark import finished_steps
+from raykeep.supervisor.postmortem import record_silent_end
+
+_BUDGET = parse_budget(DEFAULT_BUDGET)
+
+
+def _open(run: str) -> tuple[RunFolder, RunInfo]:
+    folder = RunFolder(disk.local_path(run).resolve())
+    if (info := folder.read_info()) is None:
+        problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
+        raise RaykeepError(f"{folder.path} {problem}")
+    return folder, info
+
+
+def roll_back(run: str, step: str | None) -> None:
+    folder, info = _open(run)
+    try:
+        with ExitStack() as stack:
+            if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
+                raise RaykeepError(f"{run} is running; end it first, with `raykeep stop {run}`")
+            stack.callback(held.release)
+            stack.callback(revoke, folder.leases)
+            record_silent_end(folder, supervisor_is_gone=True)
+            done = _roll_back(folder, Lease.for_driver(folder), step, info.launch)
+    except OSError as error:
+        raise folder.unwritable(error) from error
+    if done is None:
+        print(f"{run} stands at that snapshot already.")
+        return
+    print(f"{run} is {done.describe()}. The run's own command goes on from there.")
+    print(f"The later history is in {Path(run, str(done.set_aside))}, a run folder of its own.")
+
+
+def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -> Rollback | None:
+    earlier = rollback.complete(folder, lease)
+    snapshot, finished = snapshots.find(folder, step), finished_steps(folder)
+    if snapshot.step == finished and folder.mark.exists():
+        return earlier
+    copies.verify(folder, snapshot, _BUDGET)
+    rollback.request(folder, lease, Rollback(snapshot.step, finished, time.time(), USER, launch))
+    return rollback.complete(folder, lease)
+
+
+def fork_run(run: str, new: str, step: str | None) -> None:
+    (parent, info), target = _open(run), RunFolder(disk.local_path(new).resolve())
+    snapshot = snapshots.find(parent, step)
+    try:
+        fork(parent, info, snapshot, target, _BUDGET)
+    except OSError as error:
+        raise RaykeepError(f"cannot fork {run} to {new}: {error}") from error
+    print(f"{new} is a fork of {run} at step {snapshot.step}.")
+    print("Give the run's own command with that folder, and --allow-change for other settings.")

@@ -1,0 +1,55 @@
+"""Keeps the last result beside a run that goes on, and reports a chosen metric that never comes."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from raykeep.driver.callbacks.base import Loop, RunCallback
+from raykeep.driver.claim import Claim
+from raykeep.log import reporting
+from raykeep.options import Divergence, Snapshots
+from raykeep.steering import copies
+from raykeep.store.folder import DRIVER
+from raykeep.store.metrics import number
+from raykeep.store.warnings import Alert, write_alert
+
+_STEPS_TO_WAIT = 50  # as one such as a held-out score is not logged at every step
+
+
+class PreviousModel(RunCallback):
+    """Links `model/` to `previous-model/` before more steps, whose result may be worse."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+
+    def on_loop_start(self, loop: Loop) -> None:
+        folder, lease = self._claim.folder, self._claim.lease
+        if loop.first < loop.total and folder.model.is_dir():
+            with reporting("keeping the previous model"):
+                draft, path = lease.scratch("model"), folder.path / "previous-model"
+                copies.link(folder.model, draft, copies.files_in(folder.model))
+                lease.remove(path)
+                lease.put(draft, path)
+
+
+class MissingMetrics(RunCallback):
+    def __init__(self, claim: Claim, snapshots: Snapshots, divergence: Divergence) -> None:
+        self._claim = claim
+        wanted = {"snapshots.best": snapshots.best, "divergence.collapse": divergence.collapse}
+        self._missing = {option: name for option, name in wanted.items() if name is not None}
+        self._loop = Loop(0, 0, show_progress=False)
+
+    def on_loop_start(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+        self._missing = {k: n for k, n in self._missing.items() if number(row.get(n)) is None}
+        if finished == min(self._loop.first + _STEPS_TO_WAIT, self._loop.total):
+            logged = ", ".join([key for key, v in row.items() if number(v) is not None][:20])
+            for option, name in self._missing.items():
+                text = (
+                    f"{option} is {name!r}, and no step of this launch has logged a number by "
+                    f"that name; the last has {logged or 'none'}"
+                )
+                alert = Alert(DRIVER, "snapshot", time.time(), finished, text)
+                write_alert(self._claim.folder, self._claim.info.launch, alert)

@@ -1,0 +1,124 @@
+"""Reads events from a run folder: those of one launch, or of a whole supervised job.
+
+The files are the queue. So a slow callback costs no memory and misses nothing, and a process other
+than the driver can follow the run.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from raykeep import lock
+from raykeep.events.callback import RunView
+from raykeep.log import ignoring
+from raykeep.store import documents
+from raykeep.store.folder import RunFolder
+from raykeep.store.incidents import Incident, incident_paths
+from raykeep.store.states import IncidentOutcome, RunState
+from raykeep.store.supervision import Announcement
+from raykeep.store.warnings import Alert, alert_paths
+from raykeep.supervisor.postmortem import status_with_cause
+
+Event = tuple[str, tuple[Any, ...]]  # a method of `Callback`, and its arguments
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is followed: a launch, or with none the supervisor's job. `known` files are no news."""
+
+    folder: RunFolder
+    launch: int | None
+    known: frozenset[Path]
+    since: float
+
+    def has_ended(self) -> bool:
+        if self.launch is None:
+            return not lock.is_held(self.folder.supervisor_lock)
+        return not lock.is_held(self.folder.lock) or self._is_over_on_record()
+
+    def _is_over_on_record(self) -> bool:
+        info = self.folder.read_info()
+        return info is None or (info.launch, info.state) != (self.launch, RunState.RUNNING)
+
+
+def old_records(folder: RunFolder) -> frozenset[Path]:
+    """Return the warnings so far, and the incidents that no launch has yet to recover from."""
+    known = set(alert_paths(folder))
+    for path in incident_paths(folder):
+        incident = None
+        with ignoring(documents.UnreadableFile):
+            incident = documents.read(Incident, path)
+        if incident is None or incident.outcome != IncidentOutcome.RECOVERING:
+            known.add(path)
+    return frozenset(known)
+
+
+class Source:
+    """One callback's place among the events."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.view = RunView(subject.folder)
+        self._subject = subject
+        self._seen = set(subject.known)
+        self._deaths: set[tuple[str, float]] = set()
+        self._step: int | None = None  # the next, once the loop has begun
+
+    def news(self) -> Iterator[Event]:
+        yield from self._records()
+        if self._subject.launch is not None:
+            yield from self._steps()
+
+    def end(self) -> Event:
+        subject = self._subject
+        status, info = status_with_cause(subject.folder), subject.folder.read_info()
+        if subject.launch is not None and info is not None and status["state"] == RunState.RUNNING:
+            # Its supervisor still runs, or the next launch does.
+            has_said = info.launch == subject.launch and info.state != RunState.RUNNING
+            said = {key: getattr(info, key) for key in ("state", "cause", "evidence", "error")}
+            status |= said if has_said else {"state": RunState.DEAD, "cause": "unknown"}
+        return "on_end", (self.view.redact(status),)
+
+    def _folders(self) -> set[RunFolder]:
+        """A guarded script has a run folder beside guard's own."""
+        own, announced = self._subject.folder, None
+        if self._subject.launch is None:
+            with ignoring(documents.UnreadableFile):
+                announced = documents.read(Announcement, own.announcement)
+        return {own, announced.folder if announced else own}
+
+    def _records(self) -> Iterator[Event]:
+        found: list[tuple[Incident | Alert, Path]] = []
+        for folder in self._folders():
+            for path in {*incident_paths(folder), *alert_paths(folder)} - self._seen:
+                record: Incident | Alert | None = None
+                with ignoring(documents.UnreadableFile):
+                    if path.parent == folder.incidents:
+                        record = documents.read(Incident, path)
+                    else:
+                        record = documents.read(Alert, path)
+                is_ours = folder == self._subject.folder
+                if record is not None and (is_ours or record.time >= self._subject.since):
+                    found.append((record, path))
+                else:
+                    self._seen.add(path)
+        for record, path in sorted(found, key=lambda pair: pair[0].time):
+            shown = self.view.redact(asdict(record))
+            self._seen.add(path)
+            if isinstance(record, Alert):
+                yield "on_warning", (shown,)
+            elif (record.actor, record.time) not in self._deaths:  # it may be in both folders
+                self._deaths.add((record.actor, record.time))
+                yield "on_incident", (shown,)
+
+    def _steps(self) -> Iterator[Event]:
+        if self._step is None:
+            info = self._subject.folder.read_info()
+            if info is None or info.launch != self._subject.launch or info.first_step is None:
+                return
+            self._step = info.first_step
+            if info.first_step or info.rollbacks:
+                yield "on_resume", (info.first_step,)
+        for row in self.view.rows(self._step):
+            self._step = (step := row.pop("step")) + 1
+            yield "on_step", (step, row)

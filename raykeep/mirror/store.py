@@ -1,0 +1,53 @@
+"""Reads and writes a mirror's objects through pyarrow's file systems, each one whole."""
+
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from pyarrow import fs
+
+from raykeep import disk
+from raykeep.log import ignoring
+from raykeep.mirror.address import Address
+
+
+class Store:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        if address.is_local:
+            self._files, self._root = fs.LocalFileSystem(), address.uri
+            return
+        uri = re.sub(r"(?<=:)[^:@]*(?=@)", lambda found: quote(unquote(found[0]), ""), address.uri)
+        if not uri.startswith("s3:") and "retry_limit_seconds" not in uri:  # else 15 minutes
+            uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds=15"
+        try:
+            self._files, root = fs.FileSystem.from_uri(uri)
+        except (ValueError, NotImplementedError) as error:
+            raise OSError(str(error)) from error
+        self._root = root.rstrip("/")
+
+    def get(self, name: str) -> bytes | None:
+        with ignoring(FileNotFoundError):
+            with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
+                data: bytes = stream.read()
+            return data
+        return None
+
+    def put(self, name: str, data: bytes) -> None:
+        if self.address.is_local:  # where a plain write would be neither whole nor durable
+            (path := Path(self._root, name)).parent.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            disk.replace_file(path, data)
+            disk.uncache(path)
+            return
+        with self._files.open_output_stream(f"{self._root}/{name}", compression=None) as stream:
+            stream.write(data)
+
+    def sizes(self, folder: str = "") -> dict[str, int | None]:
+        """Return the size of each entry by its name; None for a folder's."""
+        selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True)
+        return {each.base_name: each.size for each in self._files.get_file_info(selector)}
+
+    def delete(self, name: str) -> None:
+        with ignoring(FileNotFoundError):
+            self._files.delete_file(f"{self._root}/{name}")

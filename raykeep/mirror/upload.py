@@ -1,0 +1,208 @@
+"""Brings a mirror up to date with a run's newest snapshot and its kept ones."""
+
+import os
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raykeep import disk
+from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
+from raykeep.mirror import layout
+from raykeep.mirror.address import Address
+from raykeep.mirror.layout import INDEXES, OWNER, PIECES, Index, Owner
+from raykeep.mirror.store import Store
+from raykeep.steering import copies
+from raykeep.store import documents, snapshots
+from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.lease import Lease
+from raykeep.store.mark import Mark, read_mark
+from raykeep.store.mirror_state import MirrorState, read_mirror_state
+
+_NEWEST_KEPT = 2  # so that one damaged piece need not cost the run
+_TOKENS_KEPT = 2  # the mirror's, and the one that may or may not have replaced it
+_CLOCK_TICK = 2.0  # of the coarsest file system
+
+Pieces = list[tuple[str, int]]
+
+
+class Foreign(RaykeepError):
+    """The mirror is not this run's to write."""
+
+
+class Pruned(Exception):
+    """The run has dropped a snapshot before it could be linked."""
+
+
+class Uploader:
+    def __init__(
+        self, folder: RunFolder, lease: Lease, address: Address, budget: int, inherited: str | None
+    ) -> None:
+        self._inherited = inherited
+        self._folder = folder
+        self._lease = lease
+        self._address = address
+        self._size = layout.piece_size(budget)
+        self._threads = layout.threads(budget, self._size)
+        self._token = uuid.uuid4().hex
+        self._indexes: dict[str, Index] = {}  # in the mirror, by name
+        self._hashed: dict[tuple[int, ...], Pieces] = {}  # by a file's inode, size and time
+        self._synced: list[Mark] | None = None
+        self._stored: dict[str, int | None] = {}  # the mirror's pieces
+        self.progress_at = time.monotonic()
+        earlier = read_mirror_state(folder) or MirrorState(address.shown)
+        is_same = earlier.uri == address.shown
+        self.state = earlier if is_same else MirrorState(address.shown, writers=earlier.writers)
+
+    def record(self, **changes: Any) -> None:
+        self.state = replace(self.state, **changes)
+        self._lease.write(self._folder.mirror, documents.encode(self.state))
+
+    def wanted(self) -> list[Mark]:
+        """Return the newest whole snapshot, and then the kept ones."""
+        last = read_mark(self._folder)
+        whole = list(snapshots.whole(self._folder)) if last else []
+        # The candidate is left out, as it is soon replaced, or else comes as the last healthy one.
+        last = last and replace(last, health=replace(last.health, candidate=None))
+        kept = snapshots.kept_steps(whole, last)
+        if not whole or not whole[0].step:
+            return []
+        return [whole[0], *(each for each in whole[1:] if each.step in kept)]
+
+    def is_behind(self) -> bool:
+        return self.wanted() != self._synced
+
+    def sync(self) -> None:
+        """Upload what is missing, and then delete what nothing needs."""
+        store, wanted, info = Store(self._address), self.wanted(), self._folder.read_info()
+        assert info is not None
+        self._take(store)
+        if wanted:
+            self._list(store)
+            kept = [each.step for each in wanted[1:]]
+            names = {self._upload(store, info, wanted[0], kept, is_newest=True)}
+            if self.state.step != wanted[0].step or self.state.error:
+                self.record(step=wanted[0].step, time=round(time.time(), 3), error=None)
+            for each in wanted[1:]:
+                with ignoring(Pruned):
+                    names.add(self._upload(store, info, each, [], is_newest=False))
+            self._prune(store, info, names)
+        if self.state.error:
+            self.record(error=None)
+        self._synced = wanted
+
+    def _take(self, store: Store) -> None:
+        """Make sure that the mirror is this launch's, or raise."""
+        self._lease.check()
+        owner = layout.read_owner(store)
+        if owner is not None and owner.writer == self._token:
+            return
+        if owner is not None and owner.writer not in (*self.state.writers, self._inherited):
+            raise Foreign(
+                "it belongs to another run, or to a copy of this one that has gone on elsewhere. "
+                "Name another mirror; or to go on from that one, start with an empty run folder"
+            )
+        if owner is None and (others := [n for n in store.sizes() if not _is_ours(n)]):
+            raise Foreign(f"it holds {min(others)}, and is no raykeep mirror. Name an empty one")
+        writers = [*([owner.writer] if owner else self.state.writers), self._token]
+        self.record(writers=writers[-_TOKENS_KEPT:])
+        info = self._folder.read_info()
+        store.put(OWNER, documents.encode(Owner(self._token, info.config if info else {})))
+
+    def _list(self, store: Store) -> None:
+        self._stored, known, self._indexes = store.sizes(PIECES), self._indexes, {}
+        for name in layout.index_names(store):
+            self.progress_at = time.monotonic()
+            with ignoring(documents.UnreadableFile):
+                self._indexes[name] = known.get(name) or layout.read_index(store, name)
+
+    def _upload(
+        self, store: Store, info: RunInfo, snapshot: Mark, kept: list[int], *, is_newest: bool
+    ) -> str:
+        """Return the name of the snapshot's index, once all that it needs is in the mirror."""
+        stage = RunFolder(self._lease.scratch("mirror"))
+        try:
+            try:
+                copies.link_snapshot(self._folder, stage, snapshot)
+            except (FileNotFoundError, RaykeepError):
+                if snapshot in self.wanted():
+                    raise
+                raise Pruned from None
+            mark = layout.checksum(stage.snapshot(snapshot.step).read_bytes())
+            if name := self._whole_index(info, mark, kept if is_newest else None):
+                return name
+            sizes = {path: path.stat().st_size for path in copies.files_in(stage.path)}
+            files = {
+                str(p.relative_to(stage.path)): self._send(store, p, n) for p, n in sizes.items()
+            }
+        finally:
+            disk.remove_tree(stage.path)
+        for path, size in copies.log_sizes(self._folder, snapshot).items():
+            files[path.name] = self._send(store, path, size, is_a_log=True)
+        run = documents.encode(copies.info_at(info, snapshot))
+        newest = max(map(layout.number_of, layout.index_names(store)), default=0)
+        name = layout.index_name(newest + 1 if is_newest else 0, snapshot.step)
+        self._take(store)
+        layout.write_index(
+            store, name, index := Index(snapshot.step, mark, run.decode(), kept, files)
+        )
+        self._indexes[name] = index
+        return name
+
+    def _whole_index(self, info: RunInfo, mark: str, kept: list[int] | None) -> str | None:
+        """Find that snapshot in the mirror. With `kept` it must be the newest, and say those."""
+        for name in sorted(self._indexes, reverse=True)[: None if kept is None else 1]:
+            index = self._indexes[name]
+            is_current = index.is_in_history_of(info) and kept in (None, index.kept)
+            if index.mark == mark and is_current and index.pieces().items() <= self._stored.items():
+                return name
+        return None
+
+    def _send(self, store: Store, path: Path, size: int, *, is_a_log: bool = False) -> Pieces:
+        """Upload the pieces of a file's first bytes that the mirror lacks, and return all."""
+        with path.open("rb", buffering=0) as file:
+            stat = os.fstat(fd := file.fileno())
+            key = stat.st_ino, stat.st_mtime_ns, size
+            known = None if is_a_log else self._hashed.get(key)
+            if known is not None and all(self._stored.get(name) == n for name, n in known):
+                return known
+
+            def send(start: int) -> tuple[str, int]:
+                data = os.pread(fd, count := min(self._size, size - start), start)
+                if len(data) != count:
+                    raise OSError(f"{path.name} has become shorter")
+                if "checkpoints" in path.parts:  # whereas a version is about to be read again
+                    os.posix_fadvise(fd, start, count, os.POSIX_FADV_DONTNEED)
+                if self._stored.get(name := layout.checksum(data)) != count:
+                    store.put(f"{PIECES}/{name}", data)
+                    self._stored[name] = count
+                self.progress_at = time.monotonic()
+                return name, count
+
+            pieces = list(layout.in_parallel(send, range(0, size, self._size), self._threads))
+        if time.time() - stat.st_mtime > _CLOCK_TICK:  # or a later file could have the same key
+            self._hashed[key] = pieces
+        return pieces
+
+    def _prune(self, store: Store, info: RunInfo, wanted: set[str]) -> None:
+        newest: dict[int, str] = {}  # by step
+        for name, index in sorted(self._indexes.items(), reverse=True):
+            if layout.number_of(name) and index.is_in_history_of(info):
+                newest.setdefault(index.step, name)
+        needed = wanted | set(list(newest.values())[:_NEWEST_KEPT])
+        self._take(store)
+        for name in set(layout.index_names(store)) - needed:
+            store.delete(f"{INDEXES}/{name}")
+        self._indexes = {name: self._indexes[name] for name in needed}
+        used = {piece for index in self._indexes.values() for piece in index.pieces()}
+        unused = [f"{PIECES}/{name}" for name in self._stored.keys() - used]
+        for _ in layout.in_parallel(store.delete, unused, self._threads):
+            self.progress_at = time.monotonic()
+        self._hashed = {k: v for k, v in self._hashed.items() if used.issuperset(dict(v))}
+
+
+def _is_ours(name: str) -> bool:
+    """Say whether an upload that was cut off, or an empty disk, would have this entry."""
+    return OWNER in name or name in (PIECES, "lost+found")
