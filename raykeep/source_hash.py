@@ -1,55 +1,58 @@
 """Hashes the code of the user's reward functions, so that a resume notices an edit.
 
-It imports none of it. Comments and layout do not count, and the user's own modules that a file
-imports do.
+It imports none of it. Comments and layout do not count. What a file imports from its own folder and
+below does, unless that is installed there.
 """
 
 import ast
 import hashlib
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
+
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def source_hash(sources: Iterable[str]) -> str:
-    """Take files or names of modules, and return each file's name and hash in one line."""
-    roots = [Path(each) for each in (os.getcwd(), *sys.path)]
-    installed = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")}
-    own_roots = [each for each in roots if not any(map(each.resolve().is_relative_to, installed))]
-    found: dict[Path, str] = {}
+    """Take files or names of modules, and return each one's name and hash in one line."""
+    roots, found = [Path(each).resolve() for each in (os.getcwd(), *sys.path)], set()
     for where in sources:
-        is_a_file = where.endswith(".py")
-        first = [Path(where).expanduser()] if is_a_file else list(_files_of(where, roots))[-1:]
-        pending = [each.resolve() for each in first]
-        places = [*own_roots, *(each.parent for each in pending if is_a_file)]
-        for path in pending:
-            if path not in found:
-                tree = _parsed(path)
-                found[path] = hashlib.sha256(repr(_shape(tree)).encode()).hexdigest()[:12]
-                pending += (each.resolve() for each in _imported(tree, path, places))
-    return ", ".join(sorted(f"{path.name} {digest}" for path, digest in found.items()))
+        files = [Path(where).expanduser()] if where.endswith(".py") else _files_of(where, roots)
+        for first in list(files)[-1:]:
+            digest = hashlib.sha256()
+            for shape in _shapes(first.resolve(), [*roots, first.resolve().parent]):
+                digest.update(shape)
+            found.add(f"{first.name} {digest.hexdigest()[:12]}")
+    return ", ".join(sorted(found))
 
 
-def _parsed(path: Path) -> ast.Module:
-    try:
-        return ast.parse(path.read_bytes(), path.name)
-    except (OSError, SyntaxError, ValueError) as error:
-        reason = f"{type(error).__name__}: {error}"
-        raise RaykeepError(f"the reward code in {path} cannot be loaded: {reason}") from error
+def _shapes(first: Path, roots: Sequence[Path]) -> Iterator[bytes]:
+    pending = [first]
+    for path in pending:
+        with ignoring(OSError, SyntaxError, ValueError):  # which its import will report
+            tree = ast.parse(path.read_bytes(), path.name)
+            yield from (_shape(node).encode() for node in ast.walk(tree))
+            for each in map(Path.resolve, _imported(tree, path, roots)):
+                is_below = each.is_relative_to(first.parent) and each not in pending
+                if is_below and _INSTALLED.isdisjoint(each.relative_to(first.parent).parts):
+                    pending.append(each)
 
 
-def _shape(node: object) -> object:
-    """Return a syntax tree without its empty fields, which each Python adds to."""
-    if isinstance(node, list):
-        return [_shape(each) for each in node]
-    if not isinstance(node, ast.AST):
-        return node
-    fields = ((name, _shape(value)) for name, value in ast.iter_fields(node))
-    return type(node).__name__, [each for each in fields if each[1] not in (None, [])]
+def _shape(node: ast.AST) -> str:
+    """Spell one node without its children, and without the empty fields that each Python adds."""
+
+    def spelt(value: object) -> object:
+        return type(value).__name__ if isinstance(value, ast.AST) else value
+
+    fields = [
+        (name, [*map(spelt, value)] if isinstance(value, list) else spelt(value))
+        for name, value in ast.iter_fields(node)
+        if value not in (None, [])
+    ]
+    return ascii((spelt(node), fields))
 
 
 def _imported(tree: ast.Module, path: Path, roots: Sequence[Path]) -> Iterator[Path]:

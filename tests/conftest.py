@@ -23,7 +23,7 @@ FRUGAL = {
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
-SLOW_MARKS = "alone", "drills", "steering", "pretrained", "vllm", "trainer", "gpu"
+SLOW_MARKS = "alone", "drills", "steering", "long", "pretrained", "vllm", "trainer", "gpu"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("steering", "watchdog", "drill", "supervisor", "panel"),

@@ -6,6 +6,7 @@ before `run.steps`, which go to a journal of their own.
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from raykeep.actor.checkpoint_format import initial_rng_states
@@ -42,7 +43,7 @@ from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.pulse import IDLE
-from raykeep.store.snapshots import Fallback, newest_before, read_fallback
+from raykeep.store.snapshots import Fallback, read_fallback, whole
 from raykeep.weights.store import VersionStore
 
 _RETRIES_OF_A_REPLAY = 4  # that lacks memory or space
@@ -180,7 +181,7 @@ class ActorLifecycle:
         position, size_then = mark.positions[identity.name], mark.ranks.get(identity.name, 0)
         calls = self.services.writer.state.setup_calls
         resize = Resize(size_then, calls) if size_then != identity.size else None
-        is_oldest = self._coordinator.on_rank_zero(lambda: not newest_before(folder, mark.step))
+        is_oldest = self._coordinator.on_rank_zero(lambda: not self._has_a_recent_one_before(mark))
         setups = rehearsed_setups(self.services.writer)
         new = {k: v for each in self._launch.changes[mark.changes :] for k, v in each.items()}
         target = Target(position, position, setups, resize, is_oldest, new)
@@ -193,6 +194,11 @@ class ActorLifecycle:
             raise
         finally:
             self._has_left_rehearsal |= recovery.has_begun
+
+    def _has_a_recent_one_before(self, mark: Mark) -> bool:
+        """Say whether there is a snapshot to go back to. A kept one may be days old."""
+        recent = islice(whole(self._launch.folder), self._launch.keep)
+        return any(each.step < mark.step for each in recent)
 
     def _commit_rewind(self, target: Target, recovered: Recovered) -> list[str]:
         self.services.writer.journal.close()

@@ -49,7 +49,7 @@ class Target:
     marked: int  # where the journal was at the last finished step
     rehearsed: list[Record] | None = None  # on a resume, the setup calls that the script has made
     resize: Resize | None = None
-    is_oldest: bool = False  # it is a resume, and no snapshot is older
+    is_oldest: bool = False  # it is a resume, and no recent snapshot is older
     new_settings: dict[str, Any] = field(default_factory=dict)  # of the run, since that step
 
 

@@ -44,7 +44,7 @@ def export(arguments: Namespace) -> None:
     shard_size = parse_size(arguments.shard_size, "the shard size")
     folder, out = RunFolder(disk.local_path(arguments.source)), disk.local_path(arguments.out)
     info, step = folder.read_info(), arguments.step
-    scale = export_adapter.alpha_of(info.config) if info else None
+    scale = arguments.lora_alpha or export_adapter.alpha_of(info.config if info else {})
     if info is None:
         read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
         if step is not None:
@@ -59,9 +59,9 @@ def export(arguments: Namespace) -> None:
     add_files = partial(_copy_description, base)
     skeleton = _skeleton(base) if scale is None else None
     target = Export(out, add_files, arguments.dtype, budget, shard_size, skeleton)
-    write: Callable[[Checkpoint, str | None, Export], None] = export_stored
-    if info is not None and scale is not None:
-        name = arguments.base or _model_of(info)
+    write: Callable[[Checkpoint, str | None, Export], None] = _write_model
+    if scale is not None:
+        name = arguments.base or (info and _model_of(info)) or base
         write = partial(export_adapter.write, base=str(name), alpha=scale, merge=arguments.merge)
     for path, what in choices:
         try:
@@ -73,6 +73,12 @@ def export(arguments: Namespace) -> None:
         else:
             print(f"Exported {what} to {out}")
             return
+
+
+def _write_model(checkpoint: Checkpoint, key: str | None, target: Export) -> None:
+    if any(".lora_A." in name for name in weights_in(checkpoint, key)):
+        raise RaykeepError("those weights have a LoRA adapter; give its alpha, with --lora-alpha")
+    export_stored(checkpoint, key, target)
 
 
 def _weights_of_run(

@@ -1,6 +1,7 @@
 """Exports the adapter of a LoRA run: as a folder that peft opens, or merged into its base."""
 
 import json
+import math
 import os
 import re
 import tempfile
@@ -37,6 +38,8 @@ def write(
     is_ours = path.is_dir() and (path / _CONFIG).exists() and (path / ".raykeep-export").exists()
     if not merge and path.exists() and not is_ours and (not path.is_dir() or os.listdir(path)):
         raise RaykeepError(f"{path} holds something that is no exported adapter; choose another")
+    if not 0 < alpha < math.inf:
+        raise RaykeepError(f"--lora-alpha must be above 0, not {alpha:g}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:

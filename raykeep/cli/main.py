@@ -118,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="the folder to write")
     _add_step(export, "the newest weights")
     export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
+    export.add_argument("--lora-alpha", type=float, metavar="A", help="(default: the run's own)")
     export.add_argument("--base", metavar="MODEL", help="has the config and the tokenizer")
     export.add_argument("--actor", help="whose weights (default: policy, or the only actor)")
     export.add_argument("--key", help="where in the state the weights are (default: model)")

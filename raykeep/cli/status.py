@@ -73,7 +73,7 @@ def _course(status: dict[str, Any]) -> Iterator[str]:
     if trouble := status["divergence"]:
         yield f"warning: since step {trouble['since']}, {trouble['text']}"
     if mirror := status["mirror"]:
-        held = "no snapshot yet" if mirror["step"] is None else f"step {mirror['step']}"
+        held = "no current snapshot" if mirror["step"] is None else f"step {mirror['step']}"
         yield f"mirror: {mirror['uri']} has {held}" + f"; it {mirror['error']}" * bool(
             mirror["error"]
         )

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.health import StepLog
 from raykeep.driver.kept_snapshots import KeptSnapshots
 from raykeep.driver.resume import Resumed, resume
+from raykeep.driver.resume_point import ResumePoint
 from raykeep.errors import RaykeepError
 from raykeep.state import rng
 from raykeep.store import snapshots
@@ -86,8 +88,13 @@ class StepCommitter:
             mark = self._claim.resume.mark
             self._guard.resume(mark)
             # After a change of settings, the first step is one that no replay has to cross.
-            if any(snapshots.whole(self._folder)) and mark.changes == len(self._claim.info.changes):
+            is_unchanged = mark.changes == len(self._claim.info.changes)
+            if any(snapshots.whole(self._folder)) and is_unchanged:
                 self._snapshot_at = time.monotonic()
+            self._snapshots.resume(mark.step)
+            is_cut_short = mark.tags and not self._has_a_snapshot_of(mark.step)
+            if is_cut_short and not (is_unchanged and self._take_again(self._claim.resume)):
+                self._snapshots.warn_of_loss(mark)
         self._snapshots.load()
         self._committed_at, self._actors.roster.names.in_loop = time.monotonic(), True
         return resumed
@@ -114,13 +121,35 @@ class StepCommitter:
         last, stored = self._last, versions.names_in(self._folder.versions)
         assert last is not None
         self._actors.drain()
-        if not any(each.step == last.step for each in snapshots.whole(self._folder)):
+        if not self._has_a_snapshot_of(last.step):
             results = self._prepare(last.step, min(timeout, self._timeout))
             last = self._write(last.step, results, last.metrics_bytes, last.tags)
             self._actors.drain()
         return (
             stored - {*last.versions} - self._prune(anyway=True) - versions.held_in_this_process()
         )
+
+    def _has_a_snapshot_of(self, step: int) -> bool:
+        return any(each.step == step for each in snapshots.whole(self._folder))
+
+    def _take_again(self, point: ResumePoint) -> bool:
+        """Take a kept snapshot that a death has cut short, now that the job stands there again."""
+        mark, results = point.mark, self._prepare(point.mark.step, self._timeout)
+        own = {name: each for name, each in results.items() if name in mark.positions}
+        if not all(each.saved for each in own.values()):
+            return False
+        ranks = {name: size for name, size in mark.ranks.items() if name not in own}
+        again = replace(
+            mark,
+            positions=mark.positions | {name: each.position for name, each in own.items()},
+            ranks=ranks | {name: n for name, n in self._actors.groups.items() if name in own},
+            versions=sorted(set(mark.versions).union(*(each.versions for each in own.values()))),
+        )
+        self._claim.lease.write(
+            self._folder.snapshot(mark.step), encode_mark(again, point.driver_state)
+        )
+        self._snapshots.add(again)
+        return True
 
     def _prepare(self, step: int, snapshot_timeout: float | None = None) -> Results:
         results = self._actors.prepare_commit(step, snapshot_timeout=snapshot_timeout)

@@ -42,6 +42,8 @@ class DivergenceGuard:
         health, whole = mark.health, {each.step for each in snapshots.whole(self._claim.folder)}
         if health.metric != self._options.collapse or mark.changes != len(self._claim.info.changes):
             health = replace(health, recent=[], peak=None, metric=self._options.collapse)
+            if health.kind == rules.COLLAPSE:
+                health = replace(health, trouble="", kind="", since=None)
         is_confirmed = any(each.step == mark.step for each in self._rollbacks)
         if is_confirmed or health.healthy not in whole:
             # It starts from here as a new run does from its first weights, unless in trouble.

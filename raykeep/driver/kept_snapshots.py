@@ -31,6 +31,12 @@ class KeptSnapshots:
     def load(self) -> None:
         self.marks = snapshots.needed(self._claim.folder, self._keep)
 
+    def resume(self, step: int) -> None:
+        """Take up the earlier snapshots that the last launch did not finish, to report them."""
+        folder = self._claim.folder
+        earlier = (each for each in snapshots.newest_first(folder) if each.step < step)
+        self._unsaved = {e.step: e for e in earlier if not snapshots.is_whole(folder, e)}
+
     def require_name(self, name: object, others: Collection[str]) -> None:
         """Refuse a name that `--step` cannot take, or one too many with this step's `others`."""
         if not isinstance(name, str) or not re.fullmatch(r"(?!\d+$)\w[^\x00-\x1f]{0,99}", name):
@@ -79,6 +85,6 @@ class KeptSnapshots:
 
     def warn_of_loss(self, mark: Mark) -> None:
         name = f" ({', '.join(mark.tags.names)})" * bool(mark.tags.names)
-        text = f"the snapshot of step {mark.step}{name} is not kept, as an actor could not save"
+        text = f"the snapshot of step {mark.step}{name} is not kept, as a save did not finish"
         alert = Alert(DRIVER, "snapshot", time.time(), mark.step, text)
         write_alert(self._claim.folder, self._claim.info.launch, alert)

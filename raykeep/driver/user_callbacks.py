@@ -14,7 +14,10 @@ from raykeep.events.dispatcher import Dispatcher
 from raykeep.events.sidecar import Sidecar
 from raykeep.events.sources import Subject, old_records
 from raykeep.periodic import Periodic
+from raykeep.store.states import RunState
 from raykeep.timeouts import Timeouts
+
+_LONGER_AT_THE_END = 6
 
 
 class UserCallbacks:
@@ -44,7 +47,10 @@ class UserCallbacks:
             yield
         finally:
             watch.stop()
-            seconds = min(Timeouts.from_environment().last_events, max(seconds_left(), 1.0))
-            dispatcher.close(deadline := time.monotonic() + seconds)
+            now, seconds = time.monotonic(), Timeouts.from_environment().last_events
+            latest = now + max(seconds_left(), 1.0)
+            dispatcher.close(min(now + seconds, latest))
             if helper is not None:
-                helper.wait(deadline)
+                # No later launch will send what a tracker of a finished run still lacks.
+                seconds *= _LONGER_AT_THE_END if claim.info.state == RunState.FINISHED else 1
+                helper.wait(min(now + seconds, latest))

@@ -39,7 +39,7 @@ class _Follower(threading.Thread):
 
     def run(self) -> None:
         source, is_last = Source(self._subject), False
-        self._call(("on_start", (source.view,)))
+        self._call(("on_start", (RunView(self._subject.folder),)))
         while not is_last:
             is_last = self._ended.wait(_POLL_SECONDS)
             try:

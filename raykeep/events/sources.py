@@ -58,7 +58,7 @@ class Source:
     """One callback's place among the events."""
 
     def __init__(self, subject: Subject) -> None:
-        self.view = RunView(subject.folder)
+        self._view = RunView(subject.folder)
         self._subject = subject
         self._seen = set(subject.known)
         self._deaths: set[tuple[str, float]] = set()
@@ -77,7 +77,7 @@ class Source:
             has_said = info.launch == subject.launch and info.state != RunState.RUNNING
             said = {key: getattr(info, key) for key in ("state", "cause", "evidence", "error")}
             status |= said if has_said else {"state": RunState.DEAD, "cause": "unknown"}
-        return "on_end", (self.view.redact(status),)
+        return "on_end", (self._view.redact(status),)
 
     def _folders(self) -> set[RunFolder]:
         """A guarded script has a run folder beside guard's own."""
@@ -103,7 +103,7 @@ class Source:
                 else:
                     self._seen.add(path)
         for record, path in sorted(found, key=lambda pair: pair[0].time):
-            shown = self.view.redact(asdict(record))
+            shown = self._view.redact(asdict(record))
             self._seen.add(path)
             if isinstance(record, Alert):
                 yield "on_warning", (shown,)
@@ -119,6 +119,6 @@ class Source:
             self._step = info.first_step
             if info.first_step or info.rollbacks:
                 yield "on_resume", (info.first_step,)
-        for row in self.view.rows(self._step):
+        for row in self._view.rows(self._step):
             self._step = (step := row.pop("step")) + 1
             yield "on_step", (step, row)

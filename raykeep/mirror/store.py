@@ -17,7 +17,9 @@ class Store:
         if address.is_local:
             self._files, self._root = fs.LocalFileSystem(), address.uri
             return
-        uri = re.sub(r"(?<=:)[^:@]*(?=@)", lambda found: quote(unquote(found[0]), ""), address.uri)
+        uri = address.uri
+        if found := re.fullmatch(r"(\w+://[^/:@]+:)([^@]*)(@.*)", uri):  # a secret may hold a slash
+            uri = found[1] + quote(unquote(found[2]), safe="") + found[3]
         if not uri.startswith("s3:") and "retry_limit_seconds" not in uri:  # else 15 minutes
             uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds=15"
         try:

@@ -18,7 +18,7 @@ from raykeep.steering import copies
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease
-from raykeep.store.mark import Mark, read_mark
+from raykeep.store.mark import Health, Mark, read_mark
 from raykeep.store.mirror_state import MirrorState, read_mirror_state
 
 _NEWEST_KEPT = 2  # so that one damaged piece need not cost the run
@@ -63,12 +63,13 @@ class Uploader:
     def wanted(self) -> list[Mark]:
         """Return the newest whole snapshot, and then the kept ones."""
         last = read_mark(self._folder)
-        whole = list(snapshots.whole(self._folder)) if last else []
-        # The candidate is left out, as it is soon replaced, or else comes as the last healthy one.
-        last = last and replace(last, health=replace(last.health, candidate=None))
-        kept = snapshots.kept_steps(whole, last)
-        if not whole or not whole[0].step:
+        whole = list(snapshots.whole(self._folder))
+        if last is None or not whole or not whole[0].step:
             return []
+        # The last healthy one would double the traffic, so it goes only if the newest is in doubt.
+        is_in_doubt = bool(last.health.trouble or whole[0].health.trouble or last.health.metric)
+        health = Health(healthy=last.health.healthy if is_in_doubt else None)
+        kept = snapshots.kept_steps(whole, replace(last, health=health))
         return [whole[0], *(each for each in whole[1:] if each.step in kept)]
 
     def is_behind(self) -> bool:

@@ -127,13 +127,13 @@ class Figures:
 
     def _course(self, status: dict[str, Any]) -> list[dict[str, Any]]:
         """Return the fork, the changes and the rollbacks, for the marks on the curves."""
-        events = [
+        events = [(e["step"], "rollback", Rollback(**e).describe()) for e in status["rollbacks"]]
+        events += [
             (each["step"], "change", Change(**self._redact(each)).describe())
             for each in status["changes"]
         ]
-        events += [(e["step"], "rollback", Rollback(**e).describe()) for e in status["rollbacks"]]
         if origin := status["forked_from"]:
-            events.append((origin["step"], "fork", f"forked from {origin['path']}"))
+            events.insert(0, (origin["step"], "fork", f"forked from {origin['path']}"))
         shown = sorted(events, key=lambda each: each[0])[-_SAVES:]
         return [{"step": step, "kind": kind, "text": text[:_TEXT]} for step, kind, text in shown]
 

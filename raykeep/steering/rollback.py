@@ -20,6 +20,7 @@ from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease
 from raykeep.store.lineage import Rollback
 from raykeep.store.mark import Mark, read_whole, write_mark
+from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.states import RunState
 
 _RESULTS = "model", "adapter"
@@ -53,6 +54,9 @@ def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
     if rollback not in info.rollbacks:
         info = replace(info, rollbacks=[*info.rollbacks, rollback])
         lease.write(folder.info, documents.encode(copies.info_at(info, snapshot)) + b"\n")
+    if (mirror := read_mirror_state(folder)) and (mirror.step or 0) > snapshot.step:
+        error = "holds the history from before the rollback, until the next launch uploads"
+        lease.write(folder.mirror, documents.encode(replace(mirror, step=None, error=error)))
     for name in _RESULTS:
         lease.remove(folder.path / name)
     write_mark(folder, lease, snapshot, driver_state)

@@ -94,7 +94,7 @@ def test_a_kept_actors_children_are_made_once_and_resume_with_it(cluster, run_di
     assert names == {"parent", "parent.Counter", "parent.Counter-2", "watchdog"}
 
 
-@pytest.mark.parametrize("name", ["worker", None])
+@pytest.mark.parametrize("name", [pytest.param("worker", marks=pytest.mark.long), None])
 def test_a_killed_actor_stays_dead_and_its_successor_resumes(cluster, run_dir, name):
     def launch(steps, fail_at=None):
         counts = []

@@ -137,6 +137,7 @@ def test_payloads_go_with_their_segments_and_damage_to_one_is_found(run_dir):
             ray.get(worker.results.remote())
 
 
+@pytest.mark.long
 def test_refs_in_the_state_are_saved_and_restored_one_at_a_time(run_dir):
     with raykeep.start(run_dir, budget="4MiB") as run:
         worker = Worker.options(name="worker").remote()

@@ -92,6 +92,7 @@ with raykeep.start(sys.argv[1], ray_init={"num_gpus": 3}):  # which Ray takes on
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_ranks_may_have_a_fraction_of_a_gpu_but_not_the_same_one(tmp_path, run_dir):
     job = run_python(tmp_path, "-c", FRACTIONS, run_dir, env=BARE_RAY)
     assert "Ray has put ranks 0 and 1 of packed on GPU" in job.stdout

@@ -1,17 +1,21 @@
 import importlib.util
 import json
 import os
+import shutil
 import signal
 
 import psutil
 import pytest
 import transformers
+from safetensors.torch import load, load_file
 
 from raykeep.store.folder import RunFolder
 from tests.support.faults import Faults
+from tests.support.grpo import weights
 from tests.support.runs import (
     Job,
     actor_status,
+    cli,
     explained,
     incidents,
     metrics,
@@ -178,3 +182,36 @@ def test_what_is_not_supported_is_said_at_the_start(tmp_path, run_dir, faults, w
     assert message in said
     assert "Traceback" not in said
     assert not (run_dir / "actors").exists()
+
+
+@pytest.mark.verl
+def test_it_is_rolled_back_forked_and_changed(task, tmp_path, run_dir, faults):
+    words = [
+        *overrides(task, steps=6),
+        "snapshots.every=2",
+        f"snapshots.mirror={tmp_path / 'mirror'}",
+    ]
+
+    def finish(folder, *more):
+        with kept(folder, faults, [*words, *more]) as job:
+            job.finish()
+        return weights(folder / "run"), metrics(folder / "run")
+
+    result, rows = finish(tmp_path)
+    assert cli("export", run_dir, tmp_path / "out", "--step", 6).returncode == 0
+    assert load_file(tmp_path / "out/model.safetensors").keys() == load(result).keys()
+    assert cli("fork", run_dir, tmp_path / "fork/run", "--step", 2).returncode == 0
+    assert cli("rollback", run_dir, "--step", 2).returncode == 0
+    assert finish(tmp_path)[0] == result
+    shutil.rmtree(run_dir)
+    assert finish(tmp_path)[0] == result
+    assert status(run_dir)["rollbacks"][-1]["by"] == "mirror"
+
+    changed = f"{ACTOR}.actor.optim.lr=1e-2", f"{ACTOR}.actor.kl_loss_coef=0.5", "--allow-change"
+    other, its_rows = finish(tmp_path / "fork", *changed, "snapshots.mirror=null")
+    assert (its_rows[:2], other != result) == (rows[:2], True)
+    assert [row["training/global_step"] for row in its_rows] == [1, 2, 3, 4, 5, 6]
+    assert [row["actor/lr"] for row in its_rows] == pytest.approx([3e-3] * 2 + [1e-2] * 4)
+    assert [row["actor/kl_coef"] for row in its_rows[2:]] == pytest.approx([0.5] * 4)
+    with kept(tmp_path / "fork", faults, [*words, *changed, "data.train_batch_size=8"]) as job:
+        assert "The run's state cannot take that change" in job.finish(1).stdout + job.stderr

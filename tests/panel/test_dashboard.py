@@ -164,6 +164,7 @@ with connected() as cluster:
 """
 
 
+@pytest.mark.long
 def test_the_command_adds_the_tab_to_a_cluster_that_has_no_hook(browser, tmp_path, run_dir):
     token = secrets.token_hex()
     refusal = (

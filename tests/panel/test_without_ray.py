@@ -7,10 +7,12 @@ import socket
 import pytest
 from playwright.sync_api import expect
 
+from raykeep import RaykeepError, Snapshots
 from tests.support.browser import new_page
 from tests.support.made_run import MadeRun
 from tests.support.panels import ask, served
 from tests.support.runs import cli
+from tests.support.steered import train
 
 MARKUP = "</script><img src=x onerror=document.title=1><!--{script}"
 SECRET = "correct-horse"
@@ -94,3 +96,30 @@ def test_a_dead_run_shows_as_text_and_works_from_the_keyboard(browser, run, run_
         assert errors == []
         page.close()
     assert all(each.startswith(url.partition("#")[0]) for each in requests)
+
+
+@pytest.mark.steering
+def test_snapshots_changes_and_a_divergence_show(browser, cluster, run_dir, tmp_path):
+    options = {"snapshots": Snapshots(every=2, best="reward"), "mirror": tmp_path / "mirror"}
+    train(run_dir, 4, **options)
+    page, errors = new_page(browser, height=1500)
+    with served(tmp_path, run_dir) as url:
+        page.goto(url)
+        expect(page.locator("#snapshots")).to_contain_text("mirror has step 4")
+        expect(page.locator("#snapshots")).to_contain_text(re.compile(r"best, reward 0\.\d"))
+        assert cli("rollback", run_dir, "--step", 2).returncode == 0
+
+        def look(run, step):
+            if step == 6:
+                expect(page.locator("#banners")).to_contain_text("Since step 4, the weights of fit")
+
+        with pytest.raises(RaykeepError, match="diverged"):
+            train(run_dir, 7, rate=0.3, allow_change=True, poison={"4": "nan"}, each_step=look)
+        expect(page.locator("#banners")).to_contain_text("`raykeep rollback")
+        expect(page.locator("#banners")).not_to_contain_text("The same command goes on")
+        marks = "; a rollback after step 2; a change after step 2$"
+        expect(page.locator("#curve")).to_have_accessible_name(re.compile(marks))
+        expect(page.locator("#snapshots")).to_contain_text("rate was 0.1 and is now 0.3")
+        expect(page.locator("#snapshots")).to_contain_text("the last healthy")
+        page.screenshot(path=tmp_path / "panel.png")
+    assert errors == []

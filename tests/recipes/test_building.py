@@ -97,6 +97,7 @@ def test_files_that_do_not_match_are_left_to_transformers_and_cut_ones_are_named
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.long
 def test_exports_and_updates_have_the_names_of_save_pretrained(
     cluster, tiny_experts, tmp_path, run_dir, ranks
 ):

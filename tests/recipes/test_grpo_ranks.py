@@ -44,6 +44,7 @@ def calm(cluster, overrides, tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.long
 def test_kills_of_ranks_change_nothing(cluster, calm, overrides, tmp_path, run_dir):
     faults = Faults(f"{run_dir}-faults")
     faults.of(1).arm("after-shard-write")  # in the first save
@@ -118,6 +119,7 @@ def saved_tensors(run_dir):
     return checkpoint.manifest.layout.get("parts", 1), tensors
 
 
+@pytest.mark.long
 def test_it_goes_on_at_one_rank_and_at_three(cluster, calm, overrides, tmp_path):
     _, expected = saved_tensors(calm)
     rows = []
@@ -135,6 +137,7 @@ def test_it_goes_on_at_one_rank_and_at_three(cluster, calm, overrides, tmp_path)
     assert rows[0] == pytest.approx(rows[1], rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.long
 def test_ranks_merge_an_adapter_as_peft_does(cluster, tiny_model, run_dir):
     settings = *tiny_overrides(tiny_model), "policy.ranks=2", "lora.rank=2", "training.kl_weight=0"
     for launch in (("lora.merge=false", "steps=1"), ("lora.merge=true", "steps=2")):

@@ -72,6 +72,7 @@ def ask(folder, address, offline, *arguments):
     return json.loads(job.stdout.splitlines()[-1]), job.stderr
 
 
+@pytest.mark.long
 def test_a_model_and_an_exports_base_come_file_by_file(repositories, tiny_model, tmp_path):
     names = [f"owner/{n}" for n in ("whole", "sharded", "stale", "torn", "weightless", "absent")]
     bases = "weightless own-code stale absent moving"

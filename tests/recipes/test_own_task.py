@@ -75,5 +75,8 @@ def test_it_resumes_exactly_and_leaves_an_adapter(
     adapted = peft.PeftModel.from_pretrained(base, run_dir / "adapter")(tokens).logits
     merged = AutoModelForCausalLM.from_pretrained(run_dir / "model").float()(tokens).logits
     assert (merged - adapted).abs().max() < 0.05 * (before - adapted).abs().max()
-    assert main(["export", str(run_dir), str(tmp_path / "out")]) == 1
-    assert "LoRA run" in capfd.readouterr().err
+    assert main(["export", str(run_dir), str(tmp_path / "out")]) == 0
+    base = AutoModelForCausalLM.from_pretrained(tiny_model)
+    assert torch.equal(
+        peft.PeftModel.from_pretrained(base, tmp_path / "out")(tokens).logits, adapted
+    )

@@ -6,7 +6,7 @@ from tests.support.generated import play
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (20, 40))])
 def test_no_case_ends_wrong(first):
     ends = [play(seed) for seed in range(first, first + 20)]
     assert {"recovery: identical", "job killed", "went back"} <= {name for e in ends for name in e}

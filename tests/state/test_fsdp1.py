@@ -1,9 +1,11 @@
+import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 
 from tests.support.flat_sharded import Fsdp1, assert_survives_kills
 
 
+@pytest.mark.long
 def test_fsdp1_matches_its_twin_after_kills_and_exports_its_weights(cluster, tmp_path, faults):
     ways = {
         "flat": (Fsdp1, {}),

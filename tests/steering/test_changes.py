@@ -125,13 +125,15 @@ def test_an_edit_of_reward_code_counts_and_one_of_its_layout_does_not(tmp_path, 
     helper.write_text("LIMIT = 0\n")
     reward.write_text("import json\nfrom judges import exact\ndef f(x):\n    return x\n")
     first = source_hash([str(reward)])
-    assert [each.split()[0] for each in first.split(", ")] == ["exact.py", "reward.py"]
+    assert first.split()[0] == "reward.py"
     text = "# é\r\nimport json\r\nfrom judges import exact\r\n\r\ndef f( x ):\r\n\treturn x"
     reward.write_bytes(text.encode("utf-8-sig"))
     monkeypatch.chdir(tmp_path)
     assert source_hash([str(reward)]) == source_hash(["reward"]) == first
     helper.write_text("LIMIT = 0.0\n")
     assert source_hash([str(reward)]) != first
-    reward.write_text("def f(:")
-    with pytest.raises(RaykeepError, match=r"reward\.py cannot be loaded: SyntaxError"):
-        source_hash([str(reward)])
+    seen = set()
+    for text in ("def f(:", "if a:\n b\n c", "if a:\n b\nc", "x = " + "1 + " * 400 + "1"):
+        reward.write_text(text)
+        seen.add(source_hash([str(reward)]))
+    assert len(seen) == 4

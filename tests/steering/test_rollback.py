@@ -13,9 +13,11 @@ import pytest
 import raykeep
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
+from raykeep.driver.health import StepLog
 from raykeep.steering import copies
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark
+from tests.support.local_job import LocalJob
 from tests.support.runs import metrics, status
 from tests.support.steered import train
 
@@ -238,3 +240,26 @@ def test_a_wrong_option_is_refused_before_anything_is_made(run_dir, options, wor
     with pytest.raises(RaykeepError, match=words), raykeep.start(run_dir, **options()):
         pass
     assert not run_dir.exists()
+
+
+def test_a_named_snapshot_whose_save_a_death_has_cut_short_is_taken_again(run_dir):
+    class Counter(raykeep.KeptActor):
+        count = 0
+
+        def add(self):
+            self.count += 1
+            return self.count
+
+    with LocalJob(run_dir, Counter) as job:
+        job.begin(), job.call("add")
+        job.committer.commit(0, StepLog(names=["mine"]))
+        job.actors.drain()
+    history = RunFolder(run_dir).actor("actor").history
+    shutil.rmtree(history.checkpoint(history.checkpoints()[-1]))
+    assert [each["step"] for each in status(run_dir)["snapshots"]] == [0]
+    with LocalJob(run_dir, Counter) as job:
+        for step in range(job.begin(), 5):
+            job.call("add"), job.commit(step), job.committer.end_on_a_snapshot()
+    assert main(["rollback", str(run_dir), "--step", "mine"]) == 0
+    with LocalJob(run_dir, Counter) as job:
+        assert (job.begin(), job.call("add")) == (1, 2)

@@ -86,6 +86,7 @@ def test_readers_follow_the_ranks_patches_through_deaths_and_a_resume(run_dir):
     assert cli("verify", run_dir).returncode == 0
 
 
+@pytest.mark.long
 def test_damage_to_the_file_that_all_versions_share_leaves_the_run_resumable(run_dir, capfd):
     for steps in (2, 4):
         training(run_dir, steps)

@@ -130,7 +130,7 @@ function snapshotTable(view) {
     each.last_healthy && "the last healthy",
   ].filter(Boolean).join(", ") || "recent";
   const columns = [["Step", (each) => count(each.step), "number"], ["Kept as", reasons]];
-  const mirror = view.mirror && `${view.mirror.uri} has ${view.mirror.step == null ? "none yet" : `step ${count(view.mirror.step)}`}`;
+  const mirror = view.mirror && `${view.mirror.uri} has ${view.mirror.step == null ? "no current one" : `step ${count(view.mirror.step)}`}`;
   return [
     heading("Snapshots", mirror && h("span", { class: "quiet" }, mirror)),
     view.snapshots.length ? table("Snapshots", columns, [...view.snapshots].reverse(), (each) => each.step) : quiet("None yet."),

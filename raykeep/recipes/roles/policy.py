@@ -67,6 +67,7 @@ class Policy(raykeep.KeptActor):
                 else:
                     skipped += 1
                 self.optimizer.zero_grad()
+        parameters["lr"] = training.learning_rate  # as built, so that a resume may change it
         totals = sharding.summed(torch.tensor(list(stats.values()), dtype=torch.float64))
         result = {**dict(zip(stats, totals.tolist(), strict=True)), "grad_norm": norm.item()}
         return result | {"skipped_updates": skipped} if skipped else result
