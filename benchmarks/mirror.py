@@ -55,7 +55,8 @@ def train(folder: Path, arguments: argparse.Namespace) -> tuple[list[Period], fl
     with SeaweedFS(folder / "s3") as server:
         os.environ.update(server.environment)
         kept = raykeep.Snapshots(every=_STEPS, keep=1)
-        with raykeep.start(folder / "run", snapshots=kept, mirror="s3://bucket/run") as run:
+        mirror = folder / "mirror" if arguments.no_server else "s3://bucket/run"
+        with raykeep.start(folder / "run", snapshots=kept, mirror=mirror) as run:
             trainer, steps = Trainer.remote(arguments.mib), run.steps(1 << 30, progress=False)
             time.sleep(5)
             children = psutil.Process().children()
@@ -82,6 +83,7 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=256, help="of state")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--products", type=int, default=60, help="of matrices, in a step")
+    parser.add_argument("--no-server", action="store_true", help="mirror to a folder instead")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
         periods, idle, peak = train(Path(scratch).resolve(), arguments)
@@ -101,6 +103,7 @@ def main() -> None:
     print(f"A step takes {without / len(cycles) / _STEPS:.3f} s without an upload")
     print(f"Added, with the server's work: {sum(added) / without:.1%} ± {error / without:.1%}")
     print(f"CPU seconds an upload: {uploader / count:.2f} raykeep, {server / count:.2f} the server")
+    print(f"If each of raykeep's held the step up: {uploader / without:.1%}")
     print(f"The uploader's peak memory: {peak:.0f} MiB, of which {idle:.0f} before any upload")
 
 

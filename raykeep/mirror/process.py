@@ -21,7 +21,7 @@ from raykeep.timeouts import Timeouts
 if TYPE_CHECKING:
     from raykeep.mirror.upload import Uploader
 
-CPU_SHARE = 0.01  # of the machine's cores, over an upload and the pause after it
+_CPU_SHARE = 0.005  # of the machine's cores, over an upload and the pause after it
 _POLL_SECONDS, _LONGEST_BACK_OFF = 0.5, 30.0
 _LAST_TRIES = 3
 _SLOW_SECONDS = 1800.0  # for one upload
@@ -96,7 +96,7 @@ class _Loop:
             if time.monotonic() >= due:
                 cpu_began = time.process_time()
                 failures = 0 if self._try() else failures + 1
-                share = CPU_SHARE * len(os.sched_getaffinity(0))
+                share = _CPU_SHARE * len(os.sched_getaffinity(0))
                 pause = (time.process_time() - cpu_began) * max(1 / share - 1, 0.0)
                 if failures:
                     pause = min(2.0 ** min(failures - 1, 9), _LONGEST_BACK_OFF)

@@ -55,8 +55,8 @@ def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
         info = replace(info, rollbacks=[*info.rollbacks, rollback])
         lease.write(folder.info, documents.encode(copies.info_at(info, snapshot)) + b"\n")
     if (mirror := read_mirror_state(folder)) and (mirror.step or 0) > snapshot.step:
-        error = "holds the history from before the rollback, until the next launch uploads"
-        lease.write(folder.mirror, documents.encode(replace(mirror, step=None, error=error)))
+        note = "holds the history from before the rollback, until the next launch uploads"
+        lease.write(folder.mirror, documents.encode(replace(mirror, step=None, error=note)))
     for name in _RESULTS:
         lease.remove(folder.path / name)
     write_mark(folder, lease, snapshot, driver_state)
