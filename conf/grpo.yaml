@@ -41,3 +41,7 @@ cluster:
 checkpoint:
   budget: 64MiB  # of host memory, for each actor's save or load
   keep: 2
+snapshots:  # to roll back to, fork or export; docs/steering.md
+  every: 0      # steps
+  best: null    # a metric, such as reward
+  mirror: null  # s3://bucket/path or a folder, from which another machine can go on

@@ -10,7 +10,7 @@ from raykeep.driver.callbacks.base import Loop, RunCallback
 from raykeep.driver.claim import Claim, lock_folder
 from raykeep.driver.console import say
 from raykeep.driver.settings import Settings
-from raykeep.driver.stop_handler import StopHandler, Stopped
+from raykeep.driver.stop_handler import StopHandler
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.mirror.address import Address
@@ -62,7 +62,7 @@ class Mirroring(RunCallback):
         address = self._address
         try:
             contents = download.look(address, Timeouts.from_environment().mirror)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             self._warnings.append(
                 f"cannot be read, so the run starts from step 0: {address.explain(error)}. If it "
                 "holds this run, it is not overwritten; stop, empty the run folder and start again"
@@ -99,7 +99,7 @@ class Mirroring(RunCallback):
         try:
             yield
             self._finish(stop_handler.seconds_to_close)
-        except Stopped:
+        except SystemExit:
             self._finish(stop_handler.seconds_to_close)
             raise
         finally:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from raykeep.mirror.upload import Uploader
 
 _CPU_SHARE = 0.005  # of the machine's cores, over an upload and the pause after it
+_CPU_CREDIT = 1.0  # seconds, so that a small run's first uploads need no pause
 _POLL_SECONDS, _LONGEST_BACK_OFF = 0.5, 30.0
 _LAST_TRIES = 3
 _SLOW_SECONDS = 1800.0  # for one upload
@@ -91,16 +92,15 @@ class _Loop:
 
     def run(self) -> None:
         Periodic("watching the upload", _POLL_SECONDS, self._watch).start()
-        due, failures = 0.0, 0
+        share = _CPU_SHARE * len(os.sched_getaffinity(0))
+        due, paid_at, failures = 0.0, 0.0, 0
         while _FINISH not in signal.sigpending():
             if time.monotonic() >= due:
-                cpu_began = time.process_time()
+                began, cpu_began = time.monotonic(), time.process_time()
                 failures = 0 if self._try() else failures + 1
-                share = _CPU_SHARE * len(os.sched_getaffinity(0))
-                pause = (time.process_time() - cpu_began) * max(1 / share - 1, 0.0)
-                if failures:
-                    pause = min(2.0 ** min(failures - 1, 9), _LONGEST_BACK_OFF)
-                due = time.monotonic() + max(pause, _POLL_SECONDS)
+                paid_at = max(paid_at, began) + (time.process_time() - cpu_began) / share
+                pause = min(_POLL_SECONDS * 2.0 ** min(failures, 9), _LONGEST_BACK_OFF)
+                due = max(paid_at - _CPU_CREDIT / share, time.monotonic() + pause)
             time.sleep(0.1)
         any(self._try() or self._trouble == "foreign" for _ in range(_LAST_TRIES))
 
@@ -116,7 +116,7 @@ class _Loop:
         except Foreign as error:
             self._report("foreign", f"is not written: {error}")
             return False
-        except (OSError, ValueError, RaykeepError) as error:
+        except Exception as error:  # pyarrow's have no one base
             reason = self._job.address.explain(error)
             self._report("failing", f"cannot be written, and the run goes on without: {reason}")
             return False
