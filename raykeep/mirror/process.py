@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
-from raykeep.log import ignoring
+from raykeep.log import ignored, ignoring
 from raykeep.mirror.address import Address
 from raykeep.periodic import Periodic
 from raykeep.store.folder import DRIVER, RunFolder
@@ -111,7 +111,8 @@ class _Loop:
             if self._uploader.is_behind():
                 self._uploader.progress_at = self._began = time.monotonic()
                 self._uploader.sync()
-        except Pruned:  # so a newer one is whole
+        except Pruned as error:  # so a newer one is whole
+            ignored(error)
             return self._try()
         except Foreign as error:
             self._report("foreign", f"is not written: {error}")

@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from pyarrow import fs
-
 from raykeep import disk
 from raykeep.log import ignoring
 from raykeep.mirror.address import Address
@@ -13,6 +11,8 @@ from raykeep.mirror.address import Address
 
 class Store:
     def __init__(self, address: Address) -> None:
+        from pyarrow import fs
+
         self.address = address
         if address.is_local:
             self._files, self._root = fs.LocalFileSystem(), address.uri
@@ -47,7 +47,9 @@ class Store:
 
     def sizes(self, folder: str = "") -> dict[str, int | None]:
         """Return the size of each entry by its name; None for a folder's."""
-        selector = fs.FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True)
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(f"{self._root}/{folder}".rstrip("/"), allow_not_found=True)
         return {each.base_name: each.size for each in self._files.get_file_info(selector)}
 
     def delete(self, name: str) -> None:

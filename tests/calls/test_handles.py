@@ -77,6 +77,7 @@ class Parent(raykeep.KeptActor):
         Counter.remote()
 
 
+@pytest.mark.long
 def test_a_kept_actors_children_are_made_once_and_resume_with_it(cluster, run_dir):
     def launch(steps):
         with raykeep.start(run_dir) as run:

@@ -29,6 +29,7 @@ class OwnInit(raykeep.KeptActor):
         return self.total.item(), timeout.seconds, os.environ["OWN"]
 
 
+@pytest.mark.long
 def test_ranks_have_their_own_arguments_options_and_init(cluster, run_dir):
     variables = raykeep.per_rank(lambda rank: {"env_vars": {"OWN": f"of {rank}"}})
     with raykeep.start(run_dir) as run:

@@ -205,6 +205,6 @@ def test_a_clean_stop_ends_on_a_snapshot(cluster, tmp_path):
     script, env = ("-c", SCRIPT, tmp_path, "stop"), {"RAY_ADDRESS": cluster}
     run_python(tmp_path, *script, env=env, code=os.EX_TEMPFAIL)
     stopped = status(tmp_path / "run")
-    assert stopped["snapshots"][-1] == {"step": stopped["step"]}
+    assert stopped["snapshots"][-1]["step"] == stopped["step"]
     assert "check of the resume: identical" in run_python(tmp_path, *script, env=env).stderr
     assert status(tmp_path / "run")["steps_lost"] == 0

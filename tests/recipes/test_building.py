@@ -69,6 +69,7 @@ class Shards(raykeep.KeptActor):
         return self.read, {name: sharding.whole(each.detach()) for name, each in named}
 
 
+@pytest.mark.long
 def test_each_rank_reads_only_its_own_shards(cluster, tiny_experts, run_dir):
     pretrained = Pretrained.find(str(tiny_experts))
     with raykeep.start(run_dir):

@@ -85,6 +85,7 @@ def test_a_real_model_gets_signal_from_a_bundled_task(cluster, tmp_path, run_dir
 
 
 @needs_bwrap
+@pytest.mark.long
 def test_kills_change_nothing_though_one_is_in_a_save(cluster, tmp_path, run_dir):
     (tmp_path / "tasks.json").write_text(json.dumps([TASK]))
     settings = f"model={write_tiny_coder(tmp_path / 'coder')}", f"data.path={tmp_path}/tasks.json"

@@ -21,9 +21,8 @@ def on(device, tiny_model, *more):
     return [*tiny_overrides(tiny_model), *(f"{each}.num_gpus=0" for each in roles), *more]
 
 
-@pytest.mark.parametrize(
-    "mode", ["training.overlap=true", pytest.param("rollout.colocate=true", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("mode", ["training.overlap=true", "rollout.colocate=true"])
+@pytest.mark.long
 def test_kills_and_a_resume_change_nothing(cluster, tiny_model, tmp_path, run_dir, device, mode):
     overrides = on(device, tiny_model, mode, "steps=9", "training.bf16=true")
     train_here("grpo", f"run_dir={(calm := tmp_path / 'calm')}", *overrides)

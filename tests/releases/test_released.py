@@ -89,7 +89,12 @@ def test_the_commands_answer_as_that_release_did(
         if then[command]["code"] == 0:
             assert_holds(json.loads(said), json.loads(then[command]["said"]))
 
-    assert ask("export", f"{name}-model", "--base", "tiny") == then["export"]["said"]
+    if name == "lora":  # which that release refused
+        assert main(["export", name, "adapter", "--base", "tiny"]) == 0
+        ours, its = (each / "adapter/adapter_model.safetensors" for each in (home, home / name))
+        torch.testing.assert_close(load_file(ours), load_file(its), rtol=0, atol=0)
+    else:
+        assert ask("export", f"{name}-model", "--base", "tiny") == then["export"]["said"]
     if then["export"]["code"] == 0:
         weights = (home / f"{name}-model/model.safetensors").read_bytes()
         assert hashlib.sha256(weights).hexdigest() == then["export"]["sha256"]

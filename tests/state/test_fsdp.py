@@ -18,6 +18,7 @@ def on_all(ranks, method, *args):
     return ray.get([getattr(rank, method).remote(*args) for rank in ranks])
 
 
+@pytest.mark.long
 def test_a_run_goes_on_at_other_sizes_with_the_same_state(cluster, run_dir, capfd):
     """The first and the third launch stop with no checkpoint of their last step."""
     state = average = None

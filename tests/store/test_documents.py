@@ -7,7 +7,7 @@ from raykeep.store import documents
 from raykeep.store.actor_records import ActorRecord, Enrolment
 from raykeep.store.folder import RunInfo
 from raykeep.store.incidents import Incident
-from raykeep.store.mark import Mark
+from raykeep.store.mark import Health, Mark, Tags
 from raykeep.store.memory_history import MemoryHistory
 from raykeep.store.nodes import NodeReport
 from raykeep.store.states import RunState
@@ -27,6 +27,8 @@ KINDS = {
     "*/supervisor/heartbeat.json": Heartbeat,
 }
 ADDED = "lives", "servers", "collective_timeout", "seconds_to_begin"  # since then
+ADDED += "id", "first_step", "changes", "rollbacks", "forked_from", "tags", "health"
+ADDED += (*vars(Tags()), *vars(Health()))
 
 
 def as_released(fields):
@@ -43,7 +45,7 @@ def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
             again = documents.encode(documents.decode(kind, data, path))
             # As text, in which 1 and 1.0 differ.
             both = json.loads(data), json.loads(again, object_hook=as_released)
-            both[0]["version"] = 2 if kind is Mark else 1
+            both[0]["version"] = {Mark: 3, RunInfo: 2}.get(kind, 1)
             then, now = (json.dumps(each, sort_keys=True) for each in both)
             assert now == then, path
 

@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,8 +55,12 @@ def log(run_dir):
 
 def waiting(run_dir, times=1):
     """The pid of the command's Python, once the supervisor knows of it."""
-    wait_for(lambda: log(run_dir).count("\nwaiting ") >= times, "the command to start")
-    pid = int(log(run_dir).rpartition("\nwaiting ")[2].split()[0])
+
+    def pids():  # an unbuffered print writes its line in parts
+        return re.findall(r"(?m)^waiting (\d+)\s", log(run_dir))
+
+    wait_for(lambda: len(pids()) >= times, "the command to start")
+    pid = int(pids()[-1])
     wait_for(
         lambda: pid in [p["pid"] for p in status(run_dir)["supervisor"]["processes"]], "a look"
     )

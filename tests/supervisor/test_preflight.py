@@ -86,3 +86,10 @@ def test_the_login_managers_settings(tmp_path, cgroup, main, drop_in, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert kills_at_logout("ml", tmp_path) is expected
+
+
+def test_the_disk_estimate_counts_the_kept_snapshots(tmp_path, run_dir):
+    words = "grpo", model_of(tmp_path / "model", 1 << 28), f"run_dir={run_dir}", "steps=1000"
+    kept = "snapshots.every=100", "snapshots.keep=3", "snapshots.best=reward"
+    assert "will hold about 12.0 GiB" in doctor(*words)["disk"]["text"]
+    assert "about 28.0 GiB with 4 kept snapshots" in doctor(*words, *kept)["disk"]["text"]

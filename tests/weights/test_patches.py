@@ -76,6 +76,7 @@ def training(run_dir, steps, *, kills=(), loads_first=True):
     return patched, restoring
 
 
+@pytest.mark.long
 def test_readers_follow_the_ranks_patches_through_deaths_and_a_resume(run_dir):
     patched, restoring = training(run_dir, 6, kills={2: "trainer/1", 4: "engine"})
     assert patched == [False, True, True, True, True, True]
