@@ -152,9 +152,7 @@ def _model_of(info: RunInfo) -> object:
 
 def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
     """Find the folder that has the model's config and tokenizer."""
-    beside = [
-        path for path in (folder.path / "model", folder.path) if (path / "config.json").is_file()
-    ]
+    beside = [path for path in (folder.model, folder.path) if (path / "config.json").is_file()]
     name = asked or (str(beside[0]) if beside else info and _model_of(info))
     if not isinstance(name, str):
         raise RaykeepError("name the model that has the config and the tokenizer, with --base")

@@ -22,8 +22,7 @@ _BUDGET = parse_budget(DEFAULT_BUDGET)
 def _open(run: str) -> tuple[RunFolder, RunInfo]:
     folder = RunFolder(disk.local_path(run).resolve())
     if (info := folder.read_info()) is None:
-        problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
-        raise RaykeepError(f"{folder.path} {problem}")
+        raise folder.not_a_run()
     return folder, info
 
 

@@ -76,8 +76,8 @@ def _checks_of_run(folder: RunFolder) -> Iterator[_Check]:
         yield from (_checkpoint(folder.versions / name) for name in mark.versions)
         for name in mark.positions:
             yield folder.actors, partial(_reaches_the_mark, folder, name)
-    if (folder.path / "model/manifest.json").exists():
-        yield _checkpoint(folder.path / "model")
+    if (folder.model / "manifest.json").exists():
+        yield _checkpoint(folder.model)
 
 
 def _exhaust(records: Callable[[], Iterator[object]]) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,12 +19,13 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.steering import rollback
 from raykeep.store import documents, snapshots
-from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.folder import DRIVER, RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
+from raykeep.store.warnings import Alert, write_alert
 from raykeep.supervisor.postmortem import record_silent_end
 
 _RESERVE_BYTES = 1 << 20
@@ -65,6 +67,11 @@ class Claim:
         if self.resume is None:
             return []
         return self.info_from(self.resume.last or self.resume.mark).changes
+
+    def warn(self, kind: str, step: int, text: str, *, steps_lost: int = 0) -> None:
+        """Record a warning of the driver's own."""
+        alert = Alert(DRIVER, kind, time.time(), step, text, steps_lost=steps_lost)
+        write_alert(self.folder, self.info.launch, alert)
 
     def update(self, **changes: Any) -> None:
         with self._lock:

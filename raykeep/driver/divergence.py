@@ -12,10 +12,8 @@ from raykeep.errors import TrainingDiverged
 from raykeep.options import Divergence
 from raykeep.steering import rollback
 from raykeep.store import snapshots
-from raykeep.store.folder import DRIVER
 from raykeep.store.lineage import DIVERGENCE, Rollback
 from raykeep.store.mark import Health, Mark
-from raykeep.store.warnings import Alert, write_alert
 
 _STEPS_BETWEEN_WARNINGS = 100  # as float16 overflows now and then
 
@@ -139,5 +137,4 @@ class DivergenceGuard:
                 self._warn(step + 1, f"{text}; it is not in divergence.watch, so the run goes on")
 
     def _warn(self, finished: int, text: str, steps_lost: int = 0) -> None:
-        alert = Alert(DRIVER, "divergence", time.time(), finished - 1, text, steps_lost=steps_lost)
-        write_alert(self._claim.folder, self._claim.info.launch, alert)
+        self._claim.warn("divergence", finished - 1, text, steps_lost=steps_lost)

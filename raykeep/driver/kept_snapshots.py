@@ -1,7 +1,6 @@
 """Decides which steps' snapshots are kept for long, and removes those that are not needed."""
 
 import re
-import time
 from collections.abc import Collection
 
 from raykeep.driver.claim import Claim
@@ -9,11 +8,9 @@ from raykeep.driver.health import StepLog
 from raykeep.errors import RaykeepError
 from raykeep.options import Snapshots, direction
 from raykeep.store import snapshots
-from raykeep.store.folder import DRIVER
 from raykeep.store.mark import Mark, Tags
 from raykeep.store.metrics import number
 from raykeep.store.snapshots import BEST
-from raykeep.store.warnings import Alert, write_alert
 
 MOST_NAMES = 16
 
@@ -86,5 +83,4 @@ class KeptSnapshots:
     def warn_of_loss(self, mark: Mark) -> None:
         name = f" ({', '.join(mark.tags.names)})" * bool(mark.tags.names)
         text = f"the snapshot of step {mark.step}{name} is not kept, as a save did not finish"
-        alert = Alert(DRIVER, "snapshot", time.time(), mark.step, text)
-        write_alert(self._claim.folder, self._claim.info.launch, alert)
+        self._claim.warn("snapshot", mark.step, text)

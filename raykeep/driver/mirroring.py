@@ -13,6 +13,7 @@ from raykeep.driver.settings import Settings
 from raykeep.driver.stop_handler import StopHandler
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
+from raykeep.mirror import download
 from raykeep.mirror.address import Address
 from raykeep.mirror.process import Job, MirrorProcess
 from raykeep.store import snapshots
@@ -57,8 +58,6 @@ class Mirroring(RunCallback):
         return (state is not None and state.restoring) or not any(snapshots.stored_steps(folder))
 
     def _restore(self, lease: Lease, settings: Settings | None) -> None:
-        from raykeep.mirror import download
-
         address = self._address
         try:
             contents = download.look(address, Timeouts.from_environment().mirror)
@@ -125,11 +124,7 @@ class Mirroring(RunCallback):
                     say_at = math.inf
                     say(f"uploading the last snapshot to {self._address}")
                 time.sleep(0.05)
-            if behind := self._steps_behind():
-                state = read_mirror_state(self._folder)
+            state = read_mirror_state(self._folder)
+            if (behind := finished_steps(self._folder) - ((state and state.step) or 0)) > 0:
                 why = f": it {state.error}" if state and state.error else ""
                 say(f"warning: the mirror {self._address} lacks the last {behind} steps{why}")
-
-    def _steps_behind(self) -> int:
-        state = read_mirror_state(self._folder)
-        return max(finished_steps(self._folder) - ((state and state.step) or 0), 0)

@@ -6,20 +6,18 @@ import signal
 import subprocess
 import sys
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
 from raykeep.log import ignored, ignoring
 from raykeep.mirror.address import Address
+from raykeep.mirror.upload import Foreign, Pruned, Uploader
 from raykeep.periodic import Periodic
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.lease import Lease
 from raykeep.store.warnings import Alert, write_alert
 from raykeep.timeouts import Timeouts
-
-if TYPE_CHECKING:
-    from raykeep.mirror.upload import Uploader
 
 _CPU_SHARE = 0.005  # of the machine's cores, over an upload and the pause after it
 _CPU_CREDIT = 1.0  # seconds, so that a small run's first uploads need no pause
@@ -82,7 +80,7 @@ class MirrorProcess:
 
 
 class _Loop:
-    def __init__(self, job: Job, uploader: "Uploader") -> None:
+    def __init__(self, job: Job, uploader: Uploader) -> None:
         self._job = job
         self._uploader = uploader
         self._timeout = Timeouts.from_environment().mirror
@@ -105,8 +103,6 @@ class _Loop:
         any(self._try() or self._trouble == "foreign" for _ in range(_LAST_TRIES))
 
     def _try(self) -> bool:
-        from raykeep.mirror.upload import Foreign, Pruned
-
         try:
             if self._uploader.is_behind():
                 self._uploader.progress_at = self._began = time.monotonic()
@@ -155,8 +151,6 @@ def main() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Arrow's default pool holds on to freed buffers, beyond the budget.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    from raykeep.mirror.upload import Uploader
-
     _Loop(job, Uploader(job.folder, job.lease, job.address, job.budget, job.inherited)).run()
     os._exit(0)
 

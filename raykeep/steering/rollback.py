@@ -26,14 +26,12 @@ from raykeep.store.states import RunState
 _RESULTS = "model", "adapter"
 
 
-def request(folder: RunFolder, lease: Lease, rollback: Rollback) -> Rollback:
-    """Commit to a rollback. Returns it with the name of the folder for the later history."""
+def request(folder: RunFolder, lease: Lease, rollback: Rollback) -> None:
+    """Commit to a rollback, and name the folder for the later history."""
     names = (f"set-aside/{n}-step-{rollback.from_step}" for n in itertools.count(1))
     taken = {path.name.partition("-")[0] for path in folder.path.glob("set-aside/*")}
     free = next(name for name in names if Path(name).name.partition("-")[0] not in taken)
-    rollback = replace(rollback, set_aside=free)
-    lease.write(folder.rollback, documents.encode(rollback))
-    return rollback
+    lease.write(folder.rollback, documents.encode(replace(rollback, set_aside=free)))
 
 
 def complete(folder: RunFolder, lease: Lease) -> Rollback | None:

@@ -290,6 +290,10 @@ class RunFolder:
     def unwritable(self, error: OSError) -> RaykeepError:
         return RaykeepError(f"cannot write the run folder {self.path}: {error.strerror}")
 
+    def not_a_run(self) -> RaykeepError:
+        problem = "is not a raykeep run folder" if self.path.exists() else "does not exist"
+        return RaykeepError(f"{self.path} {problem}")
+
     def in_use(self, pid: int | None) -> RaykeepError:
         who = f"process {pid}" if pid else "another process"
         return RaykeepError(

@@ -52,8 +52,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     before = lock_holders(folder)
     info, supervision = folder.read_info(), read_supervision(folder)
     if (record := info or supervision) is None:
-        problem = "is not a raykeep run folder" if folder.path.exists() else "does not exist"
-        raise RaykeepError(f"{folder.path} {problem}")
+        raise folder.not_a_run()
     driven, supervised = map(max, before, lock_holders(folder))
     running = RunState.RUNNING
     supervised = supervised and supervision is not None and supervision.state == running

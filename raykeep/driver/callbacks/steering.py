@@ -1,6 +1,5 @@
 """Keeps the last result beside a run that goes on, and reports a chosen metric that never comes."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,9 +8,7 @@ from raykeep.driver.claim import Claim
 from raykeep.log import reporting
 from raykeep.options import Divergence, Snapshots
 from raykeep.steering import copies
-from raykeep.store.folder import DRIVER
 from raykeep.store.metrics import number
-from raykeep.store.warnings import Alert, write_alert
 
 _STEPS_TO_WAIT = 50  # as one such as a held-out score is not logged at every step
 
@@ -51,5 +48,4 @@ class MissingMetrics(RunCallback):
                     f"{option} is {name!r}, and no step of this launch has logged a number by "
                     f"that name; the last has {logged or 'none'}"
                 )
-                alert = Alert(DRIVER, "snapshot", time.time(), finished, text)
-                write_alert(self._claim.folder, self._claim.info.launch, alert)
+                self._claim.warn("snapshot", finished, text)
