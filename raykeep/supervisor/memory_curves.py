@@ -7,7 +7,7 @@ from pathlib import Path
 
 from raykeep import jsonl
 from raykeep.memory import amount
-from raykeep.watchdog.creep import HISTORY, Growth, growth_of, is_worth_a_warning
+from raykeep.watchdog.creep import HISTORY, Growth, growth_of, is_news, is_worth_a_warning
 
 _LEAST_SECONDS, _LEAST_GROWTH = 10.0, 128 << 20  # imports take less time, or add less
 _LONGEST_GAP = 60.0
@@ -23,7 +23,7 @@ class MemoryCurve:
         self._pending: list[int] = []
         self._span = 1
         self._growth: Growth | None = None
-        self._headroom_when_warned: int | None = None
+        self._rate_when_warned: float | None = None  # bytes a second
 
     @property
     def size(self) -> int:
@@ -52,10 +52,12 @@ class MemoryCurve:
         """Return a warning if the growth calls for one now."""
         if (text := self.growth()) is None or self._growth is None:
             return None
-        if not is_worth_a_warning(self._growth, headroom, self._headroom_when_warned):
+        rate = self._growth.rate / self._span
+        if not (
+            is_news(rate, self._rate_when_warned) and is_worth_a_warning(self._growth, headroom)
+        ):
             return None
-        self._headroom_when_warned = headroom
-        seconds_left = max(headroom, 0) / self._growth.rate * self._span
+        self._rate_when_warned, seconds_left = rate, max(headroom, 0) / rate
         return f"{text}; at that rate memory runs out in {duration(seconds_left)}"
 
 

@@ -20,14 +20,23 @@ from raykeep.memory import amount
 from raykeep.store import documents
 from raykeep.store.memory_history import Forecast, forecast_path
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.watchdog.creep import HISTORY, LEAST_STEPS, Action, Growth, action_for, growth_of
+from raykeep.watchdog.creep import (
+    HISTORY,
+    LEAST_STEPS,
+    Action,
+    Growth,
+    action_for,
+    growth_of,
+    is_news,
+)
 
 
 @dataclass
 class _Track:
     worker_id: str = ""
     series: deque[int] = field(default_factory=lambda: deque(maxlen=HISTORY))
-    warned: set[str] = field(default_factory=set)
+    told_of_a_trim: bool = False
+    rate_when_warned: float | None = None
     trimmed: bool = False  # in this stretch of growth, to no avail
     before_restart: tuple[int, Growth] | None = None
     restarts_help: bool = True
@@ -100,9 +109,8 @@ class MemoryCreep(RunCallback):
                 self._warn(
                     identity, "creep", "grows in its kept state, which a restart brings back"
                 )
-        is_new_high = not track.series or usage.size > max(track.series)
         track.series.append(usage.size)
-        return growth_of(list(track.series)) if is_new_high else None
+        return growth_of(list(track.series))
 
     def _act(
         self,
@@ -120,25 +128,24 @@ class MemoryCreep(RunCallback):
             if freed >= growth.grown / 2:
                 track.worker_id = ""  # which starts a new series
                 text = f"held {amount(freed)} of freed heap, which was returned to the system"
-                self._warn_once(identity, "trimmed", text)
+                if not track.told_of_a_trim:
+                    self._warn(identity, "trimmed", text)
+                track.told_of_a_trim = True
                 return True
         text = (
             f"has grown {amount(growth.rate)} a step since step {self._step - growth.steps}, and "
             f"will meet its node's memory limit at step {limit_step}. Look for what it keeps from "
             "step to step"
         )
-        self._warn_once(identity, "creep", text, limit_step=limit_step)
+        if is_news(growth.rate, track.rate_when_warned):
+            track.rate_when_warned = growth.rate
+            self._warn(identity, "creep", text, limit_step=limit_step)
         if not restart or not self._actors.restart(identity, usage.worker_id):
             return False
         track.before_restart = usage.size, growth
         text = f"had grown to {amount(usage.size)}, so it was saved and restarted between calls"
         self._warn(identity, "restarted", text, restarted=[each.label for each in identity.all()])
         return True
-
-    def _warn_once(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
-        if kind not in self._tracks[identity].warned:
-            self._tracks[identity].warned.add(kind)
-            self._warn(identity, kind, text, **more)
 
     def _warn(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
         alert = Alert(
