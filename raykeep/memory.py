@@ -15,9 +15,9 @@ from raykeep.periodic import Periodic
 
 _ROOT = Path("/")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-# The files of a cgroup's limit and usage, and the part of that usage that can be reclaimed.
-_V2 = "memory.max", "memory.current", "inactive_file"
-_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+# The files of a cgroup's limit and usage, and the keys of its page cache in memory.stat.
+_V2 = "memory.max", "memory.current", "(?:in)?active_file"
+_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"
 
 
 class Monitor(NamedTuple):
@@ -38,17 +38,20 @@ class NodeMemory(NamedTuple):
 
 
 def of_node(monitor: Monitor | None, root: Path = _ROOT) -> NodeMemory:
+    """Count as Ray's monitor does: page cache is free, since the kernel drops it before a kill."""
     total, free = (
         number_in(root / "proc/meminfo", n) * 1024 for n in ("MemTotal:", "MemAvailable:")
     )
     levels = [(total, total - free, "machine")]
     rays = levels[0]
     for folder in cgroups("memory", root):
-        for (maximum, current, reclaimable), version in ((_V2, "cgroup v2"), (_V1, "cgroup v1")):
+        for (maximum, current, cached), version in ((_V2, "cgroup v2"), (_V1, "cgroup v1")):
             with ignoring(OSError, ValueError):  # no such controller here, or the limit is "max"
                 if (limit := int((folder / maximum).read_text())) < total:
                     used = int((folder / current).read_text())
-                    used -= number_in(folder / "memory.stat", reclaimable)
+                    stat = (folder / "memory.stat").read_text()
+                    used -= sum(map(int, re.findall(rf"(?m)^{cached} (\d+)", stat)))
+                    used = min(max(used, 0), limit)  # the two files are read at different moments
                     levels.append((limit, used, version))
                     # Ray reads only the top of the mount, which in a container is its own cgroup.
                     rays = levels[-1] if folder.name in ("cgroup", "memory") else rays

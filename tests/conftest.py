@@ -24,6 +24,7 @@ ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
 SLOW_MARKS = "alone", "drills", "steering", "long", "pretrained", "vllm", "trainer", "gpu"
+SLOW_MARKS += "clusters", "guest", "guarded"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("steering", "watchdog", "drill", "supervisor", "panel"),

@@ -20,12 +20,18 @@ _DEFAULTS = {
     "RAY_task_events_max_num_task_in_gcs": "10000",
     "RAY_task_events_max_dropped_task_attempts_tracked_per_job_in_gcs": "10000",
 }
+_OURS = "has_raykeeps_worker"  # an attribute of Ray's node, which ends with the connection
 
 
 def process_ids() -> dict[str, int]:
     """Return the processes that `start` has started, by Ray's names for them."""
     known = private.NODE_PROCESSES.find() or {}
     return {name: each[0].process.pid for name, each in known.items()}
+
+
+def is_running() -> bool:
+    """Say whether this process is connected to a cluster whose workers `worker.py` starts."""
+    return hasattr(private.NODE.find(), _OURS)
 
 
 def on_shutdown(kill: Callable[[], None]) -> None:
@@ -64,13 +70,15 @@ def start(
         options["include_dashboard"] = False
     with ExitStack() as stack:
         # Only raykeep's own worker unblocks the signals again, and only a kill ends the others.
-        if private.START_RAYLET.find() and private.END_NODE.find():
+        if has_our_worker := private.START_RAYLET.find() and private.END_NODE.find():
             stack.enter_context(_blocked(*blocked))
             stack.enter_context(private.START_RAYLET.replaced(_with_our_worker))
         stack.enter_context(_environment(variables))
         stack.enter_context(private.CLUSTER_MODE.replaced(lambda _: False))
         stack.enter_context(private.START_DASHBOARD.replaced(_without_metadata_requests))
         ray.init(**options)
+    if has_our_worker and (node := private.NODE.find()):
+        setattr(node, _OURS, True)
 
 
 def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[..., Any]:

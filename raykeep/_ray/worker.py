@@ -35,7 +35,7 @@ def _ignoring(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        if not isinstance(error, TimeoutError | ChildProcessError):  # as in each idle turn
+        if not isinstance(error, TimeoutError):  # as in each idle turn
             _log(error)
 
 
@@ -108,23 +108,42 @@ def _preload(modules: list[str]) -> bool:
     return len(os.listdir("/proc/self/task")) == 1 and not holds_a_gpu
 
 
-def _serve(listener: socket.socket, modules: list[str]) -> None:
+def _fork(workers: dict[int, float | None]) -> bool:
+    """Fork a worker, and return True in it."""
+    if pid := os.fork():
+        workers[pid] = None
+    else:
+        os.setpgid(0, 0)  # Ray kills a dead worker's children only if it led a process group
+    return not pid
+
+
+def _reap(workers: dict[int, float | None], zombie_seconds: float) -> None:
+    now = time.monotonic()
+    for pid, died_at in list(workers.items()):
+        if died_at is None and os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            died_at = workers[pid] = now
+        if died_at is not None and now - died_at >= zombie_seconds:
+            os.waitpid(pid, 0)
+            del workers[pid]
+
+
+def _serve(listener: socket.socket, modules: list[str], zombie_seconds: float) -> None:
     """Become the template, and fork a worker for each request. Returns only in a new worker."""
     raylet = os.getppid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     listener.listen(1024)
-    if not os.fork():  # the worker that this process was started for
+    workers: dict[int, float | None] = {}  # with the time at which each was first seen dead
+    if _fork(workers):  # the worker that this process was started for
         return
     can_fork = _preload(modules)
     listener.settimeout(0.2)
     while os.getppid() == raylet:
-        with _ignoring(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        _reap(workers, zombie_seconds)
         with _ignoring(OSError, EOFError), listener.accept()[0] as connection:
             connection.settimeout(5.0)
             if can_fork and _is_ours(connection) and connection.send(b"\0"):
                 arguments, environment = marshal.loads(connection.recv(1 << 20))
-                if not os.fork():
+                if _fork(workers):
                     _become(arguments, environment)
                     return
                 connection.send(b"\0")
@@ -149,6 +168,8 @@ def main() -> None:
         sys.path[0] = os.path.dirname(_rays_worker())
     modules = os.environ.get(PRELOAD_VARIABLE, "").split()
     node = next((each for each in sys.argv if each.startswith("--node-id=")), None)
+    parent = runpy.run_path(os.path.join(os.path.dirname(__file__), "parent.py"))
+    needs_a_parent = parent["is_needed"]()
     # A runtime environment may change what an import gives.
     if modules and node and "--runtime-env-hash=0" in sys.argv:
         address = f"\0raykeep{node}"
@@ -160,7 +181,10 @@ def main() -> None:
                 if _hand_over(address):
                     os._exit(0)
             else:
-                _serve(listener, modules)
+                _serve(listener, modules, parent["ZOMBIE_SECONDS"] if needs_a_parent else 0.0)
+                needs_a_parent = False  # it has the template
+    if needs_a_parent:
+        parent["fork_the_worker"]()
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])  # as Ray has it
     runpy.run_path(_rays_worker(), run_name="__main__")
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 
 from raykeep.diagnose import causes, log_verdict
 from raykeep.diagnose.causes import DEEP, Verdict
+from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.signatures import signs
 from raykeep.memory import amount
 
 _GIB = 1 << 30
+_AS_WITH_A_LOST_NODE = "killed", "terminated", "hangup", "unknown", "exit", "hang"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Evidence:
     wait_status: int | None = None
     recorded_signal: str | None = None  # that the worker noted as it died, such as "SIGTERM"
     node_death: str | None = None  # Ray's account, if the worker's node is dead
+    container: LastReading | None = None  # of that node
     hang: Sequence[str] = ()  # the watchdog's reasons, if it ended the worker
     # What the worker itself reported before it exited:
     error: str | None = None
@@ -46,20 +49,25 @@ def diagnose(evidence: Evidence) -> Verdict:
     verdict = _of_the_worker(evidence)
     if evidence.node_death is not None:
         known = verdict.evidence if evidence.ray_exit_type or evidence.recorded_signal else []
-        verdict = with_node_lost(verdict.cause, known, evidence.node_death)
-    if evidence.hang and verdict.cause != "node_lost":
+        lost = with_node_lost(verdict.cause, known, evidence.node_death, evidence.container)
+        if lost.cause != verdict.cause:
+            return lost
+        verdict = lost
+    if evidence.hang:
         return Verdict("hang", list(evidence.hang))
     if verdict.cause in ("ray_oom", "host_oom", "killed"):
         return Verdict(verdict.cause, verdict.evidence + _memory(evidence, verdict.cause))
     return verdict
 
 
-def with_node_lost(cause: str, evidence: list[str], node_death: str) -> Verdict:
+def with_node_lost(
+    cause: str, evidence: list[str], node_death: str, container: LastReading | None = None
+) -> Verdict:
     """Blame a dead node for an end that came from outside the process, and for no other."""
-    if cause not in ("killed", "terminated", "hangup", "unknown", "exit") or _chose(
-        cause, evidence
-    ):
+    if cause not in _AS_WITH_A_LOST_NODE or _chose(cause, evidence):
         return Verdict(cause, evidence)
+    if container is not None and container.was_full and cause in ("killed", "unknown", "hang"):
+        return Verdict("host_oom", [str(container), node_death, *evidence])
     return Verdict("node_lost", [node_death, *evidence])
 
 

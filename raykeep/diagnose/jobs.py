@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from raykeep.diagnose import causes
 from raykeep.diagnose.causes import DEEP, Verdict
+from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.memory import amount
@@ -14,6 +15,7 @@ from raykeep.memory import amount
 # After the others, another start would die in the same way, or was not wanted.
 WORTH_A_RETRY = frozenset(
     {"killed", "host_oom", "ray_oom", "crash", "gpu_fault", "hang", "node_lost", "unknown"}
+    | {"network"}
     | {"terminated", "hangup"}  # of a part of the job; a signal to the whole is a stop
 )
 _HELPER_SECONDS = 60.0  # a job that went on for longer did not die of a helper's death
@@ -161,6 +163,7 @@ class Silence:
     seconds_to_slurms_end: float | None
     in_a_login_session: bool
     seconds_since_hangup: float | None
+    container: LastReading | None = None  # if it was in another than this process is
 
 
 def of_silence(silence: Silence) -> Verdict:
@@ -172,6 +175,10 @@ def of_silence(silence: Silence) -> Verdict:
     ]
     if (left := silence.seconds_to_slurms_end) is not None and abs(left) < _NEAR_THE_LIMIT_SECONDS:
         return Verdict("time_limit", [*evidence, "that is when its Slurm job was to end"])
+    if silence.container is not None:
+        evidence[-1] = str(silence.container)
+        if silence.container.was_full and not (silence.is_this_machine and silence.has_rebooted):
+            return Verdict("host_oom", evidence)
     if not silence.is_this_machine:
         return Verdict("unknown", [*evidence, "ask on that machine, which may know more"])
     if silence.has_rebooted:

@@ -15,7 +15,7 @@ from raykeep.calls import stream
 from raykeep.calls.server_stream import server_stream
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.driver import placement, resources
+from raykeep.driver import old_kernels, placement, resources
 from raykeep.driver.placement import Options
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
@@ -38,14 +38,18 @@ class RayActors:
         self._placement_groups: dict[str, PlacementGroup] = {}
         self._arguments: dict[str, list[RayArguments]] = {}  # held while a restart may need them
         self._asked: dict[str, Resources] = {}
+        self._needs_parents = old_kernels.workers_need_a_parent()
         # So it is lost only with the driver, and no paused one can wake beside its successor.
         beside_driver = NodeAffinitySchedulingStrategy(launch.driver_node, soft=False)
-        options = {"num_cpus": 0, "scheduling_strategy": beside_driver, **_KEPT}
+        options = self._for_ray({"num_cpus": 0, "scheduling_strategy": beside_driver})
         self.watchdog: Any = (
             ray.remote(Watchdog)
             .options(name=WATCHDOG, namespace=launch.namespace, **options)
             .remote(launch, room_timeout)
         )
+
+    def _for_ray(self, options: Options) -> Options:
+        return _KEPT | (old_kernels.with_a_parent(options) if self._needs_parents else options)
 
     @property
     def size(self) -> int:
@@ -91,7 +95,7 @@ class RayActors:
                 given[0].get("collective_timeout"),
             )
             named = remote_class.options(
-                name=identity.label, namespace=launch.namespace, **_KEPT, **own
+                name=identity.label, namespace=launch.namespace, **self._for_ray(own)
             )
             actor = named.remote(launch, identity, enrolment, arguments)
             self._actors[identity.label] = actor

@@ -9,6 +9,7 @@ from raykeep._ray import runtime
 from raykeep.context import Launch
 from raykeep.memory import Monitor
 from raykeep.probe.client import ProbeClient, ProbeConfig, ProcessInfo
+from raykeep.probe.orphans import mark_descendants
 from raykeep.probe.signals import record_signals
 
 
@@ -24,6 +25,7 @@ def attach(
     """Have this worker record its signals, and its node's probe watch it."""
     record_signals(launch.folder, pulse)
     worker = ray.get_runtime_context()
+    mark_descendants(worker.get_worker_id())
     node = worker.get_node_id(), runtime.raylet_pid(), monitor
     config = ProbeConfig(str(launch.folder.path), launch.number, launch.namespace, *node)
     limits = call_timeout, launch.timeouts.stopped, launch.timeouts.overdue

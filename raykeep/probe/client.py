@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from raykeep.log import ignored, ignoring, reporting
+from raykeep.probe import orphans
 from raykeep.probe.processes import module_command
 from raykeep.timeouts import DEFAULT
 
@@ -101,6 +102,7 @@ class ProbeClient:
             listener.listen(1024)
             arguments = str(listener.fileno()), json.dumps(self._config)
             command, environment = module_command("raykeep.probe.main")
+            environment.pop(orphans.VARIABLE, None)  # it outlives this worker
             subprocess.run(
                 [*command, *arguments],
                 env=environment,

@@ -20,7 +20,7 @@ from raykeep.probe.watched_process import WatchedProcess
 from raykeep.store import documents, nodes
 from raykeep.store.actor_records import ActorRecord, actor_record_path
 from raykeep.store.folder import RunFolder
-from raykeep.store.lease import Lease
+from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import STOP_SIGNALS
 
 _TICK = 1.0
@@ -49,6 +49,7 @@ class Probe:
         self._dying: list[WatchedProcess] = []
         self._dead: list[WatchedProcess] = []
         self._last_client_at = time.monotonic()
+        self._node_used = 0
 
     def run(self) -> None:
         due = time.monotonic()
@@ -56,7 +57,8 @@ class Probe:
             pause = 0.005 if self._dying else 0.1 if not self._living else due - time.monotonic()
             for key, _ in self._selector.select(max(pause, 0)):
                 key.data()
-            with ignoring(OSError):  # a full disk costs a report, and not the probe
+            # A full disk costs a report. After its launch, the probe stays for the orphans' sake.
+            with ignoring(OSError, Fenced):
                 self._write_exits()
                 if time.monotonic() >= due:
                     due = time.monotonic() + _TICK
@@ -119,7 +121,10 @@ class Probe:
             path = nodes.exit_path(
                 self._folder, config.launch, config.node_id, process.info.worker_id
             )
-            self._write(path, self._exit(process, process.died_at, status))
+            try:
+                self._write(path, self._exit(process, process.died_at, status))
+            finally:
+                process.kill_orphans()
 
     def _exit(
         self, process: WatchedProcess, died_at: float, status: int | None
@@ -144,6 +149,7 @@ class Probe:
         self._dead = [each for each in self._dead if time.time() - (each.died_at or 0) < 2 * _TICK]
         node = readings.read_node(self._folder.path, config.raylet, self._monitor)
         used = node["memory"]["used"]
+        node["memory"]["rise"], self._node_used = used - (self._node_used or used), used
         self._kernel.sample(node["memory"]["limit"])
         gpu = self._gpus.latest()
         node["gpus"] = [each.readings for each in gpu]

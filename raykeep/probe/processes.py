@@ -12,6 +12,7 @@ from raykeep import memory
 from raykeep.log import ignored, ignoring
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_PF_EXITING = 4
 # `python -P -m`, which Python 3.10 lacks: a user's file in the working folder shadows no module.
 _RUN_MODULE = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
@@ -24,18 +25,36 @@ class Stat(NamedTuple):
     parent: int
     cpu_seconds: float
     threads: int
-    wait_status: int  # of a zombie
+    wait_status: int  # of one that is exiting
+    is_exiting: bool  # and has let go of its memory
+    is_whole: bool  # Linux shows 0 for some fields, such as that one, to those who may not know
+    group: int
+    began: int  # in ticks since the boot, which tells it from a later process with its pid
 
 
-def stat_of(pid: int) -> Stat | None:
+def stat_of(pid: int, thread: int | None = None) -> Stat | None:
+    path = f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat"
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
+        with open(path, "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-        cpu = sum(map(int, fields[11:15])) / _TICKS
-        return Stat(fields[0].decode(), int(fields[1]), cpu, int(fields[17]), int(fields[49]))
+        return Stat(
+            state=fields[0].decode(),
+            parent=int(fields[1]),
+            cpu_seconds=sum(map(int, fields[11 : 15 if thread is None else 13])) / _TICKS,
+            threads=int(fields[17]),
+            wait_status=int(fields[49]),
+            is_exiting=bool(int(fields[6]) & _PF_EXITING) and fields[20] == b"0",
+            is_whole=fields[25] != b"0",
+            group=int(fields[2]),
+            began=int(fields[19]),
+        )
     except (OSError, IndexError) as error:
         ignored(error)
         return None
+
+
+def all_pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
 def is_running(pid: int) -> bool:
@@ -65,7 +84,7 @@ class ProcessTree:
         self._children: dict[int, list[int]] = {}
 
     def refresh(self) -> None:
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        pids = all_pids()
         if pids == self._parents.keys():
             return
         known = self._parents
@@ -114,9 +133,14 @@ def bytes_moved(pid: int) -> int:
     return 0
 
 
+def wait_channel(pid: int, thread: int) -> str:
+    """Return the kernel's function in which a thread sleeps, or "0" if it runs or none is told."""
+    with ignoring(OSError):
+        return Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
+    return "0"
+
+
 def waits_for_io(pid: int, thread: int) -> bool:
     """Say whether a thread waits for a socket or a disk, and not a lock, a timer or a child."""
-    with ignoring(OSError):
-        channel = Path(f"/proc/{pid}/task/{thread}/wchan").read_text()
-        return channel != "0" and not re.search("futex|nanosleep|pipe|do_wait|suspend", channel)
-    return False
+    channel = wait_channel(pid, thread)
+    return channel != "0" and not re.search("futex|nanosleep|pipe|do_wait|suspend", channel)

@@ -16,6 +16,7 @@ _ROOT = Path("/")
 def read_node(run_folder: Path, raylet: int, monitor: memory.Monitor | None) -> dict[str, Any]:
     return {
         "memory": memory.of_node(monitor)._asdict(),
+        "oom_group": oom_group(),
         "object_store": _object_store(raylet),
         "shm": space(Path("/dev/shm")),
         "disk": space(run_folder),
@@ -56,6 +57,18 @@ def oom_kills(root: Path = _ROOT) -> tuple[str, int] | None:
     for whose, path in [*sources, ("the machine's", root / "proc/vmstat")]:
         with ignoring(OSError, ValueError):
             return whose, memory.number_in(path, "oom_kill")
+    return None
+
+
+def oom_group(root: Path = _ROOT) -> int | None:
+    """Return the id of the cgroup that the OOM killer would kill whole, if this is in one.
+
+    Kubernetes sets that for each container. A restarted container has another id.
+    """
+    for folder in memory.cgroups("memory", root):
+        with ignoring(OSError):
+            if (folder / "memory.oom.group").read_text().strip() == "1":
+                return folder.stat().st_ino
     return None
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from raykeep import memory
 from raykeep.log import ignored, ignoring
-from raykeep.probe import activity, gpus, processes
+from raykeep.probe import activity, gpus, orphans, processes
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.stacks import stacks_of
 from raykeep.probe.wait_status import ExitWatch
@@ -36,6 +36,7 @@ class WatchedProcess:
         self.connection = connection
         self.exit_watch = ExitWatch(pid)
         self.tree_pids = [pid]
+        self._births = {pid: stat.began} if (stat := processes.stat_of(pid)) else {}
         self.curve: deque[tuple[float, int, int]] = deque(maxlen=_CURVE)
         self.died_at: float | None = None
         self._ready_at = 0.0  # of the first sample after its start-up
@@ -61,6 +62,12 @@ class WatchedProcess:
         with ignoring(ProcessLookupError):
             os.kill(self.pid, signal.SIGKILL)
 
+    def kill_orphans(self) -> None:
+        """Kill what it had started, unless it lives and has only closed its connection."""
+        stat = processes.stat_of(self.pid)
+        if stat is None or stat.is_exiting:
+            orphans.kill_orphans(self.pid, self.info.worker_id, self._births)
+
     def on_reply(self, answer: dict[str, Any]) -> None:
         self._answer, self._unanswered = answer, 0
 
@@ -71,7 +78,10 @@ class WatchedProcess:
         if len(tree_pids) != len(self.tree_pids):
             self._walk_at = min(self._walk_at, time.monotonic() + 1)
         self.tree_pids = tree_pids
-        stats = [stat for stat in map(processes.stat_of, tree_pids) if stat]
+        found = {pid: stat for pid in tree_pids if (stat := processes.stat_of(pid))}
+        stats = list(found.values())
+        if self.pid in found:
+            self._births = {pid: stat.began for pid, stat in found.items()}
         pulse = read_pulse(Path(self.info.pulse))
         size = self._memory(among)
         self.curve.append((round(time.time(), 1), size, node_used))

@@ -79,6 +79,8 @@ class Heartbeat:
     oom_kills: int | None  # the kernel's count for that cgroup, or else for the machine
     slurm_end: float | None
     processes: list[dict[str, Any]]
+    oom_group: int | None = None  # see `readings.oom_group`
+    memory_rise: int = 0  # since the heartbeat before
 
 
 @dataclass(frozen=True)

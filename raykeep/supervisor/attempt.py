@@ -47,6 +47,7 @@ class Attempt:
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
         self._discover_at = self._sample_at = 0.0
         self._exit: ProcessExit | None = None
+        self._node_used = 0
         self._stopped_samples = 0
         self._timeouts = Timeouts.from_environment()
         self.announced: Announcement | None = None
@@ -225,6 +226,7 @@ class Attempt:
             {"name": each.name, "pid": each.pid, "rank": each.rank, "memory": each.curve.size}
             for each in members[:_PROCESSES_SHOWN]
         ]
-        data = documents.encode(heartbeat(node, shown))
+        rise, self._node_used = node.used - (self._node_used or node.used), node.used
+        data = documents.encode(heartbeat(node, shown, rise))
         disk.replace_file(self._config.folder.heartbeat, data, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

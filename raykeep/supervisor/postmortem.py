@@ -10,6 +10,7 @@ from typing import Any
 
 from raykeep import lock, memory
 from raykeep.diagnose.causes import Verdict
+from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.jobs import Silence, of_silence
 from raykeep.log import ignoring
 from raykeep.memory import amount
@@ -39,11 +40,12 @@ def slurm_end() -> float | None:
     return float(text) if text.isdigit() else None
 
 
-def heartbeat(node: memory.NodeMemory, processes: list[dict[str, Any]]) -> Heartbeat:
+def heartbeat(node: memory.NodeMemory, processes: list[dict[str, Any]], rise: int = 0) -> Heartbeat:
     boot_id, cgroup = (_text(f"/proc/{n}") for n in ("sys/kernel/random/boot_id", "self/cgroup"))
     kills = readings.oom_kills()
     machine = socket.gethostname(), boot_id, cgroup, node.used, node.limit
-    return Heartbeat(time.time(), *machine, kills[1] if kills else None, slurm_end(), processes)
+    count, group = kills[1] if kills else None, readings.oom_group()
+    return Heartbeat(time.time(), *machine, count, slurm_end(), processes, group, rise)
 
 
 def _text(path: str) -> str:
@@ -82,6 +84,9 @@ def _of_silence(folder: RunFolder, *, supervised: bool) -> tuple[Verdict, float]
         seconds_to_slurms_end=then.slurm_end and then.slurm_end - then.time,
         in_a_login_session=logind.is_a_login_session(then.cgroup),
         seconds_since_hangup=then.time - hangups[-1] if hangups else None,
+        container=LastReading(then.memory_used, then.memory_limit, then.memory_rise)
+        if then.oom_group not in (None, now.oom_group)
+        else None,
     )
     return of_silence(silence), then.time
 

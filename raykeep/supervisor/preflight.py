@@ -68,6 +68,8 @@ def _memory(needs: Needs) -> Check:
     if needs.memory:
         text = f"the job needs about {amount(needs.memory)}, and {text}"
     advice = "use a smaller model or fewer processes, or a machine with more"
+    if readings.oom_group() is not None:
+        text += "; at that limit the kernel kills the whole container, and raykeep with it"
     may = free < (needs.memory or _GIB)
     return graded("memory", text, advice, may=may, will=node.limit < needs.least_memory)
 

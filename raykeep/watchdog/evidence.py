@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raykeep import disk
 from raykeep._ray import gcs
+from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.log import ignoring
 from raykeep.store import documents, nodes
@@ -48,6 +49,7 @@ def investigate(
         ray_exit_detail=exit_.detail if exit_ else None,
         recorded_signal=recorded_signal,
         node_death=node_death,
+        container=last_reading(folder, launch, node_id) if node_id and node_death else None,
         hang=actor.detected.hang if admitted else (),
         error=error,
         error_cause=actor.process.error_cause,
@@ -88,6 +90,16 @@ def investigate(
     # Saves share one id, so only those that hang count as the same call.
     call = None if pulse.call == SAVE_CALL and not evidence.hang else pulse.call
     return DeathReport(incident, Death(call, pulse.finished, seconds_ready, is_final))
+
+
+def last_reading(folder: RunFolder, launch: int, node_id: str) -> LastReading | None:
+    """Return a dead node's last memory, if it was a container that the kernel kills whole."""
+    with ignoring(documents.UnreadableFile):  # it is written without waiting for the disk
+        report = documents.read(nodes.NodeReport, nodes.report_path(folder, launch, node_id))
+        if report is not None and report.readings.get("oom_group") is not None:
+            memory = report.readings["memory"]
+            return LastReading(memory["used"], memory["limit"], memory["rise"])
+    return None
 
 
 def _recorded_signal(pulse: Path) -> tuple[str | None, str]:

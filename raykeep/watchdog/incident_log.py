@@ -10,6 +10,7 @@ from raykeep.store.actor_records import ActorRecord, ProcessRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, close_in_turn, incident_path, write_incident
 from raykeep.store.states import Check, IncidentOutcome
+from raykeep.watchdog.evidence import last_reading
 
 
 class IncidentLog:
@@ -27,7 +28,7 @@ class IncidentLog:
     def open_incidents(self, ranks: Iterable[ActorRecord]) -> list[Incident]:
         """Return the open incidents of a lone actor or of all a group's ranks, oldest first."""
         found = ((w, self._read(w, n)) for w in ranks for n in w.open_incidents)
-        incidents = (_with_node_death(w, each) for w, each in found if each is not None)
+        incidents = (self._with_node_death(w, each) for w, each in found if each is not None)
         return sorted(incidents, key=lambda each: each.time)
 
     def close(
@@ -56,6 +57,19 @@ class IncidentLog:
         path = incident_path(self._folder, self._launch, actor.name, incarnation)
         return documents.read(Incident, path)
 
+    def _with_node_death(self, actor: ActorRecord, incident: Incident) -> Incident:
+        """Blame the node if it has died since. It may report a worker's death before its own."""
+        node = incident.node_id
+        started_there_since = (
+            actor.process.incarnation > incident.incarnation and actor.process.node_id == node
+        )
+        if node is None or started_there_since or (death := gcs.node_death(node)) is None:
+            return incident
+        container = last_reading(self._folder, self._launch, node)
+        verdict = with_node_lost(incident.cause, incident.evidence, death, container)
+        texts = {"summary": verdict.summary, "advice": verdict.advice}
+        return replace(incident, cause=verdict.cause, evidence=verdict.evidence, **texts)  # type: ignore[arg-type]
+
 
 def _died_again(incident: Incident) -> str:
     return f"restarted {'its group, and a rank' if incident.peers else 'it, and it'} died again"
@@ -73,16 +87,3 @@ def _phases(incident: Incident, process: ProcessRecord, until: float) -> dict[st
         "redo": incident.seconds_lost,
     }
     return {name: round(seconds, 3) for name, seconds in found.items()}
-
-
-def _with_node_death(actor: ActorRecord, incident: Incident) -> Incident:
-    """Blame the node if it has died since. It may report its workers' deaths before its own."""
-    node = incident.node_id
-    started_there_since = (
-        actor.process.incarnation > incident.incarnation and actor.process.node_id == node
-    )
-    if node is None or started_there_since or (death := gcs.node_death(node)) is None:
-        return incident
-    verdict = with_node_lost(incident.cause, incident.evidence, death)
-    texts = {"summary": verdict.summary, "advice": verdict.advice}
-    return replace(incident, cause=verdict.cause, evidence=verdict.evidence, **texts)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import ray
 import raykeep
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
-from tests.support.runs import actor_status, incidents, kernel_tells_wait_status
+from tests.support.runs import actor_status, incidents
 
 
 def test_a_full_disk_is_named_though_the_log_is_on_it(cluster, run_dir, faults):
@@ -25,7 +25,6 @@ def test_a_full_disk_is_named_though_the_log_is_on_it(cluster, run_dir, faults):
     assert sum(phases.values()) == pytest.approx(lost, abs=0.01)
 
 
-@pytest.mark.skipif(not kernel_tells_wait_status(), reason="needs Linux 6.15")
 def test_a_process_killed_as_soon_as_it_shows_has_a_cause(cluster, run_dir, faults):
     with raykeep.start(run_dir):
         tally = Tally.options(name="tally").remote(faults)

@@ -1,4 +1,4 @@
-"""Counter and log files in the kernel's formats. No test here runs under a real cgroup limit."""
+"""Counter and log files in the kernel's formats. `test_guest.py` has a real cgroup limit."""
 
 import os
 import signal
@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from raykeep import memory
+from raykeep._ray import parent
+from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.probe import readings, stacks, wait_status
 from raykeep.probe.client import ProcessInfo
@@ -25,14 +27,14 @@ MACHINE = {
 V2 = {
     "sys/fs/cgroup/memory.max": str(8 * GIB),
     "sys/fs/cgroup/memory.current": str(5 * GIB),
-    "sys/fs/cgroup/memory.stat": f"anon 1\ninactive_file {GIB}\n",
+    "sys/fs/cgroup/memory.stat": f"anon 1\ninactive_file {GIB // 4}\nactive_file {3 * GIB // 4}\n",
     "sys/fs/cgroup/memory.events": "low 0\nhigh 0\nmax 40\noom 3\noom_kill 2\noom_group_kill 0\n",
 }
 V1 = {
     "proc/self/cgroup": "4:memory:/slurm/job_7\n0::/\n",
     "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes": str(8 * GIB),
     "sys/fs/cgroup/memory/slurm/job_7/memory.usage_in_bytes": str(5 * GIB),
-    "sys/fs/cgroup/memory/slurm/job_7/memory.stat": f"cache 1\ntotal_inactive_file {GIB}\n",
+    "sys/fs/cgroup/memory/slurm/job_7/memory.stat": f"active_file 9\ntotal_inactive_file 0\ntotal_active_file {GIB}\n",
     "sys/fs/cgroup/memory/slurm/job_7/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 2\n",
 }
 
@@ -93,8 +95,24 @@ def test_the_actor_that_took_the_memory_is_named_when_a_bystander_dies():
     assert diagnose(evidence).evidence[-1].startswith("process 9 (redis), which is no kept actor")
 
 
+def test_a_container_that_is_killed_whole_is_named_only_if_it_was_full(tmp_path):
+    (folder := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/\n")
+    for setting, expected in (("0", None), ("1", folder.stat().st_ino)):
+        (folder / "memory.oom.group").write_text(f"{setting}\n")
+        assert readings.oom_group(tmp_path) == expected
+
+    def cause(used, rise, **evidence):
+        last = LastReading(used * GIB, 200 * GIB, rise * GIB)
+        return diagnose(Evidence(node_death="Ray says so", container=last, **evidence)).cause
+
+    assert cause(199, 0) == cause(180, 8) == cause(199, 0, hang=["no answer"]) == "host_oom"
+    assert cause(180, 0) == cause(40, 8) == cause(199, 0, recorded_signal="SIGTERM") == "node_lost"
+
+
 def test_an_old_kernel_tells_the_status_only_until_the_process_is_reaped(monkeypatch):
-    monkeypatch.setattr(wait_status, "_GET_INFO", 0)
+    monkeypatch.setattr(parent, "_GET_INFO", 0)
     with subprocess.Popen(["sleep", "100"]) as process:
         early, late = wait_status.ExitWatch(process.pid), wait_status.ExitWatch(process.pid)
         process.kill()

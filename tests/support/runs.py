@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -126,7 +125,3 @@ def run_python(folder, *arguments, code=0, **options):
 def cli(*arguments):
     command = [sys.executable, "-m", "raykeep", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=200)
-
-
-def kernel_tells_wait_status():
-    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)

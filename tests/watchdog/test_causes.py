@@ -23,7 +23,6 @@ from tests.support.runs import (
     BARE_RAY,
     cli,
     incidents,
-    kernel_tells_wait_status,
     kill_actor,
     run_python,
     status,
@@ -103,7 +102,7 @@ def test_each_death_is_named_with_and_without_the_wait_status(cluster, run_dir, 
         (step, "in end", "recovered") for step in range(len(ENDS))
     ]
     for (how, (_, cause, blind)), incident in zip(ENDS.items(), found, strict=True):
-        assert incident["cause"] in ([cause] if kernel_tells_wait_status() else [cause, blind]), how
+        assert incident["cause"] == cause, how
         assert incident["ray_exit_type"] == "SYSTEM_ERROR"
         assert incident["seconds_lost"] > 0
         if how not in ("sys.exit", "fault", "engine"):  # which the actor reports itself
@@ -152,10 +151,7 @@ def test_the_probe_counts_shared_pages_once_comes_back_and_ends_with_the_run(clu
         kill_actor(run_dir, "watchdog", signal.SIGKILL)
         (node,) = status(run_dir)["nodes"]
         second = psutil.Process(probe().pid)
-    [(actor, cause, outcome)] = incidents(run_dir, "actor", "cause", "outcome")
-    assert (actor, outcome) == ("watchdog", "recovered")
-    # An older kernel tells the status only to a probe that is quicker than the raylet.
-    assert cause in (["killed"] if kernel_tells_wait_status() else ["killed", "unknown"])
+    assert incidents(run_dir, "actor", "cause", "outcome") == [("watchdog", "killed", "recovered")]
     assert node["memory"]["ray_threshold"] <= 0.95 * psutil.virtual_memory().total
     # Plasma leaves 2 KiB for dlmalloc's bookkeeping, and dlmalloc rounds the rest up.
     asked = ray.cluster_resources()["object_store_memory"] - 2048
