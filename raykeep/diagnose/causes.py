@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from raykeep.diagnose.advice import fitted
+
 _MEANINGS = {
     "host_oom": ("ran out of host memory", "use less memory, or run on a node with more"),
     "ray_oom": (
@@ -48,6 +50,11 @@ _MEANINGS = {
         "its node went away",
         "look at that machine's own logs, and at the scheduler's for a preemption",
     ),
+    "network": (
+        "hit a network error",
+        "look at the link and the peer that it names, and at NCCL_SOCKET_IFNAME and NCCL_IB_HCA; "
+        "if it repeats on one node, take that out of service",
+    ),
     "diverged": (
         "its training diverged",
         "go back with `raykeep rollback`, and go on with --allow-change and other settings",
@@ -59,9 +66,11 @@ _MEANINGS = {
     "none": ("did not die", ""),
 }
 
+ALL = [cause for cause in _MEANINGS if cause != "none"]
 # These name a resource or a fault, and so explain an abort, an exit or an exception.
 DEEP = frozenset(
     {"host_oom", "gpu_oom", "gpu_fault", "shm_full", "disk_full", "process_limit", "ray_oom"}
+    | {"network"}
 )
 
 _SIGNALS = {
@@ -91,4 +100,4 @@ class Verdict:
 
     @property
     def advice(self) -> str:
-        return _MEANINGS[self.cause][1]
+        return fitted(self.cause, self.evidence) or _MEANINGS[self.cause][1]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from raykeep.diagnose.causes import DEEP
-from raykeep.diagnose.signatures import CUDA_FAULT, signs
+from raykeep.diagnose.signatures import CUDA_FAULT, DEVICE_ASSERT, Weight, signs
 
 _ERRNOS = {
     "disk_full": (errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
@@ -44,7 +44,9 @@ def cause_of_exception(error: BaseException) -> str:
             return "exit"
         kind = f"{type(link).__module__}.{type(link).__name__}"
         for sign in signs(f"{kind}: {str(link)[:2000]}"):
-            if sign.cause in DEEP or sign.cause == "hang":
+            if sign.weight is Weight.FIRM:
+                return sign.cause
+            if sign.weight is not Weight.WAIT and (sign.cause in DEEP or sign.cause == "hang"):
                 return sign.cause
         for cause, numbers in _ERRNOS.items():
             if isinstance(link, OSError) and link.errno in numbers:
@@ -60,6 +62,7 @@ def poisons_the_process(error: BaseException) -> bool:
             return False  # it happened in another process
         if names & _DEAD_ENGINE:
             return True
-        if "RuntimeError" in names and re.search(CUDA_FAULT, str(link)[:2000].lower()):
+        text = str(link)[:2000].lower()
+        if "RuntimeError" in names and re.search(f"{CUDA_FAULT}|{DEVICE_ASSERT}", text):
             return True
     return False

@@ -10,7 +10,7 @@ from raykeep.diagnose import causes, log_verdict
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.log_lines import printable
-from raykeep.diagnose.signatures import signs
+from raykeep.diagnose.signatures import DEVICE_ASSERT, signs
 from raykeep.memory import amount
 
 _GIB = 1 << 30
@@ -79,7 +79,8 @@ def _chose(cause: str, evidence: list[str]) -> bool:
 def _of_a_report(evidence: Evidence, error: str) -> Verdict:
     """Diagnose a reported error. An engine dies of one thing, and its parent raises another."""
     cause, printed = evidence.error_cause or "exception", _printed(evidence.stderr)
-    if cause == "exception" and "EngineDead" in error and printed.cause in DEEP:
+    of_the_engine = cause == "exception" and "EngineDead" in error and printed.cause in DEEP
+    if of_the_engine or (cause in ("gpu_fault", "exception") and _is_an_assert(printed)):
         return Verdict(printed.cause, [*printed.evidence[:1], error])
     return Verdict(cause, [error])
 
@@ -151,7 +152,7 @@ def _of_last_words(evidence: Evidence, cause: str, name: str | None) -> Verdict 
     died_of_it = (
         name in ("SIGABRT", "SIGBUS") or cause == "exit" or _ABORTED.search(evidence.stderr)
     )
-    if died_of_it and (printed.cause in DEEP or printed.cause == "hang"):
+    if died_of_it and (printed.cause in DEEP or printed.cause == "hang" or _is_an_assert(printed)):
         return Verdict(printed.cause, said)
     if cause != "exit" and (fatal := _FATAL.search(evidence.stderr)):
         return Verdict("crash", [f"its last output has: {printable(fatal[0]).strip()}"])
@@ -164,6 +165,13 @@ _FATAL = re.compile(r"Fatal Python error: .{0,60}|\*\*\* SIG(?:SEGV|ABRT|BUS|ILL
 
 def _printed(stderr: str) -> Verdict:
     return log_verdict.explain({"stderr": log_verdict.events_of([stderr])})
+
+
+def _is_an_assert(printed: Verdict) -> bool:
+    """Say whether a kernel's assert failed. It comes out as any device error, or as an abort."""
+    return printed.cause == "exception" and bool(
+        re.search(DEVICE_ASSERT, printed.evidence[0], re.I)
+    )
 
 
 def _first_sentence(detail: str) -> list[str]:

@@ -5,32 +5,19 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from raykeep.diagnose import log_sources
 from raykeep.diagnose.log_lines import Line, lines_of
+from raykeep.diagnose.log_progress import STEP, counters_in
+from raykeep.diagnose.log_tracebacks import Fate, Traceback
 from raykeep.diagnose.signatures import Sign, Weight, signs
 
 _MOST_OF_A_KIND = 10
 _MOST_SHAPES = 2000
 _NUMBERS = re.compile(r"(?<![Ee]rrno )(?<![#\d])[1-9]\d*")
 _STEPS_TO_SURVIVE = 2  # another rank may finish one more
+_RECENT_LINES = 40  # a wait, a traceback or a suspect line that is further back is over
+_MOST_PROCESSES = 1000
 
-_RANK = re.compile(
-    r"\[(?:rank|default)[ :]*(\d+)\]|\b(?:local_)?rank\s*[:= ]\s*(\d+)|\btasks? (\d+):"
-    r"|\bprocess (\d+) terminated|\[\d+,(\d+)\]<std|worker[_ -]?(?:tp)?(\d+)\b|^\s*(\d+): ",
-    re.IGNORECASE,
-)
-_ACTOR = re.compile(
-    r"\((\w[\w./-]*)(?: \w+=?\d+)* pid=\d+|class_name: (\w+)|\bname=(\w+)\.\w+, pid="
-)
-_STEP = re.compile(
-    r"(?:(?<![a-z_])|global_)(?:step|iter|iteration)s?['\"]?[ :=_/\[]{1,4}(\d{1,9})\b(?!\.\d)"
-    r"|checkpoint-(\d{1,9})\b",
-    re.IGNORECASE,
-)
-_BAR = re.compile(r"([^|\]]{0,60}?)\s*\d+%\|[^|]*\|\s*(\d{1,9})/\d+ \[")
-_NOT_TRAINING = re.compile(
-    r"load|fetch|map|filter|process|eval|valid|test|sanity|shard|captur|writ|generat|token|\.\w",
-    re.IGNORECASE,
-)
 _FINISHED = re.compile(
     r"training (?:is |has |was )?(?:complete|finished|done|ended)(?!.{0,12}(?:epoch|batch))"
     r"|(?:finished|completed) training(?!.{0,12}(?:epoch|step|batch))"
@@ -55,15 +42,28 @@ _SAMPLE = re.compile(
 )
 _HANDLED = re.compile(r"\b(?:retrying|will retry|skipping|skipped|ignoring|ignored)\b", re.I)
 _SHUTTING_DOWN = re.compile(
-    r"closing signal|killing subprocess|forcefully|terminating process \d+|^srun: terminating", re.I
+    r"closing signal|killing subprocess|forcefully|terminating process \d+|^srun: terminating"
+    r"|sigquit (?:from a child|received)",
+    re.IGNORECASE,
 )
 # Ray and vLLM print these when a job that has finished ends its workers.
 _NOISY_END = re.compile(r"SIGTERM received at|receives a SIGTERM|proc \S+ died unexpectedly")
 _MAY_MATTER = re.compile(
     r"err|exc|sig|kill|oom|mem|exit|code|cancel|time|dead|die|node|fail|unable|space|quota|resour"
     r"|open|seg|term|abort|hang|interr|nvrm|gpu|preempt|fault|corrupt|\(\)|stop|raylet|stuck|alloc"
+    r"|net/|nccl|sock|gloo|assert|schedul|placement|crash|cache|retry|balanc|barrier|detoken"
     r"|reset|block|illegal|floating|usage|smash|pids|peer|worker|status|\.[A-Z]\w+(?::| |$)",
     re.IGNORECASE,
+)
+_FRAME = re.compile(r'(?<=\S)  +File "[^"]+", line \d')
+_SUSPECT = re.compile(
+    r"(?<![\w/.=-])(?:errors?|fatal|critical|panic(?:ked)?|abort(?:ed|ing)?|fail(?:ed|ure)|cannot"
+    r"|could not|unable to|crash(?:ed)?|died|denied|not found|no such|exception|traceback)"
+    r"(?![\w/=-])(?![\"']?:? *(?:0|false|none)\b)|^\[?[EF]\d{3,4} \d",
+    re.IGNORECASE,
+)
+_HARMLESS = re.compile(
+    r"warn|\binfo\b|debug|\b(?:0|no|without) (?:error|fail|worker)|^\[?[IW]\d{3,4} ", re.I
 )
 
 
@@ -77,6 +77,14 @@ class Event:
     saving: bool
     number: int  # of its line among those that were read
     traceback: int  # how many had begun before it
+    process: str | None = None  # that printed it
+    call: str | None = None  # of the actor
+    fate: Fate = Fate.FATAL  # of an exception
+
+    def led_to(self, error: "Event") -> bool:
+        """Say whether this is an earlier link in that error's chain."""
+        is_close = self.process == error.process and 0 < error.traceback - self.traceback <= 2
+        return is_close and self.sign[:2] == ("exception", Weight.HINT)
 
 
 @dataclass
@@ -88,6 +96,20 @@ class LogEvents:
     step: int | None = None
     finished: str | None = None  # the line that says so, if no event follows
     lines: int = 0
+    # For a log with no event: by number, the last lines that sound like trouble, and the very last.
+    suspects: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=3))
+    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=3))
+
+    def recent_suspects(self) -> list[str]:
+        return [text for number, text in self.suspects if self.lines - number < _RECENT_LINES]
+
+    def without_old_waits(self) -> list[Event]:
+        """Return the events, less the waits that much else has followed."""
+        waits = [each.number for each in self.events if each.sign.weight is Weight.WAIT]
+        first_other = next((e.number for e in self.events if e.number > max(waits, default=0)), 0)
+        if waits and (first_other or self.lines) - max(waits) >= _RECENT_LINES:
+            return [each for each in self.events if each.sign.weight is not Weight.WAIT]
+        return self.events
 
 
 class EventReader:
@@ -103,6 +125,7 @@ class EventReader:
         self._tracebacks = 0
         self._margin: str | None = None  # the shape of what stood before the last "Traceback"
         self._ignoring = self._in_thread = False
+        self._open: dict[str | None, Traceback] = {}  # by process
 
     def read(self, passage: str) -> None:
         window: deque[Line] = deque()
@@ -117,10 +140,13 @@ class EventReader:
         self.story.lines += 1
         line = self._without_margin(line)
         progressed = self._follow_progress(line)
-        if not self._follow_structure(line) and (sign := self._sign(line, following)):
+        is_code = self._follow_traceback(line)
+        self.story.last_lines.append(line.whole)
+        if not self._follow_structure(line, is_code) and (sign := self._sign(line, following)):
             self._add(sign, line)
         elif (finished := _FINISHED.search(line.text)) and not _is_quoted(line, finished.start()):
-            doubtful = any(each.sign.weight is not Weight.HINT for each in self.story.events)
+            weights = (each.sign.weight for each in self.story.events)
+            doubtful = any(each not in (Weight.HINT, Weight.WAIT) for each in weights)
             if self._advances or not doubtful or _SURELY_FINISHED.search(line.text):
                 self._went_on()
                 self.story.finished = line.whole
@@ -129,30 +155,76 @@ class EventReader:
             self._advances += 1
             if self._advances >= _STEPS_TO_SURVIVE:
                 self._went_on()
+            else:
+                self._one_went_on(log_sources.process_of(line))
+        elif not (is_code or self._ignoring or _EXCEPTION.match(line.text)) and _is_suspect(line):
+            self.story.suspects.append((self.story.lines, line.whole))
+
+    def _one_went_on(self, process: str | None) -> None:
+        """Note a step, which shows that its own process has survived what it had printed."""
+        story, events = self.story, []
+        for event in story.events:
+            is_its_own = event.process == process and event.sign.signal is None
+            if event.sign.weight is Weight.WAIT or (is_its_own and process and _is_an_error(event)):
+                story.survived = [event]
+            elif is_its_own and _is_an_error(
+                event
+            ):  # with no prefix, it may be another rank's step
+                events.append(replace(event, fate=Fate.LOGGED))
+            else:
+                events.append(event)
+        story.events = events
+        story.suspects.clear()
+
+    def _follow_traceback(self, line: Line) -> bool:
+        """Return whether the line is a frame, or a frame's source."""
+        text, number = line.text, self.story.lines
+        begins = "Traceback (most recent" in text
+        if not (begins or self._open or text.startswith('File "') or "ray::" in text):
+            return False
+        process = log_sources.process_of(line)
+        self._open = {p: t for p, t in self._open.items() if number - t.last_line < _RECENT_LINES}
+        current, before = self._open.get(process), [*self.story.last_lines][-1:]
+        if begins:
+            is_chained = re.search(
+                "exception occurred:|following exception:|ray::", "".join(before)
+            )
+            current = Traceback.begun(" ".join([*before, text]), current if is_chained else None)
+        elif current is None and (text.startswith('File "') or "ray::" in text):
+            current = Traceback()  # whose beginning is cut off
+        if current is None or len(self._open) > _MOST_PROCESSES:
+            return False
+        self._open[process] = current
+        is_code = current.read(text) and line.prefix.endswith("  ") and not _EXCEPTION.match(text)
+        if begins or is_code or "ray::" in text:
+            current.last_line = number
+        return is_code
 
     def _went_on(self) -> None:
         story = self.story
         story.survived, story.events = story.events or story.survived, []
+        story.suspects.clear()
+        self._open = {}
         self._shutting_down = self._in_other_failures = False
 
     def _without_margin(self, line: Line) -> Line:
-        """Strip an unknown log collector's prefix, which a traceback's first line shows."""
+        """Strip an unknown log collector's prefix, which a traceback's lines show."""
         if (at := line.whole.find("Traceback (most recent call last)")) >= 0:
             self._tracebacks += 1
             known = line.text.startswith("Traceback") or _is_quoted(line, at - len(line.prefix))
             self._margin = None if known else _shape(line.whole[:at])
         elif self._margin and _shape(line.whole[: len(self._margin)]) == self._margin:
             return Line(line.whole, line.whole[len(self._margin) :].lstrip())
+        elif (frame := _FRAME.search(line.text)) and not _is_quoted(line, frame.start()):
+            at = len(line.prefix) + frame.start()  # in one whose beginning is cut off
+            self._margin = _shape(line.whole[:at])
+            return Line(line.whole, line.whole[at:].lstrip())
         return line
 
     def _follow_progress(self, line: Line) -> bool:
-        counts = [("step", int(m[1] or m[2])) for m in [_STEP.search(line.whole)] if m]
-        if counts and line.text.startswith(("File ", "slurmstepd", "srun")):
-            return False
-        bars = _BAR.findall(line.whole) if "%|" in line.whole and not counts else []
-        counts += [("bar", int(n)) for label, n in bars if not _NOT_TRAINING.search(label[-30:])]
         progressed = False
-        for kind, count in counts:
+        for label, count in counters_in(line):
+            kind = STEP if label == STEP else "bar"
             progressed |= count > self._counters.get(kind, -1)
             self._counters[kind] = self.story.step = count
         if re.search(r"(?i)\bsaving\b", line.text[:200]):
@@ -161,7 +233,7 @@ class EventReader:
             self._saving = False
         return progressed
 
-    def _follow_structure(self, line: Line) -> bool:
+    def _follow_structure(self, line: Line, is_code: bool) -> bool:
         """Returns whether the line is no event, whatever it says."""
         text, events = line.text, self.story.events
         if text.startswith(("Failures:", "Other Failures:", "Root Cause")):
@@ -176,12 +248,17 @@ class EventReader:
             self._in_thread = True
         elif text.startswith(("During handling of the above", "The above exception was the")):
             # Code raises and catches many exceptions on its way to the one that matters.
-            rank = _rank_in(line.prefix)
-            last = next((n for n in reversed(range(len(events))) if events[n].rank == rank), None)
-            if last is not None and (sign := events[last].sign).cause == "exception":
-                events[last] = replace(events[last], sign=sign._replace(weight=Weight.HINT))
+            process = log_sources.process_of(line)
+            own = (n for n in reversed(range(len(events))) if events[n].process == process)
+            if (last := next(own, None)) is not None:
+                sign = events[last].sign
+                if sign[:2] == ("exception", Weight.ROOT):
+                    sign = sign._replace(weight=Weight.HINT)
+                events[last] = replace(events[last], sign=sign, fate=Fate.FATAL)
+        elif text.startswith("class_name: ") and events:  # of the actor that has just died
+            events[-1] = replace(events[-1], actor=log_sources.dead_actor(text)[0])
         else:
-            is_code = text.startswith(("File ", "raise ", "except ", "#", "export ", "$ "))
+            is_code |= text.startswith(("File ", "raise ", "except ", "#", "export ", "$ "))
             self._shutting_down |= bool(_SHUTTING_DOWN.search(text))
             return is_code or self._in_other_failures
         return True
@@ -213,17 +290,69 @@ class EventReader:
         ended = sign.cause in ("terminated", "interrupted", "hangup", "killed")
         if ended and self._shutting_down and not reports_first and sign.weight is not Weight.PROOF:
             sign = sign._replace(weight=Weight.HINT)  # the launcher is ending the others
-        rank = self._summary_rank if in_summary else _rank_in(line.prefix)
-        rank = _rank_in(line.text[:300]) if rank is None else rank
-        actor = next(
-            (name for m in [_ACTOR.search(line.whole)] if m for name in m.groups() if name), None
-        )
-        event = Event(
-            sign, line.whole, rank, actor, story.step, self._saving, story.lines, self._tracebacks
-        )
+        event = self._event(sign, line)
+        if in_summary:
+            event = replace(event, rank=self._summary_rank)
+        # A process that logs one error twice has not died of it.
+        twins = [e for e in story.events if e.fate is not Fate.FATAL and _is_a_repeat(event, e)]
+        if twins or event.fate is Fate.CAUGHT:
+            story.events = [e for e in story.events if e not in twins and not e.led_to(event)]
+            story.survived = [replace(event, fate=Fate.CAUGHT)]
+            story.suspects.clear()
+            return
         self._advances, story.finished = 0, None
-        if sum(each.sign[:2] == sign[:2] for each in story.events) < _MOST_OF_A_KIND:
-            story.events.append(event)
+        alike = [each for each in story.events if each.sign[:2] == sign[:2]]
+        if len(alike) >= _MOST_OF_A_KIND:  # the first ones, and the last
+            story.events.remove(alike[-1])
+        story.events.append(event)
+
+    def _event(self, sign: Sign, line: Line) -> Event:
+        process, story = log_sources.process_of(line), self.story
+        traceback = self._open.get(process, Traceback())
+        is_raised = bool(_EXCEPTION.match(line.text))
+        actor, call = log_sources.dead_actor(line.text)
+        # Who tells of a death has not died itself.
+        if sign.weight is Weight.EFFECT or sign.cause in ("ray_oom", "node_lost"):
+            call = call or (traceback.remote_call if is_raised else None)
+        elif is_raised and traceback.call:
+            actor, call = traceback.actor, traceback.call
+        else:
+            actor = actor or log_sources.printing_actor(line)
+        event = Event(
+            sign,
+            line.whole,
+            log_sources.rank_of(line),
+            actor,
+            story.step,
+            self._saving or (is_raised and traceback.is_saving),
+            story.lines,
+            self._tracebacks,
+            process,
+            call,
+        )
+        if is_raised and _is_an_error(event):
+            event = replace(event, fate=traceback.fate)
+            if any(_is_a_repeat(event, e) for e in story.survived if e.fate is Fate.CAUGHT):
+                return replace(event, fate=Fate.CAUGHT)
+        return event
+
+
+def _is_an_error(event: Event) -> bool:
+    """Say whether it is a process's own error, which that process may survive."""
+    is_its_own = event.sign.cause not in ("ray_oom", "node_lost", "unknown")
+    return is_its_own and event.sign.weight in (Weight.ROOT, Weight.HINT)
+
+
+def _is_a_repeat(event: Event, earlier: Event) -> bool:
+    is_the_same = event.process == earlier.process and _shape(event.line) == _shape(earlier.line)
+    return is_the_same and event.process is not None and event.fate is not Fate.FATAL
+
+
+def _is_suspect(line: Line) -> bool:
+    match = _SUSPECT.search(line.whole)
+    if match is None or _HARMLESS.search(line.whole[: match.end()]) or _HANDLED.search(line.text):
+        return False
+    return not _is_quoted(line, match.start() - len(line.prefix))
 
 
 def _wrapped_sign(line: Line, following: deque[Line], is_exception: bool) -> Sign | None:
@@ -254,11 +383,6 @@ def _is_quoted(line: Line, at: int) -> bool:
         before.count('"') % 2 or before.count("`") % 2 or re.search(r"[=:(,] ?'[^']*$", before)
     )
     return bool(in_quotes or _SAMPLE.search(before) or _SAMPLE.search(line.prefix))
-
-
-def _rank_in(text: str) -> int | None:
-    match = _RANK.search(text)
-    return int(next(each for each in match.groups() if each)[:9]) if match else None
 
 
 def _shape(text: str) -> str:

@@ -20,6 +20,11 @@ _TAGS = re.compile(r"</?(?:pre|code|span|div|p|td|tr|blockquote|details|summary)
 _PASTED = str.maketrans("\xa0\u2018\u2019\u201c\u201d", " ''\"\"", "\0\u200b\ufeff")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
+_CARETS = re.compile(r"\s+[~^]+")
+_BEGINS = re.compile(
+    r'Traceback \(most|  File "|[\w.]*[A-Z]\w+(?:Error|Exception)(?::|$)|\s+[~^]+$'
+)
+
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _LEVEL = r"(?:DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)"
 _PREFIX = re.compile(
@@ -34,6 +39,7 @@ _PREFIX = re.compile(
             rf"(?:\d\d-\d\d )?{_CLOCK}",
             rf"[A-Z][a-z]{{2}} [ \d]\d {_CLOCK} \S+ [\w.@-]+(?:\[\d+\])?:|kernel:",  # syslog
             rf"(?:- [\w.]+ )?- {_LEVEL} -|{_LEVEL}\b(?::[\w.]+:| \S+:\d+ --|(?!:))",
+            r"\S{1,60} (?=\[(?:default|rank)\d+\]:)",  # any launcher's, before torchrun's
             r"[\w./-]{1,60}\s*\|(?=\s)",  # docker compose, loguru
             r"\d{1,5}:(?=\s)|[a-z][a-z.-]*\d[\w.-]*:(?=\s)|[\d.]{7,15}:(?=\s)",  # srun -l, pdsh
             r"[>|\u2502]+|`+|std(?:out|err):",
@@ -93,16 +99,21 @@ def _unwrapped(lines: list[str]) -> Iterator[str]:
     """Undoes a terminal's wrapping, which shows as several lines of the greatest length."""
     lengths = Counter(map(len, lines))
     width = max(lengths)
-    full = [n for n, line in enumerate(lines[:-1]) if len(line) == width]
+    # Lines may be equally long by chance, as a traceback's source line and its carets are.
+    full = {
+        n
+        for n, line in enumerate(lines[:-1])
+        if len(line) == width and not _CARETS.fullmatch(line) and not _BEGINS.match(lines[n + 1])
+    }
     # Rows of a table and progress lines are of one length too, but each begins like the last.
     continued = [n for n in full if _shape(lines[n]) != _shape(lines[n + 1])]
     if not 40 <= width <= 250 or len(continued) < max(2, len(full) // 2):
         yield from lines
         return
     joined = ""
-    for line in lines:
+    for n, line in enumerate(lines):
         joined += line
-        if len(line) != width:
+        if n not in full:
             yield joined
             joined = ""
     yield joined

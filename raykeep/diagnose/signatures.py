@@ -15,8 +15,10 @@ from raykeep.diagnose import causes
 
 class Weight(Enum):
     PROOF = "a scheduler's or the kernel's word, which explains what the job itself saw"
+    FIRM = "the program's own fault, of which any device error around it is an effect"
     ROOT = "it may be where the chain began"
     HINT = "it decides only if nothing better does"
+    WAIT = "it decides only if the log ends soon after, since a healthy job may wait too"
     EFFECT = "something died, and this does not say why"
 
 
@@ -30,10 +32,11 @@ _SIGNAL = r"(?P<signal>sig[a-z]+|\d{1,2}\b)"
 _CODE = r"(?P<code>-?\d{1,3})\b"
 _NAMED = r"(?P<signal>killed|terminated|hangup|aborted|segmentation fault|bus error|illegal instruction|floating point exception)"
 
-# The errors after which a CUDA context is of no more use.
+# The errors after which a CUDA context is of no more use. The first is no fault of the device's.
+DEVICE_ASSERT = r"device-side assert triggered|\.cuh?:\d+: .*block: \[[\d,]+\], thread: .*assertion"
 CUDA_FAULT = (
     r"(?:cuda|hip)(?: kernel| driver| runtime)?[ \]]*(?:error|failure)[^\n]{0,80}?"
-    r"(?:illegal (?:memory access|instruction|address)|misaligned address|device-side assert"
+    r"(?:illegal (?:memory access|instruction|address)|misaligned address"
     r"|unspecified launch failure|uncorrectable (?:ecc|nvlink)|launch timed out|hardware stack"
     r"|invalid program counter|unknown error|invalid access of peer gpu memory)"
     r"|cu(?:blas|dnn)_status_execution_failed"
@@ -67,19 +70,22 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"is dead because its node (?:has died|was terminated)|actor died because its node",
         r"^\W*reason\W+node(?:lost|shutdown)|\bnodenotready\s.*node is not ready",
         r"in response to imminent node shutdown",
+        r"owner's node has crashed|node is dead because the health check|mistakenly been marked as dead",
     ],
     ("node_lost", Weight.HINT): [
         r"raylet is terminated|local raylet died|raylet (?:has died|exited immediately)",
         r"^[\w.]*nodediederror\b|task failed due to the node .*(?:dead|dying)",
+        r"failed to connect to gcs within|due to local raylet death|local raylet failed",
     ],
     ("disk_full", Weight.PROOF): [
         r"the node was low on resource: ephemeral-storage|ephemeral local storage usage exceeds",
     ],
     ("gpu_fault", Weight.PROOF): [
-        # Xid 45 only follows a process's end, and 63 notes a page that was retired in time.
-        r"nvrm: xid \([^)]*\): (?!45\b|63\b)\d+|gpu has fallen off the bus",
+        # Xid 43 follows an assert, 45 a process's end, and 63 notes a page that was retired in time.
+        r"nvrm: xid \([^)]*\): (?!4[35]\b|63\b)\d+|gpu has fallen off the bus",
     ],
     ("terminated", Weight.PROOF): [r"(?:job|step) \S+ on \S+ cancelled at \S+ \*\*\*"],
+    ("exception", Weight.FIRM): [DEVICE_ASSERT],
     ("ray_oom", Weight.ROOT): [
         r"killed due to the node running low on memory|killed due to memory pressure \(oom\)",
         r"^ray\.exceptions\.outofmemoryerror|exit type: node_out_of_memory",
@@ -91,19 +97,32 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"(?:cuda|hip)\]?[ :]*(?:error|failure)[^\n]{0,30}?out of memory|cuda_error_out_of_memory",
         r"cu(?:blas|dnn)_status_alloc_failed|failed to cuda calloc|cudaerrormemoryallocation",
         r"no available memory for the cache blocks|free memory on device .* is less than desired",
+        r"(?:curesult|cudaerror) error: 2\b|cumem\w* failed.{0,40}out of memory",
+        r"is larger than the (?:available kv cache|maximum number of tokens that can be stored in kv)",
+        r"not enough memory\. please try to increase --mem-fraction-static|memory capacity is unbalanced",
+        r"error: (?:prefill |decode )?out of memory\. (?:try to|please)",
         r"resource_exhausted: out of memory|oom when allocating tensor with shape",
     ],
     ("gpu_fault", Weight.ROOT): [
         CUDA_FAULT,
-        r"\.cuh?:\d+: .*block: \[\d+,\d+,\d+\], thread: .*assertion",
         r"unable to determine the device handle for gpu|cuda-capable device.* busy or unavailable",
         r"memory access fault by gpu node",
+    ],
+    ("network", Weight.ROOT): [
+        r"net/ib[\w/]* ?: ?(?:\S+ )?(?:got completion|async fatal event|got async \w+ ?: (?:port error|.*(?:catastrophic|fatal)))",
+        r"call to ibv_\w+ failed|net/ofi .*completed with error|communicator encountered a fatal error",
+        r"transport retry count(?:er)? exceeded|with status retry exceeded error",
+        r"(?:socket\w+|net ?):? (?:connect|call|to|exceeded)\b(?!.*(?:refused|reset by peer|broken pipe)).*(?:failed|returned \d|exceeded|attempts)",
+        r"(?:nccl|gloo|c10d|dist\w+error).*(?:no route to host|network is unreachable|connection timed out)",
+        r"no socket interface found|gloo connectfullmesh failed",
+        r"client socket has (?:timed out after .* while trying to connect|failed to connect to any)",
     ],
     ("shm_full", Weight.ROOT): [
         r"bus error encountered in worker|workers are out of shared memory",
         r"dataloader worker \(pid \d+\) is killed by signal: bus error",
         r"unable to (?:write to|resize) file </torch_|unable to allocate shared memory",
         r"(?:error while creating|failed to (?:extend|create)) (?:shared memory segment |/dev/shm)",
+        r"(?:nccl warn|shm\w*\.\w+:\d+).*fallocate.*no space left|call to posix_fallocate failed",
         r"no space left on device[^\n]{0,20}(?:/dev/shm|/psm_)|/dev/shm.*no space left on device",
         r"^[\w.]*objectstorefullerror\b",
     ],
@@ -112,7 +131,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"(?:no space left on device|disk quota exceeded)(?: \(os error \d+\))?$",
         r"pytorchstreamwriter failed writing file|inline_container\.cc:\d+\] \. unexpected pos",
         r"\[errno 27\] file too large|^[\w.]*outofdiskerror\b|database or disk is full",
-        r"oserror: not enough disk space",
+        r"oserror: not enough disk space|out of disk space with fallocate error",
     ],
     ("process_limit", Weight.ROOT): [
         r"(?:thread|fork|pthread_create)[^\n]{0,60}resource temporarily unavailable",
@@ -135,9 +154,17 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"(?:error|exception).*(?:wait timeout after \d+ms|socket timeout$)",
         r"timed out after \d+ seconds waiting for clients|rendezvoustimeouterror$",
         r"error: (?:rpc call to \w+ timed out|engine iteration timed out)",
+        r"watchdog timeout \(self\.watchdog_timeout=|timed out waiting for engine(?: core|s to send)",
+        r"dump signal due to a collective timeout",
         r"dataloader timed out after \d+|stuck in uninterruptible sleep .*marking worker group",
     ],
     ("hang", Weight.HINT): [r"task \S+ blocked for more than \d+ seconds"],
+    ("hang", Weight.WAIT): [
+        r"no available shared memory broadcast block found|waiting for creating a placement group",
+        r"no available node types can fulfill|cannot be scheduled right now",
+        r"infeasible resource requests that cannot be scheduled",
+        r"couldn't get a response from detokenizer|waiting in store based barrier",
+    ],
     ("interrupted", Weight.ROOT): [r"^keyboardinterrupt\b|detected keyboardinterrupt"],
     ("terminated", Weight.ROOT): [r"^[\w.]*sigtermexception\b|worker receives a sigterm"],
     ("crash", Weight.ROOT): [
@@ -149,6 +176,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
     ],
     ("crash", Weight.HINT): [
         r"^fatal python error: aborted|^terminate called (?:after throwing|without an active)",
+        r"\bcheck failed: ",
     ],
     # A launcher's or a shell's account of one process.
     (None, Weight.ROOT): [
@@ -164,7 +192,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         rf"dataloader worker \(pid (?P<pid>\d+)\) is killed by signal: {_NAMED}",
         rf"^srun: error: \S+ tasks? [\d,-]+: (?:{_NAMED}|exited with exit code {_CODE})",
         rf"(?:^|line \d+: +(?P<pid>\d+) |^\[\d+\]\s*[+-]?\s+(?:\d+ )?){_NAMED}"
-        r"(?: \(core dumped\)|: \d+)?(?:$|\s{2,}\S| (?:python|torchrun|deepspeed|accelerate))",
+        r"(?: \(core dumped\)|: [1-9]\d*)?(?:$|\s{2,}[^\s\d]| (?:python|torchrun|deepspeed|accelerate))",
         rf"exited on signal {_SIGNAL}|^caught signal {_SIGNAL} \(|signal: [a-z ]+ \({_SIGNAL}\)$",
         rf"process finished with exit code {_CODE}|code=(?:killed|dumped), status={_SIGNAL}",
     ],
@@ -185,6 +213,10 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"(?:gloo|tcpstore|c10d|dist\w+error|runtimeerror).*connection (?:reset|closed) by (?:remote )?peer",
         r"failed to recv, got 0 bytes|raytaskerror\((?:actordied|rayactor|enginedead|workercrashed)",
         r"remote process exited or there was a network error|nccl communicator was aborted",
+        r"connection closed by remote peer|socket\w+:? connect.* failed.*refused",
+        r"failed to register worker|unable to register worker with raylet|owner has died",
+        r"received sigquit from a child|sigquit received|scheduler is dead|child process unexpectedly failed",
+        r"[1-9]\d* workers crashed due to other reasons",
     ],
 }
 
@@ -227,6 +259,10 @@ KEYWORDS = [
     "low on ",
     "deadline",
     "preempt",
+    "nccl warn",
+    "net/ib",
+    "has crashed",
+    "assertion",
 ]
 
 
@@ -236,6 +272,10 @@ def _compiled(pattern: str) -> re.Pattern[str]:
 
 
 _SIGNATURES = [Signature(*key, _compiled(each)) for key, some in _TABLE.items() for each in some]
+_NONE_BEFORE = re.compile(
+    r"(?<![\w.])(?<!rank )(?:0|no|zero) (?:worker|process|task|actor|pod|job)[^.,;:]{0,40}$"
+)
+_NONE_AFTER = re.compile(r"(?: events?| count| \(oom\))?[\"']?\s*[:=]\s*(?:0|false|none)(?![\dx.:])")
 _BY_DESCRIPTION = {
     "killed": "KILL",
     "terminated": "TERM",
@@ -260,7 +300,7 @@ def signs(text: str) -> Iterator[Sign]:
     """Return every signature that the text matches, the most telling first."""
     lower = text.lower()
     for cause, weight, pattern in _SIGNATURES:
-        if (match := pattern.search(lower)) is None:
+        if (match := pattern.search(lower)) is None or _counts_none(lower, match):
             continue
         found = {k.rstrip("0123456789"): v for k, v in match.groupdict().items() if v is not None}
         sign = Sign(cause or "", weight, match.start(), pid=int(found.get("pid", 0)) or None)
@@ -272,6 +312,11 @@ def signs(text: str) -> Iterator[Sign]:
             yield sign._replace(cause="unknown", weight=Weight.EFFECT)
         elif int(found.get("code", 0)):
             yield sign._replace(cause="exit", weight=Weight.HINT)
+
+
+def _counts_none(text: str, match: re.Match[str]) -> bool:
+    """Say whether the match is in a report that there was no such thing."""
+    return bool(_NONE_BEFORE.search(text[: match.start()]) or _NONE_AFTER.match(text, match.end()))
 
 
 def _signal_name(found: dict[str, str]) -> str | None:

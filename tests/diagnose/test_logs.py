@@ -87,6 +87,11 @@ def test_each_log_gets_its_label(form):
         ("gpu-oom-then-timeout.log", 1, None, None),
         ("collective-timeout.log", None, None, None),
         ("slurm-oom.log", 3, None, None),
+        ("deepspeed-rank.log", None, None, None),
+        ("infiniband-error.log", None, None, None),
+        ("tail-under-unknown-prefix.log", 5, None, None),
+        ("handled-reward-error-then-oom.log", None, 45, None),
+        ("actor-and-save-not-named.log", None, None, "while saving"),
         ("ray-actor-died-in-save.log", None, 40, "while saving"),
     ],
 )
@@ -103,6 +108,18 @@ RESET = "[rank0]: RuntimeError: [../third_party/gloo/gloo/transport/tcp/pair.cc:
 TIME_LIMIT = "slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-03-04T11:20:41 DUE TO TIME LIMIT ***\n"
 ENGINE_DEAD = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n"
 CHAINED = "\nThe above exception was the direct cause of the following exception:\n\n"
+ASSERT = "../aten/src/ATen/native/cuda/Indexing.cu:1308: indexSelectLargeIndex: block: [8,0,0], thread: [64,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
+ACTOR_DIED = "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.\n\tclass_name: build.<locals>.WorkerDict\n"
+WAITING = "(autoscaler +5s) Warning: The following resource request cannot be scheduled right now: {'GPU': 1.0}\n"
+
+
+def logged(catcher):
+    return TRACEBACK.replace("<module>", catcher)
+
+
+def in_actor(text):
+    return "".join(f"(TaskRunner pid=5) {line}\n" for line in text.splitlines())
+
 
 CASES = [
     ("killed", KILLED.format(-9)),
@@ -161,6 +178,39 @@ CASES = [
     ("none", f"Exception ignored in: <function f>\n{TRACEBACK}AttributeError: no\n"),
     ("none", '{"step": 3, "completion": "Traceback (most recent call last): KeyError: 1. Killed"}\n'),
     ("none", "{'train_runtime': 5.0}\n(Worker pid=3) *** SIGTERM received at time=1 on cpu 2 ***\n"),
+    ("exception", f"{TRACEBACK}RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED\n{ASSERT}Aborted (core dumped)\n"),
+    ("exception", f"{ASSERT}[ 8.1] NVRM: Xid (PCI:0000:3b:00): 43, pid=7, Ch 00000008\n"),
+    ("exception", 'Traceback (most recent call last):\n  File "a.py", line 2, in <module>\n    if rows: raise ValueError("there are far too many rows in it")\n             ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^\nValueError: there are far too many rows\n'),
+    ("network", f"n1:7:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129\n{TIMEOUT}"),
+    ("network", f"{TIMEOUT}n1:7:9 [0] NCCL WARN NET/IB : mlx5_0:1 async fatal event: local catastrophic error\n"),
+    ("network", f"{TRACEBACK}torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275\nLast error:\nsocketStartConnect: Connect to 192.0.2.7<4000> failed : Software caused connection abort\n"),
+    ("network", f"{TRACEBACK}RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error\n"),
+    ("killed", "NET/IB: Got completion from peer 192.0.2.7<4> with status=12\nE0304 11:20:43.2 900 api.py:869] failed (exitcode: -9) local_rank: 1 (pid: 9) of binary: python\n"),
+    ("unknown", "n1:7:9 [0] misc/socket.cc:50 NCCL WARN socketProgress: Connection closed by remote peer n2<4>\n"),
+    ("none", "n1:7:9 [0] NCCL INFO socketPollConnect: connect returned No route to host, retrying (1/34) after sleep for 100 msec\n"),
+    ("gpu_oom", f"{TRACEBACK}RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.\n"),
+    ("gpu_oom", "CUDA Error: out of memory at /workspace/csrc/cumem_allocator.cpp:62\n"),
+    ("exception", f"[2026-03-04 11:20:41 TP0] Scheduler hit an exception: {logged('event_loop')}KeyError: 1\n[2026-03-04 11:20:42] Received sigquit from a child process.\nKilled\n"),
+    # A line that counts zero kills is no kill.
+    ("none", "(raylet) node_manager.cc:3: 0 Workers (tasks / actors) killed due to memory pressure (OOM), 0 Workers crashed due to other reasons\n"),
+    ("unknown", "(raylet) node_manager.cc:3: 0 Workers (tasks / actors) killed due to memory pressure (OOM), 2 Workers crashed due to other reasons\n"),
+    ("ray_oom", "(raylet) node_manager.cc:3: 10 Workers (tasks / actors) killed due to memory pressure (OOM), 0 Workers crashed due to other reasons\n"),
+    ("none", "Killed: 0\nKilled      0\ntasks killed due to memory pressure (OOM): 0\nfailed: 0, errors: 0\n"),
+    # An error that was caught is not the cause of a later death.
+    ("unknown", f"{logged('compute_score')}TimeoutError: too slow\n{ACTOR_DIED}"),
+    ("unknown", in_actor(f"{logged('parse')}KeyError: 1\n") * 3 + ACTOR_DIED),
+    ("unknown", in_actor(f"{TRACEBACK}KeyError: 1\nstep 4\n") + ACTOR_DIED),
+    ("killed", f"{logged('fetch')}KeyError: 1\nKilled\n"),
+    ("killed", f"step 3\n{TRACEBACK}KeyError: 1\nstep 4\nKilled\n"),
+    ("disk_full", f"{logged('probe')}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n{TRACEBACK}OSError: [Errno 28] No space left on device\n"),
+    ("gpu_oom", f"{logged('step')}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n{CHAINED}{TRACEBACK}RuntimeError: the step failed\nKilled\n"),
+    ("exception", f"step 3\n{TRACEBACK}KeyError: 1\nstep 4\n{TIMEOUT}"),
+    # A wait is a hang only if the job gets no further.
+    ("none", f"{WAITING}step 1\n"),
+    ("none", WAITING + "".join(f"loaded the shard {chr(97 + n % 26) * n}\n" for n in range(50))),
+    ("unknown", WAITING + ACTOR_DIED),
+    ("hang", f"{WAITING * 20}{TRACEBACK}KeyboardInterrupt\n"),
+    ("hang", WAITING + TIME_LIMIT),
     ("none", "[ 1.2] EXT4-fs (vda): mounted filesystem\n[ 9.1] NVRM: loading NVIDIA UNIX x86_64 Kernel Module\n"),
 ]  # fmt: skip
 
@@ -168,6 +218,78 @@ CASES = [
 @pytest.mark.parametrize(("cause", "log"), CASES, ids=[f"{n}-{c[0]}" for n, c in enumerate(CASES)])
 def test_the_first_cause_is_named_and_its_effects_are_not(cause, log):
     assert finding(log).cause == cause
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "E0304 11:20:43.2 900 api.py:869] failed (exitcode: -9) local_rank: 1 (pid: 9) of binary: python\n",
+        "srun: error: n2: task 1: Killed\n",
+        f"{TRACEBACK}RuntimeError: Caught KeyError in DataLoader worker 3.\n",
+        f"{TRACEBACK}ValueError: LoRA rank 64 is greater than max_lora_rank 16\n",
+        "[default3]:KeyError: 1\n",
+    ],
+)
+def test_no_rank_is_given_that_the_log_does_not_prove(log):
+    found = finding(log)
+    assert (found.cause in ("killed", "exception"), found.rank) == (True, None)
+
+
+def calling(source):
+    return TRACEBACK.replace("go()", source)
+
+
+OUTER = "ray.exceptions.RayTaskError(KeyError): ray::TaskRunner.run() (pid=5)\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "actor", "doing"),
+    [
+        ((LOGS / "actor-and-save-not-named.log").read_text(), "PolicyRank", "while saving"),
+        ((LOGS / "owners-node-crashed.log").read_text(), "Coach", "in run"),
+        ((LOGS / "handled-reward-error-then-oom.log").read_text(), None, None),
+        (f"{TRACEBACK}{OUTER}{OUTER.replace('TaskRunner.run', 'Critic.update')}KeyError: 1\n", "Critic", "in update"),
+        (in_actor(calling("out = self.actor_wg.generate(batch)") + ACTOR_DIED), "WorkerDict", "in generate"),
+        (calling("ray.get(policy.load_checkpoint.remote(saved))") + ACTOR_DIED, "WorkerDict", "in load_checkpoint"),
+    ],
+)  # fmt: skip
+def test_the_actor_and_its_call_are_named_and_not_the_one_that_tells_of_it(log, actor, doing):
+    found = finding(log)
+    assert (found.actor, found.doing) == (actor, doing)
+
+
+def test_an_actor_that_died_in_a_save_points_to_host_memory_and_the_staged_save():
+    raylet = "(raylet) A worker died or was killed while executing a task by an unexpected system error.\n"
+    found = finding(
+        raylet + calling("await self.policy.async_save_model(tokenizer, 1)") + ACTOR_DIED
+    )
+    assert (found.cause, found.actor, found.doing) == ("unknown", "WorkerDict", "while saving")
+    assert found.advice.startswith("host memory is the suspect")
+    assert "raykeep.checkpoint.save" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("advice-kv-cache", "raise gpu_memory_utilization, or spread the engine over more GPUs"),
+        ("memory-saver-oom", "as it woke"),
+        ("nan-then-assert", "turned NaN"),
+        ("waits-for-resources", "ray status"),
+        ("ray-core-gives-up", "raylet.out"),
+        ("gpu-oom-then-timeout", "smaller micro-batches"),
+    ],
+)
+def test_the_advice_fits_the_evidence(name, advice):
+    assert advice in finding((LOGS / f"{name}.log").read_text()).advice
+
+
+def test_with_no_known_message_the_most_suspect_last_lines_are_shown(tmp_path):
+    early, late = "ERROR the cache is cold\n", "frobnicator: cannot map the widget table\n"
+    found = finding(f"{early}{steps(1, 3)}WARNING could not find a font\n{late}cleaning up\n")
+    assert (found.cause, found.evidence[1:], found.step) == ("unknown", [late.strip()], 3)
+    (tmp_path / "cut.log").write_text(steps(1, 3))
+    shown = cli("explain", tmp_path / "cut.log").stdout
+    assert ("no death was found" in shown, "it ends with: step 3 loss" in shown) == (False, True)
 
 
 @pytest.mark.parametrize(

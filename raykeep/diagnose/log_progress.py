@@ -1,0 +1,79 @@
+"""Reads a job's progress from its output: its step counters, and whether a line is news."""
+
+import re
+from collections.abc import Iterator
+
+from raykeep.diagnose.log_lines import Line, lines_of
+from raykeep.diagnose.signatures import signs
+
+STEP = "step"  # the label of a counter that is no progress bar
+
+_STEP = re.compile(
+    r"(?:(?<![a-z_])|global_)(?:step|iter|iteration)s?['\"]?[ :=_/\[]{1,4}(\d{1,9})\b(?!\.\d)"
+    r"|checkpoint-(\d{1,9})\b|\bE=\d+ B=(\d{1,9})\b|\bupdates=(\d{1,9}) epoch=",  # Sockeye
+    re.IGNORECASE,
+)
+_A_SETTING = re.compile(
+    r"(?i)\b(?:total|max(?:imum)?|num(?:ber of)?|every|warm-?up)\b[\w -]{0,25}$"
+)
+_BAR = re.compile(r"([^|\]]{0,60}?)\s*\d+%\|[^|]*\|\s*(\d{1,9})/\d+ \[")
+_NOT_TRAINING = re.compile(
+    r"load|fetch|map|filter|process|eval|valid|test|sanity|shard|captur|writ|generat|token|\.\w",
+    re.IGNORECASE,
+)
+# Such a line names a step that was done before.
+_LOOKS_BACK = re.compile(
+    r"resum|restor|load(?:ed|ing)\b|continu|skip|already|stopp|training (?:complete|finished)"
+    r"|checkpoint-\d|train_runtime",
+    re.IGNORECASE,
+)
+# What differs between two lines that say "still waiting".
+_TIMES = re.compile(
+    r"[IWEF]?\d[\d/T_ -]*\d:\d\d(?::\d\d)?(?:[.,]\d+)?|\d:\d\d|\b1\d{9}(?:\.\d+)?\b"
+    r"|[\d.]+ ?(?:m?s|secs?|seconds?|m|mins?|minutes?|h|hours?|it/s|s/it)(?![a-z])"
+    r"|(?:repeated|attempt|retry|try|elapsed|waited|waiting(?: for)?|heartbeat|pid)\W{1,3}[\d.]+",
+    re.IGNORECASE,
+)
+_REMEMBERED = 10_000
+
+
+def counters_in(line: Line) -> list[tuple[str, int]]:
+    """Return the line's count of steps, or else those of its training bars with their labels."""
+    match = _STEP.search(line.whole)
+    if match and not _A_SETTING.search(line.whole[: match.start()][-50:]):
+        is_progress = not line.text.startswith(("File ", "slurmstepd", "srun"))
+        return [(STEP, int(match[match.lastindex or 0]))] if is_progress else []
+    bars = _BAR.findall(line.whole) if "%|" in line.whole else []
+    return [(label.strip(), int(n)) for label, n in bars if not _NOT_TRAINING.search(label[-30:])]
+
+
+def shows_a_step(output: str) -> bool:
+    """Say whether the output tells of a step that was done, and not only of one to resume from."""
+    counted = (line for line in lines_of(output) if any(n for _, n in counters_in(line)))
+    return any(not _LOOKS_BACK.search(line.whole) for line in counted)
+
+
+class Novelty:
+    """Tells progress from a job that only repeats itself, as a stuck one often does."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()  # since a counter last rose
+        self._counters: dict[str, int] = {}
+
+    def has_news(self, output: str) -> bool:
+        if output.strip() and not re.search(r"[\r\n]", output):  # a line of dots, say
+            return True
+        return any(list(self._news(output)))
+
+    def _news(self, output: str) -> Iterator[bool]:
+        for line in lines_of(output):
+            for label, count in counters_in(line):
+                label = re.sub(r"\d+", "", label[-30:])
+                if count > self._counters.get(label, -1):
+                    self._seen.clear()
+                self._counters[label] = count
+            if (key := hash(_TIMES.sub("", line.whole))) not in self._seen:
+                self._seen.add(key)
+                yield not any(sign.cause in ("hang", "network") for sign in signs(line.text))
+        if len(self._seen) > _REMEMBERED:
+            self._seen.clear()
