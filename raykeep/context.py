@@ -33,6 +33,7 @@ class Launch:
     spared: frozenset[Path] = frozenset()
     # The new values of each change of the run's settings. A mark says how many it has had.
     changes: tuple[dict[str, Any], ...] = ()
+    will_be_restarted: bool = False  # by a supervisor, if it ends in order to move
 
 
 @dataclass(frozen=True)

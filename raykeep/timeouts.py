@@ -14,7 +14,10 @@ class Timeouts(NamedTuple):
 
     stopped: float = 15.0  # a process that has been stopped for this long has hung
     still: float = 30.0  # the least time without activity that makes an overdue call a hang
+    spinning: float = 120.0  # the same for ranks that spin
+    stalled: float = 120.0  # and for the driver and the watchdog
     overdue: float = 10.0  # no shorter call is overdue
+    silent: float = 15.0  # without a report, after which a node's probe is warned of
     back_off: float = 0.25  # before the second restart in a row; it doubles with each later one
     callback: float = 60.0  # in one method, after which a callback is reported
     last_events: float = 10.0  # for which the end of a launch waits for its callbacks

@@ -112,13 +112,25 @@ def node_of(worker_id: str) -> str | None:
     return node_id.hex() or None
 
 
+def _label(node: dict[str, Any]) -> str:
+    return f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+
+
+def node_labels() -> dict[str, str]:
+    """Return each node's host name and address, which unlike its id outlast a restart of Ray."""
+    return {node["NodeID"]: _label(node) for node in ray.nodes()}
+
+
+def node_label(node_id: str) -> str:
+    return node_labels().get(node_id, node_id[:8])
+
+
 def node_death(node_id: str) -> str | None:
     """Return Ray's reason for a node's death, or None while the node is alive."""
     for node in ray.nodes():
         if node["NodeID"] == node_id and not node["Alive"]:
-            where = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
             reason = node.get("DeathReasonMessage") or "no reason"
-            return f"Ray declared the node {where} dead: {reason}"
+            return f"Ray declared the node {_label(node)} dead: {reason}"
     return None
 
 
@@ -148,9 +160,24 @@ def most_resources() -> dict[str, float]:
     return totals
 
 
+def _table_of(placement_group: str) -> dict[str, Any]:
+    group = PlacementGroup(ray.PlacementGroupID.from_hex(placement_group))
+    return placement_group_table(group) or {}
+
+
 def is_placed(placement_group: str) -> bool:
-    table = placement_group_table(PlacementGroup(ray.PlacementGroupID.from_hex(placement_group)))
-    return bool(table and table["state"] == "CREATED")
+    return _table_of(placement_group).get("state") == "CREATED"
+
+
+def bundles_on(placement_group: str, node_id: str) -> list[dict[str, float]]:
+    table = _table_of(placement_group)
+    nodes = table.get("bundles_to_node_id", {})
+    return [table["bundles"][index] for index, node in nodes.items() if node == node_id]
+
+
+def has_a_pending_placement_group() -> bool:
+    states = (each["state"] for each in placement_group_table().values())
+    return any(state in ("PENDING", "RESCHEDULING") for state in states)
 
 
 def worker_exit(worker_id: str) -> WorkerExit | None:

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.pace import Pace
 from raykeep.store.drill import Fingerprints
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
@@ -35,6 +36,7 @@ class PrepareResult(NamedTuple):
     waits_for: str = ""  # in words, if it is not quiet or cannot save yet
     server_calls: bytes | None = None  # of a server, which has no position: those to make again
     nan_weight: str = ""  # the name of a trained one that has turned NaN
+    pace: Pace | None = None  # of a rank
 
 
 class RewindResult(NamedTuple):

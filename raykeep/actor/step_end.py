@@ -53,7 +53,9 @@ class StepEnd:
         has_news = (
             bool(note.replies or note.effects) or writer.position not in writer.state.marks.values()
         )
-        if coordinator.agree(lambda: has_news, any):
+        has_news = coordinator.agree(lambda: has_news, any)
+        pace = self._peers.pace(message.step)
+        if has_news:
             writer.align(coordinator)
             writer.append(note)
             self._peers.passed_barrier(writer.position)
@@ -78,4 +80,5 @@ class StepEnd:
             self._saves.save_seconds,
             waits_for,
             nan_weight=nan_weight(self._user_object.actor, writer.state.fingerprint),
+            pace=pace,
         )

@@ -17,8 +17,7 @@ from raykeep.context import Launch
 from raykeep.errors import Diverged
 from raykeep.log import ignoring, reporting
 from raykeep.periodic import Periodic
-from raykeep.store.mark import finished_steps
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import write_warning
 
 _POLL_SECONDS = 0.5
 _IDLE_CPU_SHARE = 0.1
@@ -28,8 +27,7 @@ _FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
 
 def warn(launch: Launch, actor: str, text: str, kind: str = "waiting", **more: Any) -> None:
     with reporting("recording a warning"):
-        alert = Alert(actor, kind, time.time(), finished_steps(launch.folder), text, **more)
-        write_alert(launch.folder, launch.number, alert)
+        write_warning(launch.folder, launch.number, actor, kind, text, **more)
 
 
 def seconds_to_warn(launch: Launch, call_timeout: float | None) -> float:

@@ -38,6 +38,7 @@ from raykeep.store.states import Check
 logger = logging.getLogger(__name__)
 
 _LONGEST_BACK_OFF = 30.0
+_HOLDER_SECONDS = 0.5  # for the watchdog's request of this one's resources to reach the node
 
 
 class WatchdogClient:
@@ -74,7 +75,7 @@ class WatchdogClient:
         logger.info("%s asks the watchdog for permission to start", self._label)
         await self._watchdog.enrol.remote(self._label, worker.get_actor_id(), self._enrolment)
         self._record = await self._watchdog.admit.remote(
-            self._label, self._worker_id, os.getpid(), self._node_id
+            self._label, self._worker_id, os.getpid(), self._node_id, [*map(str, ray.get_gpu_ids())]
         )
         self._require_permission(self._record)
         if self._sees_the_folder:
@@ -97,7 +98,7 @@ class WatchdogClient:
             path,
             self._monitor,
             call_timeout=self._enrolment.call_timeout,
-            count_collectives=lambda: self.peers.collectives(),
+            progress=lambda: self.peers.progress(),
         )
 
     def _require_permission(self, record: ActorRecord) -> None:
@@ -105,6 +106,9 @@ class WatchdogClient:
             raise ActorLost(record.name, str(record.failures.lost_cause), record.failures.lost)
         if record.process.worker_id != self._worker_id:
             os._exit(1)  # Ray has given up on this process, and started another
+        if record.process.planned_exit:  # it is on a bad node
+            time.sleep(_HOLDER_SECONDS)
+            _exit(0)
 
     async def _wait_for_memory(self) -> None:
         """After a kill for memory, wait for headroom: a restore would only be killed again."""

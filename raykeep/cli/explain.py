@@ -131,7 +131,11 @@ def _lines(document: dict[str, Any]) -> list[str]:
         "next": [document["advice"]],
         "note": document["notes"],
     }
-    lines = ["no death was found (none)" if cause == "none" else headline]
+    if cause == "none":
+        is_cut_off = document["evidence"][:1] == [log_verdict.SILENCE]
+        headline = "the log does not say how the job ended" if is_cut_off else "no death was found"
+        headline += " (none)"
+    lines = [headline]
     for label, texts in rows.items():
         lines += [f"  {'' if n else label:<9} {t}" for n, t in enumerate(filter(None, texts))]
     return lines

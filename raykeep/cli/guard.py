@@ -10,6 +10,8 @@ from dataclasses import replace
 
 from raykeep import disk
 from raykeep.cli.alerts import observer_for
+from raykeep.diagnose import causes
+from raykeep.diagnose.jobs import WORTH_A_RETRY
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
@@ -31,9 +33,24 @@ def guard(arguments: Namespace) -> int:
         arguments.trace,
         guard=True,
         resume=_resume(arguments),
+        stall=arguments.stall,
+        restart_on=_restart_on(arguments),
         notes=[] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"],
     )
     return hand_over(plan, check_all(folder.path, Needs()), arguments)
+
+
+def _restart_on(arguments: Namespace) -> frozenset[str] | None:
+    if not arguments.restart_on:
+        return None
+    if not arguments.restarts:
+        raise RaykeepError("--restart-on is for restarts; add --restarts N")
+    known = {cause: {cause} for cause in causes.ALL} | {"default": {*WORTH_A_RETRY}}
+    known["all"] = {*causes.ALL}
+    names = " ".join(arguments.restart_on).lower().replace(",", " ").replace("-", "_").split()
+    if unknown := [name for name in names or [""] if name not in known]:
+        raise RaykeepError(f"--restart-on: {unknown[0]!r} is none of {', '.join(known)}")
+    return frozenset().union(*(known[name] for name in names))
 
 
 def _resume(arguments: Namespace) -> ResumeConfig | None:
@@ -41,8 +58,6 @@ def _resume(arguments: Namespace) -> ResumeConfig | None:
         return None
     if arguments.checkpoints is None or arguments.resume_with is None:
         raise RaykeepError("--checkpoints and --resume-with go together")
-    if not arguments.restarts:
-        raise RaykeepError("--resume-with is for restarts; add --restarts N")
     try:
         words = shlex.split(arguments.resume_with)
     except ValueError as error:

@@ -19,6 +19,12 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
+def _duration(text: str) -> float:
+    if seconds := _seconds(text):
+        return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
@@ -75,7 +81,19 @@ def _parser() -> argparse.ArgumentParser:
     _add_supervision(guard, restarts=0)
     guard.add_argument("--checkpoints", metavar="GLOB", help="matches each of its checkpoints")
     guard.add_argument(
-        "--resume-with", metavar="ARGS", help="added at a restart, with {} for the newest of those"
+        "--resume-with", metavar="ARGS", help="added to go on, with {} for the newest of those"
+    )
+    guard.add_argument(
+        "--stall",
+        type=_duration,
+        metavar="SECONDS",
+        help="without progress, after which it has hung",
+    )
+    guard.add_argument(
+        "--restart-on",
+        action="append",
+        metavar="CAUSE,...",
+        help="such as default,gpu_oom (default: those that another start may mend)",
     )
     guard.add_argument("words", metavar="-- COMMAND", nargs=argparse.REMAINDER)
     verl = commands.add_parser(

@@ -21,6 +21,7 @@ from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.pace import Pace, PaceRecorder
 from raykeep.distributed.rendezvous import is_broken_link
 from raykeep.store.folder import file_name
 
@@ -83,7 +84,10 @@ class Peers:
     def tracking(self, header: Header, *, replayed: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def collectives(self) -> int | None:
+    def progress(self) -> tuple[int | None, bool]:
+        return None, False
+
+    def pace(self, step: int) -> Pace | None:
         return None
 
     def status(self, key: CallKey | None, *, expected: bool) -> PeerStatus:
@@ -122,6 +126,7 @@ class RankPeers(Peers):
         self._live = False  # whether `_last` is running, and not as a replay
         self._collectives_before: int | None = None  # while a call runs
         self._resolving = False
+        self._pace = PaceRecorder(self._collectives_in_call)
         self.abandoned = _read_abandoned(self._folder, identity.rank)
 
     @property
@@ -149,10 +154,24 @@ class RankPeers(Peers):
             yield
         finally:
             with self._lock:
+                collectives = self._collectives_in_call() or 0
                 self._live, self._collectives_before = False, None
+                self._pace.after_call(self._last, collectives)
 
     def collectives(self) -> int:
         return self._count_collectives()
+
+    def _collectives_in_call(self) -> int | None:
+        before = self._collectives_before
+        return None if before is None else self.collectives() - before
+
+    def progress(self) -> tuple[int | None, bool]:
+        """Return how many collectives it has begun, and whether its running call began any."""
+        return self.collectives(), bool(self._collectives_in_call())
+
+    def pace(self, step: int) -> Pace | None:
+        """Return how far it was during the step. Call it as the ranks leave an agreement."""
+        return self._pace.take(step)
 
     def status(self, key: CallKey | None, *, expected: bool) -> PeerStatus:
         """Answer a peer. `expected` says that such a call has arrived, or a replay may bring it."""

@@ -14,6 +14,7 @@ from raykeep.actor import control
 from raykeep.actor.control import MemoryUsage, PrepareResult
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.pace import Pace
 from raykeep.driver.console import say
 from raykeep.driver.messenger import Messenger, Wait
 from raykeep.driver.ray_actors import RayActors
@@ -42,6 +43,7 @@ class ActorManager:
         self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
         self._server_calls: Mapping[str, bytes] | None = None  # of the mark, once it is rewound to
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
+        self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
 
     @property
     def _mark(self) -> Mark | None:
@@ -134,6 +136,7 @@ class ActorManager:
             for first, ranks in results.items()
             for identity, result in zip(first.all(), ranks, strict=True)
         }
+        self.paces = {f: [r.pace for r in ranks] for f, ranks in results.items() if f.size > 1}
         return {
             first.name: ranks[0]._replace(
                 versions=set().union(*(each.versions for each in ranks)),

@@ -21,6 +21,7 @@ from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
 from raykeep.serving.host import ServerHost
 from raykeep.store.actor_records import Enrolment, read_actor_records
+from raykeep.store.bad_nodes import read_avoided
 from raykeep.store.folder import WATCHDOG, file_name
 from raykeep.store.lease import revoke
 from raykeep.watchdog.capacity import Resources
@@ -42,11 +43,12 @@ class RayActors:
         # So it is lost only with the driver, and no paused one can wake beside its successor.
         beside_driver = NodeAffinitySchedulingStrategy(launch.driver_node, soft=False)
         options = self._for_ray({"num_cpus": 0, "scheduling_strategy": beside_driver})
-        self.watchdog: Any = (
-            ray.remote(Watchdog)
-            .options(name=WATCHDOG, namespace=launch.namespace, **options)
-            .remote(launch, room_timeout)
+        named: Any = ray.remote(Watchdog).options(
+            name=WATCHDOG, namespace=launch.namespace, **options
         )
+        self.watchdog = named.remote(launch, room_timeout)
+        if read_avoided(launch.folder).places:
+            ray.get(self.watchdog.avoid_bad_nodes.remote())
 
     def _for_ray(self, options: Options) -> Options:
         return _KEPT | (old_kernels.with_a_parent(options) if self._needs_parents else options)
@@ -93,6 +95,7 @@ class RayActors:
                 identity.size,
                 call_timeout,
                 given[0].get("collective_timeout"),
+                is_pinned=getattr(own.get("scheduling_strategy"), "soft", True) is False,
             )
             named = remote_class.options(
                 name=identity.label, namespace=launch.namespace, **self._for_ray(own)

@@ -31,7 +31,9 @@ class RequestServer:
     def _listen(self) -> None:
         def on_request(done: Future[Any]) -> None:
             if done.exception() is None and done.result() is not None:
-                threading.Thread(target=self._serve, args=done.result(), daemon=True).start()
+                threading.Thread(
+                    target=self._serve, args=done.result(), name="raykeep-request", daemon=True
+                ).start()
 
         with self._lock:
             if self._is_open:

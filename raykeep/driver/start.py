@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayActorError
 
 from raykeep import context, disk, log
-from raykeep._ray import gcs, runtime, submissions
+from raykeep._ray import embedded, gcs, runtime, submissions
 from raykeep._ray.log_filter import without_rays_death_messages
 from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
@@ -19,11 +19,13 @@ from raykeep.driver import cluster
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.callbacks.background import PrometheusGauges, WatchdogMonitor
 from raykeep.driver.callbacks.base import RunCallback
+from raykeep.driver.callbacks.deadlock import DeadlockWatch
 from raykeep.driver.callbacks.drill import DrillControl
 from raykeep.driver.callbacks.memory_creep import MemoryCreep
 from raykeep.driver.callbacks.notices import Notices
 from raykeep.driver.callbacks.plain_actors import PlainActorWatch, dead_loader_worker
 from raykeep.driver.callbacks.progress import Progress
+from raykeep.driver.callbacks.slow_ranks import SlowRanks
 from raykeep.driver.callbacks.steering import MissingMetrics, PreviousModel
 from raykeep.driver.callbacks.step_times import StepTimes
 from raykeep.driver.carried_refs import CarriedRefs
@@ -50,7 +52,7 @@ from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.states import Ending, RunState
-from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE
+from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE, RESTARTS_VARIABLE
 from raykeep.timeouts import Timeouts
 
 T = TypeVar("T")
@@ -240,6 +242,7 @@ def _launched(
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
         changes=tuple(each.new for each in claim.all_changes()),
+        will_be_restarted=os.environ.get(RESTARTS_VARIABLE, "0") != "0",
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)
@@ -249,6 +252,8 @@ def _launched(
         Progress(),
         Notices(launch.folder, launch.number, say),
         WatchdogMonitor(launch),
+        DeadlockWatch(launch, embedded.process_ids().values(), stop_handler.fail),
+        SlowRanks(launch, actors),
         PrometheusGauges(launch),
         PreviousModel(claim),
         MissingMetrics(claim, limits.snapshots, limits.divergence),

@@ -16,6 +16,8 @@ _TITLES = {
     "creep": "memory will run out",
     "divergence": "training is diverging",
     "mirror": "news of its mirror",
+    "bad_node": "a node has repeated faults",
+    "no_step": "it ended well without doing a step",
 }
 _LONGEST_TEXT, _HELD_SHOWN = 1500, 5
 _PAUSES = 1.0, 3.0  # before another try

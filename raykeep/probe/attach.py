@@ -1,6 +1,5 @@
 """Puts a Ray worker under the probe of its node."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import ray
@@ -8,7 +7,7 @@ import ray
 from raykeep._ray import runtime
 from raykeep.context import Launch
 from raykeep.memory import Monitor
-from raykeep.probe.client import ProbeClient, ProbeConfig, ProcessInfo
+from raykeep.probe.client import ProbeClient, ProbeConfig, ProcessInfo, Progress
 from raykeep.probe.orphans import mark_descendants
 from raykeep.probe.signals import record_signals
 
@@ -20,7 +19,7 @@ def attach(
     monitor: Monitor | None,
     *,
     call_timeout: float | None = None,
-    count_collectives: Callable[[], int | None] = lambda: None,
+    progress: Progress = lambda: (None, False),
 ) -> ProbeClient:
     """Have this worker record its signals, and its node's probe watch it."""
     record_signals(launch.folder, pulse)
@@ -30,4 +29,4 @@ def attach(
     config = ProbeConfig(str(launch.folder.path), launch.number, launch.namespace, *node)
     limits = call_timeout, launch.timeouts.stopped, launch.timeouts.overdue
     info = ProcessInfo(name, worker.get_worker_id(), str(pulse), runtime.stderr_path(), *limits)
-    return ProbeClient(config, info, count_collectives)
+    return ProbeClient(config, info, progress)

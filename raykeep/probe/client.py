@@ -6,8 +6,10 @@ import os
 import socket
 import struct
 import subprocess
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,9 +18,12 @@ from raykeep.probe import orphans
 from raykeep.probe.processes import module_command
 from raykeep.timeouts import DEFAULT
 
+PACE_THREAD = "raykeep-pace"  # it wakes whatever the call does, so that is no sign of life
 _TIMEOUT = 10.0
 _PR_SET_PTRACER = 0x59616D61
 MESSAGE_SIZE = 1 << 16
+# Returns how many collectives a rank has begun, and whether its running call began any of them.
+Progress = Callable[[], tuple[int | None, bool]]
 
 
 class ProbeConfig(NamedTuple):
@@ -61,14 +66,12 @@ def peer_of(connection: socket.socket) -> int:
 class ProbeClient:
     """Waits a little for the probe to accept this process. Without one, a diagnosis says less."""
 
-    def __init__(
-        self, config: ProbeConfig, info: ProcessInfo, count_collectives: Callable[[], int | None]
-    ) -> None:
+    def __init__(self, config: ProbeConfig, info: ProcessInfo, progress: Progress) -> None:
         self._config = config
         self._info = info
         self._known = threading.Event()
         self.children_memory = 0
-        self._count_collectives = count_collectives
+        self._progress = progress
         threading.Thread(target=self._stay_connected, name="raykeep-probe", daemon=True).start()
         self._rays_threads = {thread.native_id for thread in threading.enumerate()}
         self._known.wait(_TIMEOUT)
@@ -120,12 +123,24 @@ class ProbeClient:
             self._known.set()
         self.children_memory = message.get("children", self.children_memory)
         if "ask" in message:
-            threads = {thread.native_id for thread in threading.enumerate()} - self._rays_threads
+            threads = {t.native_id for t in threading.enumerate() if t.name != PACE_THREAD}
+            threads -= self._rays_threads
+            collectives, in_collectives = self._progress()
             answer = {
-                "collectives": self._count_collectives(),
+                "collectives": collectives,
+                "in_collectives": in_collectives,
+                "place": _place_of(message["ask"]),
                 "threads": [*filter(None, threads)][:1000],
             }
             connection.send(json.dumps(answer).encode())
+
+
+def _place_of(native_id: int) -> int:
+    """Return a number that changes whenever that thread's stack does."""
+    ident = next((t.ident for t in threading.enumerate() if t.native_id == native_id), None)
+    innermost = sys._current_frames().get(ident or 0)
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    return hash(tuple((id(frame.f_code), line) for frame, line in stack))
 
 
 def _socket() -> socket.socket:

@@ -76,6 +76,11 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
     return command, os.environ | {"PYTHONPATH": os.pathsep.join(path)}
 
 
+def is_ours(command: list[str]) -> bool:
+    """Say whether a command line comes from `module_command`."""
+    return _RUN_MODULE in command
+
+
 class ProcessTree:
     """The machine's processes by parent. A refresh looks up only those that are new."""
 

@@ -14,10 +14,10 @@ LONGEST = 16_000
 
 
 def stacks_of(pid: int, pulse: Path) -> str:
-    return (_from_outside(pid) or _by_signal(pid, pulse))[:LONGEST]
+    return (from_outside(pid) or _by_signal(pid, pulse))[:LONGEST]
 
 
-def _from_outside(pid: int) -> str:
+def from_outside(pid: int) -> str:
     """Use py-spy, which comes with Ray and reads even a stopped process, if it may trace it."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=folders)) is not None:

@@ -48,6 +48,7 @@ class WatchedProcess:
         self._pulse, self._pulse_age = Pulse(), 0.0
         self._activity: activity.Activity | None = None
         self._still = self._stopped = 0.0
+        self._stall = activity.Stall()
         self._answer: dict[str, Any] = {}
         self._unanswered = 0
         self._stacks: Future[str] = Future()
@@ -106,6 +107,9 @@ class WatchedProcess:
             self._still,
             self._answer.get("collectives") if self._unanswered < 2 else None,
             self._current_stacks(),
+            self._answer.get("in_collectives", False),
+            self._stall.seconds if pulse.call else self._pulse_age,
+            self._stall.is_busy,
         )
 
     def sizes_since(self, start: float) -> list[int]:
@@ -139,9 +143,10 @@ class WatchedProcess:
         pulse = self._pulse
         if self._pulse_age < _ACTIVITY_AFTER_SECONDS:
             self._activity, self._still, self._answer, self._unanswered = None, 0.0, {}, 0
+            self._stall = activity.Stall()
             return
         if pulse.call or not self._answer:
-            self.send(ask=1)
+            self.send(ask=pulse.thread)
             self._unanswered += 1
         if pulse.call:
             helpers = self._answer.get("threads", ())
@@ -150,6 +155,9 @@ class WatchedProcess:
                 self._still += tick
             else:
                 self._activity, self._still = now, 0.0
+            if thread := processes.stat_of(self.pid, pulse.thread):
+                collectives, place = map(self._answer.get, ("collectives", "place"))
+                self._stall.add(now, collectives, place, thread.cpu_seconds, tick)
 
     def _current_stacks(self) -> str:
         pulse, limit, least = self._pulse, self.info.call_timeout, self.info.overdue_timeout

@@ -19,6 +19,7 @@ class Enrolment:
     size: int = 0
     call_timeout: float | None = None
     collective_timeout: float | None = None
+    is_pinned: bool = False  # to one node, by a hard affinity
 
 
 @dataclass
@@ -30,6 +31,7 @@ class ProcessRecord:
     pid: int | None = None
     worker_id: str | None = None
     node_id: str | None = None
+    gpus: list[str] = field(default_factory=list)  # Ray's ids
     born_at: float = 0.0
     ready_at: float | None = None
     was_ever_ready: bool = False  # this process, or an earlier one
@@ -40,7 +42,7 @@ class ProcessRecord:
     error: str | None = None  # why it could not start or go on, as it reported before it exited
     error_cause: str | None = None
     error_is_final: bool = False
-    planned_exit: bool = False  # the driver has asked it to restart
+    planned_exit: bool = False  # the driver or the watchdog has asked it to restart
 
 
 @dataclass

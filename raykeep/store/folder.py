@@ -179,6 +179,10 @@ class RunFolder:
         return self.path / "rollback.json"
 
     @property
+    def bad_nodes(self) -> Path:
+        return self.path / "bad-nodes.json"
+
+    @property
     def mirror(self) -> Path:
         return self.path / "mirror.json"
 

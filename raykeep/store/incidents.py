@@ -42,6 +42,8 @@ class Incident:
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of a recovery's parts
     check: Check | None = None  # None if no state was compared
     steps_lost: int = 0  # by going back to a snapshot
+    node: str | None = None  # its host name and address
+    gpus: list[str] = field(default_factory=list)
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"

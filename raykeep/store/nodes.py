@@ -26,6 +26,9 @@ class ProcessSample:
     still_seconds: float = 0.0
     collectives: int | None = None  # how many a rank has begun, if it can say
     stacks: str = ""
+    in_collectives: bool = False  # the call has begun some
+    stalled_seconds: float = 0.0  # see `activity.Stall`; of an idle one, since its last call
+    is_busy: bool = False  # its thread has used a core meanwhile
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,18 @@ STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2  # which a schedul
 FATAL_SIGNALS = *STOP_SIGNALS, signal.SIGHUP
 STACKS_SIGNAL = signal.SIGRTMIN + 7
 
+_BEAT = "beat"
 _PULSE_SIZE = 512
 PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
 
 
 def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
     return folder.watch(launch) / f"{file_name(actor)}.{worker_id[:12]}.pulse"
+
+
+def driver_pulse_path(folder: RunFolder, launch: int) -> Path:
+    """Return the driver's pulse, which is there while it is in its loop."""
+    return folder.watch(launch) / "driver.pulse"
 
 
 def signal_path(pulse: Path, number: int) -> Path:
@@ -84,6 +90,9 @@ class PulseWriter:
         self._is_saving = False
         self._changed_at = time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
+
+    def close(self) -> None:
+        os.close(self._fd)
 
     def between_calls(self, doing: str) -> None:
         with self._lock:
@@ -143,6 +152,13 @@ class PulseWriter:
         with self._lock:
             del self._calls[call]
             self._finished += progress
+            self._write()
+
+    def beat(self, limit: float | None = None) -> None:
+        """Show that a loop still turns, as a call that lasts until the next beat."""
+        with self._lock:
+            usual = "" if limit is None else f"{limit:.4g}"
+            self._calls[_BEAT] = "", time.time(), usual
             self._write()
 
     def _write(self) -> None:

@@ -147,6 +147,6 @@ def _activity(folder: RunFolder, launch: int, actor: ActorRecord, running: bool)
     state = actor.state(run_is_alive=running)
     if state in (ActorState.STARTING, ActorState.READY):
         pulse = read_pulse(pulse_path(folder, launch, actor.name, str(actor.process.worker_id)))
-        if pulse.call:
+        if pulse.call and pulse.doing:
             return {"state": state, "doing": pulse.doing, "since": pulse.since}
     return {"state": state, "doing": None, "since": None}

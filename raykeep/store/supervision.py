@@ -14,6 +14,7 @@ from raykeep.store.states import RunState
 DEFAULT_GRACE = 25.0  # Slurm and Kubernetes send SIGKILL 30 s after SIGTERM
 # In the job's environment: the supervisor's folder, and its grace.
 FOLDER_VARIABLE, GRACE_VARIABLE = "RAYKEEP_SUPERVISOR", "RAYKEEP_GRACE"
+RESTARTS_VARIABLE = "RAYKEEP_RESTARTS_LEFT"
 _SIGNALS_READ = 100
 
 

@@ -1,18 +1,22 @@
 """Stores each warning, such as of creeping memory or a slow call, in a file of its own."""
 
+import time
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.store.mark import finished_steps
 
 
 @dataclass(frozen=True)
 class Alert:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
-    # "spliced_stream", "carried_ref", "divergence", "snapshot", "mirror" or "callback"
+    # "spliced_stream", "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
+    # "silent_probe", "deadlock", "bad_node" or "no_step"
     kind: str
     time: float
     step: int | None  # None from a supervisor
@@ -26,6 +30,14 @@ class Alert:
 def write_alert(folder: RunFolder, launch: int, alert: Alert) -> None:
     folder.warnings.mkdir(exist_ok=True)
     documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", alert)
+
+
+def write_warning(
+    folder: RunFolder, launch: int, actor: str, kind: str, text: str, **more: Any
+) -> None:
+    """Write an alert of now, at the step that is under way."""
+    alert = Alert(actor, kind, time.time(), finished_steps(folder), text, **more)
+    write_alert(folder, launch, alert)
 
 
 def alert_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:

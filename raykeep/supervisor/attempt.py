@@ -15,31 +15,45 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
 from raykeep.store import documents
-from raykeep.store.folder import RunFolder
-from raykeep.store.supervision import FOLDER_VARIABLE, GRACE_VARIABLE, Announcement
+from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.supervision import (
+    FOLDER_VARIABLE,
+    GRACE_VARIABLE,
+    RESTARTS_VARIABLE,
+    Announcement,
+)
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.supervisor import descendants, senders, tracer
+from raykeep.supervisor import descendants, job_stacks, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
+from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
 from raykeep.supervisor.job_processes import JobProcesses
 from raykeep.supervisor.memory_curves import MemoryLog
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.postmortem import heartbeat
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
-from raykeep.timeouts import Timeouts
-from raykeep.watchdog.hangs import stopped_too_long
 
-_POLL_SECONDS, _SAMPLE_SECONDS = 0.2, 1.0
+_POLL_SECONDS = 0.2
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
 _ORPHAN_SECONDS = 5.0
 _PROCESSES_SHOWN = 64
+
+
+class CannotRun(OSError):
+    """The command itself cannot be executed."""
 
 
 class Attempt:
     _processes: JobProcesses
 
     def __init__(
-        self, config: SupervisorConfig, number: int, output: Output, requests: StopRequests
+        self,
+        config: SupervisorConfig,
+        number: int,
+        restarts_left: int,
+        output: Output,
+        requests: StopRequests,
     ) -> None:
+        self._restarts_left = restarts_left
         self._config = config
         self._output = output
         self._requests = requests
@@ -48,15 +62,16 @@ class Attempt:
         self._discover_at = self._sample_at = 0.0
         self._exit: ProcessExit | None = None
         self._node_used = 0
-        self._stopped_samples = 0
-        self._timeouts = Timeouts.from_environment()
+        self._watches: list[DriverWatch | StallWatch] = [DriverWatch()]
+        if config.stall is not None:
+            self._watches.append(StallWatch(config.stall, output, config.resume))
         self.announced: Announcement | None = None
-        self.hang: str | None = None  # why the driver was ended
+        self.hang: Hung | None = None  # why the driver or the job was killed
 
     def run(
         self, command: Sequence[str], started: Callable[[int], None]
     ) -> tuple[ProcessExit, list[ProcessExit]]:
-        """Return the command's exit, and the others'. Raises OSError if it cannot be started."""
+        """Return the command's exit, and the others'. Raises `CannotRun`, or another OSError."""
         config = self._config
         config.folder.announcement.unlink(missing_ok=True)
         with self._output.channels() as (stdout, stderr):
@@ -90,41 +105,57 @@ class Attempt:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-        ours = {FOLDER_VARIABLE: str(config.folder.path), GRACE_VARIABLE: str(config.grace)}
+        ours = {
+            FOLDER_VARIABLE: str(config.folder.path),
+            GRACE_VARIABLE: str(config.grace),
+            RESTARTS_VARIABLE: str(self._restarts_left),
+        }
         # What a killed Python had buffered would be missing from the log.
-        environment = {"PYTHONUNBUFFERED": "1"} | os.environ | ours
+        defaults = {"PYTHONUNBUFFERED": "1"}
+        if config.stall is not None:  # for its stacks
+            defaults["PYTHONFAULTHANDLER"] = "1"
         with ExitStack() as stack:
             stdin = subprocess.DEVNULL if os.isatty(0) else None
             if config.stdin is not None:
                 stack.callback(os.close, stdin := os.memfd_create("stdin"))
                 disk.write_all(stdin, config.stdin, 0)
-            return subprocess.Popen(
-                command,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                env=environment,
-                start_new_session=True,
-                preexec_fn=prepare,
-            )
+            try:
+                return subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env=defaults | os.environ | ours,
+                    start_new_session=True,
+                    preexec_fn=prepare,
+                )
+            except OSError as error:
+                if error.filename != command[0]:  # it failed before the exec
+                    raise
+                raise CannotRun(error.errno, error.strerror) from error
 
-    def _poll(self) -> None:
-        self._requests.wait(0.05 if self._requests.stop or self._exit else _POLL_SECONDS)
+    def _reap(self) -> None:
         for pid, status in tracer.exits(self._on_signal):
             self._processes.on_exit(pid, status)
             if pid == self._processes.head.pid and self._exit is None:
                 self._exit = self._processes.exits[-1]
+
+    def _poll(self) -> None:
+        self._requests.wait(0.05 if self._requests.stop or self._exit else _POLL_SECONDS)
+        self._reap()
         if (now := time.monotonic()) >= self._discover_at:
             self._discover_at = now + _POLL_SECONDS / 2
-            self._processes.discover()
+            with ignoring(OSError):  # for want of memory or files; the next look may do
+                self._processes.discover()
             self._read_announcement()
             for folder in {self._config.folder, self._run_folder or self._config.folder}:
                 self._requests.exchange(folder)
         if now >= self._sample_at:
-            self._sample_at = now + _SAMPLE_SECONDS - _POLL_SECONDS / 2
+            self._sample_at = now + SAMPLE_SECONDS - _POLL_SECONDS / 2
             self._output.follow_window()
             with ignoring(OSError, ValueError):  # a full disk costs a sample, and not the job
-                self._end_a_stopped_driver()
+                if self.hang is None and self._exit is None:
+                    self._end_a_hang()
                 self._sample()
         if self._exit is None and now >= self._requests.deadline:
             for pid in descendants.living():
@@ -196,21 +227,26 @@ class Attempt:
                     descendants.send(pid, signal.SIGTERM)
             self._poll()
 
-    def _end_a_stopped_driver(self) -> None:
-        """Kill a stopped driver. It counts samples, so a job that is suspended whole is spared."""
-        processes, run, pid = self._processes, self._run_folder, None
-        with ignoring(RaykeepError):
-            pid = info.driver_pid if run and (info := run.read_info()) else None
-        member, stat = processes.members.get(pid or 0), stat_of(pid or 0)
-        # A debugger's stop is "t", as is any stop of a process that is traced from here.
-        if member and stat and stat.state == ("t" if member.traced else "T"):
-            self._stopped_samples += 1
-        else:
-            self._stopped_samples = 0
-        seconds = self._stopped_samples * _SAMPLE_SECONDS
-        if member and (evidence := stopped_too_long(seconds, self._timeouts)):
-            self.hang = evidence
-            descendants.send(member.pid, signal.SIGKILL)
+    def _end_a_hang(self) -> None:
+        found = (each.check(self.announced, self._processes) for each in self._watches)
+        if (hung := next(filter(None, found), None)) is None:
+            return
+        self.hang = hung
+        try:
+            dumps = job_stacks.stacks_of(hung.processes, self._output, self._let_run)
+            stacks = "\n\n".join(f"{name}:\n{dump}" for name, dump in dumps.items())
+            where = job_stacks.summary({DRIVER: stacks} if hung.actor else dumps)
+            self.hang = hung._replace(evidence=[*hung.evidence, *where], stacks=stacks)
+        finally:
+            for each in hung.processes:
+                if each.pid in self._processes.members:
+                    descendants.send(each.pid, signal.SIGKILL)
+
+    def _let_run(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._requests.wait(0.02)
+            self._reap()
 
     def _sample(self) -> None:
         node, processes = memory.of_node(None), self._processes

@@ -1,10 +1,12 @@
 """Decides what became of one attempt, and whether to make another."""
 
+import errno
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raykeep.diagnose import jobs, log_verdict
+from raykeep.diagnose.errors import cause_of_exception
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
@@ -13,9 +15,12 @@ from raykeep.log import ignored
 from raykeep.store.folder import DRIVER, RunInfo
 from raykeep.store.states import RunState
 from raykeep.store.stop import StopRequest
+from raykeep.supervisor.attempt import CannotRun
+from raykeep.supervisor.hangs import Hung
 
 DEATHS_WITHOUT_A_STEP = 3
 _LAST_WORDS = 16_000
+_OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127  # as with `env` and `timeout`
 _ASKED_TO_END = "terminated", "interrupted", "hangup", "time_limit"
 
 
@@ -25,6 +30,7 @@ class AttemptResult:
     finding: Finding
     death: ProcessExit | None = None  # the first
     reported: bool = False  # the job has said it itself
+    stacks: str = ""
 
 
 def result_of(
@@ -77,6 +83,26 @@ def result_of(
     return AttemptResult(
         RunState.DEAD if finding.cause in jobs.WORTH_A_RETRY else RunState.FAILED, finding, death
     )
+
+
+def of_a_hang(hung: Hung, output: bytes) -> AttemptResult:
+    """Diagnose an attempt that the supervisor has killed. Its output may say why it hung."""
+    log = _of_log(b"" if hung.actor else output.partition(b"Fatal Python error: Aborted")[0])
+    said = [f"its output has: {line}" for line in log.evidence[:1] if log.cause != "none"]
+    finding = Finding("hang", [*hung.evidence, *said], actor=hung.actor, step=log.step)
+    return AttemptResult(RunState.DEAD, finding, stacks=hung.stacks)
+
+
+def of_an_own_error(program: str, error: OSError) -> tuple[AttemptResult, int]:
+    """Diagnose an attempt that the supervisor could not start or follow, with the exit status."""
+    if isinstance(error, CannotRun):
+        finding = Finding("exit", [f"cannot run {program}: {error.strerror}"])
+        code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+    else:
+        cause = cause_of_exception(error)
+        text = f"the supervisor itself failed, and so the job is not running: {error}"
+        finding, code = Finding(cause, [text], actor="the supervisor"), _OWN_FAILURE
+    return AttemptResult(RunState.FAILED, finding, reported=True), code
 
 
 def _of_log(output: bytes) -> Finding:

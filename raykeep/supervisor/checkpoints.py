@@ -43,6 +43,12 @@ def newest_finished(pattern: str) -> tuple[Found | None, list[str]]:
     return None, passed_over
 
 
+def last_written(pattern: str) -> float:
+    """Return when any match, finished or not, was last written to."""
+    found = filter(None, map(_look_at, glob.glob(pattern, recursive=True)))
+    return max((each.time for each in found), default=0.0)
+
+
 def _look_at(name: str) -> Found | None:
     path = Path(name)
     if path.is_symlink():  # such as "last" or "best", which stands for another

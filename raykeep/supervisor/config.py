@@ -31,6 +31,8 @@ class SupervisorConfig:
     guard: bool  # otherwise the command is raykeep's own driver
     stdin: bytes | None = None
     resume: ResumeConfig | None = None
+    stall: float | None = None  # seconds without progress, after which the job has hung
+    restart_on: frozenset[str] | None = None  # the causes, if not the usual ones
     notes: Sequence[str] = ()  # said first
     # Called once the supervisor has the folder, to start what is to outlive the job.
     start_observer: Callable[[], Observer] | None = None

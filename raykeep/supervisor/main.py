@@ -1,7 +1,6 @@
 """Supervises a command: takes the folder, restarts it until it ends for good, and records why."""
 
 import os
-import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,20 +12,26 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.redaction import without_credentials
 from raykeep.store import documents, snapshots
-from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.bad_nodes import read_avoided
+from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, add_incident
 from raykeep.store.lineage import Rollback
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
-from raykeep.supervisor import checkpoints, descendants, postmortem
+from raykeep.store.warnings import Alert, write_alert
+from raykeep.supervisor import descendants, postmortem, resuming
 from raykeep.supervisor.attempt import Attempt
-from raykeep.supervisor.attempt_result import AttemptResult, reason_to_give_up, result_of
+from raykeep.supervisor.attempt_result import (
+    AttemptResult,
+    of_a_hang,
+    of_an_own_error,
+    reason_to_give_up,
+    result_of,
+)
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.stop_requests import StopRequests
-
-_NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 
 
 class Supervisor:
@@ -40,6 +45,8 @@ class Supervisor:
         self._front = front
         self._run: Announcement | None = None  # the last that the command has taken
         self._steps_at_deaths: list[int] = []
+        self._added: list[str] = []  # to the command, for it to resume
+        self._last_step: int | None = None  # in the output of an earlier start of a guarded job
 
     def run(self, started: Callable[[], object]) -> int:
         descendants.adopt_orphans()
@@ -80,6 +87,11 @@ class Supervisor:
         self._requests = StopRequests(folder, config.grace, self._front, self._output.say)
         for note in [*config.notes, *([f"last time, {death.report()}"] if death else [])]:
             self._output.say(note)
+        if config.resume is not None:
+            self._added, text = resuming.at_first_launch(config.resume, earlier)
+            self._last_step = earlier.step if earlier and self._added else None
+            if text:
+                self._output.say(f"raykeep: {text}")
         return held
 
     def _update(self, **changes: Any) -> None:
@@ -88,92 +100,93 @@ class Supervisor:
             documents.write(self._folder.supervision, self._record)
 
     def _supervise(self) -> int:
-        config, command = self._config, list(self._config.command)
+        config = self._config
         while True:
-            attempt = Attempt(config, self._record.attempt + 1, self._output, self._requests)
-            self._update(attempt=self._record.attempt + 1, command_pid=None)
+            number, left = self._record.attempt + 1, config.restarts - self._record.restarts
+            attempt = Attempt(config, number, left, self._output, self._requests)
+            self._update(attempt=number, command_pid=None)
+            command = [*config.command, *self._added]
             try:
                 own, others = attempt.run(command, lambda pid: self._update(command_pid=pid))
             except OSError as error:
-                text = f"cannot run {command[0]}: {error.strerror}"
-                self._output.say(f"raykeep: {text}")
-                code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-                return self._end(
-                    AttemptResult(RunState.FAILED, Finding("exit", [text]), reported=True), code
-                )
+                result, code = of_an_own_error(command[0], error)
+                self._output.say(f"raykeep: {result.finding.evidence[0]}")
+                return self._end(result, code)
             self._run, info = attempt.announced or self._run, None
             with ignoring(RaykeepError):
                 info = attempt.announced.folder.read_info() if attempt.announced else None
             stop, tail = self._requests.stop, self._output.tail
             result = result_of(own, others, tail, stop, info, guard=config.guard)
-            if attempt.hang is not None and result.state == RunState.DEAD:
-                result = replace(result, finding=Finding("hang", [attempt.hang], actor=DRIVER))
+            if attempt.hang is not None and stop is None:
+                result = of_a_hang(attempt.hang, tail)
             code = own.code if own.code >= 0 else 128 - own.code
-            has_failed = result.state == RunState.FAILED
-            if has_failed and (
-                self._rolls_back(attempt.announced) or self._goes_back(attempt.announced)
-            ):
+            run, has_failed = attempt.announced, result.state == RunState.FAILED
+            if has_failed and run is not None and (self._rolls_back(run) or self._restarts(run)):
                 continue
-            if result.reported or result.state not in (RunState.DEAD, RunState.FAILED):
+            if result.state == RunState.FINISHED and self._run is None:
+                self._warn_if_it_did_nothing(tail)
+            is_wanted = has_failed and result.finding.cause in (config.restart_on or ())
+            has_ended = result.reported or result.state not in (RunState.DEAD, RunState.FAILED)
+            if has_ended and not is_wanted:
                 return self._end(result, code)
-            if (again := self._after_death(result)) is None:
+            if not self._after_death(result):
                 return self._end(replace(result, state=RunState.FAILED, reported=True), code)
-            command = again
 
-    def _rolls_back(self, run: Announcement | None) -> bool:
+    def _warn_if_it_did_nothing(self, output: bytes) -> None:
+        if text := resuming.did_nothing(output, self._last_step):
+            self._output.say(f"warning: {text}")
+            with ignoring(OSError):
+                write_alert(self._folder, 0, Alert("the job", "no_step", time.time(), None, text))
+
+    def _rolls_back(self, run: Announcement) -> bool:
         """Say whether the launch has ended for a divergence, which has a bound of its own."""
         request = None
         with ignoring(RaykeepError):  # the next launch says that it is damaged
-            request = documents.read(Rollback, run.folder.rollback) if run else None
-        if run is None or request is None or request.launch != run.launch:
+            request = documents.read(Rollback, run.folder.rollback)
+        if request is None or request.launch != run.launch:
             return False
         self._steps_at_deaths.clear()
         self._output.say(f"raykeep: starting again, to roll back to step {request.step}")
         return True
 
-    def _goes_back(self, run: Announcement | None) -> bool:
-        """Count a restart if the launch has ended to go back to a snapshot. It has said why."""
-        request = snapshots.read_fallback(run.folder) if run else None
-        if run is None or request is None or request.launch != run.launch:
+    def _restarts(self, run: Announcement) -> bool:
+        """Count a restart if the launch has ended in order to have one. It has said why."""
+        if (purpose := _purpose_of_a_restart(run)) is None:
             return False
-        steps = finished_steps(run.folder)
-        if steps and snapshots.newest_before(run.folder, request.before) is None:
-            return False
-        self._steps_at_deaths.append(steps)
+        self._steps_at_deaths.append(finished_steps(run.folder))
         restarts, budget = self._record.restarts, self._config.restarts
         if reason_to_give_up(restarts, budget, self._steps_at_deaths) is not None:
             return False
         self._update(restarts=restarts + 1)
-        self._output.say(f"raykeep: restart {restarts + 1} of {budget}, to go back to a snapshot")
+        self._output.say(f"raykeep: restart {restarts + 1} of {budget}, to {purpose}")
         return True
 
-    def _after_death(self, result: AttemptResult) -> list[str] | None:
-        """Record the incident, and return the command to run next, if any."""
+    def _after_death(self, result: AttemptResult) -> bool:
+        """Record the incident, and say whether to start the command again."""
         config, run = self._config, self._run
         if run is not None or not config.guard:
             with ignoring(RaykeepError):
                 self._steps_at_deaths.append(finished_steps(run.folder if run else self._folder))
         reason = reason_to_give_up(self._record.restarts, config.restarts, self._steps_at_deaths)
-        if result.state == RunState.FAILED:
+        cause, incident = result.finding.cause, self._incident(result)
+        if config.restart_on is not None and cause not in config.restart_on:
+            reason = f"{cause} is not in --restart-on"
+        elif config.restart_on is None and result.state == RunState.FAILED:
             reason = "another start would not help"
-        incident, command = self._incident(result), list(config.command)
         if reason is not None:
-            done = f"gave up: {reason}" if config.restarts else ""
+            done = f"gave up: {reason}" if config.restarts or result.stacks else ""
             self._record_incident(
                 replace(incident, outcome=IncidentOutcome.LOST, done=done), result.finding
             )
-            return None
+            return False
         self._update(restarts=self._record.restarts + 1)
+        self._last_step = result.finding.step or self._last_step
         done = f"restart {self._record.restarts} of {config.restarts}"
         if config.resume is not None:
-            newest, passed_over = checkpoints.newest_finished(config.resume.pattern)
-            added = [w.replace("{}", str(newest.path)) for w in config.resume.arguments if newest]
-            done += f", with {shlex.join(added)}" if newest else ", with no finished checkpoint"
-            done += "".join(f"; passed over {each}" for each in passed_over[:3])
-            lost = round(max(time.time() - newest.time, 0.0), 3) if newest else 0.0
-            incident, command = replace(incident, seconds_lost=lost), command + added
+            self._added, text, lost = resuming.from_newest(config.resume)
+            incident, done = replace(incident, seconds_lost=lost), f"{done}, {text}"
         self._record_incident(replace(incident, done=done), result.finding)
-        return command
+        return True
 
     def _incident(self, result: AttemptResult) -> Incident:
         finding, death, run = result.finding, result.death, self._run
@@ -190,6 +203,7 @@ class Supervisor:
             wait_status=death.evidence.wait_status if death else None,
             memory_curve=[list(row) for row in death.evidence.memory_curve] if death else [],
             stderr=self._output.tail[-16_000:].decode(errors="replace"),
+            stacks=result.stacks,
         )
 
     def _record_incident(self, incident: Incident, finding: Finding) -> None:
@@ -239,6 +253,17 @@ class Supervisor:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")
         return code
+
+
+def _purpose_of_a_restart(run: Announcement) -> str | None:
+    if read_avoided(run.folder).ended_launch == run.launch:
+        return "move off a bad node"
+    request = snapshots.read_fallback(run.folder)
+    if request is None or request.launch != run.launch:
+        return None
+    if finished_steps(run.folder) and snapshots.newest_before(run.folder, request.before) is None:
+        return None
+    return "go back to a snapshot"
 
 
 def _ending(state: RunState, finding: Finding) -> Ending:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import select
 import termios
 import threading
@@ -14,7 +15,7 @@ from pathlib import Path
 from raykeep.log import ignoring
 
 _BACKLOG = 16 << 20  # that a watcher may fall behind by
-_TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause
+TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause
 
 
 class _Relay:
@@ -65,6 +66,7 @@ class Output:
         )
         self._terminals: dict[int, int] = {}
         self._tail = bytearray()
+        self._count = 0  # of the command's bytes
         self._in_a_line = False
         self._lock = threading.Lock()
 
@@ -76,6 +78,19 @@ class Output:
     def tail(self) -> bytes:
         """The end of what the command has written since it was last started."""
         return bytes(self._tail)
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    def since(self, count: int, most: int) -> tuple[str, int]:
+        """Return what came after `count` bytes, or its last whole lines, and the new count."""
+        with self._lock:
+            new = min(self._count - count, len(self._tail))
+            data = bytes(self._tail[len(self._tail) - min(new, most) :])
+            if new > most:
+                data = re.split(rb"(?=[\r\n])", data, maxsplit=1)[-1]
+            return data.decode(errors="replace"), self._count
 
     def say(self, text: str) -> None:
         with self._lock:
@@ -124,7 +139,8 @@ class Output:
                     continue
                 with self._lock:
                     self._tail += data
-                    del self._tail[:-_TAIL]
+                    self._count += len(data)
+                    del self._tail[:-TAIL]
                     self._pass_on(data, sources[fd])
 
     def _pass_on(self, data: bytes, relay: _Relay) -> None:

@@ -22,6 +22,16 @@ def fits(asks: Resources, nodes: Sequence[Resources]) -> bool:
     return any(all(node.get(r, 0) + SLACK >= n for r, n in asks.items()) for node in nodes)
 
 
+def all_fit(needs: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
+    """Say whether there is a place for each of `needs` at once, taking the largest first."""
+    left = [dict(each) for each in nodes]
+    for asks in sorted(needs, key=lambda each: (-each.get("GPU", 0), -sum(each.values()))):
+        if (node := next((each for each in left if fits(asks, [each])), None)) is None:
+            return False
+        node.update({name: node.get(name, 0) - amount for name, amount in asks.items()})
+    return True
+
+
 def waiting_for(actor: PendingActor) -> str | None:
     """Say what an actor is waiting for, once it has waited long enough to be sure."""
     if actor.seconds < (_UNEXPLAINED_SECONDS if actor.has_capacity else SETTLE_SECONDS):

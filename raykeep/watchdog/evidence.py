@@ -82,6 +82,8 @@ def investigate(
         stacks=(admitted and actor.detected.stacks) or stacks or _stacks_in(evidence.stderr),
         memory_curve=[list(sample) for sample in evidence.memory_curve],
         seconds_lost=round(died_at - began, 3),  # the recovery is added later
+        node=gcs.node_label(node_id) if node_id else None,
+        gpus=actor.process.gpus if admitted else [],
     )
     seconds_ready = died_at - actor.process.ready_at if admitted and actor.process.ready_at else 0.0
     is_final = error is not None and (

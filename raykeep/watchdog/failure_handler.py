@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import ray
@@ -13,6 +14,7 @@ from raykeep.log import ignoring
 from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
+from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import exit_path
 from raykeep.store.pulse import REPLAYING, pulse_path, read_pulse, remove_pulse
@@ -30,7 +32,14 @@ _MEMORY_TIMEOUT = 300.0
 
 
 class FailureHandler:
-    def __init__(self, launch: Launch, registry: Registry, room_timeout: float) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        registry: Registry,
+        room_timeout: float,
+        on_incident: Callable[[Incident], None],
+    ) -> None:
+        self._announce = on_incident
         self._launch = launch
         self._registry = registry
         self._incidents = IncidentLog(launch.folder, launch.number)
@@ -85,6 +94,15 @@ class FailureHandler:
         going_back = snapshots.describe_going_back(finished, snapshot)
         return f"The same command takes the job back to {going_back}", finished - snapshot.step
 
+    def on_move(self, actor: ActorRecord, reason: str) -> None:
+        """Give up on an actor in this launch, so that the next one places it elsewhere."""
+        ranks, done = self._registry.ranks_of(actor), f"ended the launch, as {reason}"
+        incidents = self._incidents.pass_to_next_launch(ranks, done)
+        cause, message = "none", f"{actor.name} must move: {done}"
+        if incidents:
+            cause, message = incidents[-1].cause, incidents[-1].report()
+        self._give_up(ranks, cause, message, done)
+
     def on_run_end(self) -> None:
         for actor in self._registry.actors.values():
             self._close([actor], IncidentOutcome.UNFINISHED, "the run ended before it was back")
@@ -137,6 +155,7 @@ class FailureHandler:
         if group is not None and group.is_whole():
             peers = [each.name for each in ranks if each is not actor]
         incident = self._incidents.open(actor, replace(report.incident, peers=peers))
+        self._announce(incident)
 
         failures, restarts = actor.failures, sum(each.failures.incidents for each in ranks)
         failures.streak = restart_policy.streak_after(report.death, failures.streak)

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Mapping
 
 import ray
 
@@ -16,10 +15,11 @@ from raykeep.store.actor_records import (
     write_actor_record,
 )
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.mark import finished_steps
-from raykeep.store.nodes import NodeReport, ProcessSample, read_reports, report_path
-from raykeep.store.warnings import Alert, write_alert
-from raykeep.watchdog.hangs import Hang, find_hang
+from raykeep.store.nodes import NodeReport, ProcessSample, report_path
+from raykeep.store.pulse import Pulse, pulse_path, read_pulse
+from raykeep.store.warnings import write_warning
+from raykeep.watchdog.hangs import Hang, find_hang, stopped_too_long
+from raykeep.watchdog.probe_reports import ProbeReports
 from raykeep.watchdog.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ class HangDetector:
         self._launch = launch
         self._registry = registry
         self._due = 0.0
-        self._report_times: dict[str, float] = {}  # by node
+        self._reports = ProbeReports(launch.folder, launch.number)
+        self._silent: set[str] = set()  # nodes
+        self._pulses: dict[str, tuple[Pulse, int]] = {}  # of their actors, and the polls unchanged
         self._warned: dict[str, str | None] = {}  # the last slow call, by lone actor or first rank
 
     def on_new_process(self, actor: ActorRecord) -> None:
@@ -42,32 +44,61 @@ class HangDetector:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + _EVERY_SECONDS
-        reports = read_reports(self._launch.folder, self._launch.number)
-        # A dead node's last report never changes. The nodes' clocks need not agree with ours.
-        fresh = [each for each in reports if self._report_times.get(each.node_id) != each.time]
-        self._report_times = {each.node_id: each.time for each in reports}
-        samples = {each.worker_id: each for report in fresh for each in report.actors.values()}
+        self._reports.poll()
+        self._warn_of_silent_probes()
         for actor in self._registry.actors.values():
-            if actor.enrolment.rank == 0:
-                self._check(self._registry.ranks_of(actor), samples)
+            if actor.enrolment.rank == 0 and not actor.failures.lost and actor.name != WATCHDOG:
+                self._check(self._registry.ranks_of(actor))
 
-    def _check(self, ranks: list[ActorRecord], samples: Mapping[str, ProcessSample]) -> None:
+    def _check(self, ranks: list[ActorRecord]) -> None:
+        samples, limit = self._reports.samples, ranks[0].enrolment.call_timeout
         sampled = [each for each in ranks if each.process.worker_id in samples]
         seen = {each.name: samples[str(each.process.worker_id)] for each in sampled}
+        if limit is not None:
+            seen |= {r.name: s for r in ranks if r.name not in seen and (s := self._by_pulse(r))}
         # The probe takes the stacks of any process that is stopped or overdue.
-        if not any(each.stacks for each in seen.values()) or ranks[0].failures.lost:
+        if not any(each.stacks for each in seen.values()):
             return
-        ready = [r.process.ready_at for r in sampled if r.process.ready_at and r.is_alive]
+        ready = [r.process.ready_at for r in ranks if r.process.ready_at and r.is_alive]
         seconds_ready = time.time() - max(ready) if len(ready) == len(ranks) else 0.0
         tries = sum(each.failures.streak.count(seen[each.name].call or "") for each in sampled)
-        limit = ranks[0].enrolment.call_timeout
-        if (hang := find_hang(seen, limit, seconds_ready, tries, self._launch.timeouts)) is None:
+        unseen = [each.name for each in ranks if each.process.worker_id not in samples]
+        hang = find_hang(seen, limit, seconds_ready, tries, self._launch.timeouts, unseen)
+        if hang is None:
             return
         if hang.restart:
             self._restart(hang, seen[hang.actor].stacks)
         elif self._warned.get(ranks[0].name) != hang.call:
             self._warned[ranks[0].name] = hang.call
-            self._warn(hang, seen[hang.actor].stacks)
+            text = f"{hang.actor} is slow: {'; '.join(hang.evidence)}. Its stacks are recorded"
+            self._warn(hang.actor, "slow_call", text, seen[hang.actor].stacks)
+
+    def _by_pulse(self, actor: ActorRecord) -> ProcessSample | None:
+        """Stand in for a silent probe. NFS may show a pulse half a minute late, so allow that."""
+        launch, process = self._launch, actor.process
+        if process.node_id not in self._silent or process.worker_id is None:
+            return None
+        pulse = read_pulse(pulse_path(launch.folder, launch.number, actor.name, process.worker_id))
+        before, polls = self._pulses.get(actor.name, (None, 0))
+        self._pulses[actor.name] = pulse, (polls := polls + 1 if pulse == before else 0)
+        seconds = polls * _EVERY_SECONDS
+        if not pulse.call or seconds < (actor.enrolment.call_timeout or 0) + launch.timeouts.still:
+            return None
+        call = {"call": pulse.call, "doing": pulse.doing, "stacks": "(they could not be read)"}
+        return ProcessSample(process.worker_id, process.pid or 0, 0, 0, seconds=seconds, **call)  # type: ignore[arg-type]
+
+    def _warn_of_silent_probes(self) -> None:
+        seconds = self._launch.timeouts.silent
+        before, self._silent = self._silent, self._reports.silent_nodes(seconds / _EVERY_SECONDS)
+        for node in self._silent - before:
+            actors = self._registry.actors.values()
+            there = [a.name for a in actors if a.is_alive and a.process.node_id == node]
+            if there and gcs.node_death(node) is None:
+                text = (
+                    f"the probe on {gcs.node_label(node)} has been silent for {seconds:g} s. If "
+                    f"the node is not down, only call_timeout ends a hang of {', '.join(there[:8])}"
+                )
+                self._warn(there[0], "silent_probe", text)
 
     def _restart(self, hang: Hang, stacks: str) -> None:
         actor = self._registry.actors[hang.actor]
@@ -78,24 +109,25 @@ class HangDetector:
             ray.kill(ray.get_actor(actor.name, self._launch.namespace), no_restart=False)
             self._registry.save(actor)
 
-    def _warn(self, hang: Hang, stacks: str) -> None:
-        folder = self._launch.folder
-        text = f"{hang.actor} is slow: {'; '.join(hang.evidence)}. Its stacks are recorded"
-        when = time.time(), finished_steps(folder)
-        alert = Alert(hang.actor, "slow_call", *when, text, stacks=stacks)
-        write_alert(folder, self._launch.number, alert)
+    def _warn(self, actor: str, kind: str, text: str, stacks: str = "") -> None:
+        write_warning(self._launch.folder, self._launch.number, actor, kind, text, stacks=stacks)
 
 
-def restart_a_stopped_watchdog(launch: Launch) -> None:
-    """Do for the watchdog, from the driver, what it does for an actor that has been stopped."""
+def restart_a_hung_watchdog(launch: Launch) -> None:
+    """Do for the watchdog, from the driver, what it does for an actor that has hung."""
     folder, number = launch.folder, launch.number
     report = documents.read(NodeReport, report_path(folder, number, launch.driver_node))
-    sample = report.actors.get(WATCHDOG) if report else None
-    if not sample or not (hang := find_hang({WATCHDOG: sample}, None, 0.0, 0, launch.timeouts)):
+    if (sample := report.actors.get(WATCHDOG) if report else None) is None:
+        return
+    evidence = stopped_too_long(sample.stopped_seconds, launch.timeouts)
+    if sample.seconds >= launch.timeouts.stalled and sample.stacks:
+        evidence = f"it has not finished a poll for {sample.seconds:.0f} s"
+    if evidence is None:
         return
     actor = documents.read(ActorRecord, actor_record_path(folder, number, WATCHDOG))
     if actor and actor.process.worker_id == sample.worker_id and not actor.detected.hang:
-        _record_hang(actor, hang, sample.stacks)
+        seconds = max(sample.seconds, sample.stopped_seconds)
+        _record_hang(actor, Hang(WATCHDOG, None, True, [evidence], seconds), sample.stacks)
         write_actor_record(folder, number, actor)  # first, since its successor reads it
         ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)
 

@@ -1,6 +1,6 @@
 """Decides whether a slow call is a hang, and whose. Pure functions of the probes' samples."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raykeep.store.nodes import ProcessSample
@@ -27,14 +27,22 @@ def stopped_too_long(seconds: float, timeouts: Timeouts) -> str | None:
     return f"it has been stopped, as by SIGSTOP, for {seconds:.0f} s"
 
 
+def time_allowed(least: float, usual: float, tries: int) -> float:
+    """Return the seconds without progress that make a hang, after `tries` earlier verdicts."""
+    return float(max(least, _STILL_TIMES_USUAL * usual) * _TIMEOUT_FACTOR_PER_RETRY**tries)
+
+
 def find_hang(
     seen: Mapping[str, ProcessSample],
     limit: float | None,
     seconds_ready: float,
     tries: int,
     timeouts: Timeouts = DEFAULT,
+    unseen: Sequence[str] = (),
 ) -> Hang | None:
-    """Look for a hang or a very slow call. `seen` has a lone actor, or every rank of a group.
+    """Look for a hang or a very slow call. `seen` has a lone actor, or a group's ranks.
+
+    Ranks that are `unseen`, since their probe is silent, may be working. Only the limit holds then.
 
     `tries` counts its deaths in this call so far. A rank may have waited for a peer's recovery, so
     only the `seconds_ready` since all were ready count.
@@ -53,15 +61,39 @@ def find_hang(
     elif usual is not None and is_overdue(seconds, usual, timeouts.overdue):
         evidence = [f"{lasted}, where its longest earlier call took {usual:.2g} s"]
         still = min(each.still_seconds for each in seen.values())
-        timeout = max(timeouts.still, _STILL_TIMES_USUAL * usual) * _TIMEOUT_FACTOR_PER_RETRY**tries
-        if restart := still >= timeout:
+        spinning = min(_seconds_spinning(list(seen.values())), seconds)
+        restart = not unseen
+        if restart and still >= time_allowed(timeouts.still, usual, tries):
             evidence.append(
                 f"for {still:.0f} s its thread has not run, and nothing else has worked"
+            )
+        elif restart := restart and spinning >= time_allowed(timeouts.spinning, usual, tries):
+            evidence.append(
+                f"for {spinning:.0f} s no rank has begun a collective or got past the same lines"
             )
     else:
         return None
     culprit, why = _straggler(seen, longest)
+    if unseen:
+        why.append(f"nothing is known of {', '.join(unseen[:8])}, whose node's probe is silent")
     return Hang(culprit, longest.call, restart, evidence + why, seconds)
+
+
+def _seconds_spinning(ranks: Sequence[ProcessSample]) -> float:
+    """Return for how long a collective has got nowhere, unless a rank has a reason to be late."""
+    calling = [each for each in ranks if each.call]
+    if len(ranks) < 2 or not any(each.in_collectives for each in calling):
+        return 0.0
+    counts = [each.collectives or 0 for each in ranks]
+    for rank, count in zip(ranks, counts, strict=True):
+        if rank.call is None:  # it has left the call, and only a missed collective is its fault
+            is_stuck = count < max(counts)
+        else:  # or else it waits for a socket, a task or a child, which may yet answer
+            is_still = rank.still_seconds >= rank.stalled_seconds / 2
+            is_stuck = count > min(counts) or rank.is_busy or is_still
+        if not is_stuck:
+            return 0.0
+    return min(each.stalled_seconds for each in ranks)
 
 
 def _straggler(seen: Mapping[str, ProcessSample], longest: ProcessSample) -> tuple[str, list[str]]:

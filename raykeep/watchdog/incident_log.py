@@ -53,6 +53,15 @@ class IncidentLog:
             actor.open_incidents = []
         return list(changed.values())
 
+    def pass_to_next_launch(self, ranks: list[ActorRecord], done: str) -> list[Incident]:
+        """Leave the open incidents for the next launch to close, and return them."""
+        passed = [replace(i, ended_launch=True, done=done) for i in self.open_incidents(ranks)]
+        for incident in passed:
+            write_incident(self._folder, incident)
+        for actor in ranks:
+            actor.open_incidents = []
+        return passed
+
     def _read(self, actor: ActorRecord, incarnation: int) -> Incident | None:
         path = incident_path(self._folder, self._launch, actor.name, incarnation)
         return documents.read(Incident, path)

@@ -22,10 +22,10 @@ from raykeep.probe.attach import attach
 from raykeep.probe.processes import age
 from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.mark import finished_steps
 from raykeep.store.pulse import PulseWriter, pulse_path
 from raykeep.store.states import Check
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import write_warning
+from raykeep.watchdog.bad_nodes import BadNodes
 from raykeep.watchdog.failure_handler import FailureHandler
 from raykeep.watchdog.hang_detector import HangDetector
 from raykeep.watchdog.pending_actors import PendingActors
@@ -47,7 +47,10 @@ class Watchdog(Relay):
         self._finished = False
         self._retired: set[str] = set()  # whose own process may yet ask to be watched
         self._lock = threading.RLock()
-        self._failures = FailureHandler(launch, self._registry, room_timeout)
+        self._bad_nodes = BadNodes(launch, self._registry, room_timeout)
+        self._failures = FailureHandler(
+            launch, self._registry, room_timeout, self._bad_nodes.on_incident
+        )
         self._pending = PendingActors(launch.folder, launch.number, room_timeout)
         self._hangs = HangDetector(launch, self._registry)
         self._all_joined: dict[str, asyncio.Event] = defaultdict(asyncio.Event)  # by group
@@ -55,13 +58,22 @@ class Watchdog(Relay):
         worker = ray.get_runtime_context()
         worker_id = worker.get_worker_id()
         pulse = pulse_path(launch.folder, launch.number, WATCHDOG, worker_id)
-        PulseWriter(pulse).between_calls("")
-        attach(launch, WATCHDOG, pulse, runtime.memory_monitor())
+        self._pulse, self._loop = PulseWriter(pulse), asyncio.get_event_loop()
+        self._pulse.between_calls("")
+        monitor = runtime.memory_monitor()
+        attach(launch, WATCHDOG, pulse, monitor, call_timeout=launch.timeouts.stalled)
         self.enrol(WATCHDOG, str(worker.get_actor_id()), Enrolment())
-        self.admit(WATCHDOG, worker_id, os.getpid(), worker.get_node_id())
+        self.admit(WATCHDOG, worker_id, os.getpid(), worker.get_node_id(), [])
         self.report_ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
         # After an error, such as a full disk, what was not recorded is found again.
-        Periodic("the watchdog's poll", _POLL_SECONDS, self.poll).start()
+        Periodic("the watchdog's poll", _POLL_SECONDS, self._turn).start()
+
+    def _turn(self) -> None:
+        """Poll, and beat from the event loop, so that the pulse stops if either is stuck."""
+        try:
+            self.poll()
+        finally:
+            self._loop.call_soon_threadsafe(self._pulse.beat)
 
     def __repr__(self) -> str:
         """Name the run folder, by which `raykeep panel` finds a cluster's runs in Ray's list."""
@@ -81,7 +93,9 @@ class Watchdog(Relay):
             for name in names:
                 self._registry.remove(name)
 
-    def admit(self, name: str, worker_id: str, pid: int, node_id: str) -> ActorRecord:
+    def admit(
+        self, name: str, worker_id: str, pid: int, node_id: str, gpus: list[str]
+    ) -> ActorRecord:
         """Answer a new process. It may start if the answer has its worker id and is not `lost`."""
         with self._lock:
             actor = self._registry.actors[name]
@@ -94,8 +108,10 @@ class Watchdog(Relay):
                 process.admissions += 1
                 process.worker_id, process.pid, process.node_id = worker_id, pid, node_id
                 process.ready_at = process.error = None
-                process.planned_exit = False
+                process.gpus, process.planned_exit = gpus, False
                 self._hangs.on_new_process(actor)
+                if reason := self._bad_nodes.on_new_process(actor, entry):
+                    self._failures.on_move(actor, reason)
                 self._registry.save(actor)
                 logger.info("admitted %s as process %d on node %s", name, pid, node_id[:8])
             return deepcopy(actor)
@@ -171,8 +187,14 @@ class Watchdog(Relay):
             f"{name} waits for {amount(needed)} of memory to be restored in; its node has "
             f"{amount(max(headroom, 0))}. It tries anyway after {self._failures.memory_timeout:g} s"
         )
-        alert = Alert(name, "waiting_for_memory", time.time(), finished_steps(folder), text)
-        write_alert(folder, self._launch.number, alert)
+        write_warning(folder, self._launch.number, name, "waiting_for_memory", text)
+
+    async def avoid_bad_nodes(self) -> None:
+        """Return when no new actor can be put where an earlier launch had repeated faults."""
+        with self._lock:
+            self._bad_nodes.avoid_known_ones()
+        while not self._bad_nodes.is_settled:
+            await asyncio.sleep(0.1)
 
     def finish(self) -> None:
         """Record the deaths so far. Those that follow are the driver's doing."""
@@ -199,5 +221,6 @@ class Watchdog(Relay):
             for group in self._registry.groups.values():
                 group.kill_survivors()
             self._hangs.poll()
+            self._bad_nodes.poll(is_an_actor_waiting=bool(unplaced))
             for name, reason in self._pending.update(unplaced, placed).items():
                 self._failures.on_no_capacity([actor for actor, _ in unplaced[name]], name, reason)

@@ -52,9 +52,10 @@ class Nodes(contextlib.ExitStack):
         self._start([*head, f"--system-config={json.dumps(HEALTH)}"])
         return self
 
-    def add(self, prefix=(), **resources):
-        address = f"--address={self.env['RAY_ADDRESS']}"
-        return self._start([address, f"--resources={json.dumps(resources)}"], prefix)
+    def add(self, prefix=(), gpus=0, **resources):
+        """Ray hands out the ids of `gpus` without looking for a device."""
+        options = f"--address={self.env['RAY_ADDRESS']}", f"--num-gpus={gpus}"
+        return self._start([*options, f"--resources={json.dumps(resources)}"], prefix)
 
     def _start(self, options, prefix=()):
         command = [*prefix, sys.executable, "-c", RAY, "start", "--block"]

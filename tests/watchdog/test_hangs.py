@@ -47,6 +47,39 @@ def test_a_rank_is_not_ended_for_waiting_on_a_peer_that_works_or_recovers():
     assert find_hang(seen, 50, 0.0, 0) is None
 
 
+def spinning(**fields):
+    stalled = {"seconds": 200, "stalled_seconds": 150, "collectives": 8, "in_collectives": True}
+    return sighting(**stalled | {"is_busy": True} | fields)
+
+
+@pytest.mark.parametrize(
+    ("peer", "restart"),
+    [
+        (spinning(), True),
+        (spinning(collectives=7), True),
+        (spinning(collectives=7, is_busy=False, still_seconds=150), True),
+        (spinning(collectives=7, call=None, seconds=0), True),
+        (spinning(collectives=9, is_busy=False), True),  # it polls, with sleeps
+        (spinning(collectives=7, is_busy=False), False),  # it waits for a task or a socket
+        (spinning(is_busy=False), False),
+        (spinning(collectives=7, stalled_seconds=2), False),  # it works
+        (spinning(call=None, seconds=0), False),  # the first goes on alone after the collectives
+    ],
+)
+def test_ranks_that_spin_are_ended_unless_one_has_a_reason_to_be_late(peer, restart):
+    seen = {"g/0": spinning(), "g/1": peer}
+    assert find_hang(seen, None, 1e9, 0).restart == restart
+    assert not find_hang(seen, None, 1e9, 1).restart
+    assert not find_hang(seen, None, 1e9, 0, unseen=["g/2"]).restart
+    assert find_hang(seen, 100, 1e9, 0, unseen=["g/2"]).restart
+
+
+def test_a_long_kernel_outside_any_collective_is_left_alone():
+    alone = spinning(in_collectives=False)
+    assert not find_hang({"g/0": alone, "g/1": alone}, None, 1e9, 0).restart
+    assert not find_hang({"a": spinning()}, None, 1e9, 0).restart
+
+
 class Sticky(raykeep.KeptActor):
     def work(self, how=None, once=None):
         rank = int(os.environ.get("RANK", 1))

@@ -6,7 +6,7 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.panel.gauges import EVERY_SECONDS, Gauges
 from raykeep.periodic import Periodic
-from raykeep.watchdog.hang_detector import restart_a_stopped_watchdog
+from raykeep.watchdog.hang_detector import restart_a_hung_watchdog
 
 
 class PeriodicCallback(RunCallback):
@@ -45,4 +45,4 @@ class WatchdogMonitor(PeriodicCallback):
 
     def tick(self) -> None:
         with ignoring(ValueError):  # the launch is ending, and Ray no longer knows the name
-            restart_a_stopped_watchdog(self._launch)
+            restart_a_hung_watchdog(self._launch)

@@ -1,0 +1,93 @@
+"""Finds a driver that no longer runs, and a guarded job that has stalled.
+
+Both count the supervisor's samples and not the clock, so a job that is suspended whole is spared.
+"""
+
+import time
+from typing import NamedTuple
+
+from raykeep.diagnose.log_progress import Novelty
+from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
+from raykeep.probe.processes import stat_of
+from raykeep.store.folder import DRIVER
+from raykeep.store.pulse import Pulse, driver_pulse_path, read_pulse
+from raykeep.store.supervision import Announcement
+from raykeep.supervisor import checkpoints
+from raykeep.supervisor.config import ResumeConfig
+from raykeep.supervisor.job_processes import JobProcess, JobProcesses
+from raykeep.supervisor.output import Output
+from raykeep.timeouts import Timeouts
+from raykeep.watchdog.hangs import stopped_too_long
+
+SAMPLE_SECONDS = 1.0
+_MOST_READ = 16_000  # of a second's output
+
+
+class Hung(NamedTuple):
+    evidence: list[str]
+    processes: list[JobProcess]
+    actor: str | None = None
+    stacks: str = ""
+
+
+class DriverWatch:
+    def __init__(self) -> None:
+        self._timeouts = Timeouts.from_environment()
+        self._stopped = self._silent = 0.0
+        self._pulse = Pulse()
+
+    def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
+        pid = None
+        with ignoring(RaykeepError):
+            pid = info.driver_pid if run and (info := run.folder.read_info()) else None
+        member, stat = processes.members.get(pid or 0), stat_of(pid or 0)
+        if run is None or member is None or stat is None:
+            self._stopped = self._silent = 0.0
+            return None
+        # A debugger's stop is "t", as is any stop of a process that is traced from here.
+        is_stopped = stat.state == ("t" if member.traced else "T")
+        self._stopped = self._stopped + SAMPLE_SECONDS if is_stopped else 0.0
+        before, self._pulse = self._pulse, read_pulse(driver_pulse_path(run.folder, run.launch))
+        is_silent = self._pulse == before and stat.state not in "tT"
+        self._silent = self._silent + SAMPLE_SECONDS if is_silent else 0.0
+        evidence = stopped_too_long(self._stopped, self._timeouts)
+        if self._pulse.usual is not None and self._silent >= self._pulse.usual:
+            evidence = f"for {self._silent:.0f} s one of its threads has held the GIL"
+        return Hung([evidence], [member], DRIVER) if evidence else None
+
+
+class StallWatch:
+    """Progress is output that is news, a write to a checkpoint, or a step of a raykeep run."""
+
+    def __init__(self, limit: float, output: Output, resume: ResumeConfig | None) -> None:
+        self._limit = limit
+        self._output = output
+        self._resume = resume
+        self._novelty = Novelty()
+        self._read = self._read_at_progress = output.count
+        self._sampled_at = time.monotonic()
+        self._seconds = 0.0
+        self._written = 0.0
+
+    def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
+        now, before = time.monotonic(), self._sampled_at
+        self._sampled_at = now
+        self._seconds += min(now - before, 2 * SAMPLE_SECONDS)
+        text, self._read = self._output.since(self._read, _MOST_READ)
+        if self._novelty.has_news(text):
+            self._seconds, self._read_at_progress = 0.0, self._read
+        if self._seconds >= self._limit and (written := self._last_written(run)) > self._written:
+            self._written = written  # by the file server's clock, so it counts once at most
+            self._seconds = min(max(time.time() - written, 0.0), self._seconds)
+        if self._seconds < self._limit:
+            return None
+        said = "only repeated itself" if self._read > self._read_at_progress else "printed nothing"
+        evidence = f"for {self._seconds:.0f} s it has {said}, and --stall is {self._limit:g} s"
+        return Hung([evidence], list(processes.members.values()))
+
+    def _last_written(self, run: Announcement | None) -> float:
+        times = [checkpoints.last_written(self._resume.pattern) if self._resume else 0.0]
+        with ignoring(OSError):
+            times += [run.folder.mark.stat().st_mtime] if run else []
+        return max(times)
