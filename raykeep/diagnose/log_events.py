@@ -63,7 +63,7 @@ _SUSPECT = re.compile(
     re.IGNORECASE,
 )
 _HARMLESS = re.compile(
-    r"warn|\binfo\b|debug|\b(?:0|no|without) (?:error|fail|worker)|^\[?[IW]\d{3,4} ", re.I
+    r"(?<!nccl )warn|\binfo\b|debug|\b(?:0|no|without) (?:error|fail|worker)|^\[?[IW]\d{3,4} ", re.I
 )
 
 

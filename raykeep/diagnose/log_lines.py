@@ -42,6 +42,7 @@ _PREFIX = re.compile(
             r"\S{1,60} (?=\[(?:default|rank)\d+\]:)",  # any launcher's, before torchrun's
             r"[\w./-]{1,60}\s*\|(?=\s)",  # docker compose, loguru
             r"\d{1,5}:(?=\s)|[a-z][a-z.-]*\d[\w.-]*:(?=\s)|[\d.]{7,15}:(?=\s)",  # srun -l, pdsh
+            r'"(?=[^"]*$)',  # a quotation of several lines
             r"[>|\u2502]+|`+|std(?:out|err):",
         ]
     )

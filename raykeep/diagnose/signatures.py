@@ -153,12 +153,16 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"timeout at nccl work|timeout \(\d+ ms\) when waiting for",
         r"(?:error|exception).*(?:wait timeout after \d+ms|socket timeout$)",
         r"timed out after \d+ seconds waiting for clients|rendezvoustimeouterror$",
-        r"error: (?:rpc call to \w+ timed out|engine iteration timed out)",
+        r"error: rpc call to \w+ timed out|engine iteration timed out\.",
         r"watchdog timeout \(self\.watchdog_timeout=|timed out waiting for engine(?: core|s to send)",
         r"dump signal due to a collective timeout",
         r"dataloader timed out after \d+|stuck in uninterruptible sleep .*marking worker group",
     ],
-    ("hang", Weight.HINT): [r"task \S+ blocked for more than \d+ seconds"],
+    ("hang", Weight.HINT): [
+        r"task \S+ blocked for more than \d+ seconds|^(?:asyncio\.[\w.]*)?timeouterror$",
+        r"waitforinput: socket .* timed out after|raytaskerror\(diststoreerror\)",
+    ],
+    ("network", Weight.HINT): [r"nccl warn net/\w+.*(?:error|failed|couldn't|unable)"],
     ("hang", Weight.WAIT): [
         r"no available shared memory broadcast block found|waiting for creating a placement group",
         r"no available node types can fulfill|cannot be scheduled right now",
@@ -191,8 +195,9 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         rf"died with <signals\.{_SIGNAL}",
         rf"dataloader worker \(pid (?P<pid>\d+)\) is killed by signal: {_NAMED}",
         rf"^srun: error: \S+ tasks? [\d,-]+: (?:{_NAMED}|exited with exit code {_CODE})",
-        rf"(?:^|line \d+: +(?P<pid>\d+) |^\[\d+\]\s*[+-]?\s+(?:\d+ )?){_NAMED}"
+        rf"(?:^|^\[\d+\]\s*[+-]?\s+(?:\d+ )?){_NAMED}"
         r"(?: \(core dumped\)|: [1-9]\d*)?(?:$|\s{2,}[^\s\d]| (?:python|torchrun|deepspeed|accelerate))",
+        rf"line \d+: +(?P<pid>\d+) {_NAMED}\b|_job_complete: jobid=\S+ wtermsig {_SIGNAL}",
         rf"exited on signal {_SIGNAL}|^caught signal {_SIGNAL} \(|signal: [a-z ]+ \({_SIGNAL}\)$",
         rf"process finished with exit code {_CODE}|code=(?:killed|dumped), status={_SIGNAL}",
     ],
@@ -208,7 +213,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"^[\w.]*(?:childfailed|actordied|rayactor|actorunavailable|workercrashed|ownerdied)error\b",
         r"^[\w.]*(?:enginedead|asyncenginedead|mqenginedead|raychannel|objectlost)error\b",
         r"^[\w.]*(?:brokenprocesspool|processexitedexception|rendezvous(?:closed|connection)error)\b",
-        r"(?:engine core|worker) proc \S+ died unexpectedly|engine core initialization failed",
+        r"(?:engine core|worker) proc \S+ died unexpectedly|(?:engine core|workerproc) initialization failed",
         r"dataloader worker \(pid.* exited unexpectedly",
         r"(?:gloo|tcpstore|c10d|dist\w+error|runtimeerror).*connection (?:reset|closed) by (?:remote )?peer",
         r"failed to recv, got 0 bytes|raytaskerror\((?:actordied|rayactor|enginedead|workercrashed)",

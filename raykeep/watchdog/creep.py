@@ -14,9 +14,9 @@ from statistics import linear_regression
 MIB = 1 << 20
 HISTORY = 1536  # steps
 LEAST_STEPS = 5  # before growth is believed
-SUDDEN_STEPS = 12  # before growth that breaks a calm is believed
+_SUDDEN_STEPS = 12  # before growth that breaks a calm is believed
 _CALM_STEPS, _LEAST_CALM_STEPS, _START_UP = 60, 30, 20
-_FIRST_TOOTH = 30  # samples, for which other growth must go on if there is no last step
+_FIRST_TOOTH, _IMPORTS = 30, 1024 * MIB  # the samples and bytes that a start-up may well take
 _LEAST_GROWTH = 32 * MIB
 _THIRDS = sorted({round(1.3**n) for n in range(25)}, reverse=True)  # of the stretches to try
 _LONG = 200  # steps; no warm-up and no tooth is taken to last longer
@@ -133,15 +133,18 @@ def action_for(growth: Growth, headroom: int, node_rate: float, steps_left: int)
         return Action.WATCH
     if taken >= 2 * headroom:  # the rest is for what a step needs for a moment
         return Action.RESTART
-    is_believed = growth.steps >= (SUDDEN_STEPS if growth.is_sudden else _LONG)
-    return Action.WARN if is_believed or taken >= headroom / 3 else Action.WATCH
+    return Action.WARN if _is_believed(growth) or taken >= headroom / 3 else Action.WATCH
 
 
 def is_worth_a_warning(growth: Growth, headroom: int) -> bool:
     """Decide for a process that is sampled by the clock, and has no last step or restart."""
     is_in_reach = max(headroom, 0) / growth.rate <= _REACH * growth.steps
-    is_believed = growth.steps >= (SUDDEN_STEPS if growth.is_sudden else _FIRST_TOOTH)
-    return is_in_reach and is_believed
+    is_large = growth.steps >= _FIRST_TOOTH and growth.grown >= _IMPORTS
+    return is_in_reach and (_is_believed(growth) or is_large)
+
+
+def _is_believed(growth: Growth) -> bool:
+    return growth.steps >= (_SUDDEN_STEPS if growth.is_sudden else _LONG)
 
 
 def is_news(rate: float, rate_when_warned: float | None) -> bool:

@@ -106,3 +106,7 @@ def test_guard_raises_no_alarm_on_a_warm_up_or_short_teeth(seed):
     assert (
         list(guards_warnings(lambda step: base(step) + 30 * (step % (5 + 2 * seed)), 1, 400)) == []
     )
+
+
+def test_guard_takes_slow_imports_for_no_leak():
+    assert list(guards_warnings(lambda second: 12 * min(second, 70), 1, 200, 8000 * MIB)) == []
