@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.diagnose import log_verdict
-from raykeep.diagnose.log_events import LogEvents
 from raykeep.diagnose.log_lines import printable
+from raykeep.diagnose.log_story import LogEvents
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError

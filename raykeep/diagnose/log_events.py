@@ -2,20 +2,20 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
 
 from raykeep.diagnose import log_sources
 from raykeep.diagnose.log_lines import Line, lines_of
 from raykeep.diagnose.log_progress import STEP, counters_in
+from raykeep.diagnose.log_prose import HANDLED, is_quoted, is_suspect
+from raykeep.diagnose.log_story import RECENT_LINES, Event, LogEvents, shape
 from raykeep.diagnose.log_tracebacks import Fate, Traceback
 from raykeep.diagnose.signatures import Sign, Weight, signs
 
-_MOST_OF_A_KIND = 10
 _MOST_SHAPES = 2000
 _NUMBERS = re.compile(r"(?<![Ee]rrno )(?<![#\d])[1-9]\d*")
 _STEPS_TO_SURVIVE = 2  # another rank may finish one more
-_RECENT_LINES = 40  # a wait, a traceback or a suspect line that is further back is over
 _MOST_PROCESSES = 1000
 
 _FINISHED = re.compile(
@@ -35,12 +35,6 @@ _WRAPPER = re.compile(
     r"RayTaskError|CalledProcessError|ProcessRaised|RemoteTraceback|NCCL|nccl"
     r"|BrokenPipe|EOFError|Connection reset"
 )
-_SAMPLE = re.compile(
-    r"\b(?:samples?|prompts?|completions?|responses?|generat(?:ed|ion)|question|answer|assistant)"
-    r"\b[\w #\[\]]{0,12}[:=]",
-    re.IGNORECASE,
-)
-_HANDLED = re.compile(r"\b(?:retrying|will retry|skipping|skipped|ignoring|ignored)\b", re.I)
 _SHUTTING_DOWN = re.compile(
     r"closing signal|killing subprocess|forcefully|terminating process \d+|^srun: terminating"
     r"|sigquit (?:from a child|received)",
@@ -55,61 +49,8 @@ _MAY_MATTER = re.compile(
     r"|reset|block|illegal|floating|usage|smash|pids|peer|worker|status|\.[A-Z]\w+(?::| |$)",
     re.IGNORECASE,
 )
+_CHAINED = re.compile("exception occurred:|following exception:|ray::")
 _FRAME = re.compile(r'(?<=\S)  +File "[^"]+", line \d')
-_SUSPECT = re.compile(
-    r"(?<![\w/.=-])(?:errors?|fatal|critical|panic(?:ked)?|abort(?:ed|ing)?|fail(?:ed|ure)|cannot"
-    r"|could not|unable to|crash(?:ed)?|died|denied|not found|no such|exception|traceback)"
-    r"(?![\w/=-])(?![\"']?:? *(?:0|false|none)\b)|^\[?[EF]\d{3,4} \d",
-    re.IGNORECASE,
-)
-_HARMLESS = re.compile(
-    r"(?<!nccl )warn|\binfo\b|debug|\b(?:0|no|without) (?:error|fail|worker)|^\[?[IW]\d{3,4} ", re.I
-)
-
-
-@dataclass(frozen=True)
-class Event:
-    sign: Sign
-    line: str
-    rank: int | None
-    actor: str | None
-    step: int | None  # the last that the log showed before it
-    saving: bool
-    number: int  # of its line among those that were read
-    traceback: int  # how many had begun before it
-    process: str | None = None  # that printed it
-    call: str | None = None  # of the actor
-    fate: Fate = Fate.FATAL  # of an exception
-
-    def led_to(self, error: "Event") -> bool:
-        """Say whether this is an earlier link in that error's chain."""
-        is_close = self.process == error.process and 0 < error.traceback - self.traceback <= 2
-        return is_close and self.sign[:2] == ("exception", Weight.HINT)
-
-
-@dataclass
-class LogEvents:
-    """One log's events, since the job last showed that it was alive."""
-
-    events: list[Event] = field(default_factory=list)
-    survived: list[Event] = field(default_factory=list)  # the last ones that it went on after
-    step: int | None = None
-    finished: str | None = None  # the line that says so, if no event follows
-    lines: int = 0
-    # For a log with no event: by number, the last lines that sound like trouble, and the very last.
-    suspects: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=3))
-    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=3))
-
-    def recent_suspects(self) -> list[str]:
-        return [text for number, text in self.suspects if self.lines - number < _RECENT_LINES]
-
-    def without_old_waits(self) -> list[Event]:
-        """Return the events, less the waits that much else has followed."""
-        waits = [each.number for each in self.events if each.sign.weight is Weight.WAIT]
-        first_other = next((e.number for e in self.events if e.number > max(waits, default=0)), 0)
-        if waits and (first_other or self.lines) - max(waits) >= _RECENT_LINES:
-            return [each for each in self.events if each.sign.weight is not Weight.WAIT]
-        return self.events
 
 
 class EventReader:
@@ -144,7 +85,7 @@ class EventReader:
         self.story.last_lines.append(line.whole)
         if not self._follow_structure(line, is_code) and (sign := self._sign(line, following)):
             self._add(sign, line)
-        elif (finished := _FINISHED.search(line.text)) and not _is_quoted(line, finished.start()):
+        elif (finished := _FINISHED.search(line.text)) and not is_quoted(line, finished.start()):
             weights = (each.sign.weight for each in self.story.events)
             doubtful = any(each not in (Weight.HINT, Weight.WAIT) for each in weights)
             if self._advances or not doubtful or _SURELY_FINISHED.search(line.text):
@@ -156,25 +97,9 @@ class EventReader:
             if self._advances >= _STEPS_TO_SURVIVE:
                 self._went_on()
             else:
-                self._one_went_on(log_sources.process_of(line))
-        elif not (is_code or self._ignoring or _EXCEPTION.match(line.text)) and _is_suspect(line):
+                self.story.process_went_on(log_sources.process_of(line))
+        elif not (is_code or self._ignoring or _EXCEPTION.match(line.text)) and is_suspect(line):
             self.story.suspects.append((self.story.lines, line.whole))
-
-    def _one_went_on(self, process: str | None) -> None:
-        """Note a step, which shows that its own process has survived what it had printed."""
-        story, events = self.story, []
-        for event in story.events:
-            is_its_own = event.process == process and event.sign.signal is None
-            if event.sign.weight is Weight.WAIT or (is_its_own and process and _is_an_error(event)):
-                story.survived = [event]
-            elif is_its_own and _is_an_error(
-                event
-            ):  # with no prefix, it may be another rank's step
-                events.append(replace(event, fate=Fate.LOGGED))
-            else:
-                events.append(event)
-        story.events = events
-        story.suspects.clear()
 
     def _follow_traceback(self, line: Line) -> bool:
         """Return whether the line is a frame, or a frame's source."""
@@ -183,12 +108,10 @@ class EventReader:
         if not (begins or self._open or text.startswith('File "') or "ray::" in text):
             return False
         process = log_sources.process_of(line)
-        self._open = {p: t for p, t in self._open.items() if number - t.last_line < _RECENT_LINES}
+        self._open = {p: t for p, t in self._open.items() if number - t.last_line < RECENT_LINES}
         current, before = self._open.get(process), [*self.story.last_lines][-1:]
         if begins:
-            is_chained = re.search(
-                "exception occurred:|following exception:|ray::", "".join(before)
-            )
+            is_chained = _CHAINED.search("".join(before))
             current = Traceback.begun(" ".join([*before, text]), current if is_chained else None)
         elif current is None and (text.startswith('File "') or "ray::" in text):
             current = Traceback()  # whose beginning is cut off
@@ -201,9 +124,7 @@ class EventReader:
         return is_code
 
     def _went_on(self) -> None:
-        story = self.story
-        story.survived, story.events = story.events or story.survived, []
-        story.suspects.clear()
+        self.story.job_went_on()
         self._open = {}
         self._shutting_down = self._in_other_failures = False
 
@@ -211,13 +132,13 @@ class EventReader:
         """Strip an unknown log collector's prefix, which a traceback's lines show."""
         if (at := line.whole.find("Traceback (most recent call last)")) >= 0:
             self._tracebacks += 1
-            known = line.text.startswith("Traceback") or _is_quoted(line, at - len(line.prefix))
-            self._margin = None if known else _shape(line.whole[:at])
-        elif self._margin and _shape(line.whole[: len(self._margin)]) == self._margin:
+            known = line.text.startswith("Traceback") or is_quoted(line, at - len(line.prefix))
+            self._margin = None if known else shape(line.whole[:at])
+        elif self._margin and shape(line.whole[: len(self._margin)]) == self._margin:
             return Line(line.whole, line.whole[len(self._margin) :].lstrip())
-        elif (frame := _FRAME.search(line.text)) and not _is_quoted(line, frame.start()):
+        elif (frame := _FRAME.search(line.text)) and not is_quoted(line, frame.start()):
             at = len(line.prefix) + frame.start()  # in one whose beginning is cut off
-            self._margin = _shape(line.whole[:at])
+            self._margin = shape(line.whole[:at])
             return Line(line.whole, line.whole[at:].lstrip())
         return line
 
@@ -265,21 +186,21 @@ class EventReader:
 
     def _sign(self, line: Line, following: deque[Line]) -> Sign | None:
         # Most lines differ from earlier ones only in their numbers.
-        shape = _NUMBERS.sub(
+        outline = _NUMBERS.sub(
             "1", " ".join([line.text, *(each.whole for each in islice(following, 1))])
         )
         is_exception, sign = bool(_EXCEPTION.match(line.text)), None
-        if shape not in self._harmless and _MAY_MATTER.search(shape):
+        if outline not in self._harmless and _MAY_MATTER.search(outline):
             sign = _wrapped_sign(line, following, is_exception)
-            if sign is None and len(self._harmless) < _MOST_SHAPES and not any(signs(shape)):
-                self._harmless.add(shape)
+            if sign is None and len(self._harmless) < _MOST_SHAPES and not any(signs(outline)):
+                self._harmless.add(outline)
         if is_exception and sign is None:
-            weak = self._in_thread or _WRAPPER.search(line.text[:120]) or _HANDLED.search(line.text)
+            weak = self._in_thread or _WRAPPER.search(line.text[:120]) or HANDLED.search(line.text)
             sign = Sign("exception", Weight.HINT if weak else Weight.ROOT, 0)
         if is_exception:
             ignoring, self._ignoring, self._in_thread = self._ignoring, False, False
             return None if ignoring else sign
-        return None if sign is None or _HANDLED.search(line.text) else sign
+        return None if sign is None or HANDLED.search(line.text) else sign
 
     def _add(self, sign: Sign, line: Line) -> None:
         story = self.story
@@ -293,18 +214,8 @@ class EventReader:
         event = self._event(sign, line)
         if in_summary:
             event = replace(event, rank=self._summary_rank)
-        # A process that logs one error twice has not died of it.
-        twins = [e for e in story.events if e.fate is not Fate.FATAL and _is_a_repeat(event, e)]
-        if twins or event.fate is Fate.CAUGHT:
-            story.events = [e for e in story.events if e not in twins and not e.led_to(event)]
-            story.survived = [replace(event, fate=Fate.CAUGHT)]
-            story.suspects.clear()
-            return
-        self._advances, story.finished = 0, None
-        alike = [each for each in story.events if each.sign[:2] == sign[:2]]
-        if len(alike) >= _MOST_OF_A_KIND:  # the first ones, and the last
-            story.events.remove(alike[-1])
-        story.events.append(event)
+        self._advances = 0
+        story.add(event)
 
     def _event(self, sign: Sign, line: Line) -> Event:
         process, story = log_sources.process_of(line), self.story
@@ -330,29 +241,7 @@ class EventReader:
             process,
             call,
         )
-        if is_raised and _is_an_error(event):
-            event = replace(event, fate=traceback.fate)
-            if any(_is_a_repeat(event, e) for e in story.survived if e.fate is Fate.CAUGHT):
-                return replace(event, fate=Fate.CAUGHT)
-        return event
-
-
-def _is_an_error(event: Event) -> bool:
-    """Say whether it is a process's own error, which that process may survive."""
-    is_its_own = event.sign.cause not in ("ray_oom", "node_lost", "unknown")
-    return is_its_own and event.sign.weight in (Weight.ROOT, Weight.HINT)
-
-
-def _is_a_repeat(event: Event, earlier: Event) -> bool:
-    is_the_same = event.process == earlier.process and _shape(event.line) == _shape(earlier.line)
-    return is_the_same and event.process is not None and event.fate is not Fate.FATAL
-
-
-def _is_suspect(line: Line) -> bool:
-    match = _SUSPECT.search(line.whole)
-    if match is None or _HARMLESS.search(line.whole[: match.end()]) or _HANDLED.search(line.text):
-        return False
-    return not _is_quoted(line, match.start() - len(line.prefix))
+        return replace(event, fate=traceback.fate) if is_raised and event.may_be_survived else event
 
 
 def _wrapped_sign(line: Line, following: deque[Line], is_exception: bool) -> Sign | None:
@@ -371,19 +260,6 @@ def _wrapped_sign(line: Line, following: deque[Line], is_exception: bool) -> Sig
 def _first_sign(line: Line, text: str, is_exception: bool) -> Sign | None:
     for sign in signs(text):
         # A scheduler's word may come in JSON, and an exception's message may quote a tool's.
-        if is_exception or not _is_quoted(Line(line.whole, text), sign.start):
+        if is_exception or not is_quoted(Line(line.whole, text), sign.start):
             return sign
     return None
-
-
-def _is_quoted(line: Line, at: int) -> bool:
-    """Say whether a match is model output, a setting, or someone's words about a message."""
-    before = line.text[: max(at, 0)]
-    in_quotes = (
-        before.count('"') % 2 or before.count("`") % 2 or re.search(r"[=:(,] ?'[^']*$", before)
-    )
-    return bool(in_quotes or _SAMPLE.search(before) or _SAMPLE.search(line.prefix))
-
-
-def _shape(text: str) -> str:
-    return re.sub(r"[0-9a-f]", "0", text)

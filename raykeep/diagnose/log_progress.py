@@ -1,7 +1,6 @@
 """Reads a job's progress from its output: its step counters, and whether a line is news."""
 
 import re
-from collections.abc import Iterator
 
 from raykeep.diagnose.log_lines import Line, lines_of
 from raykeep.diagnose.signatures import signs
@@ -29,7 +28,7 @@ _LOOKS_BACK = re.compile(
 )
 # What differs between two lines that say "still waiting".
 _TIMES = re.compile(
-    r"[IWEF]?\d[\d/T_ -]*\d:\d\d(?::\d\d)?(?:[.,]\d+)?|\d:\d\d|\b1\d{9}(?:\.\d+)?\b"
+    r"[IWEF]?\d[\d/T_ -]{0,20}\d:\d\d(?::\d\d)?(?:[.,]\d+)?|\d:\d\d|\b1\d{9}(?:\.\d+)?\b"
     r"|[\d.]+ ?(?:m?s|secs?|seconds?|m|mins?|minutes?|h|hours?|it/s|s/it)(?![a-z])"
     r"|(?:repeated|attempt|retry|try|elapsed|waited|waiting(?: for)?|heartbeat|pid)\W{1,3}[\d.]+",
     re.IGNORECASE,
@@ -63,9 +62,7 @@ class Novelty:
     def has_news(self, output: str) -> bool:
         if output.strip() and not re.search(r"[\r\n]", output):  # a line of dots, say
             return True
-        return any(list(self._news(output)))
-
-    def _news(self, output: str) -> Iterator[bool]:
+        found = False
         for line in lines_of(output):
             for label, count in counters_in(line):
                 label = re.sub(r"\d+", "", label[-30:])
@@ -74,6 +71,7 @@ class Novelty:
                 self._counters[label] = count
             if (key := hash(_TIMES.sub("", line.whole))) not in self._seen:
                 self._seen.add(key)
-                yield not any(sign.cause in ("hang", "network") for sign in signs(line.text))
+                found = found or all(sign.cause != "hang" for sign in signs(line.text))
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
+        return found

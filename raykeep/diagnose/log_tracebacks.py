@@ -27,8 +27,7 @@ _GRADER = re.compile(r"reward|grader|verif|score|sympy|retry", re.IGNORECASE)
 class Fate(Enum):
     FATAL = "it ended its process, or nothing says otherwise"
     LOGGED = "something caught it, and may have gone on"
-    GRADED = "a reward function caught it, as those do all the time"
-    CAUGHT = "its process went on"
+    ROUTINE = "its process has gone on after such an error, or is a reward function, which will"
 
 
 @dataclass
@@ -61,7 +60,7 @@ class Traceback:
             self.is_saving |= bool(_SAVE.search(function))
             if self.awaits_its_first_frame and not _TOP.fullmatch(function):
                 is_a_grader = _GRADER.search(f"{frame['file'][-40:]} {function}")
-                self.fate = Fate.GRADED if is_a_grader else Fate.LOGGED
+                self.fate = Fate.ROUTINE if is_a_grader else Fate.LOGGED
             self.awaits_its_first_frame = False
             return True
         if "ray::" in text and (call := _RAY_CALL.search(text)):

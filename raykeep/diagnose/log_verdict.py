@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from raykeep.diagnose.advice import STAGED_SAVE
 from raykeep.diagnose.causes import DEEP, Verdict
-from raykeep.diagnose.log_events import Event, EventReader, LogEvents
+from raykeep.diagnose.log_events import EventReader
 from raykeep.diagnose.log_lines import printable
+from raykeep.diagnose.log_story import Event, LogEvents
 from raykeep.diagnose.log_tracebacks import Fate
 from raykeep.diagnose.signatures import Weight
 
@@ -103,25 +104,16 @@ def _is_about_the_same(first: Event, other: Event) -> bool:
 
 
 def _first_of(story: LogEvents) -> Event | None:
-    first = _first(_without_a_graders(story.without_old_waits()))
+    first = _first(story.candidates())
     if first is not None and first.sign.weight is Weight.EFFECT:
         # Other processes may go on for a while after one has been killed.
         earlier = _first(story.survived)
         lasting = ("ray_oom", "node_lost")
-        if earlier is None or earlier.fate is Fate.CAUGHT or earlier.sign.weight is Weight.WAIT:
+        if earlier is None or earlier.fate is Fate.ROUTINE or earlier.sign.weight is Weight.WAIT:
             return first
         if earlier.sign.cause in lasting or earlier.step == first.step:
             return earlier
     return first
-
-
-def _without_a_graders(events: list[Event]) -> list[Event]:
-    """Drop a reward function's errors, unless only a launcher's report of an exit follows them."""
-    graded = [each for each in events if each.fate is Fate.GRADED]
-    later = (each for each in events if graded and each.number > graded[-1].number)
-    if all(re.search("(?i)exit ?code|return code|ChildFailed", each.line) for each in later):
-        return events
-    return [e for e in events if e not in graded and not any(e.led_to(g) for g in graded)]
 
 
 def _first(events: Sequence[Event]) -> Event | None:

@@ -112,8 +112,8 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"net/ib[\w/]* ?: ?(?:\S+ )?(?:got completion|async fatal event|got async \w+ ?: (?:port error|.*(?:catastrophic|fatal)))",
         r"call to ibv_\w+ failed|net/ofi .*completed with error|communicator encountered a fatal error",
         r"transport retry count(?:er)? exceeded|with status retry exceeded error",
-        r"(?:socket\w+|net ?):? (?:connect|call|to|exceeded)\b(?!.*(?:refused|reset by peer|broken pipe)).*(?:failed|returned \d|exceeded|attempts)",
-        r"(?:nccl|gloo|c10d|dist\w+error).*(?:no route to host|network is unreachable|connection timed out)",
+        r"(?:socket(?:start|poll|progress|try)\w*:?|\bnet :) (?:connect|call|to|exceeded)\b(?!.*(?:refused|reset by peer|broken pipe)).*(?:failed|returned \d|exceeded|attempts)",
+        r"(?:nccl warn|gloo/transport|dist\w+error).*(?:no route to host|network is unreachable|connection timed out)",
         r"no socket interface found|gloo connectfullmesh failed",
         r"client socket has (?:timed out after .* while trying to connect|failed to connect to any)",
     ],
@@ -162,7 +162,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
         r"task \S+ blocked for more than \d+ seconds|^(?:asyncio\.[\w.]*)?timeouterror$",
         r"waitforinput: socket .* timed out after|raytaskerror\(diststoreerror\)",
     ],
-    ("network", Weight.HINT): [r"nccl warn net/\w+.*(?:error|failed|couldn't|unable)"],
+    ("network", Weight.WAIT): [r"nccl warn net/\w+.*(?:error|failed|couldn't|unable)"],
     ("hang", Weight.WAIT): [
         r"no available shared memory broadcast block found|waiting for creating a placement group",
         r"no available node types can fulfill|cannot be scheduled right now",
@@ -180,7 +180,7 @@ _TABLE: dict[tuple[str | None, Weight], list[str]] = {
     ],
     ("crash", Weight.HINT): [
         r"^fatal python error: aborted|^terminate called (?:after throwing|without an active)",
-        r"\bcheck failed: ",
+        r"(?:^|\] |:\d+: +)check failed: ",
     ],
     # A launcher's or a shell's account of one process.
     (None, Weight.ROOT): [
@@ -280,7 +280,9 @@ _SIGNATURES = [Signature(*key, _compiled(each)) for key, some in _TABLE.items() 
 _NONE_BEFORE = re.compile(
     r"(?<![\w.])(?<!rank )(?:0|no|zero) (?:worker|process|task|actor|pod|job)[^.,;:]{0,40}$"
 )
-_NONE_AFTER = re.compile(r"(?: events?| count| \(oom\))?[\"']?\s*[:=]\s*(?:0|false|none)(?![\dx.:])")
+_NONE_AFTER = re.compile(
+    r"(?: events?| count| \(oom\))?[\"']?\s*[:=]\s*(?:0|false|none)(?![\dx.:])"
+)
 _BY_DESCRIPTION = {
     "killed": "KILL",
     "terminated": "TERM",

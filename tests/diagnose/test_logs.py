@@ -213,6 +213,11 @@ CASES = [
     ("disk_full", f"{logged('probe')}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n{TRACEBACK}OSError: [Errno 28] No space left on device\n"),
     ("gpu_oom", f"{logged('step')}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n{CHAINED}{TRACEBACK}RuntimeError: the step failed\nKilled\n"),
     ("exception", f"step 3\n{TRACEBACK}KeyError: 1\nstep 4\n{TIMEOUT}"),
+    ("unknown", in_actor(f"{logged('parse')}KeyError: 1\n") * 3),
+    ("gpu_oom", in_actor(f"{logged('step')}torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n") * 2 + ACTOR_DIED),
+    # Warnings that many a healthy start has.
+    ("exception", f"[W304 11:20:41.5 socket.cpp:7] [c10d] The client socket has failed to connect to [n1]:29500 (errno: 101 - Network is unreachable).\n{TRACEBACK}KeyError: 1\n"),
+    ("unknown", f"n1:7:9 [0] NCCL WARN NET/OFI aws-ofi-nccl initialization failed\nHealth check failed: not ready\n{ACTOR_DIED}"),
     # A wait is a hang only if the job gets no further.
     ("none", f"{WAITING}step 1\n"),
     ("none", WAITING + "".join(f"loaded the shard {chr(97 + n % 26) * n}\n" for n in range(50))),
