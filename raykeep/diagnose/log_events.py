@@ -59,7 +59,6 @@ class EventReader:
         self._counters: dict[str, int] = {}
         self._harmless: set[str] = set()
         self._advances = 0
-        self._saving = False
         self._shutting_down = False
         self._in_other_failures = False
         self._summary_rank: int | None = None
@@ -149,9 +148,9 @@ class EventReader:
             progressed |= count > self._counters.get(kind, -1)
             self._counters[kind] = self.story.step = count
         if re.search(r"(?i)\bsaving\b", line.text[:200]):
-            self._saving = True
+            self.story.saving = True
         elif progressed or "saved" in line.text:
-            self._saving = False
+            self.story.saving = False
         return progressed
 
     def _follow_structure(self, line: Line, is_code: bool) -> bool:
@@ -235,7 +234,7 @@ class EventReader:
             log_sources.rank_of(line),
             actor,
             story.step,
-            self._saving or (is_raised and traceback.is_saving),
+            story.saving or (is_raised and traceback.is_saving),
             story.lines,
             self._tracebacks,
             process,

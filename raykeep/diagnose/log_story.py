@@ -53,6 +53,7 @@ class LogEvents:
     events: list[Event] = field(default_factory=list)
     survived: list[Event] = field(default_factory=list)  # the last ones that it went on after
     step: int | None = None
+    saving: bool = False  # whether a save began after that step, and has not been said to end
     finished: str | None = None  # the line that says so, if no event follows
     lines: int = 0
     # For a log with no event: by number, the last lines that sound like trouble, and the very last.

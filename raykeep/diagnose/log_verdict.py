@@ -208,11 +208,14 @@ def _no_death(logs: list[LogEvents]) -> Finding:
     step = next((story.step for story in logs if story.step is not None), None)
     if finished:
         return Finding("none", [*finished, *survived][:_EVIDENCE_LINES], step=step)
+    doing = _SAVING if any(story.saving for story in logs) else None
     if suspects := [_quoted(text) for story in logs for text in story.recent_suspects()]:
         note = "no known message tells of a death; these last lines are the most suspect"
-        return Finding("unknown", [note, *suspects[1 - _EVIDENCE_LINES :]], step=step)
+        return Finding("unknown", [note, *suspects[1 - _EVIDENCE_LINES :]], step=step, doing=doing)
     last = [f"it ends with: {_quoted(story.last_lines[-1])}" for story in logs if story.last_lines]
-    return Finding("none", [SILENCE, *last[:2], *survived][:_EVIDENCE_LINES], step=step)
+    return Finding(
+        "none", [SILENCE, *last[:2], *survived][:_EVIDENCE_LINES], step=step, doing=doing
+    )
 
 
 def _quoted(line: str, file: str | None = None) -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit, Silence, cause_of_stop, of_a_command, of_silence
-from raykeep.diagnose.log_verdict import Finding
+from raykeep.diagnose.log_verdict import Finding, events_of, explain
 from raykeep.supervisor.attempt_result import reason_to_give_up
 from raykeep.supervisor.memory_curves import MemoryCurve
 
@@ -39,6 +39,21 @@ def ended(time, rank, status, **more):
 def test_the_first_cause_is_found(others, log, expected):
     finding, _ = of_a_command(LAUNCHER, others, log, "")
     assert (finding.cause, finding.rank) == expected
+
+
+@pytest.mark.parametrize(
+    ("log", "doing"),
+    [
+        ("step 1\nSaving to out/1\n", "while saving"),
+        ("step 1\nSaving to out/1\ncould not link the latest\n", "while saving"),
+        ("step 1\nSaving to out/1\nsaved\n", None),
+        ("step 1\nSaving to out/1\nstep 2\n", None),
+    ],
+)
+def test_a_kill_that_leaves_no_line_is_placed_in_its_save(log, doing):
+    said = explain({"output": events_of([log])})
+    finding, _ = of_a_command(LAUNCHER, [ended(99, 1, signal.SIGKILL)], said, "")
+    assert (finding.cause, finding.doing) == ("killed", doing)
 
 
 def test_a_child_that_is_killed_with_its_parent_is_not_blamed():
