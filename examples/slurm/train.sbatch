@@ -41,6 +41,10 @@ trap 'warned=yes; [[ -z $job ]] || kill -USR1 "$job"' USR1
 trap : TERM # raykeep gets that one itself
 
 start_ray --head --port=6379 &
+head=$!
+# Without cgroups, Slurm loses sight of what this shell leaves behind, and its port stays taken.
+stop_head() { ! kill "$head" 2>/dev/null || wait "$head" || :; }
+trap stop_head EXIT
 if ((others = SLURM_JOB_NUM_NODES - 1)); then
     srun --nodes="$others" --ntasks="$others" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
         --exclude="$SLURMD_NODENAME" --no-kill --kill-on-bad-exit=0 --wait=0 \
@@ -69,6 +73,8 @@ while status=0 && wait "$job" || status=$?; kill -0 "$job" 2>/dev/null; do :; do
 
 # 75 is a clean stop. One that has gained no step would be requeued for ever.
 if [[ $status == 75 && -n $warned ]] && (($(finished_steps) > before)); then
+    stop_head
+    trap - EXIT
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
