@@ -46,10 +46,10 @@ with raykeep.start(run_dir) as run:
 """
 
 
-def die(tmp_path, run_dir, count, options, env, prefix=()):
+def die(tmp_path, run_dir, count, options, env, prefix=(), script=SCRIPT):
     ends = [*ENDS] * 5
     python, *words = *prefix, old_kernel.PREFIX[0]
-    words += "-c", SCRIPT, run_dir, json.dumps(ends[:count]), json.dumps(options)
+    words += "-c", script, run_dir, json.dumps(ends[:count]), json.dumps(options)
     job = run_python(tmp_path, *words, python=python, env=env)
     assert incidents(run_dir, "cause") == [ENDS[each] for each in ends[:count]]
     return json.loads(job.stdout.splitlines()[-1])
@@ -63,6 +63,25 @@ def test_every_kill_and_exit_is_named_on_a_cluster_from_ray_start(tmp_path, run_
         path, given, threshold = die(tmp_path, run_dir, 25, options, nodes.env)
     # The user's environment is as without raykeep, and the tests' own sitecustomize has run.
     assert (path, given, threshold) == (BARE_RAY["PYTHONPATH"], "kept", 1000)
+
+
+def test_a_jobs_working_dir_and_path_reach_a_worker_that_has_a_parent(tmp_path, run_dir):
+    for folder in ("uploaded", "extra"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"in_{folder}.py").touch()
+    runtime_env = {
+        "working_dir": str(tmp_path / "uploaded"),
+        "env_vars": {"PYTHONPATH": f"{tmp_path / 'extra'}:{BARE_RAY['PYTHONPATH']}"},
+    }
+    script = SCRIPT.replace("import gc", "import gc, in_extra, in_uploaded").replace(
+        "with raykeep.start", f"ray.init(runtime_env={runtime_env})\nwith raykeep.start"
+    )
+    with Nodes() as nodes:
+        nodes.add(old_kernel.PREFIX, old=1)
+        path, *_ = die(tmp_path, run_dir, 5, {"resources": {"old": 1}}, nodes.env, script=script)
+    uploaded, given, *_ = path.split(":")
+    assert "working_dir_files" in uploaded
+    assert given == str(tmp_path / "extra")
 
 
 @pytest.mark.parametrize("options", [{}, {"runtime_env": {"env_vars": {"GIVEN": "not forked"}}}])
