@@ -17,7 +17,7 @@ _STARTUP = Path(parent.__file__).with_name("startup")
 
 
 def workers_need_a_parent() -> bool:
-    """Ask each node. It costs a second at each start of a worker, so a newer kernel is spared."""
+    """Ask each node. A runtime environment slows each start, so a newer kernel is spared."""
     if embedded.is_running():  # whose own `worker.py` sees to it
         return False
 

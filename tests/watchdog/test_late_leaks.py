@@ -1,4 +1,4 @@
-"""The rules for creep on generated curves, as the driver and as guard apply them."""
+"""Leaks that begin late, as the driver and as guard see them, mostly on generated curves."""
 
 import math
 import random
@@ -8,6 +8,7 @@ import pytest
 
 from raykeep.supervisor.memory_curves import MemoryCurve
 from raykeep.watchdog.creep import HISTORY, LEAST_STEPS, MIB, Action, action_for, growth_of
+from tests.support.runs import BARE_RAY, run_python, status
 
 LIMIT = 64_000 * MIB
 SEEDS = range(8)
@@ -110,3 +111,32 @@ def test_guard_raises_no_alarm_on_a_warm_up_or_short_teeth(seed):
 
 def test_guard_takes_slow_imports_for_no_leak():
     assert list(guards_warnings(lambda second: 12 * min(second, 70), 1, 200, 8000 * MIB)) == []
+
+
+LATE = """
+import sys, ray, raykeep
+
+class Leaky(raykeep.KeptActor):
+    transient = ("leaked",)
+
+    def work(self, mib):
+        self.leaked = [*getattr(self, "leaked", ()), b"x" * (mib << 20)]
+
+with raykeep.start(sys.argv[1]) as run:
+    actor = Leaky.options(name="leaky").remote()
+    for step in run.steps(1_000_000, progress=False):
+        if step == 630:
+            break
+        ray.get(actor.work.remote(30 * (step >= 600)))
+"""
+
+
+@pytest.mark.clusters
+def test_a_real_actor_that_leaks_after_600_quiet_steps_is_warned_of_once(tmp_path, run_dir):
+    run_python(tmp_path, "-c", LATE, run_dir, env=BARE_RAY)
+    [warning] = status(run_dir)["warnings"]
+    rate, since = re.match(
+        r"leaky has grown (\S+) MiB a step since step (\d+)", warning["text"]
+    ).groups()
+    assert 600 < warning["step"] <= 620
+    assert (float(rate), int(since)) == (pytest.approx(30, rel=0.2), pytest.approx(600, abs=4))
