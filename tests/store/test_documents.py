@@ -34,6 +34,8 @@ ADDED += (*vars(Tags()), *vars(Health()))
 
 
 def as_released(fields):
+    if "object_store" in fields:  # a node's readings, which had their `gpus` then too
+        return fields
     return {name: value for name, value in fields.items() if name not in ADDED or value}
 
 
