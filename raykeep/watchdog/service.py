@@ -65,6 +65,7 @@ class Watchdog(Relay):
         self.enrol(WATCHDOG, str(worker.get_actor_id()), Enrolment())
         self.admit(WATCHDOG, worker_id, os.getpid(), worker.get_node_id(), [])
         self.report_ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
+        self._pulse.beat()  # or a first poll that never ends would go unseen
         # After an error, such as a full disk, what was not recorded is found again.
         Periodic("the watchdog's poll", _POLL_SECONDS, self._turn).start()
 

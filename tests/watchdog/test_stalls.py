@@ -107,6 +107,17 @@ def test_a_deadlocked_watchdog_is_replaced_and_recovers_an_actor(cluster, run_di
     assert "Thread" in found["watchdog"]["stacks"]
 
 
+@pytest.mark.clusters
+def test_a_watchdog_that_deadlocks_before_its_first_poll_is_replaced(cluster, run_dir, timeouts):
+    timeouts(stalled=8)
+    with raykeep.start(run_dir):
+        watchdog = ray.get_actor("watchdog", raykeep.context.current_launch().namespace)
+        # Unlike a function of this module, a lambda needs no import, which would take longer.
+        ray.get(watchdog.__ray_call__.remote(lambda own: own._lock.acquire()))
+        wait_for(lambda: incidents(run_dir, "outcome") == ["recovered"], "its recovery", timeout=45)
+    assert incidents(run_dir, "actor", "cause") == [("watchdog", "hang")]
+
+
 DRIVER = """
 import concurrent.futures, ctypes, pathlib, subprocess, sys, threading, time
 import ray, raykeep
