@@ -131,10 +131,10 @@ def _lines(document: dict[str, Any]) -> list[str]:
         "next": [document["advice"]],
         "note": document["notes"],
     }
-    if cause == "none":
-        is_cut_off = document["evidence"][:1] == [log_verdict.SILENCE]
-        headline = "the log does not say how the job ended" if is_cut_off else "no death was found"
-        headline += " (none)"
+    if document["evidence"][:1] in ([log_verdict.SILENCE], [log_verdict.SUSPECTS]):
+        headline = f"the log does not say how the job ended ({cause})"
+    elif cause == "none":
+        headline = "no death was found (none)"
     lines = [headline]
     for label, texts in rows.items():
         lines += [f"  {'' if n else label:<9} {t}" for n, t in enumerate(filter(None, texts))]

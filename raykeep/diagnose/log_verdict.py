@@ -14,6 +14,7 @@ from raykeep.diagnose.signatures import Weight
 
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 4, 400
 SILENCE = "no line tells of a death; if the job is gone, it went without a word, as by SIGKILL"
+SUSPECTS = "no known message tells of a death; these last lines are the most suspect"
 _SAVING = "while saving"
 _FROM_OUTSIDE = {"host_oom", "ray_oom", "time_limit", "node_lost", "disk_full"}
 _OF_A_WHOLE_PROCESS = "host_oom", "node_lost", "gpu_fault"
@@ -210,8 +211,9 @@ def _no_death(logs: list[LogEvents]) -> Finding:
         return Finding("none", [*finished, *survived][:_EVIDENCE_LINES], step=step)
     doing = _SAVING if any(story.saving for story in logs) else None
     if suspects := [_quoted(text) for story in logs for text in story.recent_suspects()]:
-        note = "no known message tells of a death; these last lines are the most suspect"
-        return Finding("unknown", [note, *suspects[1 - _EVIDENCE_LINES :]], step=step, doing=doing)
+        return Finding(
+            "unknown", [SUSPECTS, *suspects[1 - _EVIDENCE_LINES :]], step=step, doing=doing
+        )
     last = [f"it ends with: {_quoted(story.last_lines[-1])}" for story in logs if story.last_lines]
     return Finding(
         "none", [SILENCE, *last[:2], *survived][:_EVIDENCE_LINES], step=step, doing=doing

@@ -354,3 +354,10 @@ def test_a_file_that_is_no_log_is_refused_and_a_cut_one_is_read(tmp_path):
     assert (report["cause"], "only in part" in report["notes"][0]) == ("host_oom", True)
     assert report["evidence"]
     assert report["advice"]
+
+
+def test_lines_that_are_only_suspect_are_not_called_a_death(tmp_path):
+    (tmp_path / "job.log").write_text("step 3\nfatal: the tape robot is jammed\n")
+    headline, _, suspect, *_ = cli("explain", tmp_path / "job.log").stdout.splitlines()
+    assert headline == "the log does not say how the job ended (unknown)"
+    assert suspect.strip() == "fatal: the tape robot is jammed"
