@@ -11,6 +11,7 @@ from raykeep.log import ignoring
 from raykeep.store.pulse import STACKS_SIGNAL, signal_path
 
 LONGEST = 16_000
+UNREAD = "(they could not be read)"
 
 
 def stacks_of(pid: int, pulse: Path) -> str:

@@ -16,7 +16,7 @@ from raykeep import memory
 from raykeep.log import ignored, ignoring
 from raykeep.probe import activity, gpus, orphans, processes
 from raykeep.probe.client import ProcessInfo
-from raykeep.probe.stacks import stacks_of
+from raykeep.probe.stacks import UNREAD, stacks_of
 from raykeep.probe.wait_status import ExitWatch
 from raykeep.store.nodes import ProcessSample
 from raykeep.store.pulse import IDLE, Pulse, is_overdue, read_pulse
@@ -175,16 +175,16 @@ class WatchedProcess:
 
     def _read_stacks(self) -> Future[str]:
         """Read them on a thread. If py-spy is slow, a later sample has the result."""
-        stacks, unread = Future[str](), "(they could not be read)"
+        stacks = Future[str]()
 
         def read() -> None:
-            stacks.set_result(stacks_of(self.pid, Path(self.info.pulse)) or unread)
+            stacks.set_result(stacks_of(self.pid, Path(self.info.pulse)) or UNREAD)
 
         try:
             threading.Thread(target=read, name="raykeep-stacks", daemon=True).start()
         except RuntimeError as error:  # no thread to be had
             ignored(error)
-            stacks.set_result(unread)
+            stacks.set_result(UNREAD)
         wait([stacks], _STACKS_TIMEOUT)
         return stacks
 

@@ -66,7 +66,7 @@ class Output:
         )
         self._terminals: dict[int, int] = {}
         self._tail = bytearray()
-        self._count = 0  # of the command's bytes
+        self.count = 0  # of the command's bytes
         self._in_a_line = False
         self._lock = threading.Lock()
 
@@ -79,18 +79,14 @@ class Output:
         """The end of what the command has written since it was last started."""
         return bytes(self._tail)
 
-    @property
-    def count(self) -> int:
-        return self._count
-
     def since(self, count: int, most: int) -> tuple[str, int]:
         """Return what came after `count` bytes, or its last whole lines, and the new count."""
         with self._lock:
-            new = min(self._count - count, len(self._tail))
+            new = min(self.count - count, len(self._tail))
             data = bytes(self._tail[len(self._tail) - min(new, most) :])
             if new > most:
                 data = re.split(rb"(?=[\r\n])", data, maxsplit=1)[-1]
-            return data.decode(errors="replace"), self._count
+            return data.decode(errors="replace"), self.count
 
     def say(self, text: str) -> None:
         with self._lock:
@@ -139,7 +135,7 @@ class Output:
                     continue
                 with self._lock:
                     self._tail += data
-                    self._count += len(data)
+                    self.count += len(data)
                     del self._tail[:-TAIL]
                     self._pass_on(data, sources[fd])
 

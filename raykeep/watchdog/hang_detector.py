@@ -2,11 +2,13 @@
 
 import logging
 import time
+from dataclasses import replace
 
 import ray
 
 from raykeep._ray import gcs
 from raykeep.context import Launch
+from raykeep.probe.stacks import UNREAD
 from raykeep.store import documents
 from raykeep.store.actor_records import (
     ActorRecord,
@@ -84,8 +86,8 @@ class HangDetector:
         seconds = polls * _EVERY_SECONDS
         if not pulse.call or seconds < (actor.enrolment.call_timeout or 0) + launch.timeouts.still:
             return None
-        call = {"call": pulse.call, "doing": pulse.doing, "stacks": "(they could not be read)"}
-        return ProcessSample(process.worker_id, process.pid or 0, 0, 0, seconds=seconds, **call)  # type: ignore[arg-type]
+        blank = ProcessSample(process.worker_id, process.pid or 0, 0, 0, stacks=UNREAD)
+        return replace(blank, call=pulse.call, doing=pulse.doing, seconds=seconds)
 
     def _warn_of_silent_probes(self) -> None:
         seconds = self._launch.timeouts.silent
