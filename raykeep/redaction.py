@@ -9,6 +9,13 @@ _WORDS = "token|secret|secrets|password|passwd|pwd|passphrase|credential|credent
 _WORDS += "authorization|cookie|signature|sig|apikey|dsn|key"
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_WORDS})(?:_|$)")
 _HARMLESS = re.compile(r"(?:^|_)(?:eos|bos|pad|unk|stop|per|max|num)_token|token_ids?$|auth_mode")
+# Without one of these words, `key` may be a column's name, as in prompt_key, and `token` a unit.
+_CERTAIN = re.compile(
+    r"(?:^|_)(?:(?:api|access|private|ssh|license|account|encryption|signing|master)_?keys?|secrets?"
+    r"|pass\w*|pwd|credentials?|cookie|dsn|authorization)(?:_|$)|(?:^|_)(?:token|auth)$"
+)
+_PLAIN_WORDS = re.compile(r"(?:[A-Za-z][a-z]{0,15}\d{0,2}(?:[_./-]|$)){1,6}")
+_SPECIAL_TOKEN = re.compile(r"<\S{1,40}>|\[[A-Z_/]{1,20}\]")
 _SHORTEST = 6  # a shorter value would be found all over any text
 
 # Of NAME=VALUE, "name": "value" and --name value, and the quote or scheme before the value.
@@ -33,9 +40,16 @@ def without_credentials(text: str) -> str:
     return _USER_IN_A_URI.sub("", _ALERT.sub(rf"\1{HIDDEN}", text))
 
 
-def is_secret(name: str) -> bool:
+def _is_secret(name: str, value: object) -> bool:
+    """Judge by the name, and where that leaves a doubt, by whether the value is ordinary words."""
     words = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _HARMLESS.search(words) and words != "pwd"
+    if not _SECRET_NAME.search(words) or _HARMLESS.search(words) or words == "pwd":
+        return False
+    texts = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in texts):
+        return True
+    harmless = [_SPECIAL_TOKEN] if _CERTAIN.search(words) else [_SPECIAL_TOKEN, _PLAIN_WORDS]
+    return not all(any(kind.fullmatch(str(each)) for kind in harmless) for each in texts)
 
 
 class Redactor:
@@ -51,7 +65,9 @@ class Redactor:
             return [self(each) for each in value]
         if isinstance(value, dict):
             return {
-                name: HIDDEN if isinstance(each, str | list) and is_secret(name) else self(each)
+                name: HIDDEN
+                if isinstance(each, str | list) and _is_secret(name, each)
+                else self(each)
                 for name, each in value.items()
             }
         return value
@@ -71,7 +87,7 @@ class Redactor:
 
 def _secret_values(value: Any, under_a_secret: bool) -> list[str]:
     if isinstance(value, Mapping):
-        pairs = ((each, under_a_secret or is_secret(name)) for name, each in value.items())
+        pairs = ((each, under_a_secret or _is_secret(name, each)) for name, each in value.items())
         return [found for pair in pairs for found in _secret_values(*pair)]
     if isinstance(value, list):
         return [found for each in value for found in _secret_values(each, under_a_secret)]

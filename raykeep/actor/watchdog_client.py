@@ -74,8 +74,9 @@ class WatchdogClient:
             self._attach_to_the_probe()
         logger.info("%s asks the watchdog for permission to start", self._label)
         await self._watchdog.enrol.remote(self._label, worker.get_actor_id(), self._enrolment)
+        gpus = [*map(str, ray.get_gpu_ids())]
         self._record = await self._watchdog.admit.remote(
-            self._label, self._worker_id, os.getpid(), self._node_id, [*map(str, ray.get_gpu_ids())]
+            self._label, self._worker_id, os.getpid(), self._node_id, gpus, runtime.stderr_path()
         )
         self._require_permission(self._record)
         if self._sees_the_folder:

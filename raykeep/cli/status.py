@@ -51,6 +51,7 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
         code = supervisor["exit_status"]
         how = f", pid {status['driver_pid']}" if state == RunState.RUNNING else ""
         how = how if code is None else f", exit status {code}"
+        how += f", step {status['step']}" * (state == RunState.RUNNING and status["step"] > 0)
         yield f"{run}: {state}{how}: {printable(shlex.join(supervisor['command']))}"
     else:
         yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"

@@ -1,6 +1,7 @@
 """Reads a job's progress from its output: its step counters, and whether a line is news."""
 
 import re
+from collections.abc import Iterator
 
 from raykeep.diagnose.log_lines import Line, lines_of
 from raykeep.diagnose.signatures import signs
@@ -46,10 +47,15 @@ def counters_in(line: Line) -> list[tuple[str, int]]:
     return [(label.strip(), int(n)) for label, n in bars if not _NOT_TRAINING.search(label[-30:])]
 
 
+def steps_done(output: str) -> Iterator[tuple[str, int]]:
+    """Yield each count of steps with its line, unless that only names one to resume from."""
+    for line in lines_of(output):
+        if (counters := counters_in(line)) and not _LOOKS_BACK.search(line.whole):
+            yield from ((line.whole, count) for _, count in counters)
+
+
 def shows_a_step(output: str) -> bool:
-    """Say whether the output tells of a step that was done, and not only of one to resume from."""
-    counted = (line for line in lines_of(output) if any(n for _, n in counters_in(line)))
-    return any(not _LOOKS_BACK.search(line.whole) for line in counted)
+    return any(count for _, count in steps_done(output))
 
 
 class Novelty:

@@ -44,7 +44,11 @@ class Dashboard:
             async with self._session.get(
                 self.url + path, headers=headers, timeout=_BRIEF, allow_redirects=False
             ) as answer:
-                if answer.status in (401, 403):
+                if answer.status == 403:  # which is its answer to a wrong token, and 401 to none
+                    raise web.HTTPUnauthorized(
+                        text="That token is wrong: Ray's dashboard refuses it."
+                    )
+                if answer.status == 401:
                     raise web.HTTPUnauthorized(text="Ray's dashboard wants its token.")
                 if answer.status != 200:
                     raise ClientError(f"status {answer.status}")

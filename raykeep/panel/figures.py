@@ -12,16 +12,18 @@ from typing import Any
 
 from raykeep.diagnose.causes import Verdict
 from raykeep.panel.files import Documents
+from raykeep.panel.guarded import GuardedJob
 from raykeep.panel.memory import Histories, nodes_of
 from raykeep.panel.steps import Curves, Span, Times, union, useful_share
 from raykeep.redaction import Redactor
 from raykeep.store import documents, snapshots
-from raykeep.store.folder import WATCHDOG, History, RunFolder
+from raykeep.store.folder import WATCHDOG, History, RunFolder, RunInfo
 from raykeep.store.incidents import Incident
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.mark import mark_to_show
 from raykeep.store.memory_history import MIB
-from raykeep.store.states import IncidentOutcome, RunState
+from raykeep.store.pulse import driver_pulse_path, read_pulse
+from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
 from raykeep.store.warnings import Alert
@@ -52,7 +54,8 @@ class Figures:
     def _begin(self) -> None:
         self._epoch = uuid.uuid4().hex[:8]
         self._curves, self._times = Curves(self.folder), Times(self.folder)
-        self._histories = Histories(self.folder)
+        self._histories, self._guarded = Histories(self.folder), GuardedJob(self.folder)
+        self._run_id = ""
         self._incidents = Documents(partial(documents.read, Incident))
         self._alerts = Documents(partial(documents.read, Alert))
         self._saves = Documents(read_saves)
@@ -72,11 +75,13 @@ class Figures:
         lost_steps = sum(each.steps_lost for each in self._alerts.values())
         has_gone_back = end < self._curves.rows.offset or lost_steps != self._steps_lost
         has_gone_back |= len(status["rollbacks"]) != self._rollbacks
-        if has_gone_back or status["launch"] < self._launch:
-            self._begin()  # to a snapshot, or another run has taken the folder's place
+        info = folder.read_info()
+        if has_gone_back or self._is_another_run(info):
+            self._begin()
+        self._run_id = info.id if info else ""
         self._steps_lost, self._rollbacks = lost_steps, len(status["rollbacks"])
         has_changed = (status["launch"], len(status["changes"])) != (self._launch, self._changes)
-        if has_changed and (info := folder.read_info()):
+        if has_changed and info:
             self._changes = len(info.changes)
             self._launch, self._redact = info.launch, Redactor(os.environ, info.config)
             self._config = self._redact(info.config)
@@ -103,7 +108,7 @@ class Figures:
         if running and steps_left > 0 and self._launch in working:
             working[self._launch] = working[self._launch][0], now
         held = max((each.held_seconds for each in self._saves.values()), default=0.0)
-        return {
+        summary = {
             **{key: status[key] for key in ("state", "step", "steps", "actors")},
             **self._redact({key: status[key] for key in ("error", "evidence", "waiting")}),
             "path": str(folder.path),
@@ -123,6 +128,32 @@ class Figures:
             "saves": sum(each.count for each in self._saves.values()),
             **self._redact({key: status[key] for key in ("divergence", "mirror")}),
             "course": self._course(status),
+            "guard": None,
+            **self._signs_of_life(status),
+        }
+        if not status["launch"] and status["supervisor"] and status["supervisor"]["guard"]:
+            summary |= self._redact(self._guarded.summary(status))
+        return summary
+
+    def _is_another_run(self, info: RunInfo | None) -> bool:
+        """Say whether the folder's place has been taken, even by a copy of the same run."""
+        run_id, launch = (info.id, info.launch) if info else ("", 0)
+        files = self._curves.rows, self._times.rows, self._guarded.rows
+        is_other = (self._launch > 0 and run_id != self._run_id) or launch < self._launch
+        return is_other or any(each.is_replaced() for each in files)
+
+    def _signs_of_life(self, status: dict[str, Any]) -> dict[str, Any]:
+        """Return that by which the page tells a run that works from one that stands still."""
+        has_stepped = status["launch"] in self._times.launches
+        working = (a for a in status["actors"] if a["role"] != WATCHDOG)
+        pulse = read_pulse(driver_pulse_path(self.folder, status["launch"]))
+        reported = max((node["time"] for node in status["nodes"]), default=None)
+        is_starting = not (has_stepped or any(a["state"] == ActorState.READY for a in working))
+        return {
+            "is_starting": is_starting,
+            "last_step_at": self._times.last_ended(),
+            "longest_step": max(self._times.recent_seconds()) if has_stepped else None,
+            "alive_at": None if is_starting else pulse.since or reported,
         }
 
     def _course(self, status: dict[str, Any]) -> list[dict[str, Any]]:
@@ -161,6 +192,7 @@ class Figures:
             "metrics": names,
             "metric": metric,
             "curves": [[n, self._curves.curve(n)] for n in names if everything or n == metric],
+            "nulls": [[n, self._curves.nulls(n)] for n in names if everything or n == metric],
             "steps_a_point": self._curves.width,
             "bars": self._times.bars(),
             "hosts": hosts,
@@ -178,6 +210,8 @@ class Figures:
         }
 
     def _chart(self, summary: dict[str, Any], host: str, actor: str | None) -> Any:
+        if summary["guard"]:
+            return self._guarded.chart(actor, self._redact)
         now = None
         for node in summary["nodes"] if summary["state"] == RunState.RUNNING else ():
             if node["host"] == host:

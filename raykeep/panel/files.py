@@ -13,7 +13,7 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignored, ignoring
 
 T = TypeVar("T")
-_CHUNK = 1 << 20
+_CHUNK, _REMEMBERED = 1 << 20, 4096
 _SETTLED_SECONDS = 2.0  # a second change within a tick of the file system's clock leaves no trace
 
 
@@ -72,11 +72,19 @@ class Documents(Generic[T]):
 
 
 class Rows:
-    """A JSON Lines file that only grows. Torn and damaged lines are passed over."""
+    """A JSON Lines file that only grows. Lines without the whole number `key` are passed over."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, key: str = "step") -> None:
+        self._path, self._key = path, key
+        self._last = b""  # of what has been read
         self.offset = 0
+
+    def is_replaced(self) -> bool:
+        """Say whether what was read last is no longer there. An inode's number may be reused."""
+        with ignoring(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self.offset - len(self._last))
+            return file.read(len(self._last)) != self._last
+        return bool(self._last)
 
     def new(self, end: int | None = None) -> Iterator[list[dict[str, Any]]]:
         with ignoring(FileNotFoundError), self._path.open("rb") as file:
@@ -88,11 +96,12 @@ class Rows:
                 if not (data := data[: data.rfind(b"\n") + 1]):
                     return
                 self.offset += len(data)
+                self._last = (self._last + data[-_REMEMBERED:])[-_REMEMBERED:]
                 file.seek(self.offset)
-                yield _parsed(data.split(b"\n"))
+                yield _parsed(data.split(b"\n"), self._key)
 
 
-def _parsed(lines: list[bytes]) -> list[dict[str, Any]]:
+def _parsed(lines: list[bytes], key: str) -> list[dict[str, Any]]:
     try:
         rows = orjson.loads(b"[%s]" % b",".join(filter(None, lines)))
     except ValueError as error:
@@ -101,4 +110,4 @@ def _parsed(lines: list[bytes]) -> list[dict[str, Any]]:
         for line in lines:
             with ignoring(ValueError):
                 rows.append(orjson.loads(line))
-    return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
+    return [row for row in rows if type(row) is dict and type(row.get(key)) is int]

@@ -1,5 +1,6 @@
 """Computes each host's memory for the panel: the present, the history and the forecast."""
 
+from dataclasses import replace
 from typing import Any
 
 from raykeep.errors import RaykeepError
@@ -7,9 +8,17 @@ from raykeep.log import ignoring
 from raykeep.panel.files import Documents
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
-from raykeep.store.memory_history import MIB, Forecast, Row, forecast_path, read_history, thinned
+from raykeep.store.memory_history import (
+    MIB,
+    Forecast,
+    MemoryHistory,
+    Row,
+    forecast_path,
+    read_history,
+    thinned,
+)
 
-_LINES = 6
+_LINES, _CHOICES = 6, 200
 
 
 def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
@@ -47,20 +56,25 @@ class Histories:
         if self._merged.get(host, (None,))[0] != revisions:
             every = sorted((row for each in entries for row in each.value.rows), key=lambda r: r[0])
             self._merged[host] = revisions, thinned(every)
-        rows = self._merged[host][1]
-        rows = [*rows, now] if now and now[0] > rows[-1][0] else rows
-        peaks: dict[str, int] = {}
-        for _, _, actors in rows:
-            peaks |= {name: size for name, size in actors.items() if size > peaks.get(name, -1)}
-        names = sorted(peaks, key=lambda name: (name != wanted, -peaks[name]))
         newest = max(entries, key=lambda each: each.value.rows[-1][0]).value
-        return {
-            "limit": newest.limit / MIB,
-            "ray_threshold": newest.ray_threshold and newest.ray_threshold / MIB,
-            "times": [row[0] for row in rows],
-            "used": [row[1] for row in rows],
-            "actors": [
-                [name, [row[2].get(name) for row in rows]]
-                for name in (names if wanted is None else names[:_LINES])
-            ],
-        }
+        return chart_of(replace(newest, rows=self._merged[host][1]), now, wanted)
+
+
+def chart_of(history: MemoryHistory, now: Row | None, wanted: str | None) -> dict[str, Any]:
+    rows = history.rows
+    rows = [*rows, now] if now and now[0] > rows[-1][0] else rows
+    peaks: dict[str, int] = {}
+    for _, _, actors in rows:
+        peaks |= {name: size for name, size in actors.items() if size > peaks.get(name, -1)}
+    names = sorted(peaks, key=lambda name: (name != wanted, -peaks[name]))[:_CHOICES]
+    return {
+        "limit": history.limit / MIB,
+        "ray_threshold": history.ray_threshold and history.ray_threshold / MIB,
+        "times": [row[0] for row in rows],
+        "used": [row[1] for row in rows],
+        "names": names,
+        "actors": [
+            [name, [row[2].get(name) for row in rows]]
+            for name in (names if wanted is None else names[:_LINES])
+        ],
+    }

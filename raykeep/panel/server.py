@@ -134,6 +134,8 @@ class _Panel:
         token = self._settings.token
         if not token or not hmac.compare_digest(given, f"Bearer {token}".encode()):
             text = "This panel wants the token in the address that `raykeep panel` printed."
+            if given:
+                text = f"That token is wrong, or of an earlier start. {text}"
             raise web.HTTPUnauthorized(text=text)
 
     async def _search(self, dashboard: Dashboard, request: web.Request) -> None:

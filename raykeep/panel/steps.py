@@ -20,13 +20,15 @@ def _binned(rows: list[dict[str, Any]], width: int) -> Iterator[tuple[int, list[
 
 
 class Curves:
-    """The mean of each numeric metric over equal numbers of steps."""
+    """The mean of each numeric metric over equal numbers of steps. A NaN is stored as null."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.rows = Rows(folder.metrics)
         self.width = 1
         self.latest: dict[str, Any] = {}
         self._sums: dict[str, dict[int, tuple[float, int]]] = {}
+        # Of each metric's nulls, by bin: the first one's step, and how many there are.
+        self._nulls: dict[str, dict[int, tuple[int, int]]] = {}
 
     @property
     def names(self) -> list[str]:
@@ -40,9 +42,20 @@ class Curves:
             for key, some in _binned(rows, self.width):
                 for name in [*some[0], *sorted(set().union(*some) - some[0].keys())]:
                     numbers: list[Any] = [v for row in some if type(v := row.get(name)) in _NUMBERS]
-                    fits = name in self._sums or len(self._sums) < _METRICS
-                    if numbers and name != "step" and fits:
+                    if name == "step" or not (name in self._sums or len(self._sums) < _METRICS):
+                        continue
+                    if numbers:
                         _add(self._sums.setdefault(name, {}), key, sum(numbers), len(numbers))
+                    if len(numbers) < len(some) and (
+                        nulls := [row["step"] for row in some if row.get(name, 0) is None]
+                    ):
+                        self._sums.setdefault(name, {})
+                        self._note_nulls(name, nulls[0], len(nulls))
+
+    def _note_nulls(self, name: str, first: int, count: int) -> None:
+        bins, key = self._nulls.setdefault(name, {}), first // self.width
+        first, before = bins.get(key, (first, 0))
+        bins[key] = first, before + count
 
     def _widen(self) -> None:
         self.width *= 2
@@ -50,14 +63,21 @@ class Curves:
             wide = self._sums[name] = {}
             for key, (total, count) in narrow.items():
                 _add(wide, key // 2, total, count)
+            for first, count in self._nulls.pop(name, {}).values():
+                self._note_nulls(name, first, count)
+
+    def nulls(self, name: str) -> list[list[int]]:
+        """Return where a metric was no number: the first such step of each bin, and their count."""
+        return [[first + 1, count] for first, count in self._nulls.get(name, {}).values()]
 
     def curve(self, name: str) -> list[list[Any]]:
         """Return a metric's steps and means. Steps count from 1 here, as in "step 3 of 20"."""
-        sums, last = sorted(self._sums.get(name, {}).items()), self.latest.get("step", 0)
+        empty = dict.fromkeys(self._nulls.get(name, {}), (math.nan, 1))
+        sums, last = sorted((empty | self._sums.get(name, {})).items()), self.latest.get("step", 0)
         means = (total / count for _, (total, count) in sums)
         return [
             [min((key + 1) * self.width, last + 1) for key, _ in sums],
-            [float(f"{mean:.5g}") if math.isfinite(mean) else None for mean in means],
+            [float(f"{mean:.10g}") if math.isfinite(mean) else None for mean in means],
         ]
 
 
@@ -68,7 +88,7 @@ def _add(sums: dict[int, tuple[float, int]], key: int, total: float, count: int)
 
 class Times:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._rows = folder, Rows(folder.step_times)
+        self._folder, self.rows = folder, Rows(folder.step_times)
         self._width = 1
         # By launch and bin: the first and the last step, and when they began and ended.
         self._bins: dict[tuple[int, int], list[Any]] = {}
@@ -77,7 +97,7 @@ class Times:
 
     def catch_up(self) -> None:
         path = self._folder.step_times
-        for stored in filter(None, self._rows.new()):
+        for stored in filter(None, self.rows.new()):
             rows = [STEP_TIMES.upgrade(row, row.get("version"), path) for row in stored]
             while rows[-1]["step"] // self._width >= _POINTS:
                 self._width *= 2
@@ -103,8 +123,14 @@ class Times:
 
     def pace(self) -> float | None:
         """Return the mean seconds of a recent step."""
-        seconds = [ended - began for _, _, began, ended in self._recent][-_PACE:]
+        seconds = self.recent_seconds()
         return sum(seconds) / len(seconds) if seconds else None
+
+    def recent_seconds(self) -> list[float]:
+        return [ended - began for _, _, began, ended in self._recent][-_PACE:]
+
+    def last_ended(self) -> float | None:
+        return self._recent[-1][3] if self._recent else None
 
 
 def _bar(first: dict[str, Any], last: dict[str, Any]) -> list[Any]:

@@ -32,6 +32,7 @@ class ProcessRecord:
     worker_id: str | None = None
     node_id: str | None = None
     gpus: list[str] = field(default_factory=list)  # Ray's ids
+    log_file: str = ""  # the name of its standard error among Ray's logs
     born_at: float = 0.0
     ready_at: float | None = None
     was_ever_ready: bool = False  # this process, or an earlier one

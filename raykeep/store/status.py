@@ -82,6 +82,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
             "actor_id": actor.actor_id,
             "worker_id": actor.process.worker_id,
             "node_id": actor.process.node_id,
+            "log_file": actor.process.log_file or None,
             **{
                 key: getattr(samples.get(actor.process.worker_id or ""), key, None)
                 for key in ("memory", "gpu_memory", "threads")
@@ -98,7 +99,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "state": state,
         "cause": cause,
         "evidence": evidence,
-        "step": step if info.launch else getattr(supervision, "step", 0) or 0,
+        "step": step if info.launch else _step_in_the_output(folder, supervision),
         "steps": info.steps,
         "launch": info.launch,
         "driver_pid": driver_pid,
@@ -119,6 +120,13 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
             for each in reports
         ],
     }
+
+
+def _step_in_the_output(folder: RunFolder, record: Supervision | None) -> int:
+    if record is not None and record.step is not None:
+        return record.step
+    heartbeat = read_heartbeat(folder)
+    return heartbeat.progress.step or 0 if heartbeat and heartbeat.progress else 0
 
 
 def _last_save(folder: RunFolder, actor: str) -> dict[str, Any] | None:

@@ -68,6 +68,18 @@ class Supervision:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """What a guarded job's output has shown since it was last started."""
+
+    output_at: float | None = None
+    step: int | None = None
+    steps: int | None = None
+    step_at: float | None = None
+    step_seconds: float | None = None  # the mean of recent steps
+    longest_gap: float | None = None  # between two recent reports of a step
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     """The machine a second ago, which is all that is known if everything is killed at once."""
 
@@ -82,6 +94,7 @@ class Heartbeat:
     processes: list[dict[str, Any]]
     oom_group: int | None = None  # see `readings.oom_group`
     memory_rise: int = 0  # since the heartbeat before
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from raykeep.supervisor.job_processes import JobProcesses
 from raykeep.supervisor.memory_curves import MemoryLog
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.postmortem import heartbeat
+from raykeep.supervisor.progress import ProgressWatch
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
 
 _POLL_SECONDS = 0.2
@@ -58,6 +59,7 @@ class Attempt:
         self._output = output
         self._requests = requests
         self._curves = MemoryLog(config.folder.memory_curves, number)
+        self._progress = ProgressWatch(output) if config.guard else None
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
         self._discover_at = self._sample_at = 0.0
         self._exit: ProcessExit | None = None
@@ -263,6 +265,7 @@ class Attempt:
             for each in members[:_PROCESSES_SHOWN]
         ]
         rise, self._node_used = node.used - (self._node_used or node.used), node.used
-        data = documents.encode(heartbeat(node, shown, rise))
+        progress = self._progress.update() if self._progress else None
+        data = documents.encode(replace(heartbeat(node, shown, rise), progress=progress))
         disk.replace_file(self._config.folder.heartbeat, data, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

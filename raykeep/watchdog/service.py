@@ -63,7 +63,9 @@ class Watchdog(Relay):
         monitor = runtime.memory_monitor()
         attach(launch, WATCHDOG, pulse, monitor, call_timeout=launch.timeouts.stalled)
         self.enrol(WATCHDOG, str(worker.get_actor_id()), Enrolment())
-        self.admit(WATCHDOG, worker_id, os.getpid(), worker.get_node_id(), [])
+        self.admit(
+            WATCHDOG, worker_id, os.getpid(), worker.get_node_id(), [], runtime.stderr_path()
+        )
         self.report_ready(WATCHDOG, worker_id, "read its state from the run folder", 0, age(), {})
         self._pulse.beat()  # or a first poll that never ends would go unseen
         # After an error, such as a full disk, what was not recorded is found again.
@@ -95,7 +97,7 @@ class Watchdog(Relay):
                 self._registry.remove(name)
 
     def admit(
-        self, name: str, worker_id: str, pid: int, node_id: str, gpus: list[str]
+        self, name: str, worker_id: str, pid: int, node_id: str, gpus: list[str], log_path: str
     ) -> ActorRecord:
         """Answer a new process. It may start if the answer has its worker id and is not `lost`."""
         with self._lock:
@@ -110,6 +112,7 @@ class Watchdog(Relay):
                 process.worker_id, process.pid, process.node_id = worker_id, pid, node_id
                 process.ready_at = process.error = None
                 process.gpus, process.planned_exit = gpus, False
+                process.log_file = os.path.basename(log_path)
                 self._hangs.on_new_process(actor)
                 if reason := self._bad_nodes.on_new_process(actor, entry):
                     self._failures.on_move(actor, reason)

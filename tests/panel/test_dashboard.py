@@ -17,6 +17,7 @@ from raykeep._ray import private
 from raykeep.panel.gauges import GAUGES
 from tests.support.browser import new_page
 from tests.support.faults import wait_for
+from tests.support.nodes import Nodes
 from tests.support.panels import ask, served
 from tests.support.runs import ROOT, Job, actor_status, incidents, status, survivors
 
@@ -26,7 +27,7 @@ JOB = f"""
 import os, sys, time, ray, raykeep
 class Role(raykeep.KeptActor):
     def work(self):
-        print({LINE!r}, os.environ["SERVICE_TOKEN"], file=sys.stderr)
+        print({LINE!r}, os.environ.get("SERVICE_TOKEN"), file=sys.stderr)
         time.sleep(0.05)
 with raykeep.start(sys.argv[1]) as run:
     print(ray.nodes()[0]["MetricsExportPort"], flush=True)
@@ -50,6 +51,21 @@ def open_the_tab(page):
     panel = page.frame_locator("iframe[title=raykeep]")
     expect(panel.locator("#tiles")).to_contain_text("running")
     return panel
+
+
+def follow_every_link(page, run_dir):
+    """Each opens Ray's page of that very actor, or its own log."""
+    panel = page.frame_locator("iframe[title=raykeep]")
+    actors = status(run_dir)["actors"]
+    expect(panel.get_by_role("link")).to_have_count(2 * len(actors))
+    for actor in actors:
+        panel.get_by_label(f"Actor of {actor['name']}", exact=True).click()
+        expect(page.locator("main")).to_contain_text(actor["worker_id"])
+        page.go_back()
+        panel.get_by_label(f"Logs of {actor['name']}", exact=True).click()
+        assert actor["worker_id"] in page.url
+        expect(page.locator("main")).to_contain_text(":job_id:")  # Ray's own first line in it
+        page.go_back()
 
 
 def without_rays_own(errors):
@@ -104,6 +120,7 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
         panel = open_the_tab(page)
         expect(panel.locator("#incidents")).to_contain_text("Nothing has died")
         expect(panel.locator("#checkpoints")).to_contain_text("policy")
+        follow_every_link(page, run_dir)
         panel.locator("body").evaluate("body => body.dataset.loaded = 'once'")
         os.kill(actor_status(run_dir, NAME)["pid"], signal.SIGKILL)
         incident = panel.locator("#incidents details").first
@@ -117,10 +134,7 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
 
         page.get_by_label("Dark mode").click()
         expect(panel.locator("html")).to_have_attribute("data-theme", "dark")
-        panel.get_by_label("Actor of policy/1").click()
-        expect(page.locator("main")).to_contain_text("policy/1")
-        page.go_back()
-        panel.get_by_label("Logs of policy/0").click()
+        panel.get_by_label(f"Logs of {NAME}").click()
         expect(page.locator("main")).to_contain_text(LINE)
         for tab, words in [("Actors", "policy/1"), ("Cluster", "ALIVE"), ("Overview", "Recent")]:
             page.get_by_role("link", name=tab, exact=True).first.click()
@@ -131,9 +145,13 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
         alone, _ = new_page(browser)
         alone.goto(f"{own}/raykeep/")
         expect(alone.locator("#notice")).to_contain_text("wants its token")
-        alone.get_by_label("Token").fill(token)
-        alone.keyboard.press("Enter")
-        expect(alone.locator("#incidents")).to_contain_text("recovered")
+        for given, part, words in [
+            ("x", "#notice", "Wrong token"),
+            (token, "#incidents", "recovered"),
+        ]:
+            alone.get_by_label("Token").fill(given)
+            alone.keyboard.press("Enter")
+            expect(alone.locator(part)).to_contain_text(words)
         page.close(), alone.close()
 
         check_the_gauges(int(job.stdout.split()[0]), token)
@@ -191,6 +209,31 @@ def test_the_command_adds_the_tab_to_a_cluster_that_has_no_hook(browser, tmp_pat
             (tmp_path / "end").touch()
             expect(panel.locator("#tiles")).to_contain_text("finished")
             assert without_rays_own(errors) == []
+
+
+@pytest.mark.long
+def test_every_link_works_on_a_joined_cluster_and_the_page_sees_the_end(browser, tmp_path, run_dir):
+    placed = JOB.replace('name="policy"', 'name="policy", resources={"far": 1}')
+    with Nodes(dashboard=True) as nodes:
+        nodes.add(far=2)
+        with Job(tmp_path, "-c", placed, run_dir, env=nodes.env) as job:
+            job.until(lambda: status(run_dir)["step"] >= 2, "two steps")
+            assert len({actor["node_id"] for actor in status(run_dir)["actors"]}) == 2
+            page, _ = new_page(browser)
+            home = re.search(r"panel: (http://[\w.:]+)", job.stderr)[1]
+            if hasattr(ray._raylet, "AuthenticationTokenLoader"):
+                sign_in(page, home, nodes.env["RAY_AUTH_TOKEN"])
+            else:
+                page.goto(home)
+            panel = open_the_tab(page)
+            follow_every_link(page, run_dir)
+            job.process.suspend()
+            expect(panel.locator("#tiles")).to_contain_text("▲ not responding")
+            job.process.resume()
+            expect(panel.locator("#tiles")).to_contain_text("✓ running")
+            job.process.terminate()
+            job.finish(75)
+            expect(panel.locator("#tiles")).to_contain_text(re.compile("unknown|stopped"))
 
 
 def test_the_grafana_dashboard_shows_every_gauge_and_no_other():

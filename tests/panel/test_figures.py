@@ -70,12 +70,26 @@ def test_damage_costs_only_what_is_damaged(run_dir):
     json.dumps(view, allow_nan=False)
 
 
-def test_another_run_in_the_same_folder_is_not_mixed_with_the_last(run_dir):
-    (run := MadeRun(run_dir)).add_steps(50)
-    (figures := Figures(run.folder)).summary()
+@pytest.mark.parametrize(("before", "after"), [(50, 3), (50, 50), (50, 90), (0, 3)])
+def test_another_run_in_the_same_folder_is_not_mixed_with_the_last(run_dir, before, after):
+    (run := MadeRun(run_dir, config={"seed": 1}, run_id="a")).add_steps(before, reward=1)
+    run.add_incident(1)
+    seen = (figures := Figures(run.folder)).view(ViewOptions())["seen"]
     shutil.rmtree(run_dir)
-    MadeRun(run_dir).add_steps(3)
-    assert figures.view(ViewOptions())["curves"][0][1][0] == [1, 2, 3]
+    # A copy of the run that has gone another way has its id.
+    MadeRun(run_dir, config={"seed": 2}, run_id="a" if before else "b").add_steps(after, reward=2)
+    view, anew = figures.view(ViewOptions(seen=seen)), Figures(run.folder).view(ViewOptions())
+    assert without_the_moment(view) == without_the_moment(anew)
+    assert (view["curves"][0][1][1], view["all_incidents"]) == ([2] * after, True)
+
+
+def test_a_nan_is_not_lost_in_a_mean(run_dir):
+    figures = Figures((run := MadeRun(run_dir)).folder)
+    for count, reward in [(101, 1), (2, None), (897, 1), (8, None)]:
+        run.add_steps(count, reward=reward)
+        view = figures.view(ViewOptions())
+    assert view["nulls"] == [["reward", [[102, 2], [1001, 4], [1005, 4]]]]
+    assert view["curves"][0][1][1] == [1] * 250 + [None] * 2
 
 
 def test_a_long_memory_history_keeps_its_size_and_its_peaks():
@@ -114,3 +128,25 @@ def test_what_only_looks_like_a_secret_is_shown():
     censor = Redactor(config, {"PWD": "/home/someone"})
     assert (censor(config), censor(text)) == (config, text)
     assert censor({"hub.token": "abc"}) == {"hub.token": "[hidden]"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("data.prompt_key", "prompt", False),
+        ("data.reward_fn_key", "data_source", False),
+        ("INPUT_KEY", "context_messages", False),
+        ("data.label_key", ["reward_model.ground_truth"], False),
+        ("token_aggregation", "sequence", False),
+        ("image_token", "<image>", False),
+        ("mask_token", "[MASK]", False),
+        ("wandb_key", "3f9c0a7be41d", True),
+        ("OPENAI_KEY", "aBcDeFgHiJkL", True),
+        ("judge.api_key", "changeme", True),
+        ("hub_token", "changeme", True),
+        ("db.password", "prompt", True),
+    ],
+)
+def test_a_columns_name_is_no_secret(name, value, is_secret):
+    censor, text = Redactor({name: value}), f"it failed on {value}"
+    assert (censor(text) != text, censor({name: value}) != {name: value}) == (is_secret, is_secret)

@@ -17,14 +17,17 @@ METRICS = "loss", "kl", "grad_norm", "entropy", "clipped", "length", "learning_r
 
 
 class MadeRun:
-    def __init__(self, path, *, actors=2, state="finished", config=None):
+    def __init__(self, path, *, actors=2, state="finished", config=None, run_id=""):
         self.folder = folder = RunFolder(path)
         for each in (folder.watch(1), folder.memory_histories):
             each.mkdir(parents=True)
         self._lease = Lease.for_driver(folder)
         self._random = random.Random(0)
         self.step = self.deaths = 0
-        documents.write(folder.info, RunInfo(1, state, 1, steps=200_000, config=config or {}))
+        self.start = START  # of its first step
+        documents.write(
+            folder.info, RunInfo(1, state, 1, steps=200_000, config=config or {}, id=run_id)
+        )
         self.names = [f"role{n // 8}/{n % 8}" for n in range(actors)]
         for n, name in enumerate(self.names):
             enrolment = Enrolment(group=name.partition("/")[0], rank=n % 8, size=8)
@@ -37,7 +40,7 @@ class MadeRun:
             for step in range(self.step, self.step + count):
                 noise = {name: self._random.random() for name in METRICS}
                 row = {"step": step, "reward": step / 1e5, **noise, **values}
-                began = START + step * STEP_SECONDS
+                began = self.start + step * STEP_SECONDS
                 when = {"launch": 1, "step": step, "began": began, "ended": began + STEP_SECONDS}
                 print(json.dumps(row), file=metrics)
                 print(json.dumps({"version": 1, **when}), file=times)

@@ -30,6 +30,10 @@ main()
 
 
 class Nodes(contextlib.ExitStack):
+    def __init__(self, *, dashboard=False):
+        super().__init__()
+        self._has_dashboard = dashboard
+
     def __enter__(self):
         if psutil.net_if_addrs().keys() != {"lo"}:  # a node looks outward for its address
             pytest.skip("needs the network namespace that scripts/test makes")
@@ -39,7 +43,7 @@ class Nodes(contextlib.ExitStack):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self.env = {
-            **BARE_RAY,
+            **({} if self._has_dashboard else BARE_RAY),
             "RAY_ADDRESS": f"127.0.0.2:{port}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_AUTH_MODE": "token",
@@ -48,7 +52,7 @@ class Nodes(contextlib.ExitStack):
             "RAY_TMPDIR": str(self._folder),
             "PYTHONUNBUFFERED": "1",
         }
-        head = "--head", f"--port={port}", "--include-dashboard=false"
+        head = "--head", f"--port={port}", f"--include-dashboard={self._has_dashboard}"
         self._start([*head, f"--system-config={json.dumps(HEALTH)}"])
         return self
 

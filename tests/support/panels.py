@@ -11,9 +11,17 @@ from tests.support.runs import Job
 @contextmanager
 def served(folder, *arguments):
     """Yields the address of the page."""
+    with server(folder, *arguments) as (url, _):
+        yield url
+
+
+@contextmanager
+def server(folder, *arguments):
+    """Yields that, and the server's process."""
     (logs := folder / "panel-logs").mkdir()
     with Job(logs, "-m", "raykeep", "panel", *arguments) as job:
-        yield job.until(lambda: re.search(r"The panel: (\S+)\n", job.stdout), "its address")[1]
+        found = job.until(lambda: re.search(r"The panel: (\S+)\n", job.stdout), "its address")
+        yield found[1], job.process
 
 
 def ask(url, path, method="GET", token=None, **headers):

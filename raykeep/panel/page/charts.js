@@ -12,6 +12,15 @@ const axis = (more) => ({
   ...more,
 });
 
+// A vertical axis that is as wide as its labels.
+const valueAxis = (unit = "") => axis({
+  values: (_, ticks) => tickLabels(ticks).map((label) => label + unit),
+  size: ({ ctx, axes }, labels) => {
+    ctx.font = axes[1].font[0];
+    return 14 + Math.ceil(Math.max(30, ...(labels ?? []).map((label) => ctx.measureText(label).width / uPlot.pxRatio)));
+  },
+});
+
 const timeAxis = () => axis({
   size: 26,
   space: 90,
@@ -91,11 +100,20 @@ const cross = (x, y) => `M${x - 4} ${y - 4}l8 8m0 -8l-8 8`;
 const triangle = (x, y) => `M${x - 4} ${y + 4}h8l-4 -8z`;
 const box = (from, to, top, tall) => `M${from} ${top}H${Math.max(to, from + 1.5)}v${tall}H${from}z`;
 
+// Says in which steps a metric was no number, or returns null.
+function missing(view, metric) {
+  const nulls = new Map(view.nulls).get(metric) ?? [];
+  const total = nulls.reduce((sum, [, n]) => sum + n, 0);
+  return total ? `${NO_NUMBER} in ${plural(total, "step")}, first in step ${count(nulls[0][0])}` : null;
+}
+
 function drawCurve(view, metric) {
+  const nulls = new Map(view.nulls).get(metric) ?? [];
   const [steps, values] = new Map(view.curves).get(metric) ?? [[], []];
   draw("curve", {
     empty: steps.length ? null : "No step has logged a number yet.",
-    label: `${metric} by step, from ${values[0]} to ${values.at(-1)}`
+    label: `${metric} by step, from ${values[0]} to ${values.at(-1)}`.replaceAll(" null", " no number")
+      + (nulls.length ? `; ${missing(view, metric)}` : "")
       + view.course.map((each) => `; a ${each.kind} after step ${count(each.step)}`).join(""),
     shape: steps.length < 40,
     height: 220,
@@ -104,11 +122,19 @@ function drawCurve(view, metric) {
     series: [{ stroke: colour("blue"), width: 2, points: { show: steps.length < 40, size: 5, fill: colour("blue") } }],
     axes: [
       axis({ size: 26, space: 70, incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n)) }),
-      axis({ size: 56, values: (_, ticks) => ticks.map(short) }),
+      valueAxis(),
     ],
     xRange: (_, high) => [0, Math.max(high, 2)],
-    yRange: (low, high) => uPlot.rangeNum(low, high, 0.1, true),
+    yRange: (low, high) => {
+      const margin = (high / 2 - low / 2) / 5 || Math.abs(high) / 10 || 1;
+      return low == null ? [0, 1] : [low >= 0 ? Math.max(low - margin, 0) : low - margin, high + margin];
+    },
     marks: (pen) => {
+      pen.line(nulls.map(([step]) => cross(pen.x(step), -4)).join(""), colour("bad"), [], 1.5);
+      // A value between two gaps has no line.
+      const alone = steps.flatMap((step, n) => (values[n] != null && values[n - 1] == null && values[n + 1] == null
+        ? box(pen.x(step) - 1.5, pen.x(step) + 1.5, pen.y(values[n]) - 1.5, 3) : []));
+      pen.fill(alone.join(""), colour("blue"));
       for (const step of new Set(view.course.map((each) => each.step))) {
         const kinds = new Set(view.course.filter((each) => each.step === step).map((each) => each.kind));
         const [x, flipped] = [pen.x(step), pen.x(step) > pen.width / 2];
@@ -116,7 +142,7 @@ function drawCurve(view, metric) {
         pen.text([...kinds].join(", "), x + (flipped ? -4 : 4), -2, colour("warn"), flipped ? "right" : "left");
       }
     },
-    hint: (index) => [`step ${count(steps[index])}`, `${metric} ${values[index] ?? "–"}`, ...view.course
+    hint: (index) => [`step ${count(steps[index])}`, `${metric.slice(-40)} ${values[index] ?? NO_NUMBER}`, ...view.course
       .filter((each) => each.step <= steps[index] && each.step > (steps[index - 1] ?? -1))
       .map((each) => each.text.slice(0, 120))].join("\n"),
   });
@@ -167,7 +193,7 @@ function drawMemory(view, incidents, host, wanted, [from, to]) {
     data: [memory.times, ...lines.map(([, sizes]) => sizes.map((size) => size && size / unit))],
     series: lines.map(([, , name, dash, width]) =>
       ({ stroke: colour(name), dash: dash.map((n) => n * uPlot.pxRatio), width, points: { show: false } })),
-    axes: [timeAxis(), axis({ size: 64, values: (_, ticks) => ticks.map((v) => `${short(v)} ${unit > 1 ? "GiB" : "MiB"}`) })],
+    axes: [timeAxis(), valueAxis(unit > 1 ? " GiB" : " MiB")],
     xRange: () => [from, Math.max(to, lastTime + ahead)],
     yRange: () => [0, (1.15 * (alone ? peak : Math.max(peak, memory.limit))) / unit],
     marks: (pen) => {
@@ -193,7 +219,7 @@ function drawMemory(view, incidents, host, wanted, [from, to]) {
       h("line", { x1: 0, x2: 24, y1: 4, y2: 4, stroke: colour(tone), "stroke-width": width, "stroke-dasharray": dash.join(" ") })),
     name);
   show("memory-key", lines.map(sample), ahead > 0 && sample(["forecast", null, "blue", [2, 4], 2]),
-    h("span", null, h("span", { class: "good" }, "▲"), " save"), h("span", null, h("span", { class: "bad" }, "✕"), " death"));
+    !view.guard && h("span", null, h("span", { class: "good" }, "▲"), " save"), h("span", null, h("span", { class: "bad" }, "✕"), " death"));
 }
 
 function drawTimeline(view, incidents, [from, to]) {
@@ -206,25 +232,28 @@ function drawTimeline(view, incidents, [from, to]) {
     ["Recoveries", "bad", incidents.map((each) => [each.time, endOf(each),
       `${each.actor}, ${each.cause}: ${duration(each.seconds_lost)} lost`])],
   ];
+  if (view.guard) lanes.splice(0, 2);
+  const middles = lanes.map((_, lane) => lanes.length - lane - 0.5);
   draw("timeline", {
-    empty: lanes.some(([, , spans]) => spans.length) ? null : "Nothing has happened yet.",
+    empty: lanes.some(([, , spans]) => spans.length) ? null : view.guard ? "Nothing has died." : "Nothing has happened yet.",
     label: `Timeline of ${plural(view.step, "step")}, ${plural(view.saves, "save")} and ${plural(incidents.length, "incident")}`,
-    height: 108,
+    shape: lanes.length,
+    height: 36 + 24 * lanes.length,
     isTime: true,
     data: [[from, to], [0, 3]],
     series: [{ paths: () => null, points: { show: false } }],
-    axes: [timeAxis(), axis({ size: 84, grid: { show: false }, splits: [2.5, 1.5, 0.5], values: lanes.map(([name]) => name) })],
+    axes: [timeAxis(), axis({ size: 84, grid: { show: false }, splits: middles, values: lanes.map(([name]) => name) })],
     xRange: () => [from, to],
-    yRange: () => [0, 3],
+    yRange: () => [0, lanes.length],
     marks: (pen) => lanes.forEach(([name, tone, spans], lane) => {
-      const top = pen.y(2.5 - lane) - 7;
+      const top = pen.y(middles[lane]) - 7;
       const gap = ([began, ended]) => (name === "Steps" && pen.x(ended) - pen.x(began) > 5 ? 1.5 : 0);
       pen.fill(spans.map((span) => box(pen.x(span[0]), pen.x(span[1]) - gap(span), top, 14)).join(""), colour(tone));
     }),
     hint: (_, time, plot) => {
       const near = (to - from) / plot.over.clientWidth;
-      return lanes.flatMap(([, , spans], lane) => spans
-        .filter(([began, ended]) => began - 3 * near * Boolean(lane) <= time && time <= ended + 3 * near * Boolean(lane))
+      return lanes.flatMap(([name, , spans]) => spans
+        .filter(([began, ended]) => began - 3 * near * (name !== "Steps") <= time && time <= ended + 3 * near * (name !== "Steps"))
         .slice(0, 2).map((span) => span[2])).join("\n");
     },
   });

@@ -1,6 +1,8 @@
 // Fetches the view, or takes the one that is in the file, and keeps the page up to date with it.
 
 const PAUSE = 500; // ms between refreshes, unless an answer takes long
+const HIDDEN_PAUSE = 20000; // a tab in the background still shows the state in its title
+const STALE = 10000; // ms without an answer, after which the state is not known
 const stored = JSON.parse(byId("data").textContent);
 const wishes = { run: "", metric: "", host: "", actor: "", last: "" };
 const shown = { incidents: 5, warnings: 3, actors: 32, checkpoints: 6 };
@@ -9,6 +11,8 @@ let view = null;
 let incidents = [];
 let timer = null;
 let asked = 0;
+let answeredAt = 0;
+let waitingSince = null;
 
 function take(answer) {
   if (answer.all_incidents) known.clear();
@@ -16,43 +20,47 @@ function take(answer) {
     for (const each of answer.incidents) known.set(each.id, each);
     incidents = [...known.values()].sort((a, b) => b.time - a.time);
   }
-  view = { ...answer, isLive: !stored && answer.state === "running" };
+  view = { ...answer, isLive: !stored && answer.state === "running", isStale: false };
+  answeredAt = Date.now();
   render();
 }
 
 function render() {
   if (!view) return;
   byId("run").hidden = false;
+  view.clock = view.now + (stored ? 0 : (Date.now() - answeredAt) / 1000); // the server's, which may differ from ours
   const metric = stored && wishes.metric ? wishes.metric : view.metric;
   const host = stored && wishes.host ? wishes.host : view.host;
   const options = (names) => names.map((name) => [name, name]);
   const memory = new Map(view.memory).get(host);
   const neighbours = new Set([
     ...view.actors.filter((each) => each.host === host).map((each) => each.name),
-    ...(memory?.actors ?? []).map(([name]) => name),
+    ...(memory?.names ?? []),
   ]);
   const span = period(view, incidents, memory, Number(wishes.last));
-  document.title = `raykeep: ${view.state}, step ${count(view.step)}`;
+  document.title = `raykeep: ${condition(view).replace("_", " ")}, step ${count(view.step)}`;
+  for (const part of document.querySelectorAll(".of-a-run")) part.hidden = Boolean(view.guard);
   show("runs", view.runs?.length > 1 ? choice("Run", "run", view.runs, view.run) : view.path,
     stored && `, as of ${clock(view.now)}`);
   show("banners", banners(view, incidents));
   show("tiles", tiles(view, incidents));
-  show("curve-head", h("h2", null, !metric || metric === "reward" ? "Reward" : metric),
+  show("curve-head", h("h2", { title: metric }, !metric || metric === "reward" ? "Reward" : metric),
     view.steps_a_point > 1 && h("span", { class: "quiet" }, `means of ${count(view.steps_a_point)} steps`),
     view.metrics.length > 1 && choice("Metric", "metric", options(view.metrics), metric));
+  show("curve-key", missing(view, metric) && h("span", { class: "bad" }, `✕ ${missing(view, metric)}`));
   show("memory-head", h("h2", null, "Memory"),
     view.hosts.length > 1 && choice("Node", "host", options(view.hosts), host),
-    memory && choice("Actor", "actor", [["", "all"], ...options([...neighbours])], wishes.actor));
+    memory && choice(view.guard ? "Process" : "Actor", "actor", [["", "all"], ...options([...neighbours])], wishes.actor));
   show("timeline-head", h("h2", null, "Timeline"),
     view.saves > view.checkpoints.length && h("span", { class: "quiet" }, `with the last ${view.checkpoints.length} saves`),
     choice("Period, here and for memory", "last",
     [["", "whole run"], ["86400", "last day"], ["3600", "last hour"], ["120", "last 2 minutes"]], wishes.last));
   show("incidents", incidentList(view, incidents, shown));
-  show("actors", actorTable(view, shown));
+  show("actors", (view.guard ? processTable : actorTable)(view, shown));
   show("snapshots", snapshotTable(view));
   show("checkpoints", checkpointTable(view, shown));
   show("settings", settings(view));
-  drawCurve(view, metric);
+  if (!view.guard) drawCurve(view, metric);
   drawMemory(view, incidents, host, wishes.actor, span);
   drawTimeline(view, incidents, span);
 }
@@ -60,7 +68,20 @@ function render() {
 function withdraw(...notice) {
   view = null;
   byId("run").hidden = true;
+  document.title = "raykeep";
   show("notice", notice);
+}
+
+function loseContact(reason) {
+  show("notice", banner("warn", "No connection", reason, view &&
+    `This is how it was at ${clock(view.now)}. If the run has ended: raykeep panel ${view.path}`));
+  if (view) Object.assign(view, { isStale: true, isLive: false });
+  render();
+}
+
+// A server that is frozen with its job neither answers nor refuses.
+function watchTheWait() {
+  if (waitingSince !== null && Date.now() - waitingSince > STALE) loseContact("The panel's server does not answer.");
 }
 
 async function refresh() {
@@ -68,6 +89,7 @@ async function refresh() {
   const [turn, began] = [++asked, performance.now()];
   const token = sessionStorage.getItem("raykeep-token");
   let pause = 4 * PAUSE;
+  waitingSince ??= Date.now();
   try {
     const response = await fetch(`view?${new URLSearchParams({ ...wishes, seen: view?.seen ?? "" })}`, {
       headers: token ? { Authorization: `Bearer ${token}` } : {},
@@ -75,10 +97,11 @@ async function refresh() {
     });
     const text = await response.text();
     if (turn !== asked) return;
+    waitingSince = null;
     byId("sign-in").hidden = ![401, 403].includes(response.status);
     if (!byId("sign-in").hidden) {
       sessionStorage.removeItem("raykeep-token");
-      withdraw(banner("warn", "Not signed in", text));
+      withdraw(text.includes("token is wrong") ? banner("bad", "Wrong token", text) : banner("warn", "Not signed in", text));
       return;
     }
     if (!response.ok) throw new Error(text.slice(0, 300));
@@ -94,10 +117,10 @@ async function refresh() {
     }
   } catch (error) {
     if (turn !== asked) return;
-    show("notice", banner("warn", "No connection", `${error.message}.`, view &&
-      `This is how it was at ${clock(view.now)}. If the run has ended: raykeep panel ${view.path}`));
+    waitingSince = null;
+    loseContact(`${error.message}.`);
   }
-  if (!document.hidden) timer = setTimeout(refresh, pause);
+  timer = setTimeout(refresh, document.hidden ? HIDDEN_PAUSE : pause);
 }
 
 function wish(changes) {
@@ -121,7 +144,7 @@ document.addEventListener("click", ({ target: { dataset } }) => {
 });
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("raykeep-token", event.target.token.value.replace(/[^!-~]/g, ""));
+  sessionStorage.setItem("raykeep-token", event.target.token.value.replace(/[^!-~]/g, "") || "?");
   event.target.reset();
   refresh();
 });
@@ -147,5 +170,6 @@ if (stored) {
 } else {
   addEventListener("hashchange", start);
   document.addEventListener("visibilitychange", start);
+  setInterval(watchTheWait, 1000);
   start();
 }

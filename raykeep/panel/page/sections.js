@@ -11,7 +11,7 @@ function more(name, shown, total) {
 }
 
 function banners(view, incidents) {
-  const open = view.state === "running" ? incidents.filter((each) => each.outcome === "recovering") : [];
+  const open = view.state === "running" && !view.isStale ? incidents.filter((each) => each.outcome === "recovering") : [];
   const ending = view.ending && `${view.ending.summary} (${view.ending.cause})`;
   const isBad = TONES[view.state] === "bad";
   const failedSaves = new Map(view.actors.filter((each) => each.error).map((each) => [each.role, each.error]));
@@ -20,7 +20,11 @@ function banners(view, incidents) {
       { failed: "The run failed", dead: "The run was killed", stopped: "The run was stopped" }[view.state],
       view.error ?? [ending, ...view.evidence].filter(Boolean).join("; "),
       isBad && !view.error && view.ending?.advice,
-      view.steps != null && view.ending?.cause !== "diverged" && `The same command goes on after step ${count(view.step)}.`),
+      view.steps != null && !view.guard && view.ending?.cause !== "diverged" && `The same command goes on after step ${count(view.step)}.`),
+    condition(view) === "not_responding" && banner("warn", "Not responding",
+      `It has given no sign of life for ${duration(view.now - view.alive_at)}. It may be suspended or frozen.`),
+    condition(view) === "no_progress" && banner("warn", "No progress",
+      `No step has ended for ${duration(view.now - view.last_step_at)}. The longest of the recent waits for one was ${duration(view.longest_step)}.`),
     view.divergence && view.state !== "failed" &&
       banner("warn", "Training is diverging", `Since step ${count(view.divergence.since)}, ${view.divergence.text}.`),
     view.mirror?.error && banner("warn", "The mirror is behind", `${view.mirror.uri} ${view.mirror.error}`),
@@ -36,19 +40,34 @@ function tiles(view, incidents) {
     h("dd", { class: "figure" }, figure ?? "–"), h("dd", { class: "quiet" }, note));
   const [tone, verdict, reason] = outlook(view);
   const newest = view.checkpoints[0];
-  const isStarting = view.state === "running" && !view.step && view.actors.every((each) => !each.doing);
+  const state = condition(view);
+  const when = (time) => (view.state === "running" && !stored ? `${duration(Math.max(view.clock - time, 1))} ago` : clock(time));
   const share = view.useful_share == null ? null : `${(Math.floor(view.useful_share * 1000) / 10).toFixed(1)}%`;
+  const isUnseen = view.guard && !view.step;
+  const total = view.steps == null ? "so far" : `of ${count(view.steps)}${view.guard ? "" : " finished"}`;
+  const hasPace = ["running", "recovering"].includes(state);
+  const first = [
+    tile("State", badge(state), state === "unknown" ? `last seen ${clock(view.now)}`
+      : incidents.length ? plural(incidents.length, "incident") : "no incidents"),
+    tile("Step", isUnseen ? null : count(view.step), isUnseen ? "none in its output" : total
+      + (view.steps_lost ? `, ${count(view.steps_lost)} lost and done again` : "")
+      + (view.last_step_at ? `; last step ${when(view.last_step_at)}` : "")),
+    tile("Time left", duration((hasPace && view.seconds_left) || null),
+      view.step_seconds ? `${duration(view.step_seconds)} a step` : view.step ? "no pace yet" : "no step yet"),
+  ];
+  const memory = tile("Memory", tone === "quiet" ? verdict : badge(verdict, tone), reason);
+  if (view.guard) {
+    const { restarts, exit_status: status, output_at: printed } = view.guard;
+    return [first, tile("Restarts", count(restarts), status != null && `exit status ${status}`),
+      tile("Last output", printed && when(printed)), memory];
+  }
   return [
-    tile("State", badge(view.recovering ? "recovering" : isStarting ? "starting" : view.state),
-      incidents.length ? plural(incidents.length, "incident") : "no incidents"),
-    tile("Step", count(view.step), (view.steps == null ? "so far" : `of ${count(view.steps)} finished`)
-      + (view.steps_lost ? `, ${count(view.steps_lost)} lost and done again` : "")),
-    tile("Time left", duration(view.seconds_left || null), view.step_seconds ? `${duration(view.step_seconds)} a step` : "no step yet"),
+    first,
     tile("Useful time", share, share && `deaths ${duration(view.seconds_lost)}, saves ${duration(view.seconds_held)}`),
     tile("Newest checkpoint", newest && `step ${count(newest.step)}`, newest
-      ? `${newest.actor}, ${view.isLive ? `${duration(Math.max(view.now - newest.time - newest.seconds, 1))} ago` : clock(newest.time)}`
+      ? `${newest.actor}, ${when(newest.time + newest.seconds)}`
       : "none yet"),
-    tile("Memory", tone === "quiet" ? verdict : badge(verdict, tone), reason),
+    memory,
   ];
 }
 
@@ -58,9 +77,12 @@ const headline = (each) =>
 const folded = (title, text) => text && h("details", null, h("summary", null, title), h("pre", { tabindex: 0 }, text));
 
 function incidentList(view, incidents, shown) {
+  // An incident that was open when the run ended is closed only by the next launch.
+  const outcome = (each) => (each.outcome !== "recovering" ? each.outcome
+    : view.state !== "running" ? "not_recovered" : view.isStale ? "unknown" : each.outcome);
   const item = (each, index) => h("details", { class: "incident", "data-key": each.id, open: index === 0 },
     h("summary", null,
-      h("span", { class: "side" }, badge(each.outcome), h("span", { class: "quiet" }, ` · ${clock(each.time)}`)),
+      h("span", { class: "side" }, badge(outcome(each)), h("span", { class: "quiet" }, ` · ${clock(each.time)}`)),
       h("strong", null, headline(each)), " ", h("code", null, each.cause)),
     facts([
       ["Evidence", each.evidence.join("; ")],
@@ -88,10 +110,28 @@ function incidentList(view, incidents, shown) {
 function linksTo(actor) {
   const link = (text, route) =>
     h("a", { href: `../#/${route}`, target: "_top", "aria-label": `${text} of ${actor.name}` }, text);
-  const fileName = `worker-${actor.worker_id}-${actor.actor_id.slice(-8)}-${actor.pid}.err`;
   return [
     link("Actor", `actors/${encodeURIComponent(actor.actor_id)}`),
-    actor.worker_id && link("Logs", `logs/viewer?${new URLSearchParams({ nodeId: actor.node_id, fileName })}`),
+    actor.log_file && link("Logs", `logs/viewer?${new URLSearchParams({ nodeId: actor.node_id, fileName: actor.log_file })}`),
+  ];
+}
+
+const chartButton = (name, host, bytes) => h("button",
+  { class: "link", "data-chart": name, "data-host": host, title: "Show in the chart" }, amount(bytes) ?? "chart");
+
+function processTable(view, shown) {
+  const { command, log, processes } = view.guard;
+  const columns = [
+    ["Process", (each) => each.name],
+    ["Rank", (each) => each.rank, "number"],
+    ["PID", (each) => each.pid, "number"],
+    ["Memory", (each) => chartButton(each.name, view.host, each.memory), "number"],
+  ];
+  return [
+    heading("The job"),
+    facts([["Command", h("code", null, command)], ["Output", log]]),
+    processes.length > 0 && table("Processes", columns, processes.slice(0, shown.actors), (each) => each.pid),
+    more("actors", shown.actors, processes.length),
   ];
 }
 
@@ -101,12 +141,11 @@ function actorTable(view, shown) {
   const isCalm = (each) => view.actors.length <= shown.actors || ["ready", "ended"].includes(each.state);
   const actors = [...view.actors].sort((a, b) =>
     isCalm(a) - isCalm(b) || (a.role === "watchdog") - (b.role === "watchdog") || a.role.localeCompare(b.role) || a.rank - b.rank);
-  const memory = (each) => each.host && h("button",
-    { class: "link", "data-chart": each.name, "data-host": each.host, title: "Show in the chart" }, amount(each.memory) ?? "chart");
+  const memory = (each) => each.host && chartButton(each.name, each.host, each.memory);
   const columns = [
     ["Role", (each) => each.role],
     ["Rank", (each) => each.rank, "number"],
-    ["State", (each) => badge(each.state)],
+    ["State", (each) => badge(view.isStale && view.state === "running" ? "unknown" : each.state)],
     ["Call in flight", (each) => each.doing && `${each.doing.replace(/^in /, "")}, ${duration(view.now - each.since)}`],
     ["Node", (each) => each.host],
     ["PID", (each) => each.pid, "number"],
@@ -162,5 +201,8 @@ function settings(view) {
     Object.keys(values).length
       ? facts(Object.entries(values).map(([name, v]) => [name, typeof v === "string" ? v : JSON.stringify(v)]))
       : quiet("None."));
-  return [listed("Last logged values", view.values), listed("Config", view.config)];
+  // A row's `step` counts from 0, and every figure on this page from 1.
+  const logged = Object.entries(view.values).map(([name, v]) =>
+    [name, v === null ? NO_NUMBER : name === "step" && Number.isInteger(v) ? v + 1 : v]);
+  return [listed("Last logged values", Object.fromEntries(logged)), listed("Config", view.config)];
 }
