@@ -4,7 +4,7 @@ import pickle
 import sys
 from typing import Any
 
-from raykeep.cli.main import run_command
+from raykeep.cli.exiting import run_command
 from raykeep.cli.supervised import prepare_to_drive, to_preload
 from raykeep.recipes import registry
 

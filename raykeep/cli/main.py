@@ -3,11 +3,10 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from raykeep import log
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
-from raykeep.errors import RaykeepError
+from raykeep.cli.exiting import run_command
 from raykeep.log import ignoring
 from raykeep.store.supervision import DEFAULT_GRACE
 
@@ -235,7 +234,11 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser, given = _parser(), list(sys.argv[1:] if argv is None else argv)
+    return run_command(lambda: _dispatch(_parsed(list(sys.argv[1:] if argv is None else argv))))
+
+
+def _parsed(given: list[str]) -> argparse.Namespace:
+    parser = _parser()
     end = given.index("--") if given[:1] == ["drill"] and "--" in given else len(given)
     arguments, rest = parser.parse_known_args(given[:end])
     vars(arguments).setdefault("words", given[end + 1 :])
@@ -245,21 +248,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag
         arguments.overrides += rest
-    return run_command(lambda: _dispatch(arguments))
-
-
-def run_command(command: Callable[[], int]) -> int:
-    """Return the command's exit status, with one line in place of an expected error."""
-    try:
-        log.configure(log.level_from_environment())
-        return command()
-    except RaykeepError as error:
-        # One that was raised in an actor arrives wrapped in that actor's traceback.
-        cause = getattr(error, "cause", None)
-        print(f"raykeep: {cause if isinstance(cause, RaykeepError) else error}", file=sys.stderr)
-        return 1
-    except SystemExit:  # a clean stop after Ctrl-C is also the next
-        raise
-    except KeyboardInterrupt:
-        print("raykeep: interrupted", file=sys.stderr)
-        return 130
+    return arguments

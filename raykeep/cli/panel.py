@@ -54,6 +54,8 @@ def _write(folder: RunFolder, path: Path) -> None:
             path.write_bytes(page.encode())
             return
         disk.replace_file(path, page.encode())
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise RaykeepError(f"cannot write {path}: {error.strerror}") from error
     print(f"Wrote {path}. It holds log lines and the config: read it before you share it.")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from raykeep import disk
 from raykeep.cli import config as configs
+from raykeep.cli.exiting import run_command
 from raykeep.cli.guard import hand_over
-from raykeep.cli.main import run_command
 from raykeep.cli.supervised import prepare_to_drive
 from raykeep.errors import RaykeepError
 from raykeep.mirror.address import Address
