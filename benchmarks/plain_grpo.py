@@ -24,7 +24,7 @@ from raykeep.recipes.roles.policy import Policy
 from raykeep.recipes.roles.reference import Reference
 from raykeep.recipes.roles.rollout import Rollout
 from raykeep.recipes.roles.schedule import learning_rate
-from raykeep.recipes.tasks.problems import PromptSampler
+from raykeep.recipes.tasks.sampler import PromptSampler
 
 
 @ray.remote(num_cpus=0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from raykeep.errors import ActorLost, RaykeepError
 
 if TYPE_CHECKING:
-    from raykeep import checkpoint
+    from raykeep import checkpoint, rewards
     from raykeep.actor.kept import KeptActor
     from raykeep.actor.wrapping import wrap
     from raykeep.calls.effects import once
@@ -43,6 +43,7 @@ __all__ = [
     "readonly",
     "register_type",
     "restoring",
+    "rewards",
     "setup",
     "start",
     "wrap",
@@ -74,8 +75,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "checkpoint":
-        return importlib.import_module("raykeep.checkpoint")
+    if name in ("checkpoint", "rewards"):
+        return importlib.import_module(f"raykeep.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"raykeep.{_MODULES[name]}"), name)

@@ -39,6 +39,9 @@ LOCATIONS = {
     "export": "raykeep.checkpoint.exporting:export",
     "load": "raykeep.checkpoint.nested:load",
     "save": "raykeep.checkpoint.nested:save",
+    "exact_match": "raykeep.rewards.matching:exact_match",
+    "final_answer": "raykeep.rewards.final_answers:final_answer",
+    "math": "raykeep.rewards.matching:math",
     # Errors that can be the outcome of a call
     "damaged": "raykeep.checkpoint.errors:Damaged",
     "unreadable": "raykeep.checkpoint.errors:Unreadable",
@@ -102,6 +105,21 @@ LOCATIONS = {
     "view": "raykeep.state.restore:View",
     # What the recipes pass between their actors
     "samples": "raykeep.recipes.engines.samples:Samples",
+    "row": "raykeep.recipes.tasks.rows:Row",
+    # What a recipe of the user's own may refer to
+    "Learner": "raykeep.recipes.roles.clients:Learner",
+    "Pretrained": "raykeep.recipes.models.pretrained:Pretrained",
+    "Problem": "raykeep.recipes.tasks.problems:Problem",
+    "PromptSampler": "raykeep.recipes.tasks.sampler:PromptSampler",
+    "RecipeConfig": "raykeep.recipes.config:RecipeConfig",
+    "Rollouts": "raykeep.recipes.roles.clients:Rollouts",
+    "Scorer": "raykeep.recipes.grpo.task:Scorer",
+    "drop_long_prompts": "raykeep.recipes.training:drop_long_prompts",
+    "group_advantages": "raykeep.recipes.roles.objective:group_advantages",
+    "learning_rate": "raykeep.recipes.roles.schedule:learning_rate",
+    "read_problems": "raykeep.recipes.grpo.task:read_problems",
+    "start_run": "raykeep.recipes.training:start_run",
+    "training_steps": "raykeep.recipes.training:training_steps",
 }
 
 

@@ -3,6 +3,7 @@ import re
 import pytest
 
 import raykeep
+from raykeep import recipes
 from tests.support.runs import ROOT, run_python
 
 
@@ -48,4 +49,6 @@ def test_the_reference_has_every_public_name():
     text = (ROOT / "docs/reference.md").read_text()
     names = [f"raykeep.{name}" for name in raykeep.__all__]
     names += [f"checkpoint.{name}" for name in raykeep.checkpoint.__all__]
+    names += [f"rewards.{name}" for name in raykeep.rewards.__all__]
+    names += [f"recipes.{name}" for name in recipes.__all__]
     assert [name for name in names if f"`{name}" not in text] == []

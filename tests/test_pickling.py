@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import raykeep
-from raykeep import checkpoint, pickling
+from raykeep import checkpoint, pickling, recipes, rewards
 from raykeep.checkpoint import tree
 from raykeep.stored_names import LOCATIONS, lookup
 from tests.releases import jobs
@@ -28,7 +28,9 @@ def test_each_stored_name_is_written_as_that_and_read_back(name):
 
 
 def test_every_public_class_and_function_has_a_stored_name():
-    assert {*raykeep.__all__, *checkpoint.__all__} - {"checkpoint"} <= LOCATIONS.keys()
+    names = {*raykeep.__all__, *checkpoint.__all__, *rewards.__all__, *recipes.__all__}
+    assert names - LOCATIONS.keys() == {"checkpoint", "rewards", "Samples"}
+    assert lookup("samples") is recipes.Samples
 
 
 def test_every_name_that_the_release_wrote_loads():

@@ -2,11 +2,14 @@
 
 import difflib
 import io
+import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -18,6 +21,10 @@ from raykeep.redaction import without_credentials
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
+_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 1 << 20, 10_000, 32
+_LONGEST_SHOWN = 300
+_NOT_YAML = re.compile(r"\*|\[-?\d+\][.\[]")  # *.parquet, or [0].value
+_FLAT_LISTS = list[str], list[int], list[float]
 
 # Where each part of a config came from, with what it says.
 Layers = list[tuple[str, DictConfig]]
@@ -41,8 +48,12 @@ def locate(name: str) -> Path:
 
 def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
     with _errors_from(str(path)):
-        data = path.read_bytes()  # the YAML reader follows a byte-order mark
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)  # the YAML reader follows a byte-order mark
+        if len(data) > _MOST_BYTES:
+            raise RaykeepError(f"{path} is larger than {_MOST_BYTES >> 20} MiB, too large a config")
         try:
+            _require_small(str(path), data)
             is_mapping = isinstance(yaml.compose(data), yaml.MappingNode)
         except ReaderError as error:
             if error.encoding == "unicode":  # a control character, and not a wrong encoding
@@ -62,13 +73,39 @@ def layers_of(overrides: Sequence[str]) -> Layers:
         shown = without_credentials(override)
         if "=" not in override or override.startswith("="):
             raise RaykeepError(f"the override {shown!r} must have the form key=value")
+        shown = shown if len(shown) <= _LONGEST_SHOWN else f"{shown[:_LONGEST_SHOWN]}..."
         with _errors_from(shown):
-            layers.append((shown, OmegaConf.from_dotlist([override])))
+            key, _, value = override.partition("=")
+            if _NOT_YAML.match(value):
+                value = json.dumps(value, ensure_ascii=False)
+            _require_small(shown, value, depth=key.count(".") + key.count("["))
+            layers.append((shown, OmegaConf.from_dotlist([f"{key}={value}"])))
     return layers
 
 
+def _require_small(source: str, text: bytes | str, depth: int = 0) -> None:
+    """Refuse deep nesting, and aliases that multiply. The parser's events need no recursion."""
+    count, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    for event in yaml.parse(text):
+        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = count - before
+        if depth + len(opened) > _MOST_LEVELS:
+            raise _too_deep(source)
+        if count > _MOST_VALUES:
+            raise RaykeepError(f"{source}: it has more than {_MOST_VALUES:,} keys and values")
+
+
+def _too_deep(source: str) -> RaykeepError:
+    return RaykeepError(f"{source}: it is nested more than {_MOST_LEVELS} levels deep")
+
+
 def build(schema: type[T], layers: Layers) -> T:
-    merged = _writable(OmegaConf.structured(schema))
+    with _errors_from(schema.__name__):
+        merged = _writable(OmegaConf.structured(schema))
     for source, layer in layers:
         _check_keys(schema, OmegaConf.to_container(layer), source, "")
         with _errors_from(source):
@@ -90,7 +127,8 @@ def _writable(section: Any) -> Any:
 
 def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
     """Refuse an unknown key or a wrong shape, with the hint and full name that OmegaConf omits."""
-    known = {field.name: field.type for field in fields(schema)}
+    hints = get_type_hints(schema)
+    known = {field.name: hints[field.name] for field in fields(schema)}
     for key, value in values.items():
         name = f"{prefix}{key}"
         if key not in known:
@@ -105,10 +143,17 @@ def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
             if not isinstance(value, dict):
                 raise RaykeepError(f"{source}: {name} takes names with values, not {value!r}")
         elif get_origin(known[key]) is list:
-            if not isinstance(value, list) or any(isinstance(v, dict | list) for v in value):
+            if not isinstance(value, list) or (
+                known[key] in _FLAT_LISTS and any(isinstance(v, dict | list) for v in value)
+            ):
                 raise RaykeepError(f"{source}: {name} takes a list such as [a, b], not {value!r}")
-        elif isinstance(value, dict | list):
+        elif _is_single(known[key]) and isinstance(value, dict | list):
             raise RaykeepError(f"{source}: {name} takes a single value, not {value!r}")
+
+
+def _is_single(hint: Any) -> bool:
+    choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return all(each in (str, int, float, bool, type(None)) for each in choices)
 
 
 @contextmanager
@@ -123,8 +168,12 @@ def _errors_from(source: str) -> Iterator[None]:
         raise RaykeepError(f"{source}: {error.full_key or 'a key'}: {reason}") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RaykeepError(f"{source}{line}: {error.problem}") from error
+        is_alias = "alias" in f"{error.context}{error.problem}"
+        hint = "; put a value that begins with * in quotation marks" * is_alias
+        raise RaykeepError(f"{source}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise RaykeepError(f"{source}: {str(error).splitlines()[0]}") from error
+    except RecursionError as error:  # through aliases or interpolations
+        raise _too_deep(source) from error
     except OSError as error:
         raise RaykeepError(f"cannot read {source}: {error.strerror}") from error

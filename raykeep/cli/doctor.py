@@ -1,25 +1,49 @@
 """Implements `raykeep doctor`, which finds what would kill a job before it starts."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
-from raykeep.supervisor.preflight import Needs, check_all
+from raykeep.supervisor.preflight import Check, Needs, check_all
 
 
-def doctor(config: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
-    """Print the checks, and say whether none is a problem."""
-    if config is None:
+def doctor(name: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
+    """Print the checks and a config's first problem, and say whether no check is a problem."""
+    example = None
+    if name is None:
         checks = check_all(Path.cwd(), Needs()) + check_gpus(read_gpus(), Needs())
     else:
         from raykeep.cli import recipe
+        from raykeep.recipes import registry
 
-        checks = recipe.checks_for(recipe.read_config(config, overrides))
+        config = recipe.read_config(name, overrides)
+        checks = recipe.checks_for(config)
+        findings, example = registry.preview(config)
+        checks += [Check(*each) for each in findings]
     ok = all(check.level != "problem" for check in checks)
     if as_json:
-        print(json.dumps({"ok": ok, "checks": [*map(asdict, checks)]}, indent=2))
-    else:
-        print("\n".join(f"{check.level:<8} {check.name:<8} {check}" for check in checks))
+        report = {"ok": ok, "checks": [*map(asdict, checks)], "example": example}
+        print(json.dumps(report, indent=2, default=str))
+        return ok
+    print("\n".join(f"{check.level:<8} {check.name:<8} {check}" for check in checks))
+    if example is not None:
+        _print_example(example)
     return ok
+
+
+def _print_example(example: dict[str, Any]) -> None:
+    tokens, answer, final = example["tokens"], example["answer"], example["final_answer"]
+    seen = "" if tokens is None else f", as the model will see it ({tokens} tokens)"
+    print(f"\nThe first prompt, from {example['row']}{seen}:")
+    print(textwrap.indent(str(example["prompt"]), "  | ", lambda _: True))
+    if answer is not None:
+        print(f"Its answer: {answer!r:.500}")
+    if final not in (None, answer):
+        print(f"The final answer in that: {final!r:.500}")
+    if rewards := example["rewards"]:
+        scores = (f"{name} {'none' if v is None else f'{v:g}'}" for name, v in rewards.items())
+        print(f"That answer's own reward: {', '.join(scores)}")

@@ -17,5 +17,10 @@ def drive(config: Any) -> int:
     return 0
 
 
+def _given_config() -> Any:
+    registry.config_class(pickle.load(sys.stdin.buffer))  # so that its class can be unpickled
+    return pickle.load(sys.stdin.buffer)
+
+
 if __name__ == "__main__":
-    sys.exit(run_command(lambda: drive(pickle.load(sys.stdin.buffer))))
+    sys.exit(run_command(lambda: drive(_given_config())))

@@ -1,7 +1,9 @@
 """Reads a recipe's config, and checks this machine against what it needs."""
 
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +17,17 @@ from raykeep.supervisor.preflight import Check, Needs, check_all
 
 
 def read_config(name: str, overrides: Sequence[str]) -> Any:
-    layers = configs.read_layers(configs.locate(name), overrides)
+    return config_of(configs.read_layers(configs.locate(name), overrides))
+
+
+def recipe_in(layers: configs.Layers) -> object:
     named = [value for _, layer in layers for k, value in layer.items_ex(False) if k == "recipe"]
-    return configs.build(registry.config_class(named[-1] if named else registry.DEFAULT), layers)
+    return named[-1] if named else registry.DEFAULT
+
+
+def config_of(layers: configs.Layers) -> Any:
+    with redirect_stdout(sys.stderr):  # what the user's own file prints must not spoil --json
+        return configs.build(registry.config_class(recipe_in(layers)), layers)
 
 
 def folder_of(config: Any) -> RunFolder:

@@ -1,7 +1,9 @@
 """Defines the config keys that every recipe has, and checks their values."""
 
+import dataclasses
 import math
-from dataclasses import asdict, dataclass, field, fields, replace
+import re
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from functools import reduce
 from importlib.util import find_spec
 from typing import Any
@@ -49,15 +51,19 @@ class Task:
 
 @dataclass(frozen=True)
 class Data:
-    path: str | None = None
+    path: Any = None  # a text, or a list of them
     subset: str | None = None
     split: str = "train"
-    eval_path: str | None = None
+    eval_path: Any = None
     eval_split: str | None = None
     prompt: str = "prompt"
     answer: str = "answer"
     chat: bool = True
     max_prompt_tokens: int = 1024
+    input: str | None = None
+    system: str | None = None
+    history: str | None = None
+    last_reply: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,10 @@ class Training:
     bf16: bool = False
     gradient_checkpointing: bool = False
     overlap: bool = False
+    loss_type: str = "grpo"
+    clip_high: float | None = None
+    importance_sampling_level: str = "token"
+    scale_rewards: bool = True
 
 
 @dataclass(frozen=True)
@@ -127,6 +137,7 @@ class Capacity:
     room_timeout: float = 1800.0
 
 
+LOGITS_AT_ONCE = 1 << 26  # in one chunk of the log-probabilities: 256 MiB in float32
 _ROLES = "policy", "reference", "rollout"
 _AT_LEAST = {
     "policy.ranks": 1,
@@ -170,26 +181,32 @@ _POSITIVE = (
     "sampling.temperature",
     "training.learning_rate",
     "training.clip",
+    "training.clip_high",
     "training.max_grad_norm",
     "reward.timeout",
 )
 _CHOICES = {
     "rollout.engine": ("transformers", "vllm"),
     "training.schedule": ("constant", "linear", "cosine"),
+    "training.loss_type": ("grpo", "dapo", "dr_grpo"),
+    "training.importance_sampling_level": ("token", "sequence"),
+    "data.last_reply": ("continue", "drop"),
 }
 
 
-ROWS_KEY, REWARD_KEY = "data_rows", "reward_code"  # hashes, which the driver adds to the settings
+# Hashes, which the driver adds to the settings.
+ROWS_KEY, REWARD_KEY, RECIPE_KEY = "data_rows", "reward_code", "recipe_code"
 _MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
 _MAY_CHANGE |= {"snapshots", "divergence", "allow_change"}
 # The rest would not fit the stored weights, optimizer or generators.
 _MAY_CHANGE_ON_PURPOSE = (
-    *("task.*", "data.*", "reward.*", "sampling.*", "cure.*", ROWS_KEY, REWARD_KEY),
+    *("task.*", "data.*", "reward.*", "sampling.*", ROWS_KEY, REWARD_KEY, RECIPE_KEY),
     "model",  # whose weights are compared
     *(f"training.{each.name}" for each in fields(Training) if each.name not in ("bf16", "overlap")),
 )
 _MAY_CHANGE_WITHIN = {
-    "data": ("path", "eval_path"),  # the rows themselves are compared
+    # The rows themselves are compared.
+    "data": ("path", "eval_path", "input", "system", "history", "last_reply"),
     "reward": ("timeout", "strict"),
     "lora": ("merge",),
     "training": ("gradient_checkpointing",),
@@ -201,8 +218,15 @@ def _are_custom(resources: dict[str, float]) -> bool:
     return amounts_fit and resources.keys().isdisjoint({"CPU", "GPU"})
 
 
+def _are_paths(value: Any) -> bool:
+    paths = value if isinstance(value, list) else [value]
+    return bool(paths) and all(isinstance(each, str) and each.strip() for each in paths)
+
+
 @dataclass(frozen=True)
 class RecipeConfig:
+    """The keys of every recipe. A subclass adds those of its own."""
+
     recipe: str = MISSING
     run_dir: str = MISSING
     steps: int = MISSING
@@ -240,8 +264,23 @@ class RecipeConfig:
         self._require("task.largest", "below 1000", lambda value: value < 1000)
         for key, choices in _CHOICES.items():
             self._require(key, " or ".join(choices), choices.__contains__)
+        for key in ("data.path", "data.eval_path"):
+            self._require(key, "a file's or a dataset's name, or a list of them", _are_paths)
         self._check_engine()
         self._check_task()
+        self._check_reward()
+
+    def _check_reward(self) -> None:
+        reward = self.reward
+        self._require(
+            "reward.weights",
+            "one finite number for each of reward.functions",
+            lambda some: len(some) in (0, len(reward.functions)) and all(map(math.isfinite, some)),
+        )
+        try:
+            re.compile(reward.pattern)
+        except re.error as error:
+            raise RaykeepError(f"reward.pattern is not a regular expression: {error}") from error
 
     def _check_engine(self) -> None:
         rollout = self.rollout
@@ -282,11 +321,14 @@ class RecipeConfig:
         values = {key: value for key, value in asdict(self).items() if key not in _MAY_CHANGE}
         for section, keys in _MAY_CHANGE_WITHIN.items():
             values[section] = {k: v for k, v in values[section].items() if k not in keys}
-        return values
+        return values | {"recipe": self.recipe.rpartition("/")[2]}  # a recipe's file may move
 
     def changeable(self) -> tuple[str, ...]:
         """Return the patterns of the fixed settings that this launch may change all the same."""
-        return _MAY_CHANGE_ON_PURPOSE if self.allow_change else ()
+        if not self.allow_change:
+            return ()
+        own = sorted(vars(self).keys() - {each.name for each in fields(RecipeConfig)})
+        return *_MAY_CHANGE_ON_PURPOSE, *own, *(f"{name}.*" for name in own)
 
     def for_actors(self) -> "RecipeConfig":
         """Leave out the mirror, whose URI may hold credentials: journals record arguments."""
@@ -298,9 +340,9 @@ class RecipeConfig:
 
         So the default of a new key must give the behaviour from before that key.
         """
-        return {
-            each.name: asdict(each.default_factory())
-            if callable(each.default_factory)
-            else each.default
-            for each in fields(cls)
-        }
+        values: dict[str, Any] = {}
+        for each in fields(cls):
+            value: Any = each.default_factory() if callable(each.default_factory) else each.default
+            if value is not dataclasses.MISSING:
+                values[each.name] = asdict(value) if is_dataclass(type(value)) else value
+        return values

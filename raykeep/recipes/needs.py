@@ -1,6 +1,6 @@
 """Estimates what a run will ask of the machine, for `raykeep doctor`."""
 
-from raykeep.recipes.config import RecipeConfig
+from raykeep.recipes.config import LOGITS_AT_ONCE, RecipeConfig
 from raykeep.recipes.gpu_shares import gpu_share
 from raykeep.recipes.models import model_files
 
@@ -80,5 +80,5 @@ def _activations(config: RecipeConfig) -> int:
     layers = sizes.get("num_hidden_layers", 0)
     vectors = layers + 17 if training.gradient_checkpointing else 17 * layers
     hidden = (config.data.max_prompt_tokens + new) * vectors * sizes.get("hidden_size", 0) * width
-    logits = 3 * 4 * new * sizes.get("vocab_size", 0)  # with their softmax and its gradient
-    return config.policy.micro_batch * (hidden + logits)
+    logits = min(config.policy.micro_batch * new * sizes.get("vocab_size", 0), LOGITS_AT_ONCE)
+    return config.policy.micro_batch * hidden + 3 * 4 * logits  # with the softmax and its gradient

@@ -1,31 +1,38 @@
 """Does what comes before and after the loop of every recipe."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+
+import numpy
 
 import raykeep
 from raykeep.integrations import MLflow, TensorBoard, WandB
-from raykeep.recipes.config import REWARD_KEY, ROWS_KEY, Log, RecipeConfig
+from raykeep.recipes.config import RECIPE_KEY, REWARD_KEY, ROWS_KEY, Log, RecipeConfig
 from raykeep.recipes.models.pretrained import Pretrained
-from raykeep.recipes.roles.clients import Rollouts
-from raykeep.recipes.tasks.problems import Problem, fingerprint
+from raykeep.recipes.roles.clients import Learner, Rollouts
+from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.rewards import code_of
+from raykeep.recipes.tasks.splits import print_warning
+from raykeep.source_hash import source_hash
 
 _ROWS_NAMED = 5
+_MANY_PROMPTS = 50_000  # which take a noticeable time
 
 
 def describe_rows(problems: Sequence[Problem]) -> str:
-    return f"{len(problems)} rows with the hash {fingerprint(problems)}"
+    return f"{len(problems)} rows with the hash {Problems.of(problems).fingerprint}"
 
 
 def start_run(
-    config: RecipeConfig, pretrained: Pretrained, rows: str
+    config: RecipeConfig, pretrained: Pretrained, problems: Sequence[Problem] = ()
 ) -> AbstractContextManager[raykeep.Run]:
-    """Call `raykeep.start`, so that a resume notices other settings, weights, data or rewards."""
-    hashes = pretrained.fixed_settings() | {ROWS_KEY: rows}
+    """Call `raykeep.start`, so that a resume notices other settings, weights, data or code."""
+    hashes = pretrained.fixed_settings() | {ROWS_KEY: describe_rows(problems)}
     if code := code_of(config.reward):
         hashes[REWARD_KEY] = code
+    if own_code := config.recipe.rpartition(":")[0]:
+        hashes[RECIPE_KEY] = source_hash([own_code])
     return raykeep.start(
         config.run_dir,
         config=config.fixed_settings() | hashes,
@@ -46,32 +53,50 @@ def trackers(log: Log) -> list[raykeep.Callback]:
     return chosen + ([MLflow(log.mlflow)] if log.mlflow else [])
 
 
+def training_steps(
+    run: raykeep.Run,
+    config: RecipeConfig,
+    learner: Learner,
+    rollout: Rollouts,
+    skip: Callable[[int], object] | None = None,
+) -> Iterable[int]:
+    """Call `run.steps`, and on a resume give the engines the policy's weights."""
+    rollout.release_gpus()  # for a resumed policy's replay
+    steps = run.steps(config.steps, skip=skip)
+    if run.step:  # a resume may have added replicas
+        rollout.load_weights(learner.publish())
+    return steps
+
+
 def drop_long_prompts(
     run: raykeep.Run, rollout: Rollouts, problems: Sequence[Problem], held_out: Sequence[Problem]
-) -> tuple[list[Problem], list[Problem]]:
-    """Return both lists without the prompts that are too long, and log how many those were."""
-    kept = _short_enough(problems, rollout, may_be_empty=False)
-    kept_held_out = _short_enough(held_out, rollout, may_be_empty=True)
+) -> tuple[Problems, Problems]:
+    """Return both without the prompts that are too long, and log how many those were."""
+    kept = _short_enough(Problems.of(problems), rollout, may_be_empty=False)
+    kept_held_out = _short_enough(Problems.of(held_out), rollout, may_be_empty=True)
     dropped = len(problems) + len(held_out) - len(kept) - len(kept_held_out)
     run.log(prompts=len(kept), prompts_too_long=dropped)
     return kept, kept_held_out
 
 
-def _short_enough(
-    problems: Sequence[Problem], rollout: Rollouts, *, may_be_empty: bool
-) -> list[Problem]:
-    lengths, limit = rollout.measure(problems)
-    long = [each.row.where for each, n in zip(problems, lengths, strict=True) if n > limit]
-    more = "; ..." if len(long) > _ROWS_NAMED else ""
+def _short_enough(problems: Problems, rollout: Rollouts, *, may_be_empty: bool) -> Problems:
+    distinct = problems.distinct()
+    if len(distinct) >= _MANY_PROMPTS:
+        print(f"counting the tokens of {len(distinct)} prompts", file=sys.stderr)
+    measured = rollout.measure(distinct)
+    for what, where in measured.left_out.items():
+        print_warning(f"the model does not see {what}; first in {where}")
+    long = problems.like(distinct[numpy.array(measured.lengths) > measured.limit])
+    named = [each.row.where for each in long[:_ROWS_NAMED]] + ["..."] * (len(long) > _ROWS_NAMED)
     text = (
-        f"{len(long)} of {len(problems)} prompts have more than {limit} tokens "
-        f"(data.max_prompt_tokens, or the model's context): {'; '.join(long[:_ROWS_NAMED])}{more}"
+        f"{len(long)} of {len(problems)} prompts have more than {measured.limit} tokens "
+        f"(data.max_prompt_tokens, or the model's context): {'; '.join(named)}"
     )
     if len(long) == len(problems) and not may_be_empty:
         raise raykeep.RaykeepError(text)
     if long:
-        print(f"warning: left out {text}", file=sys.stderr)
-    return [each for each, n in zip(problems, lengths, strict=True) if n <= limit]
+        print_warning(f"left out {text}")
+    return problems.unlike(long)
 
 
 def print_result(run: raykeep.Run, before: Mapping[str, float], after: Mapping[str, float]) -> None:

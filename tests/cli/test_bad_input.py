@@ -12,6 +12,8 @@ from raykeep.recipes.grpo.config import GrpoConfig
 from tests.support.runs import run_python, status
 from tests.support.tiny_model import tiny_overrides
 
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
+
 
 @pytest.fixture
 def refusal(capsys, tmp_path, monkeypatch):
@@ -51,6 +53,10 @@ def refusal(capsys, tmp_path, monkeypatch):
         ("reward.functions=math", "reward.functions takes a list"),
         ("reward.weights=[1,2]", "one finite number for each"),
         ("recipe=ppo", "unknown recipe 'ppo'"),
+        ("training.loss_type=ppo", "training.loss_type must be grpo or dapo or dr_grpo"),
+        ("training.clip_high=0", "training.clip_high must be above 0"),
+        pytest.param(f"seed={'[' * 5000}", "nested more than 32 levels", id="deep value"),
+        pytest.param(f"{'a.' * 5000}a=1", "nested more than 32 levels", id="deep key"),
         ("model=./absent", "there is no folder ./absent"),
         ("model=.", "has no config.json"),
         ("model=not a name", "model: not a name is not a folder"),
@@ -69,6 +75,14 @@ def test_a_bad_override_is_named(refusal, override, words):
         (b"task:\n\tlargest: 1\n", "line 2"),
         (b"steps: 1\n# caf\xe9\n", "line 2: not UTF-8"),
         (b"steps: 1\x00", "unacceptable character"),
+        (b"data:\n  path: *.parquet", "line 2: expected alphabetic or numeric character"),
+        (b"data:\n  path: *.parquet", "put a value that begins with * in quotation marks"),
+        (b"seed: &a [*a]", "job.yaml"),
+        pytest.param(b"seed: " + b"[" * 500_000, "nested more than 32 levels", id="deep list"),
+        pytest.param(b"seed: " + b"{a: " * 40 + b"}" * 40, "nested more than 32", id="deep keys"),
+        pytest.param(b"seed: " + b"${a:" * 900 + b"}" * 900, "nested", id="deep interpolation"),
+        pytest.param(b"# a\n" * 300_000, "larger than 1 MiB", id="large"),
+        pytest.param(ALIASES.encode(), "more than 10,000 keys and values", id="aliases"),
         (b"steps: 1\nmodel: m\n", "run_dir is required"),
     ],
 )

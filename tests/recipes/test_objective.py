@@ -5,7 +5,7 @@ import torch
 
 from raykeep.recipes.grpo import arithmetic
 from raykeep.recipes.roles.objective import group_advantages, objective
-from raykeep.recipes.tasks.problems import PromptSampler
+from raykeep.recipes.tasks.sampler import PromptSampler
 
 BOUNDS = {"clip": 0.2, "importance_cap": 2.0}
 

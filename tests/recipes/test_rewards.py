@@ -1,14 +1,19 @@
 import math
+import os
+import re
+from unittest.mock import Mock
 
 import pytest
 
 from raykeep import RaykeepError
 from raykeep.recipes.config import Reward
-from raykeep.recipes.tasks import builtin_rewards
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.tasks.reward_worker import RewardInput
+from raykeep.recipes.tasks.reward_worker import RewardInput, RewardWorker
 from raykeep.recipes.tasks.rewards import Rewards
-from raykeep.recipes.tasks.tables import Row
+from raykeep.recipes.tasks.rows import Row
+from tests.support.grpo import train_here
+from tests.support.runs import status
+from tests.support.tiny_model import tiny_overrides
 
 FUNCTIONS = """
 import os, time
@@ -31,22 +36,21 @@ def one_number(completions):
 
 
 @pytest.mark.parametrize(
-    ("name", "completion", "against", "reward"),
+    ("name", "completion", "reward"),
     [
-        ("exact_match", " Paris. ", "paris", 1),
-        ("exact_match", "It is Paris", "Paris", 0),
-        ("exact_match", "<think>7</think> <answer>1,000.0</answer>", "1000", 1),
-        ("exact_match", r"\boxed{3} no, \boxed{18}", "9 * 2 = 18\n#### 18", 1),
-        ("exact_match", "b", ["a", "b"], 1),
-        ("math", r"so \boxed{\frac{2}{4}}", "0.5", 1),
-        ("math", "$(x+1)^2$", "x^2+2x+1", 1),
-        ("math", "The answer is 17.", "9 * 2 = 18\n#### 18", 0),
-        ("format", "<think>a\nb</think>\n<answer>c</answer>\n", Reward().pattern, 1),
-        ("format", "<answer>c</answer>", Reward().pattern, 0),
+        ("exact_match", "<think>7</think> <answer>1,000.0</answer>", 1),
+        ("math", "<think>1000</think> <answer>999</answer>", 0),
+        ("raykeep.rewards:math", r"\boxed{10^3}", 1),
+        ("format", "<think>a\nb</think>\n<answer>c</answer>\n", 1),
+        ("format", "<answer>c</answer>", 0),
     ],
 )
-def test_the_built_in_rewards(name, completion, against, reward):
-    assert getattr(builtin_rewards, name)(completion, against) == reward
+def test_the_built_in_rewards_get_the_answers_column(name, completion, reward):
+    worker = RewardWorker("reward_model.truth", Reward().pattern, os.getcwd(), [])
+    assert worker.load([name]) is None
+    for prompt in ("?", [{"role": "user", "content": "?"}]):
+        problem = Problem(prompt, Row("a.csv, line 2", {"reward_model.truth": "1000"}))
+        assert worker.call(name, [RewardInput(problem, completion, [5])], 0, 1).values == [reward]
 
 
 @pytest.fixture
@@ -97,3 +101,21 @@ def test_a_sample_on_which_a_reward_fails_is_named_and_left_out(score, capsys):
 def test_a_reward_that_is_of_no_use_stops_the_run(score, texts, function, settings, words):
     with pytest.raises(RaykeepError, match=words):
         score(texts, [function], **settings)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_old", [True, False])
+def test_a_run_that_began_under_the_old_scoring_says_so_at_each_resume(
+    cluster, tiny_model, run_dir, monkeypatch, capfd, is_old
+):
+    settings = *tiny_overrides(tiny_model), f"run_dir={run_dir}", "reward.functions=[exact_match]"
+    with monkeypatch.context() as patch:
+        if is_old:  # such a run has kept nothing of the rules
+            patch.setattr("raykeep.recipes.grpo.loop.ScoringRules", Mock())
+        train_here("grpo", *settings, "steps=2")
+    for steps in (3, 4):
+        capfd.readouterr()
+        train_here("grpo", *settings, f"steps={steps}")
+        said = capfd.readouterr().err
+        assert bool(re.search("old scoring of exact_match.* first 2 steps", said)) == is_old
+        assert status(run_dir)["summary"].get("steps_under_old_scoring") == (2 if is_old else None)

@@ -64,7 +64,8 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
             lambda *_, p=passes: p.append(1)
         )
         assert policy.train(samples, advantages, reference, 1e-3)["grad_norm"] > 0.1
-        assert len(passes) == (2 * 7 if recompute else 2)  # the prompts, then the rest
+        # One to learn its head. Without recomputation, one for the prompts and one for the rest.
+        assert len(passes) == 1 + (2 * 7 if recompute else 2)
         moments = [state["exp_avg"].flatten() for state in policy.optimizer.state.values()]
         gradients.append(torch.cat(moments) * 10)  # Adam's first moment is a tenth of it
     torch.testing.assert_close(*gradients, atol=1e-7, rtol=1e-3)
@@ -91,7 +92,17 @@ def test_gradient_checkpointing_switches_no_dropout_on(role, tiny_model, tmp_pat
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
-def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("loss_type", "clip_high", "level"),
+    [
+        ("grpo", None, "token"),
+        ("dapo", 0.28, "token"),
+        ("dr_grpo", None, "token"),
+        ("grpo", 0.1, "sequence"),
+        ("dapo", 0.1, "sequence"),
+    ],
+)
+def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path, loss_type, clip_high, level):
     import datasets
 
     trl = pytest.importorskip("trl", minversion="1.0")  # which needs a newer transformers than 4.51
@@ -104,10 +115,12 @@ def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
         for spread in (0.3, 0.5, 0.6)
     )
     advantages = group_advantages(torch.rand(len(samples), generator=noise), 8)
-    policy = role(
-        Policy, "sampling.temperature=0.7", "policy.micro_batch=32", "training.kl_weight=0.04"
-    )
-    ours = policy._accumulate(replace(samples, logprobs=sampled), advantages, reference, {0: old})
+    keys = f"loss_type={loss_type}", f"clip_high={clip_high or 'null'}", "kl_weight=0.04"
+    keys = [f"training.{each}" for each in (*keys, f"importance_sampling_level={level}")]
+    policy = role(Policy, "sampling.temperature=0.7", "sampling.max_new_tokens=5", *keys)
+    olds = {start: old[start : start + 12] for start in (0, 12, 24)}  # of each micro-batch
+    ours = policy._accumulate(replace(samples, logprobs=sampled), advantages, reference, olds)
+    assert len(set(mask.sum(dim=1).tolist())) > 1
     assert 0.05 < ours["clipped"] < 0.5
 
     settings = trl.GRPOConfig(
@@ -115,7 +128,10 @@ def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
-        loss_type="grpo",
+        loss_type=loss_type,
+        epsilon_high=clip_high,
+        importance_sampling_level=level,
+        max_completion_length=5,
         beta=0.04,
         use_bias_correction_kl=False,
         temperature=0.7,
@@ -131,6 +147,7 @@ def test_the_loss_and_gradients_are_trls(role, tiny_model, tmp_path):
         "completion_ids": samples.tokens[:, width:],
         "completion_mask": mask.long(),
         "advantages": advantages,
+        "num_items_in_batch": mask.sum(),
         "old_per_token_logps": old,
         "ref_per_token_logps": reference,
         "sampling_per_token_logps": sampled,
@@ -152,3 +169,18 @@ def test_a_shared_prompt_gives_the_same_gradient_every_time_on_several_threads(r
         policy._accumulate(samples, torch.linspace(-1, 1, 64), None, {})
         found.add(b"".join(each.grad.numpy().tobytes() for each in policy.model.parameters()))
     assert len(found) == 1
+
+
+@pytest.mark.parametrize("scale", [True, False])
+def test_the_advantages_are_trls(tiny_model, tmp_path, scale):
+    import datasets
+
+    trl = pytest.importorskip("trl", minversion="1.0")
+    rewards = torch.rand(8, generator=torch.Generator().manual_seed(0))
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 2}
+    settings = trl.GRPOConfig(tmp_path, use_cpu=True, bf16=False, scale_rewards=scale, **sizes)
+    rows = datasets.Dataset.from_dict({"prompt": PROMPTS})
+    trainer = trl.GRPOTrainer(str(tiny_model), lambda **_: rewards.tolist(), settings, rows)
+    trainer.model.train()
+    batch = trainer._generate_and_score_completions([{"prompt": "3?"}] * 8)
+    torch.testing.assert_close(group_advantages(rewards, 4, scale=scale), batch["advantages"])

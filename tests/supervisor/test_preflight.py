@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from raykeep.cli.recipe import checks_for, read_config
 from raykeep.probe.logind import kills_at_logout
 from tests.support.faults import on_small_disk
 from tests.support.runs import ROOT, cli
@@ -31,7 +32,8 @@ def doctor(*arguments, prefix=()):
 def test_a_model_that_cannot_fit_is_refused_before_anything_is_made(tmp_path, run_dir):
     small, huge = model_of(tmp_path / "small", 10**6), model_of(tmp_path / "huge", 10**15)
     fits = doctor("grpo", small, f"run_dir={run_dir}")
-    assert list(fits) == ["memory", "shm", "threads", "files", "disk", "storage", "logout"]
+    machine = ["memory", "shm", "threads", "files", "disk", "storage", "logout"]
+    assert list(fits) == [*machine, "data", "prompt"]  # the model has no tokenizer
     assert "problem" not in [check["level"] for check in fits.values()]
     found = doctor("grpo", huge, f"run_dir={run_dir}")
     assert (found["memory"]["level"], found["disk"]["level"]) == ("problem", "problem")
@@ -89,7 +91,11 @@ def test_the_login_managers_settings(tmp_path, cgroup, main, drop_in, expected):
 
 
 def test_the_disk_estimate_counts_the_kept_snapshots(tmp_path, run_dir):
-    words = "grpo", model_of(tmp_path / "model", 1 << 28), f"run_dir={run_dir}", "steps=1000"
+    def disk(*more):
+        config = read_config("grpo", [model, f"run_dir={run_dir}", "steps=1000", *more])
+        return next(check.text for check in checks_for(config) if check.name == "disk")
+
+    model = model_of(tmp_path / "model", 1 << 28)
     kept = "snapshots.every=100", "snapshots.keep=3", "snapshots.best=reward"
-    assert "will hold about 12.0 GiB" in doctor(*words)["disk"]["text"]
-    assert "about 28.0 GiB with 4 kept snapshots" in doctor(*words, *kept)["disk"]["text"]
+    assert "will hold about 12.0 GiB" in disk()
+    assert "about 28.0 GiB with 4 kept snapshots" in disk(*kept)

@@ -18,7 +18,13 @@ from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
 from raykeep.recipes.sample_log import SampleLog
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.training import describe_rows, drop_long_prompts, print_result, start_run
+from raykeep.recipes.training import (
+    describe_rows,
+    drop_long_prompts,
+    print_result,
+    start_run,
+    training_steps,
+)
 
 Groups = list[list[float] | None]  # each task's rewards
 
@@ -28,7 +34,7 @@ def train(config: CureConfig) -> None:
     sandbox, pretrained = Sandbox(config.sandbox), Pretrained.find(config.model)
     sizes, every = config.cure, config.log.evaluate_every
     rows = describe_rows(tasks)
-    with start_run(config, pretrained, rows) as run:
+    with start_run(config, pretrained, tasks) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         tasks, held_out = drop_long_prompts(run, rollout, tasks, held_out)
@@ -45,16 +51,12 @@ def train(config: CureConfig) -> None:
             if not held_out:
                 return {}
             texts = rollout.generate(held_out, greedy=True).texts
-            scores, _ = judge(sandbox, held_out, texts, [])
+            scores, _ = judge(sandbox, list(held_out), texts, [])
             return {key: _mean(scores)}
 
         run.log(**(before := evaluate("held_out_before")))
 
-        rollout.release_gpus()  # for a resumed policy's replay
-        steps = run.steps(config.steps, skip=batches.skip)
-        if run.step:  # a resume may have added replicas
-            rollout.load_weights(learner.publish())
-        for step in steps:
+        for step in training_steps(run, config, learner, rollout, batches.skip):
             batch, sampling = batches.next()
             programs, tests = map(rollout.collect, sampling)
             of_programs, of_tests = judge(sandbox, batch, programs.texts, tests.texts)
@@ -65,7 +67,7 @@ def train(config: CureConfig) -> None:
                 ("programs", programs, of_programs),
                 ("tests", tests, of_tests),
             ):
-                stats = _update(learner, samples, groups, rate)
+                stats = _update(learner, samples, groups, rate, config.training.scale_rewards)
                 row |= {f"{kind}/{key}": value for key, value in stats.items()}
                 sample_log.add(_sample_rows(kind, batch, samples, groups))
             rollout.load_weights(learner.publish())
@@ -116,14 +118,16 @@ def _passes(
     return [[[passes(code, test, s) for test in its] for code in some] for some, its, s in cases]
 
 
-def _update(learner: Learner, samples: Samples, groups: Groups, rate: float) -> dict[str, float]:
+def _update(
+    learner: Learner, samples: Samples, groups: Groups, rate: float, scale: bool
+) -> dict[str, float]:
     """Train on the samples, without the groups whose rewards are all the same."""
     size = len(samples) // len(groups)
     kept = {n: some for n, some in enumerate(groups) if some and max(some) > min(some)}
     stats = {"reward": _mean(groups), "groups": len(kept)}
     if not kept:
         return stats
-    advantages = group_advantages(torch.tensor(list(kept.values())), size)
+    advantages = group_advantages(torch.tensor(list(kept.values())), size, scale=scale)
     rows = [n * size + at for n in kept for at in range(size)]
     stats["advantage"] = advantages.abs().mean().item()
     return stats | learner.train(samples.only(rows), advantages, rate)

@@ -1,16 +1,17 @@
 """Reads coding tasks in CURE's format, builds their prompts, and parses the completions."""
 
-import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raykeep.log import ignoring
 from raykeep.recipes.cure.config import CureConfig
-from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.tasks.splits import split_problems
-from raykeep.recipes.tasks.tables import Row, read_rows
+from raykeep.recipes.tasks.problems import Problem, Problems
+from raykeep.recipes.tasks.rows import Row, is_empty
+from raykeep.recipes.tasks.splits import print_warning, split_problems
+from raykeep.recipes.tasks.tables import Warn
 
 _BUNDLED = Path(__file__).with_name("tasks.jsonl")
 
@@ -20,14 +21,25 @@ class Test(NamedTuple):
     output: str
 
 
-def read_tasks(config: CureConfig) -> tuple[list[Problem], list[Problem]]:
+def read_tasks(config: CureConfig, warn: Warn = print_warning) -> tuple[Problems, Problems]:
     """Return the training and the held-out tasks. Each one's prompt asks for its program."""
-    data = config.data
 
-    def read(source: str, split: str) -> list[Problem]:
-        return [_task(row, config) for row in read_rows(source, "question", data.subset, split)]
+    def convert(rows: Iterator[Row]) -> Iterator[Problem]:
+        first, left_out, kept = None, 0, 0
+        for row in rows:
+            if is_empty(row.lookup("test_input")) or not _tests(row, "test"):
+                first, left_out = first or row, left_out + 1
+            else:
+                kept += 1
+                yield _task(row, config)
+        if first and not kept:
+            raise first.error("test_input is empty, as in every other task")
+        if first:
+            warn(
+                f"left out {left_out} of {left_out + kept} tasks with no test, first {first.where}"
+            )
 
-    return split_problems(config, data.path or str(_BUNDLED), read)
+    return split_problems(config, config.data.path or str(_BUNDLED), "question", convert, warn)
 
 
 def _task(row: Row, config: CureConfig) -> Problem:
@@ -42,7 +54,6 @@ def _task(row: Row, config: CureConfig) -> Problem:
         seconds = float(seconds)
     if not isinstance(seconds, float) or not 0 < seconds < math.inf:
         raise row.error(f"test_time_limit must be a number of seconds, not {seconds!r:.60}")
-    row.require("test_input")
     tests, examples = _tests(row, "test")[: config.cure.true_tests], _tests(row, "example")
     shown = "".join(f"\n\nExample:\n{_written(each)}" for each in examples[:1])
     question, start = question.strip() + shown, str(row.get("program_start") or "")
@@ -62,8 +73,7 @@ def _tests(row: Row, kind: str) -> list[Test]:
 def _texts(row: Row, column: str) -> list[str]:
     found: Any = row.get(column) or []
     if isinstance(found, str):  # in one cell of a table
-        with ignoring(ValueError):
-            found = json.loads(found)
+        found = row.parsed(found, f"{column} must be a list of texts, and is not JSON")
     if not isinstance(found, list) or not all(isinstance(v, str | int | float) for v in found):
         raise row.error(f"{column} must be a list of texts, not {found!r:.60}")
     return list(map(str, found))

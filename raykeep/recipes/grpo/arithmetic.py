@@ -4,7 +4,7 @@ import random
 import re
 
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.tasks.tables import Row
+from raykeep.recipes.tasks.rows import Row
 
 
 def split(

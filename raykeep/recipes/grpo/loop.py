@@ -11,7 +11,14 @@ from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
 from raykeep.recipes.sample_log import SampleLog
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.training import describe_rows, drop_long_prompts, print_result, start_run
+from raykeep.recipes.tasks.scoring_rules import ScoringRules
+from raykeep.recipes.training import (
+    describe_rows,
+    drop_long_prompts,
+    print_result,
+    start_run,
+    training_steps,
+)
 
 
 def train(config: GrpoConfig) -> None:
@@ -19,7 +26,7 @@ def train(config: GrpoConfig) -> None:
     scorer, pretrained = task.Scorer(config), Pretrained.find(config.model)
     group_size, every = config.sampling.group_size, config.log.evaluate_every
     rows = describe_rows(problems)
-    with start_run(config, pretrained, rows) as run:
+    with start_run(config, pretrained, problems) as run:
         learner = Learner(config, pretrained)
         rollout = Rollouts(config, pretrained)
         scorer.start()
@@ -29,7 +36,7 @@ def train(config: GrpoConfig) -> None:
             return [each for each in prompts for _ in range(group_size)]
 
         batches = Batches(run, config, problems, rows, lambda some: rollout.begin(in_groups(some)))
-        sample_log = SampleLog(run, config.log)
+        sample_log, rules = SampleLog(run, config.log), ScoringRules(run, config.reward)
 
         def evaluate(key: str, step: int) -> dict[str, float]:
             if not held_out:
@@ -38,15 +45,15 @@ def train(config: GrpoConfig) -> None:
 
         run.log(**(before := evaluate("held_out_before", 0)))
 
-        rollout.release_gpus()  # for a resumed policy's replay
-        steps = run.steps(config.steps, skip=batches.skip)
-        if run.step:  # a resume may have added replicas
-            rollout.load_weights(learner.publish())
+        steps = training_steps(run, config, learner, rollout, batches.skip)
+        rules.announce()
         for step in steps:
             prompts, sampling = batches.next()
             batch, samples = in_groups(prompts), rollout.collect(sampling)
             scores = scorer.score(batch, samples, step)
-            advantages = group_advantages(torch.tensor(scores.totals), group_size)
+            advantages = group_advantages(
+                torch.tensor(scores.totals), group_size, scale=config.training.scale_rewards
+            )
             rollout.release_gpus()
             stats = learner.train(
                 samples, advantages, learning_rate(config.training, step, config.steps)

@@ -3,34 +3,39 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from raykeep import RaykeepError
+from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.samples import Samples
 from raykeep.recipes.grpo import arithmetic
-from raykeep.recipes.grpo.config import GrpoConfig
-from raykeep.recipes.tasks.problems import Problem, problem_of
+from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER, RewardInput
 from raykeep.recipes.tasks.rewards import Rewards, Scores
-from raykeep.recipes.tasks.splits import split_problems
-from raykeep.recipes.tasks.tables import read_rows
+from raykeep.recipes.tasks.row_reader import RowReader
+from raykeep.recipes.tasks.rows import Row
+from raykeep.recipes.tasks.splits import print_warning, split_problems
+from raykeep.recipes.tasks.tables import Warn
 
 
-def read_problems(config: GrpoConfig) -> tuple[list[Problem], list[Problem]]:
+def read_problems(config: RecipeConfig, warn: Warn = print_warning) -> tuple[Problems, Problems]:
     """Return the training and the held-out problems."""
     data, count = config.data, config.task.held_out
     if data.path is None:
-        return arithmetic.split(config.task.largest, count, config.seed, data.answer)
+        train, held_out = arithmetic.split(config.task.largest, count, config.seed, data.answer)
+        return Problems.of(train), Problems.of(held_out)
     needs_answer = not set(WITH_AN_ANSWER).isdisjoint(config.reward.functions)
 
-    def read(source: str, split: str) -> list[Problem]:
-        rows = read_rows(source, data.prompt, data.subset, split)
-        return [
-            problem_of(row, data.prompt, data.answer, needs_answer=needs_answer) for row in rows
-        ]
+    def convert(rows: Iterator[Row]) -> Iterator[Problem]:
+        return RowReader(data, needs_answer=needs_answer).problems(rows, warn)
 
-    return split_problems(config, data.path, read)
+    return split_problems(config, data.path, data.prompt, convert, warn)
 
 
 class Scorer:
-    def __init__(self, config: GrpoConfig) -> None:
+    """Scores samples with `reward.functions`, or with the reward of the built-in sums."""
+
+    def __init__(self, config: RecipeConfig) -> None:
+        if config.data.path is not None and not config.reward.functions:
+            raise RaykeepError("a Scorer needs reward.functions, such as [exact_match] or [math]")
         self._answer = config.data.answer
         self._rewards = None
         if config.reward.functions:

@@ -1,11 +1,12 @@
 """Draws each step's prompts and has them sampled: in that step, or during the one before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import raykeep
 from raykeep.recipes.config import RecipeConfig
-from raykeep.recipes.tasks.problems import Problem, PromptSampler, fingerprint
+from raykeep.recipes.tasks.problems import Problem, Problems
+from raykeep.recipes.tasks.sampler import PromptSampler
 
 
 class Batches:
@@ -15,11 +16,11 @@ class Batches:
         self,
         run: raykeep.Run,
         config: RecipeConfig,
-        problems: Sequence[Problem],
+        problems: Problems,
         rows: str,
         begin: Callable[[list[Problem]], Any],
     ) -> None:
-        hashed, settings = fingerprint(problems), f"{rows}; {_sampling_settings(config)}"
+        hashed, settings = problems.fingerprint, f"{rows}; {_sampling_settings(config)}"
 
         def sampler(name: str) -> PromptSampler[Problem]:
             return run.keep(name, PromptSampler(problems, config.seed, hashed, settings))

@@ -1,6 +1,8 @@
 """Calls each role from the driver, whether it is one actor, a group or several replicas."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,16 @@ from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.policy import AdapterPolicy, Policy
 from raykeep.recipes.roles.reference import Reference
 from raykeep.recipes.roles.rollout import Rollout
-from raykeep.recipes.tasks.problems import Problem
+from raykeep.recipes.tasks.problems import Problem, Prompt
+
+_MEASURED_AT_ONCE = 4096
+
+
+@dataclass
+class Measured:
+    lengths: "array[int]" = field(default_factory=lambda: array("Q"))
+    limit: int = 0  # the most tokens that a prompt may have
+    left_out: dict[str, str] = field(default_factory=dict)  # each part, and the first such row
 
 
 class Learner:
@@ -31,6 +42,11 @@ class Learner:
                 ray.get(role.ready.remote())
 
     def train(self, samples: Samples, advantages: Tensor, learning_rate: float) -> dict[str, float]:
+        """Update the policy, with one advantage for each sample, and return the statistics."""
+        if getattr(advantages, "shape", None) != (len(samples),):
+            raise raykeep.RaykeepError(
+                f"{len(samples)} samples need a tensor of as many advantages: {advantages!r:.80}"
+            )
         logprobs = self._reference.logprobs.remote(samples) if self._reference else []
         reference = logprobs[0] if logprobs else None
         trained = self._policy.train.remote(samples, advantages, reference, learning_rate)
@@ -85,16 +101,20 @@ class Rollouts:
             for n, name in enumerate(names)
         ]
 
-    def generate(self, problems: Sequence[Problem], *, greedy: bool = False) -> Samples:
+    def generate(self, problems: Sequence[Problem | Prompt], *, greedy: bool = False) -> Samples:
+        """Sample one completion for each problem, text or list of messages."""
         return self.collect(self.begin(problems, greedy=greedy))
 
-    def begin(self, problems: Sequence[Problem], *, greedy: bool = False) -> list[Any]:
+    def begin(self, problems: Sequence[Problem | Prompt], *, greedy: bool = False) -> list[Any]:
         """Have a completion sampled for each problem, and return the refs for `collect`.
 
         Each replica has a fixed share. Giving work to whichever is free would let a restart change
         who samples what.
         """
-        count, prompts = len(self._replicas), [each.prompt for each in problems]
+        count = len(self._replicas)
+        prompts = [each.prompt if isinstance(each, Problem) else each for each in problems]
+        if not prompts:
+            raise raykeep.RaykeepError("there is no prompt to generate from")
         shares = (
             prompts[len(prompts) * n // count : len(prompts) * (n + 1) // count]
             for n in range(count)
@@ -105,13 +125,20 @@ class Rollouts:
     def collect(self, refs: list[Any]) -> Samples:
         return Samples.joined(ray.get(refs))
 
-    def measure(self, problems: Sequence[Problem]) -> tuple[list[int], int]:
-        """Return each prompt's number of tokens, and the most that one may have."""
-        lengths, limit = ray.get(self._replicas[0].measure.remote([p.prompt for p in problems]))
-        for problem, length in zip(problems, lengths, strict=True):
-            if isinstance(length, str):
-                raise problem.row.error(f"the prompt cannot be used: {length}")
-        return lengths, limit
+    def measure(self, problems: Sequence[Problem]) -> Measured:
+        """Count the prompts' tokens, some thousands at a time, and refuse one that has none."""
+        found = Measured()
+        for start in range(0, len(problems), _MEASURED_AT_ONCE):
+            some = list(problems[start : start + _MEASURED_AT_ONCE])
+            measuring = self._replicas[0].measure.remote([each.prompt for each in some])
+            lengths, left_out, found.limit = ray.get(measuring)
+            for problem, length in zip(some, lengths, strict=True):
+                if isinstance(length, str):
+                    raise problem.row.error(f"the prompt cannot be used: {length}")
+            found.lengths.extend(lengths)
+            for n, what in left_out.items():
+                found.left_out.setdefault(what, some[n].row.where)
+        return found
 
     def release_gpus(self) -> None:
         """Free the engines' GPU memory for the policy, if they share GPUs."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.samples import Samples
 from raykeep.recipes.models import sharding
+from raykeep.recipes.roles.chunked_head import target_logprobs
 
 _WITH_A_PLAIN_CACHE = "llama", "qwen2", "qwen3"
 
@@ -21,15 +22,13 @@ def token_logprobs(model: Any, samples: Samples, rows: slice, config: RecipeConf
     start = width - 1 if _may_share_prompts(model) else 0
     with torch.autocast(model.device.type, torch.bfloat16, enabled=config.training.bf16):
         prompts = torch.stack([each[:, :start] for each in (tokens, attention, positions)], dim=1)
-        logits = model(
-            input_ids=tokens[:, start:-1],
-            attention_mask=attention,
-            position_ids=positions[:, start:],
-            logits_to_keep=targets.shape[1],
+        inputs = {
+            "input_ids": tokens[:, start:-1],
+            "attention_mask": attention,
+            "position_ids": positions[:, start:],
             **(_with_cache(model, prompts) if start else {"use_cache": False}),
-        ).logits[:, -targets.shape[1] :]
-    logprobs: Tensor = (logits.float() / config.sampling.temperature).log_softmax(dim=-1)
-    return logprobs.gather(-1, targets[..., None]).squeeze(-1)
+        }
+        return target_logprobs(model, inputs, targets, config.sampling.temperature)
 
 
 def _may_share_prompts(model: Any) -> bool:

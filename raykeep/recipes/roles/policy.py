@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from raykeep.recipes.models import lora, offload, sharding
 from raykeep.recipes.models.building import build
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.logprobs import token_logprobs
-from raykeep.recipes.roles.objective import objective
+from raykeep.recipes.roles.objective import objective, sample_weights
 from raykeep.recipes.roles.process import backward, prepare_process
 
 
@@ -77,6 +78,9 @@ class Policy(raykeep.KeptActor):
     ) -> Counter[str]:
         config, training, device = self.config, self.config.training, self.device
         stats: Counter[str] = Counter()
+        shares = sample_weights(
+            training.loss_type, samples.completion_mask, config.sampling.max_new_tokens
+        ).to(device)
         for rows, weight in sharding.own_rows(len(samples), config.policy.micro_batch):
             logprobs = token_logprobs(self.model, samples, rows, config)
             terms = objective(
@@ -89,7 +93,10 @@ class Policy(raykeep.KeptActor):
                 clip=training.clip,
                 kl_weight=training.kl_weight,
                 importance_cap=training.importance_cap,
+                clip_high=training.clip_high,
+                sequence_ratio=training.importance_sampling_level == "sequence",
             )
+            terms = replace(terms, loss=terms.loss * shares[rows])
             # FSDP takes the mean of the ranks' gradients.
             backward(terms.loss.sum() * (weight * sharding.size()) / len(samples))
             stats.update(

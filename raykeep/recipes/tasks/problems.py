@@ -1,19 +1,35 @@
-"""Turns rows into prompts, and samples them in a repeatable order."""
+"""Holds any number of problems in Arrow, and gives them back one by one.
+
+Each is one pickled value of an Arrow column. Typed columns would change what JSON rows hold, whose
+keys and types differ from row to row, and with it the hash by which a resume knows its data.
+"""
 
 import hashlib
 import json
-import random
-import re
-from collections.abc import Sequence
+import pickle
+import tempfile
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any, Generic, TypeVar
+from functools import cached_property
+from typing import Any, overload
+
+import numpy
+import pyarrow
+import xxhash
+from numpy.typing import NDArray
 
 from raykeep import RaykeepError
-from raykeep.recipes.tasks.tables import Row
+from raykeep.recipes.tasks import rows
+from raykeep.recipes.tasks.rows import Row
 
-T = TypeVar("T")
 Prompt = str | list[dict[str, Any]]
+
+_BATCH_BYTES = 1 << 17  # which are decompressed to get one row
+_MOST_IN_MEMORY = 64 << 20  # compressed; more goes to a temporary file
+_SCHEMA = pyarrow.schema([("problem", pyarrow.binary())])
+_encode = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 @dataclass(frozen=True)
@@ -22,109 +38,107 @@ class Problem:
     row: Row  # its other columns
 
 
-def problem_of(row: Row, prompt: str, answer: str, *, needs_answer: bool) -> Problem:
-    found = _prompt(row, prompt)
-    value = row.require(answer) if needs_answer else row.get(answer)
-    if row.may_have_decimal_commas and re.fullmatch(r"-?[\d.]+,\d+", value or ""):
-        raise row.error(
-            f"the comma in {value} is ambiguous; write a decimal point, or save the file with "
-            "commas between its columns"
-        )
-    rest = {
-        k: v for k, v in row.values.items() if k not in (row.column(prompt), row.column(answer))
-    }
-    if row.column(answer) is not None:
-        rest[answer] = _as_text(value)
-    return Problem(found, Row(row.where, rest))
+class _Store:
+    """An Arrow file of compressed batches. It has no name, so it ends with this process."""
 
-
-def _as_text(value: Any) -> Any:
-    """Spell a number as text, so that it is the same answer in every file format."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | Decimal):
-        digits = format(Decimal(str(value)), "f")
-        return digits.rstrip("0").rstrip(".") if "." in digits else digits
-    return value
-
-
-def _prompt(row: Row, column: str) -> Prompt:
-    value = _as_text(row.require(column))
-    if isinstance(value, str) and value.startswith("[{") and "role" in value[:200]:
-        try:  # messages in one cell of a table
-            value = json.loads(value)
-        except ValueError as error:
-            raise row.error(f"{column} looks like messages, but is not JSON: {error}") from error
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise row.error(f"{column} must be text or a list of messages, not {value!r:.60}")
-    for each in value:
-        if not isinstance(each, dict) or not all(
-            isinstance(each.get(key), str) for key in ("role", "content")
-        ):
-            raise row.error(f"each message in {column} needs a role and a text: {each!r:.80}")
-    return value
-
-
-def hold_out(
-    problems: Sequence[Problem], count: int, seed: int
-) -> tuple[list[Problem], list[Problem]]:
-    """Split off at most a fifth of the distinct prompts, none of which is then trained on."""
-    prompts = list(dict.fromkeys(repr(each.prompt) for each in problems))
-    held = set(random.Random(seed).sample(prompts, min(count, len(prompts) // 5)))
-    train = [each for each in problems if repr(each.prompt) not in held]
-    return train, [each for each in problems if repr(each.prompt) in held]
-
-
-def fingerprint(problems: Sequence[Problem]) -> str:
-    """Hash the rows, with the same result wherever and in whichever format they are stored."""
-    digest = hashlib.sha256()
-    for each in problems:
-        values = sorted((key.casefold(), str(value)) for key, value in each.row.values.items())
-        digest.update(json.dumps([each.prompt, values], sort_keys=True, default=str).encode())
-    return digest.hexdigest()[:16]
-
-
-class PromptSampler(Generic[T]):
-    """Goes through the problems over and over, in a new order each epoch.
-
-    `settings` stands for those of the run, which a resume has already compared. If they have
-    changed on purpose, other problems are accepted, and are gone through from their start.
-    """
-
-    def __init__(
-        self, problems: Sequence[T], seed: int, fingerprint: str = "", settings: str = ""
-    ) -> None:
-        self._settings = settings
-        self.has_new_settings = False
-        self._problems = problems
-        self._seed = seed
-        self._fingerprint = fingerprint
-        self._dealt = 0
-        self._epoch = -1
-        self._order: list[T] = []
-
-    def next_batch(self, count: int) -> list[T]:
-        hand: list[T] = []
-        while len(hand) < count:
-            epoch, start = divmod(self._dealt + len(hand), len(self._problems))
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, list(self._problems)
-                random.Random(f"{self._seed}/{epoch}").shuffle(self._order)
-            hand += self._order[start : start + count - len(hand)]
-        self._dealt += count
-        return hand
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"dealt": self._dealt, "fingerprint": self._fingerprint, "settings": self._settings}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.has_new_settings = state.get("settings", self._settings) != self._settings
-        is_same = state["fingerprint"] == self._fingerprint
-        if not is_same and not self.has_new_settings:
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self._hashes, self._starts = array("Q"), array("Q")
+        self._file: Any = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
+        options = pyarrow.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        try:
+            sink = pyarrow.PythonFile(self._file, "w")
+            with pyarrow.ipc.new_file(sink, _SCHEMA, options=options) as writer:
+                for values in self._batches(problems):
+                    writer.write_batch(pyarrow.record_batch([values], schema=_SCHEMA))
+            self._file.flush()
+        except OSError as error:
             raise RaykeepError(
-                "the data has other rows than when this run began; put them back to resume it, "
-                "or choose a new run folder"
-            )
-        self._dealt = state["dealt"] if is_same else 0
+                f"cannot hold the rows in {tempfile.gettempdir()}: {error.strerror or error}. "
+                "TMPDIR names another folder"
+            ) from error
+        self._reader = pyarrow.ipc.open_file(pyarrow.PythonFile(self._file, "r"))
+        self._last: tuple[int, list[bytes]] = -1, []
+        self.prompt_hashes = numpy.frombuffer(self._hashes, numpy.uint64)
+
+    def _batches(self, problems: Iterable[Problem]) -> Iterator[list[bytes]]:
+        batch: list[bytes] = []
+        size = 0
+        for each in problems:
+            value = pickle.dumps((each.prompt, each.row.where, each.row.values))
+            if len(value) > rows.MOST_BYTES:
+                raise rows.too_large(each.row.where)
+            if not batch:
+                self._starts.append(len(self._hashes))
+            self._hashes.append(xxhash.xxh3_64_intdigest(repr(each.prompt).encode()))
+            batch.append(value)
+            if (size := size + len(value)) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def read(self, index: int) -> Problem:
+        number, (last, values) = bisect_right(self._starts, index) - 1, self._last
+        if number != last:
+            values = self._reader.get_batch(number).column(0).to_pylist()
+            self._last = number, values
+        prompt, where, columns = pickle.loads(values[index - self._starts[number]])
+        return Problem(prompt, Row(where, columns))
+
+
+class Problems(Sequence[Problem]):
+    """Some of a store's problems. A part of them shares that store."""
+
+    def __init__(self, store: _Store, indices: NDArray[Any]) -> None:
+        self._store, self._indices = store, indices
+
+    @classmethod
+    def of(cls, problems: Iterable[Problem]) -> "Problems":
+        if isinstance(problems, Problems):
+            return problems
+        store = _Store(problems)
+        return cls(store, numpy.arange(len(store.prompt_hashes)))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, which: int) -> Problem: ...
+
+    @overload
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Problems": ...
+
+    def __getitem__(self, which: int | slice | NDArray[Any]) -> "Problem | Problems":
+        if isinstance(which, slice | numpy.ndarray):
+            return Problems(self._store, self._indices[which])
+        return self._store.read(int(self._indices[which]))
+
+    def __iter__(self) -> Iterator[Problem]:
+        return map(self._store.read, map(int, self._indices))
+
+    @property
+    def _prompt_hashes(self) -> NDArray[Any]:
+        hashes: NDArray[Any] = self._store.prompt_hashes[self._indices]
+        return hashes
+
+    def distinct(self) -> "Problems":
+        """Return the first problem that has each prompt."""
+        return self[numpy.sort(numpy.unique(self._prompt_hashes, return_index=True)[1])]
+
+    def like(self, others: "Problems") -> "Problems":
+        """Return those that have the prompt of one of `others`."""
+        return self[numpy.isin(self._prompt_hashes, others._prompt_hashes)]
+
+    def unlike(self, others: "Problems") -> "Problems":
+        """Return those that have the prompt of none of `others`."""
+        differs = numpy.isin(self._prompt_hashes, others._prompt_hashes, invert=True)
+        return self if differs.all() else self[differs]  # whose fingerprint may be known
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the rows, the same wherever and in whichever format they are stored."""
+        digest = hashlib.sha256()
+        for each in self:
+            values = sorted((key.casefold(), str(value)) for key, value in each.row.values.items())
+            digest.update(_encode([each.prompt, values]).encode())
+        return digest.hexdigest()[:16]

@@ -1,13 +1,11 @@
 """Calls reward functions as TRL does. It has a process of its own, so that a hang can be ended."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import os
 import random
+import re
 import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,8 +15,8 @@ from typing import Any
 
 import numpy
 
-from raykeep import RaykeepError
-from raykeep.recipes.tasks import builtin_rewards
+from raykeep import RaykeepError, rewards
+from raykeep.recipes import user_code
 from raykeep.recipes.tasks.problems import Problem
 
 WITH_AN_ANSWER = "exact_match", "math"
@@ -69,20 +67,18 @@ class RewardWorker:
                     self._built_in(name) if name in BUILT_IN else _imported(name)
                 )
             except Exception as error:
-                return f"reward.functions: {name} cannot be loaded: {_described(error)}"
+                return f"reward.functions: {name} cannot be loaded: {user_code.described(error)}"
         return None
 
     def _built_in(self, name: str) -> Callable[..., Any]:
-        function = getattr(builtin_rewards, name)
+        def with_an_answer(completions: list[Any], **columns: Any) -> Any:
+            return getattr(rewards, name)(completions, columns[self._answer])
 
-        def reward(completions: list[Any], **columns: Any) -> list[float]:
-            texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
-            given = (
-                columns[self._answer] if name in WITH_AN_ANSWER else [self._pattern] * len(texts)
-            )
-            return list(map(function, texts, given))
+        def has_the_format(completions: list[Any]) -> list[bool]:
+            texts = (each if isinstance(each, str) else each[0]["content"] for each in completions)
+            return [bool(re.fullmatch(self._pattern, text.strip(), re.S)) for text in texts]
 
-        return reward
+        return with_an_answer if name in WITH_AN_ANSWER else has_the_format
 
     def call(self, name: str, attempts: Sequence[RewardInput], step: int, steps: int) -> Reply:
         function, metrics = self._functions[name], defaultdict(list)
@@ -93,6 +89,8 @@ class RewardWorker:
             "log_metric": lambda key, value: metrics[str(key)].append(float(value)),
             "log_extra": lambda column, values: None,
         }
+        if self._answer in given:
+            given.setdefault("answer", given[self._answer])
         parameters = inspect.signature(function).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             given = {key: value for key, value in given.items() if key in parameters}
@@ -107,7 +105,7 @@ class RewardWorker:
                 return Reply([], {}, message)
             values = [None if each is None else float(each) for each in result]
         except (Exception, SystemExit) as error:
-            return Reply([], {}, f"raised {_described(error)}")
+            return Reply([], {}, f"raised {user_code.described(error)}")
         return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
 
 
@@ -130,25 +128,4 @@ def _arguments(function: Callable[..., Any], attempts: Sequence[RewardInput]) ->
 
 def _imported(name: str) -> Callable[..., Any]:
     where, attribute = split_name(name)
-    if where.endswith(".py"):
-        path = Path(where).expanduser().resolve()
-        if (module := sys.modules.get(key := f"reward_file_{abs(hash(path))}")) is None:
-            sys.path.append(str(path.parent))  # for what lies beside it
-            spec = importlib.util.spec_from_file_location(key, path)
-            assert spec is not None
-            assert spec.loader is not None
-            module = sys.modules[key] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(where)
-    function: Callable[..., Any] | None = getattr(module, attribute, None)
-    if not callable(function):
-        raise LookupError(f"{where} has no function {attribute}")
-    return function
-
-
-def _described(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [f for f in frames if f.filename != __file__ and not f.filename.startswith("<frozen")]  # type: ignore[assignment]
-    place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {str(error)[:300]}{place}"
+    return user_code.function_in(user_code.module_for_this_process(where), where, attribute)

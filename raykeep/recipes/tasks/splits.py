@@ -1,22 +1,50 @@
 """Divides a data source into the problems to train on and those that are held out."""
 
+import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy
 
 from raykeep.recipes.config import RecipeConfig
-from raykeep.recipes.tasks.problems import Problem, hold_out
+from raykeep.recipes.tasks.problems import Problem, Problems
+from raykeep.recipes.tasks.rows import Row
+from raykeep.recipes.tasks.tables import Warn, read_rows
+
+
+def print_warning(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def split_problems(
-    config: RecipeConfig, source: str, read: Callable[[str, str], list[Problem]]
-) -> tuple[list[Problem], list[Problem]]:
-    """Return the training and the held-out problems. `read` takes a source and a split's name."""
+    config: RecipeConfig,
+    sources: str | list[str],
+    column: str,
+    convert: Callable[[Iterator[Row]], Iterable[Problem]],
+    warn: Warn,
+) -> tuple[Problems, Problems]:
+    """Return the training problems, and the held-out ones, of which no two have one prompt."""
     data, count = config.data, config.task.held_out
-    problems = read(source, data.split)
+
+    def read(where: str | list[str], split: str) -> Problems:
+        return Problems.of(convert(read_rows(where, column, data.subset, split, warn)))
+
+    problems = read(sources, data.split)
     if data.eval_path is None and data.eval_split is None:
-        return hold_out(problems, count, config.seed)
-    others = read(data.eval_path or source, data.eval_split or data.split)
+        prompts = problems.distinct()
+        chosen = random.Random(config.seed).sample(
+            range(len(prompts)), min(count, len(prompts) // 5)
+        )
+        held_out = prompts[numpy.array(sorted(chosen), int)]
+        return problems.unlike(held_out), held_out
+    others = read(data.eval_path or sources, data.eval_split or data.split).distinct()
     if len(others) > count:
-        text = f"scoring the first {count} of {len(others)} held-out rows (task.held_out)"
+        text = f"scoring the first {count} of {len(others)} held-out prompts (task.held_out)"
         print(text, file=sys.stderr)
-    return problems, others[:count]
+    held_out = others[:count]
+    if seen := held_out.like(problems):
+        warn(
+            f"{len(seen)} of {len(held_out)} held-out prompts are also trained on, such as that of "
+            f"{seen[0].row.where}"
+        )
+    return problems, held_out

@@ -1,0 +1,103 @@
+"""Reads the rows of a table that is text, as spreadsheets and people write it."""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import TextIO
+
+from raykeep import RaykeepError
+from raykeep.recipes.tasks import rows
+from raykeep.recipes.tasks.rows import Row, folded
+from raykeep.recipes.tasks.text_files import require_text
+
+_SEPARATORS = ",;\t|"
+_LINES_SEARCHED = 20  # for the header
+
+
+def read_csv(source: str, file: TextIO, column: str, warn: Callable[[str], None]) -> Iterator[Row]:
+    """The header is the first line that has `column`, which also shows the separator."""
+    csv.field_size_limit(rows.MOST_BYTES)
+    lines, top = _lines(source, file), list[str]()
+    for line in lines:  # any number of blank ones
+        top.append(line)
+        if _has_content(line):
+            break
+    top += islice(lines, _LINES_SEARCHED)
+    if not (filled := [n for n, line in enumerate(top) if _has_content(line)]):
+        return
+    first, separator = _header(source, top, filled, column)
+    if first > filled[0]:
+        title = top[filled[0]].strip(f' "\n{_SEPARATORS}')
+        warn(f"{source}: the header is on line {first + 1}; left out what is above: {title!r:.80}")
+    reader = csv.reader(
+        chain(top[first:], lines), delimiter=separator, strict=True, skipinitialspace=True
+    )
+    names: list[str] = []
+    while True:
+        where = f"{source}, line {first + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise rows.too_large(where) from error
+            raise RaykeepError(f"{where}: a quotation mark is out of place ({error})") from error
+        if cells is None:
+            return
+        cells = [cell.strip() for cell in cells]
+        if not names:
+            names = _distinct(where, cells)
+        elif any(cells):
+            yield _of_cells(where, names, cells, separator)
+
+
+def _lines(source: str, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(rows.MOST_BYTES), ""), 1):
+        if len(line) == rows.MOST_BYTES:
+            raise rows.too_large(f"{source}, line {number}")
+        require_text(source, number, line)
+        yield line
+
+
+def _has_content(line: str) -> bool:
+    is_excels_hint = line.lstrip('"')[:4].lower() == "sep="
+    return bool(line.strip(f' "\n{_SEPARATORS}')) and not is_excels_hint
+
+
+def _header(source: str, top: list[str], filled: list[int], column: str) -> tuple[int, str]:
+    """Return the index of the header's line, and the separator."""
+    wanted, seen = {folded(column), folded(rows.parts_of(column)[0])}, dict[int, list[str]]()
+    for n in filled:
+        heads = {
+            s: next(csv.reader([top[n]], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS
+        }
+        if fitting := [s for s in heads if not wanted.isdisjoint(map(folded, heads[s]))]:
+            return n, max(fitting, key=lambda s: len(heads[s]))
+        seen[n] = max(([h.strip() for h in each if h.strip()] for each in heads.values()), key=len)
+    # A title has one cell.
+    n = next((n for n, names in seen.items() if len(names) > 1), filled[0])
+    above = f"; line {filled[0] + 1} is taken for a title" * (n > filled[0])
+    known = ", ".join(f"{name!r:.60}" for name in seen[n])
+    raise RaykeepError(
+        f"{source}, line {n + 1}: there is no column {column!r}, only {known}{above}"
+    )
+
+
+def _distinct(where: str, names: list[str]) -> list[str]:
+    given = [folded(name) for name in names if name]
+    if len(set(given)) < len(given):
+        twice = next(name for name in given if given.count(name) > 1)
+        raise RaykeepError(f"{where}: two columns are named {twice!r}")
+    return names
+
+
+def _of_cells(where: str, names: Sequence[str], cells: Sequence[str], separator: str) -> Row:
+    width = max(n for n, name in enumerate(names) if name) + 1
+    if len(cells) < width or any(cells[len(names) :]):
+        raise RaykeepError(
+            f"{where}: it has {len(cells)} values for {width} columns; "
+            f"put a value that holds {separator!r} in quotation marks"
+        )
+    if all(folded(name) == folded(cell) for name, cell in zip(names, cells, strict=False)):
+        raise RaykeepError(f"{where}: the header is repeated here; remove it")
+    values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    return Row(where, values, may_have_decimal_commas=separator == ";")

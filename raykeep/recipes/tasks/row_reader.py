@@ -1,0 +1,174 @@
+"""Turns a row into a prompt and its answer, and notes each part of it that goes unused."""
+
+import mimetypes
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from raykeep.recipes.config import Data
+from raykeep.recipes.tasks.messages import as_text, history_in, not_text, prompt_in
+from raykeep.recipes.tasks.problems import Problem, Prompt
+from raykeep.recipes.tasks.rows import Row, folded, is_empty
+from raykeep.recipes.tasks.tables import Warn
+from raykeep.rewards import final_answer
+
+_MEDIA = re.compile(r"(?:\w+_)?(?:image|img|video|audio)s?(?:_\w+)?")
+_PLACEHOLDER = re.compile(r"<\|?(?:image|video|audio)")
+# Columns that other trainers put into the prompt, and the key that does so here.
+_OF_A_PROMPT = {
+    "input": "input",
+    "system": "system",
+    "system_prompt": "system",
+    "history": "history",
+    "tools": None,
+}
+_LONGEST_ANSWER = 200  # characters
+
+
+class RowReader:
+    """`needs_answer` says that a built-in reward will compare completions with the answer."""
+
+    def __init__(self, data: Data, *, needs_answer: bool) -> None:
+        self._data, self._needs_answer = data, needs_answer
+        self._added = [name for name in (data.input, data.system, data.history) if name]
+        self._used = {folded(name) for name in (data.prompt, data.answer, *self._added)}
+        self._notes: Counter[str] = Counter()
+        self._first_rows: dict[str, str] = {}
+
+    def problems(self, rows: Iterable[Row], warn: Warn) -> Iterator[Problem]:
+        """Yield each row's problem, and then warn once of each kind of trouble."""
+        unseen, count, row = self._added, 0, None
+        for row in rows:
+            unseen, count = [name for name in unseen if not row.has(name)], count + 1
+            yield self._problem(row)
+        if unseen and row is not None:  # a row may lack such a column, but not every row
+            row.lookup(unseen[0])
+        for text, found in self._notes.items():
+            warn(f"in {found} of {count} rows, first in {self._first_rows[text]}, {text}")
+
+    def _note(self, row: Row, text: str) -> None:
+        self._notes[text] += 1
+        self._first_rows.setdefault(text, row.where)
+
+    def _problem(self, row: Row) -> Problem:
+        data, prompt = self._data, self._prompt(row)
+        self._look_at_the_other_columns(row, prompt)
+        answer = row.require(data.answer) if self._needs_answer else row.get(data.answer)
+        is_text = isinstance(answer, str)
+        if is_text and row.may_have_decimal_commas and re.fullmatch(r"-?[\d.]+,\d+", answer):
+            raise row.error(
+                f"the comma in {answer} is ambiguous; write a decimal point, or save the file with "
+                "commas between its columns"
+            )
+        if self._needs_answer:
+            self._check_answer(row, answer)
+        taken = row.column(data.prompt), row.column(data.answer)
+        rest = {name: value for name, value in row.values.items() if name not in taken}
+        if answer is not None or row.has(data.answer):
+            rest[data.answer] = as_text(answer)
+        return Problem(prompt, Row(row.where, rest))
+
+    def _prompt(self, row: Row) -> Prompt:
+        data = self._data
+        prompt = prompt_in(row, data.prompt)
+        if data.input and (more := _text_in(row, data.input)):
+            if not isinstance(prompt, str):
+                raise row.error(f"data.input adds to a text, and {data.prompt} has messages")
+            prompt = f"{prompt}\n{more}"
+        if isinstance(prompt, str):
+            if not (data.system or data.history):
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if prompt[-1]["role"] == "assistant" and data.last_reply == "drop":
+            if not (prompt := prompt[:-1]):
+                raise row.error(f"{data.prompt} has nothing but the assistant's reply")
+        elif prompt[-1]["role"] == "assistant" and data.last_reply is None:
+            self._note(
+                row,
+                "the prompt ends with a reply of the assistant's, which the model will continue. "
+                "Set data.last_reply to drop, or to continue if that is meant",
+            )
+        return self._after_the_opening(row, prompt) if self._added else prompt
+
+    def _after_the_opening(self, row: Row, chat: list[dict[str, Any]]) -> Prompt:
+        """Put the system message and the history before the chat."""
+        data, own = self._data, int(chat[0]["role"] == "system")
+        opening, system = chat[:own], data.system and _text_in(row, data.system)
+        if system and opening and system != opening[0]["content"]:
+            raise row.error(f"{data.system} and {data.prompt} each have a system message")
+        if system:
+            opening = [{"role": "system", "content": system}]
+        return [*opening, *(history_in(row, data.history) if data.history else ()), *chat[own:]]
+
+    def _look_at_the_other_columns(self, row: Row, prompt: Prompt) -> None:
+        for column in _of_interest(tuple(row.values)):
+            value, name = row.values[column], folded(column)
+            if is_empty(value) or value == "[]":
+                continue
+            if name not in _OF_A_PROMPT:
+                if _is_media(value) or _PLACEHOLDER.search(str(prompt)):
+                    raise not_text(row, column)
+            elif name not in self._used:
+                key = _OF_A_PROMPT[name]
+                advice = f". data.{key}={column} adds it" if key else ""
+                self._note(row, f"the column {column!r} is left out of the prompt{advice}")
+
+    def _check_answer(self, row: Row, answer: Any) -> None:
+        name = self._data.answer
+        if isinstance(answer, str) and answer.startswith(('{"', "{'")) and answer.endswith("}"):
+            self._note(row, f"{name} looks like JSON. data.answer={name}.KEY takes one value of it")
+        if isinstance(answer, dict):
+            inner = " or ".join(_leaves(name, answer)) or f"{name}.KEY"
+            raise row.error(
+                f"{name} has named values, and is no answer. Set data.answer to {inner}"
+            )
+        for each in answer if isinstance(answer, list) else [answer]:
+            if is_empty(each) or not isinstance(text := as_text(each), str):
+                raise row.error(
+                    f"{name} must be a text, a number or a list of them, not {answer!r:.60}"
+                )
+            if text.isalnum():  # most are, and it is quicker
+                continue
+            if not (final := final_answer(text)):
+                raise row.error(f"{name} has no final answer: {text!r:.60}")
+            if len(final) > _LONGEST_ANSWER:
+                self._note(
+                    row,
+                    f"{name} is a long text with no final answer marked in it, as by "
+                    "\\boxed{} or ####, so hardly a completion will match it",
+                )
+
+
+def _text_in(row: Row, column: str) -> str:
+    if is_empty(value := row.get(column)):
+        return ""
+    if not isinstance(text := as_text(value), str):
+        raise row.error(f"{column} must be text, not {value!r:.60}")
+    return text
+
+
+@lru_cache(maxsize=256)
+def _of_interest(columns: tuple[str, ...]) -> list[str]:
+    return [c for c in columns if folded(c) in _OF_A_PROMPT or _MEDIA.fullmatch(folded(c))]
+
+
+def _is_media(value: Any) -> bool:
+    """Tell an image, its file or its URL from an `image_id` or the name of a container's image."""
+    if isinstance(value, list):
+        return any(map(_is_media, value))
+    if isinstance(value, dict):
+        return not is_empty(value.get("bytes")) or any(map(_is_media, value.values()))
+    if isinstance(value, str):
+        kind = mimetypes.guess_type(value.partition("?")[0].rstrip("\"']"))[0] or ""
+        return kind.startswith(("image", "video", "audio")) or value.startswith(("http:", "https:"))
+    return not (value is None or isinstance(value, int | float))
+
+
+def _leaves(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves(f"{name}.{key}", inner)
+    else:
+        yield name
