@@ -1,12 +1,14 @@
 """Implements `raykeep doctor`, which finds what would kill a job before it starts."""
 
+import io
 import json
-import textwrap
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from raykeep.diagnose.log_lines import printable
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
 
@@ -29,6 +31,8 @@ def doctor(name: str | None, overrides: Sequence[str], *, as_json: bool) -> bool
         report = {"ok": ok, "checks": [*map(asdict, checks)], "example": example}
         print(json.dumps(report, indent=2, default=str))
         return ok
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the data may have what the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     print("\n".join(f"{check.level:<8} {check.name:<8} {check}" for check in checks))
     if example is not None:
         _print_example(example)
@@ -39,7 +43,8 @@ def _print_example(example: dict[str, Any]) -> None:
     tokens, answer, final = example["tokens"], example["answer"], example["final_answer"]
     seen = "" if tokens is None else f", as the model will see it ({tokens} tokens)"
     print(f"\nThe first prompt, from {example['row']}{seen}:")
-    print(textwrap.indent(str(example["prompt"]), "  | ", lambda _: True))
+    for line in str(example["prompt"]).split("\n"):
+        print(f"  | {printable(line)}")
     if answer is not None:
         print(f"Its answer: {answer!r:.500}")
     if final not in (None, answer):

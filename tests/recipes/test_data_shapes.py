@@ -59,6 +59,7 @@ def read(tmp_path, monkeypatch):
         ),
         (ALPACA | {"input": "", "system": None}, f"{OF_ALPACA} input=input", "Multiply.", "42"),
         ({"c": SHAREGPT}, "prompt=c answer=c.-1.value last_reply=drop", [ASKED], "42"),
+        ({"prompt": [SHAREGPT[0] | {"from": " Human"}], "answer": 42}, "", [ASKED], "42"),
         ({"prompt": json.dumps(SHAREGPT[:1]), "answer": 42}, "", [ASKED], "42"),
         ({"prompt": [ASKED, REPLY], "answer": 42}, "last_reply=continue", [ASKED, REPLY], "42"),
         (
@@ -94,6 +95,8 @@ def test_a_row_may_be_a_list(read, keys):
         (ALPACA, f"{OF_ALPACA} input=input", "'system' is left out of the prompt. data.system="),
         (VERL | {"answer": 1, "tools": [{"name": "add"}]}, "", "'tools' is left out of the prompt"),
         ({"prompt": [ASKED, REPLY], "answer": 42}, "", "Set data.last_reply to drop"),
+        ({"prompt": [ASKED | {"role": "User"}], "answer": 42}, "", "role is none of system, "),
+        ({"prompt": [ASKED | {"content": " "}], "answer": 42}, "", "of the user's is empty"),
         ({"prompt": "a", "answer": "Think it over. " * 20}, "", "no final answer marked"),
         ({"prompt": "a", "answer": '{"truth": 1}'}, "", "answer looks like JSON"),
     ],

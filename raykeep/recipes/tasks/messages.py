@@ -1,12 +1,13 @@
 """Reads a prompt from a cell: text, or messages in OpenAI's or ShareGPT's form."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
 from raykeep import RaykeepError
 from raykeep.recipes.tasks.problems import Prompt
-from raykeep.recipes.tasks.rows import Row, is_empty
+from raykeep.recipes.tasks.rows import Row, folded, is_empty
 
 _IN_ONE_CELL = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']""")
 _SHAREGPT_ROLES = {
@@ -41,6 +42,7 @@ def prompt_in(row: Row, column: str) -> Prompt:
 def _message(row: Row, column: str, given: Any) -> dict[str, Any]:
     message = given if isinstance(given, dict) else {}
     if "role" not in message and isinstance(speaker := message.get("from"), str):
+        speaker = folded(unicodedata.normalize("NFKC", speaker)).removesuffix(".")
         message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
     if isinstance(parts := message.get("content"), list):
         message = message | {"content": "".join(_text_of(row, column, each) for each in parts)}

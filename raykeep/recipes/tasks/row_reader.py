@@ -24,6 +24,7 @@ _OF_A_PROMPT = {
     "history": "history",
     "tools": None,
 }
+_ROLES = "system", "developer", "user", "assistant", "tool"
 _LONGEST_ANSWER = 200  # characters
 
 
@@ -81,6 +82,7 @@ class RowReader:
             if not (data.system or data.history):
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
+        self._look_at_the_messages(row, prompt)
         if prompt[-1]["role"] == "assistant" and data.last_reply == "drop":
             if not (prompt := prompt[:-1]):
                 raise row.error(f"{data.prompt} has nothing but the assistant's reply")
@@ -91,6 +93,13 @@ class RowReader:
                 "Set data.last_reply to drop, or to continue if that is meant",
             )
         return self._after_the_opening(row, prompt) if self._added else prompt
+
+    def _look_at_the_messages(self, row: Row, chat: list[dict[str, Any]]) -> None:
+        for message in chat:
+            if message["role"] not in _ROLES:
+                self._note(row, f"a message's role is none of {', '.join(_ROLES)}")
+            elif message["role"] == "user" and is_empty(message["content"]):
+                self._note(row, "a message of the user's is empty")
 
     def _after_the_opening(self, row: Row, chat: list[dict[str, Any]]) -> Prompt:
         """Put the system message and the history before the chat."""
