@@ -129,7 +129,7 @@ class Figures:
             **self._redact({key: status[key] for key in ("divergence", "mirror")}),
             "course": self._course(status),
             "guard": None,
-            **self._signs_of_life(status),
+            **self._signs_of_life(status, info),
         }
         if not status["launch"] and status["supervisor"] and status["supervisor"]["guard"]:
             summary |= self._redact(self._guarded.summary(status))
@@ -142,19 +142,23 @@ class Figures:
         is_other = (self._launch > 0 and run_id != self._run_id) or launch < self._launch
         return is_other or any(each.is_replaced() for each in files)
 
-    def _signs_of_life(self, status: dict[str, Any]) -> dict[str, Any]:
+    def _signs_of_life(self, status: dict[str, Any], info: RunInfo | None) -> dict[str, Any]:
         """Return that by which the page tells a run that works from one that stands still."""
-        has_stepped = status["launch"] in self._times.launches
-        working = (a for a in status["actors"] if a["role"] != WATCHDOG)
-        pulse = read_pulse(driver_pulse_path(self.folder, status["launch"]))
+        signs = {"last_step_at": self._times.last_ended(), "longest_step": None, "alive_at": None}
+        # Under a supervisor, a run is also running before its driver has the folder, and after.
+        if info is None or info.driver_pid != status["driver_pid"]:
+            return signs | {"phase": "starting"}
+        if info.state != RunState.RUNNING:
+            return signs | {"phase": "ending"}
+        if info.launch in self._times.launches:
+            signs["longest_step"] = max(self._times.recent_seconds())
+        elif not any(
+            a["state"] == ActorState.READY and a["role"] != WATCHDOG for a in status["actors"]
+        ):
+            return signs | {"phase": "starting"}
+        pulse = read_pulse(driver_pulse_path(self.folder, info.launch))
         reported = max((node["time"] for node in status["nodes"]), default=None)
-        is_starting = not (has_stepped or any(a["state"] == ActorState.READY for a in working))
-        return {
-            "is_starting": is_starting,
-            "last_step_at": self._times.last_ended(),
-            "longest_step": max(self._times.recent_seconds()) if has_stepped else None,
-            "alive_at": None if is_starting else pulse.since or reported,
-        }
+        return signs | {"phase": None, "alive_at": pulse.since or reported}
 
     def _course(self, status: dict[str, Any]) -> list[dict[str, Any]]:
         """Return the fork, the changes and the rollbacks, for the marks on the curves."""

@@ -48,7 +48,7 @@ class GuardedJob:
             "last_step_at": progress.step_at,
             "longest_step": progress.longest_gap,
             "alive_at": beat and beat.time,
-            "is_starting": False,
+            "phase": None,
             "nodes": [_node(beat)] if beat else [],
         }
 

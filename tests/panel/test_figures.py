@@ -3,9 +3,12 @@ import shutil
 
 import pytest
 
+from raykeep import lock
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.redaction import Redactor
+from raykeep.store import documents
 from raykeep.store.memory_history import OLDER, RECENT, thinned
+from raykeep.store.supervision import Supervision
 from tests.support.made_run import START, MadeRun
 
 
@@ -81,6 +84,20 @@ def test_another_run_in_the_same_folder_is_not_mixed_with_the_last(run_dir, befo
     view, anew = figures.view(ViewOptions(seen=seen)), Figures(run.folder).view(ViewOptions())
     assert without_the_moment(view) == without_the_moment(anew)
     assert (view["curves"][0][1][1], view["all_incidents"]) == ([2] * after, True)
+
+
+@pytest.mark.parametrize(("pid", "phase"), [(2, "starting"), (1, "ending")])
+def test_an_earlier_launchs_silence_is_not_held_against_a_supervised_run(run_dir, pid, phase):
+    (run := MadeRun(run_dir, state="stopped")).add_steps(5)
+    run.add_memory_and_saves()
+    run.folder.supervisor.mkdir()
+    record = Supervision(9, ["driver"], False, "running", command_pid=pid)
+    documents.write(run.folder.supervision, record)
+    held = lock.acquire(run.folder.supervisor_lock, timeout=1)
+    summary = Figures(run.folder).summary()
+    held.release()
+    found = [summary[key] for key in ("state", "phase", "alive_at", "longest_step")]
+    assert found == ["running", phase, None, None]
 
 
 def test_a_nan_is_not_lost_in_a_mean(run_dir):

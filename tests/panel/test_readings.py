@@ -8,6 +8,7 @@ import time
 from playwright.sync_api import expect
 
 from raykeep import lock
+from raykeep.store.warnings import Alert, write_alert
 from tests.support.browser import new_page
 from tests.support.made_run import STEP_SECONDS, MadeRun
 from tests.support.panels import served, server
@@ -54,6 +55,8 @@ def test_odd_numbers_and_names_are_shown_as_they_are(browser, run_dir, tmp_path)
         run.add_steps(25, **{name: pair[end] for name, pair in RANGES.items()}, **{LONG: end})
     run.add_steps(3, loss=None, never=None)
     run.add_incident(5, outcome="recovering", summary="the prompt was too long")
+    write_alert(run.folder, 1, Alert("role0/1", "slow_rank", 1.0, 4, "role0/1 is slow"))
+    write_alert(run.folder, 1, Alert("driver", "deadlock", 2.0, None, "it waits", stacks="in get"))
     page, errors = new_page(browser, width=1100)
     page.add_init_script(LABELS)
     with served(tmp_path, run_dir) as url:
@@ -89,6 +92,9 @@ def test_odd_numbers_and_names_are_shown_as_they_are(browser, run_dir, tmp_path)
             re.compile("✕ not recovered.*the prompt was")
         )
         expect(page.locator("body")).not_to_contain_text(re.compile(r"recovering|\[hidden\]"))
+
+        warnings = re.compile("warning it waitsStacksin get.*warning at step 4 role0/1 is slow")
+        expect(page.locator("#incidents")).to_contain_text(warnings)
 
         shutil.rmtree(run_dir)
         MadeRun(run_dir).add_steps(200, reward=7)

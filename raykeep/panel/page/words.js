@@ -63,7 +63,7 @@ function condition(view) {
   if (view.isStale) return "unknown";
   if (view.recovering) return "recovering";
   if (view.alive_at && view.now - view.alive_at > SILENT_SECONDS) return "not_responding";
-  if (view.is_starting) return "starting";
+  if (view.phase) return view.phase;
   return isOverdue(view) ? "no_progress" : "running";
 }
 
