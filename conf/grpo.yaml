@@ -21,6 +21,7 @@ training:
   learning_rate: 2.0e-5
   weight_decay: 0.0
   updates: 1  # on each batch; the clip matters from the second
+  loss_type: grpo  # or dapo or dr_grpo
   clip: 0.2
   kl_weight: 0.01
   max_grad_norm: 1.0

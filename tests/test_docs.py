@@ -46,7 +46,7 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 
 def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs/reference.md").read_text()
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("reference.md", "recipes.md"))
     names = [f"raykeep.{name}" for name in raykeep.__all__]
     names += [f"checkpoint.{name}" for name in raykeep.checkpoint.__all__]
     names += [f"rewards.{name}" for name in raykeep.rewards.__all__]

@@ -64,6 +64,8 @@ class _Store:
         batch: list[bytes] = []
         size = 0
         for each in problems:
+            if not isinstance(each, Problem):
+                raise RaykeepError(f"expected a problem from read_problems, not {each!r:.60}")
             value = pickle.dumps((each.prompt, each.row.where, each.row.values))
             if len(value) > rows.MOST_BYTES:
                 raise rows.too_large(each.row.where)
