@@ -83,7 +83,8 @@ def test_a_pid_of_the_hosts_is_not_taken_for_one_in_the_container(tmp_path, pids
         (None, [], "problem", "ok"),
         (None, [f"{r}.num_gpus=0" for r in ("policy", "reference", "rollout")], "warning", "ok"),
         ((12, 8), ["policy.ranks=1"], "ok", "problem"),
-        ((12, 8), ["policy.micro_batch=64"], "ok", "warning"),
+        ((12, 8), ["policy.micro_batch=64"], "ok", "ok"),  # its logits come in chunks
+        ((12, 8), ["policy.micro_batch=128"], "ok", "warning"),
         ((12, 8), ["policy.ranks=1", "lora.rank=8"], "ok", "ok"),
     ],
 )

@@ -27,11 +27,12 @@ def read_tasks(config: CureConfig, warn: Warn = print_warning) -> tuple[Problems
     def convert(rows: Iterator[Row]) -> Iterator[Problem]:
         first, left_out, kept = None, 0, 0
         for row in rows:
-            if is_empty(row.lookup("test_input")) or not _tests(row, "test"):
-                first, left_out = first or row, left_out + 1
-            else:
+            row.lookup("test_input")
+            if _texts(row, "test_input") or _texts(row, "test_output"):
                 kept += 1
                 yield _task(row, config)
+            else:
+                first, left_out = first or row, left_out + 1
         if first and not kept:
             raise first.error("test_input is empty, as in every other task")
         if first:
@@ -54,6 +55,7 @@ def _task(row: Row, config: CureConfig) -> Problem:
         seconds = float(seconds)
     if not isinstance(seconds, float) or not 0 < seconds < math.inf:
         raise row.error(f"test_time_limit must be a number of seconds, not {seconds!r:.60}")
+    row.require("test_input")
     tests, examples = _tests(row, "test")[: config.cure.true_tests], _tests(row, "example")
     shown = "".join(f"\n\nExample:\n{_written(each)}" for each in examples[:1])
     question, start = question.strip() + shown, str(row.get("program_start") or "")
@@ -71,7 +73,8 @@ def _tests(row: Row, kind: str) -> list[Test]:
 
 
 def _texts(row: Row, column: str) -> list[str]:
-    found: Any = row.get(column) or []
+    if is_empty(found := row.get(column)):
+        return []
     if isinstance(found, str):  # in one cell of a table
         found = row.parsed(found, f"{column} must be a list of texts, and is not JSON")
     if not isinstance(found, list) or not all(isinstance(v, str | int | float) for v in found):
