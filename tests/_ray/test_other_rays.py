@@ -46,7 +46,7 @@ with raykeep.start(sys.argv[1]) as run:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_actor_recovers_on_a_ray_without_any_optional_part(tmp_path, run_dir, faults):
     (tmp_path / "sitecustomize.py").write_text(ANOTHER_RAY)
     faults.arm("in-add-1")

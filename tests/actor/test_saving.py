@@ -153,7 +153,7 @@ for n, who in enumerate(["actor", "driver", "restart"]):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_disk_with_no_byte_left_is_named_by_whoever_meets_it(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     program, *prefix = on_small_disk(disk, "48m")

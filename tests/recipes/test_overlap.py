@@ -45,6 +45,7 @@ def test_kills_and_a_resume_change_nothing(cluster, tiny_model, tmp_path, run_di
     assert status(run_dir)["warnings"] == []
 
 
+@pytest.mark.long
 def test_rollouts_are_a_step_ahead_and_do_not_wait_for_the_policy(
     cluster, tiny_model, tmp_path, run_dir
 ):

@@ -253,6 +253,7 @@ def test_detach_follow_and_stop(waiter, run_dir, tmp_path):
     assert json.loads(cli("status", run_dir, "--follow", "--json").stdout)["state"] == "stopped"
 
 
+@pytest.mark.long
 def test_a_leak_is_warned_of_and_each_curve_is_kept(guard, run_dir):
     script = """
 import os, time
