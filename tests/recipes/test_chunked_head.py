@@ -11,6 +11,7 @@ import raykeep
 from raykeep.cli.recipe import read_config
 from raykeep.recipes import Pretrained
 from raykeep.recipes.roles import chunked_head
+from raykeep.recipes.roles.logprobs import token_logprobs
 from raykeep.recipes.roles.rollout import Rollout
 from tests.support.chunked import ChunkedPolicy
 from tests.support.tiny_model import tiny_overrides
@@ -103,6 +104,23 @@ def test_a_model_that_changes_its_logits_in_its_own_way_gets_them_whole(monkeypa
     with pytest.warns(UserWarning, match="LlamaForCausalLM changes its logits"):
         (ours, _), (whole, _) = in_chunks_and_whole(model, monkeypatch)
     torch.testing.assert_close(ours, whole)
+
+
+@pytest.mark.parametrize("tokens_at_once", [5, 1000])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_first_gradient_after_a_restart_has_the_bits_of_a_later_one(
+    monkeypatch, tiny_model, device, bf16, tokens_at_once
+):
+    config = read_config("grpo", [*tiny_overrides(tiny_model), f"training.bf16={bf16}"])
+    samples = Rollout(config, Pretrained.find(str(tiny_model))).generate(["What is 1 + 2?"] * 4)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model).to(device)
+    monkeypatch.setattr(chunked_head, "LOGITS_AT_ONCE", tokens_at_once * model.config.vocab_size)
+
+    def gradient():
+        total = token_logprobs(model, samples, slice(None), config).sum()
+        return torch.autograd.grad(total, list(model.parameters()))
+
+    torch.testing.assert_close(gradient(), gradient(), rtol=0, atol=0)
 
 
 @pytest.mark.long

@@ -81,6 +81,7 @@ def _has_a_known_head(model: Any) -> bool:
     """Say whether `_rescaled` is all that the model does to its output layer's result.
 
     That result is replaced with fixed values, so that every rank and restart finds the same.
+    Autocast's cache is left alone, or a process's first gradient would be rounded differently.
     """
     probes: list[Tensor] = []
 
@@ -89,10 +90,13 @@ def _has_a_known_head(model: Any) -> bool:
         return probes[-1].clone()
 
     if (head := model.get_output_embeddings()) is not None:
-        with head.register_forward_hook(replace):
+        kind = model.device.type
+        uncached = torch.autocast(
+            kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False
+        )
+        with head.register_forward_hook(replace), uncached:
             token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
             logits = model(input_ids=token, use_cache=False).logits
-        torch.clear_autocast_cache()  # its casts have no gradient
         if len(probes) == 1 and torch.equal(logits.float(), _rescaled(model, probes[0]).float()):
             return True
     warnings.warn(
