@@ -13,7 +13,7 @@ from tests.support.tiny_model import TASK
 
 ASKED, REPLY = {"role": "user", "content": "6 * 7?"}, {"role": "assistant", "content": "42"}
 SYSTEM = {"role": "system", "content": "Be brief."}
-VERL = {"prompt": [ASKED], "reward_model": {"style": "rule", "ground_truth": "42"}, "images": None}
+VERL = {"prompt": [ASKED], "reward_model": {"ground_truth": "42", "style": "rule"}, "images": None}
 ALPACA = {"instruction": "Multiply.", "input": "6, 7", "output": "42", "system": "Be brief."}
 SHAREGPT = [{"from": "human", "value": "6 * 7?"}, {"from": "gpt", "value": "42"}]
 OF_ALPACA = "prompt=instruction answer=output"
@@ -110,8 +110,8 @@ def test_what_would_go_unnoticed_gets_one_warning(read, row, keys, words):
 @pytest.mark.parametrize(
     ("row", "keys", "words"),
     [
-        (VERL, "answer=reward_model", "data.answer to reward_model.style or reward_model.ground_"),
-        (VERL, "answer=reward_model.x", "only 'reward_model.style', 'reward_model.ground_truth'"),
+        (VERL, "answer=reward_model", "to reward_model.ground_truth or reward_model.style"),
+        (VERL, "answer=reward_model.x", "only 'reward_model.ground_truth', 'reward_model.style'"),
         (VERL, "answer=prompt", "prompt must be a text, a number or a list of them"),
         (VERL | {"answer": b"\x89"}, "", "answer must be a text"),
         (VERL | {"answer": ["a", None]}, "", "answer must be a text"),
