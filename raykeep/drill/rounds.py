@@ -13,6 +13,7 @@ from raykeep.drill.trial import Ended, Stuck, Trial
 from raykeep.log import ignoring
 from raykeep.probe.processes import is_running
 from raykeep.store.drill import Pause
+from raykeep.store.folder import JOB
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.states import ActorState, IncidentOutcome
 
@@ -43,10 +44,12 @@ def judged(
     causes = [each.cause for each in incidents] + [failure] * (failure is not None)
     lost = round(sum(each.seconds_lost for each in incidents), 3)
     result = FaultResult(fault, injection.cause, list(map(str, causes)), lost, "wrong")
-    if strangers := sorted({each.actor for each in incidents} - injection.names):
+    # A script that stops by an exception has an incident of its own, from the supervisor.
+    deaths = [each for each in incidents if failure is None or each.actor != JOB]
+    if strangers := sorted({each.actor for each in deaths} - injection.names):
         result.note = f"it names {', '.join(strangers)}"
-    elif not injection.least <= len(incidents) <= injection.most:
-        result.note = f"it has {len(incidents)} incidents"
+    elif not injection.least <= len(deaths) <= injection.most:
+        result.note = f"it has {len(deaths)} incidents"
     elif not causes:
         result.verdict = "no harm"
     elif set(causes) <= {injection.cause, "unknown"}:

@@ -14,6 +14,7 @@ from raykeep.store.lineage import Change, Origin, Rollback, undone
 from raykeep.store.states import Check, RunState
 
 WATCHDOG, DRIVER = "watchdog", "driver"
+JOB = "the job"  # who died, where a supervisor knows no actor or rank
 
 
 def file_name(actor: str) -> str:

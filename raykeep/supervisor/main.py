@@ -13,7 +13,7 @@ from raykeep.log import ignoring
 from raykeep.redaction import without_credentials
 from raykeep.store import documents, snapshots
 from raykeep.store.bad_nodes import read_avoided
-from raykeep.store.folder import RunFolder
+from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident, add_incident
 from raykeep.store.lineage import Rollback
 from raykeep.store.mark import finished_steps
@@ -136,7 +136,7 @@ class Supervisor:
         if text := resuming.did_nothing(output, self._last_step):
             self._output.say(f"warning: {text}")
             with ignoring(OSError):
-                write_alert(self._folder, 0, Alert("the job", "no_step", time.time(), None, text))
+                write_alert(self._folder, 0, Alert(JOB, "no_step", time.time(), None, text))
 
     def _rolls_back(self, run: Announcement) -> bool:
         """Say whether the launch has ended for a divergence, which has a bound of its own."""
@@ -191,7 +191,7 @@ class Supervisor:
     def _incident(self, result: AttemptResult) -> Incident:
         finding, death, run = result.finding, result.death, self._run
         folder = run.folder if run else self._folder
-        name = finding.actor or ("the job" if finding.rank is None else f"rank {finding.rank}")
+        name = finding.actor or (JOB if finding.rank is None else f"rank {finding.rank}")
         # A driver that died before it took the folder has no launch.
         launch = run.launch if run else self._record.attempt * self._config.guard
         pid, when = (death.pid, death.time) if death else (None, time.time())

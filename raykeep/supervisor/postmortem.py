@@ -16,7 +16,7 @@ from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.probe import logind, readings
 from raykeep.store import documents
-from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.folder import DRIVER, JOB, RunFolder
 from raykeep.store.incidents import (
     Incident,
     add_incident,
@@ -133,9 +133,7 @@ def record_silent_end(folder: RunFolder, *, supervisor_is_gone: bool) -> Inciden
         if info is not None:
             incident = incident_of(folder, DRIVER, info.launch, info.driver_pid, verdict, when)
         elif record is not None:
-            incident = incident_of(
-                folder, "the job", record.attempt, record.command_pid, verdict, when
-            )
+            incident = incident_of(folder, JOB, record.attempt, record.command_pid, verdict, when)
             incident = replace(incident, outcome=IncidentOutcome.UNFINISHED)
         assert incident is not None
         add_incident(folder, incident)

@@ -39,6 +39,23 @@ def test_a_diagnosis_is_held_against_the_truth(said, verdict):
     assert result.verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("cause", "failure", "verdict"),
+    [
+        ("disk_full", "disk_full", "right"),
+        ("error", "error", "wrong"),
+        ("disk_full", None, "wrong"),
+    ],
+)
+def test_a_script_may_stop_for_a_full_disk_if_it_says_so(cause, failure, verdict):
+    fault, full = (
+        Fault("disk_full", 1, 0.5, ["driver"]),
+        Injection("disk_full", {"driver"}, least=0),
+    )
+    incident = Incident("the job", 1, 0, 0.0, 0, 1, "", cause, "", [], "")
+    assert judged(fault, full, [incident], failure).verdict == verdict
+
+
 class Box:
     def __init__(self):
         self.itself, self.values = self, [1.0]
