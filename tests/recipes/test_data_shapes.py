@@ -110,7 +110,11 @@ def test_what_would_go_unnoticed_gets_one_warning(read, row, keys, words):
 @pytest.mark.parametrize(
     ("row", "keys", "words"),
     [
-        (VERL, "answer=reward_model", "to reward_model.ground_truth or reward_model.style"),
+        (
+            VERL,
+            "answer=reward_model",
+            "data.answer to reward_model.ground_truth or reward_model.style",
+        ),
         (VERL, "answer=reward_model.x", "only 'reward_model.ground_truth', 'reward_model.style'"),
         (VERL, "answer=prompt", "prompt must be a text, a number or a list of them"),
         (VERL | {"answer": b"\x89"}, "", "answer must be a text"),
