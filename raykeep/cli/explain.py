@@ -14,7 +14,7 @@ from raykeep.diagnose.log_story import LogEvents
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
-from raykeep.store.folder import RunFolder
+from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import SignalRecord, read_supervision
@@ -114,7 +114,7 @@ def _of_run(folder: RunFolder) -> dict[str, Any]:
 
 def _lines(document: dict[str, Any]) -> list[str]:
     rank, step, cause = document["rank"], document["step"], document["cause"]
-    who = document["actor"] or ("the job" if rank is None else f"rank {rank}")
+    who = document["actor"] or (JOB if rank is None else f"rank {rank}")
     if rank is not None and document["actor"] and "state" not in document:
         who += f" (rank {rank})"
     when = " ".join(filter(None, [None if step is None else f"at step {step}", document["doing"]]))
