@@ -36,8 +36,9 @@ class Preview:
             problems, held_out = read(self._config, warn)
         except RaykeepError as error:
             return [*self._findings, ("data", self._severity, str(error))], None
-        counts = f"{len(problems)} rows to train on, with {len(problems.distinct())} prompts"
-        self._findings.insert(0, ("data", "ok", f"{counts}; {len(held_out)} prompts held out"))
+        rows, prompts = _counted(problems, "row"), _counted(problems.distinct(), "prompt")
+        counts = f"{rows} to train on, with {prompts}; {_counted(held_out, 'prompt')} held out"
+        self._findings.insert(0, ("data", "ok", counts))
         if not problems:
             return self._findings, None
         first = problems[0]
@@ -94,3 +95,7 @@ class Preview:
             return None
         value = reply.values[0]
         return value if value == value else None
+
+
+def _counted(problems: Problems, noun: str) -> str:
+    return f"{len(problems)} {noun}{'s' * (len(problems) != 1)}"

@@ -34,7 +34,7 @@ def doctor(tmp_path, monkeypatch, capsys):
 
 def test_it_shows_the_first_prompt_its_answer_and_that_answers_reward(doctor):
     assert doctor().endswith(
-        "ok       data     1 rows to train on, with 1 prompts; 0 prompts held out\n\n"
+        "ok       data     1 row to train on, with 1 prompt; 0 prompts held out\n\n"
         "The first prompt, from a.jsonl, line 1, as the model will see it (6 tokens):\n"
         "  | What is 1 + 2 ?\n"
         "Its answer: 'Add.\\n#### 3'\n"
