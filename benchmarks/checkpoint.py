@@ -15,6 +15,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+from benchmarks.arguments import made_folder
 from benchmarks.checkpoint_ways import LOADS, SAVES, State, export, make_state
 from benchmarks.measuring import Cost, evict, measure
 
@@ -38,7 +39,7 @@ def one_round(state: State, folder: Path, seed: int) -> dict[tuple[str, str], Co
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="on the disk to measure")
+    parser.add_argument("folder", type=made_folder, help="on the disk to measure")
     parser.add_argument("--gib", type=float, default=1.5)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks.arguments import made_folder
+
 _GIB, _BLOCK = 1 << 30, 4 << 20
 _DEATH = b"\n[rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 4.64 GiB.\n"
 _WORDS = [
@@ -86,4 +88,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(made_folder(sys.argv[1]))

@@ -18,6 +18,7 @@ import ray
 import torch
 
 import raykeep
+from benchmarks.arguments import made_folder
 from raykeep import memory
 
 TURNS, STEPS = 2, 7  # the first step of a turn, beside the other's last writes, does not count
@@ -115,7 +116,7 @@ def saves(folder):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder")
+    parser.add_argument("folder", type=made_folder)
     parser.add_argument("--mib", type=int, default=200)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:

@@ -20,6 +20,7 @@ import ray
 import torch
 
 import raykeep
+from benchmarks.arguments import made_folder
 from tests.support.seaweedfs import SeaweedFS
 
 _STEPS = 5  # from one snapshot to the next
@@ -79,7 +80,7 @@ def train(folder: Path, arguments: argparse.Namespace) -> tuple[list[Period], fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=made_folder)
     parser.add_argument("--mib", type=int, default=256, help="of state")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--products", type=int, default=60, help="of matrices, in a step")

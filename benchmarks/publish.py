@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from benchmarks.arguments import made_folder
 from raykeep import disk
 from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.tree import Flattened
@@ -84,7 +85,7 @@ class AsFiles:
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder")
+    parser.add_argument("folder", type=made_folder)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=66)
     parser.add_argument("--learning-rate", type=float, default=1e-6)

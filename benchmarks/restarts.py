@@ -42,7 +42,7 @@ def plain_steps(log):
 
 
 def baseline(folder, interval, overrides):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     log = folder / "events.jsonl"
     for role, step in [*KILLS.items(), (None, None)]:
         with Job(folder, *PLAIN, folder, interval, *overrides) as job:

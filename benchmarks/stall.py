@@ -17,6 +17,7 @@ import ray
 import torch
 
 import raykeep
+from benchmarks.arguments import made_folder
 from benchmarks.checkpoint_ways import make_state
 
 JOURNAL_LIMIT = 50_000
@@ -46,7 +47,7 @@ def step(model: Any, ballast: int, pause: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", help="on the disk to measure")
+    parser.add_argument("folder", type=made_folder, help="on the disk to measure")
     parser.add_argument("--gib", type=float, default=0.6)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import raykeep
+from benchmarks.arguments import made_folder
 from benchmarks.measuring import measure
 from raykeep.recipes.models import sharding
 from raykeep.recipes.models.building import build
@@ -47,7 +48,7 @@ class Rank(raykeep.KeptActor):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder")
+    parser.add_argument("folder", type=made_folder)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     given = parser.parse_args()
