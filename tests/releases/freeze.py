@@ -2,9 +2,9 @@
 
     RELEASED_PYTHON -m tests.releases.freeze tests/releases/COMMIT.tar.xz
 
-Run it under `scripts/loopback_only.py`, from a folder that has `tests/` and no `raykeep/`. Beside
-the folders, the archive has what that release made of them: the result of an undisturbed run, and
-the answer of each command.
+Run it under `scripts/loopback_only.py`, from a folder that has `tests/` and no `raykeep/`, with a
+Python that also has verl. Beside the folders, the archive has what that release made of them: the
+result of an undisturbed run, and the answer of each command.
 """
 
 import hashlib
@@ -15,22 +15,34 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
 import raykeep
-from raykeep.store import journal
+from raykeep.store import documents, journal
+from raykeep.store.bad_nodes import Avoided, BadPlace
 from raykeep.store.folder import RunFolder
+from raykeep.store.lineage import USER, Rollback
 from raykeep.store.mark import read_mark
-from tests.releases import jobs
+from tests.releases import jobs, later_jobs
+from tests.support import verl_job
+from tests.support.faults import Faults
 from tests.support.runs import Job, kill_actor, metrics, run_python, status
 from tests.support.tiny_model import TASK, tiny_overrides, write_tiny_coder, write_tiny_model
 
 SCRIPTS = "lone", "group", "handles", "failed"
+LATER_SCRIPTS = "patches", "payloads", "server", "steered", "fallback"
+EXIT_STATUS = {"handles": 0, "failed": 1, "steered": 0, "fallback": 1}  # the others are killed
 RECIPES = {
     "grpo": ["conf/grpo.yaml", *tiny_overrides("tiny")],
     "lora": ["conf/grpo.yaml", *tiny_overrides("tiny"), "lora.rank=2"],
     "cure": ["conf/cure.yaml", "model=coder", "data.path=tasks.json", "sampling.max_new_tokens=1"],
+    "scored": [
+        *("conf/grpo.yaml", *tiny_overrides("tiny"), "sampling.max_new_tokens=1"),
+        *("data.path=sums.csv", "reward.functions=[exact_match]", "snapshots.best=reward"),
+    ],
 }
+REWARD = "def score(solution_str, **_):\n    return float(solution_str.split().count('3'))\n"
 
 
 def is_in_a_step(path):
@@ -42,16 +54,28 @@ def is_in_a_step(path):
     return end > read_mark(folder).positions["policy"]
 
 
-def freeze_scripts(home, logs):
-    script = shutil.copy(jobs.__file__, logs)
-    lines = run_python(logs, script, logs, *SCRIPTS, cwd=home).stdout.splitlines()
-    for name, line in zip(SCRIPTS, lines, strict=True):
+def freeze_scripts(home, logs, module, names):
+    script = shutil.copy(module.__file__, logs)
+    lines = run_python(logs, script, logs, *names, cwd=home).stdout.splitlines()
+    for name, line in zip(names, lines, strict=True):
         with Job(logs, script, ".", "--cut", name, cwd=home) as job:
-            if name in ("lone", "group"):
-                job.until(lambda: "cut here" in job.stdout, "the cut")
+            if name in EXIT_STATUS:
+                job.finish(EXIT_STATUS[name])
             else:
-                job.finish(1 if name == "failed" else 0)
+                job.until(lambda: "cut here" in job.stdout, "the cut")
         yield name, {"result": json.loads(line)[name], "metrics": metrics(logs / name)}
+
+
+def steer(home, logs):
+    """Forks `steered` and rolls it back. A copy is left as a kill in that rollback leaves it."""
+    step = later_jobs.CUT_IN_STEP
+    shutil.copytree(home / "steered", home / "rolling")
+    request = Rollback(step, later_jobs.STEPS, time.time(), USER, 2, set_aside="set-aside/1-step-6")
+    documents.write(RunFolder(home / "rolling").rollback, request)
+    run_python(logs, "-m", "raykeep", "fork", "steered", "forked", "--step", step, cwd=home)
+    run_python(logs, "-m", "raykeep", "rollback", "steered", "--step", step, cwd=home)
+    place = BadPlace("another host", "3", "two faults", time.time(), ("GPU",))
+    documents.write(RunFolder(home / "steered").bad_nodes, Avoided([place]))
 
 
 def cut_in_a_step(job, path):
@@ -68,6 +92,8 @@ def freeze_recipes(home, logs):
     write_tiny_model(home / "tiny")
     write_tiny_coder(home / "coder")
     (home / "tasks.json").write_text(json.dumps([TASK]))
+    sums = [f"What is {a} + {b} ?,{a + b}\n" for a in range(4) for b in range(4)]
+    (home / "sums.csv").write_text("".join(["prompt,answer\n", *sums]))
     for name, arguments in RECIPES.items():
         command = "-m", "raykeep.run", *arguments
         steps = 3 if name == "lora" else 1000
@@ -77,6 +103,26 @@ def freeze_recipes(home, logs):
         run_python(logs, "-m", "raykeep.run", *arguments, f"run_dir={logs / name}", cwd=home)
         shutil.copy(logs / name / "model/model.safetensors", home / f"{name}.safetensors")
         yield name, {"arguments": arguments, "metrics": metrics(logs / name)}
+
+
+def freeze_verl(home, logs):
+    """On its default strategy, killed with a snapshot of each of its first steps."""
+    (task := home / "verl-task").mkdir()
+    verl_job.write_task(task)
+    (task / "reward.py").write_text(REWARD)
+    words = verl_job.overrides(Path(task.name), steps=4, strategy="fsdp")
+    words = [each for each in words if "custom_reward_function.path" not in each]
+    words += [f"reward.custom_reward_function.path={task.name}/reward.py", "snapshots.every=1"]
+    faults = Faults(logs / "faults")
+    command, options = ("-m", "raykeep", "verl"), {"env": verl_job.environment(faults), "cwd": home}
+    run_python(logs, *command, "--dir", logs / "verl", *words, **options)
+    shutil.copy(logs / "verl/model/model.safetensors", home / "verl.safetensors")
+    faults.arm("generate-2", sig=signal.SIGSTOP)
+    with Job(logs, *command, "--dir", "verl-run", *words, **options) as job:
+        job.until(lambda: not faults.armed(), "the third step")
+        job.until(lambda: status(home / "verl-run")["snapshots"][-1]["step"] == 2, "its snapshot")
+    shutil.rmtree(home / "outputs", ignore_errors=True)  # Hydra's
+    return {"verl-run": {"arguments": words}}
 
 
 def freeze_guard(home, logs):
@@ -109,6 +155,8 @@ def answers(home, name, logs):
 
 
 def without_an_owner(member):
+    if member.name.endswith((".leases/reserve", "__pycache__")):  # the first is a MiB of noise
+        return None
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     return member
 
@@ -116,10 +164,13 @@ def without_an_owner(member):
 def main(archive):
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryDirectory() as logs:
         home, logs = Path(home), Path(logs)
-        expected = dict([*freeze_scripts(home, logs), *freeze_recipes(home, logs)])
+        expected = dict(freeze_scripts(home, logs, later_jobs, LATER_SCRIPTS))
+        steer(home, logs)
+        expected |= freeze_verl(home, logs)
+        expected |= dict([*freeze_scripts(home, logs, jobs, SCRIPTS), *freeze_recipes(home, logs)])
         freeze_guard(home, logs)
         raykeep.checkpoint.save(jobs.plain_state(), home / "checkpoint")
-        for name in [*expected, "guard", "checkpoint"]:
+        for name in [*expected, "forked", "rolling", "guard", "checkpoint"]:
             expected[name] = expected.get(name, {}) | answers(home, name, logs)
         (home / "expected.json").write_text(json.dumps(expected, indent=1))
         with tarfile.open(archive, "w:xz") as tar:

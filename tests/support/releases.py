@@ -1,12 +1,21 @@
+import json
 import tarfile
+from functools import cache
 
 from tests.support.runs import ROOT
 
-ARCHIVES = sorted((ROOT / "tests/releases").glob("*.tar.xz"))
+FIRST, SECOND = ARCHIVES = [ROOT / f"tests/releases/{n}.tar.xz" for n in ("0d9e699", "0282e6c")]
 
 
-def unpack_release(folder, archive=ARCHIVES[0]):
+def unpack_release(folder, archive=FIRST):
     with tarfile.open(archive) as opened:
         opened.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
         opened.extractall(folder / "home")
     return folder / "home"
+
+
+@cache
+def names_in(archive):
+    """Of the folders for which it has that release's answers."""
+    with tarfile.open(archive) as opened:
+        return list(json.load(opened.extractfile("./expected.json")))
