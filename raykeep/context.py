@@ -5,10 +5,11 @@ have no argument to get it from.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raykeep.redaction.recognising import Secret
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.timeouts import DEFAULT, Timeouts
@@ -34,6 +35,7 @@ class Launch:
     # The new values of each change of the run's settings. A mark says how many it has had.
     changes: tuple[dict[str, Any], ...] = ()
     will_be_restarted: bool = False  # by a supervisor, if it ends in order to move
+    secrets: tuple[Secret, ...] = field(default=(), repr=False)  # that the driver knows of
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from raykeep.redaction.hiding import redact
+
 
 class RaykeepError(Exception):
     """An error that the user can mend. The message names the cause."""
+
+    def __str__(self) -> str:
+        return str(redact(super().__str__()))
 
 
 class ActorLost(RaykeepError):
@@ -26,7 +31,7 @@ class ActorLost(RaykeepError):
         self.cause = cause
 
     def __str__(self) -> str:
-        return str(self.args[2])
+        return str(redact(self.args[2]))
 
 
 class Diverged(RaykeepError):

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from raykeep.redaction.hiding import redact, redact_quotes
+from raykeep.redaction.recognising import Grade
+
 
 def append(
     path: Path,
@@ -14,11 +17,13 @@ def append(
     sync: bool = False,
     default: Callable[[Any], Any] | None = None,
 ) -> int:
-    """Append `rows`, and return the file's new size. `default` is as for `json.dumps`.
+    """Append `rows` without their secrets, and return the file's new size.
 
-    A last line that a kill or a full disk tore is ended first, so that it spoils no new row.
+    `default` is as for `json.dumps`. A last line that a kill or a full disk tore is ended first,
+    so that it spoils no new row.
     """
-    data = "".join(json.dumps(row, default=default) + "\n" for row in rows).encode()
+    shown = redact(redact_quotes([*map(dict, rows)]), Grade.CERTAIN)
+    data = "".join(json.dumps(row, default=default) + "\n" for row in shown).encode()
     with path.open("a+b") as file:
         if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
             data = b"\n" + data

@@ -13,15 +13,26 @@ from contextlib import contextmanager, suppress
 from types import FrameType, TracebackType
 
 from raykeep.errors import RaykeepError
+from raykeep.redaction.hiding import redact
 
 VARIABLE = "RAYKEEP_LOG_LEVEL"
 _LEVELS = "debug", "info", "warning", "error"
 _FORMAT = "%(asctime)s %(levelname)s %(name)s[%(process)d] %(message)s"
 _REPEAT_SECONDS = 60.0  # a loop may meet the same error many times a second
 
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
 _logger = logging.getLogger("raykeep")
 _handler = logging.StreamHandler()
 _handler.setFormatter(logging.Formatter(_FORMAT))
+_handler.addFilter(_hide_secrets)  # for the lines of every module
+_logger.addFilter(_hide_secrets)  # and for the errors that go to an application's own handlers
 _logged_at: dict[object, float] = {}
 
 

@@ -21,7 +21,7 @@ class Timeouts(NamedTuple):
     back_off: float = 0.25  # before the second restart in a row; it doubles with each later one
     callback: float = 60.0  # in one method, after which a callback is reported
     last_events: float = 10.0  # for which the end of a launch waits for its callbacks
-    mirror: float = 30.0  # without an answer, after which its store is reported
+    mirror: float = 30.0  # of silence, after which its store is reported. A new run waits twice
 
     @classmethod
     def from_environment(cls) -> "Timeouts":

@@ -72,6 +72,13 @@ def cluster():
         yield ray.get_runtime_context().gcs_address
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_secrets(monkeypatch):
+    """A process remembers its runs' secrets, and one test's may be another's ordinary words."""
+    monkeypatch.setattr("raykeep.redaction.known._named", {})
+    monkeypatch.setattr("raykeep.redaction.known._all", set())
+
+
 @pytest.fixture
 def timeouts(monkeypatch):
     """Shortens the named timeouts, for the runs that this test starts in any process."""

@@ -8,6 +8,7 @@ from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
+from raykeep.errors import Refused
 from raykeep.formats import Format
 from raykeep.log import ignoring
 from raykeep.replay.state import ReplayState
@@ -17,7 +18,8 @@ from raykeep.store.folder import History
 
 # An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
 # only adds to both, and version 3 has large values and those of refs in arrays of their own.
-FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(lambda stored: stored, lambda stored: stored)
+# Version 4 has secrets by their names.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(*[lambda stored: stored] * 3)
 _PICKLE_KEY = "@book"
 
 
@@ -52,7 +54,7 @@ def read_replay_state(
 def initial_rng_states(history: History, budget: int) -> RngStates:
     """Return the RNG states that the first `__init__` began with, if a checkpoint has them."""
     for position in history.checkpoints():
-        with ignoring(Damaged):
+        with ignoring(Damaged, Refused):  # which the rewind then reports
             path = history.checkpoint(position)
             if history.rank < read_manifest(path).layout.get("parts", 1):
                 state, _ = read_replay_state(Checkpoint(path, history.rank, whole=False), budget)

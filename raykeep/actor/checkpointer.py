@@ -23,6 +23,7 @@ from raykeep.distributed.rendezvous import is_broken_link
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring, reporting
 from raykeep.memory import Peak
+from raykeep.redaction.hiding import redact
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.state import ReplayState
 from raykeep.state.capture import Capture
@@ -121,7 +122,8 @@ class Checkpointer:
         logger.info("%s puts off a save: %s", self._name, error or "it waits for replies")
         # A peer's death, or this process's replacement, is reported as that.
         if error is not None and not is_broken_link(error) and self._lease.is_held():
-            print(f"raykeep: a save failed, and will be tried again: {error}", file=sys.stderr)
+            text = f"raykeep: a save failed, and will be tried again: {error}"
+            print(redact(text), file=sys.stderr)
             self._update_last_save(error=str(error))
 
     def start(

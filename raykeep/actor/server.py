@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raykeep import context, log, memory
+from raykeep import context, log, memory, secret_references
 from raykeep._ray import runtime
 from raykeep.actor import control
 from raykeep.actor.audit import Audit, kept_fingerprints
@@ -35,6 +35,7 @@ from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallKey, PeerStatus
 from raykeep.errors import ActorLost, RaykeepError, Refused
+from raykeep.redaction import known
 from raykeep.state import adapters
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.pulse import IMPORTING
@@ -50,6 +51,7 @@ class ActorServer(Incarnation):
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
         log.configure(launch.log_level)
+        known.adopt(launch.secrets)
         self._launch = launch
         self._identity = identity
         self._outbox = Outbox(identity.actor)
@@ -209,6 +211,7 @@ class ActorServer(Incarnation):
         self._lease = watchdog.take_lease()
         self._coordinator = watchdog.join_group()
         spec = self._spec = ActorSpec.read(launch, identity, held)
+        secret_references.learn_from_arguments(spec.arguments.packed.data)
         self._sequencer = CallSequencer(spec.overlap)
         self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
             self._sequencer.forget, gone

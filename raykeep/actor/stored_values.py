@@ -14,6 +14,7 @@ from raykeep.calls.serialization import Packed, fetch, storable, unpack
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob, Buffer, Source
 from raykeep.errors import RaykeepError
+from raykeep.secret_references import referring, resolved
 
 
 class SavedRef(NamedTuple):
@@ -26,12 +27,20 @@ def pickled(key: str, value: object) -> dict[str, Blob]:
     """Return the pickle under `key`, and its payloads' buffers, uncopied, under `key#0` and on."""
     buffers: list[pickle.PickleBuffer] = []
     data = pickling.dumps(value, buffers.append)
-    return {key: Blob(data)} | {f"{key}#{n}": Blob(each.raw()) for n, each in enumerate(buffers)}
+    views = {f"{key}#{n}": each.raw() for n, each in enumerate(buffers)}
+    parts = {name: referring(each) if _is_a_pickle(each) else each for name, each in views.items()}
+    return {key: Blob(referring(data))} | {name: Blob(each) for name, each in parts.items()}
 
 
 def unpickled(checkpoint: Checkpoint, key: str, budget: int) -> Any:
     buffers = (checkpoint.read_bytes(f"{key}#{n}", budget) for n in itertools.count())
-    return pickling.loads(checkpoint.read_bytes(key, budget), buffers)
+    parts = (resolved(each) if _is_a_pickle(each) else each for each in buffers)
+    return pickling.loads(resolved(checkpoint.read_bytes(key, budget)), parts)
+
+
+def _is_a_pickle(buffer: bytearray | memoryview) -> bool:
+    """A payload's first buffer may be one. The others are arrays, which are not searched."""
+    return bytes(buffer[:3]) == pickle.PROTO + b"\5" + pickle.FRAME
 
 
 def with_refs_apart(skeleton: Packed) -> tuple[Packed, dict[str, Source]]:

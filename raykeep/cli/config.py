@@ -17,7 +17,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml.reader import ReaderError
 
 from raykeep.errors import RaykeepError
-from raykeep.redaction import without_credentials
+from raykeep.redaction import known
+from raykeep.redaction.hiding import redact
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
@@ -64,13 +65,15 @@ def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
             raise RaykeepError(f"{path} must hold lines of the form `key: value`")
         base = OmegaConf.load(io.BytesIO(data))
         assert isinstance(base, DictConfig)
+    known.learn(OmegaConf.to_container(base))
     return [(str(path), base), *layers_of(overrides)]
 
 
 def layers_of(overrides: Sequence[str]) -> Layers:
     layers = []
     for override in overrides:
-        shown = without_credentials(override)
+        known.learn([override])
+        shown = redact(override)
         if "=" not in override or override.startswith("="):
             raise RaykeepError(f"the override {shown!r} must have the form key=value")
         shown = shown if len(shown) <= _LONGEST_SHOWN else f"{shown[:_LONGEST_SHOWN]}..."

@@ -11,7 +11,6 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 from raykeep import disk
@@ -20,6 +19,7 @@ from raykeep.drill.rounds import FaultResult, Round, RoundRunner
 from raykeep.drill.schedule import KINDS, schedule
 from raykeep.drill.trial import DrillJob, Trial
 from raykeep.errors import RaykeepError
+from raykeep.redaction.hiding import redact
 from raykeep.supervisor import descendants
 
 _VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
@@ -28,7 +28,10 @@ _VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
 def drill(arguments: Namespace, command: Sequence[str]) -> bool:
     job, kinds = _job(arguments, command), _kinds(arguments.kinds)
     home = _home(arguments.dir)
-    say = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
+
+    def say(text: str) -> None:
+        print(redact(text), file=sys.stderr if arguments.json else sys.stdout, flush=True)
+
     descendants.adopt_orphans()
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is ended on the way out
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -57,7 +60,7 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
         shutil.rmtree(home)
     if arguments.json:
         report = {"ok": ok, "mistakes": mistakes, "rounds": list(map(asdict, rounds))}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(redact(report), indent=2))
     verdicts = Counter(result.verdict for each in rounds for result in each.results)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     lost = sum(result.seconds_lost for each in rounds for result in each.results)

@@ -2,16 +2,19 @@
 
 import pickle
 import sys
+from dataclasses import asdict
 from typing import Any
 
 from raykeep.cli.exiting import run_command
 from raykeep.cli.supervised import prepare_to_drive, to_preload
 from raykeep.recipes import registry
+from raykeep.redaction import known
 
 HEAVY_MODULES = to_preload(registry.SLOW_IMPORTS)
 
 
 def drive(config: Any) -> int:
+    known.learn(asdict(config))  # `raykeep.start` is given only the fixed settings
     prepare_to_drive(registry.SLOW_IMPORTS)
     registry.train(config)
     return 0

@@ -14,6 +14,7 @@ from raykeep.diagnose.log_story import LogEvents
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
+from raykeep.redaction.hiding import redact_quotes
 from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome, RunState
@@ -29,7 +30,7 @@ def explain(sources: Sequence[str], *, as_json: bool) -> None:
     runs = list(filter(_is_a_run, sources))
     if runs and len(sources) > 1:
         raise RaykeepError(f"{printable(runs[0])} is a run folder, which is explained on its own")
-    document = _of_run(folder) if runs else _of_logs(sources)
+    document = redact_quotes(_of_run(folder) if runs else _of_logs(sources))
     if as_json:
         print(json.dumps(document, indent=2))
         return

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from raykeep import lock
+from raykeep.redaction.hiding import redact
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome, RunState
@@ -44,7 +45,8 @@ def _follow_log(folder: RunFolder, log: IO[bytes]) -> None:
     data, going = b"".join(log.readlines()[-_TAIL_LINES:]), True
     print(flush=True)
     while going or data:
-        sys.stdout.buffer.write(data)
+        shown = redact(data.decode(errors="surrogateescape"))
+        sys.stdout.buffer.write(shown.encode(errors="surrogateescape"))
         sys.stdout.buffer.flush()
         time.sleep(0 if data else _POLL_SECONDS)
         going = any(lock_holders(folder))

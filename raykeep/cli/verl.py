@@ -64,7 +64,8 @@ def _drive(folder: str, *overrides: str) -> int:
 
     prepare_to_drive(main.SLOW_IMPORTS)
     own = pickle.load(sys.stdin.buffer)
-    main.train(Path(folder), overrides, vars(own) | {"mirror": own.snapshots.mirror})
+    mirror = {"mirror": own.snapshots.mirror, "adopt_mirror": own.snapshots.adopt_mirror}
+    main.train(Path(folder), overrides, vars(own) | mirror)
     return 0
 
 

@@ -58,15 +58,17 @@ class Claim:
         """Return what `run.json` is to say once this launch goes on from the mark."""
         return self._settings.applied_at(self.info, mark) if self._settings else self.info
 
-    def changes_since(self, mark: Mark) -> list[Change]:
-        """Return the change, if any, from the mark's settings to those of this launch."""
-        return self.info_from(mark).changes[mark.changes :]
+    def changes_to_take(self, mark: Mark) -> list[Change]:
+        """Return the change, if any, that the mark's state must take for this launch."""
+        return [each for each in self._for_the_state(mark)[mark.changes :] if each.old or each.new]
 
     def all_changes(self) -> list[Change]:
-        """Return the run's changes of settings, and last the one that this launch brings."""
-        if self.resume is None:
-            return []
-        return self.info_from(self.resume.last or self.resume.mark).changes
+        """Return what each of the run's changes means for its state, and last this launch's."""
+        return self._for_the_state(self.resume.last or self.resume.mark) if self.resume else []
+
+    def _for_the_state(self, mark: Mark) -> list[Change]:
+        changes = self.info_from(mark).changes
+        return [*map(self._settings.for_the_state, changes)] if self._settings else changes
 
     def warn(self, kind: str, step: int, text: str, *, steps_lost: int = 0) -> None:
         """Record a warning of the driver's own."""

@@ -5,9 +5,10 @@ import sys
 from tqdm import tqdm
 
 from raykeep.log import ignoring
+from raykeep.redaction.hiding import redact
 
 
 def say(text: str) -> None:
     with ignoring(OSError):  # a closed terminal or pipe is no reason to stop
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(redact(text), file=sys.stderr)
         sys.stderr.flush()

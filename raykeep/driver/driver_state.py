@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from raykeep import pickling
+from raykeep import pickling, secret_references
 from raykeep.calls.serialization import Packed
 from raykeep.state.rng import RngStates
 
@@ -17,8 +17,8 @@ class DriverState(NamedTuple):
     dropped_refs: Sequence[tuple[str, int]] = ()  # see `carried_refs`
 
     def encode(self) -> bytes:
-        return pickling.dumps(tuple(self))
+        return secret_references.referring(pickling.dumps(tuple(self)))
 
 
 def decode(data: bytes) -> DriverState:
-    return DriverState(*pickling.loads(data))
+    return DriverState(*pickling.loads(secret_references.resolved(data)))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,12 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.mirror import download
 from raykeep.mirror.address import Address
+from raykeep.mirror.layout import Owner, checksum
 from raykeep.mirror.process import Job, MirrorProcess
+from raykeep.mirror.upload import Writer
+from raykeep.redaction import known
+from raykeep.redaction.hiding import redact
+from raykeep.redaction.recognising import Grade
 from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease, revoke
@@ -31,13 +37,17 @@ class Mirroring(RunCallback):
         self._folder = folder
         self._address = address
         self._budget = budget
+        self._command = checksum(repr(redact(sys.argv, Grade.CERTAIN)).encode())
         self._warnings: list[str] = []
         self._inherited: str | None = None
         self._job: Job | None = None
         self._process: MirrorProcess | None = None
 
-    def restore_if_new(self, settings: Settings | None) -> None:
-        """Fetch the run, if its folder has no finished step and the mirror has one."""
+    def restore_if_new(self, settings: Settings | None, *, adopt: bool = False) -> None:
+        """Fetch the run, if its folder has no finished step and the mirror has one.
+
+        Without `adopt`, the mirror must be known to be this run's.
+        """
         folder = self._folder
         try:
             if not self._is_new():
@@ -46,7 +56,7 @@ class Mirroring(RunCallback):
                 stack.callback(lock_folder(folder).release)
                 stack.callback(revoke, folder.leases)
                 if self._is_new():
-                    self._restore(Lease.for_driver(folder), settings)
+                    self._restore(Lease.for_driver(folder), settings, adopt=adopt)
         except OSError as error:
             raise folder.unwritable(error) from error
 
@@ -57,22 +67,29 @@ class Mirroring(RunCallback):
             return not folder.path.exists()
         return (state is not None and state.restoring) or not any(snapshots.stored_steps(folder))
 
-    def _restore(self, lease: Lease, settings: Settings | None) -> None:
+    def _restore(self, lease: Lease, settings: Settings | None, *, adopt: bool) -> None:
         address = self._address
         try:
-            contents = download.look(address, Timeouts.from_environment().mirror)
+            contents = download.look(address, 2 * Timeouts.from_environment().mirror, say)
         except (OSError, ValueError) as error:
-            self._warnings.append(
-                f"cannot be read, so the run starts from step 0: {address.explain(error)}. If it "
-                "holds this run, it is not overwritten; stop, empty the run folder and start again"
+            raise RaykeepError(
+                f"the mirror {address} cannot be read: {address.explain(error)}. It may hold this "
+                "run, so nothing is trained. The same command tries again; to start from step 0, "
+                "name another mirror or none"
+            ) from error
+        if contents.stranger:
+            raise RaykeepError(
+                f"the mirror {address} holds {contents.stranger}, and is no raykeep mirror. Name "
+                "the run's own, or an empty one"
             )
-            return
         step = None
         config = contents.indexes[0].info.config if contents.indexes else None
         if config is None and contents.owner is not None:
             config, self._inherited = contents.owner.config, contents.owner.writer
         if settings is not None and config is not None:
             settings.require_allowed(f"the mirror {address}", config, instead="mirror")
+        if config is not None and not adopt:
+            self._require_own(contents.owner, has_settings=bool(settings and config))
         if contents.indexes:
             try:
                 step = download.restore(contents, self._folder, lease, self._budget, say)
@@ -88,11 +105,28 @@ class Mirroring(RunCallback):
             )
         self._warnings += [f"is damaged: {text}" for text in contents.damage]
 
+    def _require_own(self, owner: Owner | None, *, has_settings: bool) -> None:
+        """Refuse unless this is the run's own folder, with its settings or else its command."""
+        if owner is None or owner.folder is None:
+            doubt = "does not say which run it is of"
+        elif owner.folder != str(self._folder.path):
+            doubt = f"is that of the run in {owner.folder}"
+        elif not has_settings and owner.command != self._command:
+            doubt = "was written by another command, and there is no config to compare"
+        else:
+            return
+        raise RaykeepError(
+            f"the mirror {self._address} {doubt}. For a new run, name another mirror. To go on "
+            f"with that run in {self._folder.path}, which then takes the mirror over, give "
+            "snapshots.adopt_mirror=true (adopt_mirror=True)"
+        )
+
     @contextmanager
     def during(self, claim: Claim, stop_handler: StopHandler) -> Iterator[None]:
         """Serve a launch. One that finishes or is stopped then waits for its last upload."""
         where = claim.folder, claim.info.launch, claim.lease
-        self._job = Job(*where, self._address, self._budget, os.getpid(), self._inherited)
+        writer = Writer(self._command, self._inherited)
+        self._job = Job(*where, self._address, self._budget, os.getpid(), writer, known.current())
         for text in self._warnings:
             self._job.warn(text)
         try:

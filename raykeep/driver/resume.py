@@ -41,7 +41,7 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     elif point.reason is None:
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
     point = claim.resume = _reachable(claim, actors, point)
-    stored, changes = driver_state.decode(point.driver_state), claim.changes_since(point.mark)
+    stored, changes = driver_state.decode(point.driver_state), claim.changes_to_take(point.mark)
     for name, packed in stored.kept.items():
         if name in kept:
             state = unpack(packed)
@@ -54,7 +54,7 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     folder.fallback.unlink(missing_ok=True)
     info = claim.info_from(point.mark)
     claim.update(config=info.config, changes=info.changes)
-    for change in changes:
+    for change in info.changes[point.mark.changes :]:
         say(f"a change of course after step {change.step}: {change.describe()}")
     results = actors.rewind(point.mark, stored.server_calls)
     jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
@@ -76,7 +76,7 @@ def _require_everyone(
     mark, states = point.mark, driver_state.decode(point.driver_state).kept
     left_out = (name for name in mark.early if name not in actors.names)
     missing = [f"the actor {name!r}" for name in left_out if name not in mark.stateless]
-    missing += [f"run.keep({name!r}, ...)" for name in states if name not in kept]
+    missing += [f"run.keep({name!r}, ...)" for name in states if name not in {*kept, *mark.retired}]
     if missing:
         raise RaykeepError(
             f"{folder.path} holds the state of {' and '.join(missing)}, which this script "
@@ -89,7 +89,7 @@ def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> Resume
     while True:
         # Rounding could hide the effect of a new setting on the calls that are replayed.
         replays = not snapshots.is_whole(claim.folder, point.mark)
-        is_strict = replays and bool(claim.changes_since(point.mark))
+        is_strict = replays and bool(claim.changes_to_take(point.mark))
         try:
             rewound = actors.rewind(point.mark)
             if is_strict and rewound.check != Check.IDENTICAL:

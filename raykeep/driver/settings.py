@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.redaction import without_credentials
+from raykeep.redaction import known
+from raykeep.redaction.hiding import stored_settings
+from raykeep.redaction.recognising import HIDDEN
 from raykeep.store.folder import RunInfo
 from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
@@ -34,9 +36,11 @@ def flat(config: Config, prefix: str = "") -> dict[str, Any]:
 class Settings:
     """Flat settings. A key that either side of a comparison lacks has its default there."""
 
-    config: dict[str, Any]
+    config: dict[str, Any]  # as it is stored, without its secrets
     defaults: dict[str, Any]
     changeable: Sequence[str]  # glob patterns of keys
+    record_only: Sequence[str]  # keys
+    given: dict[str, Any] = field(repr=False)
 
     @classmethod
     def of(
@@ -44,7 +48,7 @@ class Settings:
         config: Config,
         defaults: Config,
         allow_change: bool | Sequence[str],
-        mirror: str | None = None,
+        record_only: Sequence[str] = (),
     ) -> "Settings | None":
         """Take the arguments of `raykeep.start`. With no config, nothing is compared."""
         patterns = ["*"] * allow_change if isinstance(allow_change, bool) else allow_change
@@ -53,26 +57,43 @@ class Settings:
             raise RaykeepError(
                 f"allow_change must be True, False or a list of keys, not {allow_change!r}"
             )
+        if isinstance(record_only, str):
+            raise RaykeepError(f"record_only must be a list of keys, not {record_only!r}")
         if config is None:
             return None
-        values = flat(config)
-        if mirror is not None:
-            values |= {key: without_credentials(v) for key, v in values.items() if v == mirror}
-        return cls(values, flat(defaults), patterns)
+        known.learn(given := flat(config))
+        stored = stored_settings(given), stored_settings(flat(defaults))
+        return cls(*stored, patterns, record_only, given)
+
+    def for_the_state(self, change: Change) -> Change:
+        """Return the part of a change that kept state may hold copies of, with its real values."""
+        old, new = (
+            {key: value for key, value in each.items() if key not in self.record_only}
+            for each in (change.old, change.new)
+        )
+        real = {key: self.given[key] for key in new if self.config.get(key, ...) == new[key]}
+        return replace(change, old=old, new=new | real)
 
     def _change_from(self, stored: dict[str, Any], step: int) -> Change | None:
-        then, now = self.defaults | stored, self.defaults | self.config
-        keys = sorted(key for key in then | now if then.get(key, ...) != now.get(key, ...))
+        then, now = self.defaults | self._without_secrets(stored), self.defaults | self.config
+        differing = (key for key in then | now if then.get(key, ...) != now.get(key, ...))
+        keys = sorted(key for key in differing if HIDDEN not in (then.get(key), now.get(key)))
         old, new = ({key: each[key] for key in keys if key in each} for each in (then, now))
         return Change(step, round(time.time(), 3), old, new) if keys else None
+
+    def _without_secrets(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Hide too what only this launch can tell is a secret."""
+        secrets = {key: HIDDEN for key in stored if self.config.get(key) == HIDDEN}
+        return stored_settings(stored) | secrets
 
     def require_allowed(
         self, where: object, stored: dict[str, Any], instead: str = "run folder"
     ) -> None:
         if (change := self._change_from(stored, 0)) is None:
             return
+        free = *self.changeable, *self.record_only
         old, new = (
-            {k: v for k, v in each.items() if not any(fnmatchcase(k, p) for p in self.changeable)}
+            {k: v for k, v in each.items() if not any(fnmatchcase(k, p) for p in free)}
             for each in (change.old, change.new)
         )
         if not old and not new:
@@ -90,7 +111,7 @@ class Settings:
         info = info.after_changes(mark.changes)
         change = self._change_from(info.config, mark.step)
         # A new key is stored from now on, so that a later change of its default is noticed.
-        config = self.config | info.config
+        config = self.config | self._without_secrets(info.config)
         if change is None:
             return replace(info, config=config)
         config = {key: v for key, v in config.items() if key not in change.old} | change.new

@@ -1,6 +1,7 @@
 """Implements `raykeep.start`: one launch, from taking the folder to recording how it ended."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -48,6 +49,8 @@ from raykeep.events.callback import Callback
 from raykeep.log import ignoring
 from raykeep.mirror.address import Address
 from raykeep.options import Divergence, Snapshots
+from raykeep.redaction import known
+from raykeep.redaction.hiding import redact
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
@@ -83,9 +86,11 @@ def start(
     ray_init: Mapping[str, Any] | None = None,
     watch_plain_actors: bool = False,
     allow_change: bool | Sequence[str] = False,
+    record_only: Sequence[str] = (),
     snapshots: Snapshots | None = None,
     divergence: Divergence | None = None,
     mirror: str | os.PathLike[str] | None = None,
+    adopt_mirror: bool = False,
     callbacks: Iterable[Callback] = (),
 ) -> Iterator[Run]:
     """Begin the run in `run_dir`, or go on with the one that is there. Joins Ray or starts it.
@@ -93,6 +98,7 @@ def start(
     `config` holds the settings that give the run its meaning: a resume with others is refused.
     A run that began before a setting existed is taken to have had its value in `defaults`.
     With `allow_change`, or for the keys that it lists, the run goes on with the new ones instead.
+    The keys in `record_only` are those that no kept state depends on: a change is only recorded.
 
     Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
     and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
@@ -105,7 +111,8 @@ def start(
     that is not kept ends the launch before its step is committed, and a supervisor restarts it.
 
     `snapshots` says which to keep, and `divergence` when to stop or roll back. They are uploaded to
-    `mirror`, from which an empty `run_dir` goes on. `callbacks` are told of the run's events.
+    `mirror`, from which an empty `run_dir` goes on if it is that run's own, or with `adopt_mirror`.
+    `callbacks` are told of the run's events.
     """
     if (running := context.current_launch()) is not None:
         raise RaykeepError(f"this process is already running {running.folder.path}")
@@ -118,7 +125,9 @@ def start(
     log.configure(log.level_from_environment())
     folder = RunFolder(disk.local_path(run_dir).resolve())
     address = None if mirror is None else Address.of(mirror, folder.path)
-    settings = Settings.of(config, defaults, allow_change, address.uri if address else None)
+    given = {"ray_init": ray_init, "mirror": address.uri if address else None}
+    known.learn(given, os.environ, sys.argv)
+    settings = Settings.of(config, defaults, allow_change, record_only)
     listeners = UserCallbacks(callbacks)
     if trial := TrialFolder.of_this_process():  # a drill touches nothing of the script's own
         folder, address, listeners = trial.run, None, UserCallbacks([])
@@ -134,7 +143,7 @@ def start(
         mirroring,
     )
     if mirroring is not None:
-        mirroring.restore_if_new(settings)
+        mirroring.restore_if_new(settings, adopt=adopt_mirror)
     with (
         StopHandler(grace) as stop_handler,
         claimed(folder, settings) as claim,
@@ -243,6 +252,7 @@ def _launched(
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
         changes=tuple(each.new for each in claim.all_changes()),
         will_be_restarted=os.environ.get(RESTARTS_VARIABLE, "0") != "0",
+        secrets=known.current(),
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)
@@ -306,4 +316,4 @@ def _ending_of(error: BaseException, otherwise: RunState) -> Ending:
         return Ending(RunState.FAILED, "diverged", error=str(error))
     cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
     text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
-    return Ending(RunState.FAILED, cause, error=text[-4000:])
+    return Ending(RunState.FAILED, cause, error=redact(text)[-4000:])

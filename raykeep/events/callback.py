@@ -1,13 +1,12 @@
 """Defines `Callback`, and the view of the run that it is given."""
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from raykeep.log import ignoring
-from raykeep.redaction import Redactor
+from raykeep.redaction.hiding import redact
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.mark import mark_to_show
 from raykeep.store.states import RunState
@@ -56,7 +55,7 @@ class RunView:
                     yield row
 
     def redact(self, value: Any) -> Any:
-        return Redactor(os.environ, self._info().config)(value)
+        return redact(value)
 
     def _info(self) -> RunInfo:
         return self._folder.read_info() or RunInfo(0, RunState.RUNNING, 0)

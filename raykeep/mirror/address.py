@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from raykeep.errors import RaykeepError
-from raykeep.redaction import without_credentials
+from raykeep.redaction.hiding import redact, without_credentials
 
 _SCHEMES = "s3", "gs", "gcs"
 
@@ -62,4 +62,4 @@ class Address:
         for each in (*known, *(own.groups() if own else ())):
             for spelling in {each, unquote(each)} if len(each) > 3 else ():
                 text = text.replace(spelling, "[hidden]")
-        return without_credentials(text)[:500]
+        return str(redact(without_credentials(text)))[:500]

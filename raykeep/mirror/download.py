@@ -35,15 +35,32 @@ class Contents:
     owner: Owner | None
     indexes: list[Index]  # newest first
     damage: list[str]
+    stranger: str | None = None  # an entry that shows it to be no mirror
 
 
-def look(address: Address, timeout: float) -> Contents:
-    """Raises OSError if the store fails, or does not answer in time."""
+def look(address: Address, patience: float, say: Callable[[str], None]) -> Contents:
+    """Read what the mirror holds. Raises OSError if it has failed for `patience` seconds."""
+    deadline, has_failed = time.monotonic() + patience, False
+    while True:
+        try:
+            return _look_once(address, max(deadline - time.monotonic(), patience / 2))
+        except OSError as error:
+            if time.monotonic() + _PAUSES[0] >= deadline:
+                raise
+            if not has_failed:
+                why = address.explain(error)
+                say(f"waiting up to {patience:g} s for the mirror {address}: {why}")
+            has_failed = True
+        time.sleep(_PAUSES[0])
+
+
+def _look_once(address: Address, timeout: float) -> Contents:
     found: Future[Contents] = Future()
 
     def read() -> None:
         try:
             contents = Contents(store := Store(address), None, [], [])
+            store.require_present()
             with ignoring(UnreadableFile):  # it is then restored, and not written
                 contents.owner = layout.read_owner(store)
             for name in layout.index_names(store):
@@ -51,6 +68,8 @@ def look(address: Address, timeout: float) -> Contents:
                     contents.indexes.append(layout.read_index(store, name))
                 except UnreadableFile as error:
                     contents.damage.append(str(error))
+            if not (contents.owner or contents.indexes or contents.damage):
+                contents.stranger = layout.stranger_in(store)
             found.set_result(contents)
         except Exception as error:
             found.set_exception(error)

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
+from raykeep.formats import Format
 from raykeep.mirror.store import Store
+from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunInfo
@@ -50,8 +52,15 @@ def checksum(data: bytes) -> str:
 class Owner:
     """Each launch writes a new token, so a copy of the run folder soon holds only stale ones."""
 
+    # Version 2 hides the secrets among the settings, and adds the last two fields.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(
+        lambda values: values | {"config": upgraded_settings(values["config"])}
+    )
+
     writer: str
     config: dict[str, Any]  # for as long as there is no snapshot to tell the run by
+    folder: str | None = None  # the run's own, on the machine that last wrote
+    command: str | None = None  # a checksum of the driver's words, for a run that has no config
 
 
 @dataclass(frozen=True)
@@ -108,3 +117,10 @@ def read_index(store: Store, name: str) -> Index:
 def read_owner(store: Store) -> Owner | None:
     data = store.get(OWNER)
     return documents.decode(Owner, data, Path(OWNER)) if data else None
+
+
+def stranger_in(store: Store) -> str | None:
+    """Return an entry that neither an empty disk nor an upload that was cut off would have."""
+    found = [n for n in store.sizes() if OWNER not in n and n not in (PIECES, "lost+found")]
+    found += [f"{PIECES}/{n}" for n in store.sizes(PIECES) if not re.search("[0-9a-f]{32}", n)]
+    return min(found, default=None)

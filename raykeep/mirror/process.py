@@ -12,8 +12,11 @@ from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
 from raykeep.log import ignored, ignoring
 from raykeep.mirror.address import Address
-from raykeep.mirror.upload import Foreign, Pruned, Uploader
+from raykeep.mirror.screen import HoldsSecret
+from raykeep.mirror.upload import Foreign, Pruned, Uploader, Writer
 from raykeep.periodic import Periodic
+from raykeep.redaction import known
+from raykeep.redaction.recognising import Secret
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.lease import Lease
 from raykeep.store.warnings import Alert, write_alert
@@ -34,7 +37,8 @@ class Job(NamedTuple):
     address: Address
     budget: int
     driver: int  # its pid
-    inherited: str | None  # the token of a run that was lost before its first snapshot
+    writer: Writer
+    secrets: tuple[Secret, ...]
 
     def warn(self, text: str) -> None:
         with ignoring(OSError):
@@ -100,18 +104,25 @@ class _Loop:
                 pause = min(_POLL_SECONDS * 2.0 ** min(failures, 9), _LONGEST_BACK_OFF)
                 due = max(paid_at - _CPU_CREDIT / share, time.monotonic() + pause)
             time.sleep(0.1)
-        any(self._try() or self._trouble == "foreign" for _ in range(_LAST_TRIES))
+        any(self._try() or self._trouble in ("foreign", "secret") for _ in range(_LAST_TRIES))
 
     def _try(self) -> bool:
         try:
             if self._uploader.is_behind():
                 self._uploader.progress_at = self._began = time.monotonic()
+                before = set(self._uploader.left_out)
                 self._uploader.sync()
+                for step in self._uploader.left_out.keys() - before:
+                    why = self._uploader.left_out[step]
+                    self._job.warn(f"lacks the kept snapshot of step {step}: {why}")
         except Pruned as error:  # so a newer one is whole
             ignored(error)
             return self._try()
         except Foreign as error:
             self._report("foreign", f"is not written: {error}")
+            return False
+        except HoldsSecret as error:
+            self._report("secret", f"lacks the newest snapshot: {error}")
             return False
         except Exception as error:  # pyarrow's have no one base
             reason = self._job.address.explain(error)
@@ -147,11 +158,12 @@ class _Loop:
 
 def main() -> None:
     job: Job = pickle.load(sys.stdin.buffer)
+    known.adopt(job.secrets)
     with ignoring(OSError):  # so that it does not interrupt a computation to wake
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Arrow's default pool holds on to freed buffers, beyond the budget.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    _Loop(job, Uploader(job.folder, job.lease, job.address, job.budget, job.inherited)).run()
+    _Loop(job, Uploader(job.folder, job.lease, job.address, job.budget, job.writer)).run()
     os._exit(0)
 
 

@@ -28,6 +28,23 @@ class Store:
             raise OSError(str(error)) from error
         self._root = root.rstrip("/")
 
+    def require_present(self) -> None:
+        """Raise if the bucket or the parent folder is missing, as on a disk that is not mounted.
+
+        The mirror would otherwise look empty, and be written to the disk below.
+        """
+        from pyarrow.fs import FileType
+
+        if self.address.is_local:
+            if not (parent := Path(self._root).parent).is_dir():
+                raise OSError(f"the folder {parent} is not there: mount it, or make it")
+            return
+        bucket, kind = self._root.partition("/")[0], None
+        with ignoring(OSError):  # its credentials may cover only a part of the bucket
+            kind = self._files.get_file_info(bucket).type
+        if kind == FileType.NotFound:
+            raise OSError(f"the bucket {bucket} does not exist")
+
     def get(self, name: str) -> bytes | None:
         with ignoring(FileNotFoundError):
             with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
@@ -37,8 +54,8 @@ class Store:
 
     def put(self, name: str, data: bytes) -> None:
         if self.address.is_local:  # where a plain write would be neither whole nor durable
-            (path := Path(self._root, name)).parent.parent.mkdir(parents=True, exist_ok=True)
-            path.parent.mkdir(mode=0o700, exist_ok=True)
+            for folder in (Path(self._root), (path := Path(self._root, name)).parent):
+                folder.mkdir(mode=0o700, exist_ok=True)
             disk.replace_file(path, data)
             disk.uncache(path)
             return

@@ -5,7 +5,7 @@ import time
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raykeep import disk
 from raykeep.errors import RaykeepError
@@ -13,6 +13,7 @@ from raykeep.log import ignoring
 from raykeep.mirror import layout
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import INDEXES, OWNER, PIECES, Index, Owner
+from raykeep.mirror.screen import HoldsSecret, Screen
 from raykeep.mirror.store import Store
 from raykeep.steering import copies
 from raykeep.store import documents, snapshots
@@ -36,11 +37,17 @@ class Pruned(Exception):
     """The run has dropped a snapshot before it could be linked."""
 
 
+class Writer(NamedTuple):
+    command: str | None = None  # as in `Owner`
+    inherited: str | None = None  # the token of a run that was lost before its first snapshot
+
+
 class Uploader:
     def __init__(
-        self, folder: RunFolder, lease: Lease, address: Address, budget: int, inherited: str | None
+        self, folder: RunFolder, lease: Lease, address: Address, budget: int, writer: Writer
     ) -> None:
-        self._inherited = inherited
+        self._writer = writer
+        self._screen = Screen()
         self._folder = folder
         self._lease = lease
         self._address = address
@@ -51,6 +58,7 @@ class Uploader:
         self._hashed: dict[tuple[int, ...], Pieces] = {}  # by a file's inode, size and time
         self._synced: list[Mark] | None = None
         self._stored: dict[str, int | None] = {}  # the mirror's pieces
+        self.left_out: dict[int, str] = {}  # why a kept snapshot is not uploaded, by its step
         self.progress_at = time.monotonic()
         earlier = read_mirror_state(folder) or MirrorState(address.shown)
         is_same = earlier.uri == address.shown
@@ -79,6 +87,7 @@ class Uploader:
         """Upload what is missing, and then delete what nothing needs."""
         store, wanted, info = Store(self._address), self.wanted(), self._folder.read_info()
         assert info is not None
+        store.require_present()
         self._take(store)
         if wanted:
             self._list(store)
@@ -86,9 +95,12 @@ class Uploader:
             names = {self._upload(store, info, wanted[0], kept, is_newest=True)}
             if self.state.step != wanted[0].step or self.state.error:
                 self.record(step=wanted[0].step, time=round(time.time(), 3), error=None)
-            for each in wanted[1:]:
-                with ignoring(Pruned):
-                    names.add(self._upload(store, info, each, [], is_newest=False))
+            for each in (each for each in wanted[1:] if each.step not in self.left_out):
+                try:
+                    with ignoring(Pruned):
+                        names.add(self._upload(store, info, each, [], is_newest=False))
+                except HoldsSecret as error:
+                    self.left_out[each.step] = str(error)
             self._prune(store, info, names)
         if self.state.error:
             self.record(error=None)
@@ -100,17 +112,19 @@ class Uploader:
         owner = layout.read_owner(store)
         if owner is not None and owner.writer == self._token:
             return
-        if owner is not None and owner.writer not in (*self.state.writers, self._inherited):
+        if owner is not None and owner.writer not in (*self.state.writers, self._writer.inherited):
             raise Foreign(
                 "it belongs to another run, or to a copy of this one that has gone on elsewhere. "
-                "Name another mirror; or to go on from that one, start with an empty run folder"
+                "Name another mirror; or to go on from that one, start with an empty run folder "
+                "and snapshots.adopt_mirror=true (adopt_mirror=True)"
             )
-        if owner is None and (others := [n for n in store.sizes() if not _is_ours(n)]):
-            raise Foreign(f"it holds {min(others)}, and is no raykeep mirror. Name an empty one")
+        if owner is None and (stranger := layout.stranger_in(store)):
+            raise Foreign(f"it holds {stranger}, and is no raykeep mirror. Name an empty one")
         writers = [*([owner.writer] if owner else self.state.writers), self._token]
         self.record(writers=writers[-_TOKENS_KEPT:])
         info = self._folder.read_info()
-        store.put(OWNER, documents.encode(Owner(self._token, info.config if info else {})))
+        own = info.config if info else {}, str(self._folder.path), self._writer.command
+        store.put(OWNER, documents.encode(Owner(self._token, *own)))
 
     def _list(self, store: Store) -> None:
         self._stored, known, self._indexes = store.sizes(PIECES), self._indexes, {}
@@ -164,14 +178,16 @@ class Uploader:
     def _send(self, store: Store, path: Path, size: int, *, is_a_log: bool = False) -> Pieces:
         """Upload the pieces of a file's first bytes that the mirror lacks, and return all."""
         with path.open("rb", buffering=0) as file:
-            stat = os.fstat(fd := file.fileno())
+            stat = os.fstat(file.fileno())
             key = stat.st_ino, stat.st_mtime_ns, size
             known = None if is_a_log else self._hashed.get(key)
             if known is not None and all(self._stored.get(name) == n for name, n in known):
                 return known
 
             def send(start: int) -> tuple[str, int]:
-                data = os.pread(fd, count := min(self._size, size - start), start)
+                piece = fd, start, count = file.fileno(), start, min(self._size, size - start)
+                screen, what = self._screen, "/".join(path.parts[-4:])
+                data = screen.of_a_log(*piece) if is_a_log else screen.of_state(*piece, what)
                 if len(data) != count:
                     raise OSError(f"{path.name} has become shorter")
                 if "checkpoints" in path.parts:  # whereas a version is about to be read again
@@ -202,8 +218,3 @@ class Uploader:
         for _ in layout.in_parallel(store.delete, unused, self._threads):
             self.progress_at = time.monotonic()
         self._hashed = {k: v for k, v in self._hashed.items() if used.issuperset(dict(v))}
-
-
-def _is_ours(name: str) -> bool:
-    """Say whether an upload that was cut off, or an empty disk, would have this entry."""
-    return OWNER in name or name in (PIECES, "lost+found")

@@ -1,7 +1,6 @@
 """Computes what the page and the gauges show of a run. A refresh reads only what changed."""
 
 import heapq
-import os
 import time
 import uuid
 from collections import Counter
@@ -15,7 +14,7 @@ from raykeep.panel.files import Documents
 from raykeep.panel.guarded import GuardedJob
 from raykeep.panel.memory import Histories, nodes_of
 from raykeep.panel.steps import Curves, Span, Times, union, useful_share
-from raykeep.redaction import Redactor
+from raykeep.redaction.hiding import redact
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import WATCHDOG, History, RunFolder, RunInfo
 from raykeep.store.incidents import Incident
@@ -60,7 +59,6 @@ class Figures:
         self._alerts = Documents(partial(documents.read, Alert))
         self._saves = Documents(read_saves)
         self._revisions, self._saves_revision = (-1, -1), -1
-        self._redact = Redactor(os.environ)
         self._config: dict[str, Any] = {}
         self._launch = self._steps_lost = self._rollbacks = self._changes = 0
         self._snapshots: tuple[object, list[dict[str, Any]]] = None, []
@@ -83,8 +81,7 @@ class Figures:
         has_changed = (status["launch"], len(status["changes"])) != (self._launch, self._changes)
         if has_changed and info:
             self._changes = len(info.changes)
-            self._launch, self._redact = info.launch, Redactor(os.environ, info.config)
-            self._config = self._redact(info.config)
+            self._launch, self._config = info.launch, redact(info.config)
         self._curves.catch_up(end)
         self._times.catch_up()
         self._catch_up_with_incidents()
@@ -97,7 +94,7 @@ class Figures:
                 "restarts": self._restarts[actor["name"]],
                 "host": hosts.get(actor["node_id"]),
             }
-            actor["error"] = self._redact((actor.pop("checkpoint") or {}).get("error"))
+            actor["error"] = redact((actor.pop("checkpoint") or {}).get("error"))
         ending = None
         if status["cause"] not in (None, "none"):
             verdict = Verdict(status["cause"], status["evidence"])
@@ -110,7 +107,7 @@ class Figures:
         held = max((each.held_seconds for each in self._saves.values()), default=0.0)
         summary = {
             **{key: status[key] for key in ("state", "step", "steps", "actors")},
-            **self._redact({key: status[key] for key in ("error", "evidence", "waiting")}),
+            **redact({key: status[key] for key in ("error", "evidence", "waiting")}),
             "path": str(folder.path),
             "now": now,
             "ending": ending,
@@ -122,17 +119,17 @@ class Figures:
             "seconds_held": held,
             "causes": self._causes,
             "steps_lost": lost_steps,
-            "values": self._redact(_shortened(status["summary"] | self._curves.latest)),
+            "values": redact(_shortened(status["summary"] | self._curves.latest)),
             "nodes": nodes,
             "checkpoints": self._checkpoints,
             "saves": sum(each.count for each in self._saves.values()),
-            **self._redact({key: status[key] for key in ("divergence", "mirror")}),
+            **redact({key: status[key] for key in ("divergence", "mirror")}),
             "course": self._course(status),
             "guard": None,
             **self._signs_of_life(status, info),
         }
         if not status["launch"] and status["supervisor"] and status["supervisor"]["guard"]:
-            summary |= self._redact(self._guarded.summary(status))
+            summary |= redact(self._guarded.summary(status))
         return summary
 
     def _is_another_run(self, info: RunInfo | None) -> bool:
@@ -164,7 +161,7 @@ class Figures:
         """Return the fork, the changes and the rollbacks, for the marks on the curves."""
         events = [(e["step"], "rollback", Rollback(**e).describe()) for e in status["rollbacks"]]
         events += [
-            (each["step"], "change", Change(**self._redact(each)).describe())
+            (each["step"], "change", Change(**redact(each)).describe())
             for each in status["changes"]
         ]
         if origin := status["forked_from"]:
@@ -215,7 +212,7 @@ class Figures:
 
     def _chart(self, summary: dict[str, Any], host: str, actor: str | None) -> Any:
         if summary["guard"]:
-            return self._guarded.chart(actor, self._redact)
+            return self._guarded.chart(actor)
         now = None
         for node in summary["nodes"] if summary["state"] == RunState.RUNNING else ():
             if node["host"] == host:
@@ -226,7 +223,7 @@ class Figures:
 
     def _incidents_since(self, revision: int) -> list[dict[str, Any]]:
         def shown(path: Path, incident: Incident) -> dict[str, Any]:
-            fields = {name: self._redact(getattr(incident, name)) for name in _OF_AN_INCIDENT}
+            fields = {name: redact(getattr(incident, name)) for name in _OF_AN_INCIDENT}
             return fields | {"id": path.stem, "stderr": fields["stderr"][-_TEXT:]}
 
         entries = self._incidents.entries.items()
@@ -247,7 +244,7 @@ class Figures:
         ]
         self._lost = union(map(_span_of, costly))
         self._warnings = [
-            self._redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
+            redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
             for each in heapq.nlargest(_WARNINGS, alerts, key=lambda each: each.time)
         ]
 

@@ -8,7 +8,7 @@ from typing import Any
 from raykeep.log import ignoring
 from raykeep.panel.files import Rows
 from raykeep.panel.memory import chart_of
-from raykeep.redaction import Redactor
+from raykeep.redaction.hiding import redact
 from raykeep.store.folder import RunFolder
 from raykeep.store.memory_history import MIB, MemoryHistory, Row, thinned
 from raykeep.store.states import RunState
@@ -52,12 +52,12 @@ class GuardedJob:
             "nodes": [_node(beat)] if beat else [],
         }
 
-    def chart(self, wanted: str | None, redact: Redactor) -> dict[str, Any] | None:
+    def chart(self, wanted: str | None) -> dict[str, Any] | None:
         """Return the curves of the largest processes and the `wanted` one. None wants all."""
         for stored in self.rows.new():
             for each in stored:
                 with ignoring(LookupError, TypeError, AttributeError):  # a damaged line
-                    self._history.append(self._row(each, redact))
+                    self._history.append(self._row(each))
             self._history = thinned(self._history)
         if self.heartbeat is None or not self._history:
             return None
@@ -66,7 +66,7 @@ class GuardedJob:
         )
         return chart_of(history, None, wanted)
 
-    def _row(self, stored: dict[str, Any], redact: Redactor) -> Row:
+    def _row(self, stored: dict[str, Any]) -> Row:
         sizes, known = stored["memory"], self._names | redact(stored["names"])
         self._names = {pid: known.get(pid, f"process {pid}") for pid in sizes}
         largest = heapq.nlargest(_LARGEST, sizes, key=sizes.get)

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from raykeep.log import ignored, ignoring, reporting
@@ -52,6 +52,7 @@ class ProcessInfo(NamedTuple):
     call_timeout: float | None = None
     stopped_timeout: float = DEFAULT.stopped
     overdue_timeout: float = DEFAULT.overdue
+    secrets: Sequence[tuple[str, str, int]] = ()  # which its last output may quote
 
 
 def peer_of(connection: socket.socket) -> int:

@@ -17,6 +17,8 @@ from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo, peer_of
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.memory_recorder import MemoryRecorder
 from raykeep.probe.watched_process import WatchedProcess
+from raykeep.redaction import known
+from raykeep.redaction.recognising import Grade, Secret
 from raykeep.store import documents, nodes
 from raykeep.store.actor_records import ActorRecord, actor_record_path
 from raykeep.store.folder import RunFolder
@@ -82,6 +84,7 @@ class Probe:
             ignored(error)
             connection.close()
             return
+        known.adopt(Secret(name, value, Grade(grade)) for name, value, grade in info.secrets)
         self._living.append(process := WatchedProcess(pid, info, connection))
         self._selector.register(connection, selectors.EVENT_READ, lambda: self._on_message(process))
         if process.exit_watch.fd is not None:  # a forked child may keep the connection open

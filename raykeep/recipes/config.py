@@ -95,6 +95,7 @@ class Log:
 @dataclass(frozen=True)
 class Snapshots(raykeep.Snapshots):
     mirror: str | None = None
+    adopt_mirror: bool = False
 
 
 @dataclass(frozen=True)
@@ -196,6 +197,7 @@ _CHOICES = {
 
 # Hashes, which the driver adds to the settings.
 ROWS_KEY, REWARD_KEY, RECIPE_KEY = "data_rows", "reward_code", "recipe_code"
+SCORING_KEY = "scoring_version"  # of the built-in rewards, which it adds too
 _MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
 _MAY_CHANGE |= {"snapshots", "divergence", "allow_change"}
 # The rest would not fit the stored weights, optimizer or generators.

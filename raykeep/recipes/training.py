@@ -8,14 +8,17 @@ import numpy
 
 import raykeep
 from raykeep.integrations import MLflow, TensorBoard, WandB
-from raykeep.recipes.config import RECIPE_KEY, REWARD_KEY, ROWS_KEY, Log, RecipeConfig
+from raykeep.recipes.config import RECIPE_KEY, REWARD_KEY, ROWS_KEY, SCORING_KEY, Log, RecipeConfig
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.roles.clients import Learner, Rollouts
 from raykeep.recipes.tasks.problems import Problem, Problems
+from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER
 from raykeep.recipes.tasks.rewards import code_of
 from raykeep.recipes.tasks.splits import print_warning
 from raykeep.source_hash import source_hash
 
+# Raise it when a built-in reward scores differently. A run that has none stored had 1.
+_SCORING_VERSION = 2
 _ROWS_NAMED = 5
 _MANY_PROMPTS = 50_000  # which take a noticeable time
 
@@ -33,14 +36,17 @@ def start_run(
         hashes[REWARD_KEY] = code
     if own_code := config.recipe.rpartition(":")[0]:
         hashes[RECIPE_KEY] = source_hash([own_code])
+    scoring = [SCORING_KEY] if {*WITH_AN_ANSWER} & {*config.reward.functions} else []
     return raykeep.start(
         config.run_dir,
-        config=config.fixed_settings() | hashes,
-        defaults=config.defaults() | hashes,
+        config=config.fixed_settings() | hashes | dict.fromkeys(scoring, _SCORING_VERSION),
+        defaults=config.defaults() | hashes | dict.fromkeys(scoring, 1),
         allow_change=config.changeable(),
+        record_only=[SCORING_KEY],
         snapshots=config.snapshots,
         divergence=config.divergence,
         mirror=config.snapshots.mirror,
+        adopt_mirror=config.snapshots.adopt_mirror,
         callbacks=trackers(config.log),
         **vars(config.checkpoint),
         **vars(config.cluster),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from raykeep import pickling
+from raykeep import pickling, secret_references
 from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.methods import Kind
@@ -66,13 +66,13 @@ class Record:
         if self.fingerprint is not None:
             stored["fingerprint"] = self.fingerprint
         _RecordPickler(stream := io.BytesIO(), name_of).dump(stored)
-        return stream.getvalue()
+        return secret_references.referring(stream.getvalue())
 
     @classmethod
     def decode(cls, data: bytes, journal: Path) -> "Record":
         token = _journal.set(journal)
         try:
-            return cls(**pickling.loads(data))
+            return cls(**pickling.loads(secret_references.resolved(data)))
         finally:
             _journal.reset(token)
 

@@ -25,6 +25,7 @@ from raykeep.diagnose.errors import cause_of_exception, poisons_the_process
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
+from raykeep.redaction import known
 from raykeep.serving.call_log import from_mark
 from raykeep.serving.pushers import Pushers
 from raykeep.serving.served_object import ServedObject
@@ -45,6 +46,7 @@ class ServerHost(Incarnation):
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
         log.configure(launch.log_level)
+        known.adopt(launch.secrets)
         self._launch = launch
         self._identity = identity
         context.set_current(RunContext(launch))

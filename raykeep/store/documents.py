@@ -14,6 +14,7 @@ import msgspec
 from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.formats import Format
+from raykeep.redaction.hiding import redact_quotes
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -46,7 +47,8 @@ def as_row(document: "DataclassInstance") -> dict[str, Any]:
 
 
 def encode(document: "DataclassInstance") -> bytes:
-    return json.dumps(as_row(document), default=vars).encode()
+    """Return its JSON, with no secret in the text that it quotes."""
+    return json.dumps(redact_quotes(as_row(document)), default=vars).encode()
 
 
 def decode(kind: type[T], data: bytes, path: Path) -> T:

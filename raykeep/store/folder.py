@@ -9,6 +9,7 @@ from urllib.parse import quote
 from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.formats import Format
+from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.lineage import Change, Origin, Rollback, undone
 from raykeep.store.states import Check, RunState
@@ -27,12 +28,20 @@ def publisher_of(version: str) -> str:
     return version.partition(".")[0]
 
 
+def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    changes = [
+        each | {side: upgraded_settings(each[side]) for side in ("old", "new")}
+        for each in values.get("changes", [])
+    ]
+    return values | {"config": upgraded_settings(values.get("config", {})), "changes": changes}
+
+
 @dataclass(frozen=True)
 class RunInfo:
     """`run.json`, which the holder of the lock writes. A launch is one start of the driver."""
 
-    # Version 2 only adds the fields from `id` on.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values)
+    # Version 2 only adds the fields from `id` on. Version 3 hides the secrets among the settings.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values, _without_secrets)
 
     launch: int
     state: RunState

@@ -48,8 +48,11 @@ class Health:
 
 @dataclass(frozen=True)
 class Mark:
-    # Version 2 only adds: here, and to the driver's state. Version 3 adds the last three fields.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values, lambda values: values)
+    # Versions 2 and 3 only add: here, and to the driver's state. Version 4 has secrets in that
+    # by their names, and lacks a state that the GRPO recipe kept.
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(
+        *[lambda values: values] * 2, lambda values: values | {"retired": ["scoring rules"]}
+    )
 
     step: int  # how many are finished
     positions: dict[str, int]  # of each lone actor's journal, and of each group's journals
@@ -65,6 +68,7 @@ class Mark:
     changes: int = 0  # how many of those in `run.json` the state has been trained under
     tags: Tags = field(default_factory=Tags)
     health: Health = field(default_factory=Health)
+    retired: list[str] = field(default_factory=list)  # kept states that a resume may leave out
 
 
 def _checksum(line: bytes, driver_state: bytes) -> bytes:

@@ -10,7 +10,7 @@ from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.redaction import without_credentials
+from raykeep.redaction import known
 from raykeep.store import documents, snapshots
 from raykeep.store.bad_nodes import read_avoided
 from raykeep.store.folder import JOB, RunFolder
@@ -80,7 +80,7 @@ class Supervisor:
         driving.release()
         folder.heartbeat.unlink(missing_ok=True)
         attempts = earlier.attempt if earlier else 0
-        command = [without_credentials(word) for word in config.command]
+        known.learn(command := list(config.command))
         self._record = Supervision(os.getpid(), command, config.guard, RunState.RUNNING, attempts)
         documents.write(folder.supervision, self._record)
         self._output = Output(folder.log)

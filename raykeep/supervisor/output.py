@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from raykeep.log import ignoring
+from raykeep.redaction.hiding import redact
 
 _BACKLOG = 16 << 20  # that a watcher may fall behind by
 TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause
@@ -90,7 +91,7 @@ class Output:
 
     def say(self, text: str) -> None:
         with self._lock:
-            line = "\n" * self._in_a_line + text + "\n"
+            line = "\n" * self._in_a_line + redact(text) + "\n"
             self._pass_on(line.encode(errors="replace"), self._errors)
 
     @contextmanager

@@ -15,6 +15,7 @@ from raykeep.diagnose.jobs import Silence, of_silence
 from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.probe import logind, readings
+from raykeep.redaction.hiding import redact_quotes
 from raykeep.store import documents
 from raykeep.store.folder import DRIVER, JOB, RunFolder
 from raykeep.store.incidents import (
@@ -62,7 +63,8 @@ def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     if status["state"] == RunState.DEAD and status["cause"] is None:
         verdict, _ = _of_silence(folder, supervised=True)
         status |= {"cause": verdict.cause, "evidence": verdict.evidence}
-    return status
+    shown: dict[str, Any] = redact_quotes(status)  # an earlier release may have written it
+    return shown
 
 
 def _of_silence(folder: RunFolder, *, supervised: bool) -> tuple[Verdict, float]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raykeep.diagnose.log_lines import printable
 from raykeep.log import ignored, ignoring
-from raykeep.redaction import without_credentials
+from raykeep.redaction.hiding import redact
 from raykeep.store.supervision import SignalRecord
 
 _LONGEST_COMMAND = 200
@@ -31,9 +31,8 @@ def to_this_process(info: signal.struct_siginfo) -> SignalRecord:
 def command_of(pid: int) -> str | None:
     for name in ("cmdline", "comm"):  # a zombie has only the second
         with ignoring(OSError):
-            words = Path(f"/proc/{pid}/{name}").read_bytes().replace(b"\0", b" ").split()
-            if words:
-                text = without_credentials(b" ".join(words).decode(errors="replace"))
+            words = Path(f"/proc/{pid}/{name}").read_bytes().decode(errors="replace")
+            if text := " ".join(" ".join(redact(words.split("\0"))).split()):
                 return printable(text)[:_LONGEST_COMMAND]
     return None
 

@@ -20,6 +20,7 @@ from raykeep.memory import amount
 from raykeep.periodic import Periodic
 from raykeep.probe.attach import attach
 from raykeep.probe.processes import age
+from raykeep.redaction import known
 from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.pulse import PulseWriter, pulse_path
@@ -42,6 +43,7 @@ class Watchdog(Relay):
     def __init__(self, launch: Launch, room_timeout: float) -> None:
         super().__init__()
         log.configure(launch.log_level)
+        known.adopt(launch.secrets)
         self._launch = launch
         self._registry = Registry(launch)
         self._finished = False

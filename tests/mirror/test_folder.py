@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import sys
+import threading
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ from raykeep.driver import commit
 from raykeep.driver.mirroring import Mirroring
 from raykeep.driver.settings import Settings
 from raykeep.mirror.address import Address
+from raykeep.mirror.screen import HoldsSecret
 from raykeep.mirror.store import Store
-from raykeep.mirror.upload import Foreign, Uploader
+from raykeep.mirror.upload import Foreign, Uploader, Writer
+from raykeep.redaction import known
 from raykeep.store.folder import RunFolder
 from tests.support.local_job import LocalJob
 from tests.support.runs import metrics, status
@@ -42,7 +46,10 @@ def mirror(tmp_path, run_dir, monkeypatch):
 def steps(path, mirror, until, amount=1.0, syncs=True):
     """Goes on to that step with an upload after each, and returns the total."""
     with LocalJob(path, Adder) as job:
-        first, uploader = job.begin(), Uploader(job.folder, job.claim.lease, mirror, BUDGET, None)
+        first, uploader = (
+            job.begin(),
+            Uploader(job.folder, job.claim.lease, mirror, BUDGET, Writer()),
+        )
         for step in range(first, until):
             job.commit(step, total=job.call("add", amount))
             job.committer.end_on_a_snapshot()
@@ -53,9 +60,9 @@ def steps(path, mirror, until, amount=1.0, syncs=True):
         return job.call("add", 0.0)
 
 
-def restored(path, mirror, settings=None):
+def restored(path, mirror, settings=None, adopt=True):
     shutil.rmtree(path, ignore_errors=True)
-    Mirroring(RunFolder(path), mirror, BUDGET).restore_if_new(settings)
+    Mirroring(RunFolder(path), mirror, BUDGET).restore_if_new(settings, adopt=adopt)
     return status(path)["step"]
 
 
@@ -142,6 +149,17 @@ def test_nobody_elses_is_overwritten(mirror, run_dir, tmp_path):
         steps(run_dir, Address.of(tmp_path / "fork", run_dir), 5)
 
 
+@pytest.mark.parametrize("name", ["grpo/raykeep-mirror.json", "pieces/my-notes.txt"])
+def test_a_new_run_refuses_a_folder_of_other_files(mirror, run_dir, tmp_path, name):
+    (path := tmp_path / "mirror" / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(RaykeepError, match="is no raykeep mirror"):
+        restored(run_dir, mirror)
+    with pytest.raises(Foreign, match="is no raykeep mirror"):
+        steps(run_dir, mirror, 1)
+    assert stored(tmp_path) == {path: b"mine"}
+
+
 def test_a_folder_that_has_only_lost_its_mark_is_left_alone(mirror, run_dir):
     steps(run_dir, mirror, 2)
     steps(run_dir, mirror, 4, syncs=False)
@@ -161,12 +179,63 @@ def test_a_script_goes_on_with_its_kept_snapshots(cluster, run_dir, tmp_path):
     assert now["warnings"] == []
 
 
-def test_a_store_that_cannot_be_written_is_reported_and_stops_nothing(
+def test_a_store_that_cannot_be_written_stops_no_run_that_has_steps(
     cluster, run_dir, tmp_path, capsys
 ):
     (tmp_path / "file").touch()
+    train(run_dir, 1)
     train(run_dir, 2, mirror=tmp_path / "file/mirror")
     now = status(run_dir)
     assert (now["state"], now["mirror"]["step"]) == ("finished", None)
     assert "cannot be written" in now["mirror"]["error"]
     assert "lacks the last 2 steps" in capsys.readouterr().err
+
+
+def test_a_new_machine_waits_for_its_mirror_and_then_refuses(mirror, run_dir, tmp_path, timeouts):
+    (mount := tmp_path / "mount").mkdir()
+    steps(run_dir, mirror := Address.of(mount / "mirror", run_dir), 2)
+    mount.rename(tmp_path / "unmounted")
+    with pytest.raises(OSError, match="mount is not there"):  # nor is it written below the mount
+        steps(run_dir, mirror, 3)
+    timeouts(mirror=0.1)
+    with pytest.raises(RaykeepError, match=r"cannot be read: the folder .*mount is not there"):
+        restored(run_dir, mirror)
+    assert not (run_dir / "run.json").exists()
+    timeouts(mirror=60)
+    threading.Timer(0.3, (tmp_path / "unmounted").rename, [mount]).start()
+    assert restored(run_dir, mirror) == 2
+
+
+@pytest.mark.parametrize("config", [None, {"rate": 1}])
+def test_a_second_experiment_does_not_take_the_first_ones(cluster, tmp_path, monkeypatch, config):
+    def launch(name, total, **options):
+        options |= {"config": config, "mirror": tmp_path / "mirror"}
+        with raykeep.start(tmp_path / name, **options) as run:
+            return list(run.steps(total, progress=False))
+
+    launch("first", 2)
+    before = stored(tmp_path)
+    with pytest.raises(RaykeepError, match=r"is that of the run in .*first\..*adopt_mirror=True"):
+        launch("second", 3)
+    shutil.rmtree(tmp_path / "first")
+    monkeypatch.setattr(sys, "argv", ["another.py"])
+    if config is None:
+        with pytest.raises(RaykeepError, match="was written by another command"):
+            launch("first", 3)
+    assert stored(tmp_path) == before
+    assert launch("second", 3, adopt_mirror=True) == [2]
+    shutil.rmtree(tmp_path / "second")
+    assert launch("second", 4) == [3]
+
+
+def test_a_secret_that_is_not_stored_by_name_is_not_uploaded(mirror, run_dir, tmp_path):
+    """As in what an earlier release wrote, or in a tensor."""
+    steps(run_dir, mirror, 1, syncs=False)
+    known.learn({"HF_TOKEN": '"total": 1'})
+    steps(run_dir, mirror, 1)
+    assert not any(b'"total": 1' in data for data in stored(tmp_path).values())
+    known.learn({"API_KEY": "raykeep.stored_names"})
+    with pytest.raises(HoldsSecret, match="holds the secret in API_KEY"):
+        steps(run_dir, Address.of(tmp_path / "other", run_dir), 1)
+    files = [path for path in (tmp_path / "other").rglob("*") if path.is_file()]
+    assert not any(b"raykeep.stored_names" in path.read_bytes() for path in files)

@@ -67,12 +67,14 @@ def test_training_goes_on_while_the_server_is_absent_killed_or_frozen(
     cluster, server, run_dir, tmp_path, timeouts
 ):
     timeouts(mirror=2)
-    gates = {str(n): str(tmp_path / f"gate-{n}") for n in (2, 4, 6)}
+    gates = {str(n): str(tmp_path / f"gate-{n}") for n in (0, 2, 4, 6)}
     script = command(run_dir, 8, mirror="s3://bucket/run", snapshots={"every": 2}, gates=gates)
     env = server.environment | {"RAY_ADDRESS": cluster}
-    server.stop()
     with Job(tmp_path, *script, env=env) as job, ExitStack() as stack:
         stack.callback(lambda: server.process.send_signal(signal.SIGCONT))
+        job.until(lambda: server.names("bucket/run"), "the start")
+        server.stop()
+        (tmp_path / "gate-0").touch()
         outages = [
             (2, server.start, server.stop),
             (4, server.start, lambda: server.process.send_signal(signal.SIGSTOP)),
@@ -87,9 +89,11 @@ def test_training_goes_on_while_the_server_is_absent_killed_or_frozen(
             break_it()
             (tmp_path / f"gate-{step}").touch()
         assert "lacks the last 2 steps" in job.finish().stderr
-    assert "cannot be read, so the run starts from step 0" in said(run_dir)[0]
-    server.start()
     shutil.rmtree(run_dir)
+    assert "so nothing is trained" in run_python(tmp_path, *script, env=env, code=1).stderr
+    server.start()
+    elsewhere = command(run_dir, 8, mirror="s3://typo/run")
+    assert "bucket typo does not exist" in run_python(tmp_path, *elsewhere, env=env, code=1).stderr
     again = run_python(tmp_path, *script, env=env)
     assert "after step 6 of 8" in again.stderr
     assert again.stdout.split()[-1] == train(tmp_path / "calm", 8)
@@ -97,13 +101,18 @@ def test_training_goes_on_while_the_server_is_absent_killed_or_frozen(
 
 @pytest.mark.timeout(600)
 def test_a_recipe_goes_on_too_and_a_uri_with_credentials_is_not_stored(
-    cluster, server, tiny_model, run_dir, tmp_path
+    cluster, server, tiny_model, run_dir, tmp_path, timeouts
 ):
     options = f"endpoint_override={server.endpoint}&scheme=http&region=us-east-1"
     settings = *tiny_overrides(tiny_model), "snapshots.best=reward"
     words = *GRPO, *settings, f"run_dir={run_dir}"
     env = {"RAY_ADDRESS": cluster, "AWS_EC2_METADATA_DISABLED": "true"}
     wrong = f"snapshots.mirror='s3://{KEY}:{SECRET}-wrong@bucket/run?{options}'"
+    timeouts(mirror=5)
+    refused = run_python(tmp_path, *words, wrong, "steps=3", env=env, code=1).stderr
+    assert ("cannot be read" in refused, SECRET in refused) == (True, False)
+    timeouts()
+    run_python(tmp_path, *words, "steps=1", env=env)
     assert (
         "lacks the last 3 steps" in run_python(tmp_path, *words, wrong, "steps=3", env=env).stderr
     )

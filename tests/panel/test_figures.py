@@ -5,7 +5,6 @@ import pytest
 
 from raykeep import lock
 from raykeep.panel.figures import Figures, ViewOptions
-from raykeep.redaction import Redactor
 from raykeep.store import documents
 from raykeep.store.memory_history import OLDER, RECENT, thinned
 from raykeep.store.supervision import Supervision
@@ -118,52 +117,3 @@ def test_a_long_memory_history_keeps_its_size_and_its_peaks():
     assert [when - START for when, *_ in rows[-RECENT:]] == list(range(20_000 - RECENT, 20_000))
     [(when, _, actors)] = [row for row in rows if row[1] == 900]
     assert (0 <= START + 777 - when <= 128, actors) == (True, {"policy": 900})
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "HF_TOKEN=s3cr3t python train.py",
-        "process 7 (user a, wandb login --api-key s3cr3t)",
-        '{"password": "s3cr3t", "user": "a"}',
-        "Authorization: Bearer s3cr3t",
-        "GET https://me:s3cr3t@example.org/model",
-        "İİ ßß https://example.org/file?X-Amz-Signature=s3cr3t&x=1",
-        "401 for hf_s3cr3tabcdefghijklmnop",
-        "it failed with s3cr3t-from-the-environment, and s3cr3t-from-the-config",
-    ],
-)
-def test_secrets_are_hidden(line):
-    environment = {"MY_SERVICE_KEY": "s3cr3t-from-the-environment"}
-    censor = Redactor(environment, {"reward.headers": {"apiKey": ["s3cr3t-from-the-config"]}})
-    assert "s3cr3t" not in censor(line)
-
-
-def test_what_only_looks_like_a_secret_is_shown():
-    config = {"sampling.max_new_tokens": 12, "eos_token": "<|im_end|>", "tokenizer": "/models/a"}
-    text = "the token was cut at <|im_end|> in /home/someone; max_new_tokens=12"
-    censor = Redactor(config, {"PWD": "/home/someone"})
-    assert (censor(config), censor(text)) == (config, text)
-    assert censor({"hub.token": "abc"}) == {"hub.token": "[hidden]"}
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "is_secret"),
-    [
-        ("data.prompt_key", "prompt", False),
-        ("data.reward_fn_key", "data_source", False),
-        ("INPUT_KEY", "context_messages", False),
-        ("data.label_key", ["reward_model.ground_truth"], False),
-        ("token_aggregation", "sequence", False),
-        ("image_token", "<image>", False),
-        ("mask_token", "[MASK]", False),
-        ("wandb_key", "3f9c0a7be41d", True),
-        ("OPENAI_KEY", "aBcDeFgHiJkL", True),
-        ("judge.api_key", "changeme", True),
-        ("hub_token", "changeme", True),
-        ("db.password", "prompt", True),
-    ],
-)
-def test_a_columns_name_is_no_secret(name, value, is_secret):
-    censor, text = Redactor({name: value}), f"it failed on {value}"
-    assert (censor(text) != text, censor({name: value}) != {name: value}) == (is_secret, is_secret)

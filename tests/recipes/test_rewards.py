@@ -1,7 +1,5 @@
 import math
 import os
-import re
-from unittest.mock import Mock
 
 import pytest
 
@@ -11,9 +9,6 @@ from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.reward_worker import RewardInput, RewardWorker
 from raykeep.recipes.tasks.rewards import Rewards
 from raykeep.recipes.tasks.rows import Row
-from tests.support.grpo import train_here
-from tests.support.runs import status
-from tests.support.tiny_model import tiny_overrides
 
 FUNCTIONS = """
 import os, time
@@ -101,21 +96,3 @@ def test_a_sample_on_which_a_reward_fails_is_named_and_left_out(score, capsys):
 def test_a_reward_that_is_of_no_use_stops_the_run(score, texts, function, settings, words):
     with pytest.raises(RaykeepError, match=words):
         score(texts, [function], **settings)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("is_old", [True, False])
-def test_a_run_that_began_under_the_old_scoring_says_so_at_each_resume(
-    cluster, tiny_model, run_dir, monkeypatch, capfd, is_old
-):
-    settings = *tiny_overrides(tiny_model), f"run_dir={run_dir}", "reward.functions=[exact_match]"
-    with monkeypatch.context() as patch:
-        if is_old:  # such a run has kept nothing of the rules
-            patch.setattr("raykeep.recipes.grpo.loop.ScoringRules", Mock())
-        train_here("grpo", *settings, "steps=2")
-    for steps in (3, 4):
-        capfd.readouterr()
-        train_here("grpo", *settings, f"steps={steps}")
-        said = capfd.readouterr().err
-        assert bool(re.search("old scoring of exact_match.* first 2 steps", said)) == is_old
-        assert status(run_dir)["summary"].get("steps_under_old_scoring") == (2 if is_old else None)

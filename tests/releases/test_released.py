@@ -11,22 +11,31 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from raykeep import checkpoint
+from raykeep import RaykeepError, checkpoint
 from raykeep.cli.main import main
+from raykeep.driver.mirroring import Mirroring
+from raykeep.mirror.address import Address
 from raykeep.store.folder import RunFolder
 from raykeep.store.supervision import read_heartbeat
 from raykeep.supervisor import postmortem
-from tests.releases import jobs
-from tests.releases.freeze import RECIPES, SCRIPTS
+from tests.releases import jobs, later_jobs
+from tests.releases.freeze import LATER_SCRIPTS, SCRIPTS
+from tests.support import verl_job
 from tests.support.bwrap import needs_bwrap
 from tests.support.grpo import train_here
-from tests.support.releases import ARCHIVES, unpack_release
+from tests.support.releases import ARCHIVES, FIRST, SECOND, names_in, unpack_release
 from tests.support.runs import metrics, run_python, status
 from tests.support.states import assert_same
 
 pytestmark = pytest.mark.fit
 
-RUNS = *SCRIPTS, *RECIPES
+of_the_second = pytest.mark.parametrize("home", [SECOND], ids=["0282e6c"], indirect=True)
+
+
+def cases(*rows):
+    """Each row has an archive, a folder's name, and any marks."""
+    named = [pytest.param(a, n, marks=marks, id=f"{a.name[:7]}-{n}") for a, n, *marks in rows]
+    return pytest.mark.parametrize(("home", "name"), named, indirect=["home"])
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name[:7])
@@ -73,7 +82,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", [*RUNS, "guard", "checkpoint"])
+@cases(*((archive, name) for archive in ARCHIVES for name in names_in(archive)))
 def test_the_commands_answer_as_that_release_did(
     home, name, as_on_its_machine, monkeypatch, capsys
 ):
@@ -127,20 +136,64 @@ def test_a_plain_checkpoint_loads(home):
 ROUNDING = 1e-4
 
 
-def test_the_scripts_resume_to_the_results_of_undisturbed_runs(cluster, home, tmp_path):
-    script = shutil.copy(jobs.__file__, tmp_path)
-    job = run_python(tmp_path, script, ".", *SCRIPTS, cwd=home, env={"RAY_ADDRESS": cluster})
-    assert job.stderr.count(f"after step {jobs.CUT_IN_STEP} of") == len(SCRIPTS)
+def resume_scripts(cluster, home, module, names):
+    script = shutil.copy(module.__file__, home.parent)
+    job = run_python(home.parent, script, ".", *names, cwd=home, env={"RAY_ADDRESS": cluster})
     # Only `train` returns a float, which may be rounded differently here.
     assert set(re.findall(r"(\w+) gave another result", job.stderr)) <= {"train"}
-    for name, line in zip(SCRIPTS, job.stdout.splitlines(), strict=True):
+    for name, line in zip(names, job.stdout.splitlines(), strict=True):
         found = {"result": json.loads(line)[name], "metrics": metrics(home / name)}
         then = expected(home, name)
         assert_holds(found, {key: then[key] for key in found}, name, ROUNDING)
         assert main(["verify", str(home / name)]) == 0
+    return job.stderr
 
 
-@pytest.mark.parametrize("name", ["grpo", "lora", pytest.param("cure", marks=needs_bwrap)])
+def test_the_scripts_resume_to_the_results_of_undisturbed_runs(cluster, home):
+    said = resume_scripts(cluster, home, jobs, SCRIPTS)
+    assert said.count(f"after step {jobs.CUT_IN_STEP} of") == len(SCRIPTS)
+
+
+@of_the_second
+def test_the_later_scripts_do_too(cluster, home):
+    said = resume_scripts(cluster, home, later_jobs, LATER_SCRIPTS)
+    assert said.count(f"after step {jobs.CUT_IN_STEP} of") == len(LATER_SCRIPTS) - 1
+    assert status(home / "fallback")["steps_lost"] == 1
+    steered = status(home / "steered")
+    assert {n: e["step"] for e in steered["snapshots"] for n in e["names"]} == {
+        "first": 1,
+        "best": 2,
+    }
+    assert (len(steered["changes"]), steered["mirror"]["step"]) == (1, later_jobs.STEPS)
+    assert later_jobs.TOKEN not in (home / "steered/run.json").read_text()
+
+
+@of_the_second
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["forked", "rolling", "steered/set-aside/1-step-6"])
+def test_a_fork_and_both_sides_of_a_rollback_go_on(cluster, home, name):
+    (home / name).rename(home / "chosen")
+    shutil.rmtree(home / "steered")
+    (home / "chosen").rename(home / "steered")
+    resume_scripts(cluster, home, later_jobs, ["steered"])
+
+
+@of_the_second
+def test_a_mirror_is_fetched_once_it_is_said_to_be_the_runs_own(cluster, home):
+    shutil.rmtree(path := home / "steered")
+    mirroring = Mirroring(RunFolder(path), Address.of(home / "steered-mirror", path), 1 << 22)
+    with pytest.raises(RaykeepError, match=r"does not say which run it is of.*adopt_mirror"):
+        mirroring.restore_if_new(None)
+    mirroring.restore_if_new(None, adopt=True)
+    assert [each["step"] for each in status(path)["snapshots"]] == [1, 2, 3, 4, 5, 6]
+    resume_scripts(cluster, home, later_jobs, ["steered"])
+
+
+@cases(
+    *((FIRST, "grpo"), (FIRST, "lora"), (FIRST, "cure", needs_bwrap), (SECOND, "scored")),
+    *((SECOND, "grpo", pytest.mark.long), (SECOND, "lora", pytest.mark.long)),
+    (SECOND, "cure", needs_bwrap, pytest.mark.long),
+)
 def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
     cluster, home, tmp_path, name, monkeypatch, capfd
 ):
@@ -165,9 +218,26 @@ def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
         said = capfd.readouterr().err
     assert f"after step {step} of" in said
     assert "model_weights" in json.loads((home / name / "run.json").read_text())["config"]
+    changes = [(each["step"], each["new"]) for each in status(home / name)["changes"]]
+    assert changes == [(step, {"scoring_version": 2})] * (name == "scored")
     assert_holds(metrics(home / name), then["metrics"], tolerance=10 * ROUNDING)
     weights = (
         load_file(home / p) for p in (f"{name}/model/model.safetensors", f"{name}.safetensors")
+    )
+    torch.testing.assert_close(*weights, rtol=0, atol=ROUNDING)
+
+
+@of_the_second
+@pytest.mark.trainer
+@pytest.mark.verl
+@pytest.mark.timeout(600)
+def test_verl_resumes_to_the_result_of_an_undisturbed_run(home, tmp_path, faults):
+    words = "-m", "raykeep", "verl", "--dir", "verl-run", *expected(home, "verl-run")["arguments"]
+    job = run_python(tmp_path, *words, cwd=home, env=verl_job.environment(faults))
+    assert "after step 2 of 4" in job.stdout + job.stderr
+    assert status(home / "verl-run")["check"] == "identical"
+    weights = (
+        load_file(home / p) for p in ("verl-run/model/model.safetensors", "verl.safetensors")
     )
     torch.testing.assert_close(*weights, rtol=0, atol=ROUNDING)
 

@@ -11,7 +11,6 @@ from raykeep.recipes.roles.objective import group_advantages
 from raykeep.recipes.roles.schedule import learning_rate
 from raykeep.recipes.sample_log import SampleLog
 from raykeep.recipes.tasks.problems import Problem
-from raykeep.recipes.tasks.scoring_rules import ScoringRules
 from raykeep.recipes.training import (
     describe_rows,
     drop_long_prompts,
@@ -36,7 +35,7 @@ def train(config: GrpoConfig) -> None:
             return [each for each in prompts for _ in range(group_size)]
 
         batches = Batches(run, config, problems, rows, lambda some: rollout.begin(in_groups(some)))
-        sample_log, rules = SampleLog(run, config.log), ScoringRules(run, config.reward)
+        sample_log = SampleLog(run, config.log)
 
         def evaluate(key: str, step: int) -> dict[str, float]:
             if not held_out:
@@ -45,9 +44,7 @@ def train(config: GrpoConfig) -> None:
 
         run.log(**(before := evaluate("held_out_before", 0)))
 
-        steps = training_steps(run, config, learner, rollout, batches.skip)
-        rules.announce()
-        for step in steps:
+        for step in training_steps(run, config, learner, rollout, batches.skip):
             prompts, sampling = batches.next()
             batch, samples = in_groups(prompts), rollout.collect(sampling)
             scores = scorer.score(batch, samples, step)
