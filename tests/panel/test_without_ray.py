@@ -21,6 +21,8 @@ SECRET = "correct-horse"
 @pytest.fixture
 def run(run_dir):
     run = MadeRun(run_dir, actors=40, state="running", config={"hub.token": SECRET, "seed": 7})
+    info = run_dir / "run.json"  # as a release that stored secrets in the clear left it
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"version": 2}))
     run.add_steps(1000, **{"sample": MARKUP, MARKUP: 1})
     for n in range(7):
         run.add_incident(100 * n + 1, stderr=f"{MARKUP} {SECRET}")
