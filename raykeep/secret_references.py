@@ -35,6 +35,11 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")  # as pickle does
 
 
+def _holds(data: bytes | bytearray | memoryview, part: bytes) -> bool:
+    """A view has no `in` for several bytes, and may be too large to copy."""
+    return bool(re.search(re.escape(part), data)) if isinstance(data, memoryview) else part in data
+
+
 def by_value() -> dict[bytes, list[str]]:
     """Return the names of each secret that is stored by reference, the longest secret first."""
     names = defaultdict[bytes, list[str]](list)
@@ -60,7 +65,7 @@ def learn_from_arguments(pickled: bytes) -> None:
 def referring(pickled: Data) -> Data:
     """Return the pickle as it is stored. One without a secret is not copied."""
     for value, names in by_value().items():
-        if re.search(re.escape(value), pickled):
+        if _holds(pickled, value):
             reference = b"%b%d\0%b\0" % (_START, len(value), _encoded("\1".join(names)))
             pickled = bytes(pickled).replace(value, reference)
     return pickled
@@ -68,7 +73,7 @@ def referring(pickled: Data) -> Data:
 
 def resolved(stored: Data) -> Data:
     """Undo `referring`, with the values that those names have now."""
-    if not re.search(re.escape(_START), stored):
+    if not _holds(stored, _START):
         return stored
     values = {each.name: each.value for each in known.current()}
     of_other_length: dict[bytes, tuple[str, bytes]] = {}  # a stand-in, its name and the value

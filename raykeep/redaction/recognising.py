@@ -57,6 +57,7 @@ _HARMLESS_NAME = re.compile(
 _HARMLESS_VALUE = re.compile(
     r"<\S{1,40}>|\[[A-Z_/]{1,20}\]|[~.]*/\S*\.\w{1,5}|(?i:true|false|none|null)|\s*"
 )
+_NUMBER = re.compile(r"-?\d{1,11}(?:\.\d+)?(?:e[+-]?\d+)?")
 _PLAIN_WORDS = re.compile(r"(?:[A-Za-z][a-z]{0,15}\d{0,2}(?:[_./-]|$)){1,6}")
 _LIKE_A_KEY = re.compile(r"[\w+/=.~:!-]{12,}", re.ASCII)
 _RANDOM = re.compile(r"[A-Za-z0-9]{20}")
@@ -75,11 +76,12 @@ _SHAPES = [
     re.compile(each, re.ASCII)
     for each in (
         r"\b((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|wandb_v1_|AIza)"
-        r"(?=[\w-]{0,80}[A-Za-z0-9]{20})[\w-]+|A[KS]IA[0-9A-Z]{16}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)",
+        r"(?=[\w-]{0,80}[A-Za-z0-9]{20})[\w-]+|A[KS]IA[0-9A-Z]{16})",
+        r"\b(eyJ[\w-]{8,500}\.[\w-]{8,}\.[\w-]*)",
         r"(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*)",
         r"Bearer +([\w.~+/=-]{8,})",
-        r"://([^\s/:@]+:(?!\d+/)[^\s@]*|[^\s/@]+)@",  # an AWS secret may hold a slash
-        rf"https?://(?:hooks?\.[\w.:-]+|[\w.-]*webhook[\w.:-]*)/({_IN_A_URL}{{8,}})",
+        r"://([^\s/:@]+:(?!\d+/)[^\s@]{0,200}|[^\s/@]+)@",  # an AWS secret may hold a slash
+        rf"https?://(?:hooks?\.[\w.:-]+|[\w.-]{0, 80}webhook[\w.:-]{0, 80})/({_IN_A_URL}{{8,}})",
         rf"/(?:webhooks?|bot/v2/hook|services(?=/T[A-Z0-9]+/B))/({_IN_A_URL}{{8,}})|/bot(\d+:[\w-]+)",
         rf"\b(?:slack|discord|tgram|msteams|workflows?|gchat|feishu|dingtalk)://({_IN_A_URL}+)",
         r"--alert[ =]\w+://(\S+)",
@@ -104,8 +106,8 @@ def grade_of(name: str, value: object) -> Grade:
     if not _POSSIBLE_NAME.search(words) or _HARMLESS_NAME.search(words):
         return Grade.NONE
     is_certain = _CERTAIN_NAME.search(words) is not None
-    if not isinstance(value, str):
-        is_a_pin = type(value) is int and words.endswith(("password", "passwd", "api_key"))
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        is_a_pin = type(value) in (int, str) and words.endswith(("password", "passwd", "api_key"))
         return Grade.CERTAIN if is_a_pin else Grade.NONE
     if value.startswith(HIDDEN) or _HARMLESS_VALUE.fullmatch(value):
         return Grade.NONE
