@@ -81,7 +81,7 @@ _SHAPES = [
         r"(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*)",
         r"Bearer +([\w.~+/=-]{8,})",
         r"://([^\s/:@]+:(?!\d+/)[^\s@]{0,200}|[^\s/@]+)@",  # an AWS secret may hold a slash
-        rf"https?://(?:hooks?\.[\w.:-]+|[\w.-]{0, 80}webhook[\w.:-]{0, 80})/({_IN_A_URL}{{8,}})",
+        rf"https?://(?:hooks?\.[\w.:-]+|[\w.-]{{0,80}}webhook[\w.:-]{{0,80}})/({_IN_A_URL}{{8,}})",
         rf"/(?:webhooks?|bot/v2/hook|services(?=/T[A-Z0-9]+/B))/({_IN_A_URL}{{8,}})|/bot(\d+:[\w-]+)",
         rf"\b(?:slack|discord|tgram|msteams|workflows?|gchat|feishu|dingtalk)://({_IN_A_URL}+)",
         r"--alert[ =]\w+://(\S+)",
