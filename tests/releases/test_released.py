@@ -98,13 +98,13 @@ def test_the_commands_answer_as_that_release_did(
         if then[command]["code"] == 0:
             assert_holds(json.loads(said), json.loads(then[command]["said"]))
 
-    if name == "lora":  # which that release refused
+    if name == "lora":  # which the first release refused
         assert main(["export", name, "adapter", "--base", "tiny"]) == 0
         ours, its = (each / "adapter/adapter_model.safetensors" for each in (home, home / name))
         torch.testing.assert_close(load_file(ours), load_file(its), rtol=0, atol=0)
     else:
         assert ask("export", f"{name}-model", "--base", "tiny") == then["export"]["said"]
-    if then["export"]["code"] == 0:
+    if "sha256" in then["export"]:
         weights = (home / f"{name}-model/model.safetensors").read_bytes()
         assert hashlib.sha256(weights).hexdigest() == then["export"]["sha256"]
 
@@ -218,7 +218,8 @@ def test_a_recipe_resumes_to_the_result_of_an_undisturbed_run(
         said = capfd.readouterr().err
     assert f"after step {step} of" in said
     assert "model_weights" in json.loads((home / name / "run.json").read_text())["config"]
-    changes = [(each["step"], each["new"]) for each in status(home / name)["changes"]]
+    now = status(home / name)  # the roles' code has changed, so it may have gone back to a snapshot
+    changes = [(each["step"] + now["steps_lost"], each["new"]) for each in now["changes"]]
     assert changes == [(step, {"scoring_version": 2})] * (name == "scored")
     assert_holds(metrics(home / name), then["metrics"], tolerance=10 * ROUNDING)
     weights = (
