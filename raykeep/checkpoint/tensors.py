@@ -67,8 +67,14 @@ def staged_boxes(
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device)
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _await_transfers(tensor: Tensor) -> None:
+    """Wait for a `non_blocking` copy to or from a host tensor, as an offload leaves under way."""
+    if torch.cuda.is_initialized() and tensor.is_pinned():  # type: ignore[no-untyped-call]
+        torch.cuda.current_stream().synchronize()
 
 
 def _pin(buffer: Buffer, device: torch.device) -> None:
@@ -103,7 +109,10 @@ class TensorSource:
         self.shape = tuple(tensor.shape)
         self.is_on_a_device = tensor.is_cuda
         if tensor.is_cuda:
-            _side_stream(tensor.device).wait_stream(torch.accelerator.current_stream(tensor.device))
+            self._stream = _side_stream(tensor.device)
+            self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        else:
+            _await_transfers(tensor)
 
     def host_bytes(self) -> memoryview | None:
         """Return the tensor's own memory, if that is in the form in which it is stored."""
@@ -117,10 +126,13 @@ class TensorSource:
         if _is_host_bytes(tensor) and tensor.dtype == dtype_named(self.dtype):
             ctypes.memmove(buffer.address + at, tensor.data_ptr() + start, stop - start)
         elif tensor.is_cuda:
-            with torch.cuda.device(tensor.device), _side_stream(tensor.device) as stream:
+            # Not `with stream`, which torch 2.6 lacks, and up to 2.10 is for one thread at a time.
+            with torch.cuda.device(tensor.device), torch.cuda.stream(self._stream):
                 _pin(buffer, tensor.device)
-                self._copy_boxes(start, stop, buffer, at)
-                buffer.expect(stream.record_event().synchronize)
+                try:
+                    self._copy_boxes(start, stop, buffer, at)
+                finally:  # or the buffer could be unpinned under the copies that have begun
+                    buffer.expect(self._stream.record_event().synchronize)
         else:
             self._copy_boxes(start, stop, buffer, at)
 
@@ -154,6 +166,8 @@ class TensorTarget:
         )
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()
+        else:
+            _await_transfers(tensor)
 
     def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor
