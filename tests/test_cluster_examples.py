@@ -7,6 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from packaging.version import Version
 
 from tests.support.faults import wait_for
 from tests.support.grpo import GRPO, weights
@@ -75,6 +76,16 @@ def test_each_pod_of_the_ray_job_has_the_run_folder_at_one_path():
         assert f" run_dir={mounts[volume['name']]}/" in RAY_JOB["spec"]["entrypoint"]
 
 
+def test_the_ray_job_has_kuberay_supply_the_token_that_ray_wants():
+    cluster = RAY_JOB["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert Version(cluster["rayVersion"]) >= Version("2.52")  # or KubeRay refuses that option
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        (container,) = group["template"]["spec"]["containers"]
+        # KubeRay leaves a variable that the manifest sets.
+        assert not [each for each in container["env"] if each["name"].startswith("RAY_AUTH")]
+
+
 def closed(schema):
     """Refuses unknown fields, as `kubectl apply` does."""
     if not isinstance(schema, dict):
@@ -90,5 +101,7 @@ def test_the_ray_job_fits_kuberays_schema():
     (version,) = (each for each in definition["spec"]["versions"] if each["name"] == "v1")
     schema = closed(version["schema"]["openAPIV3Schema"])
     jsonschema.validate(RAY_JOB, schema)
+    of_cluster = schema["properties"]["spec"]["properties"]["rayClusterSpec"]["properties"]
+    assert "token" in of_cluster["authOptions"]["properties"]["mode"]["enum"]
     with pytest.raises(jsonschema.ValidationError, match="backofLimit"):
         jsonschema.validate(RAY_JOB | {"spec": RAY_JOB["spec"] | {"backofLimit": 1}}, schema)

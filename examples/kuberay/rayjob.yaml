@@ -23,6 +23,9 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # Ray's head does not start without a token. KubeRay makes one, and gives it to every pod.
+    authOptions:
+      mode: token
     headGroupSpec:
       # No role runs beside the driver, so that none can have its container killed for memory.
       rayStartParams:
