@@ -19,6 +19,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
 WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
@@ -88,15 +89,16 @@ def _exists(module: str) -> bool:
 def _preload(modules: list[str]) -> bool:
     """Import the modules, and say whether this process can still be forked.
 
-    It can if it has no other thread and holds no GPU.
+    It can if it has no other thread, holds no GPU, and its forks get ids of their own from Ray.
     """
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")  # pyarrow's
     gc.disable()
     try:
         runpy.run_path(_rays_worker())
-        for name in filter(_exists, [*modules, *_RAYS_LATE_IMPORTS]):
-            importlib.import_module(name)
+        with _class_ids_from_the_system():
+            for name in filter(_exists, [*modules, *_RAYS_LATE_IMPORTS]):
+                importlib.import_module(name)
     except Exception as error:  # the actor that needs it will say why
         _log(error)
         return False
@@ -105,7 +107,41 @@ def _preload(modules: list[str]) -> bool:
         gc.enable()
     files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
     holds_a_gpu = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
-    return len(os.listdir("/proc/self/task")) == 1 and not holds_a_gpu
+    is_alone = len(os.listdir("/proc/self/task")) == 1
+    return is_alone and not holds_a_gpu and _id_in_a_fork() != _id_in_a_fork()
+
+
+@contextmanager
+def _class_ids_from_the_system() -> Iterator[None]:
+    """Keep `@ray.remote` on a class from seeding Ray's generator of ids.
+
+    Ray 2.43 does not seed that anew after a fork, so every worker would get the same id.
+    """
+    import ray.actor
+
+    names = vars(ray.actor)
+    if (rays := names.get("ActorClassID")) is not None:
+        names["ActorClassID"] = SimpleNamespace(from_random=lambda: rays(os.urandom(rays.size())))
+    try:
+        yield
+    finally:
+        names["ActorClassID"] = rays
+
+
+def _id_in_a_fork() -> bytes:
+    """Return the first id that a forked worker would draw."""
+    import ray
+
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writer, ray.UniqueID.from_random().binary())  # type: ignore[attr-defined]
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(pid, 0)
+    with os.fdopen(reader, "rb") as drawn:
+        return drawn.read()
 
 
 def _fork(workers: dict[int, float | None]) -> bool:

@@ -23,6 +23,28 @@ from raykeep.driver.cluster import connected
 with connected(dashboard=False):
     print(ray.get(ray.remote(lambda: "slow" in sys.modules).remote()))
 """
+FORKS = """
+import os, ray
+from raykeep._ray import worker
+os.environ[worker.WORKER_VARIABLE] = os.devnull
+can_fork = worker._preload(["theirs"])
+print(can_fork, len({worker._id_in_a_fork() for _ in range(3)}), ray.actor.ActorClassID.__name__)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "always_forks"),
+    [("@ray.remote\nclass Unused: ...", True), ("ray.NodeID.from_random()", False)],
+)
+def test_no_two_workers_are_forked_with_one_id(tmp_path, code, always_forks):
+    (tmp_path / "theirs.py").write_text(f"import ray\n{code}")
+    env = {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    said = run_python(tmp_path, "-c", FORKS, env=env).stdout.split()
+    # Ray 2.43 gives forks the same ids once it has drawn one, and later releases do not.
+    assert said == ["True", "3", "ActorClassID"] or (said[:2], always_forks) == (
+        ["False", "1"],
+        False,
+    )
 
 
 def preloading(folder, others, until):
