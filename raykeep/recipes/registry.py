@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_type_hints
 from raykeep import RaykeepError
 from raykeep.recipes import user_code
 from raykeep.recipes.config import RECIPE_KEY, REWARD_KEY, ROWS_KEY, RecipeConfig
-from raykeep.recipes.models.model_files import WEIGHTS_KEY
+from raykeep.recipes.models.model_files import HASH_KEYS
 from raykeep.recipes.needs import needs
 
 __all__ = [
@@ -126,5 +126,5 @@ def settings_to_compare(config: RecipeConfig, stored: Mapping[str, Any]) -> dict
     """
     if is_own(config.recipe) and RECIPE_KEY not in stored:
         return None
-    hashes = WEIGHTS_KEY, ROWS_KEY, REWARD_KEY, RECIPE_KEY
+    hashes = *HASH_KEYS, ROWS_KEY, REWARD_KEY, RECIPE_KEY
     return config.fixed_settings() | {key: v for key, v in stored.items() if key in hashes}

@@ -50,6 +50,7 @@ def build(
 
     def read_weights() -> None:
         weight_files.read({name: getattr(*place) for name, place in places.items()}, plan)
+        pretrained.on_this_node()  # which raises if the files have changed meanwhile
 
     return Built(model, peft, read_weights)
 

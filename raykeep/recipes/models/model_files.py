@@ -6,11 +6,12 @@ import math
 import os
 from pathlib import Path
 
-from raykeep import RaykeepError
+from raykeep import RaykeepError, model_hash
 from raykeep.log import ignoring
 from raykeep.recipes.models import hub
 
-WEIGHTS_KEY = "model_weights"  # beside a run's config
+SAMPLE_KEY = "model_weights"
+HASH_KEYS = SAMPLE_KEY, model_hash.WEIGHTS_KEY, model_hash.FILES_KEY  # beside a run's config
 _BLOCKS, _BLOCK_BYTES = 1024, 4096
 
 
@@ -37,8 +38,16 @@ def _complete(name: str, folder: Path) -> Path:
     return folder
 
 
+def hashes(folder: Path, *, weights: bool = True) -> dict[str, str]:
+    """Hash the config and the tokenizer, and perhaps the weights."""
+    found = {model_hash.FILES_KEY: model_hash.of_descriptions(folder)}
+    if weights:
+        found[model_hash.WEIGHTS_KEY] = model_hash.of_weights(weight_files(folder))
+    return found
+
+
 def fingerprint(folder: Path) -> str:
-    """Hash blocks that are spread over the weights. To read them all would slow every restart."""
+    """Hash blocks that are spread over the weights. A run of release 0282e6c has only this."""
     digest = hashlib.sha256()
     for path in weight_files(folder):
         size = path.stat().st_size

@@ -16,6 +16,10 @@ from raykeep import RaykeepError
 from raykeep.log import ignoring
 from raykeep.recipes.models import model_files
 
+# The hashes of each model as the driver found it. They travel in its pickle, and are no field: an
+# actor that keeps its `Pretrained` would then be built differently than in an earlier release.
+_found: dict["Pretrained", dict[str, str]] = {}
+
 
 @dataclass(frozen=True)
 class Pretrained:
@@ -25,23 +29,51 @@ class Pretrained:
     @classmethod
     def find(cls, name: str) -> "Pretrained":
         """Find or download the model. The driver does this, so that no restart needs the hub."""
-        return cls(name, (model_files.local(name) or model_files.download(name)).absolute())
+        found = cls(name, _folder_of(name))
+        _found[found] = model_files.hashes(found.folder)
+        return found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hashes": _found.get(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(name=state["name"], folder=state["folder"])
+        if hashes := state.get("hashes"):
+            _found[self] = hashes
 
     def fixed_settings(self) -> dict[str, str]:
-        """Return the weights' hash, as checkpoints leave out the reference and LoRA's base."""
+        """Return its hashes, as checkpoints leave out the reference and LoRA's base."""
+        hashes = _found.get(self) or model_files.hashes(self.folder)
         try:
-            return {model_files.WEIGHTS_KEY: model_files.fingerprint(self.folder)}
+            return hashes | {model_files.SAMPLE_KEY: model_files.fingerprint(self.folder)}
         except OSError as error:
             raise RaykeepError(f"model: {self.name} cannot be loaded: {error}") from error
 
     def on_this_node(self) -> Path:
-        """Return its folder. Each node may have a download cache of its own."""
-        return self.folder if self.folder.is_dir() else Pretrained.find(self.name).folder
+        """Return its folder, which must be unchanged. Each node may have its own download cache."""
+        folder = self.folder if self.folder.is_dir() else _folder_of(self.name)
+        self._require_unchanged(folder, weights=True)
+        return folder
+
+    def _require_unchanged(self, folder: Path, *, weights: bool) -> None:
+        """Keep an actor that recovers from reading another model than the run has had so far."""
+        then = _found.get(self)
+        for key, now in model_files.hashes(folder, weights=weights).items() if then else ():
+            if then and then[key] != now:
+                raise RaykeepError(
+                    f"model: {folder} has changed since the job started: {key} was {then[key]} "
+                    f"and is now {now}. Put it back, and resume"
+                )
 
     def model(self, *, bf16: bool = False) -> Any:
         """Load the whole model into host memory, with dropout off."""
         dtype = _as_argument(torch.bfloat16 if bf16 else torch.float32)
-        return self._load("AutoModelForCausalLM", **dtype).eval()
+        model = self._load("AutoModelForCausalLM", **dtype).eval()
+        for each in model.parameters():
+            if not each.untyped_storage().resizable():  # it maps the file, and would follow an edit
+                each.data = each.data.clone()
+        self.on_this_node()
+        return model
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model with its weights on the meta device, and with dropout off.
@@ -87,7 +119,10 @@ class Pretrained:
         # Another node may have a download cache of its own.
         source = self.folder if self.folder.is_dir() else self.name
         with self._naming_it():
-            return getattr(transformers, auto_class).from_pretrained(source, **options)
+            loaded = getattr(transformers, auto_class).from_pretrained(source, **options)
+        if self.folder.is_dir():
+            self._require_unchanged(self.folder, weights=False)
+        return loaded
 
     @contextmanager
     def _naming_it(self) -> Iterator[None]:
@@ -98,6 +133,10 @@ class Pretrained:
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise RaykeepError(f"model: {self.name} cannot be loaded: {reason}") from error
+
+
+def _folder_of(name: str) -> Path:
+    return (model_files.local(name) or model_files.download(name)).absolute()
 
 
 def _as_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
