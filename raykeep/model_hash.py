@@ -9,7 +9,7 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -50,6 +50,16 @@ def of_folder(name: str) -> dict[str, str]:
     weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
     more = *folder.glob("*.py"), *folder.glob("*processor_config.json")
     return {WEIGHTS_KEY: of_weights(weights), FILES_KEY: of_descriptions(folder, more)}
+
+
+def require_unchanged(folder: object, then: Mapping[str, str], now: Mapping[str, str]) -> None:
+    """Keep an actor that recovers from reading another model than the run has had so far."""
+    for key in now.keys() & then.keys():
+        if now[key] != then[key]:
+            raise RaykeepError(
+                f"model: {folder} has changed since the job started: {key} was {then[key]} and is "
+                f"now {now[key]}. Put it back, and resume"
+            )
 
 
 def file_hash(path: Path) -> str:

@@ -135,7 +135,7 @@ def _id_in_a_fork() -> bytes:
     reader, writer = os.pipe()
     if not (pid := os.fork()):
         try:
-            os.write(writer, ray.UniqueID.from_random().binary())  # type: ignore[attr-defined]
+            os.write(writer, ray.UniqueID.from_random().binary())
         finally:
             os._exit(0)
     os.close(writer)

@@ -68,12 +68,12 @@ def staged_boxes(
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _await_transfers(tensor: Tensor) -> None:
     """Wait for a `non_blocking` copy to or from a host tensor, as an offload leaves under way."""
-    if torch.cuda.is_initialized() and tensor.is_pinned():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() and tensor.is_pinned():
         torch.cuda.current_stream().synchronize()
 
 

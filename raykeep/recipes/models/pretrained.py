@@ -12,7 +12,7 @@ import torch
 from packaging.version import Version
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from raykeep import RaykeepError
+from raykeep import RaykeepError, model_hash
 from raykeep.log import ignoring
 from raykeep.recipes.models import model_files
 
@@ -56,14 +56,8 @@ class Pretrained:
         return folder
 
     def _require_unchanged(self, folder: Path, *, weights: bool) -> None:
-        """Keep an actor that recovers from reading another model than the run has had so far."""
-        then = _found.get(self)
-        for key, now in model_files.hashes(folder, weights=weights).items() if then else ():
-            if then and then[key] != now:
-                raise RaykeepError(
-                    f"model: {folder} has changed since the job started: {key} was {then[key]} "
-                    f"and is now {now}. Put it back, and resume"
-                )
+        if then := _found.get(self):
+            model_hash.require_unchanged(folder, then, model_files.hashes(folder, weights=weights))
 
     def model(self, *, bf16: bool = False) -> Any:
         """Load the whole model into host memory, with dropout off."""
