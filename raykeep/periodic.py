@@ -22,7 +22,7 @@ class Periodic:
     def stop(self, timeout: float | None = 2.0) -> None:
         """Start no more calls, and wait up to `timeout` for one that is under way."""
         self._stopped.set()
-        if self._thread.is_alive():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
     def _repeat(self) -> None:

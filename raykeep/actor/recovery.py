@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from raykeep import context
 from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
+from raykeep.actor.file_recovery import FileRecovery
 from raykeep.actor.new_setup import NewSetup, built_by
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.replay_pass import ReplayPass, SucceededInReplay
@@ -94,6 +96,13 @@ class Recovery:
 
     def run(self) -> Recovered:
         """Recover from the newest checkpoint that is not damaged, or from the journal's start."""
+        history, launch = self._history, context.current_launch()
+        assert launch is not None
+        own = history.path if history.path.parent == launch.folder.actors else history.path.parent
+        with self._user_object.files.recovering(own, history.rank, self._lease):
+            return self._from_the_newest()
+
+    def _from_the_newest(self) -> Recovered:
         target, folder = self._target, self._history.journal
 
         def choose(journals_are_whole: list[bool]) -> tuple[list[int | None], int]:
@@ -181,19 +190,26 @@ class Recovery:
             is_last_resort=target.is_oldest and start == target.position,
         )
         second_build = None
-        if base is not None:
-            if builds_again:
-                second_build = self._user_object.fingerprint().fingerprint
-            self._pulse.between_calls(LOADING)
-            self._load(base)
-            diverge_if_asked(self._user_object.actor, self._label)
-            is_snapshot = target.rehearsed is not None and start == target.position
-            saved, state.as_saved = None if target.resize else state.as_saved, None
-            check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_snapshot)
+        is_resume = target.rehearsed is not None
+        files = FileRecovery(self._user_object, state.as_saved, self._budget, is_resume=is_resume)
+        with files:
+            if base is not None:
+                if builds_again:
+                    second_build = self._user_object.fingerprint().fingerprint
+                self._pulse.between_calls(LOADING)
+                self._load(base, files)
+                check.leave_out(files.before_replay())
+                diverge_if_asked(self._user_object.actor, self._label)
+                is_snapshot = is_resume and start == target.position
+                saved, state.as_saved = None if target.resize else state.as_saved, None
+                check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_snapshot)
 
-        self._pulse.between_calls(REPLAYING)
-        self._peers.passed_barrier(start)
-        replay.run(self._peers)
+            self._pulse.between_calls(REPLAYING)
+            self._peers.passed_barrier(start)
+            replay.run(self._peers)
+            # In a recovery a peer may still need this rank for a call, so they cannot meet here.
+            (coordinator if is_resume else Coordinator()).on_each_rank(files.after_replay)
+        result.notes += files.notes
         rng.restore(state.generators)
         result.check, result.verdict = check.outcome, check.verdict()
         result.notes += check.warnings()
@@ -228,13 +244,17 @@ class Recovery:
             )
         return state, base, ahead
 
-    def _load(self, base: _Base) -> None:
+    def _load(self, base: _Base, files: FileRecovery) -> None:
         logger.info("loading %s", base.checkpoint.folder)
         read = partial(LoadedBlocks, self._user_object.live_objects, base.checkpoint, self._budget)
         resized = self._target.resize is not None
-        blocks = self._coordinator.on_each_rank(partial(read, resized=resized))
+        settle = partial(files.before_load, base.checkpoint)
+        blocks = self._coordinator.on_each_rank(partial(read, settle_files=settle, resized=resized))
         refs = partial(with_refs_restored, base.skeleton, base.checkpoint, self._budget)
-        restore.restore(self._user_object.actor, blocks, self._coordinator.on_each_rank(refs))
+        try:
+            restore.restore(self._user_object.actor, blocks, self._coordinator.on_each_rank(refs))
+        except restore.OtherSize as error:
+            raise files.for_another_size(*error.args) from None
 
     def _reset_for_a_second_build(self, new_setup: NewSetup) -> bool:
         if not self._coordinator.agree(new_setup.needs_a_second_build, any):

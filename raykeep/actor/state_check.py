@@ -38,6 +38,10 @@ class StateCheck:
         self._is_compared = True  # as there is no state yet
         self._unchecked_calls = 0
 
+    def leave_out(self, paths: Iterable[Path]) -> None:
+        """Compare these no more, as others change them too."""
+        self._spared.update(paths)
+
     def after_load(
         self,
         saved: Fingerprint | None,

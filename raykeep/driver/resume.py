@@ -10,6 +10,7 @@ from raykeep.driver import driver_state
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.console import say
+from raykeep.driver.mapped_state import with_live_mappings
 from raykeep.driver.new_values import with_new_values
 from raykeep.driver.resume_point import ResumePoint
 from raykeep.driver.rewinding import CannotReach, lost_until_next_launch
@@ -42,12 +43,15 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
     point = claim.resume = _reachable(claim, actors, point)
     stored, changes = driver_state.decode(point.driver_state), claim.changes_since(point.mark)
+    consent = folder.path / "overwrite-mapped-files"
     for name, packed in stored.kept.items():
         if name in kept:
-            state = unpack(packed)
+            built = kept[name].state_dict()
+            state = with_live_mappings(unpack(packed), built, name, consent)
             if changes:
-                state = with_new_values(state, kept[name].state_dict(), changes, name)
+                state = with_new_values(state, built, changes, name)
             kept[name].load_state_dict(state)
+    consent.unlink(missing_ok=True)
     if point.reason is not None:
         _record_going_back(claim, point)
     _drop_what_came_later(claim, actors, point)

@@ -1,5 +1,7 @@
 """Reads a checkpoint's blocks: into a live object's memory where they fit, else into new."""
 
+import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +19,8 @@ from raykeep.errors import RaykeepError, Refused
 from raykeep.state import fsdp, libraries, zero
 from raykeep.state.attributes import is_stageable
 from raykeep.state.live_objects import LiveObjects
+from raykeep.state.mappings import Mappings
+from raykeep.state.overlaps import bytes_of_storage
 
 
 class Block(NamedTuple):
@@ -30,7 +34,19 @@ class Block(NamedTuple):
     is_shard: bool = False
     mesh: str | None = None
     dims: list[int | None] | None = None
-    file: tuple[str, int] | None = None  # of a memory map, with its offset
+    file: tuple[str, int] | None = None  # of a writable mapping, with its offset
+    watch: tuple[str, str | None] | None = None  # what `FileWatch.follow` said of that file
+
+
+class FilePart(NamedTuple):
+    """The bytes `offset:stop` of a file, as a checkpoint has them under `key`."""
+
+    key: str
+    path: str
+    offset: int
+    stop: int
+    token: str | None = None
+    last_write: str | None = None
 
 
 @dataclass
@@ -43,10 +59,20 @@ class Blocks:
     tensors: dict[str, Any]  # in place of that, for one that was or now is sharded
     resized: bool = False
     zero_notes: list[tuple[Any, zero.Note]] = field(default_factory=list)  # with their optimizers
+    # The mapped files that are taken as they are now, and so with the arrays that were just built.
+    read_anew: set[str] = field(default_factory=set)
+    mappings: Mappings = field(default_factory=Mappings)
+
+    def stays_as_built(self, value: Any) -> bool:
+        found = self.mappings.of(value)
+        return found is not None and (not found.is_writable or found.path in self.read_anew)
 
 
 class LoadedBlocks(Blocks):
-    """Making one reads the checkpoint. `resized` says that it is from another number of ranks."""
+    """Making one reads the checkpoint. `resized` says that it is from another number of ranks.
+
+    It writes to no file. `settle_files` does, where it may, and returns those to be read anew.
+    """
 
     def __init__(
         self,
@@ -54,6 +80,7 @@ class LoadedBlocks(Blocks):
         checkpoint: Checkpoint,
         budget: int,
         *,
+        settle_files: Callable[[list[FilePart]], set[str]],
         resized: bool = False,
     ) -> None:
         blocks = {key: Block(*b) for key, b in checkpoint.manifest.layout["blocks"].items()}
@@ -63,8 +90,14 @@ class LoadedBlocks(Blocks):
         self._prepare(checkpoint.manifest.layout.get("zero", {}))
         requests: list[ReadRequest] = []
         whole = []
+        parts = {key: part for key in blocks if (part := self._part_of_a_file(key))}
+        self.read_anew = settle_files(list(parts.values()))
         for key, block in self.blocks.items():
-            if block.is_shard or is_dtensor(live_objects.find(block.home or block.like)):
+            if key in parts:
+                self.memory[key] = self._mapped(block, parts[key])
+            elif block.unmoved and self.stays_as_built(home := live_objects.find(block.home)):
+                self.memory[key] = _bytes_of(home)
+            elif block.is_shard or is_dtensor(live_objects.find(block.home or block.like)):
                 self.tensors[key] = self._tensor(key, block)
                 requests += requests_for(checkpoint, key, self.tensors[key])
             else:
@@ -73,6 +106,38 @@ class LoadedBlocks(Blocks):
             with closing(Buffer(SEGMENT)) as buffer:
                 requests += [each for each in whole if not self._is_as_built(each, buffer)]
             checkpoint.read(requests, size)
+
+    def _size(self, key: str) -> int:
+        (chunk,) = self._checkpoint.manifest.arrays[key].chunks
+        return self._checkpoint.request(key, chunk, None).stop
+
+    def _part_of_a_file(self, key: str) -> FilePart | None:
+        """Return where a block lies in a file: as saved, or as its live object was built."""
+        block = self.blocks[key]
+        if block.file is not None:
+            path, offset = os.path.realpath(block.file[0]), block.file[1]
+        elif (built := self.mappings.of(self.live_objects.find(block.home))) and block.unmoved:
+            if not built.is_writable:
+                return None
+            path, offset = built.path, built.offset
+        else:
+            return None
+        return FilePart(key, path, offset, offset + self._size(key), *block.watch or ())
+
+    def _mapped(self, block: Block, part: FilePart) -> Any:
+        home, size = self.live_objects.find(block.home), part.stop - part.offset
+        if (built := self.mappings.of(home)) and built.path == part.path:
+            is_the_same = (built.offset, built.stop - built.start) == (part.offset, size)
+            if is_the_same or self.stays_as_built(home):
+                return _bytes_of(home)
+        if Path(part.path).stat().st_size < part.stop:
+            return None  # `restore` refuses if anything needs it
+        memory = numpy.memmap(part.path, numpy.uint8, "r+", part.offset, size)
+        if block.device is None:
+            return numpy.frombuffer(memory.data, numpy.uint8)  # as it was no `numpy.memmap`
+        import torch
+
+        return torch.from_numpy(memory)
 
     def _prepare(self, zero_notes: dict[str, zero.Note]) -> None:
         """Have each sharded object's tensors where the checkpoint will fill them."""
@@ -130,14 +195,7 @@ class LoadedBlocks(Blocks):
         return torch.empty(stored.shape, dtype=dtype, device=device)
 
     def _target(self, key: str, block: Block) -> Target:
-        checkpoint, home = self._checkpoint, self.live_objects.find(block.home)
-        size = checkpoint.request(key, checkpoint.manifest.arrays[key].chunks[0], None).stop
-        if block.file is not None:
-            path, offset = Path(block.file[0]), block.file[1]
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
-            self.memory[key] = numpy.memmap(path, numpy.uint8, "r+", offset, size)
-            return Blob(self.memory[key].data)
+        home, size = self.live_objects.find(block.home), self._size(key)
         if block.device is None:
             fits = isinstance(home, numpy.ndarray) and home.nbytes == size and home.flags.writeable
             self.memory[key] = bytes_of_array(home) if fits else numpy.empty(size, numpy.uint8)
@@ -177,10 +235,9 @@ def no_longer_built(key: str) -> RaykeepError:
     )
 
 
-def bytes_of_storage(storage: Any) -> Any:
-    import torch
-
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _bytes_of(value: Any) -> Any:
+    is_array = isinstance(value, numpy.ndarray)
+    return bytes_of_array(value) if is_array else bytes_of_storage(value.untyped_storage())
 
 
 def bytes_of_array(array: Any) -> Any:

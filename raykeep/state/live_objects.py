@@ -5,7 +5,7 @@ them (hooks, compiled wrappers, transient attributes) then survives a restore.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ OPTIONAL_KINDS = (
     ObjectKind.OBJECT,
 )
 ACTOR = ""  # the key of the actor itself, whose hooks are tracked if it is a module
+FollowFile = Callable[[str, bool], tuple[str, str | None]]
 
 
 @dataclass
@@ -109,8 +110,12 @@ def _reference(value: Any, kind: ObjectKind) -> Any:
 
 
 class LiveObjects:
-    def __init__(self, *, hold: bool) -> None:
-        """With `hold`, objects that the actor drops stay alive until `release`, for a restore."""
+    def __init__(self, *, hold: bool, follow_file: FollowFile | None = None) -> None:
+        """With `hold`, objects that the actor drops stay alive until `release`, for a restore.
+
+        A capture tells `follow_file` of each file that is mapped for writing.
+        """
+        self.follow_file = follow_file
         self._by_key: dict[str, LiveObject] = {}
         self._hold = hold
         self._held: list[Any] = []

@@ -5,6 +5,7 @@ DTensor it is this rank's shard.
 """
 
 import mmap
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,9 +18,11 @@ from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_
 from raykeep.checkpoint.staging import Blob, Source
 from raykeep.state import fsdp, hooks, restore
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
-from raykeep.state.blocks import Block, bytes_of_array, bytes_of_storage
-from raykeep.state.live_objects import LiveObject
-from raykeep.state.overlaps import Span, Spans
+from raykeep.state.blocks import Block, bytes_of_array
+from raykeep.state.live_objects import FollowFile, LiveObject
+from raykeep.state.mappings import Mappings
+from raykeep.state.overlaps import Span, Spans, bytes_of_storage
+from raykeep.state.sharing import is_mapped_array
 
 _LARGE_ARRAY = 1 << 16
 
@@ -27,7 +30,9 @@ _LARGE_ARRAY = 1 << 16
 class MemoryIndex:
     """What is known of the memory of an actor's live objects during one capture."""
 
-    def __init__(self, alive: list[tuple[LiveObject, Any]]) -> None:
+    def __init__(self, alive: list[tuple[LiveObject, Any]], follow_file: FollowFile | None) -> None:
+        self.mappings = Mappings()
+        self.follow_file = follow_file
         self.live = {id(value): (live_object, value) for live_object, value in alive}
         self.owners = {
             _storage_id(value): (live_object, value)
@@ -167,8 +172,6 @@ class MemoryPacker(Packer):
         if storage_id not in self._keys:
             live_object, tensor = self._index.owners.get(storage_id, (None, tensor))
             storage = tensor.untyped_storage()
-            if live_object is None and storage.filename is not None:
-                raise TypeError(f"it maps {storage.filename}, and would come back as a copy")
             if tensor.is_cpu:
                 self.spans.add(storage_id, Span(storage.data_ptr(), storage.nbytes(), tensor))
             frozen, like = _is_frozen(tensor), self._index.likes.get(storage_id)
@@ -179,7 +182,7 @@ class MemoryPacker(Packer):
                 str(tensor.device), live_object.key if live_object else None, unmoved, like
             )
             self._keys[storage_id] = self._add(
-                TensorSource(tensor), block, bytes_of_storage(storage)
+                TensorSource(tensor), self._with_its_file(block, tensor), bytes_of_storage(storage)
             )
             if frozen:
                 self.frozen.add(self._keys[storage_id])
@@ -190,7 +193,7 @@ class MemoryPacker(Packer):
         while isinstance(root.base, numpy.ndarray):
             root = root.base
         is_mapped = isinstance(root, numpy.memmap) and isinstance(root.base, mmap.mmap)
-        if is_mapped and array is root and root.filename and root.mode != "c":
+        if array is root and is_mapped_array(root):
             return self._reduce_memory_map(root)
         if not (is_plain_array(array) or (type(array) is numpy.memmap and array.size)):
             self.spans.add(id(array), Span.of_array(array))
@@ -208,19 +211,37 @@ class MemoryPacker(Packer):
             place = array.dtype, array.shape, array.strides, array.flags.writeable, type(array)
             return restore.array_view, (self._root(host), array.ctypes.data - host.start, *place)
         self.spans.add(id(array), Span.of_array(array))
-        if home is None and (array.nbytes < _LARGE_ARRAY or not array.flags.forc):
+        block = self._with_its_file(Block(None, home, True), array)
+        is_small = array.nbytes < _LARGE_ARRAY and block.file is None
+        if home is None and (is_small or not array.flags.forc):
             return NotImplemented
-        key = self._add_array(array, Block(None, home, True))
+        key = self._add_array(array, block)
         return restore.array, (key, array.dtype, array.shape, array.strides, array.flags.writeable)
 
     def _reduce_memory_map(self, array: Any) -> Any:
         """Map the same file again. What a call could have written to it is saved too."""
         self.spans.add(id(array), Span.of_array(array))
-        file, mode = (str(array.filename), array.offset), "r" if array.mode == "r" else "r+"
+        mode, order = "r" if array.mode == "r" else "r+", "C" if array.flags.c_contiguous else "F"
         if mode != "r":
-            self._add_array(array, Block(None, None, True, file=file))
-        order = "C" if array.flags.c_contiguous else "F"
-        return numpy.memmap, (file[0], array.dtype, mode, array.offset, array.shape, order)
+            path, follow = self.file_of(array), self._index.follow_file
+            watch = follow(path, array.mode == "w+") if follow else None
+            self._add_array(array, Block(None, None, True, file=(path, array.offset), watch=watch))
+        place = array.dtype, mode, array.offset, array.shape, order
+        return restore.memory_map, (str(array.filename), array.base.size(), *place)
+
+    @staticmethod
+    def file_of(array: Any) -> str:
+        while isinstance(array.base, numpy.ndarray):
+            array = array.base
+        return os.path.realpath(str(array.filename))
+
+    def _with_its_file(self, block: Block, value: Any) -> Block:
+        """Note the file that a tensor or an array writes to, however that was mapped."""
+        found, follow = self._index.mappings.of(value), self._index.follow_file
+        if found is None or not found.is_writable:
+            return block
+        watch = follow(found.path, False) if follow else None
+        return block._replace(file=(found.path, found.offset), watch=watch)
 
     def _add_array(self, array: Any, block: Block) -> str:
         memory = bytes_of_array(array)

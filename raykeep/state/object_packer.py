@@ -27,7 +27,7 @@ from raykeep.state.live_objects import OPTIONAL_KINDS, LiveObject, LiveObjects
 from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
 from raykeep.state.overlaps import Span
 from raykeep.state.plain_values import plain_hashes
-from raykeep.state.sharing import is_helper
+from raykeep.state.sharing import is_helper, is_mapped_array
 from raykeep.state.transient import omitted, transient_names
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
@@ -38,7 +38,7 @@ class ObjectIndex(MemoryIndex):
     """`unchanged` names the actor's plain attributes that are as they were built."""
 
     def __init__(self, actor: Any, live_objects: LiveObjects, unchanged: list[str]) -> None:
-        super().__init__(alive := list(live_objects.alive()))
+        super().__init__(alive := list(live_objects.alive()), live_objects.follow_file)
         self.actor = actor
         self.unchanged = unchanged
         attributes = attributes_of(actor)
@@ -141,6 +141,8 @@ class ObjectPacker(MemoryPacker):
             case ObjectKind.ARRAY | ObjectKind.VIEW:
                 is_whole = live_object.kind is ObjectKind.ARRAY
                 array = self._reduce_array(value, key if is_whole else None)
+                if array is not NotImplemented and is_mapped_array(value):
+                    return restore.built_mapping, (key, self.file_of(value), *array)
                 if array is NotImplemented or array[0] is not restore.array_view:
                     return array
                 return restore.built_view, (key, _Reduced(array))

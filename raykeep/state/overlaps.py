@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from raykeep.state.blocks import bytes_of_storage
-
 
 class Span(NamedTuple):
     start: int
@@ -62,6 +60,12 @@ class Spans:
                     "two views in it overlap, and the array that holds both is not kept"
                 )
         return found
+
+
+def bytes_of_storage(storage: Any) -> Any:
+    import torch
+
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _as_array(span: Span) -> Any:

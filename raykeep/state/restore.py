@@ -1,11 +1,13 @@
 """Puts a captured state back into an actor. The skeleton's pickle calls the functions here."""
 
 import importlib
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from raykeep.state.attributes import assign, attributes_of, kept_attributes
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges
 from raykeep.state.live_objects import ACTOR
+from raykeep.state.mappings import Mappings
 from raykeep.state.transient import places, transient_names
 
 
@@ -31,6 +34,10 @@ class Members(NamedTuple):
     removed: list[str] | None = None  # since it was built
     hooks: HookChanges | None = None
     cls: type | None = None  # if a call has given it another, as a parametrization does
+
+
+class OtherSize(Exception):
+    """The file that it names can no longer be mapped as a call had mapped it."""
 
 
 class View(NamedTuple):
@@ -146,7 +153,7 @@ def _tensor_over(view: View) -> Any:
             raise RaykeepError(f"{view.block} is now sharded, but the checkpoint has a view of it")
         return whole.detach()
     else:
-        storage = _restoring.get().loaded.memory[view.block].untyped_storage()
+        storage = _memory(view.block).untyped_storage()
     empty = torch.empty(0, dtype=view.dtype, device=storage.device)
     return empty.set_(storage, view.offset, view.shape, view.stride)
 
@@ -176,6 +183,8 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> No
     view, requires_grad, grad, attributes = state
     if _is_spared(tensor):
         return
+    if id(tensor) in (job := _restoring.get()).live and job.loaded.stays_as_built(tensor):
+        view = None if view and _is_of_a_file(view) else view
     if not tensor.is_leaf:
         if view is not None:
             _point_at(tensor, view)
@@ -187,6 +196,11 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> No
     tensor.requires_grad_(requires_grad)
     tensor.grad = grad
     set_attributes(tensor, (attributes, None))
+
+
+def _is_of_a_file(view: View) -> bool:
+    """Say whether a tensor still lay where it was built, and not in memory of its own."""
+    return not isinstance(view.block, str) or _restoring.get().loaded.blocks[view.block].unmoved
 
 
 def _is_spared(value: Any) -> bool:
@@ -258,6 +272,40 @@ def built_view(key: str, saved: Any) -> Any:
     return built if _is_same_view(built, saved) else saved
 
 
+def built_mapping(key: str, path: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Return the array that was built over this file, if that is read anew or is the saved one."""
+    loaded = _restoring.get().loaded
+    built = loaded.live_objects.find(key)
+    if (found := loaded.mappings.of(built)) is None or found.path != path:
+        return make(*arguments)
+    if _restoring.get().is_trial or loaded.stays_as_built(built):
+        return built
+    saved = make(*arguments)
+    same = type(built), built.dtype, built.shape, built.strides, found.offset
+    now = Mappings().of(saved)
+    is_the_same = now and same == (type(saved), saved.dtype, saved.shape, saved.strides, now.offset)
+    return built if is_the_same else saved
+
+
+def memory_map(name: str, size: int, dtype: Any, mode: Any, offset: int, *form: Any) -> Any:
+    """Map a file again, which had `size` bytes. NumPy would lengthen one that is too short."""
+    if _restoring.get().is_trial and mode != "r":
+        mode = "c"
+    now, needed = Path(name).stat().st_size, offset + numpy.prod(form[0]) * dtype.itemsize
+    is_other_data = mode == "r" or os.path.realpath(name) in _restoring.get().loaded.read_anew
+    # What lies before an offset is a header, which may now give another shape.
+    if now < needed or (is_other_data and offset and now != size):
+        raise OtherSize(name)
+    return numpy.memmap(name, dtype, mode, offset, *form)
+
+
+def _memory(key: str) -> Any:
+    loaded = _restoring.get().loaded
+    if (memory := loaded.memory[key]) is None:
+        raise OtherSize((loaded.blocks[key].file or [key])[0])
+    return memory
+
+
 def _is_same_view(one: Any, other: Any) -> bool:
     return type(one) is type(other) and one.__array_interface__ == other.__array_interface__
 
@@ -311,13 +359,14 @@ def from_registered(name: str, state: Any) -> Any:
 
 def array(key: str, dtype: Any, shape: Any, strides: Any, writeable: bool) -> Any:
     job = _restoring.get().loaded
+    if job.stays_as_built(home := job.live_objects.find(job.blocks[key].home)):
+        return home
     result = array_view(key, 0, dtype, shape, strides, writeable)
-    home = job.live_objects.find(job.blocks[key].home)
     return home if _is_same_view(home, result) else result
 
 
 def _bytes_of(root: Any) -> Any:
-    memory = _restoring.get().loaded.memory[root] if isinstance(root, str) else bytes_of_array(root)
+    memory = _memory(root) if isinstance(root, str) else bytes_of_array(root)
     return memory if isinstance(memory, numpy.ndarray) else memory.numpy()
 
 

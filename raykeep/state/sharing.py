@@ -6,11 +6,14 @@ objects those are shows in their reference counts, which exceed what the kept st
 
 import array
 import inspect
+import mmap
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
+
+import numpy
 
 from raykeep.state import adapters, hooks
 from raykeep.state.attributes import (
@@ -31,6 +34,14 @@ from raykeep.state.user_code import is_user_code
 
 _DEEPEST, _MOST_UNSHARED = 12, 4096
 _OWN_REFERENCES = 2  # from the table of objects, and as the argument of `getrefcount`
+
+
+def is_mapped_array(value: object) -> bool:
+    """Say whether this is a `numpy.memmap` that shows its file, or a view of one."""
+    while isinstance(value, numpy.ndarray) and isinstance(value.base, numpy.ndarray):
+        value = value.base
+    is_mapped = isinstance(value, numpy.memmap) and isinstance(value.base, mmap.mmap)
+    return is_mapped and bool(value.filename) and value.mode != "c"  # type: ignore[attr-defined]
 
 
 def is_helper(value: object) -> bool:
@@ -62,6 +73,8 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
         return None
     if adapters.for_generator(value):
         return ObjectKind.GENERATOR
+    if is_mapped_array(value):
+        return ObjectKind.VIEW
     if is_plain_array(value):
         return ObjectKind.VIEW if is_shared else None
     if isinstance(value, CONTAINERS):

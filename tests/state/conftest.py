@@ -27,9 +27,9 @@ def revive(tmp_path):
         write_checkpoint(tmp_path / "c", state.sources, {"blocks": state.blocks}, 1 << 22)
         new, live_objects = built(into or cls, 1)
         before_restore(new)
-        restore.restore(
-            new, LoadedBlocks(live_objects, Checkpoint(tmp_path / "c"), 1 << 22), state.skeleton
-        )
+        checkpoint = Checkpoint(tmp_path / "c")
+        blocks = LoadedBlocks(live_objects, checkpoint, 1 << 22, settle_files=lambda _: set())
+        restore.restore(new, blocks, state.skeleton)
         if compare:
             assert not trees.changes(fingerprint.take(new, live_objects).fingerprint, saved)
         return old, new

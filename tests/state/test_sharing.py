@@ -231,7 +231,7 @@ def test_views_between_arrays_and_tensors_share_their_memory_again(revive):
     ]
 
 
-def test_a_memory_map_gets_its_file_and_that_files_contents_back(revive, tmp_path):
+def test_a_memory_map_and_its_views_get_their_file_back(revive, tmp_path):
     numpy.arange(4).tofile(tmp_path / "data")
 
     def change(actor):
@@ -240,10 +240,7 @@ def test_a_memory_map_gets_its_file_and_that_files_contents_back(revive, tmp_pat
         actor.views = actor.mapped[1:], torch.from_numpy(actor.mapped[2:])
         actor.mapped[0] = 7
 
-    def written_since(_):
-        numpy.full(6, 9).tofile(tmp_path / "map")
-
-    _, new = revive(Nothing, change, before_restore=written_since, compare=True)
+    _, new = revive(Nothing, change, compare=True)
     new.views[0][0], new.views[1][0] = 1, 2
     new.views[0].flush()
     assert numpy.fromfile(tmp_path / "map", int, offset=16).tolist() == [7, 1, 2, 0]
