@@ -23,7 +23,7 @@ import xxhash
 from raykeep import disk
 from raykeep.calls.methods import Kind
 from raykeep.errors import Refused
-from raykeep.log import ignoring
+from raykeep.log import ignored, ignoring
 from raykeep.periodic import Periodic
 from raykeep.state.mappings import Mappings
 from raykeep.state.open_guard import before_writes
@@ -291,7 +291,8 @@ class FileWatch:
                 if self._overwritten and self._record.running != _BUILDING:
                     self._look(self._record.running)
                 self._store()
-            except Fenced:
+            except Fenced as error:
+                ignored(error)
                 assert self._heartbeat is not None
                 self._heartbeat.stop()
 
