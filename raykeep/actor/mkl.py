@@ -5,17 +5,18 @@ with no lock. A thread that comes in between gets a kernel with half the precisi
 a recovered actor's first forward pass could now and then differ from an undisturbed one's.
 """
 
-import sys
 from functools import cache
+
+from raykeep.imported import imported
 
 
 def choose_kernels() -> None:
-    if "torch" in sys.modules:
+    if imported("torch"):
         _call_once()
 
 
 @cache
 def _call_once() -> None:
-    import torch  # which waits, if another thread is still importing it
+    import torch
 
     torch.ones(1, dtype=torch.float32, device="cpu").cos()

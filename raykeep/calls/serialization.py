@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from raykeep import context, pickling
 from raykeep.calls import script_classes
 from raykeep.calls.payload import LARGE, Payload
 from raykeep.errors import RaykeepError
+from raykeep.imported import imported
 from raykeep.log import ignored
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
@@ -101,7 +101,7 @@ class Packer(script_classes.ByValuePickler):
             self._versions.add(value.name)
         elif script_classes.is_script_class(value):
             return script_classes.reduce_class(value)
-        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        elif (torch := imported("torch")) and isinstance(value, torch.Tensor):
             return self.reduce_tensor(value)
         return super().reducer_override(value)
 

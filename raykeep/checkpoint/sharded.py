@@ -1,7 +1,6 @@
 """Locates a rank's shard in its DTensor, and fills it from any stored chunks."""
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +9,12 @@ from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
+from raykeep.imported import imported
 
 
 def is_dtensor(value: object) -> bool:
     """Check with no import, since a process that lacks the class has no instance of it."""
-    module = sys.modules.get("torch.distributed.tensor")
+    module = imported("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 

@@ -1,13 +1,13 @@
 """Holds the ways to save and load a type: the user's own, and those for random generators."""
 
 import random
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy.random
 
 from raykeep.errors import RaykeepError
+from raykeep.imported import imported
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _set_bit_state(bits: Any, state: Any) -> None:
 
 
 def _set_torch_state(generator: Any, state: bytes) -> None:
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
@@ -95,5 +95,5 @@ def for_generator(value: object) -> Adapter | None:
         return _LEGACY_NUMPY
     if isinstance(value, numpy.random.BitGenerator):
         return _BITS
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return _TORCH if torch is not None and type(value) is torch.Generator else None

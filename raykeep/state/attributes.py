@@ -1,7 +1,6 @@
 """Walks an actor's kept attributes, and classifies the objects that it finds."""
 
 import inspect
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from ray.actor import ActorHandle
 
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
+from raykeep.imported import imported
 from raykeep.state import adapters, fsdp, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
@@ -48,7 +48,7 @@ class ObjectKind(Enum):
 
 def is_stageable(value: object) -> bool:
     """Say whether this is a dense tensor that can go through the staging buffers."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is None or not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
     from raykeep.checkpoint.tensors import why_not_stageable
@@ -72,7 +72,7 @@ def kind_of(value: Any) -> ObjectKind | None:
         return ObjectKind.ARRAY if whole and value.flags.writeable else None
     if isinstance(value, ActorHandle):
         return ObjectKind.PLAIN_ACTOR
-    if torch := sys.modules.get("torch"):
+    if torch := imported("torch"):
         if isinstance(value, torch.nn.Module):
             return ObjectKind.MODULE
         if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):

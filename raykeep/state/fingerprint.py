@@ -7,7 +7,6 @@ follows the number of objects, up to a bound, and not their size.
 import inspect
 import io
 import pickle
-import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from enum import Enum
@@ -18,6 +17,7 @@ import numpy
 import xxhash
 
 from raykeep.checkpoint.sharded import is_dtensor
+from raykeep.imported import imported
 from raykeep.log import ignored
 from raykeep.state import adapters, libraries, trees
 from raykeep.state.attributes import (
@@ -97,7 +97,7 @@ class Walker:
         found: Fingerprint = {}
         self.types.update(values)
         is_plain = all(type(value) in ATOMS for value in values.values())
-        torch = None if is_plain else sys.modules.get("torch")
+        torch = None if is_plain else imported("torch")
         with torch.no_grad() if torch else nullcontext(), numpy.errstate(all="ignore"):
             for name, value in values.items():
                 self._left = _MOST_OBJECTS
@@ -188,7 +188,7 @@ class Walker:
 
     def _swapped_out(self, module: Any) -> dict[str, Any]:
         """Return a module's shards in whose place FSDP has left a gathered copy."""
-        if "torch.distributed.fsdp" not in sys.modules or not module._parameters:
+        if not imported("torch.distributed.fsdp") or not module._parameters:
             return {}
         if self._shards is None:
             self._shards = self._live_objects.shards_by_module()

@@ -5,7 +5,6 @@ of a set.
 """
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +18,7 @@ from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.imported import imported
 from raykeep.log import ignored
 from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
@@ -87,7 +87,7 @@ class _Hasher:
         return digest.digest()
 
     def _contents(self, value: Any, digest: Any) -> Any:
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         if isinstance(value, Mapping):
             return sorted(self.of(key) + self.of(each) for key, each in value.items())
         if isinstance(value, set | frozenset):

@@ -3,10 +3,11 @@
 A new process registers again those that `__init__` did, so only what changed since is stored.
 """
 
-import sys
 from collections import OrderedDict
 from collections.abc import Container
 from typing import Any
+
+from raykeep.imported import imported
 
 Hooks = dict[str, dict[Any, Any]]  # by attribute, and then by the id of the hook's handle
 # For each attribute, its hooks in order: the id, and the place among those built or else the hook.
@@ -19,7 +20,7 @@ def is_hook_table(name: str, member: object) -> bool:
 
 
 def tables_of(owner: Any) -> Hooks:
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := imported("torch")) is None:
         return {}
     if isinstance(owner, torch.Tensor):
         tables = {name: getattr(owner, name) for name in _OF_A_TENSOR if owner.is_leaf}
@@ -75,7 +76,7 @@ def restore(owner: Any, built: Hooks, changed: HookChanges) -> None:
         if name in changed:
             hooks = list(wanted.values())
             wanted = {n: hook if at is None else hooks[at] for n, at, hook in changed[name]}
-            handle = sys.modules["torch"].utils.hooks.RemovableHandle
+            handle = imported("torch").utils.hooks.RemovableHandle
             numbers = (number + 1 for number in wanted if isinstance(number, int))
             handle.next_id = max([handle.next_id, *numbers])
         if list(_own(now).items()) != list(wanted.items()):

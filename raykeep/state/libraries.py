@@ -3,16 +3,16 @@
 Each library is looked for among the imported modules, so a process that lacks it pays nothing.
 """
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
+from raykeep.imported import imported
 from raykeep.state import fsdp, zero
 
 
 def without_internals(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     """Leave out the attributes that a library builds again in each process."""
-    if "deepspeed" in sys.modules:
+    if imported("deepspeed"):
         attributes = zero.without_internals(owner, attributes)
     return fsdp.without_internals(owner, attributes)
 

@@ -3,10 +3,11 @@
 import ctypes
 import pickle
 import random
-import sys
 from typing import Any
 
 import numpy.random
+
+from raykeep.imported import imported
 
 # By generator. The values compare with ==.
 RngStates = dict[str, Any]
@@ -19,7 +20,7 @@ def capture() -> RngStates:
         "python": random.getstate(),
         "numpy": _of_numpy(),
     }
-    if (torch := sys.modules.get("torch")) is not None:
+    if (torch := imported("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
         if torch.cuda.is_initialized():
             states["cuda"] = [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()]

@@ -2,13 +2,13 @@
 
 import marshal
 import math
-import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy
 import xxhash
 
+from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
 from raykeep.state.trees import Fingerprint, Path
 
@@ -49,7 +49,7 @@ def _spacing(size: int) -> tuple[int, int]:
 
 def device_is_busy() -> bool:
     """Say whether a sample would have to wait for kernels that are still queued."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return bool(torch and torch.cuda.is_initialized() and not torch.cuda.current_stream().query())
 
 
@@ -80,7 +80,7 @@ class Sampler:
             elif not tensor.untyped_storage().nbytes():  # freed, as FSDP does
                 return
             else:
-                places = sys.modules["torch"].arange(count, device=tensor.device) * step
+                places = imported("torch").arange(count, device=tensor.device) * step
                 view = tensor.take(places)
             dtype, whole = tensor.dtype, ()
             if self._fits(size, size * dtype.itemsize) and tensor.is_cpu:
@@ -113,7 +113,7 @@ class Sampler:
         return self._done
 
     def _read(self, device: Any, dtype: Any, entries: list[tuple[Any, ...]]) -> None:
-        torch, name, at = sys.modules["torch"], str(dtype).removeprefix("torch."), 0
+        torch, name, at = imported("torch"), str(dtype).removeprefix("torch."), 0
         joined = torch.cat([entry[1] for entry in entries]).cpu()
         data = joined.view(torch.uint8).numpy().tobytes() if joined.numel() else b""
         width, on_device = dtype.itemsize, device.type != "cpu"

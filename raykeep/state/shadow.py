@@ -7,7 +7,6 @@ copied, such as a socket or a handle, is replaced by a stand-in whose use ends t
 import io
 import logging
 import pickle
-import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from ray.actor import ActorHandle
 from raykeep import pickling
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.script_classes import ByValuePickler
+from raykeep.imported import imported
 from raykeep.log import ignored
 from raykeep.state import fsdp
 from raykeep.state.attributes import ATOMS, LOCKS, assign, attributes_of, is_stageable
@@ -125,7 +125,7 @@ class _Copier:
             self.is_lossy = True
             one = numpy.zeros(1, value.dtype)
             return numpy.lib.stride_tricks.as_strided(one, value.shape, (0,) * value.ndim)
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         is_tensor = torch is not None and isinstance(value, torch.Tensor)
         if is_tensor or isinstance(value, _REMOTE) or hasattr(type(value), "__del__"):
             self.is_lossy = True

@@ -1,6 +1,5 @@
 """Decides how a fingerprint looks into the instances of each class."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -13,6 +12,7 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
+from raykeep.imported import imported
 from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
@@ -49,7 +49,7 @@ class Style(Enum):
 
 @_by_class
 def style_of(cls: Any) -> Style:
-    if torch := sys.modules.get("torch"):
+    if torch := imported("torch"):
         if issubclass(cls, torch.Tensor):
             return Style.TENSOR
         if issubclass(cls, torch.nn.Module):
@@ -101,4 +101,4 @@ def of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 @_by_class
 def is_plain_tensor(cls: Any) -> bool:
-    return cls.__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__
+    return cls.__torch_dispatch__ is imported("torch").Tensor.__torch_dispatch__

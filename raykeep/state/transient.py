@@ -1,10 +1,11 @@
 """Resolves an actor's `transient`, whose entries are attributes, dotted paths or glob patterns."""
 
 import fnmatch
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from raykeep.imported import imported
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
@@ -55,7 +56,7 @@ def _matches(owner: Any, parts: list[str]) -> Iterator[str]:
 
 
 def _place(owner: Any, name: str) -> Place:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is not None and isinstance(owner, torch.nn.Module):
         for members in (vars(owner).get(each, ()) for each in MODULE_MEMBERS):
             if name in members:
