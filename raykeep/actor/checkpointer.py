@@ -18,8 +18,8 @@ from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.joint import RankPart, write_and_commit
 from raykeep.checkpoint.writer import Written
 from raykeep.context import Launch
+from raykeep.distributed.broken_links import is_broken_link
 from raykeep.distributed.coordinator import Coordinator
-from raykeep.distributed.rendezvous import is_broken_link
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring, reporting
 from raykeep.memory import Peak

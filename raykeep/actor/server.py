@@ -24,6 +24,7 @@ from raykeep.actor.user_object import INIT, UserObject
 from raykeep.actor.user_thread import UserThread
 from raykeep.actor.waits import CycleWatch
 from raykeep.actor.watchdog_client import WatchdogClient
+from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
 from raykeep.calls.ordering import CallSequencer, PendingCall
@@ -32,9 +33,11 @@ from raykeep.calls.payload import Payload
 from raykeep.calls.serialization import keep_arrivals_packed
 from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
+from raykeep.distributed.broken_links import LinkBroken, watch_collectives
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallKey, PeerStatus
 from raykeep.errors import ActorLost, RaykeepError, Refused
+from raykeep.log import ignoring
 from raykeep.state import adapters
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.pulse import IMPORTING
@@ -208,6 +211,9 @@ class ActorServer(Incarnation):
         launch, identity, watchdog = self._launch, self._identity, self._watchdog
         self._lease = watchdog.take_lease()
         self._coordinator = watchdog.join_group()
+        links = Links(identity, watchdog.exit_with_a_linked)
+        if identity.size:
+            watch_collectives(partial(self._on_broken_link, links))
         spec = self._spec = ActorSpec.read(launch, identity, held)
         self._sequencer = CallSequencer(spec.overlap)
         self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
@@ -220,7 +226,7 @@ class ActorServer(Incarnation):
         adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         audit = Audit(launch.audit, identity) if launch.audit else None
-        servers = ServerCalls(identity.name, Links(identity, watchdog.exit_with_a_linked))
+        servers = ServerCalls(identity.name, links)
         self._user_object = UserObject(spec, cls, self._thread, servers, audit, hold=rehearsal)
         self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
         self._lifecycle = ActorLifecycle(
@@ -238,6 +244,13 @@ class ActorServer(Incarnation):
         )
         recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)
         return recovered.summary(), recovered.check
+
+    def _on_broken_link(self, links: Links, error: LinkBroken) -> None:
+        """End this process. The error is its cause only if no peer and no linked server died."""
+        with scope.suspended():
+            with ignoring(Exception):
+                links.require_alive()
+            self._watchdog.exit_on_error(error)
 
     def _restore_sequencer(self, recovered: Recovered) -> None:
         """Hand it the journal's answers, and the call that must run first, if there is one."""

@@ -20,9 +20,9 @@ from raykeep import disk, pickling
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
+from raykeep.distributed.broken_links import LinkBroken, is_broken_link, require_none_given_up
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace, PaceRecorder
-from raykeep.distributed.rendezvous import is_broken_link
 from raykeep.store.folder import file_name
 
 _ARRIVAL_SECONDS = 0.25  # between the calls that a caller makes to each rank in turn
@@ -34,10 +34,6 @@ _REMEMBERED = 1000
 
 class CallAbandoned(Exception):
     """Ends the rank that raised, which restarts its group."""
-
-
-class LinkBroken(Exception):
-    """A collective failed though every rank is alive. Only a new rendezvous mends that."""
 
 
 class CallKey(NamedTuple):
@@ -141,7 +137,7 @@ class RankPeers(Peers):
 
     @contextmanager
     def tracking(self, header: Header, *, replayed: bool) -> Iterator[None]:
-        """Count a call, and note that it is running."""
+        """Count a call, and note that it is running. Raise if it gave up on a collective."""
         with self._lock:
             calls = self._calls
             self._last = CallKey(calls.barrier_at, header.method, calls.counts[header.method])
@@ -152,6 +148,7 @@ class RankPeers(Peers):
             self._live, self._collectives_before = not replayed, self.collectives()
         try:
             yield
+            require_none_given_up()
         finally:
             with self._lock:
                 collectives = self._collectives_in_call() or 0
@@ -199,7 +196,7 @@ class RankPeers(Peers):
         """Return only if the error is the call's own, and so the caller's to see."""
         self.require_alive()
         if is_broken_link(error):
-            raise LinkBroken(f"a collective failed: {error}") from error
+            raise LinkBroken(error)
 
     def _ask(self, key: CallKey | None) -> dict[ActorIdentity, PeerStatus]:
         others = [identity for identity in self._identity.all() if identity != self._identity]

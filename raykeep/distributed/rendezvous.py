@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 import ray
 
-from raykeep.diagnose.errors import chain
 from raykeep.distributed.coordinator import StoreCoordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import RaykeepError
@@ -155,12 +154,3 @@ def _collectives_begun() -> int:
     groups = list(distributed_c10d._world.pg_map)
     backends = {g._get_backend(device) for g in groups for device in g._device_types}
     return sum(backend._get_sequence_number_for_group() for backend in backends)  # type: ignore[attr-defined]
-
-
-def is_broken_link(error: BaseException | None) -> bool:
-    """Say whether the error, or one that led to it, means that the ranks can no longer talk."""
-    return any(
-        type(link).__name__ in ("DistBackendError", "DistNetworkError", "DistStoreError")
-        or (type(link) is RuntimeError and "gloo/transport" in str(link))
-        for link in chain(error)
-    )
