@@ -233,8 +233,9 @@ class CallExecutor:
 
     def _scope(self, record: Record, arguments: Arguments | None) -> CallScope:
         def send(address: Address, request: CallRequest) -> Any:
-            if not self._has_intent:
-                self._journal_intent(record, arguments, {})
+            effects = scope.effects.take_unjournalled() if scope.effects else {}
+            if effects or not self._has_intent:
+                self._journal_intent(record, arguments, effects)
             self._plain_calls.pass_on(
                 [*request.arguments.inputs, *request.arguments.packed.outside]
             )

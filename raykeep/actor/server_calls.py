@@ -10,7 +10,7 @@ import ray
 from raykeep.actor.links import Links
 from raykeep.calls import scope
 from raykeep.calls.methods import Kind
-from raykeep.calls.server_stream import server_stream
+from raykeep.calls.server_stream import RequestId, server_stream
 from raykeep.calls.stream import Address, CallRequest
 
 
@@ -45,6 +45,9 @@ class ServerCalls:
                 return self._links.send_for_good(address, request)
             send = partial(server_stream(address).send, request, group=self._group)
             if effects is not None and effects.records_replies:
+                if request.served.is_generator:
+                    tries = effects.add_try(name, tuple(server_stream(address).new_id()))
+                    send = partial(send, ids=[RequestId(*each) for each in tries])
                 inputs = [*request.arguments.inputs, *request.arguments.packed.outside]
                 return effects.submit(name, inputs, send)
             if effects is not None and theirs in (Kind.SETUP, Kind.LATEST):

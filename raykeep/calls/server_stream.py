@@ -8,12 +8,18 @@ import itertools
 import threading
 import uuid
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ray
 
 from raykeep.calls.methods import Kind, Method
 from raykeep.calls.stream import Address, CallRequest, is_done, look_up, stream_to
+
+
+class RequestId(NamedTuple):
+    caller: str
+    number: int
 
 
 class RequestHeader(NamedTuple):
@@ -25,6 +31,8 @@ class RequestHeader(NamedTuple):
     after: "tuple[int, ray.ObjectRef[Any]] | None"  # the last of those calls, if it is pending
     linked_to: str | None  # for a call on a link, the only worker that may run it
     group: str | None  # of the kept actor whose method waits for it
+    # The streams that its caller's dead processes asked for in its place, and made use of.
+    continues: tuple[RequestId, ...] = ()
 
 
 class ServerStream:
@@ -37,21 +45,30 @@ class ServerStream:
         self._ordered: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
         self._senders: dict[tuple[str, int | str], Any] = {}
 
+    def new_id(self) -> RequestId:
+        return RequestId(self._caller, next(self._numbers))
+
     def send(
-        self, request: CallRequest, *, linked_to: str | None = None, group: str | None = None
+        self,
+        request: CallRequest,
+        *,
+        linked_to: str | None = None,
+        group: str | None = None,
+        ids: Sequence[RequestId] = (),
     ) -> Any:
+        """Send a call. The last of `ids` is its own, from `new_id`, and it continues the others."""
         method = request.served or Method(Kind.READONLY)  # a control message has none
         num_returns = "streaming" if method.is_generator else request.num_returns
         with self._lock:
             while self._ordered and is_done(self._ordered[0][1]):
                 self._ordered.popleft()
-            number = next(self._numbers)
+            number = ids[-1].number if ids else next(self._numbers)
             acked, after = (
                 (self._ordered[0][0], self._ordered[-1]) if self._ordered else (number, None)
             )
             header = RequestHeader(
                 self._caller, number, request.method, num_returns, acked, after, linked_to, group
-            )
+            )._replace(continues=tuple(ids[:-1]))
             packed, inputs = request.arguments
             refs = self._sender(request, num_returns).remote(header, packed, *inputs)
             if method.kind in (Kind.SETUP, Kind.LATEST):

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -18,6 +18,7 @@ from raykeep.errors import Diverged, RaykeepError
 from raykeep.log import ignoring
 from raykeep.state import rng
 
+T = TypeVar("T")
 _OWN_REFERENCES = 2  # from the tuple that holds a ref, and as the argument of `getrefcount`
 
 
@@ -107,6 +108,8 @@ class CallEffects:
         self._counts: Counter[str] = Counter()
         self.records_replies = kind in (Kind.CHANGING, Kind.READONLY)
         self.for_the_record: Effects = {}  # what the finished call's own record must hold
+        # What must be in the journal before anything that may depend on it leaves the running call.
+        self._unjournalled: Effects = {}
 
     def _next_key(self, name: str) -> EffectKey:
         self._counts[name] += 1
@@ -137,7 +140,7 @@ class CallEffects:
 
         def record(packed: Any, *, raised: bool) -> None:
             self._note(key, effect := Effect((packed,), raised, rng.changes(rng.capture(), before)))
-            journal({key: effect})
+            journal(self.take_unjournalled() | {key: effect})
 
         try:
             value = run()
@@ -165,8 +168,24 @@ class CallEffects:
             self._plain_calls.add(key, refs := send(), arguments)
             return refs
 
+    def add_try(self, label: str, own: T) -> list[T]:
+        """Note a request for a stream, and return it after those that dead processes made for it.
+
+        Its items are not journalled. So an earlier request counts if the call then did something
+        that outlasts a death, since the rest of the call must go with the same items.
+        """
+        key = self._next_key(f"tries({label})")
+        earlier = self._recorded.get(key) if self._journal is not None else None
+        tries: list[T] = [*(unpack(earlier.values[0]) if earlier else ()), own]
+        self._unjournalled[key] = Effect((pack(tries),))
+        return tries
+
+    def take_unjournalled(self) -> Effects:
+        taken, self._unjournalled = self._unjournalled, {}
+        return taken
+
     def fetched(self) -> None:
         if self._journal is not None:
             with scope.suspended():
                 if arrived := self._plain_calls.arrived():
-                    self._journal(arrived)
+                    self._journal(self.take_unjournalled() | arrived)

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 from raykeep import context, log, memory
@@ -13,22 +14,22 @@ from raykeep.actor import control
 from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.links import Process
 from raykeep.actor.spec import ActorSpec, RayArguments
-from raykeep.actor.waits import warn
 from raykeep.actor.watchdog_client import WatchdogClient
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import READY, Kind
+from raykeep.calls.ordering import numbers_between
 from raykeep.calls.outbox import Outbox
-from raykeep.calls.serialization import Packed, has_dead_handle, in_transit
-from raykeep.calls.server_stream import RequestHeader
+from raykeep.calls.serialization import Packed, has_dead_handle, in_transit, pack_error, unpack
+from raykeep.calls.server_stream import RequestHeader, RequestId
 from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception, poisons_the_process
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.log import ignoring
-from raykeep.serving.call_log import from_mark
+from raykeep.serving.call_log import Entry, StoredLog, from_mark
 from raykeep.serving.pushers import Pushers
 from raykeep.serving.served_object import ServedObject
-from raykeep.serving.stream_check import StreamCheck
+from raykeep.serving.stream_check import StreamCheck, StreamNotes
 from raykeep.serving.user_loop import ExitRequested
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.folder import file_name
@@ -40,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 class ServerHost(Incarnation):
     _served: ServedObject
+    _streams: StreamNotes
 
     def __init__(
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
@@ -53,7 +55,10 @@ class ServerHost(Incarnation):
         self._lost: ActorLost | None = None
         self._has_log = asyncio.Event()
         # The setup and `latest` calls that have begun, by caller and number.
-        self._begun: dict[tuple[str, int], asyncio.Event] = defaultdict(asyncio.Event)
+        self._begun: dict[str, dict[int, asyncio.Event]] = defaultdict(
+            lambda: defaultdict(asyncio.Event)
+        )
+        self._acked: dict[str, int] = {}  # by caller, as in `RequestHeader`
         self._starting = asyncio.ensure_future(self._start(held))
         runtime.allow_blocking_calls()
 
@@ -81,25 +86,34 @@ class ServerHost(Incarnation):
         """Take a call of a generator."""
         await self._wait_for_turn(request)
         await self._wait_for_weights(request)
-        call_id = f"{request.caller}-{request.number}"
-        check = StreamCheck(self._launch.folder.watch(self._launch.number) / f".{call_id}.stream")
-        try:
-            with self._in_flight(call_id, request.method):
-                async for item in self._served.iterate(request.method, Arguments(packed, inputs)):
-                    check.add(item.data)
-                    yield in_transit(item)
-        except Exception as error:
-            await self._judge(error)
-            raise
-        finally:
-            count = check.close()
-        if count:
-            text = (
-                f"{self._identity.label} died in a stream of {request.method}, and its first "
-                f"{count} items were others when it was made again. The caller has the beginning "
-                "of one stream and the end of another; seed it from its arguments"
-            )
-            warn(self._launch, self._identity.label, text, kind="spliced_stream")
+        own = RequestId(request.caller, request.number)
+        with self._streams.checking(request.method, own, request.continues) as check:
+            try:
+                with self._in_flight(f"{own.caller}-{own.number}", request.method):
+                    items = self._checked_items(request.method, Arguments(packed, inputs), check)
+                    async with aclosing(items):
+                        async for item in items:
+                            yield in_transit(item)
+            except Exception as error:
+                await self._judge(error)
+                # Ray drops what comes at a place that the caller has filled, an error too. So the
+                # error takes each place up to the first that the caller is sure to lack.
+                for _ in range(check.unrepeated):
+                    yield unpack(pack_error(request.method, error))
+                raise
+
+    async def _checked_items(
+        self, method: str, arguments: Arguments, check: StreamCheck
+    ) -> AsyncGenerator[Packed, None]:
+        async with aclosing(self._served.iterate(method, arguments)) as batches:
+            async for ready in batches:
+                count = await check.admit([digest for _, digest in ready])
+                for item, _ in ready[:count]:
+                    yield item
+                if count < len(ready):
+                    raise check.refusal(has_ended=False)
+        if check.unrepeated:
+            raise check.refusal(has_ended=True)
 
     async def link(self, peer: Process, is_push: bool) -> str:
         """Share a kept actor's fate, for good or until `end_push`. Returns this worker's id."""
@@ -107,8 +121,7 @@ class ServerHost(Incarnation):
         self._pushers.link(peer, is_push=is_push)
         pushers, first = self._served.log.pushers, peer.identity._replace(rank=0)
         if is_push and pushers.get(first.name) != first:
-            pushers[first.name] = first
-            await self._write_log()
+            await self._log(Entry(pushers=(first,)))
         return await self.worker_id()
 
     async def end_push(self, peer: Process, worker_id: str, succeeded: bool) -> None:
@@ -133,10 +146,9 @@ class ServerHost(Incarnation):
 
     async def _wait_for_earlier(self, request: RequestHeader) -> None:
         """Wait until the caller's last setup or `latest` call has begun here, or is over."""
-        if request.after is None:
+        if request.after is None or request.after[0] < self._acked.get(request.caller, 0):
             return
-        key = request.caller, request.after[0]
-        if not (begun := self._begun[key]).is_set():
+        if not (begun := self._begun[request.caller][request.after[0]]).is_set():
             either = asyncio.ensure_future(begun.wait()), request.after[1].as_future()
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             either[1].add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -154,9 +166,11 @@ class ServerHost(Incarnation):
         if served.kind_of(header.method) not in (Kind.SETUP, Kind.LATEST):
             await self._wait_for_weights(request)
             return await self._run(header, arguments, counted=request.linked_to is None)
-        for key in [k for k in self._begun if k[0] == header.caller and k[1] < header.acked]:
-            self._begun.pop(key).set()
-        self._begun[header.caller, header.number].set()
+        begun, acked = self._begun[header.caller], self._acked.get(header.caller, 0)
+        for number in numbers_between(begun, acked, header.acked):
+            begun.pop(number).set()
+        self._acked[header.caller] = max(acked, header.acked)
+        begun[header.number].set()
         if request.linked_to is not None:  # its caller makes it again
             return await self._run(header, arguments, counted=False)
         if earlier := served.log.answers.answers.get(header.caller, {}).get(header.number):
@@ -174,8 +188,7 @@ class ServerHost(Incarnation):
         async def finish() -> Outcome:
             try:
                 if not (outcome := await self._finish(header, work)).failed:
-                    served.add(call, (header, outcome.for_journal()))
-                    await self._write_log()
+                    await self._log(Entry(call, (header, outcome.for_journal())))
                 return outcome
             finally:
                 del served.running[header.call_id]
@@ -213,9 +226,9 @@ class ServerHost(Incarnation):
         cause = error.__cause__ if isinstance(error, ExitRequested) else None
         self._watchdog.exit_on_error(cause or error)
 
-    async def _write_log(self) -> None:
+    async def _log(self, entry: Entry) -> None:
         try:
-            await self._served.write_log()
+            await self._served.add(entry)
         except (OSError, RaykeepError) as error:  # the object is now ahead of its log
             self._exit(error)
 
@@ -241,10 +254,9 @@ class ServerHost(Incarnation):
     async def _prepare_commit(self) -> control.PrepareResult:
         served = self._served
         if not served.log.in_loop:
-            served.log.in_loop = True
-            await self._write_log()
+            await self._log(Entry(begins_loop=True))
         running = list(served.running.values())
-        held = (each.arguments.versions for each in (*served.log.calls, *running))
+        held = (each.arguments.versions for each in (*served.log.calls.values(), *running))
         needed, usage = versions.held_in_this_process().union(*held), self._watchdog.memory_usage()
         calls = served.log.for_mark(running)
         return control.PrepareResult(0, True, needed, True, usage, True, server_calls=calls)
@@ -264,11 +276,10 @@ class ServerHost(Incarnation):
                 continue
             with ignoring(*(() if call.is_finished else (Exception,))):
                 await served.start(call.method, Arguments(call.arguments))
-                served.add(call, None)
-        served.log.in_loop = True
-        served.log.pushers |= {each.name: each for each in message.actors if each.name in names}
+                await self._log(Entry(call))
+        pushers = tuple(each for each in message.actors if each.name in names)
+        await self._log(Entry(pushers=pushers, begins_loop=True))
         self._pushers.expect(served.log.pushers.values())
-        await self._write_log()
         return warnings
 
     async def _start(self, held: RayArguments) -> None:
@@ -298,8 +309,13 @@ class ServerHost(Incarnation):
     async def _build(self, held: RayArguments) -> None:
         launch, label, pulse = self._launch, self._identity.label, self._watchdog.pulse
         lease = self._watchdog.take_lease()
-        path = launch.folder.watch(launch.number) / f"{file_name(label)}.calls"
-        self._served = ServedObject(ActorSpec.read(launch, self._identity, held), path, lease)
+        path, syncs = (
+            launch.folder.watch(launch.number) / file_name(label),
+            self._watchdog.spans_nodes(),
+        )
+        stored = StoredLog(Path(f"{path}.calls"), lease, several_nodes=syncs)
+        self._served = ServedObject(ActorSpec.read(launch, self._identity, held), stored)
+        self._streams = StreamNotes(Path(f"{path}.streams"), label, syncs=syncs)
         self._pushers.expect(self._served.log.pushers.values())
         self._has_log.set()
         pulse.between_calls(IMPORTING)

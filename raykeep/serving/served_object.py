@@ -3,8 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable
-from pathlib import Path
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import ray
@@ -13,24 +12,23 @@ from ray import cloudpickle
 from raykeep.actor import mkl
 from raykeep.actor.spec import ActorSpec
 from raykeep.actor.user_object import key_of_call, new_instance
-from raykeep.calls.messages import Arguments, Header, Outcome
+from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Kind, key_of
 from raykeep.calls.serialization import Packed, pack
-from raykeep.serving.call_log import CallLog, LoggedCall
+from raykeep.serving.call_log import Entry, LoggedCall, StoredLog
+from raykeep.serving.item_hash import item_hash
 from raykeep.serving.user_loop import UserLoop
-from raykeep.store.lease import Lease
 
 
 class ServedObject:
     """It lives on Ray's event loop, and hands the user's code to a `UserLoop`."""
 
-    def __init__(self, spec: ActorSpec, log_path: Path, lease: Lease) -> None:
+    def __init__(self, spec: ActorSpec, stored: StoredLog) -> None:
         self._spec = spec
-        self._log_path = log_path
-        self._lease = lease
+        self._stored = stored
         self._writing = asyncio.Lock()
         self._actor: Any = None
-        self.log = CallLog.read(log_path)
+        self.log = stored.log
         self.running: dict[str, LoggedCall] = {}  # the setup and `latest` calls, by id
 
     async def import_class(self) -> None:
@@ -53,7 +51,7 @@ class ServedObject:
             return self._actor.__init__(*args, **kwargs)
 
         await self._user.start(init)
-        for each in self.log.calls:
+        for each in list(self.log.calls.values()):
             await self.start(each.method, Arguments(each.arguments))
 
     def start(
@@ -61,20 +59,26 @@ class ServedObject:
     ) -> "asyncio.Future[Any]":
         return self._user.start(self._job(method, arguments), counted=counted)
 
-    def iterate(self, method: str, arguments: Arguments) -> AsyncIterator[Packed]:
-        """Yield each item as it was when the generator gave it."""
+    def iterate(
+        self, method: str, arguments: Arguments
+    ) -> AsyncGenerator[list[tuple[Packed, bytes]], None]:
+        """Yield the items that are ready, each as it was when it was given, and with its hash."""
         job = self._job(method, arguments)
+
+        def with_hash(item: object) -> tuple[Packed, bytes]:
+            return (packed := pack(item)), item_hash(item, packed)
 
         def packing() -> Any:
             if inspect.isasyncgen(generator := job()):
-                return (pack(item) async for item in generator)
-            return map(pack, generator)
+                return (with_hash(item) async for item in generator)
+            return map(with_hash, generator)
 
         return self._user.iterate(packing)
 
     def _job(self, method: str, arguments: Arguments) -> Callable[[], Any]:
         def job() -> Any:
             args, kwargs = arguments.open()
+            mkl.choose_kernels()
             return getattr(self._actor, method)(*args, **kwargs)
 
         return job
@@ -91,15 +95,11 @@ class ServedObject:
         return self._spec.methods[method].kind if method in self._spec.methods else None
 
     def has_made(self, call: LoggedCall) -> bool:
-        return any(each.call_id == call.call_id for each in self.log.calls)
+        made = self.log.calls.get(call.slot)
+        return made is not None and made.call_id == call.call_id
 
-    def add(self, call: LoggedCall, answer: tuple[Header, Outcome] | None) -> None:
-        """Note a call that has succeeded. Its outcome may leave after `write_log`."""
-        self.log.add(call._replace(is_finished=True))
-        if answer is not None:
-            self.log.answers.add(*answer)
-
-    async def write_log(self) -> None:
+    async def add(self, entry: Entry) -> None:
+        """Change the log, and return once a new process would know of that."""
         async with self._writing:
-            data = self.log.encode()
-            await asyncio.to_thread(self._lease.write, self._log_path, data, durable=False)
+            self.log.apply(entry)
+            await asyncio.to_thread(self._stored.append, entry)

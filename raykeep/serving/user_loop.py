@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,8 +42,11 @@ class UserLoop:
 
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._loop))
 
-    async def iterate(self, job: Callable[[], Any]) -> AsyncIterator[Any]:
-        """Yield the items of the generator that `job` returns. It holds its slot until it ends."""
+    async def iterate(self, job: Callable[[], Any]) -> AsyncGenerator[list[Any], None]:
+        """Yield the items of the generator that `job` returns, as many at a time as are ready.
+
+        It holds its slot until it ends.
+        """
         home, items = asyncio.get_running_loop(), asyncio.Queue[Any]()
         is_wanted = threading.Event()
 
@@ -63,8 +66,11 @@ class UserLoop:
         is_wanted.set()
         (work := self.start(drain)).add_done_callback(lambda _: items.put_nowait(_DONE))
         try:
-            while (item := await items.get()) is not _DONE:
-                yield item
+            while True:
+                ready = [await items.get(), *(items.get_nowait() for _ in range(items.qsize()))]
+                yield [each for each in ready if each is not _DONE]
+                if ready[-1] is _DONE:
+                    break
             work.result()
         finally:
             is_wanted.clear()

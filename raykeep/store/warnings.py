@@ -15,7 +15,7 @@ from raykeep.store.mark import finished_steps
 class Alert:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
-    # "spliced_stream", "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
+    # "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
     # "silent_probe", "deadlock", "bad_node" or "no_step"
     kind: str
     time: float

@@ -10,7 +10,7 @@ import raykeep
 from raykeep.store.timings import read_saves
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
-from tests.support.runs import incidents, kill_actor, status
+from tests.support.runs import incidents, kill_actor
 from tests.support.servers import calls_of, server
 
 
@@ -78,18 +78,15 @@ def test_a_new_process_has_its_weights_and_repeats_only_what_was_in_flight(
     )
 
 
-def test_a_stream_goes_on_after_a_death_and_one_that_differs_is_reported(cluster, run_dir, faults):
+def test_a_stream_goes_on_after_a_death(cluster, run_dir, faults):
     draw = random.Random(0)
     with raykeep.start(run_dir):
         engine = server(faults)
         faults.arm("token-3")
         assert [*map(ray.get, engine.tokens.remote(5))] == [draw.random() for _ in range(5)]
-        assert status(run_dir)["warnings"] == []
-        faults.arm("token-3")
         assert len([*engine.tokens.options(num_returns="streaming").remote(5, None)]) == 5
         with pytest.raises(TypeError, match="'str' object"):
             [*map(ray.get, engine.tokens.remote("five"))]
-    assert [each["kind"] for each in status(run_dir)["warnings"]] == ["spliced_stream"]
 
 
 class Blocking(raykeep.KeptActor):
