@@ -36,6 +36,7 @@ from raykeep.weights.store import VersionStore
 logger = logging.getLogger(__name__)
 
 _SAVES_COUNTED = 3
+_VERSIONS_WORTH_A_SAVE = 3
 _LEFT_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
 
@@ -61,7 +62,7 @@ class Checkpointer:
         self._name = name
         self._history = history
         self._cost = cost
-        self._version_store = version_store
+        self.version_store = version_store
         self._coordinator = coordinator.for_thread("save")
         self._lease = lease
         self._pulse = pulse
@@ -94,6 +95,17 @@ class Checkpointer:
         is_full = cost.bytes >= limit or cost.bytes + cost.payload_bytes >= max(limit, self._size)
         needed = is_overdue or is_full or self._failures > 0
         return needed and self.can_start()
+
+    def is_worth(self, versions: set[str]) -> bool:
+        """Say whether to save for the sake of the versions that only a replay needs.
+
+        A large state is not saved to free less than half its own size.
+        """
+        if len(versions) < _VERSIONS_WORTH_A_SAVE:
+            return False
+        saves = read_saves(self._history.saves)  # as only rank 0 knows the size otherwise
+        size = saves.recent[-1].size if saves else 0
+        return 2 * sum(map(self.version_store.size, versions)) >= size
 
     def can_start(self) -> bool:
         """Say whether no save is under way, and any back-off is over."""
@@ -183,14 +195,14 @@ class Checkpointer:
 
     def _write(self, position: int, part: RankPart, frozen: set[str], published: int) -> list[int]:
         """Write and commit one checkpoint. Returns the positions of all that there are."""
-        reuse = [self._history.checkpoint(self.newest), *self._version_store.newest()]
+        reuse = [self._history.checkpoint(self.newest), *self.version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
 
         def before_the_commit(written: Written) -> None:
             if self._guard is not None:
                 self._guard.check(written)
             # Not at first, when it would hold up the `fsync` of the step's mark.
-            self._version_store.make_durable(published)
+            self.version_store.make_durable(published)
 
         options = replace(options, check=before_the_commit)
         draft, budget = self._lease.scratch("checkpoint"), self._launch.budget

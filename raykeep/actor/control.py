@@ -28,7 +28,7 @@ class PrepareResult(NamedTuple):
 
     position: int
     quiet: bool  # it has had no calls of its own under way since it was last asked
-    versions: set[str]  # that it needs kept
+    versions: set[str]  # that it needs kept, even if it has a checkpoint at this position
     stateless: bool
     usage: MemoryUsage
     saved: bool | None = False  # at this position, or being so. None if it must be asked again
@@ -37,6 +37,7 @@ class PrepareResult(NamedTuple):
     server_calls: bytes | None = None  # of a server, which has no position: those to make again
     nan_weight: str = ""  # the name of a trained one that has turned NaN
     pace: Pace | None = None  # of a rank
+    replay_versions: frozenset[str] = frozenset()  # those too that a replay up to here needs
 
 
 class RewindResult(NamedTuple):

@@ -78,6 +78,8 @@ class SaveScheduler:
         def vote() -> tuple[bool, ...]:
             urgent = self._save_is_urgent or self._setup_is_unsaved()
             busy, due = not checkpointer.can_start(), checkpointer.is_due(at_step_end=True)
+            pins, position = self._writer.state.version_pins, self._writer.position
+            due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
             return self._is_unproven, busy, urgent, due, not self._is_saved()
 
         unproven, busy, urgent, due, unsaved = self._coordinator.agree(
@@ -93,6 +95,14 @@ class SaveScheduler:
             if has_started is None and for_snapshot:
                 return None
         return self._is_saved()
+
+    def replay_versions(self) -> frozenset[str]:
+        """Return the versions that a replay from any of its checkpoints would load."""
+        pins = self._writer.state.version_pins
+        from_newest = pins.needed(self._checkpointer.newest)
+        # A run that has gone back to a snapshot may lack those that were used before it.
+        older = filter(self._checkpointer.version_store.has, pins.needed(0) - from_newest)
+        return frozenset(from_newest.union(older))
 
     def _is_saved(self) -> bool:
         return self._checkpointer.covers(self._writer.position)

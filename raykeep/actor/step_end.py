@@ -67,8 +67,10 @@ class StepEnd:
         waits_for = self._saves.waits_for if saved is None else ""
         if not quiet:
             waits_for = f"its calls to {', '.join(self._outbox.awaited()) or 'other actors'}"
-        needed = writer.state.version_pins.needed(segments(writer.journal.folder)[0])
-        needed |= versions.held_in_this_process()
+        pins = writer.state.version_pins
+        pins.release(segments(writer.journal.folder)[0])
+        needed = pins.needed(writer.position) | versions.held_in_this_process()
+        needed.update(*(each.versions for each in writer.state.pushes.values()))
         stateless = self._user_object.is_stateless()
         return PrepareResult(
             writer.position,
@@ -81,4 +83,5 @@ class StepEnd:
             waits_for,
             nan_weight=nan_weight(self._user_object.actor, writer.state.fingerprint),
             pace=pace,
+            replay_versions=self._saves.replay_versions(),
         )

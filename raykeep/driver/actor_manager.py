@@ -140,6 +140,7 @@ class ActorManager:
         return {
             first.name: ranks[0]._replace(
                 versions=set().union(*(each.versions for each in ranks)),
+                replay_versions=frozenset().union(*(each.replay_versions for each in ranks)),
                 stateless=all(each.stateless for each in ranks),
                 saved=all(each.saved for each in ranks),
                 nan_weight=max(each.nan_weight for each in ranks),

@@ -197,12 +197,13 @@ class StepCommitter:
                     ranks[name] = earlier.ranks[name]
             if self._server_calls.keys() - results.keys():
                 needed.update(earlier.versions)
+        for_replay = needed.union(*(each.replay_versions for each in results.values()))
         mark = self._last = Mark(
             step=step,
             positions=positions,
             early=early,
             unnamed=dict(names.unnamed),
-            versions=sorted(needed),
+            versions=sorted(for_replay),
             metrics_bytes=metrics_bytes,
             ranks=ranks,
             stateless=[name for name in early if results[name].stateless],
@@ -219,8 +220,9 @@ class StepCommitter:
         if tags is not None:
             self._snapshot_at = time.monotonic()
         if is_snapshot:
-            self._claim.lease.write(folder.snapshot(step), encode_mark(mark, own))
-            self._snapshots.add(mark)
+            snapshot = replace(mark, versions=sorted(needed))  # as it needs no replay
+            self._claim.lease.write(folder.snapshot(step), encode_mark(snapshot, own))
+            self._snapshots.add(snapshot)
         elif tags:
             self._snapshots.warn_of_loss(mark)
         return mark

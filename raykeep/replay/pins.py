@@ -22,29 +22,38 @@ class VersionPins:
     recent: list[str] = field(default_factory=list)  # the last few of those
     pins: list[Pin] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._by_slot = {pin.method: pin for pin in self.pins if pin.method is not None}
+        self._unfollowed = {slot: pin for slot, pin in self._by_slot.items() if not pin.followed}
+
     def pin(self, names: frozenset[str], until: int | None) -> None:
         if names:
             self.pins.append(Pin(names, until))
 
-    def add_call(self, position: int, record: Record, *, has_latest: bool, is_rank: bool) -> None:
+    def add_call(self, position: int, record: Record, *, is_rank: bool) -> None:
         """Pin the versions that a call used, and release those of a `latest` call it replaces."""
         if not record.replaces_earlier:
-            if has_latest:
-                for pin in self.pins:
-                    pin.followed = True
+            while self._unfollowed:
+                self._unfollowed.popitem()[1].followed = True
             self.pin(record.versions, None if record.kind == Kind.SETUP else position + 1)
             return
-        for pin in self.pins:
-            if pin.method == record.slot:
-                pin.method, pin.until = None, position + 1 if pin.followed else 0
+        if pin := self._by_slot.pop(record.slot, None):
+            pin.method, pin.until = None, position + 1 if pin.followed else 0
+            self._unfollowed.pop(record.slot, None)
         if names := record.versions:
-            self.pins.append(Pin(names, None, record.slot, is_rank or not record.may_be_skipped))
+            pin = Pin(names, None, record.slot, is_rank or not record.may_be_skipped)
+            self.pins.append(pin)
+            self._by_slot[record.slot] = self._unfollowed[record.slot] = pin
 
     def add_published(self, name: str, keep: int) -> None:
         self.published += 1
         self.recent = [*self.recent, name][-keep:]
 
-    def needed(self, oldest_checkpoint: int) -> set[str]:
-        """Drop the pins that no recovery can reach any more, and return the versions left."""
+    def release(self, oldest_checkpoint: int) -> None:
+        """Drop the pins that no recovery can reach any more."""
         self.pins = [pin for pin in self.pins if pin.until is None or pin.until > oldest_checkpoint]
-        return set(self.recent).union(*(pin.names for pin in self.pins))
+
+    def needed(self, checkpoint: int) -> set[str]:
+        """Return the versions that must stay for a recovery from that position."""
+        pins = (pin for pin in self.pins if pin.until is None or pin.until > checkpoint)
+        return set(self.recent).union(*(pin.names for pin in pins))

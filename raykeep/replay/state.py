@@ -22,9 +22,13 @@ class SetupCalls:
     setups: dict[float, Record] = field(default_factory=dict)
     latest: dict[int, Record] = field(default_factory=dict)  # the last of each `latest` method
 
+    def __post_init__(self) -> None:
+        self._by_slot = {record.slot: at for at, record in self.latest.items()}
+
     def add(self, position: int, record: Record, rng_states: RngStates) -> None:
         if record.replaces_earlier:
-            self.latest = {at: r for at, r in self.latest.items() if r.slot != record.slot}
+            self.latest.pop(self._by_slot.get(record.slot, -1), None)
+            self._by_slot[record.slot] = position
             self.latest[position] = replace(record, before=dict(rng_states), fingerprint=None)
         elif record.kind == Kind.SETUP:
             self.setups[position] = replace(record, before=dict(rng_states))
@@ -81,10 +85,7 @@ class ReplayState:
                     record.method, None
                 )  # so that they stay in the order of their calls
                 self.pushes[record.method] = record.arguments
-            has_latest = bool(self.setup_calls.latest)
-            self.version_pins.add_call(
-                position, record, has_latest=has_latest, is_rank=self.is_rank
-            )
+            self.version_pins.add_call(position, record, is_rank=self.is_rank)
         else:
             self.version_pins.pin(record.versions, position + 1)
         self.generators |= record.after
@@ -109,7 +110,8 @@ class ReplayState:
         """Return the stored form: one flat dict, keyed by the field names here and in the parts."""
         flat = dict(vars(self))
         for name in _PARTS:
-            flat |= vars(flat.pop(name))
+            part = flat.pop(name)
+            flat |= {each.name: getattr(part, each.name) for each in fields(part)}
         return flat
 
     @classmethod

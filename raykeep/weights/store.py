@@ -53,6 +53,16 @@ class VersionStore:
         stored = (self._paths(prefix) for prefix in {self._own, self._joint})
         return [paths[max(paths)] for paths in stored if paths]
 
+    def has(self, name: str) -> bool:
+        return disk.exists(self._launch.folder.versions / name)
+
+    def size(self, name: str) -> int:
+        """Return the bytes of any actor's version, with the files that it shares with others."""
+        with ignoring(FileNotFoundError):
+            files = (self._launch.folder.versions / name).rglob("*")
+            return sum(path.stat().st_size for path in files if path.is_file())
+        return 0
+
     def publish(
         self, state: Any, dtype: str | None, number: int, position: int, *, needed: bool = True
     ) -> Version:
