@@ -213,7 +213,7 @@ class ActorServer(Incarnation):
         self._coordinator = watchdog.join_group()
         links = Links(identity, watchdog.exit_with_a_linked)
         if identity.size:
-            watch_collectives(partial(self._on_broken_link, links))
+            watch_collectives(partial(self._on_broken_link, links), self._require_peers)
         spec = self._spec = ActorSpec.read(launch, identity, held)
         self._sequencer = CallSequencer(spec.overlap)
         self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
@@ -244,6 +244,10 @@ class ActorServer(Incarnation):
         )
         recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)
         return recovered.summary(), recovered.check
+
+    def _require_peers(self) -> None:
+        with scope.suspended():
+            self._watchdog.peers.require_alive()
 
     def _on_broken_link(self, links: Links, error: LinkBroken) -> None:
         """End this process. The error is its cause only if no peer and no linked server died."""

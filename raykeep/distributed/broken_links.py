@@ -6,6 +6,7 @@ at which torch's C++ hands such an error to Python are wrapped, and end the proc
 depends on nobody's noticing the peer's exit, and adds no message to a call.
 """
 
+import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from raykeep.diagnose.errors import chain
 from raykeep.log import ignoring
 
+_OnError = Callable[[RuntimeError], None]
 _GLOO_ERRORS = "gloo/transport", "Gloo connectFullMesh failed", "monitoredBarrier"
 _WAIT_TIMED_OUT = "Operation timed out"  # of `work.wait(timeout)`, after which the work goes on
 # The beginnings of the names of a process group's methods that talk to other ranks.
@@ -20,8 +22,15 @@ _COLLECTIVES = (
     *("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv"),
     *("barrier", "monitored_barrier", "_end_coalescing"),
 )
+_OF_A_STORE = "set", "get", "add", "wait", "check", "compare_set", "multi_get", "delete_key"
 
-_given_up: dict[int, tuple[Any, BaseException]] = {}  # each work whose last wait timed out, by id
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.given_up: dict[Any, BaseException] = {}  # each work whose last wait timed out
+
+
+_this_thread = _Thread()
 
 
 class LinkBroken(Exception):
@@ -43,19 +52,34 @@ def is_broken_link(error: BaseException | None) -> bool:
 
 def require_none_given_up() -> None:
     """Raise at a call's end if it went on without a collective for which it had waited in vain."""
-    for _, error in list(_given_up.values()):
+    for error in _this_thread.given_up.values():
         raise LinkBroken(error)
 
 
-def watch_collectives(end_process: Callable[[LinkBroken], object]) -> None:
-    """Have every failed collective in this process call `end_process`, on whichever thread."""
+def watch_collectives(
+    end_process: Callable[[LinkBroken], object], require_alive: Callable[[], object]
+) -> None:
+    """Have every failed collective in this process call `end_process`, on whichever thread.
+
+    A store's error may be one that the user expects, so that only calls `require_alive`, which
+    returns unless a peer has died.
+    """
     import torch
     from torch._C import _distributed_c10d as c10d
 
-    def watch(owner: Any, *names: str) -> None:
-        for name in names:
-            setattr(owner, name, _watched(getattr(owner, name), name, end_process))
+    def after_a_collective(error: RuntimeError) -> None:
+        if is_broken_link(error):
+            end_process(LinkBroken(error))
 
+    def after_a_store(_: RuntimeError) -> None:
+        with ignoring(Exception):  # the launch is over
+            require_alive()
+
+    def watch(owner: Any, *names: str, on_error: _OnError = after_a_collective) -> None:
+        for name in names:
+            setattr(owner, name, _watched(getattr(owner, name), name, on_error))
+
+    watch(c10d.Store, *_OF_A_STORE, on_error=after_a_store)
     _watch_timeouts_and_polls(c10d.Work)
     watch(c10d.Work, "wait")
     watch(vars(torch._C)["Future"], "wait", "value")
@@ -72,13 +96,12 @@ def watch_collectives(end_process: Callable[[LinkBroken], object]) -> None:
         watch(operator, "_op")
 
 
-def _watched(function: Any, name: str, end_process: Callable[[LinkBroken], object]) -> Any:
-    def watched(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watched(function: Any, name: str, on_error: _OnError) -> Any:
+    def watched(first: Any = ..., /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return function(first, *args, **kwargs)
+            return function(**kwargs) if first is ... else function(first, *args, **kwargs)
         except RuntimeError as error:
-            if is_broken_link(error):
-                end_process(LinkBroken(error))
+            on_error(error)
             raise
 
     # pybind11 tells an override's call of its base method by the frame's name and first argument.
@@ -91,18 +114,18 @@ def _watch_timeouts_and_polls(work_class: Any) -> None:
     real_wait, really_completed = work_class.wait, work_class.is_completed
 
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        _given_up.pop(id(work), None)
+        _this_thread.given_up.pop(work, None)
         try:
             return real_wait(work, *args, **kwargs)
         except RuntimeError as error:
             if _WAIT_TIMED_OUT in str(error):
-                _given_up[id(work)] = work, error
+                _this_thread.given_up[work] = error
             raise
 
     def is_completed(work: Any) -> bool:
         if not really_completed(work):
             return False
-        _given_up.pop(id(work), None)
+        _this_thread.given_up.pop(work, None)
         with ignoring(RuntimeError):  # a work that has failed is completed too
             work.get_future().value()
         return True

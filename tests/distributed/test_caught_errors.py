@@ -40,7 +40,7 @@ def play(name, rank):
     except Exception:
         pass
 
-watch_collectives(lambda error: os._exit(7))
+watch_collectives(lambda error: os._exit(7), lambda: os._exit(7))
 exits = {}
 for name in sys.argv[2:]:
     pids = [os.fork() or (play(name, rank), os._exit(0)) for rank in (0, 1)]

@@ -64,7 +64,22 @@ def _compiled():
     return lambda: total(torch.ones(())).item()
 
 
+def _through_a_store():
+    """Rank 1 serves it, as rank 0 does the store at which `publish` has the ranks agree."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    dist.all_gather_object(ports := [0, 0], server.port)
+    client = dist.TCPStore("127.0.0.1", ports[1])
+    keys = iter("ab")
+
+    def talk(server=server):
+        client.set(f"{(key := next(keys))}{dist.get_rank()}", "1")
+        return sum(map(int, client.multi_get([f"{key}0", f"{key}1"])))
+
+    return talk
+
+
 WAYS = {
+    "store": _through_a_store,
     "barrier": lambda: lambda: dist.barrier() or 2,
     "monitored barrier": lambda: lambda: dist.monitored_barrier(wait_all_ranks=True) or 2,
     "objects": lambda: _gather_objects,
