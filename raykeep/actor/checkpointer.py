@@ -36,7 +36,7 @@ from raykeep.weights.store import VersionStore
 logger = logging.getLogger(__name__)
 
 _SAVES_COUNTED = 3
-_VERSIONS_WORTH_A_SAVE = 3
+_VERSIONS_WORTH_A_SAVE = 2
 _LEFT_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run down with it
 
 

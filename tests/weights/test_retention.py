@@ -62,13 +62,13 @@ def test_few_versions_are_stored_and_deaths_and_a_rollback_find_theirs(cluster, 
     def disturb(run, step):
         if step == 7:
             run.snapshot("early")
-        if step == 20:
+        if step == 16:
             kill_actor(run_dir, "load")
             kill_actor(run_dir, "load_latest")
 
-    most, seen = play(run_dir, 30, lone_readers, disturb)
-    assert seen == [[*range(1, 31)]] * 2
-    assert most <= 14
+    most, seen = play(run_dir, 20, lone_readers, disturb)
+    assert seen == [[*range(1, 21)]] * 2
+    assert most <= 12
     assert incidents(run_dir, "check") == ["identical"] * 2
     assert max(len(each.versions) for each in snapshots.whole(RunFolder(run_dir))) == 2
 
