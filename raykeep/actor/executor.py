@@ -230,11 +230,14 @@ class CallExecutor:
             # The call initialised a new RNG, such as CUDA's. Its first state is not journalled,
             # so checkpoint now.
             self._saves.save_soon()
+        elif self._user_object.files.take_need_for_a_save():
+            self._saves.save_soon()
 
     def _scope(self, record: Record, arguments: Arguments | None) -> CallScope:
         def send(address: Address, request: CallRequest) -> Any:
-            if not self._has_intent:
-                self._journal_intent(record, arguments, {})
+            effects = scope.effects.take_unjournalled() if scope.effects else {}
+            if effects or not self._has_intent:
+                self._journal_intent(record, arguments, effects)
             self._plain_calls.pass_on(
                 [*request.arguments.inputs, *request.arguments.packed.outside]
             )

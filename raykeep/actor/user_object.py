@@ -13,6 +13,7 @@ import ray
 
 from raykeep.actor import mkl
 from raykeep.actor.audit import Audit
+from raykeep.actor.file_watch import FileWatch
 from raykeep.actor.self_wait import unless_stuck
 from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec
@@ -57,12 +58,13 @@ class UserObject:
         self._hold = hold
         self._other_threads = set(threading.enumerate())
         self.code = code_hash(cls)
+        self.files = FileWatch()
         self.reset()
 
     def reset(self) -> None:
         """Start over with an object whose `__init__` has not run."""
         self.actor: Any = None  # until `__init__` is called
-        self.live_objects = LiveObjects(hold=self._hold)
+        self.live_objects = LiveObjects(hold=self._hold, follow_file=self.files.follow)
         self.setups: list[object] = []
         self.children = itertools.count(1)  # the actors that those calls create
 
@@ -74,7 +76,8 @@ class UserObject:
         `arguments` is None for `__init__`, whose arguments are in the actor's spec.
         """
         pushes, running.builds = header.method in self.pushes, kind == Kind.SETUP
-        with self._servers.during(running, kind, pushes=pushes) as errors:
+        watch = self.files.during(header.call_id, kind)
+        with self._servers.during(running, kind, pushes=pushes) as errors, watch:
             if kind == Kind.SETUP:
                 outcome, error = self._set_up(header, arguments, running)
             else:
