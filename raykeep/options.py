@@ -1,12 +1,23 @@
 """Defines the options for keeping snapshots and for the guard against divergence."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from raykeep.errors import RaykeepError
 
 _MODES = "auto", "max", "min"
+# Words that leave a metric's direction as it is, as in `eval/loss` and `val/acc/mean@1`.
+_NEUTRAL = r"(?:mean|avg|average|total|train|training|val|valid|validation|eval|test)(?:@\d+)?"
+_END = rf"(?:[\W_]{_NEUTRAL})*$"
+_LESS_IS_BETTER = re.compile(rf"(?:^|[\W_])(?:loss|perplexity|ppl){_END}")
+_MORE_IS_BETTER = re.compile(
+    rf"(?:^|[\W_])(?:rewards?|accuracy|acc){_END}"
+    rf"|(?:^|/)(?:{_NEUTRAL}_)*score{_END}"  # and no `toxicity_score`
+    r"|^(?:held_out|reward/(?:exact_match|math|format))$"  # the recipes' own
+)
+_TURNED = re.compile(r"(?:^|[\W_])(?:neg|negative|negated|minus|inv|inverse|delta)[\W_]")
 
 
 @dataclass(frozen=True)
@@ -49,8 +60,12 @@ class Divergence:
 
 
 def direction(metric: str, mode: str) -> int:
-    """Return 1 if more of the metric is better, and -1 if less is."""
-    return -1 if mode == "min" or (mode == "auto" and "loss" in metric.lower()) else 1
+    """Return 1 if more of the metric is better, -1 if less is, and 0 if its name does not say."""
+    if mode != "auto":
+        return 1 if mode == "max" else -1
+    if _TURNED.search(name := metric.lower()):
+        return 0
+    return bool(_MORE_IS_BETTER.search(name)) - bool(_LESS_IS_BETTER.search(name))
 
 
 def _require_whole(name: str, value: object, least: int) -> None:
@@ -58,8 +73,13 @@ def _require_whole(name: str, value: object, least: int) -> None:
         raise RaykeepError(f"{name} must be a whole number from {least}, not {value!r}")
 
 
-def _require_metric(name: str, metric: object, mode_name: str, mode: object) -> None:
+def _require_metric(name: str, metric: object, mode_name: str, mode: str) -> None:
     if metric is not None and not (isinstance(metric, str) and metric):
         raise RaykeepError(f"{name} must be the name of a logged metric, not {metric!r}")
     if mode not in _MODES:
         raise RaykeepError(f"{mode_name} must be {', '.join(_MODES[:-1])} or min, not {mode!r}")
+    if metric is not None and not direction(metric, mode):
+        raise RaykeepError(
+            f"{name} is {metric!r}, whose name does not say whether more or less is better. "
+            f"Set {mode_name} to max or min"
+        )

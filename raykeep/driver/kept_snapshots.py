@@ -1,11 +1,13 @@
 """Decides which steps' snapshots are kept for long, and removes those that are not needed."""
 
+import json
 import re
 from collections.abc import Collection
 
 from raykeep.driver.claim import Claim
 from raykeep.driver.health import StepLog
 from raykeep.errors import RaykeepError
+from raykeep.log import ignoring
 from raykeep.options import Snapshots, direction
 from raykeep.store import snapshots
 from raykeep.store.mark import Mark, Tags
@@ -33,6 +35,29 @@ class KeptSnapshots:
         folder = self._claim.folder
         earlier = (each for each in snapshots.newest_first(folder) if each.step < step)
         self._unsaved = {e.step: e for e in earlier if not snapshots.is_whole(folder, e)}
+        self._warn_of_a_reversed_best(step)
+
+    def _warn_of_a_reversed_best(self, step: int) -> None:
+        """Say so if `best` was chosen in the other direction. The next better step replaces it."""
+        folder, metric = self._claim.folder, self._options.best
+        if metric is None:
+            return
+        holder = snapshots.holders([*snapshots.whole(folder)]).get(BEST)
+        if holder is None or (record := holder.tags.scores.get(metric)) is None:
+            return
+        sign, values = direction(metric, self._options.mode), {holder.step: record}
+        with ignoring(FileNotFoundError, ValueError), folder.metrics.open("rb") as file:
+            for row in map(json.loads, file):
+                if row["step"] < step and (value := number(row.get(metric))) is not None:
+                    values[row["step"] + 1] = value
+        best = max(values, key=lambda each: sign * values[each])
+        if sign * record == min(sign * each for each in values.values()) < sign * values[best]:
+            text = (
+                f"the snapshot {BEST!r}, of step {holder.step}, has the worst {metric} so far, "
+                f"{record:.4g}; the best was {values[best]:.4g}, at step {best}. From now on the "
+                f"name goes to the step with the {'highest' if sign > 0 else 'lowest'} value"
+            )
+            self._claim.warn("snapshot", step, text)
 
     def require_name(self, name: object, others: Collection[str]) -> None:
         """Refuse a name that `--step` cannot take, or one too many with this step's `others`."""

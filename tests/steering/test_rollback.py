@@ -208,7 +208,7 @@ def test_a_running_run_can_be_forked_but_not_rolled_back(cluster, run_dir, tmp_p
             with pytest.raises(RaykeepError, match="at most 16 named"):
                 run.snapshot("one more")
 
-    options = {"snapshots": Snapshots(every=2, best="absent"), "each_step": meddle}
+    options = {"snapshots": Snapshots(every=2, best="absent", mode="max"), "each_step": meddle}
     assert train(run_dir, 4, **options) == train(tmp_path / "new", 4)
     (warning,) = status(run_dir)["warnings"]
     assert "snapshots.best is 'absent', and no step" in warning["text"]
