@@ -5,6 +5,7 @@ A model writes whatever it likes, so each search takes time in proportion to the
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 _REASONING = re.compile(r"<(/?)(?:think|thinking|reasoning)>")
@@ -14,7 +15,16 @@ _BARE_BOX = re.compile(r"\\boxed ([^\s${]+)")  # as in a few of MATH's solutions
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _LABEL = re.compile(
     r"(?im)^[ \t#*_>-]{0,20}(?:the )?(?:final )?answer[*_]{0,2} ?(?::|$)"
-    r"|\b(?:final answer|(?-i:Answer))[*_]{0,2}:"
+    r"|\b(?:final answer|(?-i:Answer))[*_]{0,2}:|答案?[*_]{0,2}[:\uff1a]"
+)
+_PHRASE = re.compile(r"(?i)\b(?:answer|correct (?:option|choice)) is\b:?|答案[是为][:\uff1a]?|故选:?")
+_SENTENCE = re.compile(r"(?:(?<![\\\w])[^\W\d_]{2,20}[^a-zA-Z\\]+){2}|[\u4e00-\u9fff]{2}|^[a-zA-Z]+ is ")
+_AND = re.compile(r"\b(?:and|or)\b|[,;和或、\uff0c]|\\q?quad")
+_NEW_THOUGHT = re.compile(
+    r"(?i)(?<![_{\d])\d|[.!?。]\s|\b(?:so|thus|hence|therefore|then|which|gives?|finally)\b"
+)
+_CORRECTION = re.compile(
+    r"(?i)\b(?:no|not|wait|but|actually|rather|instead|sorry|mean|oops|wrong|mistake|correction)\b"
 )
 _TITLE = re.compile(
     r"(?i)[*_]*(?:(?:step|part|case|method|approach|solution|explanation|reasoning|calculation|"
@@ -25,13 +35,14 @@ _WORDS = re.compile(r"[*_]*[^\W\d_]{2}")
 _VALUE = re.compile(
     r"(?:[*_]{1,2}(?=\s))?\s*(\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$|[^\n]{0,1000})", re.S
 )
-_END_OF_A_SENTENCE = re.compile(r"(?<=[\d$*})])\. +(?=[A-Z])")
+_END_OF_A_SENTENCE = re.compile(r"(?:(?<=[\d$*})])|(?<=[a-z]{4}))\. +(?=[A-Z])|。")
 _WRAPPED = re.compile(
     r"\*\*([^*]+)\*\*|\$\$([^$]+)\$\$|\$([^$]+)\$|\\[(\[]((?:(?!\\[(\[]).)+)\\[)\]]"
     r"|\\(?:text|textbf|mathrm|mathbf)\{([^{}]+)\}",
     re.S,
 )
-_MOST_WRAPPERS = 5
+_MOST_WRAPPERS, _MOST_BOXES = 5, 40
+_LONGEST_GAP = 80  # characters between the boxes of one list
 
 
 class _Mark(NamedTuple):
@@ -40,15 +51,48 @@ class _Mark(NamedTuple):
     is_certain: bool
     start: int
     end: int
+    is_a_box: bool = False
 
 
 def final_answer(text: str) -> str:
     """Return the last answer that is marked outside the reasoning, or else all the text there."""
+    return final_answers(text)[0]
+
+
+def final_answers(text: str) -> tuple[str, str]:
+    """Return the final answer, and the same with every box before it that is not taken back."""
     text = _without_reasoning(text)
-    marks = [*_tags(text), *_boxes(text), *_hash_lines(text), *_labels(text)]
+    marks = [*_tags(text), *_boxes(text), *_hash_lines(text), *_labels(text), *_phrases(text)]
     # A mark inside another starts later, so the innermost is the last.
-    found = (text[mark.start : mark.end].strip() for mark in sorted(marks, reverse=True))
-    return _unwrapped(next(filter(None, found), text))
+    filled = (each for each in sorted(marks, reverse=True) if text[each.start : each.end].strip())
+    if (last := next(filled, None)) is None:
+        return (_unwrapped(text),) * 2
+    boxes = [each for each in islice(filled, _MOST_BOXES) if each.is_a_box]
+    if boxes and not last.is_a_box and _only_retells(text, last, boxes[0]):
+        last = boxes.pop(0)
+    in_a_list, others = [last], list[_Mark]()
+    for box in boxes if last.is_a_box else ():
+        following = (others or in_a_list)[-1]
+        if box.end > following.start:  # it is around that one
+            continue
+        if _CORRECTION.search(gap := text[box.end : following.start]):
+            break
+        is_joined = len(gap) <= _LONGEST_GAP and _AND.search(gap) and not _NEW_THOUGHT.search(gap)
+        (in_a_list if is_joined and not others else others).append(box)
+    return _listed(text, in_a_list), _listed(text, in_a_list + others)
+
+
+def _listed(text: str, marks: list[_Mark]) -> str:
+    return ", ".join(dict.fromkeys(_unwrapped(text[e.start : e.end]) for e in reversed(marks)))
+
+
+def _only_retells(text: str, mark: _Mark, box: _Mark) -> bool:
+    """Say whether a mark holds a sentence with the box's answer among its values, or with none."""
+    said, boxed = text[mark.start : mark.end][:1000], _unwrapped(text[box.start : box.end])
+    if not _SENTENCE.search(said) or _CORRECTION.search(said):
+        return False
+    mine, theirs = (re.findall(r"\d+(?:\.\d+)?", e.replace(",", "")) for e in (boxed, said))
+    return set(mine) <= set(theirs) or not theirs if mine else boxed.casefold() in said.casefold()
 
 
 def _without_reasoning(text: str) -> str:
@@ -79,10 +123,10 @@ def _boxes(text: str) -> Iterator[_Mark]:
     for brace in _BRACE.finditer(text):
         if brace[0] == "}" and opened:
             if (opening := opened.pop())[0] != "{":
-                yield _Mark(True, opening.end(), brace.start())
+                yield _Mark(True, opening.end(), brace.start(), is_a_box=True)
         elif brace[0].endswith("{") and brace[0] != "\\{":
             opened.append(brace)
-    yield from (_Mark(True, *each.span(1)) for each in _BARE_BOX.finditer(text))
+    yield from (_Mark(True, *each.span(1), is_a_box=True) for each in _BARE_BOX.finditer(text))
 
 
 def _hash_lines(text: str) -> Iterator[_Mark]:
@@ -107,6 +151,13 @@ def _labels(text: str) -> Iterator[_Mark]:
     return (_value_after(text, label.end()) for label in _LABEL.finditer(text))
 
 
+def _phrases(text: str) -> Iterator[_Mark]:
+    for phrase in _PHRASE.finditer(text):
+        mark = _value_after(text, phrase.end())
+        if not re.match(r"(?i)(?:in)?correct|right|wrong", text[mark.start : mark.end]):
+            yield mark._replace(is_certain=False)
+
+
 def _value_after(text: str, position: int) -> _Mark:
     """Mark the rest of the line, or else the next line or formula, up to the end of a sentence."""
     value = _VALUE.match(text, position)
@@ -119,7 +170,7 @@ def _value_after(text: str, position: int) -> _Mark:
 def _unwrapped(answer: str) -> str:
     """Take off bold type, math delimiters and a last full stop."""
     for _ in range(_MOST_WRAPPERS):
-        answer = answer.strip().removesuffix(".")
+        answer = re.sub(r"^The (?:final )?answer is:? ", "", answer.strip().removesuffix("."))
         if wrapped := _WRAPPED.fullmatch(answer):
             answer = wrapped[wrapped.lastindex or 0]
         elif answer.count("**") == 1:  # it began before the label

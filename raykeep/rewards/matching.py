@@ -4,21 +4,18 @@ import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from itertools import product, starmap
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.rewards.final_answers import final_answer
+from raykeep.rewards.final_answers import final_answers
 
 Completion = str | Sequence[Mapping[str, Any]]
 
-_NUMBER = re.compile(r"[-+]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
-_NOT_PROSE = re.compile(
-    r"\\(?:text\w*|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+|\b(?:a(?:rc)?)?(?:sin|cos|tan|cot|sec|csc)h?\b"
-    r"|\b(?:sqrt|log|exp|mod|and)\b"
-)
-_PROSE = re.compile(r"\b[^\W\d_]{3,30}[:,]? [\w$*]|[\w$] [^\W\d_]{3}")
-_DELIMITED = re.compile(r"(?<!\\)\$.*\$|\\[(\[]", re.S)
-_SECONDS = 5  # Math-Verify's own default
+_NUMBER = re.compile(r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
+_WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3}")
+_OPERATOR = re.compile(r"[-+*/^_=\\]")
+_SECONDS = 5  # for one comparison
 
 
 def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float]:
@@ -31,7 +28,7 @@ def exact_match(completions: Sequence[Completion], answer: Sequence[Any], **_: A
 
 
 def math(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float]:
-    """Give 1 where `exact_match` does, and where Math-Verify finds the two equivalent."""
+    """Give 1 where `exact_match` does, and where the two are equivalent in mathematics."""
     return _scores(completions, answer, _are_equivalent)
 
 
@@ -42,8 +39,8 @@ def _scores(
         raise RaykeepError("completions and answer must be lists, with one answer to a completion")
     scores = []
     for completion, answer in zip(completions, answers, strict=True):
-        given = final_answer(_text_of(completion))
-        scores.append(float(any(agree(given, right) for right in _right_answers(answer))))
+        given = dict.fromkeys(final_answers(_text_of(completion)))
+        scores.append(float(any(starmap(agree, product(given, _right_answers(answer))))))
     return scores
 
 
@@ -57,14 +54,17 @@ def _right_answers(answer: Any) -> list[str]:
     answers = answer if isinstance(answer, list | tuple) else [answer]
     if answers and all(isinstance(e, str | int | float | Decimal) and e == e for e in answers):
         spelt = (f"{Decimal(str(e)):f}" if isinstance(e, float) else str(e) for e in answers)
-        if found := list(filter(None, map(final_answer, spelt))):
+        if found := [every for _, every in map(final_answers, spelt) if every]:
             return found
     raise RaykeepError(f"an answer must be a text, a number or a list of them, not {answer!r:.80}")
 
 
 def _normal(answer: str) -> object:
-    text = " ".join(answer.replace("{,}", ",").replace("\\$", "$").split()).casefold()
-    return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
+    text = " ".join(answer.replace("{,}", ",").replace("\\$", "$").split())
+    if _NUMBER.fullmatch(text):
+        return Decimal(text.replace(",", ""))
+    is_a_formula = _OPERATOR.search(text) and not _WORD.search(text)  # in which R is not r
+    return text if is_a_formula else text.casefold()
 
 
 def _are_spelt_alike(given: str, right: str) -> bool:
@@ -72,17 +72,16 @@ def _are_spelt_alike(given: str, right: str) -> bool:
 
 
 def _are_equivalent(given: str, right: str) -> bool:
-    from math_verify import parse, verify
-
     if _are_spelt_alike(given, right):
         return True
-    # Its timeout is a signal, which only the main thread can have.
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    from raykeep.rewards.equivalence import are_equivalent
+
+    # The timeout is a signal, which only the main thread can have.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    gold, target = (parse(_for_parsing(each), parsing_timeout=seconds) for each in (right, given))
-    return bool(verify(gold, target, timeout_seconds=seconds))
-
-
-def _for_parsing(answer: str) -> str:
-    """Box a bare formula, of which Math-Verify would take one number. Leave it a sentence."""
-    is_a_sentence = _DELIMITED.search(answer) or _PROSE.search(_NOT_PROSE.sub("~", answer))
-    return answer if is_a_sentence or "\n" in answer else f"\\boxed{{{answer}}}"
+    try:
+        return bool(timeout(seconds)(are_equivalent)(given, right))
+    except (TimeoutException, RecursionError):
+        return False
