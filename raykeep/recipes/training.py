@@ -84,8 +84,6 @@ def _short_enough(problems: Problems, rollout: Rollouts, *, may_be_empty: bool) 
     if len(distinct) >= _MANY_PROMPTS:
         print(f"counting the tokens of {len(distinct)} prompts", file=sys.stderr)
     measured = rollout.measure(distinct)
-    for what, where in measured.left_out.items():
-        print_warning(f"the model does not see {what}; first in {where}")
     long = problems.like(distinct[numpy.array(measured.lengths) > measured.limit])
     named = [each.row.where for each in long[:_ROWS_NAMED]] + ["..."] * (len(long) > _ROWS_NAMED)
     text = (
