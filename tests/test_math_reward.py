@@ -1,5 +1,6 @@
 """`math` takes any spelling of the right answer, and nothing else. The cases are model-labelled."""
 
+# ruff: noqa: E501, RUF001
 import time
 
 import pytest
@@ -49,6 +50,7 @@ KINDS = {
         23 (marbles) ¦ 23 ¦ 23 marbles ¦ 23 \text{ blue marbles} ! 24 ¦ 23 boxes ¦ 23 million
         8 (square feet) ¦ 8 \text{ ft}^2 ¦ 8 sq ft ¦ 8 ! 8 feet ¦ 8 \text{ ft}^3 ¦ 64
         5 \text{ cm} ¦ 5 ¦ 5cm ¦ 5 centimetres ! 5 \text{ m} ¦ 5 m ¦ 5 kg
+        10 (g) ¦ 10 ¦ 10 grams ! 10 kg
         5 ¦ 5 m ¦ \$5 ¦ 5 \mathrm{~m/s} ¦ 5 T-shirts ¦ 5个 ! 5x ¦ 5 x ¦ 5m ¦ 5 abc ¦ 5 squared ¦ 5 thirds ¦ 5 million ¦ 5万 ¦ 5! ¦ 5i ¦ 5 and a half ¦ 5 pi
         \frac{37}{4} m ¦ 9.25m ! \frac{37}{4}
         49\pi ¦ Answer: 49\pi square units ¦ 49 pi ! 49

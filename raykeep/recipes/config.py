@@ -64,6 +64,24 @@ class Data:
     system: str | None = None
     history: str | None = None
     last_reply: str | None = None
+    context: Any = None  # a column, or a list of them; and so are the next two
+    choices: Any = None
+    ignore: Any = None
+    first_label: str = "A"
+    templated: bool | None = None
+    strip: bool = False
+    train_on_held_out: bool = False
+
+    @property
+    def added_columns(self) -> list[str]:
+        """The columns that go into the prompt beside its own."""
+        given = self.context, self.input, self.choices, self.system, self.history
+        return [name for each in given for name in names_in(each)]
+
+
+def names_in(value: Any) -> list[str]:
+    """Return the names in a key that takes one or a list."""
+    return [] if value in (None, "") else [*map(str, value if isinstance(value, list) else [value])]
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,7 @@ class Reward:
     pattern: str = r"<think>.*?</think>\s*<answer>.*?</answer>"
     timeout: float = 120.0
     strict: bool = False
+    completions: str | None = None
 
 
 @dataclass(frozen=True)
@@ -191,6 +210,8 @@ _CHOICES = {
     "training.loss_type": ("grpo", "dapo", "dr_grpo"),
     "training.importance_sampling_level": ("token", "sequence"),
     "data.last_reply": ("continue", "drop"),
+    "data.first_label": ("A", "0", "1"),
+    "reward.completions": ("text", "messages"),
 }
 
 
@@ -206,7 +227,10 @@ _MAY_CHANGE_ON_PURPOSE = (
 )
 _MAY_CHANGE_WITHIN = {
     # The rows themselves are compared.
-    "data": ("path", "eval_path", "input", "system", "history", "last_reply"),
+    "data": (
+        *("path", "eval_path", "input", "system", "history", "last_reply", "context", "choices"),
+        *("ignore", "first_label", "strip", "train_on_held_out"),
+    ),
     "reward": ("timeout", "strict"),
     "lora": ("merge",),
     "training": ("gradient_checkpointing",),
@@ -216,6 +240,11 @@ _MAY_CHANGE_WITHIN = {
 def _are_custom(resources: dict[str, float]) -> bool:
     amounts_fit = all(0 < amount < math.inf for amount in resources.values())
     return amounts_fit and resources.keys().isdisjoint({"CPU", "GPU"})
+
+
+def _are_names(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return all(isinstance(each, str | int) and str(each).strip() for each in names)
 
 
 def _are_paths(value: Any) -> bool:
@@ -266,6 +295,8 @@ class RecipeConfig:
             self._require(key, " or ".join(choices), choices.__contains__)
         for key in ("data.path", "data.eval_path"):
             self._require(key, "a file's or a dataset's name, or a list of them", _are_paths)
+        for key in ("data.context", "data.choices", "data.ignore"):
+            self._require(key, "a column's name, or a list of them", _are_names)
         self._check_engine()
         self._check_task()
         self._check_reward()
@@ -321,6 +352,8 @@ class RecipeConfig:
         values = {key: value for key, value in asdict(self).items() if key not in _MAY_CHANGE}
         for section, keys in _MAY_CHANGE_WITHIN.items():
             values[section] = {k: v for k, v in values[section].items() if k not in keys}
+        if not self.data.templated:  # false only lifts a refusal, and changes no prompt
+            values["data"]["templated"] = None
         return values | {"recipe": self.recipe.rpartition("/")[2]}  # a recipe's file may move
 
     def changeable(self) -> tuple[str, ...]:

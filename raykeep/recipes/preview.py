@@ -1,21 +1,20 @@
 """Reads a recipe's data for `raykeep doctor`, and shows its first problem as a run would use it."""
 
-import os
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from typing import Any
 
 from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.models import hub, model_files
 from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.reward_trial import STOPS, own_answer, tried
 from raykeep.recipes.roles.encoding import PromptEncoder
-from raykeep.recipes.tasks.problems import Problem, Problems
-from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER, RewardInput, RewardWorker
+from raykeep.recipes.tasks.problems import Problems
+from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER
 from raykeep.rewards import final_answer
 
 Finding = tuple[str, str, str]  # a check's name, level and text
+_PROMPTS_CHECKED, _ROWS_SCORED = 2000, 3
 
 
 class Preview:
@@ -41,60 +40,52 @@ class Preview:
         self._findings.insert(0, ("data", "ok", counts))
         if not problems:
             return self._findings, None
-        first = problems[0]
-        example = {"row": first.row.where, **self._prompt(first), **self._answer(first)}
+        example = {"row": problems[0].row.where, **self._prompt(problems), **self._answer(problems)}
         return self._findings, example
 
-    def _prompt(self, problem: Problem) -> dict[str, Any]:
+    def _prompt(self, problems: Problems) -> dict[str, Any]:
         """Apply the chat template. Of a model on the hub, only the tokenizer is downloaded."""
-        name, unknown = self._config.model, {"prompt": problem.prompt, "tokens": None}
+        name, unknown = self._config.model, {"prompt": problems[0].prompt, "tokens": None}
         try:
             folder = model_files.local(name) or hub.download_description(name, f"model: {name}")
             self._encoder = encoder = PromptEncoder(self._config, Pretrained(name, folder))
         except RaykeepError as error:
             self._findings.append(("prompt", "warning", f"it is shown as in the data: {error}"))
             return unknown
-        try:
-            tokens, left_out = encoder.inspect(problem.prompt)
-        except Exception as error:  # a template raises what it likes
-            text = f"{problem.row.where}: the prompt cannot be used: {error}"
-            self._findings.append(("prompt", self._severity, text))
-            return unknown
-        if left_out:
-            self._findings.append(("prompt", "warning", f"the model does not see {left_out}"))
+        for each in problems.distinct()[:_PROMPTS_CHECKED]:
+            try:
+                encoder.checked(each.prompt)
+            except Exception as error:  # a template raises what it likes
+                text = f"{each.row.where}: the prompt cannot be used: {error}"
+                self._findings.append(("prompt", self._severity, text))
+                return unknown
+        tokens = encoder.encode(problems[0].prompt)
         if len(tokens) > encoder.longest:
             text = f"the first has over {encoder.longest} tokens, and will be left out"
             self._findings.append(("prompt", "warning", text))
         shown = encoder.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return {"prompt": shown, "tokens": len(tokens)}
 
-    def _answer(self, problem: Problem) -> dict[str, Any]:
+    def _answer(self, problems: Problems) -> dict[str, Any]:
         """Score the answer as if it were the completion."""
-        config, answer = self._config, problem.row.get(self._config.data.answer)
-        text = answer[0] if isinstance(answer, list) and answer else answer
-        text = text if isinstance(text, str) else None
+        config, text = self._config, own_answer(self._config, problems[0])
         rewards: dict[str, float | None] = {}
-        worker = RewardWorker(config.data.answer, config.reward.pattern, os.getcwd(), sys.path)
         for name in config.reward.functions:
-            with redirect_stdout(sys.stderr):
-                if error := worker.load([name]):
-                    self._findings.append(("reward", self._severity, error))
-                elif text is not None:
-                    rewards[name] = self._reward(worker, name, problem, text)
-        is_compared = text is not None and not set(WITH_AN_ANSWER).isdisjoint(rewards)
+            value, fault = tried(config, name, problems.distinct()[:_ROWS_SCORED], self._tokens)
+            if fault is not None:
+                level = self._severity if fault[0] == STOPS else fault[0]
+                self._findings.append(("reward", level, fault[1]))
+            if text is not None:
+                rewards[name] = value
+        is_compared = not set(WITH_AN_ANSWER).isdisjoint(rewards)
         final = final_answer(str(text)) if is_compared else None
+        answer = problems[0].row.get(config.data.answer) or text
         return {"answer": answer, "final_answer": final, "rewards": rewards}
 
-    def _reward(self, worker: RewardWorker, name: str, problem: Problem, text: str) -> float | None:
-        tokens = []
-        if self._encoder is not None:
-            tokens = self._encoder.tokenizer.encode(text, add_special_tokens=False)
-        reply = worker.call(name, [RewardInput(problem, text, tokens)], 0, self._config.steps)
-        if reply.error:
-            self._findings.append(("reward", "warning", f"on that answer, {name} {reply.error}"))
-            return None
-        value = reply.values[0]
-        return value if value == value else None
+    def _tokens(self, text: str) -> list[int]:
+        if self._encoder is None:
+            return [0] * len(text.split())  # so that a reward of the length has one
+        return list(self._encoder.tokenizer.encode(text, add_special_tokens=False))
 
 
 def _counted(problems: Problems, noun: str) -> str:

@@ -23,7 +23,7 @@ _NAME = re.compile(r"(?:\\angle ?)?(?:\\?[a-zA-Z]+)(?: ?_ ?(?:\w|\{[^{}]*\}))?(?
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?[|:](.*)\\\}")
 _IN_A_BASE = re.compile(r"(\d[\dA-F.]*|[A-F][\dA-F]+) ?_ ?\{? ?(\w+) ?\}?")
 _CLOCK = re.compile(r"\d?\d:\d\d")
-_BARE_WORDS = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
+_BARE_WORDS = re.compile(r"[^\W\d_]+(?:[ '][^\W\d_]+)*")
 _LONGEST, _MOST_ITEMS = 2000, 40
 
 
@@ -126,7 +126,7 @@ def _unspaced(text: str) -> str:
 
 
 def _value_of(relation: list[str], *, is_given: bool) -> str | None:
-    """Return the 5 of `x = 5` and of `2 + 3 = 5`, but not of `2x = 5`; or `x < 5` as an interval."""
+    """Return the 5 of `x = 5` and `2 + 3 = 5`, but not of `2x = 5`; or `x < 5` as an interval."""
     first, signs = relation[0], "".join(relation[1::2])
     if set(signs) <= set("=≈∈"):
         is_a_name = _NAME.fullmatch(first) or re.fullmatch(r"\([a-z, ]+\)", first)
@@ -166,16 +166,17 @@ def _same_term(given: str, right: str) -> bool:
         return True
     pairs = bracketed(given), bracketed(right)
     mine, theirs = (split(pair[1], "[,;]")[::2] if pair else [] for pair in pairs)
-    if any(text.startswith(r"\{") and pair for text, pair in zip((given, right), pairs, strict=True)):
+    if any(
+        text.startswith(r"\{") and pair for text, pair in zip((given, right), pairs, strict=True)
+    ):
         inner = (pair[1] if pair and pair[0] == "{}" else None for pair in pairs)
         one, other = next(inner) or given, next(inner) or right
         return _same_lists(one, other)
     if len(mine) > 1 or len(theirs) > 1:  # a tuple or an interval
         is_alike = len(mine) == len(theirs) and len({pair and pair[0] for pair in pairs}) == 1
         return is_alike and all(map(_same_item, mine, theirs))
-    if _BARE_WORDS.fullmatch(given) and _BARE_WORDS.fullmatch(right):
-        if max(map(len, f"{given} {right}".split(" "))) > 1 and "-" not in given + right:
-            return given.casefold() == right.casefold()
+    if _BARE_WORDS.fullmatch(both := f"{given} {right}") and max(map(len, both.split())) > 1:
+        return given.casefold() == right.casefold()
     return _same_quantity(given, right)
 
 

@@ -4,6 +4,7 @@ A model writes whatever it likes, so each search takes time in proportion to the
 """
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -17,8 +18,12 @@ _LABEL = re.compile(
     r"(?im)^[ \t#*_>-]{0,20}(?:the )?(?:final )?answer[*_]{0,2} ?(?::|$)"
     r"|\b(?:final answer|(?-i:Answer))[*_]{0,2}:|答案?[*_]{0,2}[:\uff1a]"
 )
-_PHRASE = re.compile(r"(?i)\b(?:answer|correct (?:option|choice)) is\b:?|答案[是为][:\uff1a]?|故选:?")
-_SENTENCE = re.compile(r"(?:(?<![\\\w])[^\W\d_]{2,20}[^a-zA-Z\\]+){2}|[\u4e00-\u9fff]{2}|^[a-zA-Z]+ is ")
+_PHRASE = re.compile(
+    r"(?i)\b(?:answer|correct (?:option|choice)) is\b:?|答案[是为][:\uff1a]?|故选:?"
+)
+_SENTENCE = re.compile(
+    r"(?:(?<![\\\w])[^\W\d_]{2,20}[^a-zA-Z\\]+){2}|[\u4e00-\u9fff]{2}|^[a-zA-Z]+ is "
+)
 _AND = re.compile(r"\b(?:and|or)\b|[,;和或、\uff0c]|\\q?quad")
 _NEW_THOUGHT = re.compile(
     r"(?i)(?<![_{\d])\d|[.!?。]\s|\b(?:so|thus|hence|therefore|then|which|gives?|finally)\b"
@@ -41,7 +46,8 @@ _WRAPPED = re.compile(
     r"|\\(?:text|textbf|mathrm|mathbf)\{([^{}]+)\}",
     re.S,
 )
-_MOST_WRAPPERS, _MOST_BOXES = 5, 40
+_MOST_WRAPPERS = 5
+_MOST_MARKS = 40  # that are looked at, from the end
 _LONGEST_GAP = 80  # characters between the boxes of one list
 
 
@@ -67,7 +73,7 @@ def final_answers(text: str) -> tuple[str, str]:
     filled = (each for each in sorted(marks, reverse=True) if text[each.start : each.end].strip())
     if (last := next(filled, None)) is None:
         return (_unwrapped(text),) * 2
-    boxes = [each for each in islice(filled, _MOST_BOXES) if each.is_a_box]
+    boxes = [each for each in islice(filled, _MOST_MARKS) if each.is_a_box]
     if boxes and not last.is_a_box and _only_retells(text, last, boxes[0]):
         last = boxes.pop(0)
     in_a_list, others = [last], list[_Mark]()
@@ -148,11 +154,11 @@ def _hash_lines(text: str) -> Iterator[_Mark]:
 
 
 def _labels(text: str) -> Iterator[_Mark]:
-    return (_value_after(text, label.end()) for label in _LABEL.finditer(text))
+    return (_value_after(text, label.end()) for label in deque(_LABEL.finditer(text), _MOST_MARKS))
 
 
 def _phrases(text: str) -> Iterator[_Mark]:
-    for phrase in _PHRASE.finditer(text):
+    for phrase in deque(_PHRASE.finditer(text), _MOST_MARKS):
         mark = _value_after(text, phrase.end())
         if not re.match(r"(?i)(?:in)?correct|right|wrong", text[mark.start : mark.end]):
             yield mark._replace(is_certain=False)

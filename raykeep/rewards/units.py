@@ -3,12 +3,13 @@
 import re
 from typing import NamedTuple
 
-# Each line is one unit of measure. A plural's "s" is left off.
+# The names of each unit of measure. A plural's "s" is left off.
 _MEASURES = """
     meter metre m|centimeter centimetre cm|millimeter millimetre mm|kilometer kilometre km
     |nanometer nm|inch inche in|foot feet ft|yard yd|mile mi|gram g|kilogram kg|milligram mg
     |pound lb|ounce oz|liter litre L|milliliter millilitre ml|second sec s|millisecond ms|minute min
-    |hour hr h|day|week|month|year|degree deg °|radian rad|dollar usd ¤|cent|euro €|percent percentage pct %
+    |hour hr h|day|week|month|year|degree deg °|radian rad|dollar usd ¤|cent|euro €
+    |percent percentage pct %
     |square sq ^2|cubic cu ^3|newton N|joule J|kilojoule kj|watt W|kilowatt kw|volt V|ampere amp A
     |kelvin K|celsius C|fahrenheit F|pascal pa|hertz hz|electronvolt ev|ohm|mph|am|pm|kb|mb|gb
 """
@@ -65,8 +66,12 @@ def quantity(text: str, *, letters_are_units: bool) -> Quantity:
 
 def _opens_a_unit(value: str, tail: str, letters_are_units: bool) -> bool:
     word, is_apart = _singular(re.findall(_PIECE, tail)[0]), value.endswith(" ")
-    if is_apart and re.match(r"\((?:.*[A-Za-z]{2}s|.*[a-z]{4})|[A-Za-z]{1,3}[- ][a-z]{4}|[A-Z]{2,}s", tail):
+    if is_apart and re.match(
+        r"\((?:.*[A-Za-z]{2}s|.*[a-z]{4})|[A-Za-z]{1,3}[- ][a-z]{4}|[A-Z]{2,}s", tail
+    ):
         return True  # as in (cds), T-shirts and DVDs
+    if is_apart and tail == f"({word})" and word in _NAMES:
+        return True
     if word == "°":
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", value)
     if word.isascii() and word.isalpha() and (len(word) == 1 or word in _MAY_BE_A_PRODUCT):

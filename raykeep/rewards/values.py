@@ -43,7 +43,8 @@ _REWRITES = [
         r"(\d*)\.(\d*)(?:\\overline ?\{(\d+)\})?": lambda n: _fraction(*n.groups("")),
         # The parser takes any two numbers side by side for a mixed number: 2(3) for 5.
         r"[(\[](?:[\d/ {}]|\\frac)+[)\]](?! ?[\^!{])": r"\g<0>^{1}",
-        r"(\\frac ?\{[\d ]+\} ?\{[\d ]+\}|(?<![\^_])\d(?= ?\{))(?= ?(?:[\d{]|\\frac))": r"\1\\cdot ",
+        r"\\frac ?\{[\d ]+\} ?\{[\d ]+\}(?= ?(?:[\d{]|\\frac))": r"\g<0>\\cdot ",
+        r"(?<![\^_])\d(?= ?\{)": r"\g<0>\\cdot ",
         # The parser takes these letters for constants or operators, or drops them.
         rf"\\(gamma|Gamma)(?![a-zA-Z]){_INDEX}": lambda n: _renamed(n[1], n[2]),
         rf"(?<![a-zA-Z\\])([EI]){_INDEX}": lambda n: _renamed(n[1], n[2]),
@@ -121,9 +122,10 @@ def _at(formula: Any, point: dict[Any, Any]) -> Any:
             raise OverflowError
         if base.is_negative and exponent.is_Rational and exponent.q % 2:  # the real root
             return (-1) ** (exponent.p % 2) * (-base) ** exponent
-    elif isinstance(formula, sympy.factorial | sympy.binomial | sympy.gamma):
-        if abs(values[-1].evalf()) > _LARGEST_FACTORIAL or abs(values[0].evalf()) > 10**9:
-            raise OverflowError
+    elif isinstance(formula, sympy.factorial | sympy.binomial | sympy.gamma) and (
+        abs(values[-1].evalf()) > _LARGEST_FACTORIAL or abs(values[0].evalf()) > 10**9
+    ):
+        raise OverflowError
     return formula.func(*values)
 
 

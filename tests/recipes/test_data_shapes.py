@@ -91,10 +91,6 @@ def test_a_row_may_be_a_list(read, keys):
 @pytest.mark.parametrize(
     ("row", "keys", "words"),
     [
-        (ALPACA | {"system": ""}, OF_ALPACA, "'input' is left out of the prompt. data.input=input"),
-        (ALPACA, f"{OF_ALPACA} input=input", "'system' is left out of the prompt. data.system="),
-        (VERL | {"answer": 1, "tools": [{"name": "add"}]}, "", "'tools' is left out of the prompt"),
-        ({"prompt": [ASKED, REPLY], "answer": 42}, "", "Set data.last_reply to drop"),
         ({"prompt": [ASKED | {"role": "User"}], "answer": 42}, "", "role is none of system, "),
         ({"prompt": [ASKED | {"content": " "}], "answer": 42}, "", "of the user's is empty"),
         ({"prompt": "a", "answer": "Think it over. " * 20}, "", "no final answer marked"),
@@ -125,10 +121,15 @@ def test_what_would_go_unnoticed_gets_one_warning(read, row, keys, words):
         (VERL | {"video_url": "https://example.org/1"}, "", "video_url has an image or other"),
         ({"prompt": "<image>Count.", "images": ["000123"]}, "", "images has an image"),
         ({"prompt": [ASKED | {"content": [{"type": "image"}]}]}, "", "prompt has an image"),
-        (ALPACA, f"{OF_ALPACA} input=inputs", "there is no column 'inputs'"),
+        (VERL | {"answer": 1}, "input=inputs", "there is no column 'inputs'"),
         (VERL | {"input": "a"}, "input=input", "data.input adds to a text"),
         ({"prompt": [SYSTEM, ASKED], "s": "Be long."}, "system=s", "each have a system message"),
         ({"prompt": [REPLY]}, "last_reply=drop", "nothing but the assistant's reply"),
+        (ALPACA | {"system": ""}, OF_ALPACA, "'input' is missing from the prompt. Set data.input="),
+        (ALPACA, f"{OF_ALPACA} input=input", "Set data.system=system to add that, or data.ignore"),
+        (VERL | {"answer": 1, "tools": [{"name": "add"}]}, "", "Set data.ignore=[tools]"),
+        ({"prompt": [ASKED, REPLY], "answer": 42}, "", "Set data.last_reply to drop"),
+        ({"prompt": [ASKED, REPLY | {"role": "Bot"}], "answer": 42}, "", "Set data.last_reply"),
     ],
 )
 def test_what_cannot_be_trained_on_is_refused(read, row, keys, words):
@@ -167,8 +168,12 @@ def test_each_held_out_prompt_is_scored_once(read):
     train, held_out, _ = read(files, "", "task.held_out=2")
     assert (len(train), len({each.prompt for each in held_out}), len(held_out)) == (80, 2, 2)
     train, held_out, [warning] = read(files, "eval_path=b.json", "task.held_out=2")
-    assert (len(train), [each.prompt for each in held_out]) == (100, ["20 + 1?", "9 + 1?"])
-    assert warning.startswith("1 of 2 held-out prompts are also trained on")
+    assert (len(train), [each.prompt for each in held_out]) == (90, ["20 + 1?", "9 + 1?"])
+    assert "left out those 10 rows, which data.train_on_held_out=true keeps" in warning
+    train, _, [warning] = read(files, "eval_path=b.json train_on_held_out=true", "task.held_out=2")
+    assert (len(train), warning[:43]) == (100, "1 of 2 held-out prompts are also trained on")
+    with pytest.raises(RaykeepError, match="there is no other row"):
+        read(files, "eval_path=a.json")
 
 
 def test_a_coding_task_without_tests_is_left_out(tmp_path):

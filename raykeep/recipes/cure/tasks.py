@@ -58,11 +58,17 @@ def _task(row: Row, config: CureConfig) -> Problem:
     row.require("test_input")
     tests, examples = _tests(row, "test")[: config.cure.true_tests], _tests(row, "example")
     shown = "".join(f"\n\nExample:\n{_written(each)}" for each in examples[:1])
-    question, start = question.strip() + shown, str(row.get("program_start") or "")
+    question = question.strip() if config.data.strip else _without_blank_lines(question)
+    question, start = question + shown, str(row.get("program_start") or "")
     values = {"question": question, "start": start, "seconds": seconds, "tests": tests}
     request = "Write a Python program that reads with input() and prints only the answer."
     prompt = _asking(f"{question}\n\n{request}", f"```python\n{start}")
     return Problem(prompt, Row(row.where, values))
+
+
+def _without_blank_lines(text: str) -> str:
+    """Trim a text that becomes a paragraph of the prompt. Its first line keeps its indentation."""
+    return re.sub(r"\A\s*\n", "", text).rstrip()
 
 
 def _tests(row: Row, kind: str) -> list[Test]:

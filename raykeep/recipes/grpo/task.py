@@ -7,8 +7,9 @@ from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.engines.samples import Samples
 from raykeep.recipes.grpo import arithmetic
+from raykeep.recipes.tasks.conventions import RewardInput
 from raykeep.recipes.tasks.problems import Problem, Problems
-from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER, RewardInput
+from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER
 from raykeep.recipes.tasks.rewards import Rewards, Scores
 from raykeep.recipes.tasks.row_reader import RowReader
 from raykeep.recipes.tasks.rows import Row
@@ -24,7 +25,7 @@ def read_problems(config: RecipeConfig, warn: Warn = print_warning) -> tuple[Pro
         return Problems.of(train), Problems.of(held_out)
     needs_answer = not set(WITH_AN_ANSWER).isdisjoint(config.reward.functions)
 
-    def convert(rows: Iterator[Row]) -> Iterator[Problem]:
+    def convert(rows: Iterator[Row]) -> Problems:
         return RowReader(data, needs_answer=needs_answer).problems(rows, warn)
 
     return split_problems(config, data.path, data.prompt, convert, warn)
@@ -49,9 +50,10 @@ class Scorer:
         if self._rewards is None:
             answers = (int(each.row.get(self._answer)) for each in problems)
             return Scores(list(map(arithmetic.reward, answers, samples.texts, samples.finished)))
-        scores = self._rewards.score(
-            list(map(RewardInput, problems, samples.texts, samples.completions())), step
+        attempts = map(
+            RewardInput, problems, samples.texts, samples.completions(), samples.finished
         )
+        scores = self._rewards.score(list(attempts), step)
         scores.metrics["reward_errors"] = len(scores.errors)
         return scores
 

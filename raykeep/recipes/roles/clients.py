@@ -26,7 +26,6 @@ _MEASURED_AT_ONCE = 4096
 class Measured:
     lengths: "array[int]" = field(default_factory=lambda: array("Q"))
     limit: int = 0  # the most tokens that a prompt may have
-    left_out: dict[str, str] = field(default_factory=dict)  # each part, and the first such row
 
 
 class Learner:
@@ -131,13 +130,11 @@ class Rollouts:
         for start in range(0, len(problems), _MEASURED_AT_ONCE):
             some = list(problems[start : start + _MEASURED_AT_ONCE])
             measuring = self._replicas[0].measure.remote([each.prompt for each in some])
-            lengths, left_out, found.limit = ray.get(measuring)
+            lengths, found.limit = ray.get(measuring)
             for problem, length in zip(some, lengths, strict=True):
                 if isinstance(length, str):
                     raise problem.row.error(f"the prompt cannot be used: {length}")
             found.lengths.extend(lengths)
-            for n, what in left_out.items():
-                found.left_out.setdefault(what, some[n].row.where)
         return found
 
     def release_gpus(self) -> None:

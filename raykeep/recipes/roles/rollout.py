@@ -63,16 +63,12 @@ class Rollout(raykeep.KeptActor):
         return Samples.of(encoded, completions, texts, finished)
 
     @raykeep.readonly
-    def measure(self, prompts: Sequence[Prompt]) -> tuple[list[int | str], dict[int, str], int]:
-        """Return each prompt's length or error, the parts that are left out, and the limit."""
+    def measure(self, prompts: Sequence[Prompt]) -> tuple[list[int | str], int]:
+        """Return each prompt's length or error, and the limit."""
         lengths: list[int | str] = []
-        left_out: dict[int, str] = {}
-        for n, prompt in enumerate(prompts):
+        for prompt in prompts:
             try:
-                tokens, lost = self.encoder.inspect(prompt)
+                lengths.append(len(self.encoder.checked(prompt)) or "it has no tokens")
             except Exception as error:  # a template raises what it likes
                 lengths.append(str(error).partition("\n")[0])
-            else:
-                lengths.append(len(tokens) or "it has no tokens")
-                left_out |= {n: lost} if lost else {}
-        return lengths, left_out, self.encoder.longest
+        return lengths, self.encoder.longest

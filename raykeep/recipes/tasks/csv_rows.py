@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import TextIO
 
 from raykeep import RaykeepError
@@ -14,8 +14,14 @@ _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 20  # for the header
 
 
-def read_csv(source: str, file: TextIO, column: str, warn: Callable[[str], None]) -> Iterator[Row]:
-    """The header is the first line that has `column`, which also shows the separator."""
+def read_csv(
+    source: str, file: TextIO, column: str, texts: Sequence[str] | None, warn: Callable[[str], None]
+) -> Iterator[Row]:
+    """The header is the first line that has `column`, which also shows the separator.
+
+    A quoted cell keeps the spaces around its text. So does any cell of the columns `texts`, unless
+    the header shows that the file pads its cells. With None for those, every cell is stripped.
+    """
     csv.field_size_limit(rows.MOST_BYTES)
     lines, top = _lines(source, file), list[str]()
     for line in lines:  # any number of blank ones
@@ -29,12 +35,13 @@ def read_csv(source: str, file: TextIO, column: str, warn: Callable[[str], None]
     if first > filled[0]:
         title = top[filled[0]].strip(f' "\n{_SEPARATORS}')
         warn(f"{source}: the header is on line {first + 1}; left out what is above: {title!r:.80}")
-    reader = csv.reader(
-        chain(top[first:], lines), delimiter=separator, strict=True, skipinitialspace=True
-    )
+    to_parse, as_written = tee(chain(top[first:], lines))
+    reader = csv.reader(to_parse, delimiter=separator, strict=True, skipinitialspace=True)
     names: list[str] = []
+    whole: set[int] = set()  # the columns that are never stripped
     while True:
-        where = f"{source}, line {first + reader.line_num + 1}"
+        before = reader.line_num
+        where = f"{source}, line {first + before + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -43,11 +50,30 @@ def read_csv(source: str, file: TextIO, column: str, warn: Callable[[str], None]
             raise RaykeepError(f"{where}: a quotation mark is out of place ({error})") from error
         if cells is None:
             return
-        cells = [cell.strip() for cell in cells]
+        record = "".join(islice(as_written, reader.line_num - before))
+        written, cells = list(_as_written(record, cells)), [cell.strip() for cell in cells]
         if not names:
-            names = _distinct(where, cells)
+            names, wanted = _distinct(where, cells), {*map(folded, texts or ())}
+            if [text for text, _ in written] == names:
+                whole = {n for n, name in enumerate(names) if folded(name) in wanted}
         elif any(cells):
+            for n, (text, is_quoted) in enumerate(written):
+                if texts is not None and n < len(names) and (is_quoted or n in whole):
+                    cells[n] = text
             yield _of_cells(where, names, cells, separator)
+
+
+def _as_written(record: str, cells: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield each cell with the spaces that the parser skipped, and whether it was quoted."""
+    start = 0
+    for cell in cells:
+        at = start
+        while record.startswith(" ", at):
+            at += 1
+        is_quoted = record.startswith('"', at)
+        end = at + len(cell) + (cell.count('"') + 2) * is_quoted
+        yield (cell if is_quoted else record[start:end]), is_quoted
+        start = end + 1
 
 
 def _lines(source: str, file: TextIO) -> Iterator[str]:

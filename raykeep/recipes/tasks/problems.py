@@ -136,6 +136,12 @@ class Problems(Sequence[Problem]):
         differs = numpy.isin(self._prompt_hashes, others._prompt_hashes, invert=True)
         return self if differs.all() else self[differs]  # whose fingerprint may be known
 
+    def disagreeing(self, labels: NDArray[Any]) -> tuple["Problems", "Problems"]:
+        """Return each pair of the first problem with a prompt and a later one of another label."""
+        _, firsts, groups = numpy.unique(self._prompt_hashes, True, True)
+        later = numpy.flatnonzero(labels != labels[firsts[groups]])
+        return self[firsts[groups[later]]], self[later]
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the rows, the same wherever and in whichever format they are stored."""

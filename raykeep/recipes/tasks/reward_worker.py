@@ -1,7 +1,6 @@
-"""Calls reward functions as TRL does. It has a process of its own, so that a hang can be ended."""
+"""Calls reward functions. It has a process of its own, so that a hang can be ended."""
 
 import asyncio
-import inspect
 import os
 import random
 import re
@@ -17,17 +16,10 @@ import numpy
 
 from raykeep import RaykeepError, rewards
 from raykeep.recipes import user_code
-from raykeep.recipes.tasks.problems import Problem
+from raykeep.recipes.tasks.conventions import BadResult, RewardFunction, RewardInput
 
 WITH_AN_ANSWER = "exact_match", "math"
 BUILT_IN = *WITH_AN_ANSWER, "format"
-
-
-@dataclass(frozen=True)
-class RewardInput:
-    problem: Problem
-    text: str
-    tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -51,22 +43,29 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 class RewardWorker:
-    def __init__(self, answer: str, pattern: str, cwd: str, path: Sequence[str]) -> None:
+    def __init__(
+        self,
+        answer: str,
+        pattern: str,
+        cwd: str,
+        path: Sequence[str],
+        completions: str | None = None,
+    ) -> None:
         os.chdir(cwd)
         sys.path += [each for each in (cwd, *path) if each not in sys.path]
         self._answer = answer
         self._pattern = pattern
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self._completions = completions
+        self._functions: dict[str, RewardFunction] = {}
         self._loop = asyncio.new_event_loop()
 
     def load(self, names: Sequence[str]) -> str | None:
         """Import the functions, and return what went wrong, if anything did."""
         for name in names:
             try:
-                self._functions[name] = (
-                    self._built_in(name) if name in BUILT_IN else _imported(name)
-                )
-            except Exception as error:
+                found = self._built_in(name) if name in BUILT_IN else _imported(name)
+                self._functions[name] = RewardFunction(found, self._answer, self._completions)
+            except (Exception, SystemExit) as error:
                 return f"reward.functions: {name} cannot be loaded: {user_code.described(error)}"
         return None
 
@@ -84,46 +83,18 @@ class RewardWorker:
         function, metrics = self._functions[name], defaultdict(list)
         random.seed(step)  # so that a resumed run draws the same
         numpy.random.seed(step)
-        given = _arguments(function, attempts) | {
+        helpers = {
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": lambda key, value: metrics[str(key)].append(float(value)),
             "log_extra": lambda column, values: None,
         }
-        if self._answer in given:
-            given.setdefault("answer", given[self._answer])
-        parameters = inspect.signature(function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-            given = {key: value for key, value in given.items() if key in parameters}
         try:
-            result = function(**given)
-            if inspect.isawaitable(result):
-                result = self._loop.run_until_complete(result)
-            if not hasattr(result, "__len__") or len(result) != len(attempts):
-                message = (
-                    f"returned {result!r:.60} for {len(attempts)} completions, not one value each"
-                )
-                return Reply([], {}, message)
-            values = [None if each is None else float(each) for each in result]
+            values = function.values(attempts, helpers, self._loop.run_until_complete)
+        except BadResult as error:
+            return Reply([], {}, str(error))
         except (Exception, SystemExit) as error:
             return Reply([], {}, f"raised {user_code.described(error)}")
         return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
-
-
-def _arguments(function: Callable[..., Any], attempts: Sequence[RewardInput]) -> dict[str, Any]:
-    rows = [each.problem.row for each in attempts]
-    names = [key for row in rows for key in row.values]
-    # A parameter finds its column in any letter case.
-    names += [p for p in inspect.signature(function).parameters if any(r.column(p) for r in rows)]
-    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(names)} | {
-        "prompts": [each.problem.prompt for each in attempts],
-        "completion_ids": [each.tokens for each in attempts],
-        "completions": [
-            each.text
-            if isinstance(each.problem.prompt, str)
-            else [{"role": "assistant", "content": each.text}]
-            for each in attempts
-        ],
-    }
 
 
 def _imported(name: str) -> Callable[..., Any]:

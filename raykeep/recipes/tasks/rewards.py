@@ -15,17 +15,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykeep import RaykeepError
 from raykeep.recipes.config import Reward
+from raykeep.recipes.tasks.conventions import RewardInput
 from raykeep.recipes.tasks.reward_worker import (
     BUILT_IN,
     Reply,
-    RewardInput,
     RewardWorker,
     split_name,
 )
 from raykeep.source_hash import source_hash
 
 _COMPLETION = "; the completion was "
-_LOADING_SECONDS = 600.0
+LOADING_SECONDS = 600.0
 _HANGS_OF_A_ROW, _ROWS_THAT_HANG = 2, 3  # each costs a timeout
 
 
@@ -60,10 +60,12 @@ class Rewards:
         """Start the worker on the driver's node, which sees the user's files."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         configured: Any = ray.remote(RewardWorker).options(num_cpus=0, scheduling_strategy=here)
-        self._worker = configured.remote(self._answer, self._config.pattern, os.getcwd(), sys.path)
+        self._worker = configured.remote(
+            self._answer, self._config.pattern, os.getcwd(), sys.path, self._config.completions
+        )
         try:
             loading = self._worker.load.remote(self._config.functions)
-            error = ray.get(loading, timeout=_LOADING_SECONDS)
+            error = ray.get(loading, timeout=LOADING_SECONDS)
         except RayError as failure:
             error = f"reward.functions: importing them hung or crashed ({type(failure).__name__})"
         if error is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy
 
+from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.rows import Row
@@ -27,7 +28,7 @@ def split_problems(
     data, count = config.data, config.task.held_out
 
     def read(where: str | list[str], split: str) -> Problems:
-        return Problems.of(convert(read_rows(where, column, data.subset, split, warn)))
+        return Problems.of(convert(read_rows(where, column, data, split, warn)))
 
     problems = read(sources, data.split)
     if data.eval_path is None and data.eval_split is None:
@@ -42,9 +43,16 @@ def split_problems(
         text = f"scoring the first {count} of {len(others)} held-out prompts (task.held_out)"
         print(text, file=sys.stderr)
     held_out = others[:count]
-    if seen := held_out.like(problems):
-        warn(
-            f"{len(seen)} of {len(held_out)} held-out prompts are also trained on, such as that of "
-            f"{seen[0].row.where}"
-        )
-    return problems, held_out
+    if not (seen := held_out.like(problems)):
+        return problems, held_out
+    text = f"{len(seen)} of {len(held_out)} held-out prompts"
+    example = f"such as that of {seen[0].row.where}"
+    if data.train_on_held_out:
+        warn(f"{text} are also trained on, {example}")
+        return problems, held_out
+    text += f" are among the training rows, {example}"
+    key = "data.train_on_held_out=true"
+    if not (rest := problems.unlike(held_out)):
+        raise RaykeepError(f"{text}, and there is no other row. Set {key} to train on them")
+    warn(f"{text}; left out those {len(problems) - len(rest)} rows, which {key} keeps")
+    return rest, held_out

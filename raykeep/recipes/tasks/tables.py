@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import RaykeepError
+from raykeep.recipes.config import Data
 from raykeep.recipes.tasks import text_files
 from raykeep.recipes.tasks.csv_rows import read_csv
 from raykeep.recipes.tasks.json_rows import read_json
@@ -19,14 +20,14 @@ _ROWS_AT_ONCE = 256
 
 
 def read_rows(
-    sources: str | Sequence[str], column: str, subset: str | None, split: str, warn: Warn
+    sources: str | Sequence[str], column: str, data: Data, split: str, warn: Warn
 ) -> Iterator[Row]:
     """Yield the rows of each source in turn. `column` is one that all must have."""
     for pattern in [sources] if isinstance(sources, str) else sources:
         for source in _matches(pattern):
             row = None
             try:
-                for row in _rows_of(source, column, subset, split, warn):
+                for row in _rows_of(source, column, data, split, warn):
                     yield row
             except OSError as error:
                 raise RaykeepError(f"cannot read {source}: {error.strerror or error}") from error
@@ -44,19 +45,22 @@ def _matches(pattern: str) -> list[str]:
     raise RaykeepError(f"no file matches {pattern}{hint}")
 
 
-def _rows_of(source: str, column: str, subset: str | None, split: str, warn: Warn) -> Iterator[Row]:
+def _rows_of(source: str, column: str, data: Data, split: str, warn: Warn) -> Iterator[Row]:
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     if not path.exists() and "," in source:
         raise RaykeepError(f"there is no file {source}; several are written as a list: [{source}]")
     if path.is_dir() or not (path.exists() or suffix in (*_JSON, *_CSV, ".parquet")):
-        yield from _numbered(source, _of_a_dataset(source, path, subset, split))
+        yield from _numbered(source, _of_a_dataset(source, path, data.subset, split))
     elif suffix == ".parquet":
         yield from _numbered(source, _of_parquet(source, path))
     elif suffix in (*_JSON, *_CSV):
         with text_files.opened(source, path) as file:
-            is_json = suffix in _JSON
-            yield from read_json(source, file) if is_json else read_csv(source, file, column, warn)
+            if suffix in _JSON:
+                yield from read_json(source, file)
+            else:
+                texts = None if data.strip else [column, *data.added_columns]
+                yield from read_csv(source, file, column, texts, warn)
     else:
         raise RaykeepError(f"{source} must be a {_KINDS} file")
 
