@@ -49,9 +49,9 @@ KINDS = {
     "units": r"""
         23 (marbles) ¦ 23 ¦ 23 marbles ¦ 23 \text{ blue marbles} ! 24 ¦ 23 boxes ¦ 23 million
         8 (square feet) ¦ 8 \text{ ft}^2 ¦ 8 sq ft ¦ 8 ! 8 feet ¦ 8 \text{ ft}^3 ¦ 64
-        5 \text{ cm} ¦ 5 ¦ 5cm ¦ 5 centimetres ! 5 \text{ m} ¦ 5 m ¦ 5 kg
+        5 \text{ cm} ¦ 5 ¦ 5cm ¦ 5 centimetres ! 5 cm/s ¦ 5 \text{ m} ¦ 5 m ¦ 5 kg
         10 (g) ¦ 10 ¦ 10 grams ! 10 kg
-        5 ¦ 5 m ¦ \$5 ¦ 5 \mathrm{~m/s} ¦ 5 T-shirts ¦ 5个 ! 5x ¦ 5 x ¦ 5m ¦ 5 abc ¦ 5 squared ¦ 5 thirds ¦ 5 million ¦ 5万 ¦ 5! ¦ 5i ¦ 5 and a half ¦ 5 pi
+        5 ¦ 5 m ¦ \$5 ¦ 5 \mathrm{~m/s} ¦ 5 T-shirts ¦ 5个 ! 5x ¦ 5 x ¦ 5m ¦ 5 abc ¦ 5 squared ¦ 5 thirds ¦ 5 million ¦ 5万 ¦ 5! ¦ 5i ¦ 5 tens ¦ twelve or 5 ¦ 5 and a half ¦ 5 pi
         \frac{37}{4} m ¦ 9.25m ! \frac{37}{4}
         49\pi ¦ Answer: 49\pi square units ¦ 49 pi ! 49
         49 ¦ Answer: 49 square units ! Answer: 49\pi square units ¦ Answer: 49\sqrt{2} feet
@@ -84,7 +84,7 @@ KINDS = {
         241 ¦ 241_{10} ! 241_7
     """,
     "choices": r"""
-        D ¦ \textbf{(D)}\ 45 ¦ (d) ¦ D) 45 ¦ D. 45 ¦ Option D ¦ The correct option is (D). ¦ 故选D ! \textbf{(C)}\ 45 ¦ (D) or (E) ¦ D, E ¦ (D) 45 or (E) 46 ¦ 45
+        D ¦ \textbf{(D)}\ 45 ¦ (d) ¦ D) 45 ¦ D. 45 ¦ Option D ¦ The correct option is (D). ¦ 故选D ! \textbf{(C)}\ 45 ¦ (D) or (E) ¦ D, E ¦ D) 45 E) 46 ¦ (D) 45 or (E) 46 ¦ 45
         45 ¦ \textbf{(D)}\ 45 ! \textbf{(D)}\ 46 ¦ D
     """,
     "sentences": r"""

@@ -7,9 +7,9 @@ from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.models import hub, model_files
 from raykeep.recipes.models.pretrained import Pretrained
-from raykeep.recipes.reward_trial import STOPS, own_answer, tried
 from raykeep.recipes.roles.encoding import PromptEncoder
 from raykeep.recipes.tasks.problems import Problems
+from raykeep.recipes.tasks.reward_trial import STOPS, own_answer, tried
 from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER
 from raykeep.rewards import final_answer
 

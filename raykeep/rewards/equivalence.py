@@ -15,7 +15,9 @@ _LETTER = re.compile(r"(?i)(?:(?:option|choice) |选)?\(? ?([a-k]) ?\)?")
 _CHOICE = re.compile(
     r"(?:[Oo]ption |[Cc]hoice )?(?:\( ?([A-K]) ?\)[.:]?|([A-K]) ?(?:\)|[.:] )|\(([a-e])\) ) ?(.+)"
 )
-_ANOTHER_CHOICE = re.compile(r"(?<![\w)])\( ?[A-K] ?\)|(?:^|[,/] ?|\b(?:or|and) )[A-K](?:[).:,]|$)")
+_ANOTHER_CHOICE = re.compile(
+    r"(?<![\w)])\( ?[A-K] ?\)| [B-K][).] |(?:^|[,/] ?|\b(?:or|and) )[A-K](?:[).:,]|$)"
+)
 _BETWEEN_ITEMS = r"(?:[,;] ?)?(?:\bor\b|或{})|[,;]|\\cup"
 _RELATION = r"[=≈∈<>≤≥≠]"
 _TURNED = str.maketrans("<>≤≥", "><≥≤")
@@ -39,6 +41,8 @@ def are_equivalent(given: str, right: str) -> bool:
 
 
 def _same_answer(given: str, right: str) -> bool:
+    if given == right:
+        return True
     (mine, my_text), (theirs, their_text) = _choice(given), _choice(right)
     if mine and theirs:
         return mine == theirs
@@ -89,7 +93,7 @@ def _same_lists(given: str, right: str) -> bool:
         theirs, is_ordered = _coordinates(right) if is_a_point else theirs, True
     elif is_named and len(mine) == 1:
         mine, is_ordered = _coordinates(given), True
-    if len(mine) != len(theirs) or len(mine) > _MOST_ITEMS:
+    if len(mine) != len(theirs) or len(mine) > _MOST_ITEMS or not any(theirs):
         return False
     if is_ordered:
         return all(map(_same_item, mine, theirs))
@@ -199,7 +203,7 @@ def _same_quantity(given: str, right: str) -> bool:
 
 def _same_value(given: str, right: str, ratio: Fraction) -> bool:
     if ratio == 1 and _unspaced(given) == _unspaced(right):
-        return True
+        return bool(right)
     bases = [_IN_A_BASE.fullmatch(each) for each in (given, right)]
     if bases[1]:  # the question has then named the base
         return bases[0].groups() == bases[1].groups() if bases[0] else given == bases[1][1]

@@ -7,7 +7,7 @@ from raykeep.rewards.units import CHANGES_THE_VALUE
 
 WORD = re.compile(r"(?<![\\a-zA-Z_])(?<!_\{)(?<!_\{ )(?<!begin\{)(?<!end\{)[a-zA-Z]{3,}")
 _WORDS = re.compile(
-    r"((?:(?<![\\\w{])(?!and\b|or\b)[a-zA-Z][a-zA-Z']*[a-z](?![\w}^])|[\u4e00-\u9fff])"
+    r"((?:(?<![\\\w{])(?!and\b|or\b)[a-zA-Z][a-zA-Z']*[a-z](?![\w}^/])|[\u4e00-\u9fff])"
     r"(?:[a-zA-Z']{2,}|\b[aI]\b(?= [a-z]{2})|[\u4e00-\u9fff ,:])*)"
 )
 _DISPLAY = re.compile(r"\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$", re.S)
@@ -40,7 +40,8 @@ def stated_value(text: str) -> str | None:
         places = [n for n in range(1, len(parts), 2) if re.search(r"\d|\\[a-z]", parts[n])]
         if not places:
             continue
-        at = places[-1]
+        if re.search(r"\bor $", parts[(at := places[-1]) - 1]):
+            return None
         values = [re.sub(r"^[ ,:]+|(?: and| a|[ ,:!])+$", "", parts[n]) for n in places]
         led = [n for n in places if _STATES.search(parts[n - 1]) or _WORKED_OUT.search(parts[n])]
         is_the_result = at in led and (len(led) == 1 or _CONCLUDES.search(parts[at - 1]))

@@ -14,7 +14,7 @@ _MEASURES = """
     |kelvin K|celsius C|fahrenheit F|pascal pa|hertz hz|electronvolt ev|ohm|mph|am|pm|kb|mb|gb
 """
 _NAMES = {name: line.split()[0] for line in _MEASURES.split("|") for name in line.split()}
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES = {"ten": 10, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SCALES |= {"trillion": 10**12, "dozen": 12, "万": 10**4, "亿": 10**8}
 _FILLERS = {"of", "the", "a", "in", "total", "unit", "per", "st", "nd", "rd", "th"}
 # With one of these, the number beside it is not what the text says.

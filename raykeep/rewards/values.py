@@ -51,7 +51,7 @@ _REWRITES = [
         r"(?<=\^)(?:[TH]|\{[TH]\})": lambda n: f"{{{_renamed(n[0], None)}}}",
     }.items()
 ]
-_UNREADABLE = re.compile(rf"{_FREE}\d+ \d|!!|'|\\prime|[^ -~]")
+_UNREADABLE = re.compile(rf"{_FREE}\d+ \d|!!|'|\\(?:prime|gcd|lcm)|[^ -~]")
 _NOT_COMPUTED = sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit
 _HAS_STEPS = sympy.floor, sympy.ceiling, sympy.Max, sympy.Min, sympy.Abs, sympy.Mod
 _LONGEST = 400  # characters

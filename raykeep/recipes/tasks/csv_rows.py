@@ -51,14 +51,14 @@ def read_csv(
         if cells is None:
             return
         record = "".join(islice(as_written, reader.line_num - before))
-        written, cells = list(_as_written(record, cells)), [cell.strip() for cell in cells]
+        written, cells = _as_written(record, cells), [cell.strip() for cell in cells]
         if not names:
             names, wanted = _distinct(where, cells), {*map(folded, texts or ())}
             if [text for text, _ in written] == names:
                 whole = {n for n, name in enumerate(names) if folded(name) in wanted}
         elif any(cells):
-            for n, (text, is_quoted) in enumerate(written):
-                if texts is not None and n < len(names) and (is_quoted or n in whole):
+            for n, (text, is_quoted) in enumerate(() if texts is None else written):
+                if (is_quoted or n in whole) and n < len(names):
                     cells[n] = text
             yield _of_cells(where, names, cells, separator)
 
