@@ -16,9 +16,9 @@ def choices_in(row: Row, columns: Sequence[str], first: str, answer: Any = None)
     if isinstance(value, str) and re.match(r"""\s*(?:\[\s*["'{]|\{\s*["'])""", value):
         value = row.parsed(value, f"{columns[0]} is not JSON")
     if is_empty(value) or isinstance(value, str):
-        return value or ""
+        return value if isinstance(value, str) else ""
     labels, given = _labelled(value)
-    texts = [as_text(each) for each in given] if isinstance(given, list) else [None]
+    texts: list[Any] = [as_text(each) for each in given] if isinstance(given, list) else [None]
     while texts and is_empty(texts[-1]) and isinstance(given, list):  # this row has fewer
         texts.pop()
     if not all(isinstance(each, str) for each in texts) or len(texts) > len(ascii_uppercase):

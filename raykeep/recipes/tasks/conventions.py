@@ -35,9 +35,9 @@ class RewardFunction:
 
     def __init__(self, found: Any, answer: str, completions: str | None) -> None:
         bases = {each.__name__ for each in type(found).__mro__}
-        self._is_swifts = inspect.isclass(found) or not bases.isdisjoint({"ORM", "AsyncORM"})
-        if inspect.isclass(found):
-            found = found(args=None) if "args" in _named(found.__init__) else found()
+        self._is_swifts = isinstance(found, type) or not bases.isdisjoint({"ORM", "AsyncORM"})
+        if isinstance(found, type):
+            found = found(**{"args": None} if "args" in _named(found) else {})
         self._function, self._answer = found, answer
         self._completions = "text" if self._is_swifts else completions
         self._parameters = _named(found)
