@@ -15,6 +15,7 @@ from raykeep.checkpoint.exporting import export_stored
 from raykeep.checkpoint.model_folder import Export
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Buffer
+from raykeep.checkpoint.stored_models import model_in
 
 State = dict[str, torch.Tensor]
 Way = Callable[[State, Path], object]
@@ -72,7 +73,7 @@ def export(folder: Path) -> None:
         (out / "config.json").write_text("{}")
 
     target = Export(folder / "export", describe, "bfloat16", BUDGET, 10**9)
-    export_stored(Checkpoint(folder), None, target)
+    export_stored(model_in(Checkpoint(folder), None), target)
 
 
 def copy_into(state: State, loaded: State) -> None:

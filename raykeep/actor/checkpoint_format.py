@@ -18,7 +18,7 @@ from raykeep.store.folder import History
 
 # An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
 # only adds to both, and version 3 has large values and those of refs in arrays of their own.
-# Version 4 has secrets by their names.
+# Version 4 has secrets by their names, and in its layout what an export needs.
 FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(*[lambda stored: stored] * 3)
 _PICKLE_KEY = "@book"
 
@@ -34,7 +34,7 @@ def to_part(
         "actor": FORMAT.version,
         "step": max(state.marks, default=0),
         "blocks": captured.blocks,
-        "tensors": captured.tensors,
+        **captured.for_export,
         "changed": changed,
         "zero": captured.zero_notes,
     }

@@ -1,30 +1,33 @@
 """Exports a Hugging Face model folder from a live model, or from a checkpoint on disk."""
 
 import copy
+import fcntl
 import math
 import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from raykeep import disk
+from raykeep.checkpoint import architecture
+from raykeep.checkpoint.adapters import Adapter, adapter_of, folder_of, is_peft_model
 from raykeep.checkpoint.collective import DefaultGroup
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.flat_shards import FlatShard, flat_shards, has_flat_shards
 from raykeep.checkpoint.joint import RankPart, write_and_commit
-from raykeep.checkpoint.model_folder import (
-    Export,
-    Run,
-    exported_dtype,
-    require_replaceable,
-    write_model_folder,
-)
+from raykeep.checkpoint.model_folder import Export, exported_dtype, write_model_folder
+from raykeep.checkpoint.model_notes import ModelNote
 from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.replacing import require_replaceable
 from raykeep.checkpoint.staging import (
     DEFAULT_BUDGET,
     DEFAULT_SHARD_SIZE,
@@ -32,8 +35,13 @@ from raykeep.checkpoint.staging import (
     parse_budget,
     parse_size,
 )
-from raykeep.checkpoint.stored import StoredSource, StoredTensor, stored_tensors
+from raykeep.checkpoint.stored import StoredTensor
+from raykeep.checkpoint.stored_models import FlatWeight, StoredModel, Weight, model_in
 from raykeep.checkpoint.tensors import TensorSource, dtype_name, require_stageable
+from raykeep.checkpoint.wrappers import by_plain_names, layers_of
+from raykeep.log import ignoring
+
+T = TypeVar("T")
 
 
 def export(
@@ -47,55 +55,115 @@ def export(
 ) -> None:
     """Write a transformers model to a folder that `from_pretrained` opens, within `budget`.
 
-    Under FSDP or DeepSpeed every rank calls this, and no rank gathers the weights.
+    Of a peft model it writes the adapter. Under FSDP or DeepSpeed every rank calls this, and no
+    rank gathers the weights. It never replaces the folder that the model was loaded from.
     """
     limits = parse_budget(budget), parse_size(shard_size, "the shard size")
-    path = Path(path).resolve()
     exported_dtype("float32", dtype)
-    wrapped, is_engine = model, hasattr(type(model), "zero_optimization_stage")
-    while _is_a_wrapper(model):
-        model = model.module
-    if not hasattr(getattr(model, "config", None), "save_pretrained"):
-        raise CheckpointError(f"a {type(model).__name__} has no transformers config to export")
-    target = Export(path, partial(_describe, model, tokenizer), dtype, *limits, model)
-    if has_flat_shards(outermost := wrapped.module if is_engine else wrapped):
-        _export_flat_shards(flat_shards(outermost), target)
+    layers, inner, adapter = layers_of(model), _transformers_model(model), adapter_of(model)
+    if adapter and adapter.refusal:
+        raise CheckpointError(adapter.refused())
+    add_files = partial(_describe, None if adapter else inner, tokenizer)
+    origins = _origins(inner, adapter)
+    target = Export(Path(path).resolve(), add_files, dtype, *limits, inner, origins, adapter)
+    if has_flat_shards(model):
+        _export_flat_shards(_chosen(flat_shards(model), target), target)
         return
+    is_engine = any(hasattr(type(each), "zero_optimization_stage") for each in layers)
     if is_engine and torch.distributed.get_rank():  # below ZeRO-3 each rank has all the weights
         return
-    require_replaceable(path)
-    state = {key: each for key, each in model.state_dict().items() if torch.is_tensor(each)}
-    if any(hasattr(tensor, "device_mesh") for tensor in state.values()):
+    tensors = {key: each for key, each in layers[-1].state_dict().items() if torch.is_tensor(each)}
+    state = _chosen(tensors, target)
+    if any(hasattr(tensor, "device_mesh") for tensor in tensors.values()):
         _export_sharded(state, target)
         return
+    is_replicated = any(isinstance(e, torch.nn.parallel.DistributedDataParallel) for e in layers)
+    with _in_turn(target.path.parent) if is_replicated else nullcontext():
+        export_tensors(state, target)
+
+
+def export_tensors(state: Mapping[str, torch.Tensor], export: Export) -> None:
     for key, tensor in state.items():
         require_stageable(key, tensor)
     weights = {
-        key: TensorSource(tensor, exported_dtype(dtype_name(tensor.dtype), dtype))
+        key: TensorSource(tensor, exported_dtype(dtype_name(tensor.dtype), export.dtype))
         for key, tensor in state.items()
     }
-    with rank_budget(target.budget, ranks=1) as size:
-        write_model_folder(target, weights, size)
+    with rank_budget(export.budget, ranks=1) as size:
+        write_model_folder(export, weights, size)
 
 
-def _is_a_wrapper(model: Any) -> bool:
-    """Say whether it wraps the model, as DistributedDataParallel, FSDP1 and DeepSpeed do."""
-    config = getattr(model, "__dict__", {}).get("config")
-    return not hasattr(config, "save_pretrained") and hasattr(model, "module")
+def _transformers_model(wrapped: Any) -> Any:
+    model = layers_of(wrapped)[-1]
+    if is_peft_model(model):
+        model = layers_of(model.get_base_model())[-1]
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        raise CheckpointError(f"a {type(model).__name__} has no transformers config to export")
+    return model
+
+
+def _origins(model: Any, adapter: Adapter | None) -> list[object]:
+    """List the folders that the model, or the run of this process, has started from."""
+    found = [getattr(model, "name_or_path", None), model.config.name_or_path]
+    found += [adapter.config["base_model_name_or_path"]] if adapter else []
+    context = sys.modules.get("raykeep.context")  # a higher layer, which only a run has imported
+    launch = context and context.current_launch()
+    info = launch and launch.folder.read_info()
+    return found + (info.base_models() if info else [])
+
+
+def _chosen(state: Mapping[str, T], export: Export) -> dict[str, T]:
+    """Return the weights to write, by their names without wrappers, once they are known to load."""
+    weights: dict[str, Any] = by_plain_names(state)
+    if export.adapter is not None:
+        return {name: each for name, each in weights.items() if name in export.adapter.names}
+    shapes = {name: tuple(each.shape) for name, each in weights.items()}
+    architecture.require_fit(architecture.skeleton_of_model(export.model), shapes)
+    return weights
+
+
+@contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Have replicas write one after another, since any one of them may call alone, or all."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with ignoring(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _describe(model: Any, tokenizer: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    classes = type(getattr(model, "_orig_mod", model)).__mro__  # FSDP puts a subclass in front
-    config.architectures = [next(c.__name__ for c in classes if not c.__name__.startswith("FSDP"))]
-    # Stored as true, it makes transformers 4 load the model with eager attention.
-    if getattr(config, "_attn_implementation_autoset", False):
-        config._attn_implementation_autoset = False
-    config.save_pretrained(folder)
-    if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")
+    if model is not None:
+        config = copy.deepcopy(model.config)
+        # FSDP puts a subclass in front.
+        cls = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
+        config.architectures = [cls.__name__]
+        # Stored as true, it makes transformers 4 load the model with eager attention.
+        if getattr(config, "_attn_implementation_autoset", False):
+            config._attn_implementation_autoset = False
+        _copy_remote_code(cls, config, folder)
+        config.save_pretrained(folder)
+        if getattr(model, "generation_config", None) is not None:
+            model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+        _copy_remote_code(type(tokenizer), None, folder)
+
+
+def _copy_remote_code(cls: type, config: Any, folder: Path) -> None:
+    """Copy the files that `auto_map` may name: the base's, and then those that are in use."""
+    if getattr(config, "auto_map", None) and (base := folder_of(config.name_or_path or os.devnull)):
+        for path in base.glob("*.py"):
+            shutil.copyfile(path, folder / path.name)
+    for each in filter(architecture.is_remote_code, (*reversed(cls.__mro__), type(config))):
+        save: Callable[..., object] = sys.modules[
+            "transformers.dynamic_module_utils"
+        ].custom_object_save
+        is_registered = each is cls and isinstance(vars(cls).get("_auto_class"), str)
+        save(object.__new__(each), folder, config if is_registered else None)
 
 
 def _export_sharded(state: dict[str, torch.Tensor], export: Export) -> None:
@@ -104,12 +172,13 @@ def _export_sharded(state: dict[str, torch.Tensor], export: Export) -> None:
 
     from raykeep.checkpoint.plugin import StagedWriter
 
+    DefaultGroup().agree(lambda: None, lambda _: require_replaceable(export.path, export.origins))
     writer = StagedWriter(export.scratch, export.budget)
     dcp.save(state, storage_writer=writer)  # type: ignore[attr-defined]
 
     def join(_: object) -> None:
         try:
-            export_stored(Checkpoint(export.scratch), None, export)
+            export_stored(model_in(Checkpoint(export.scratch), ""), export)
         finally:
             disk.remove_tree(export.scratch)
 
@@ -122,7 +191,7 @@ def _export_flat_shards(held: dict[str, FlatShard], export: Export) -> None:
     own = {name: each for name, each in held.items() if each.values.numel()}
 
     def first_holders(starts: list[dict[str, int]]) -> dict[tuple[str, int], int]:
-        require_replaceable(export.path)
+        require_replaceable(export.path, export.origins)
         disk.remove_tree(draft)  # of an export that was killed
         draft.parent.mkdir(parents=True, exist_ok=True)
         return {at: r for r in reversed(range(ranks.size)) for at in starts[r].items()}
@@ -131,8 +200,14 @@ def _export_flat_shards(held: dict[str, FlatShard], export: Export) -> None:
         checkpoint = Checkpoint(draft)
         arrays = checkpoint.manifest.arrays.items()
         flat = {name: StoredTensor(name, each.dtype, each.shape) for name, each in arrays}
-        tensors = {name: flat[name] for name in held if name in flat}
-        _write_stored(checkpoint, tensors, {n: each.shape for n, each in held.items()}, export)
+        if lost := [name for name, e in held.items() if math.prod(e.shape) and name not in flat]:
+            raise CheckpointError(f"no rank holds {lost[0]}; is it offloaded?")
+        weights: dict[str, Weight] = {
+            name: FlatWeight(each.shape, {0: flat[name]})
+            for name, each in held.items()
+            if name in flat
+        }
+        export_stored(StoredModel(checkpoint, weights, ModelNote()), export)
 
     writers = ranks.agree(lambda: {name: each.start for name, each in own.items()}, first_holders)
     own = {name: each for name, each in own.items() if writers[name, each.start] == ranks.rank}
@@ -143,39 +218,12 @@ def _export_flat_shards(held: dict[str, FlatShard], export: Export) -> None:
     write_and_commit(ranks, draft, part, {}, export.budget, WriteOptions(), join)
 
 
-def export_stored(checkpoint: Checkpoint, key: str | None, export: Export) -> None:
-    tensors = weights_in(checkpoint, key)
-    _write_stored(checkpoint, tensors, {name: each.shape for name, each in tensors.items()}, export)
-
-
-def _write_stored(
-    checkpoint: Checkpoint,
-    tensors: dict[str, StoredTensor],
-    shapes: dict[str, tuple[int, ...]],
-    export: Export,
-) -> None:
+def export_stored(model: StoredModel, export: Export) -> None:
     with rank_budget(export.budget, ranks=1) as size:
         half = max(size // 2, MIB)  # one for reading, and one for writing
-        weights = {}
-        for name, each in tensors.items():
-            source = StoredSource(checkpoint, each, exported_dtype(each.dtype, export.dtype), half)
-            weights[name] = Run(source, 0, shapes[name])
+        weights = {
+            name: model.source(name, exported_dtype(each.dtype, export.dtype), half)
+            for name, each in model.weights.items()
+            if export.adapter is None or name in export.adapter.names
+        }
         write_model_folder(export, weights, half)
-
-
-def weights_in(checkpoint: Checkpoint, key: str | None) -> dict[str, StoredTensor]:
-    """Return the state dict at `key`. By default that is `model`, or else the only one."""
-    groups: dict[str, dict[str, StoredTensor]] = {}
-    for path, tensor in stored_tensors(checkpoint).items():
-        if path:
-            groups.setdefault(".".join(map(str, path[:-1])), {})[str(path[-1])] = tensor
-    if key is None:
-        named = [name for name in groups if name.rpartition(".")[2] == "model"]
-        if len(candidates := named or list(groups)) == 1:
-            key = candidates[0]
-    if key is None or key not in groups:
-        largest = sorted(groups, key=lambda name: -len(groups[name]))[:5]
-        found = f"name one with --key: {', '.join(map(repr, largest))}" if groups else "it has none"
-        wanted = "one obvious set of weights" if key is None else f"weights at {key!r}"
-        raise CheckpointError(f"{checkpoint.folder} does not hold {wanted}; {found}")
-    return groups[key]

@@ -3,33 +3,51 @@
 Both cut a weight as a flat row of elements, and their `state_dict` is either empty or gathered.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from raykeep.checkpoint.errors import CheckpointError
 
 _FSDP_CHILD = "_fsdp_wrapped_module"
+_PASS_THE_WRAPPER = "FSDP1's outermost wrapper holds some of these weights; pass that"
 
 
 class FlatShard(NamedTuple):
     shape: tuple[int, ...]  # of the whole weight
     start: int  # the first of its elements that this rank holds
     values: Any  # a flat tensor, which may be empty
+    requires_grad: bool
 
 
 def _handle_of(module: Any) -> Any:
     return vars(module).get("_handle") if _FSDP_CHILD in module._modules else None
 
 
+def _lost_its_weights(module: Any) -> bool:
+    """Say whether FSDP1 manages it without `use_orig_params`, and so has taken its parameters."""
+    return vars(module).get("_fsdp_use_orig_params") is False
+
+
+def _is_outside_its_wrapper(module: Any) -> bool:
+    if _FSDP_CHILD in module._modules:
+        return False
+    return _lost_its_weights(module) or any(map(_is_outside_its_wrapper, module.children()))
+
+
 def has_flat_shards(module: Any) -> bool:
-    if any(_handle_of(each) is not None for each in module.modules()):
+    if any(_handle_of(each) is not None or _lost_its_weights(each) for each in module.modules()):
         return True
     return any(hasattr(p, "ds_id") or hasattr(p, "_fsdp_flattened") for p in module.parameters())
 
 
-def flat_shards(model: Any) -> dict[str, FlatShard]:
-    """Return this rank's part of each weight and persistent buffer. An unsharded one is whole."""
-    handles = [each for each in map(_handle_of, model.modules()) if each is not None]
+def flat_shards(model: Any, handles: Iterable[Any] = ()) -> dict[str, FlatShard]:
+    """Return this rank's part of each weight and persistent buffer. An unsharded one is whole.
+
+    For a model inside FSDP1's outermost wrapper, `handles` must have that wrapper's.
+    """
+    if not (handles := set(handles)) and _is_outside_its_wrapper(model):
+        raise CheckpointError(_PASS_THE_WRAPPER)
+    handles |= set(map(_handle_of, model.modules())) - {None}
     flat_parameters = {id(each.flat_param) for each in handles}
     flattened: dict[int, dict[str, FlatShard]] = {}
     for module, name, shard in (each for handle in handles for each in _of_fsdp(handle)):
@@ -51,14 +69,15 @@ def flat_shards(model: Any) -> dict[str, FlatShard]:
 
 def _of_tensor(tensor: Any) -> FlatShard:
     if hasattr(tensor, "_fsdp_flattened"):
-        raise CheckpointError("FSDP1's outermost wrapper holds some of these weights; pass that")
+        raise CheckpointError(_PASS_THE_WRAPPER)
     if not hasattr(tensor, "ds_id"):
-        return FlatShard(tuple(tensor.shape), 0, tensor.detach().reshape(-1))
+        return FlatShard(tuple(tensor.shape), 0, tensor.detach().reshape(-1), tensor.requires_grad)
     import torch.distributed as dist
 
     shard = tensor.ds_tensor.detach()
     start = shard.numel() * dist.get_rank(tensor.ds_process_group)
-    return FlatShard(tuple(tensor.ds_shape), start, shard[: max(tensor.ds_numel - start, 0)])
+    values = shard[: max(tensor.ds_numel - start, 0)]
+    return FlatShard(tuple(tensor.ds_shape), start, values, tensor.requires_grad)
 
 
 def _of_fsdp(handle: Any) -> Iterator[tuple[Any, str, FlatShard]]:
@@ -66,12 +85,15 @@ def _of_fsdp(handle: Any) -> Iterator[tuple[Any, str, FlatShard]]:
     flat, shards = handle.flat_param, {}
     local = getattr(flat, "_local_shard", flat).detach()
     weights = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+    originals = getattr(flat, "_params", None) or [flat] * len(flat._shapes)
+    trained = (each.requires_grad for each in originals)
     for info, shape, place in weights:
         start, values = 0, local[:0]
         if place.in_shard:
             start = place.intra_param_start_idx
             values = local.narrow(0, place.offset_in_shard, place.numel_in_shard)
-        shard = shards[id(info.module), info.param_name] = FlatShard(tuple(shape), start, values)
+        shard = FlatShard(tuple(shape), start, values, next(trained))
+        shards[id(info.module), info.param_name] = shard
         yield info.module, info.param_name, shard
     for tied in flat._shared_param_infos:
         yield tied.module, tied.param_name, shards[id(tied.prim_module), tied.prim_param_name]

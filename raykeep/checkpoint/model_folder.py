@@ -1,10 +1,10 @@
-"""Writes a standard Hugging Face model folder within a budget."""
+"""Writes a standard Hugging Face model folder, or one of peft's, within a budget."""
 
 import json
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +12,18 @@ from typing import Any
 
 from raykeep import disk
 from raykeep.checkpoint import dtypes, manifest
+from raykeep.checkpoint.adapters import Adapter
 from raykeep.checkpoint.commit import Draft, whole_arrays
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import SEGMENT, Manifest
+from raykeep.checkpoint.replacing import require_replaceable
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.writer import size_of, split_into_shards, write_shards
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
 _HEADS = ("lm_head.weight", "embed_out.weight")
+_Shards = dict[str, dict[str, Source]]  # by file
 
 
 def exported_dtype(own: str, asked: object) -> str:
@@ -42,6 +44,8 @@ class Export:
     budget: int
     shard_size: int
     model: Any = None  # of transformers, with or without weights; it says what they are called
+    origins: Sequence[object] = ()  # the models that it must not replace
+    adapter: Adapter | None = None  # with one, only that is written
 
     @property
     def scratch(self) -> Path:
@@ -67,33 +71,21 @@ class Run:
 
 
 def write_model_folder(export: Export, weights: Mapping[str, Source], budget: int) -> None:
-    require_replaceable(path := export.path)
-    weights = _without_wrappers(weights)
-    draft = Draft.begin(path)
+    """`weights` are by their names without wrappers."""
+    require_replaceable(export.path, export.origins)
+    if not weights:
+        raise CheckpointError("there are no weights to export")
+    draft = Draft.begin(export.path)
     with draft.guarded():
         export.add_files(draft.folder)
-        config = _read_config(draft.folder)
-        weights = _as_stored(export.model, _without_tied_head(weights, config))
-        sizes: Counter[str] = Counter()
-        for source in weights.values():
-            sizes[source.dtype] += size_of(source)
-        # A loader that follows the base model's dtype would round the weights without a word.
-        if main := next((name for name, _ in sizes.most_common() if name in FLOATS), None):
-            config |= {key: main for key in ("dtype", "torch_dtype") if key in config} or {
-                "dtype": main
-            }
-        _write_json(draft.folder / "config.json", config)
-
-        parts = list(split_into_shards(weights, export.shard_size))
-        names = [f"model-{n:05d}-of-{len(parts):05d}.safetensors" for n in range(1, len(parts) + 1)]
-        shards = dict(zip(names if len(parts) > 1 else ["model.safetensors"], parts, strict=True))
-        if len(parts) > 1:
-            index = {key: name for name, part in shards.items() for key in part}
-            document = {"metadata": {"total_size": sizes.total()}, "weight_map": index}
-            _write_json(draft.folder / "model.safetensors.index.json", document)
+        if export.adapter is None:
+            shards = _lay_out_model(export, weights, draft.folder)
+        else:
+            shards = _lay_out_adapter(export.adapter, weights, draft.folder)
         for each in draft.folder.rglob("*"):
             disk.sync(each)
         written = write_shards(draft.folder, shards, budget)
+        weights = {key: source for part in shards.values() for key, source in part.items()}
         layout = {
             "tree": {"dict": [[key, {"tensor": key}] for key in weights]},
             "export": sorted([*os.listdir(draft.folder), manifest.NAME]),
@@ -104,31 +96,36 @@ def write_model_folder(export: Export, weights: Mapping[str, Source], budget: in
     disk.remove_tree(draft.folder)
 
 
-def require_replaceable(path: Path) -> None:
-    """Refuse to replace anything but an earlier export to which nothing has been added."""
-    if not path.exists():
-        return
-    ours = (
-        manifest.read_manifest(path).layout.get("export", ())
-        if manifest.is_checkpoint(path)
-        else ()
-    )
-    if others := sorted(set(os.listdir(path)) - set(ours)) if path.is_dir() else [path.name]:
-        raise CheckpointError(
-            f"{path} holds {others[0]}, which no export wrote; choose another folder"
-        )
+def _lay_out_model(export: Export, weights: Mapping[str, Source], folder: Path) -> _Shards:
+    """Write the config and the index, and return the weights of each file."""
+    config = _read_config(folder)
+    weights = _as_stored(export.model, _without_tied_head(weights, config))
+    sizes: Counter[str] = Counter()
+    for source in weights.values():
+        sizes[source.dtype] += size_of(source)
+    # A loader that follows the base model's dtype would round the weights without a word.
+    if main := next((name for name, _ in sizes.most_common() if name in FLOATS), None):
+        config |= {key: main for key in ("dtype", "torch_dtype") if key in config} or {
+            "dtype": main
+        }
+    _write_json(folder / "config.json", config)
+
+    parts = list(split_into_shards(weights, export.shard_size))
+    names = [f"model-{n:05d}-of-{len(parts):05d}.safetensors" for n in range(1, len(parts) + 1)]
+    shards = dict(zip(names if len(parts) > 1 else ["model.safetensors"], parts, strict=True))
+    if len(parts) > 1:
+        index = {key: name for name, part in shards.items() for key in part}
+        document = {"metadata": {"total_size": sizes.total()}, "weight_map": index}
+        _write_json(folder / "model.safetensors.index.json", document)
+    return shards
 
 
-def _without_wrappers(weights: Mapping[str, Source]) -> dict[str, Source]:
-    """Strip what torch.compile, FSDP and DistributedDataParallel add to the weights' names."""
-    if not weights:
-        raise CheckpointError("there are no weights to export")
-    names = list(weights)
-    for wrapper in _WRAPPERS:
-        names = [name.replace(wrapper, "") for name in names]
-    if all(name.startswith("module.") for name in names):
-        names = [name.removeprefix("module.") for name in names]
-    return dict(zip(names, weights.values(), strict=True))
+def _lay_out_adapter(adapter: Adapter, weights: Mapping[str, Source], folder: Path) -> _Shards:
+    if missing := adapter.names.keys() - weights.keys():
+        raise CheckpointError(f"the adapter's {min(missing)} is not among the weights")
+    (folder / "config.json").unlink(missing_ok=True)  # or transformers looks for a whole model
+    _write_json(folder / "adapter_config.json", adapter.config)
+    return {"adapter_model.safetensors": {to: weights[name] for name, to in adapter.names.items()}}
 
 
 def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) -> dict[str, Source]:

@@ -19,6 +19,7 @@ import torch
 from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.model_folder import exported_dtype
+from raykeep.checkpoint.model_notes import notes_on
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Blob, Source
@@ -69,6 +70,7 @@ class Flattened:
         self._uncast: set[object] = set()
         self.placed: dict[str, Placed] = {}
         self._shards = shards
+        self._models: dict[str, Any] = {}
         self.sources: dict[str, Source] = {}
         self._views: dict[object, str] = {}
         self._by_storage: dict[object, dict[str, torch.Tensor]] = {}
@@ -81,7 +83,9 @@ class Flattened:
             starts = {key: t.storage_offset() * t.element_size() for key, t in tensors.items()}
             base = min(starts.values()) // _WIDEST * _WIDEST
             shared.append({key: [starts[key] - base, t.stride()] for key, t in tensors.items()})
-        return {"tree": self.tree, "shared": shared}
+        return {"tree": self.tree, "shared": shared} | (
+            {"models": self._models} if self._models else {}
+        )
 
     def _node(self, value: Any, key: str) -> Node:
         if type(value) is float and not math.isfinite(value):
@@ -98,6 +102,8 @@ class Flattened:
                 f"{key or 'the model'} is sharded by ZeRO-3, so its state_dict has no weights; "
                 "write them with checkpoint.export"
             )
+        if isinstance(value, torch.nn.Module):
+            self._models |= notes_on(value, key)
         if isinstance(value, torch.nn.Module) and self._dtype is not None:
             self._uncast.update(map(shard_identity, value.buffers()))
         if is_stateful(value):

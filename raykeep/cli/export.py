@@ -1,182 +1,117 @@
 """Implements `raykeep export`, which writes a Hugging Face folder and unpickles nothing."""
 
-import shutil
-import sys
 from argparse import Namespace
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 from raykeep import disk
-from raykeep.checkpoint.errors import CheckpointError, Damaged
-from raykeep.checkpoint.exporting import export_stored, weights_in
-from raykeep.checkpoint.manifest import read_manifest
-from raykeep.checkpoint.model_folder import Export
+from raykeep.checkpoint.errors import Damaged
+from raykeep.checkpoint.exporting import export_stored
+from raykeep.checkpoint.model_folder import Export, exported_dtype
 from raykeep.checkpoint.reader import Checkpoint
+from raykeep.checkpoint.replacing import require_replaceable
 from raykeep.checkpoint.staging import parse_budget, parse_size
-from raykeep.cli import export_adapter
+from raykeep.checkpoint.stored_models import StoredModel, model_in
+from raykeep.cli import export_adapter, export_base
+from raykeep.cli.export_steps import Step, actor_in
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
-from raykeep.recipes.models.hub import download_description
 from raykeep.store import snapshots
-from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
-from raykeep.store.mark import Mark, read_mark
+from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.mark import read_mark
 
-# What describes a model and its tokenizer, as against its weights and its training.
-_DESCRIPTION = [
-    "config.json",
-    "generation_config.json",
-    "*token*.json",
-    "*processor*.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "*.model",
-    "*.tiktoken",
-    "*.py",
-]
+_TRIES = 5  # as a live run deletes a step's weights once it has later ones
+
+
+class _NotStored(RaykeepError):
+    pass
 
 
 def export(arguments: Namespace) -> None:
-    budget = parse_budget(arguments.budget)
-    shard_size = parse_size(arguments.shard_size, "the shard size")
+    exported_dtype("float32", arguments.dtype)
     folder, out = RunFolder(disk.local_path(arguments.source)), disk.local_path(arguments.out)
-    info, step = folder.read_info(), arguments.step
-    scale = arguments.lora_alpha or export_adapter.alpha_of(info.config if info else {})
-    if info is None:
-        read_manifest(folder.path)  # so that a wrong path is not taken for a missing --base
-        if step is not None:
+    if (info := folder.read_info()) is None:
+        checkpoint = Checkpoint(folder.path)
+        if arguments.step is not None:
             raise RaykeepError(f"--step is for a run folder, and {folder.path} is one checkpoint")
-        choices = [(folder.path, f"the weights in {folder.path}")]
+        _base_name(folder, None, arguments.base)
+        _write(model_in(checkpoint, arguments.key), folder, None, arguments)
+        what = f"the weights in {folder.path}"
+    elif arguments.step is not None:
+        mark = snapshots.find(folder, arguments.step)
+        step = Step(folder, info, mark, actor_in(mark, arguments.actor))
+        _write_step(step, arguments)
+        what = f"{step.actor} from the snapshot of step {mark.step}"
     else:
-        # A recipe's checkpoint has the adapter by number, and its versions have it by name.
-        choices = _weights_of_run(folder, arguments, published=bool(info.config.get("lora.rank")))
-    if arguments.merge and scale is None:
-        raise RaykeepError(f"--merge is for a LoRA run, which {folder.path} is not")
-    base = _base(arguments.base, folder, info)
-    add_files = partial(_copy_description, base)
-    skeleton = _skeleton(base) if scale is None else None
-    target = Export(out, add_files, arguments.dtype, budget, shard_size, skeleton)
-    write: Callable[[Checkpoint, str | None, Export], None] = _write_model
-    if scale is not None:
-        name = arguments.base or (info and _model_of(info)) or base
-        write = partial(export_adapter.write, base=str(name), alpha=scale, merge=arguments.merge)
-    for path, what in choices:
+        step = _write_last_step(folder, info, arguments)
+        what = f"{step.actor} as of step {step.mark.step} of {step.mark.step} finished"
+    print(f"Exported {what} to {out}")
+
+
+def _write_last_step(
+    folder: RunFolder, info: RunInfo, arguments: Namespace, tries: int = _TRIES
+) -> Step:
+    if (mark := read_mark(folder)) is None or not mark.step:
+        raise RaykeepError(f"{folder.path} has finished no step, so it has no trained weights")
+    if mark.health.trouble and mark.health.kind == "weights":
+        listed = ", ".join(map(snapshots.describe, snapshots.listing(folder, mark)))
+        raise RaykeepError(f"the run has diverged: {mark.health.trouble}; --step takes {listed}")
+    step = Step(folder, info, mark, actor_in(mark, arguments.actor))
+    try:
+        _write_step(step, arguments)
+    except _NotStored as error:
+        if tries > 1 and read_mark(folder) != mark:
+            return _write_last_step(folder, info, arguments, tries - 1)
+        raise RaykeepError(f"{error}; {step.other_ways()}") from error
+    return step
+
+
+def _write_step(step: Step, arguments: Namespace) -> None:
+    problem = "they were not saved, and an export replays no journal"
+    for path in step.copies(arguments.key, arguments.dtype):
         try:
-            write(Checkpoint(path), arguments.key, target)
+            _write(step.open(path, arguments.key), step.folder, step.info, arguments)
         except Damaged as error:
-            if path == choices[-1][0]:
-                raise
-            print(f"Passed over {what}: {error}")
+            problem = str(error)
         else:
-            print(f"Exported {what} to {out}")
             return
+    raise _NotStored(f"cannot export {step.actor}'s weights of step {step.mark.step}: {problem}")
 
 
-def _write_model(checkpoint: Checkpoint, key: str | None, target: Export) -> None:
-    if any(".lora_A." in name for name in weights_in(checkpoint, key)):
-        raise RaykeepError("those weights have a LoRA adapter; give its alpha, with --lora-alpha")
-    export_stored(checkpoint, key, target)
-
-
-def _weights_of_run(
-    folder: RunFolder, arguments: Namespace, *, published: bool
-) -> list[tuple[Path, str]]:
-    """List the actor's checkpoints and versions up to the last finished step, newest first.
-
-    For a snapshot there is one, as no other step's weights may stand in for it.
-    """
-    key, is_a_snapshot = arguments.key, arguments.step is not None
-    mark = snapshots.find(folder, arguments.step) if is_a_snapshot else read_mark(folder)
-    if mark is None:
-        raise RaykeepError(f"{folder.path} has finished no step; name one of its checkpoints")
-    actor = _actor(mark, arguments.actor)
-    history, position = folder.actor(actor).history, mark.positions[actor]
-    publishers = {file_name(actor), file_name(f"{actor}/0")}
-    dated = {history.checkpoint(at): at for at in history.checkpoints() if at <= position}
-    own = [folder.versions / name for name in mark.versions if publisher_of(name) in publishers]
-    what = f"{actor} from the snapshot of step {mark.step}"
-    if is_a_snapshot and not published:
-        return [(history.checkpoint(position), what)]
-    versions = {p: read_manifest(p).layout["position"] for p in own if _holds_weights(p, key)}
-    dated = versions if published else dated | versions
-    if published and not mark.step:
-        raise RaykeepError("at step 0 the adapter changes nothing, so that is the base model")
-    if is_a_snapshot:
-        if not (current := [path for path in dated if _step(path, mark) == mark.step]):
-            raise RaykeepError(f"{folder.path} holds no sound adapter of step {mark.step}")
-        return [(max(current, key=dated.__getitem__), what)]
-    if not dated:
-        raise RaykeepError(f"{folder.path} holds no checkpoint of {actor}")
-    # A version is later than the checkpoint that was taken just before its call.
-    paths = sorted(dated, key=lambda path: (dated[path], path in own), reverse=True)
-    steps = [mark.step if dated[path] == position else _step(path, mark) for path in paths]
-    casts = {path: read_manifest(path).layout.get("dtype") for path in paths if path in own}
-    notes = {path: f" (as it was published, in {cast})" for path, cast in casts.items() if cast}
-    return [
-        (path, f"{actor} as of step {step} of {mark.step} finished{notes.get(path, '')}")
-        for path, step in zip(paths, steps, strict=True)
-    ]
-
-
-def _actor(mark: Mark, asked: str | None) -> str:
-    actor = asked or (next(iter(mark.positions)) if len(mark.positions) == 1 else "policy")
-    if actor not in mark.positions:
-        raise RaykeepError(
-            f"the run has no actor {actor!r}; --actor takes {', '.join(mark.positions)}"
-        )
-    return actor
-
-
-def _holds_weights(path: Path, key: str | None) -> bool:
-    try:
-        return bool(weights_in(Checkpoint(path), key))
-    except CheckpointError as error:
-        ignored(error)
-        return False
-
-
-def _step(path: Path, mark: Mark) -> object:
-    try:
-        return min(read_manifest(path).layout["step"], mark.step)
-    except Damaged as error:
-        ignored(error)
-        return "?"
-
-
-def _model_of(info: RunInfo) -> object:
-    return info.config.get("model") or info.config.get("actor_rollout_ref.model.path")
-
-
-def _base(asked: str | None, folder: RunFolder, info: RunInfo | None) -> Path:
-    """Find the folder that has the model's config and tokenizer."""
-    beside = [path for path in (folder.model, folder.path) if (path / "config.json").is_file()]
-    name = asked or (str(beside[0]) if beside else info and _model_of(info))
-    if not isinstance(name, str):
+def _base_name(folder: RunFolder, info: RunInfo | None, asked: str | None) -> str:
+    beside = [str(path) for path in (folder.model, folder.path) if (path / "config.json").is_file()]
+    if not (names := [asked] if asked else beside + (info.base_models() if info else [])):
         raise RaykeepError("name the model that has the config and the tokenizer, with --base")
-    path = Path(name).expanduser()
-    if not path.is_dir():
-        path = download_description(name, f"--base {name}")
-    if not (path / "config.json").is_file():
-        raise RaykeepError(f"{name} has no config.json; name a model that has one, with --base")
-    return path
+    return names[0]
 
 
-def _skeleton(base: Path) -> Any:
-    """Build the model without weights, for the names that its files give them."""
-    if find_spec("transformers") is None:
-        return None
-    from raykeep.recipes.models.pretrained import Pretrained
-
-    try:
-        return Pretrained(str(base), base).skeleton()
-    except RaykeepError as error:
-        print(f"The weights keep their stored names: {error}", file=sys.stderr)
-        return None
-
-
-def _copy_description(base: Path, folder: Path) -> None:
-    for path in {path for pattern in _DESCRIPTION for path in base.glob(pattern)}:
-        shutil.copyfile(path, folder / path.name)
+def _write(
+    model: StoredModel, folder: RunFolder, info: RunInfo | None, arguments: Namespace
+) -> None:
+    budget, size = (
+        parse_budget(arguments.budget),
+        parse_size(arguments.shard_size, "the shard size"),
+    )
+    alpha = export_adapter.alpha_of(info.config if info else {})
+    adapter = export_adapter.adapter_in(model, arguments.lora_alpha, alpha)
+    if arguments.merge and adapter is None:
+        raise RaykeepError(f"--merge is for a LoRA run, which {folder.path} is not")
+    started_from = info.base_models() if info else []
+    out = disk.local_path(arguments.out).resolve()
+    origins = [arguments.base, *started_from, model.note.origin, model.checkpoint.folder]
+    require_replaceable(out, origins)
+    base = export_base.find(_base_name(folder, info, arguments.base))
+    add_files, skeleton = partial(export_base.copy_description, base), export_base.skeleton(base)
+    target = Export(out, add_files, arguments.dtype, budget, size, skeleton, origins)
+    if adapter is None:
+        export_base.require_fit(base, skeleton, {n: e.shape for n, e in model.weights.items()})
+        export_stored(model, target)
+        return
+    # Never the run's own `model/`, into which an adapter may have been merged already.
+    name = arguments.base or next(iter(started_from), None) or model.note.origin
+    if not name:
+        raise RaykeepError("name the model that the adapter was trained on, with --base")
+    adapter = replace(adapter, config=adapter.config | {"base_model_name_or_path": name})
+    if arguments.merge:
+        export_adapter.merge(model, replace(target, adapter=adapter), name)
+    else:
+        export_stored(model, replace(target, adapter=adapter))

@@ -1,89 +1,98 @@
 """Exports the adapter of a LoRA run: as a folder that peft opens, or merged into its base."""
 
-import json
 import math
-import os
 import re
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
-from raykeep.checkpoint.exporting import export, weights_in
-from raykeep.checkpoint.model_folder import Export, exported_dtype
-from raykeep.checkpoint.reader import Checkpoint
-from raykeep.checkpoint.staging import MIB
-from raykeep.checkpoint.stored import StoredSource
-from raykeep.checkpoint.writer import write_shards
+import torch
+
+from raykeep.checkpoint.adapters import PREFIX, Adapter
+from raykeep.checkpoint.exporting import export_stored, export_tensors
+from raykeep.checkpoint.model_folder import Export
+from raykeep.checkpoint.stored_models import StoredModel
 from raykeep.errors import RaykeepError
 
 _VERL = "actor_rollout_ref.model"
-_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+)\.(lora_[AB])(?:\.default)?\.weight")
-_WRAPPERS = re.compile(r"_(?:fsdp|checkpoint)_wrapped_module\.|_orig_mod\.")
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PLAIN_LORA = re.compile(r"(?:base_model\.model\.)?(.+)\.(lora_[AB])(?:\.default)?\.weight")
+_OF_AN_ADAPTER = re.compile(r"\.(lora_|ia3_|modules_to_save\.|token_adapter\.)")
 
 
 def alpha_of(config: Mapping[str, Any]) -> float | None:
-    """Return the alpha of a recipe's or verl's adapter, or None for a run that has none."""
+    """Return the alpha that a recipe's or verl's settings give its adapter, if they do."""
     if rank := config.get("lora.rank"):
         return float(config.get("lora.alpha") or 2 * rank)
-    return float(config[f"{_VERL}.lora_alpha"]) if config.get(f"{_VERL}.lora_rank") else None
+    is_new = config.get(f"{_VERL}.lora_rank") and not config.get(f"{_VERL}.lora_adapter_path")
+    return float(config[f"{_VERL}.lora_alpha"]) if is_new else None
 
 
-def write(
-    checkpoint: Checkpoint, key: str | None, target: Export, *, base: str, alpha: float, merge: bool
-) -> None:
-    path = target.path.resolve()
-    is_ours = path.is_dir() and (path / _CONFIG).exists() and (path / ".raykeep-export").exists()
-    if not merge and path.exists() and not is_ours and (not path.is_dir() or os.listdir(path)):
-        raise RaykeepError(f"{path} holds something that is no exported adapter; choose another")
-    if not 0 < alpha < math.inf:
-        raise RaykeepError(f"--lora-alpha must be above 0, not {alpha:g}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-            (draft := Path(scratch, "adapter")).mkdir()
-            _write_adapter(checkpoint, key, target, draft, base, alpha)
-            if merge:
-                _merge(draft, target, base)
-            else:
-                disk.swap_in(draft, path)
-    except OSError as error:
-        raise RaykeepError(f"cannot write {path}: {error.strerror}") from error
+def adapter_in(model: StoredModel, asked: float | None, of_the_run: float | None) -> Adapter | None:
+    """Return the weights' adapter, if they have one. The other two are values of its alpha."""
+    if asked is not None and not 0 < asked < math.inf:
+        raise RaykeepError(f"--lora-alpha must be above 0, not {asked:g}")
+    if (adapter := model.note.adapter) is not None:
+        if adapter.refusal:
+            raise RaykeepError(adapter.refused())
+        if asked not in (None, own := adapter.config.get("lora_alpha")):
+            raise RaykeepError(f"the adapter was trained with the alpha {own}; drop --lora-alpha")
+        return adapter
+    if not (names := list(filter(_OF_AN_ADAPTER.search, model.weights))):
+        if asked is not None:
+            raise RaykeepError(f"{model.checkpoint.folder} holds no weights of an adapter")
+        return None
+    if (alpha := asked or of_the_run) is None:
+        raise RaykeepError(
+            "those weights have an adapter, and were saved without its config. If it is plain LoRA "
+            "on a frozen base, with no rslora or alpha_pattern, give its alpha with --lora-alpha"
+        )
+    return _plain_lora({name: model.weights[name].shape for name in names}, alpha)
 
 
-def _write_adapter(
-    checkpoint: Checkpoint, key: str | None, target: Export, folder: Path, base: str, alpha: float
-) -> None:
-    half, sources, modules = max(target.budget // 2, MIB), {}, set()
-    for name, each in weights_in(checkpoint, key).items():
-        if found := _WEIGHT.fullmatch(_WRAPPERS.sub("", name)):
-            dtype = exported_dtype(each.dtype, target.dtype)
-            stored = f"base_model.model.{found[1]}.{found[2]}.weight"
-            sources[stored] = StoredSource(checkpoint, each, dtype, half)
-            modules.add(found[1])
-    if not sources:
-        raise RaykeepError(f"{checkpoint.folder} holds no weights of an adapter by their names")
-    rank = next(each.shape[0] for name, each in sources.items() if ".lora_A." in name)
-    target.add_files(folder)
-    (folder / "config.json").unlink()  # with which transformers would look for a whole model
-    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base}
-    settings |= {"r": rank, "lora_alpha": alpha, "target_modules": sorted(modules)}  # type: ignore[dict-item]
-    (folder / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-    (folder / ".raykeep-export").touch()
-    write_shards(folder, {_WEIGHTS: dict(sources)}, half)
+def _plain_lora(shapes: Mapping[str, tuple[int, ...]], alpha: float) -> Adapter:
+    found = {name: match for name in shapes if (match := _PLAIN_LORA.fullmatch(name))}
+    ranks = {shapes[name][0] for name, match in found.items() if match[2] == "lora_A"}
+    if (others := shapes.keys() - found.keys()) or len(ranks) != 1:
+        what = min(others, default="several ranks")
+        raise RaykeepError(
+            f"the adapter has {what}, so it is no plain LoRA, and it was saved without its config. "
+            "Load it, and give the model to checkpoint.export"
+        )
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": ranks.pop(), "lora_alpha": alpha}
+    config["target_modules"] = sorted({match[1] for match in found.values()})
+    return Adapter(config, {name: f"{PREFIX}{m[1]}.{m[2]}.weight" for name, m in found.items()})
 
 
-def _merge(adapter: Path, target: Export, base: str) -> None:
+def merge(stored: StoredModel, target: Export, base: str) -> None:
     """Unlike any other export, this holds the whole model in host memory."""
     import peft
 
-    from raykeep.recipes.models import lora
     from raykeep.recipes.models.pretrained import Pretrained
 
-    pretrained = Pretrained.find(base)
-    model = pretrained.model()
-    lora.merge(peft.PeftModel.from_pretrained(model, adapter))
-    limits = {"budget": target.budget, "shard_size": target.shard_size}
-    export(model, target.path, pretrained.tokenizer(), dtype=target.dtype, **limits)  # type: ignore[arg-type]
+    assert target.adapter is not None
+    if target.model is None or target.adapter.config["task_type"] not in (None, "CAUSAL_LM"):
+        raise RaykeepError(
+            "--merge takes a causal language model that transformers builds without the model's "
+            "own code; export the adapter, and merge it with peft"
+        )
+    try:
+        target.path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=f".{target.path.name}.", dir=target.path.parent
+        ) as at:
+            export_stored(stored, replace(target, path=Path(at, "adapter"), dtype=None))
+            wrapper = peft.PeftModel.from_pretrained(Pretrained.find(base).model(), f"{at}/adapter")
+    except OSError as error:
+        raise RaykeepError(f"cannot write {target.path}: {error.strerror}") from error
+    with torch.no_grad():
+        expected = wrapper.eval()(input_ids=(tokens := torch.arange(4)[None])).logits
+        model = wrapper.merge_and_unload()
+        difference = (model(input_ids=tokens).logits - expected).abs().max()
+    if not difference <= 1e-3 * expected.abs().max():
+        raise RaykeepError(
+            "merging changes what the model computes, as it does if the adapter is on one of two "
+            "tied weights; export the adapter, without --merge"
+        )
+    export_tensors(model.state_dict(), replace(target, model=model, adapter=None))

@@ -1,6 +1,7 @@
 """Defines the record, which is one entry of an actor's journal."""
 
 import io
+import pickletools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -75,6 +76,12 @@ class Record:
             return cls(**pickling.loads(secret_references.resolved(data)))
         finally:
             _journal.reset(token)
+
+    @staticmethod
+    def type_of(data: bytes) -> str:
+        """Read an encoded record's `type`, which is its first field, without unpickling it."""
+        texts = (each for _, each, _ in pickletools.genops(data) if isinstance(each, str))
+        return next(texts) if next(texts) == "type" else "call"
 
     @property
     def method(self) -> str:

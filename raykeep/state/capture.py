@@ -5,18 +5,22 @@ No block is copied: the checkpoint streams each from where it lives.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from raykeep.calls.serialization import Packed
-from raykeep.checkpoint.flat_shards import has_flat_shards
+from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
+from raykeep.checkpoint.model_notes import notes_on
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
-from raykeep.state import hooks, zero
+from raykeep.log import ignored, ignoring
+from raykeep.state import fsdp, hooks, zero
 from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
+    attributes_of,
     has_own_state,
     kept_attributes,
     kind_of,
@@ -40,7 +44,7 @@ class Capture:
     blocks: dict[str, Block]
     memory: dict[str, Any]  # the tensor or array behind each block
     frozen: set[str]  # the blocks of parameters that take no gradient
-    tensors: list[tuple[Any, ...]]  # the models' weights by name, for an export
+    for_export: dict[str, Any]  # the models' weights by name, as JSON
     placed: dict[str, Placed]  # the blocks that are shards
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
@@ -72,14 +76,14 @@ def capture(
         skeleton = (packer := ObjectPacker(index, {})).pack(value)
         if hosts := packer.spans.hosts():
             skeleton = (packer := ObjectPacker(index, hosts)).pack(value)
-        named = _weights(actor if kind_of(actor) is ObjectKind.MODULE and not own else state, ())
+        top = actor if kind_of(actor) is ObjectKind.MODULE and not own else state
         captured = Capture(
             skeleton,
             packer.sources,
             packer.blocks,
             packer.memory,
             packer.frozen,
-            [(path, *place) for path, each in named if (place := packer.place_of(each))],
+            _for_export(top, packer, index),
             packer.placed,
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
@@ -136,14 +140,45 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
     return path
 
 
-def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield the tensors of the modules and state dicts near the top of the state."""
-    if kind_of(value) is ObjectKind.TENSOR:
+def _for_export(top: Any, packer: ObjectPacker, index: ObjectIndex) -> dict[str, Any]:
+    """Say where each weight lies in the blocks, since an export does not open the skeleton."""
+    handles = [value for _, value in index.live.values() if fsdp.is_handle(type(value))]
+    tensors, shards, models = [], [], {}
+    for path, value in _near_the_top(top, (), index):
+        if kind_of(value) is ObjectKind.TENSOR:
+            named = [(path, value)]
+        elif has_flat_shards(value):  # whose `state_dict` would gather them
+            named = []
+            with ignoring(CheckpointError):  # its wrapper is not kept
+                for name, each in flat_shards(value, handles).items():
+                    place = packer.place_of(each.values) if each.values.numel() else None
+                    shards.append(((*path, name), each.shape, each.start, place))
+        else:
+            found = value.state_dict(keep_vars=True).items()
+            named = [((*path, n), each) for n, each in found if kind_of(each) is ObjectKind.TENSOR]
+        tensors += [(at, *place) for at, each in named if (place := packer.place_of(each))]
+        if kind_of(value) is ObjectKind.MODULE:
+            models |= notes_on(value, ".".join(path), handles)
+    cls = type(index.actor)
+    return {
+        "tensors": tensors,
+        "shards": shards,
+        "models": models,
+        "class": f"{cls.__module__}.{cls.__qualname__}",
+    }
+
+
+def _near_the_top(
+    value: Any, path: tuple[str, ...], index: ObjectIndex, in_an_object: bool = False
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the modules near the top of the state, and the tensors that are in dicts there."""
+    kind = kind_of(value)
+    if kind is ObjectKind.MODULE or (kind is ObjectKind.TENSOR and not in_an_object):
         yield path, value
-    elif kind_of(value) is ObjectKind.MODULE:
-        if not has_flat_shards(value):  # whose `state_dict` would gather them
-            yield from _weights(value.state_dict(keep_vars=True), path)
-    elif isinstance(value, dict) and len(path) < 3:
-        for key, member in value.items():
-            if isinstance(key, str) and type(member) not in ATOMS:
-                yield from _weights(member, (*path, key))
+    elif kind in (None, ObjectKind.STATEFUL) and len(path) < 3:
+        if callable(value) or isinstance(value, ModuleType):
+            return
+        is_a_dict, left_out = isinstance(value, dict), index.omitted.get(id(value), ())
+        for key, member in list((value if is_a_dict else attributes_of(value)).items()):
+            if isinstance(key, str) and type(member) not in ATOMS and key not in left_out:
+                yield from _near_the_top(member, (*path, key), index, in_an_object or not is_a_dict)

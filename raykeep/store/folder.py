@@ -16,6 +16,10 @@ from raykeep.store.states import Check, RunState
 
 WATCHDOG, DRIVER = "watchdog", "driver"
 JOB = "the job"  # who died, where a supervisor knows no actor or rank
+_MODEL_SETTINGS = (  # a recipe's or a script's, and verl's
+    *("model", "actor_rollout_ref.model.path", "actor_rollout_ref.model.lora_adapter_path"),
+    "critic.model.path",
+)
 
 
 def file_name(actor: str) -> str:
@@ -65,6 +69,11 @@ class RunInfo:
         """Take over what belongs to the run, and not to one launch."""
         names = "id", "steps", "config", "changes", "rollbacks", "forked_from"
         return replace(self, **{name: getattr(earlier, name) for name in names})
+
+    def base_models(self) -> list[str]:
+        """List the models that its settings say it starts from, the policy's first."""
+        values = (self.config.get(key) for key in _MODEL_SETTINGS)
+        return [each for each in values if isinstance(each, str)]
 
     def after_changes(self, count: int) -> "RunInfo":
         """Undo all but the first `count` changes. A mark says how many of them hold for it."""

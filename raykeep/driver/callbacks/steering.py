@@ -1,6 +1,7 @@
 """Keeps the last result beside a run that goes on, and reports a chosen metric that never comes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from raykeep.driver.callbacks.base import Loop, RunCallback
@@ -21,9 +22,13 @@ class PreviousModel(RunCallback):
 
     def on_loop_start(self, loop: Loop) -> None:
         folder, lease = self._claim.folder, self._claim.lease
-        if loop.first < loop.total and folder.model.is_dir():
+        path = folder.path / "previous-model"
+        is_the_base = path in {
+            Path(each).expanduser().resolve() for each in self._claim.info.base_models()
+        }
+        if loop.first < loop.total and folder.model.is_dir() and not is_the_base:
             with reporting("keeping the previous model"):
-                draft, path = lease.scratch("model"), folder.path / "previous-model"
+                draft = lease.scratch("model")
                 copies.link(folder.model, draft, copies.files_in(folder.model))
                 lease.remove(path)
                 lease.put(draft, path)

@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 import raykeep
+from raykeep.integrations.verl.checkpoints import Checkpoints
 from raykeep.log import ignoring
 
 _STEP = "training/global_step"
@@ -18,8 +21,12 @@ class Loop:
     _trainer: Any
     _before: int
 
-    def __init__(self, run: raykeep.Run) -> None:
+    def __init__(self, run: raykeep.Run, settings: Any) -> None:
+        """`settings` is the `trainer` section of verl's config."""
         self._run = run
+        self._settings = settings
+        run_id = json.loads((run.path / "run.json").read_bytes())["id"]
+        self._checkpoints = Checkpoints(Path(settings.default_local_dir), run_id)
         self._steps: Iterator[int] | None = None
         self._in_step = False
         self._has_batches = False  # the loader has given some, in this launch or an earlier one
@@ -45,10 +52,25 @@ class Loop:
         if state["kl"] is not None:
             vars(self._trainer.kl_ctrl_in_reward).update(state["kl"])
 
+    def make_way_for_verls_saves(self) -> None:
+        settings, step = self._settings, self._run.step
+        if step:
+            step += self._steps_before_the_run()
+        else:
+            step = self._checkpoints.step_to_begin_after(
+                settings.resume_mode, settings.resume_from_path
+            )
+        self._make_way_after(step, settings.total_training_steps or math.inf)
+
+    def _make_way_after(self, step: int, last: float) -> None:
+        if self._settings.save_freq > 0 and step < last and not self._settings.get("val_only"):
+            self._checkpoints.make_way_after(step)
+
     def take_over(self, trainer_class: Any, *, is_v1: bool) -> None:
         from verl.utils.tracking import Tracking
 
         load_checkpoint, log = trainer_class._load_checkpoint, Tracking.log
+        save_checkpoint = trainer_class._save_checkpoint
 
         def begin(trainer: Any) -> None:
             self._trainer = trainer
@@ -56,12 +78,17 @@ class Loop:
                 load_checkpoint(trainer)
             self._begin(is_v1=is_v1)
 
+        def save(trainer: Any) -> None:
+            self._checkpoints.before_saving(trainer.global_steps)
+            save_checkpoint(trainer)
+
         @wraps(log)
         def log_here_too(tracking: Any, data: dict[str, Any], step: int, **others: Any) -> None:
             log(tracking, data, step, **others)
             self._log(data)
 
         trainer_class._load_checkpoint, Tracking.log = begin, log_here_too
+        trainer_class._save_checkpoint = save
 
     def _begin(self, *, is_v1: bool) -> None:
         run, trainer = self._run, self._trainer
@@ -71,6 +98,7 @@ class Loop:
         run.keep("verl", self)
         self._steps = run.steps(max(last - before, 0), progress=False)
         trainer.global_steps = before + run.step
+        self._make_way_after(trainer.global_steps, last)  # the resume may have gone further back
         if run.step and not trainer.config.trainer.get("val_only"):
             trainer.config.trainer.val_before_train = False
         if is_v1:

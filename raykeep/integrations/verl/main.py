@@ -62,6 +62,7 @@ class _Job:
         from verl.trainer import main_ppo
 
         support.require_supported(self._config)
+        support.require_models_outside(self._config, self._folder)
         for note in support.notes(self._config, version("verl")):
             print(f"raykeep: warning: {note}", file=sys.stderr)
         runner = SimpleNamespace(run=SimpleNamespace(remote=self._drive))
@@ -91,7 +92,8 @@ class _Job:
         self._run = self._stack.enter_context(started)
 
     def _drive(self, config: Any) -> Any:
-        is_v1, loop = config.trainer.use_v1, Loop(self._run)
+        is_v1, loop = config.trainer.use_v1, Loop(self._run, config.trainer)
+        loop.make_way_for_verls_saves()
         actors.keep_the_training_ranks(has_queue=is_v1, on_group=self._groups.append)
         if support.why_servers_are_plain(config) is None:
             actors.keep_the_rollout_servers()
@@ -103,10 +105,9 @@ class _Job:
         return ray.put(None)
 
     def _export(self) -> None:
-        if support.is_lora(self._config):
-            return
         ray.get(self._groups[0].export.remote(path := self._run.path / "model"))
-        print(f"raykeep: the model is in {path}", file=sys.stderr)
+        what = "adapter" if (path / "adapter_config.json").exists() else "model"
+        print(f"raykeep: the {what} is in {path}", file=sys.stderr)
 
 
 def _trainer_class(*, is_v1: bool) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -24,6 +25,10 @@ _FREE = (
 _LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
 _REWARD_CODE = "reward_code"
 _ACTOR = "actor_rollout_ref.actor"
+_MODELS = (
+    *("actor_rollout_ref.model.path", "actor_rollout_ref.model.lora_adapter_path"),
+    "critic.model.path",
+)
 # With --allow-change. The rest would not fit the stored weights, optimizer, schedule or loader.
 CHANGEABLE = (
     *(*_LENGTH, _REWARD_CODE, "reward.custom_reward_function.*", "reward.reward_kwargs.*"),
@@ -48,6 +53,17 @@ def require_supported(config: Any) -> None:
             f"raykeep cannot keep this verl job: {'; '.join(problems)}. `raykeep guard` can still "
             "restart it from verl's own checkpoints"
         )
+
+
+def require_models_outside(config: Any, run_folder: Path) -> None:
+    """Refuse a model that the run's own result would replace."""
+    results = [run_folder / name for name in ("model", "previous-model")]
+    for key in _MODELS:
+        path = OmegaConf.select(config, key)
+        if path and Path(path).expanduser().resolve() in results:
+            raise RaykeepError(
+                f"{key} is {path}, which this run replaces with its result; give --dir a new folder"
+            )
 
 
 def _problems(config: Any) -> Iterator[str]:

@@ -3,10 +3,11 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import raykeep
 
@@ -44,8 +45,12 @@ class Rank(raykeep.KeptActor):
 
     @raykeep.readonly
     def export(self, path: Path) -> None:
-        tokenizer = self._engines()["actor"].model_config.get_processor()
-        raykeep.checkpoint.export(vars(self)["model"], path, tokenizer)
+        model, config = vars(self)["model"], self._engines()["actor"].model_config
+        with ExitStack() as stack:
+            # verl may have loaded a temporary copy of the base.
+            for each in getattr(model, "peft_config", {}).values():
+                stack.enter_context(patch.object(each, "base_model_name_or_path", config.path))
+            raykeep.checkpoint.export(model, path, config.get_processor())
 
     def _engines(self) -> dict[str, Any]:
         workers = self.worker.worker_dict.items()

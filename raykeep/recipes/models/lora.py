@@ -1,5 +1,7 @@
 """Adds, saves and merges a LoRA adapter through peft."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -65,15 +67,25 @@ def save(wrapper: Any, base: str, folder: Path, tokenizer: Any) -> None:
         settings.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         save_file(whole, draft / "adapter_model.safetensors", {"format": "pt"})
-        with ignoring(OSError):
-            shutil.rmtree(folder)
+        _delete_result(folder, set(os.listdir(draft)))
         draft.rename(folder)
 
 
-def remove(folder: Path) -> None:
-    """Delete the folder, if it holds an adapter."""
+def remove(folder: Path, like: Path) -> None:
+    """Delete the folder, if it holds an adapter with the files of the one at `like`."""
     if sharding.rank() == 0 and (folder / "adapter_config.json").exists():
-        shutil.rmtree(folder)
+        _delete_result(folder, set(os.listdir(like)))
+
+
+def _delete_result(folder: Path, ours: set[str]) -> None:
+    """Delete an earlier launch's adapter or export, unless the user has added to it."""
+    if not folder.exists():
+        return
+    with ignoring(OSError, ValueError, LookupError):
+        ours |= {*json.loads((folder / "manifest.json").read_bytes())["body"]["layout"]["export"]}
+    if others := set(os.listdir(folder)) - ours:
+        raise RaykeepError(f"{folder} holds {min(others)}, which this run did not write; move it")
+    shutil.rmtree(folder)
 
 
 def merge(wrapper: Any) -> None:

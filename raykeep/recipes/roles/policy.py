@@ -139,7 +139,9 @@ class AdapterPolicy(Policy):
         for name in ("adapter",) if merge else ("adapter", "model"):
             lora.save(self.peft, self.pretrained.name, run_folder / name, tokenizer)
         if merge:
-            lora.remove(run_folder / "model")  # from a launch that did not merge
+            lora.remove(
+                run_folder / "model", run_folder / "adapter"
+            )  # from a launch that did not merge
             lora.merge(self.peft)
             super().save_model(run_folder)
 
