@@ -24,12 +24,20 @@ def built_without_weights(build: Callable[[Any], Any], config: Any) -> Any:
     return None
 
 
-def skeleton_of_config(config: Any) -> Any:
-    """Build the class of transformers that a config names, or else its causal language model."""
+def skeleton_of_config(config: Any, shapes: Shapes | None = None) -> Any:
+    """Build the class that a config names, or its causal language model if only that has `shapes`.
+
+    The second may be the text part of a model that also sees images.
+    """
     transformers = sys.modules["transformers"]
     named = (getattr(transformers, name, None) for name in config.architectures or ())
-    cls = next(filter(None, named), None)
-    return built_without_weights(cls or _builder(transformers.AutoModelForCausalLM), config)
+    first = None
+    for build in (*filter(None, named), _builder(transformers.AutoModelForCausalLM)):
+        if (model := built_without_weights(build, config)) is not None:
+            if shapes is None or _misfit(model, shapes) is None:
+                return model
+            first = model if first is None else first
+    return first
 
 
 def skeleton_of_model(model: Any) -> Any:

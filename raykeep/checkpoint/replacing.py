@@ -16,16 +16,16 @@ def require_replaceable(path: Path, origins: Iterable[object]) -> None:
     """
     if not path.exists():
         return
-    for origin in (each for each in origins if each):
+    if foreign := _foreign_file(path):
+        raise CheckpointError(
+            f"{path} holds {foreign}, which no export wrote; choose another folder"
+        )
+    for origin in filter(None, origins):
         if _lies_in(Path(str(origin)).expanduser(), path):
             raise CheckpointError(
                 f"{path} holds the model that these weights come from ({origin}), which an export "
                 "never replaces; choose another folder"
             )
-    if foreign := _foreign_file(path):
-        raise CheckpointError(
-            f"{path} holds {foreign}, which no export wrote; choose another folder"
-        )
 
 
 def _lies_in(model: Path, path: Path) -> bool:

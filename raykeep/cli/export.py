@@ -100,10 +100,12 @@ def _write(
     origins = [arguments.base, *started_from, model.note.origin, model.checkpoint.folder]
     require_replaceable(out, origins)
     base = export_base.find(_base_name(folder, info, arguments.base))
-    add_files, skeleton = partial(export_base.copy_description, base), export_base.skeleton(base)
+    add_files = partial(export_base.copy_description, base)
+    shapes = {name: each.shape for name, each in model.weights.items()}
+    skeleton = export_base.skeleton(base, None if adapter else shapes)
     target = Export(out, add_files, arguments.dtype, budget, size, skeleton, origins)
     if adapter is None:
-        export_base.require_fit(base, skeleton, {n: e.shape for n, e in model.weights.items()})
+        export_base.require_fit(base, skeleton, shapes)
         export_stored(model, target)
         return
     # Never the run's own `model/`, into which an adapter may have been merged already.

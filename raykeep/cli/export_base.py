@@ -43,14 +43,14 @@ def copy_description(base: Path, folder: Path) -> None:
         shutil.copyfile(path, copy)
 
 
-def skeleton(base: Path) -> Any:
+def skeleton(base: Path, shapes: architecture.Shapes | None) -> Any:
     """Build the model without weights. None if transformers cannot do that by itself."""
     with ignoring(Exception):
         import transformers
 
         transformers.logging.set_verbosity_error()
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-        return architecture.skeleton_of_config(config)
+        return architecture.skeleton_of_config(config, shapes)
     return None
 
 

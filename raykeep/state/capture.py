@@ -3,30 +3,25 @@
 No block is copied: the checkpoint streams each from where it lives.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 from raykeep.calls.serialization import Packed
-from raykeep.checkpoint.errors import CheckpointError
-from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
-from raykeep.checkpoint.model_notes import notes_on
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored, ignoring
-from raykeep.state import fsdp, hooks, zero
+from raykeep.log import ignored
+from raykeep.state import hooks, zero
 from raykeep.state.attributes import (
-    ATOMS,
     ObjectKind,
-    attributes_of,
     has_own_state,
     kept_attributes,
     kind_of,
 )
 from raykeep.state.blocks import Block
 from raykeep.state.live_objects import ACTOR, LiveObjects
+from raykeep.state.model_listing import list_models
 from raykeep.state.object_packer import ObjectIndex, ObjectPacker
 from raykeep.state.transient import MODULE_MEMBERS
 
@@ -83,7 +78,7 @@ def capture(
             packer.blocks,
             packer.memory,
             packer.frozen,
-            _for_export(top, packer, index),
+            list_models(top, packer, index),
             packer.placed,
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
@@ -138,47 +133,3 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
         path.append(found[0])
         seen.add(id(value := found[1]))
     return path
-
-
-def _for_export(top: Any, packer: ObjectPacker, index: ObjectIndex) -> dict[str, Any]:
-    """Say where each weight lies in the blocks, since an export does not open the skeleton."""
-    handles = [value for _, value in index.live.values() if fsdp.is_handle(type(value))]
-    tensors, shards, models = [], [], {}
-    for path, value in _near_the_top(top, (), index):
-        if kind_of(value) is ObjectKind.TENSOR:
-            named = [(path, value)]
-        elif has_flat_shards(value):  # whose `state_dict` would gather them
-            named = []
-            with ignoring(CheckpointError):  # its wrapper is not kept
-                for name, each in flat_shards(value, handles).items():
-                    place = packer.place_of(each.values) if each.values.numel() else None
-                    shards.append(((*path, name), each.shape, each.start, place))
-        else:
-            found = value.state_dict(keep_vars=True).items()
-            named = [((*path, n), each) for n, each in found if kind_of(each) is ObjectKind.TENSOR]
-        tensors += [(at, *place) for at, each in named if (place := packer.place_of(each))]
-        if kind_of(value) is ObjectKind.MODULE:
-            models |= notes_on(value, ".".join(path), handles)
-    cls = type(index.actor)
-    return {
-        "tensors": tensors,
-        "shards": shards,
-        "models": models,
-        "class": f"{cls.__module__}.{cls.__qualname__}",
-    }
-
-
-def _near_the_top(
-    value: Any, path: tuple[str, ...], index: ObjectIndex, in_an_object: bool = False
-) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield the modules near the top of the state, and the tensors that are in dicts there."""
-    kind = kind_of(value)
-    if kind is ObjectKind.MODULE or (kind is ObjectKind.TENSOR and not in_an_object):
-        yield path, value
-    elif kind in (None, ObjectKind.STATEFUL) and len(path) < 3:
-        if callable(value) or isinstance(value, ModuleType):
-            return
-        is_a_dict, left_out = isinstance(value, dict), index.omitted.get(id(value), ())
-        for key, member in list((value if is_a_dict else attributes_of(value)).items()):
-            if isinstance(key, str) and type(member) not in ATOMS and key not in left_out:
-                yield from _near_the_top(member, (*path, key), index, in_an_object or not is_a_dict)

@@ -1,6 +1,5 @@
 import json
 import os
-import pickle
 
 import pytest
 import ray
@@ -9,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import raykeep
 from raykeep import checkpoint
-from raykeep.cli.main import main
+from tests.support.exports import command
 from tests.support.runs import run_python
 from tests.support.states import assert_same
 
@@ -21,19 +20,6 @@ def model(tiny_model):
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter)
     return model
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    def command(*arguments, code=0):
-        capsys.readouterr()
-        with monkeypatch.context() as patched:
-            for module, name in ((pickle, "loads"), (pickle, "load"), (torch, "load")):
-                patched.setattr(module, name, lambda *_, **__: pytest.fail("it unpickled"))
-            assert main([*map(str, arguments)]) == code
-        return "".join(capsys.readouterr())
-
-    return command
 
 
 def assert_opens_as(folder, weights):
@@ -66,7 +52,7 @@ def test_a_head_that_training_untied_is_not_tied_again(model, tiny_model, tmp_pa
     assert_opens_as(tmp_path, model.state_dict())
 
 
-def test_a_checkpoint_is_exported_by_the_command(model, tiny_model, tmp_path, command):
+def test_a_checkpoint_is_exported_by_the_command(model, tiny_model, tmp_path):
     weights = {f"module._orig_mod.{key}": tensor for key, tensor in model.state_dict().items()}
     checkpoint.save({"ema": {"x": torch.ones(1)}, "net": weights, "other": {1}}, tmp_path / "c")
     arguments = "export", tmp_path / "c", tmp_path / "out"
@@ -104,9 +90,7 @@ class Tuner(raykeep.KeptActor):
         return {key: tensor.clone() for key, tensor in self.model.state_dict().items()}
 
 
-def test_a_run_is_verified_and_exported_without_unpickling(
-    cluster, tiny_model, run_dir, tmp_path, command
-):
+def test_a_run_is_verified_and_exported_without_unpickling(cluster, tiny_model, run_dir, tmp_path):
     with raykeep.start(run_dir, config={"model": str(tiny_model)}) as run:
         tuner = Tuner.remote(tiny_model)
         weights = []
@@ -127,8 +111,10 @@ def test_a_run_is_verified_and_exported_without_unpickling(
     first, second = (each["problem"] for each in report["problems"])
     assert f"{newest} has 5000 bytes" in first
     assert "is missing from the journal" in second
-    assert "Passed over" in command("export", run_dir, tmp_path / "out")
-    assert_opens_as(tmp_path / "out", weights[0])
+    assert "cannot export Tuner's weights of step 2" in command(
+        "export", run_dir, tmp_path / "out", code=1
+    )
+    assert_opens_as(tmp_path / "out", weights[1])
 
 
 RANKS = """
@@ -153,7 +139,7 @@ torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
 """
 
 
-def test_fsdp_ranks_export_without_gathering(tiny_model, tmp_path, command):
+def test_fsdp_ranks_export_without_gathering(tiny_model, tmp_path):
     run_python(tmp_path, "-c", RANKS, tiny_model, tmp_path, env={"OMP_NUM_THREADS": "1"})
     command("export", tmp_path / "c", tmp_path / "stored", "--base", tiny_model)
     weights = AutoModelForCausalLM.from_pretrained(tiny_model).state_dict()

@@ -6,10 +6,11 @@ import signal
 
 import psutil
 import pytest
-import transformers
+import torch
 from safetensors.torch import load, load_file
 
 from raykeep.store.folder import RunFolder
+from tests.support.exports import contents, logits, opened
 from tests.support.faults import Faults
 from tests.support.grpo import weights
 from tests.support.runs import (
@@ -98,7 +99,8 @@ def test_verl_ends_with_its_own_weights_after_kills(task, tmp_path, run_dir, fau
     assert [each["training/global_step"] for each in rows] == [1, 2, 3, 4, 5, 6]
     assert all("critic/score/mean" in each for each in rows)
     assert explained(run_dir)["cause"] == "killed"
-    transformers.AutoModelForCausalLM.from_pretrained(run_dir / "model")
+    assert cli("export", run_dir, tmp_path / "out", "--step", 6).returncode == 0
+    assert torch.equal(logits(opened(tmp_path / "out")), logits(opened(run_dir / "model")))
 
 
 @pytest.mark.verl
@@ -215,3 +217,43 @@ def test_it_is_rolled_back_forked_and_changed(task, tmp_path, run_dir, faults):
     assert [row["actor/kl_coef"] for row in its_rows[2:]] == pytest.approx([0.5] * 4)
     with kept(tmp_path / "fork", faults, [*words, *changed, "data.train_batch_size=8"]) as job:
         assert "The run's state cannot take that change" in job.finish(1).stdout + job.stderr
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp2"])
+def test_a_lora_run_leaves_its_adapter(task, tmp_path, run_dir, faults, strategy):
+    """verl's own checkpoints have the adapter too."""
+    words = [*overrides(task, steps=2, strategy=strategy), "snapshots.every=1"]
+    words += [f"{ACTOR}.model.lora_rank=4", f"{ACTOR}.rollout.load_format=safetensors"]
+    words += ["trainer.save_freq=1", "trainer.default_local_dir=ckpt"]
+    with kept(tmp_path, faults, words) as job:
+        job.finish()
+    assert cli("export", run_dir, tmp_path / "first", "--step", 1).returncode == 0
+    for step, ours in [(1, tmp_path / "first"), (2, run_dir / "model")]:
+        merge = "-m", "verl.model_merger", "merge", "--backend=fsdp", f"--target_dir=merged{step}"
+        run_python(tmp_path, *merge, f"--local_dir=ckpt/global_step_{step}/actor", cwd=tmp_path)
+        theirs = load_file(tmp_path / f"merged{step}/lora_adapter/adapter_model.safetensors")
+        found = load_file(ours / "adapter_model.safetensors")
+        torch.testing.assert_close(
+            {n: e.bfloat16() for n, e in found.items()}, theirs, rtol=0, atol=0
+        )
+        assert opened(ours).peft_config["default"].lora_alpha == 16
+        assert not torch.equal(logits(opened(ours)), logits(opened(task / "model")))
+
+
+@pytest.mark.verl
+def test_verls_later_checkpoints_are_never_written_over(task, tmp_path, run_dir, faults):
+    saves = tmp_path / "ckpt"
+    words = [*overrides(task, steps=3), "snapshots.every=1", "trainer.save_freq=1"]
+    words += [f"trainer.default_local_dir={saves}"]
+    with kept(tmp_path, faults, words) as job:
+        hold_at(job, faults, "load-2")  # which comes between verl's save and the step's commit
+        assert ((saves / "global_step_2/data.pt").exists(), status(run_dir)["step"]) == (True, 1)
+        kill_the_driver(run_dir)
+        job.finish()
+    assert [path.name for path in saves.glob("set-aside-*/*")] == ["global_step_2"]
+    before = contents(saves)
+    assert cli("fork", run_dir, tmp_path / "fork/run", "--step", 2).returncode == 0
+    with kept(tmp_path / "fork", faults, words) as job:
+        assert "written: global_step_3." in job.finish(1).stdout + job.stderr
+    assert contents(saves) == before

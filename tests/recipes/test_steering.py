@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from raykeep import RaykeepError, checkpoint
+from raykeep import RaykeepError
 from raykeep.cli.main import main
 from raykeep.store.folder import RunFolder
 from tests.support.grpo import GRPO, train_here, weights
@@ -138,20 +138,3 @@ def test_a_planted_divergence_ends_unattended_with_a_healthy_model(
     assert [row["step"] for row in rows] == list(range(70))
     assert (now["state"], now["summary"]["held_out_after"]) == ("finished", 1)
     assert all(each.isfinite().all() for each in tensors(run_dir / "model").values())
-
-
-def test_a_peft_model_in_a_checkpoint_needs_its_alpha(tiny_model, tmp_path, capsys):
-    settings = peft.LoraConfig(
-        r=2, lora_alpha=5, init_lora_weights=False, target_modules=["q_proj"]
-    )
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), settings)
-    checkpoint.save({"model": model}, tmp_path / "saved")
-    words = "export", tmp_path / "saved", tmp_path / "out", "--base", tiny_model
-    assert main([*map(str, words)]) == 1
-    assert "--lora-alpha" in capsys.readouterr().err
-    command(*words, "--lora-alpha", 5)
-    exported, tokens = (
-        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
-        torch.tensor([[2, 3]]),
-    )
-    assert torch.equal(exported(tokens).logits, model(tokens).logits)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import raykeep
+from tests.support.exports import command
 from tests.support.runs import incidents, status
 from tests.support.states import assert_same
 
@@ -54,7 +55,9 @@ class Zero:
             "zero_force_ds_cpu_optimizer": False,
             "data_types": {"grad_accum_dtype": "fp32" if fp32_grads else None},
         }
-        by_rank = [[p for p in model.parameters() if p.dim() == n] for n in (1, 2)]
+        by_rank = [
+            [p for p in model.parameters() if p.dim() == n and p.requires_grad] for n in (1, 2)
+        ]
         adam = torch.optim.AdamW([{"params": each} for each in by_rank], lr=1e-2)
         schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: 1 / (n + 1))
         self.engine, self.optimizer, _, self.schedule = deepspeed.initialize(
@@ -176,3 +179,9 @@ def assert_survives_kills(ways, folder, faults):
         assert_same(dict(sorted(stored.items())), dict(sorted(whole.items())), name)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "killed-models" / name)
         assert model.config.architectures == ["LlamaForCausalLM"]
+        words = folder / "killed", folder / "out", "--step", 7, "--key", f"trainers.{name}.engine"
+        command("export", *words, "--base", folder / "killed-models" / name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder / "out", torch_dtype="auto"
+        )
+        assert_same({key: model.state_dict()[key] for key in whole}, whole, name)
