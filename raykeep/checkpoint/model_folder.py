@@ -99,7 +99,11 @@ def write_model_folder(export: Export, weights: Mapping[str, Source], budget: in
 def _lay_out_model(export: Export, weights: Mapping[str, Source], folder: Path) -> _Shards:
     """Write the config and the index, and return the weights of each file."""
     config = _read_config(folder)
-    weights = _as_stored(export.model, _without_tied_head(weights, config))
+    # transformers 4 leaves this key out of the file where it is true by default.
+    default = getattr(getattr(export.model, "config", None), "tie_word_embeddings", False)
+    if config.get("tie_word_embeddings", default):
+        weights = _without_tied_head(weights, config)
+    weights = _as_stored(export.model, weights)
     sizes: Counter[str] = Counter()
     for source in weights.values():
         sizes[source.dtype] += size_of(source)
@@ -131,7 +135,7 @@ def _lay_out_adapter(adapter: Adapter, weights: Mapping[str, Source], folder: Pa
 def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) -> dict[str, Source]:
     """Leave out a tied head. Loaders tie it if the config says so, whatever the files hold."""
     head = next((key for key in weights if key.endswith(_HEADS)), None)
-    if head is None or not config.get("tie_word_embeddings"):
+    if head is None:
         return dict(weights)
     rest = {key: source for key, source in weights.items() if key != head}
     with closing(Buffer(SEGMENT)) as first, closing(Buffer(SEGMENT)) as second:

@@ -1,9 +1,11 @@
 """Notes in a checkpoint what an export must know of a model, beside its weights."""
 
+import json
 from typing import Any, NamedTuple
 
 from raykeep.checkpoint.adapters import Adapter, adapter_of, is_peft_model
 from raykeep.checkpoint.wrappers import has_own_config, layers_of
+from raykeep.log import ignoring
 
 
 class ModelNote(NamedTuple):
@@ -11,6 +13,7 @@ class ModelNote(NamedTuple):
 
     origin: str | None = None  # the folder or the name on the hub that it was loaded from
     adapter: Adapter | None = None
+    config: dict[str, Any] | None = None  # as it was trained, with any overrides
 
 
 def notes_on(module: Any, key: str, handles: Any = ()) -> dict[str, Any]:
@@ -23,12 +26,14 @@ def notes_on(module: Any, key: str, handles: Any = ()) -> dict[str, Any]:
         adapter = adapter_of(module, handles)
     except Exception as error:  # which must not cost a save
         adapter = Adapter(refusal=f"peft could not describe it ({error!r})")
-    origin = getattr(getattr(model, "config", None), "name_or_path", None)
-    return {key: {"origin": str(origin or "") or None, "adapter": adapter and vars(adapter)}}
+    note: dict[str, Any] = {"adapter": adapter and vars(adapter)}
+    with ignoring(Exception):  # peft also wraps models that have no config
+        note["origin"] = str(model.config.name_or_path or "") or None
+        note["config"] = json.loads(model.config.to_json_string())
+    return {key: note}
 
 
 def note_at(layout: dict[str, Any], key: str) -> ModelNote:
     note = layout.get("models", {}).get(key, {})
-    return ModelNote(
-        note.get("origin"), Adapter(**note["adapter"]) if note.get("adapter") else None
-    )
+    adapter = Adapter(**note["adapter"]) if note.get("adapter") else None
+    return ModelNote(note.get("origin"), adapter, note.get("config"))

@@ -100,7 +100,9 @@ def _write(
     origins = [arguments.base, *started_from, model.note.origin, model.checkpoint.folder]
     require_replaceable(out, origins)
     base = export_base.find(_base_name(folder, info, arguments.base))
-    add_files = partial(export_base.copy_description, base)
+    add_files = partial(
+        export_base.copy_description, base, None if arguments.base else model.note.config
+    )
     shapes = {name: each.shape for name, each in model.weights.items()}
     skeleton = export_base.skeleton(base, None if adapter else shapes)
     target = Export(out, add_files, arguments.dtype, budget, size, skeleton, origins)

@@ -20,6 +20,7 @@ _DESCRIPTION = [
     *("*.model", "*.tiktoken", "*.py"),
 ]
 _NAMED_IN_CODE = re.compile(rb"""["']([\w.-]+\.(?:json|txt|vocab|bpe))["']""")
+_OF_A_PROCESS = re.compile(r"_.*|architectures|auto_map|use_cache|(torch_)?dtype")
 _NO_DESCRIPTION = re.compile(r"manifest\.json|adapter_config\.json|.*\.index\.json")
 
 
@@ -33,7 +34,8 @@ def find(name: str) -> Path:
     return path
 
 
-def copy_description(base: Path, folder: Path) -> None:
+def copy_description(base: Path, trained: dict[str, Any] | None, folder: Path) -> None:
+    """`trained` is the config that the model was trained with, which may override the base's."""
     paths = {path for pattern in _DESCRIPTION for path in base.glob(pattern)}
     for code in base.glob("*.py"):  # a tokenizer of its own may call its vocabulary anything
         names = map(bytes.decode, _NAMED_IN_CODE.findall(code.read_bytes()))
@@ -41,6 +43,13 @@ def copy_description(base: Path, folder: Path) -> None:
     for path in filter(Path.is_file, paths):
         (copy := folder / path.relative_to(base)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
+    if trained:
+        config = json.loads((base / "config.json").read_bytes())
+        if config.get("model_type") == trained.get("model_type"):
+            config |= {
+                key: each for key, each in trained.items() if not _OF_A_PROCESS.fullmatch(key)
+            }
+            (folder / "config.json").write_text(json.dumps(config))
 
 
 def skeleton(base: Path, shapes: architecture.Shapes | None) -> Any:

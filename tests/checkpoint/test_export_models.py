@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raykeep import checkpoint
 from raykeep.checkpoint import CheckpointError
+from raykeep.cli.main import main
 from tests.support.exports import command, contents, logits, opened, trained, with_lora
 
 pytestmark = pytest.mark.fit
@@ -80,8 +81,6 @@ def test_an_adapter_that_is_not_the_whole_change_is_refused(
 
 
 def test_a_merge_into_a_tied_weight_is_right_or_refused(tiny_model, tmp_path, capsys):
-    from raykeep.cli.main import main
-
     model = trained(with_lora(tiny_model, target_modules=["lm_head"]))
     checkpoint.save({"model": model}, tmp_path / "saved")
     words = "export", tmp_path / "saved", tmp_path / "out", "--base", tiny_model, "--merge"

@@ -8,8 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 import raykeep
+from raykeep.actor.checkpointer import Checkpointer
 from raykeep.cli import export
-from tests.support.exports import command
+from raykeep.distributed.identity import ActorIdentity
+from tests.support import in_process, local_job
+from tests.support.exports import command, logits, opened
 from tests.support.local_job import LocalJob
 
 RECIPE = {"recipe": "grpo", "lora.rank": 0}
@@ -35,10 +38,6 @@ class Policy(raykeep.KeptActor):
 @pytest.fixture
 def job(run_dir, tmp_path, monkeypatch):
     """It saves only at step 0, and where a test asks."""
-    from raykeep.actor.checkpointer import Checkpointer
-    from raykeep.distributed.identity import ActorIdentity
-    from tests.support import in_process, local_job
-
     for module in (in_process, local_job):
         monkeypatch.setattr(module, "IDENTITY", ActorIdentity("policy"))
     monkeypatch.setattr(Checkpointer, "is_due", lambda *_, **__: False)
@@ -160,11 +159,29 @@ def test_a_reference_is_not_taken_for_a_policy_that_lies_deeper(run_dir, tmp_pat
 
 
 def test_the_model_in_the_runs_settings_is_never_replaced(job, tiny_model, tmp_path):
-    from tests.support.exports import opened
-
     raykeep.checkpoint.export(model := opened(tiny_model), out := tmp_path / "out")
     step(job, 0, "save")
     job.claim.update(config={"model": str(out)})
     assert "never replaces" in command(*words(job), code=1)
     with pytest.raises(raykeep.RaykeepError, match="never replaces"):
         raykeep.checkpoint.export(model, out)
+
+
+class WithAnOverride(raykeep.KeptActor):
+    def __init__(self, base):
+        self.model = opened(base, rms_norm_eps=0.5)
+
+    def train(self):
+        return logits(self.model)
+
+
+def test_the_config_is_the_one_that_was_trained_with(run_dir, tiny_model, tmp_path):
+    with LocalJob(run_dir, WithAnOverride, tiny_model) as job:
+        job.claim.update(config={"model": str(tiny_model)})
+        job.begin()
+        expected = job.call("train")
+        job.commit(0)
+        job.committer.end_on_a_snapshot()
+    command("export", run_dir, tmp_path / "out")
+    assert torch.equal(logits(opened(tmp_path / "out")), expected)
+    assert not torch.equal(logits(opened(tiny_model)), expected)
