@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy
 
@@ -31,6 +32,7 @@ def start_run(
     config: RecipeConfig, pretrained: Pretrained, problems: Sequence[Problem] = ()
 ) -> AbstractContextManager[raykeep.Run]:
     """Call `raykeep.start`, so that a resume notices other settings, weights, data or code."""
+    _require_model_outside(config, pretrained)
     hashes = pretrained.fixed_settings() | {ROWS_KEY: describe_rows(problems)}
     if code := code_of(config.reward):
         hashes[REWARD_KEY] = code
@@ -51,6 +53,16 @@ def start_run(
         **vars(config.checkpoint),
         **vars(config.cluster),
     )
+
+
+def _require_model_outside(config: RecipeConfig, pretrained: Pretrained) -> None:
+    run_dir = Path(config.run_dir).expanduser().resolve()
+    files = {path.resolve().parent for path in pretrained.folder.glob("*.safetensors")}
+    if {pretrained.folder.resolve(), *files} & {run_dir / "model", run_dir / "previous-model"}:
+        raise raykeep.RaykeepError(
+            f"model: {config.model} is this run's own result, which it replaces; to train that "
+            "model further, choose another run_dir"
+        )
 
 
 def trackers(log: Log) -> list[raykeep.Callback]:

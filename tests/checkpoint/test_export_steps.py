@@ -1,6 +1,7 @@
 """With no --step, `raykeep export` gives the model of the last finished step, or fails."""
 
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import raykeep
+from raykeep import recipes
 from raykeep.actor.checkpointer import Checkpointer
 from raykeep.cli import export
 from raykeep.distributed.identity import ActorIdentity
@@ -185,3 +187,12 @@ def test_the_config_is_the_one_that_was_trained_with(run_dir, tiny_model, tmp_pa
     command("export", run_dir, tmp_path / "out")
     assert torch.equal(logits(opened(tmp_path / "out")), expected)
     assert not torch.equal(logits(opened(tiny_model)), expected)
+
+
+@pytest.mark.parametrize("name", ["model", "previous-model"])
+def test_a_recipe_does_not_start_from_its_own_result(run_dir, tiny_model, tmp_path, name):
+    shutil.copytree(tiny_model, run_dir / name)
+    (link := tmp_path / "link").symlink_to(run_dir / name)
+    config = SimpleNamespace(run_dir=str(run_dir), model=str(link))
+    with pytest.raises(raykeep.RaykeepError, match="this run's own result"):
+        recipes.start_run(config, recipes.Pretrained.find(config.model))
