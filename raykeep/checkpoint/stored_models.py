@@ -12,6 +12,7 @@ from raykeep.checkpoint.parts import part_name
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.stored import StoredSource, StoredTensor, stored_tensors
+from raykeep.checkpoint.tree import KeyPath
 from raykeep.checkpoint.wrappers import by_plain_names
 
 _SIGNS_OF_FLAT_SHARDS = "flat_param", "ds_tensor"  # in the names of an actor's arrays
@@ -65,7 +66,9 @@ class _Joined:
 def model_in(checkpoint: Checkpoint, key: str | None) -> StoredModel:
     """Return the module or state dict at `key`. By default that is `model`, or the only one."""
     groups: dict[str, dict[str, Weight]] = {}
-    for path, weight in (*stored_tensors(checkpoint).items(), *_flat_weights(checkpoint)):
+    found: list[tuple[KeyPath, Weight]] = [*stored_tensors(checkpoint).items()]
+    found += _flat_weights(checkpoint)
+    for path, weight in found:
         if path:
             groups.setdefault(".".join(map(str, path[:-1])), {})[str(path[-1])] = weight
     if key is None and (
@@ -77,9 +80,9 @@ def model_in(checkpoint: Checkpoint, key: str | None) -> StoredModel:
     key = _obvious_key(groups) if key is None else key
     if key is None or not (weights := _below(groups, key)):
         largest = sorted(groups, key=lambda name: -len(groups[name]))[:5]
-        found = f"name one with --key: {', '.join(map(repr, largest))}" if groups else "it has none"
+        way = f"name one with --key: {', '.join(map(repr, largest))}" if groups else "it has none"
         wanted = "one obvious set of weights" if key is None else f"weights at {key!r}"
-        raise CheckpointError(f"{checkpoint.folder} does not hold {wanted}; {found}")
+        raise CheckpointError(f"{checkpoint.folder} does not hold {wanted}; {way}")
     for name, weight in weights.items():
         if isinstance(weight, FlatWeight) and not _is_whole(weight):
             raise CheckpointError(f"the ranks' shards in {checkpoint.folder} do not fill {name}")

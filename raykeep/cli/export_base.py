@@ -94,5 +94,5 @@ def _names_in(base: Path) -> set[str]:
         return set(json.loads(index.read_bytes()).get("weight_map", ()))
     if not (path := base / "model.safetensors").is_file():
         return set()
-    with safe_open(path, "np") as file:  # type: ignore[no-untyped-call]
+    with safe_open(path, "np") as file:
         return set(file.keys())
