@@ -4,6 +4,7 @@ peft is looked for among the imported modules, since a process that lacks it has
 """
 
 import json
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,19 +56,29 @@ def adapter_of(wrapped: Any, handles: Any = ()) -> Adapter | None:
         return Adapter(refusal=f"init_lora_weights={init!r} has changed its base too")
 
     trained = _which_are_trained(wrapped, handles)
-    stand_ins = {key: sys.modules["torch"].empty(0, device="meta") for key in trained}
-    keys = {id(each): key for key, each in stand_ins.items()}
-    chosen = peft.get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
     prefix = "" if is_peft_model(model) else PREFIX
-    names = {keys[id(each)]: prefix + stored for stored, each in chosen.items()}
+    names = {key: prefix + own for key in trained if (own := _name_in_its_file(key, name))}
+    if names and settings.get("bias", "none") != "none":
+        names |= {k: prefix + k for k in trained if trained[k] and k.endswith(".bias")} | names
     if not names:
         return Adapter(refusal="the model no longer has its layers")
-    if other := next((key for key in trained if trained[key] and key not in names), None):
+    rest = (key for key in trained if key not in names)
+    if other := next((key for key in rest if trained[key] or "trainable_tokens" in key), None):
         return Adapter(refusal=f"{other} is trained too, and is no part of it")
     base = settings["base_model_name_or_path"] or getattr(model, "name_or_path", None) or None
     if _has_another_vocabulary(model, base):
         return Adapter(refusal=f"the embedding has been resized, and no longer is that of {base}")
     return Adapter(settings | {"base_model_name_or_path": base, "inference_mode": True}, names)
+
+
+def _name_in_its_file(key: str, adapter: str) -> str | None:
+    """Name a weight as peft stores it. peft's own function would gather some of FSDP1's."""
+    name = re.escape(adapter)
+    if found := re.fullmatch(rf"(.+)\.modules_to_save\.{name}(\..+)", key):
+        return found[1] + found[2]
+    if found := re.fullmatch(rf"(.+\.(?:lora|ia3)_\w+)\.{name}(\..+)?", key):
+        return found[1] + ("" if found[1].endswith("_magnitude_vector") else found[2] or "")
+    return None
 
 
 def _as_json(value: object) -> object:

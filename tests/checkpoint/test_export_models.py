@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raykeep import checkpoint
@@ -36,6 +37,17 @@ def test_an_adapter_computes_what_the_model_did(tiny_model, tmp_path, variant):
     for name in ("live", "stored", "merged"):
         torch.testing.assert_close(logits(opened(tmp_path / name)), logits(model))
         command("verify", tmp_path / name)
+    stored = load_file(tmp_path / "live/adapter_model.safetensors")
+    assert stored.keys() == peft.get_peft_model_state_dict(model).keys()
+
+
+@pytest.mark.parametrize("options", [{"bias": "all"}, {"target_modules": ["wpe", "c_attn"]}])
+def test_so_does_one_with_the_bases_biases_or_on_an_embedding(tmp_path, options):
+    config = transformers.GPT2Config(vocab_size=13, n_embd=8, n_layer=1, n_head=2, n_positions=8)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+    model = trained(with_lora(tmp_path / "base", **{"target_modules": ["c_attn"]} | options))
+    checkpoint.export(model, tmp_path / "out")
+    assert torch.equal(logits(opened(tmp_path / "out")), logits(model))
 
 
 def test_an_adapter_is_found_however_it_is_held(tiny_model, tmp_path):
