@@ -74,7 +74,7 @@ def require_fit(base: Path, model: Any, shapes: architecture.Shapes) -> None:
         # A loader may be told to build another class, from the base's own code.
         if model is None or not getattr(model.config, "auto_map", None) or not _names_in(base):
             raise RaykeepError(
-                f"{error}. Name the model inside a wrapper with --key, as in `--key actor.model`, "
+                f"{error}. Name the model inside a wrapper with --key, such as actor.model, "
                 f"or another config than that of {base} with --base"
             ) from error
         require_fit(base, None, shapes)
