@@ -98,20 +98,38 @@ def test_the_commands_answer_as_that_release_did(
         if then[command]["code"] == 0:
             assert_holds(json.loads(said), json.loads(then[command]["said"]))
 
-    if name == "lora":  # which that release refused
-        assert main(["export", name, "adapter", "--base", "tiny"]) == 0
-        ours, its = (each / "adapter/adapter_model.safetensors" for each in (home, home / name))
-        torch.testing.assert_close(load_file(ours), load_file(its), rtol=0, atol=0)
-    else:
-        assert ask("export", f"{name}-model", "--base", "tiny") == then["export"]["said"]
-    if then["export"]["code"] == 0:
-        weights = (home / f"{name}-model/model.safetensors").read_bytes()
-        assert hashlib.sha256(weights).hexdigest() == then["export"]["sha256"]
-
     ask("panel", "--html", "report.html")
     if then["panel"]["code"] == 0:
         state = json.loads(then["status"]["said"])["state"]
         assert f'"state":"{state}"' in (home / "report.html").read_text()
+    assert contents(home / name) == before
+
+
+# The releases exported an older step of these, or something that the actor had published.
+NOT_SAVED = "lone", "group", "handles", "failed", "patches", "payloads", "server", "fallback"
+
+
+@pytest.mark.slow
+@cases(*((archive, name) for archive in ARCHIVES for name in names_in(archive)))
+def test_an_export_is_the_last_finished_step_or_is_refused(home, name, monkeypatch, capsys):
+    monkeypatch.chdir(home)
+    (home / "no-model").mkdir()
+    (home / "no-model/config.json").write_text("{}")
+    base = {"grpo": "tiny", "lora": "tiny", "scored": "tiny", "cure": "coder"}.get(name, "no-model")
+    then, before = expected(home, name)["export"], contents(home / name)
+    code = main(["export", name, f"{name}-model", "--base", base])
+    said = "".join(capsys.readouterr())
+    if name in (*NOT_SAVED, "verl-run"):
+        assert (code, "with a total of" in said) == (1, True)
+    elif name == "lora":
+        paths = home / "lora-model", home / "lora/adapter"
+        ours, its = (load_file(each / "adapter_model.safetensors") for each in paths)
+        torch.testing.assert_close(ours, its, rtol=0, atol=0)
+    else:
+        assert (code, said) == (then["code"], then["said"])
+        if code == 0:
+            weights = (home / f"{name}-model/model.safetensors").read_bytes()
+            assert hashlib.sha256(weights).hexdigest() == then["sha256"]
     assert contents(home / name) == before
 
 
