@@ -47,7 +47,8 @@ def _foreign_file(path: Path) -> str | None:
     for name, shard in written.shards.items():  # `save_pretrained` gives its files the same names
         if (path / name).exists():
             with (path / name).open("rb") as file:
-                length = file.read(8)
-            if len(length) == 8 and 8 + int.from_bytes(length, "little") != shard.header_size:
+                header = file.read(shard.header_size)
+            is_cut = len(header) < shard.header_size == 8 + int.from_bytes(header[:8], "little")
+            if header and not is_cut and manifest.checksum(header) != shard.header_sum:
                 return f"a {name}"
     return None

@@ -38,12 +38,14 @@ class Checkpoints:
         """Make sure that the saves after this step overwrite nothing, or raise."""
         stored = self._stored()
         later = {n: path for n, path in sorted(stored.items()) if n > step}
-        if others := [path.name for path in later.values() if not self._is_ours(path)]:
+        if others := [n for n, path in later.items() if not self._is_ours(path)]:
+            names = (later[n].name + " (unfinished)" * self._is_cut_short(n) for n in others)
             raise RaykeepError(
                 f"this run is at verl's step {step}, and verl would write over later checkpoints "
-                f"in {self._folder}, which it is not known to have written: {', '.join(others)}. "
-                "To go on from the newest of those, give --dir a new folder. To go on with this "
-                "run, give it another trainer.default_local_dir, or move them away"
+                f"in {self._folder}, which it is not known to have written: {', '.join(names)}. "
+                "To go on with this run, give it another trainer.default_local_dir, or move them "
+                "away. To go on from the newest of them, give --dir a new folder, with "
+                "trainer.resume_mode=auto"
             )
         if step + 1 in later and self._is_cut_short(step + 1):
             del later[step + 1]
