@@ -121,6 +121,8 @@ def test_an_export_is_the_last_finished_step_or_is_refused(home, name, monkeypat
     said = "".join(capsys.readouterr())
     if name in (*NOT_SAVED, "verl-run"):
         assert (code, "with a total of" in said) == (1, True)
+    elif name == "rolling":  # whose rollback was cut short
+        assert (code, "give --step" in said) == (1, True)
     elif name == "lora":
         paths = home / "lora-model", home / "lora/adapter"
         ours, its = (load_file(each / "adapter_model.safetensors") for each in paths)
