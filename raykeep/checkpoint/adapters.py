@@ -12,6 +12,7 @@ from typing import Any
 
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.wrappers import by_plain_names, layers_of
+from raykeep.log import ignoring
 
 PREFIX = "base_model.model."  # of each name in an adapter's file
 _KINDS = "LORA", "IA3"
@@ -106,8 +107,7 @@ def folder_of(name: str) -> Path | None:
     """Return the folder of a model that has been loaded by this name, with no download."""
     if Path(name, "config.json").is_file():
         return Path(name)
-    try:
+    config = None
+    with ignoring(ValueError):  # it is no name on the hub either
         config = sys.modules["huggingface_hub"].try_to_load_from_cache(name, "config.json")
-    except ValueError:  # it is no name on the hub either
-        return None
     return Path(config).parent if isinstance(config, str) else None
