@@ -3,19 +3,17 @@
 No block is copied: the checkpoint streams each from where it lives.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from raykeep.calls.serialization import Packed
-from raykeep.checkpoint.flat_shards import has_flat_shards
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
 from raykeep.state import hooks, zero
 from raykeep.state.attributes import (
-    ATOMS,
     ObjectKind,
     has_own_state,
     kept_attributes,
@@ -23,6 +21,7 @@ from raykeep.state.attributes import (
 )
 from raykeep.state.blocks import Block
 from raykeep.state.live_objects import ACTOR, LiveObjects
+from raykeep.state.model_listing import list_models
 from raykeep.state.object_packer import ObjectIndex, ObjectPacker
 from raykeep.state.transient import MODULE_MEMBERS
 
@@ -40,7 +39,7 @@ class Capture:
     blocks: dict[str, Block]
     memory: dict[str, Any]  # the tensor or array behind each block
     frozen: set[str]  # the blocks of parameters that take no gradient
-    tensors: list[tuple[Any, ...]]  # the models' weights by name, for an export
+    for_export: dict[str, Any]  # the models' weights by name, as JSON
     placed: dict[str, Placed]  # the blocks that are shards
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
@@ -72,14 +71,14 @@ def capture(
         skeleton = (packer := ObjectPacker(index, {})).pack(value)
         if hosts := packer.spans.hosts():
             skeleton = (packer := ObjectPacker(index, hosts)).pack(value)
-        named = _weights(actor if kind_of(actor) is ObjectKind.MODULE and not own else state, ())
+        top = actor if kind_of(actor) is ObjectKind.MODULE and not own else state
         captured = Capture(
             skeleton,
             packer.sources,
             packer.blocks,
             packer.memory,
             packer.frozen,
-            [(path, *place) for path, each in named if (place := packer.place_of(each))],
+            list_models(top, packer, index),
             packer.placed,
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
@@ -134,16 +133,3 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
         path.append(found[0])
         seen.add(id(value := found[1]))
     return path
-
-
-def _weights(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield the tensors of the modules and state dicts near the top of the state."""
-    if kind_of(value) is ObjectKind.TENSOR:
-        yield path, value
-    elif kind_of(value) is ObjectKind.MODULE:
-        if not has_flat_shards(value):  # whose `state_dict` would gather them
-            yield from _weights(value.state_dict(keep_vars=True), path)
-    elif isinstance(value, dict) and len(path) < 3:
-        for key, member in value.items():
-            if isinstance(key, str) and type(member) not in ATOMS:
-                yield from _weights(member, (*path, key))
