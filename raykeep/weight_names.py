@@ -5,12 +5,13 @@ stacks each layer's experts into one weight. Its own conversion is run here on t
 storage, to see which run of which weight each stored tensor is.
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from raykeep.imported import imported
 
 
 class Piece(NamedTuple):
@@ -28,7 +29,7 @@ def stored_pieces(model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, 
     """
     weights = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
     stored = weights
-    conversion = sys.modules.get("transformers.core_model_loading")  # which transformers 4 lacks
+    conversion = imported("transformers.core_model_loading")  # which transformers 4 lacks
     if conversion is not None and hasattr(model, "base_model_prefix"):
         with _WithoutCopies():
             stored = conversion.revert_weight_conversion(model, dict(weights))

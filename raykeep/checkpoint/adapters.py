@@ -12,6 +12,7 @@ from typing import Any
 
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.wrappers import by_plain_names, layers_of
+from raykeep.imported import imported
 from raykeep.log import ignoring
 
 PREFIX = "base_model.model."  # of each name in an adapter's file
@@ -41,7 +42,7 @@ def is_peft_model(model: Any) -> bool:
 
 def adapter_of(wrapped: Any, handles: Any = ()) -> Adapter | None:
     """Describe the model's adapter, if it has one. This reads no weight and needs no other rank."""
-    peft, model = sys.modules.get("peft"), layers_of(wrapped)[-1]
+    peft, model = imported("peft"), layers_of(wrapped)[-1]
     if peft is None or not hasattr(model, "peft_config"):
         return None
     layer = peft.tuners.tuners_utils.BaseTunerLayer

@@ -39,6 +39,7 @@ from raykeep.checkpoint.stored import StoredTensor
 from raykeep.checkpoint.stored_models import FlatWeight, StoredModel, Weight, model_in
 from raykeep.checkpoint.tensors import TensorSource, dtype_name, require_stageable
 from raykeep.checkpoint.wrappers import by_plain_names, layers_of
+from raykeep.imported import imported
 from raykeep.log import ignoring
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ def _origins(model: Any, adapter: Adapter | None) -> list[object]:
     """List the folders that the model, or the run of this process, has started from."""
     found = [getattr(model, "name_or_path", None), model.config.name_or_path]
     found += [adapter.config["base_model_name_or_path"]] if adapter else []
-    context = sys.modules.get("raykeep.context")  # a higher layer, which only a run has imported
+    context = imported("raykeep.context")  # a higher layer, which only a run has imported
     launch = context and context.current_launch()
     info = launch and launch.folder.read_info()
     return found + (info.base_models() if info else [])

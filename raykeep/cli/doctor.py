@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.diagnose.log_lines import printable
+from raykeep.redaction.hiding import redact
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
 
@@ -25,7 +26,7 @@ def doctor(name: str | None, overrides: Sequence[str], *, as_json: bool) -> bool
         config = recipe.read_config(name, overrides)
         checks = recipe.checks_for(config)
         findings, example = registry.preview(config)
-        checks += [Check(*each) for each in findings]
+        checks += [Check(kind, level, redact(text)) for kind, level, text in findings]
     ok = all(check.level != "problem" for check in checks)
     if as_json:
         report = {"ok": ok, "checks": [*map(asdict, checks)], "example": example}

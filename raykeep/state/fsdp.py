@@ -1,10 +1,10 @@
 """Handles FSDP1's and FSDP2's modules, and `torch.distributed`'s objects, in a save and a load."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor, local_of
+from raykeep.imported import imported
 from raykeep.state.transient import MODULE_MEMBERS
 
 # FSDP2's own state, under a name that differs in each process.
@@ -29,7 +29,7 @@ def without_internals(owner: object, attributes: dict[str, Any]) -> dict[str, An
 
 
 def _is_wrapper(value: object) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
+    fsdp = imported("torch.distributed.fsdp")
     return fsdp is not None and isinstance(value, fsdp.FullyShardedDataParallel)
 
 
@@ -39,7 +39,7 @@ def is_handle(cls: type) -> bool:
 
 def _is_flat_view(value: object) -> bool:
     """Say whether it is a weight as FSDP1's forward pass has left it, over freed memory."""
-    is_tensor = type(value) is sys.modules["torch"].Tensor
+    is_tensor = type(value) is imported("torch").Tensor
     return is_tensor and hasattr(getattr(value, "_base", None), "_is_flat_param")
 
 
@@ -50,13 +50,13 @@ def is_flattened(parameter: Any) -> bool:
 
 def is_process_group(value: object) -> bool:
     """Say whether this is a process group or a device mesh, which dies with its rendezvous."""
-    distributed = sys.modules.get("torch.distributed")
+    distributed = imported("torch.distributed")
     kinds = getattr(distributed, "ProcessGroup", None), getattr(distributed, "DeviceMesh", None)
     return any(each in kinds for each in type(value).__mro__)
 
 
 def fsdp_modules(values: Iterable[Any]) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
+    fsdp = imported("torch.distributed.fsdp")
     return [each for each in values if isinstance(each, fsdp.FSDPModule)] if fsdp else []
 
 

@@ -6,7 +6,6 @@ DTensor it is this rank's shard.
 
 import mmap
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from raykeep.calls.serialization import Packer
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Blob, Source
+from raykeep.imported import imported
 from raykeep.state import fsdp, hooks, restore
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
 from raykeep.state.blocks import Block, bytes_of_array
@@ -51,7 +51,7 @@ class MemoryIndex:
 
 def _companions(values: list[Any]) -> Iterator[tuple[Any, Any]]:
     """Pair each parameter with its gradient and optimizer state, which are sharded as it is."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     for value in values if torch else ():
         assert torch is not None
         pairs = []
@@ -254,7 +254,7 @@ class MemoryPacker(Packer):
 
 
 def _is_frozen(tensor: Any) -> bool:
-    return isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
+    return isinstance(tensor, imported("torch").nn.Parameter) and not tensor.requires_grad
 
 
 def _storage_id(tensor: Any) -> object:

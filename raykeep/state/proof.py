@@ -5,7 +5,6 @@ has its state loaded into a shadow of it.
 """
 
 import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -14,6 +13,7 @@ from unittest.mock import patch
 
 from raykeep import pickling
 from raykeep.calls.serialization import require_no_plain_handle, with_outside
+from raykeep.imported import imported
 from raykeep.log import ignoring
 from raykeep.state import adapters, restore, rng
 from raykeep.state.blocks import Blocks
@@ -53,7 +53,7 @@ def _until_it_writes_a_file() -> Iterator[None]:
     def stop(*_: object, **__: object) -> None:
         raise _WouldWrite
 
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     with (
         ignoring(_WouldWrite),
         before_writes(stop),

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import ray
 
 import raykeep
-from raykeep.integrations.verl import actors, support
+from raykeep.integrations.verl import actors, base_models, support
 from raykeep.integrations.verl.loop import Finished, Loop
 from raykeep.log import ignoring
 
@@ -62,7 +62,7 @@ class _Job:
         from verl.trainer import main_ppo
 
         support.require_supported(self._config)
-        support.require_models_outside(self._config, self._folder)
+        base_models.require_outside(self._config, self._folder)
         for note in support.notes(self._config, version("verl")):
             print(f"raykeep: warning: {note}", file=sys.stderr)
         runner = SimpleNamespace(run=SimpleNamespace(remote=self._drive))
@@ -73,17 +73,20 @@ class _Job:
 
     def _start(self, **ray_init: Any) -> None:
         environment = {k: v for k, v in ray_init.pop("runtime_env").items() if v is not None}
+        has_critic = support.uses_critic(self._config)
+        models, variable = base_models.identify(self._config, has_critic=has_critic)
+        environment["env_vars"] |= variable
         os.environ.update(environment["env_vars"])  # as verl's driver would have had them
         address = ray_init.get("address") or os.environ.get("RAY_ADDRESS")
         if not address and self._config.trainer.nnodes > 1:
             address = ray_init["address"] = "auto"
         if address in (None, "", "local"):  # whose workers inherit them
             del environment["env_vars"]
-        code = support.reward_code(self._config)
+        hashes = support.reward_code(self._config) | models
         started = raykeep.start(
             self._folder,
-            config=support.settings(self._config) | code,
-            defaults=code,
+            config=support.settings(self._config) | hashes,
+            defaults=hashes,
             allow_change=support.CHANGEABLE if self._options.pop("allow_change") else (),
             **self._options,
             ray_init=ray_init | ({"runtime_env": environment} if environment else {}),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -25,10 +24,6 @@ _FREE = (
 _LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
 _REWARD_CODE = "reward_code"
 _ACTOR = "actor_rollout_ref.actor"
-_MODELS = (
-    *("actor_rollout_ref.model.path", "actor_rollout_ref.model.lora_adapter_path"),
-    "critic.model.path",
-)
 # With --allow-change. The rest would not fit the stored weights, optimizer, schedule or loader.
 CHANGEABLE = (
     *(*_LENGTH, _REWARD_CODE, "reward.custom_reward_function.*", "reward.reward_kwargs.*"),
@@ -36,6 +31,7 @@ CHANGEABLE = (
     *("*.grad_clip", "*.loss_agg_mode", "*.ppo_epochs", "*micro_batch_size*", "*.cliprange_value"),
     *(f"{_ACTOR}.{n}" for n in ("clip_ratio*", "entropy_coeff", "kl_loss_*", "policy_loss.*")),
     *(f"{_ROLLOUT}.{name}" for name in ("temperature", "top_p", "top_k", "n", "max_model_len")),
+    "*.hub_commit",  # which may only have a new README
     *("*.rollout_n", "*response_length", "*max_token_len_per_gpu"),
     *("algorithm.gamma", "algorithm.lam", "algorithm.norm_adv_by_std_in_grpo"),
 )
@@ -53,17 +49,6 @@ def require_supported(config: Any) -> None:
             f"raykeep cannot keep this verl job: {'; '.join(problems)}. `raykeep guard` can still "
             "restart it from verl's own checkpoints"
         )
-
-
-def require_models_outside(config: Any, run_folder: Path) -> None:
-    """Refuse a model that the run's own result would replace."""
-    results = [run_folder / name for name in ("model", "previous-model")]
-    for key in _MODELS:
-        path = OmegaConf.select(config, key)
-        if path and Path(path).expanduser().resolve() in results:
-            raise RaykeepError(
-                f"{key} is {path}, which this run replaces with its result; give --dir a new folder"
-            )
 
 
 def _problems(config: Any) -> Iterator[str]:

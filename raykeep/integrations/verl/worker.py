@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import raykeep
+from raykeep.integrations.verl import base_models
 
 # By the end of a method's name, as verl puts the role's in front. Any other call is replayed.
 _ROLES: dict[Any, tuple[str, ...]] = {
@@ -108,6 +109,7 @@ def _forwarding(name: str) -> Callable[..., Any]:
         with self._with_the_modes_put_back() if role is raykeep.readonly else nullcontext():
             result = getattr(self.worker, name)(*args, **kwargs)
         if role is raykeep.setup:
+            base_models.require_unchanged()
             self._adopt_the_state()
         return result
 

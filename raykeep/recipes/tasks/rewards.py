@@ -22,6 +22,7 @@ from raykeep.recipes.tasks.reward_worker import (
     RewardWorker,
     split_name,
 )
+from raykeep.recipes.tasks.splits import print_warning
 from raykeep.source_hash import source_hash
 
 _COMPLETION = "; the completion was "
@@ -97,7 +98,7 @@ class Rewards:
             scores.totals[n] = math.nan
         of_each_kind = {text.partition(_COMPLETION)[0]: text for text in scores.errors.values()}
         for text in of_each_kind.values():
-            print(f"warning: {text}", file=sys.stderr)
+            print_warning(text)
         return scores
 
     def _values(
@@ -110,7 +111,7 @@ class Rewards:
             reply, errors = self._one_by_one(name, attempts, step)
             if not errors:
                 text = f"the reward {name} {of_the_batch}, but on no sample alone"
-                print(f"warning: {text}", file=sys.stderr)
+                print_warning(text)
         for n, value in enumerate(reply.values):
             if value is not None and not math.isfinite(value):
                 errors[n] = f"returned {value}"

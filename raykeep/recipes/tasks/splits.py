@@ -11,10 +11,11 @@ from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.rows import Row
 from raykeep.recipes.tasks.tables import Warn, read_rows
+from raykeep.redaction.hiding import redact
 
 
 def print_warning(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)
+    print(f"warning: {redact(text)}", file=sys.stderr)
 
 
 def split_problems(
