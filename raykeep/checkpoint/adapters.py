@@ -37,7 +37,7 @@ class Adapter:
 
 
 def is_peft_model(model: Any) -> bool:
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+    return (peft := imported("peft")) is not None and isinstance(model, peft.PeftModel)
 
 
 def adapter_of(wrapped: Any, handles: Any = ()) -> Adapter | None:

@@ -8,6 +8,7 @@ from itertools import product, starmap
 from typing import Any
 
 from raykeep.errors import RaykeepError
+from raykeep.log import ignored
 from raykeep.rewards.final_answers import final_answers
 
 Completion = str | Sequence[Mapping[str, Any]]
@@ -83,5 +84,6 @@ def _are_equivalent(given: str, right: str) -> bool:
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
     try:
         return bool(timeout(seconds)(are_equivalent)(given, right))
-    except (TimeoutException, RecursionError):
+    except (TimeoutException, RecursionError) as error:
+        ignored(error)
         return False

@@ -18,6 +18,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 
+from raykeep.log import ignored
 from raykeep.rewards.prose import WORD
 
 _NORMALIZATION = NormalizationConfig(malformed_operators=True, boxed="none")
@@ -158,7 +159,8 @@ def _are_equal(one: Any, other: Any) -> bool:
         return False
     try:
         return bool((one - other).evalf(5, maxn=500, strict=True) == 0)
-    except PrecisionExhausted:  # no digit of the difference shows
+    except PrecisionExhausted as error:  # no digit of the difference shows
+        ignored(error)
         return True
 
 
@@ -199,7 +201,8 @@ def have_one_value(given: str, right: str, ratio: Fraction = Fraction(1)) -> boo
             if mine.has(sympy.zoo, sympy.nan) or not _are_equal(mine, theirs):
                 return False
             compared += 1
-    except Exception:  # the parser and SymPy raise what they like
+    except Exception as error:  # the parser and SymPy raise what they like
+        ignored(error)
         return False
     return compared > 0
 
@@ -210,6 +213,7 @@ def factor_between(given: str, right: str) -> int:
         ratios = [mine / theirs for mine, theirs in _values(_parsed(given), _parsed(right))]
         if len(ratios) > 1 and all(_are_equal(each, ratios[0]) for each in ratios):
             return int(sympy.sign(ratios[0].evalf()))
-    except Exception:
+    except Exception as error:
+        ignored(error)
         return 0
     return 0

@@ -13,8 +13,8 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.staging import MIB, Buffer
 from raykeep.checkpoint.tensors import TensorSource
-from tests.support.cuda import INSTALLED, STREAMS, Cuda, on_device, plain
 from tests.support.local_job import LocalJob
+from tests.support.pretend_cuda import INSTALLED, STREAMS, Cuda, on_device, plain
 from tests.support.states import assert_same
 
 

@@ -173,7 +173,7 @@ def test_a_guarded_job_shows_its_state_command_progress_and_memory(browser, run_
             )
             expect(tile(page, "Time left")).to_contain_text(re.compile(r"\sh.*s a step"))
             expect(page.locator("#actors")).to_contain_text(
-                f"train.py {tmp_path}/end --api-key [hid"
+                f"train.py {tmp_path}/end --api-key '[hidden]'"
             )
             expect(page.locator("#memory-key")).to_contain_text(re.compile("rank 0.*rank 1"))
             for rank, size in enumerate([r"6\d", r"12\d"]):

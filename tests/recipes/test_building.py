@@ -81,17 +81,17 @@ def test_each_rank_reads_only_its_own_shards(cluster, tiny_experts, run_dir):
 
 
 def test_files_that_do_not_match_are_left_to_transformers_and_cut_ones_are_named(tmp_path, capsys):
-    pretrained = Pretrained.find(str(folder := write_tiny_model(tmp_path)))
+    folder = write_tiny_model(tmp_path)
     data = (path := folder / "model.safetensors").read_bytes()
     path.write_bytes(data[:-100])
     with pytest.raises(raykeep.RaykeepError, match=r"model\.safetensors cannot be loaded"):
-        build(pretrained, CPU, torch.float32).read_weights()
+        build(Pretrained.find(str(folder)), CPU, torch.float32).read_weights()
     stored = safetensors.torch.load(data)
     stored["lm_head.weight"] = (
         stored["model.embed_tokens.weight"] + 1
     )  # though the config ties them
     safetensors.torch.save_file(stored, path, {"format": "pt"})
-    built = build(pretrained, CPU, torch.float32)
+    built = build(pretrained := Pretrained.find(str(folder)), CPU, torch.float32)
     built.read_weights()
     assert_same(everything(built.model), everything(pretrained.model()))
     assert "reads the whole model" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Reward functions that were written for verl, ms-swift or TRL are called as they expect."""
 
 import os
+import sys
 
 import pytest
 
@@ -50,7 +51,8 @@ def of_open_r1(prompts, completions, solution):
 
 
 @pytest.fixture
-def call(tmp_path):
+def call(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # to which the worker adds the file's folder
     (tmp_path / "mine.py").write_text(FUNCTIONS)
 
     def call(name, answer="answer", prompt=CHAT, completions=None):

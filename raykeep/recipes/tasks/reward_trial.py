@@ -9,6 +9,7 @@ from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
 from typing import Any
 
+from raykeep.log import ignored
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.tasks.conventions import GROUND_TRUTH, RewardInput
 from raykeep.recipes.tasks.problems import Problem
@@ -86,7 +87,8 @@ def _in_a_child(config: RecipeConfig, name: str, attempts: list[RewardInput]) ->
             if isinstance(reply := mine.recv(), str):
                 return reply
             replies.append(reply)
-    except EOFError:
+    except EOFError as error:
+        ignored(error)
         return f"{name} crashed its process"
     finally:
         child.kill()
