@@ -111,6 +111,8 @@ def grade_of(name: str, value: object) -> Grade:
         return Grade.CERTAIN if is_a_pin else Grade.NONE
     if value.startswith(HIDDEN) or _HARMLESS_VALUE.fullmatch(value):
         return Grade.NONE
+    if name == "--key" and not _RANDOM.search(value):  # as that of `raykeep export`
+        return Grade.NONE
     is_plain = _PLAIN_WORDS.fullmatch(value) is not None
     is_like_a_key = _LIKE_A_KEY.fullmatch(value) and not is_plain
     if is_certain or (is_like_a_key and (_ENDS_AS_A_KEY.search(words) or _RANDOM.search(value))):

@@ -84,6 +84,7 @@ def test_a_columns_name_is_no_secret(name, value, is_secret):
         "GET http://localhost:8000/models/a@main",
         "data.prompt_key=question_v2_final --token_file /run/token --tokenizer gpt2",
         "--hf_token --verbose",
+        "export --key actor.modules.0.policy_model",
         "#token: 81220 - rollout_corr/chi2_token:0.002518177032470703",
     ],
 )

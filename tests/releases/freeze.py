@@ -3,8 +3,9 @@
     RELEASED_PYTHON -m tests.releases.freeze tests/releases/COMMIT.tar.xz
 
 Run it under `scripts/loopback_only.py`, from a folder that has `tests/` and no `raykeep/`, with a
-Python that also has verl. Beside the folders, the archive has what that release made of them: the
-result of an undisturbed run, and the answer of each command.
+Python that also has verl in a `site-packages` folder, by which raykeep tells a library. Beside
+the folders, the archive has what that release made of them: the result of an undisturbed run, and
+the answer of each command.
 """
 
 import hashlib
