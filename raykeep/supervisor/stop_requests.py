@@ -38,7 +38,8 @@ class StopRequests(StopArbiter):
     def wait(self, seconds: float) -> None:
         """Wait for `seconds`, or until a signal comes or a child changes state."""
         info = signal.sigtimedwait({*HANDLED_SIGNALS, signal.SIGCHLD}, seconds)
-        if info is not None and info.si_signo != signal.SIGCHLD:
+        # In a process that was suspended beyond the timeout, CPython returns uninitialised memory.
+        if info is not None and info.si_signo in HANDLED_SIGNALS and not info.si_errno:
             self.on_signal(senders.to_this_process(info))
         if self._front is not None:
             with ignoring(BlockingIOError):
