@@ -6,9 +6,9 @@ python later_jobs.py FOLDER [--cut] JOB...
 import hashlib
 import json
 import os
+import secrets
 import signal
 import sys
-import time
 from pathlib import Path
 
 import numpy
@@ -149,7 +149,7 @@ class Adder(raykeep.KeptActor):
         self.model.weight.zero_(), self.model.bias.zero_()
 
     def add(self, amount, noise=False):
-        self.model.weight += amount + noise * time.monotonic()
+        self.model.weight += amount + noise * (1 + secrets.randbelow(1000))
         return self.model.weight.sum().item()
 
     @raykeep.readonly
