@@ -26,6 +26,7 @@ from raykeep.store.mark import Mark
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
 from raykeep.store.warnings import Alert, write_alert
+from raykeep.supervisor import job_secrets
 from raykeep.supervisor.postmortem import record_silent_end
 
 _RESERVE_BYTES = 1 << 20
@@ -125,6 +126,7 @@ def lock_folder(folder: RunFolder) -> lock.Lock:
 
 def _announce(claim: Claim) -> None:
     if supervisor := os.environ.get(FOLDER_VARIABLE):
+        job_secrets.tell_the_supervisor()
         announcement = Announcement(str(claim.folder.path), claim.info.launch)
         with ignoring(OSError):  # it is on another machine, or gone
             documents.write(RunFolder(Path(supervisor)).announcement, announcement)

@@ -15,6 +15,7 @@ from raykeep.events.dispatcher import Dispatcher, report
 from raykeep.events.sources import Subject
 from raykeep.log import ignoring
 from raykeep.probe.processes import module_command
+from raykeep.redaction import known
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
 
 _POLL_SECONDS = 0.2
@@ -53,7 +54,7 @@ def pickled(callbacks: Sequence[Callback], dumps: Callable[[object], bytes]) -> 
 
 class Sidecar:
     def __init__(self, callbacks: dict[str, bytes], subject: Subject) -> None:
-        message = pickle.dumps((sys.path, subject, callbacks))
+        message = pickle.dumps((sys.path, subject, callbacks, known.current()))
         self._process = start_helper(__name__, message)
         self._subject = subject
         self._names = ", ".join(each.partition(" ")[2] for each in callbacks)
@@ -73,7 +74,8 @@ class Sidecar:
 
 
 def main() -> None:
-    sys.path[:], subject, stored = pickle.load(sys.stdin.buffer)
+    sys.path[:], subject, stored, secrets = pickle.load(sys.stdin.buffer)
+    known.adopt(secrets)
     callbacks = []
     for name, data in stored.items():
         try:

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from raykeep import disk, lock, memory
@@ -23,7 +23,7 @@ from raykeep.store.supervision import (
     Announcement,
 )
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.supervisor import descendants, job_stacks, senders, tracer
+from raykeep.supervisor import descendants, job_secrets, job_stacks, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
 from raykeep.supervisor.job_processes import JobProcesses
@@ -67,6 +67,7 @@ class Attempt:
         self._watches: list[DriverWatch | StallWatch] = [DriverWatch()]
         if config.stall is not None:
             self._watches.append(StallWatch(config.stall, output, config.resume))
+        self._secrets = job_secrets.Listener()
         self.announced: Announcement | None = None
         self.hang: Hung | None = None  # why the driver or the job was killed
 
@@ -76,7 +77,7 @@ class Attempt:
         """Return the command's exit, and the others'. Raises `CannotRun`, or another OSError."""
         config = self._config
         config.folder.announcement.unlink(missing_ok=True)
-        with self._output.channels() as (stdout, stderr):
+        with closing(self._secrets), self._output.channels() as (stdout, stderr):
             process = self._start(command, stdout, stderr)
             try:
                 self._processes = JobProcesses(
@@ -95,7 +96,7 @@ class Attempt:
                 if left := descendants.kill_all():
                     self._output.say(f"raykeep: these processes outlive SIGKILL: {left}")
                 process.returncode = 0  # it was reaped with the rest
-        self._read_announcement()
+            self._read_announcement()
         return self._exit, [each for each in self._processes.exits if each is not self._exit]
 
     def _start(self, command: Sequence[str], stdout: int, stderr: int) -> subprocess.Popen[bytes]:
@@ -108,6 +109,7 @@ class Attempt:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
         ours = {
+            job_secrets.VARIABLE: self._secrets.name,
             FOLDER_VARIABLE: str(config.folder.path),
             GRACE_VARIABLE: str(config.grace),
             RESTARTS_VARIABLE: str(self._restarts_left),
@@ -170,6 +172,7 @@ class Attempt:
         return self.announced.folder if self.announced else None
 
     def _read_announcement(self) -> None:
+        self._secrets.learn()
         with ignoring(OSError, RaykeepError):
             self.announced = documents.read(Announcement, self._config.folder.announcement)
 

@@ -11,7 +11,7 @@ import raykeep
 from raykeep import RaykeepError
 from raykeep.cli.main import main
 from raykeep.redaction import known
-from tests.support.runs import cli, kill_actor, metrics, status
+from tests.support.runs import cli, kill_actor, metrics, run_python, status
 
 HOOK = "https://chat.example.org/in/MadeUpHook0003"
 LITERAL = "hf_MadeUpMadeUpMadeUpMadeUp0004"
@@ -103,3 +103,23 @@ def test_guard_stores_and_shows_none_of_its_commands(run_dir):
     shown = cli("status", run_dir).stdout + cli("explain", run_dir).stdout
     assert ("refused: [hidden]" in shown, [w for w in words[1::2] if w in shown]) == (True, [])
     assert holders(run_dir, *words[1::2]) == [run_dir / "output.log"]  # which the job wrote
+
+
+DIES = """
+import os, sys, raykeep
+key = "0123456789" + "abcdef"
+with raykeep.start(sys.argv[1], config={"wandb_key": key}):
+    print("denied:", key, file=sys.stderr, flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_guard_knows_those_of_its_scripts_config(cluster, run_dir, tmp_path):
+    words = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--", sys.executable, "-c", DIES
+    (logs := tmp_path / "logs").mkdir()
+    run_python(logs, *words, run_dir, env={"RAY_ADDRESS": cluster}, code=137)
+    assert "denied: [hidden]" in status(run_dir)["incidents"][0]["stderr"]
+    assert set(holders(tmp_path, "0123456789abcdef")) == {
+        tmp_path / "guard/output.log",
+        logs / "stderr",
+    }
