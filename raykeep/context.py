@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raykeep.fast_tier.client import TierSettings
 from raykeep.redaction.recognising import Secret
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
@@ -36,6 +37,7 @@ class Launch:
     changes: tuple[dict[str, Any], ...] = ()
     will_be_restarted: bool = False  # by a supervisor, if it ends in order to move
     secrets: tuple[Secret, ...] = field(default=(), repr=False)  # that the driver knows of
+    fast_tier: TierSettings | None = None  # None for no fast tier
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import threading
 import time
 from functools import partial
 
+from raykeep.daemons import module_command
 from raykeep.driver.console import say
 from raykeep.log import ignoring, reporting
-from raykeep.probe.processes import module_command
 from raykeep.store.folder import RunFolder
 from raykeep.store.pulse import STOP_SIGNALS
 

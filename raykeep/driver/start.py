@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import ray
@@ -46,6 +47,9 @@ from raykeep.driver.stop_handler import LoopPhase, StopHandler
 from raykeep.driver.user_callbacks import UserCallbacks
 from raykeep.errors import ActorLost, RaykeepError, TrainingDiverged
 from raykeep.events.callback import Callback
+from raykeep.fast_tier import client as fast_tier
+from raykeep.fast_tier import disks
+from raykeep.fast_tier.client import TierSettings
 from raykeep.log import ignoring
 from raykeep.mirror.address import Address
 from raykeep.options import Divergence, Snapshots
@@ -55,7 +59,12 @@ from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced
 from raykeep.store.states import Ending, RunState
-from raykeep.store.supervision import DEFAULT_GRACE, GRACE_VARIABLE, RESTARTS_VARIABLE
+from raykeep.store.supervision import (
+    DEFAULT_GRACE,
+    FOLDER_VARIABLE,
+    GRACE_VARIABLE,
+    RESTARTS_VARIABLE,
+)
 from raykeep.timeouts import Timeouts
 
 T = TypeVar("T")
@@ -63,6 +72,7 @@ T = TypeVar("T")
 
 class _Limits(NamedTuple):
     budget: int
+    fast_tier: TierSettings
     keep: int
     journal_limit: int
     room_timeout: float
@@ -79,6 +89,7 @@ def start(
     config: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
     budget: int | str = DEFAULT_BUDGET,
+    local_dir: str | os.PathLike[str] | None = None,
     keep: int = 2,
     journal_limit: int | str = "256MiB",
     room_timeout: float = 1800.0,
@@ -102,7 +113,8 @@ def start(
 
     Each actor saves within `budget` bytes of host memory, keeps its last `keep` checkpoints,
     and takes one at the latest when its journal has grown by `journal_limit`. If an actor finds
-    no node for `room_timeout` seconds, the run stops.
+    no node for `room_timeout` seconds, the run stops. Where a node has no memory to spare, the
+    fast tier lies in `local_dir`, which is by default a temporary directory on a local disk.
 
     SIGTERM, Ctrl-C and `raykeep stop` end the block within `grace` seconds, with `SystemExit`.
     That is 25, or the `--grace` of a supervisor.
@@ -134,6 +146,7 @@ def start(
     mirroring = Mirroring(folder, address, parse_budget(budget)) if address else None
     limits = _Limits(
         parse_budget(budget),
+        _tier_settings(local_dir),
         keep,
         parse_size(journal_limit, "journal_limit"),
         room_timeout,
@@ -147,6 +160,7 @@ def start(
     with (
         StopHandler(grace) as stop_handler,
         claimed(folder, settings) as claim,
+        _ending_the_holder(claim),
         listeners.following(claim, stop_handler.seconds_to_close),
     ):
         state = RunState.STOPPED
@@ -174,6 +188,31 @@ def start(
         else:
             claim.update(state=state)
         stop_handler.raise_if_asked()  # what the script would do next is not wanted either
+
+
+def _tier_settings(local_dir: object) -> TierSettings:
+    if not isinstance(local_dir, str | os.PathLike | None) or local_dir == "":
+        raise RaykeepError(f"local_dir must be the path of a directory, not {local_dir!r:.80}")
+    supervisor = os.environ.get(FOLDER_VARIABLE)
+    return TierSettings(
+        None if local_dir is None else disks.directory(disk.local_path(local_dir).absolute()),
+        RunFolder(Path(supervisor)).supervisor_lock if supervisor else None,
+    )
+
+
+@contextmanager
+def _ending_the_holder(claim: Claim) -> Iterator[None]:
+    """End this node's fast tier with the block, unless a supervisor may start the run again."""
+    try:
+        yield
+    finally:
+        has_failed = claim.info.state not in (RunState.FINISHED, RunState.STOPPED)
+        if not (has_failed and _will_be_restarted()):
+            fast_tier.end(claim.folder)
+
+
+def _will_be_restarted() -> bool:
+    return os.environ.get(RESTARTS_VARIABLE, "0") != "0"
 
 
 def _option(name: str, given: object, kind: type[T]) -> T:
@@ -251,8 +290,9 @@ def _launched(
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
         changes=tuple(each.new for each in claim.all_changes()),
-        will_be_restarted=os.environ.get(RESTARTS_VARIABLE, "0") != "0",
+        will_be_restarted=_will_be_restarted(),
         secrets=known.current(),
+        fast_tier=limits.fast_tier,
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from raykeep import disk
+from raykeep.daemons import module_command
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback
 from raykeep.events.dispatcher import Dispatcher, report
 from raykeep.events.sources import Subject
 from raykeep.log import ignoring
-from raykeep.probe.processes import module_command
 from raykeep.redaction import known
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
 

@@ -2,9 +2,7 @@
 
 import ctypes
 import json
-import os
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -13,9 +11,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from raykeep.log import ignored, ignoring, reporting
-from raykeep.probe import orphans
-from raykeep.probe.processes import module_command
+from raykeep.daemons import peer_of, start_if_none
+from raykeep.log import ignoring, reporting
 from raykeep.timeouts import DEFAULT
 
 PACE_THREAD = "raykeep-pace"  # it wakes whatever the call does, so that is no sign of life
@@ -55,15 +52,6 @@ class ProcessInfo(NamedTuple):
     secrets: Sequence[tuple[str, str, int]] = ()  # which its last output may quote
 
 
-def peer_of(connection: socket.socket) -> int:
-    """Return the pid at the other end. Any user may reach an abstract socket, so check the user."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid, uid, _ = struct.unpack("iII", credentials)
-    if uid != os.geteuid():
-        raise PermissionError(f"the probe's socket has user {uid} at its other end")
-    return int(pid)
-
-
 class ProbeClient:
     """Waits a little for the probe to accept this process. Without one, a diagnosis says less."""
 
@@ -86,8 +74,9 @@ class ProbeClient:
                 ignoring(OSError, subprocess.SubprocessError),
                 _socket() as connection,
             ):
-                self._start_probe_if_none()
-                connection.connect(self._config.address)
+                address, config = self._config.address, json.dumps(self._config)
+                start_if_none(address, socket.SOCK_SEQPACKET, "raykeep.probe.main", config)
+                connection.connect(address)
                 peer_of(connection)
                 connection.send(json.dumps(self._info).encode())
                 while data := connection.recv(MESSAGE_SIZE):
@@ -95,27 +84,6 @@ class ProbeClient:
             if pause > 0.5:
                 self._known.set()
             time.sleep(pause := 0.05 if time.monotonic() - began > 60 else min(2 * pause, 60))
-
-    def _start_probe_if_none(self) -> None:
-        with _socket() as listener:
-            try:
-                listener.bind(self._config.address)
-            except OSError as error:
-                ignored(error)
-                return
-            listener.listen(1024)
-            arguments = str(listener.fileno()), json.dumps(self._config)
-            command, environment = module_command("raykeep.probe.main")
-            environment.pop(orphans.VARIABLE, None)  # it outlives this worker
-            subprocess.run(
-                [*command, *arguments],
-                env=environment,
-                pass_fds=[listener.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ray ends a dead worker's process group
-                check=True,
-            )
 
     def _answer(self, connection: socket.socket, message: dict[str, int]) -> None:
         if "probe" in message:

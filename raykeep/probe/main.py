@@ -3,17 +3,15 @@
 import json
 import os
 import selectors
-import signal
 import socket
-import sys
 import time
 from pathlib import Path
 
-from raykeep import lock, memory
+from raykeep import daemons, lock, memory
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored, ignoring
 from raykeep.probe import gpus, processes, readings
-from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo, peer_of
+from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.memory_recorder import MemoryRecorder
 from raykeep.probe.watched_process import WatchedProcess
@@ -76,7 +74,7 @@ class Probe:
     def _accept(self, listener: socket.socket) -> None:
         connection, _ = listener.accept()
         try:
-            pid = peer_of(connection)
+            pid = daemons.peer_of(connection)
             connection.settimeout(1.0)
             info = ProcessInfo(*json.loads(connection.recv(MESSAGE_SIZE)))
             connection.setblocking(False)
@@ -192,13 +190,9 @@ class Probe:
 
 
 def main() -> None:
-    for number in STOP_SIGNALS:  # it ends with its launch
-        signal.signal(number, signal.SIG_IGN)
-    if os.fork():  # so that it is no worker's child, and does not end with one
-        os._exit(0)
-    listener, config = socket.socket(fileno=int(sys.argv[1])), ProbeConfig(*json.loads(sys.argv[2]))
+    listener, config = daemons.detach(STOP_SIGNALS)  # it ends with its launch
     with ignoring(RaykeepError):  # its launch is over
-        Probe(config, listener).run()
+        Probe(ProbeConfig(*json.loads(config)), listener).run()
 
 
 if __name__ == "__main__":

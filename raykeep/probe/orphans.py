@@ -8,15 +8,14 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+from raykeep.daemons import WORKER_VARIABLE
 from raykeep.log import ignoring
 from raykeep.probe import processes
-
-VARIABLE = "RAYKEEP_WORKER"
 
 
 def mark_descendants(worker_id: str) -> None:
     """Let whatever this worker starts be known as its own, however young it is at the death."""
-    os.environ[VARIABLE] = worker_id
+    os.environ[WORKER_VARIABLE] = worker_id
     with ignoring(PermissionError):  # it leads a session, and so a group
         os.setpgid(0, 0)
 
@@ -27,7 +26,7 @@ def kill_orphans(pid: int, worker_id: str, last_seen: Mapping[int, int]) -> None
     One may have left the process group, overwritten its environment with a title, or begun since
     the last look, so any of the three signs will do.
     """
-    mark, born = f"{VARIABLE}={worker_id}".encode(), last_seen.get(pid, 0)
+    mark, born = f"{WORKER_VARIABLE}={worker_id}".encode(), last_seen.get(pid, 0)
 
     def is_an_orphan(other: int) -> bool:
         stat = processes.stat_of(other)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,11 +12,6 @@ from raykeep.log import ignored, ignoring
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PF_EXITING = 4
-# `python -P -m`, which Python 3.10 lacks: a user's file in the working folder shadows no module.
-_RUN_MODULE = (
-    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
-    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
-)
 
 
 class Stat(NamedTuple):
@@ -67,18 +61,6 @@ def age() -> float:
     """Return the seconds since this process began."""
     began = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) / _TICKS
     return time.clock_gettime(time.CLOCK_BOOTTIME) - began
-
-
-def module_command(module: str) -> tuple[list[str], dict[str, str]]:
-    """Return a command and environment that run a module of this very copy of raykeep."""
-    path = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
-    command = [sys.executable, "-c", _RUN_MODULE, module]
-    return command, os.environ | {"PYTHONPATH": os.pathsep.join(path)}
-
-
-def is_ours(command: list[str]) -> bool:
-    """Say whether a command line comes from `module_command`."""
-    return _RUN_MODULE in command
 
 
 class ProcessTree:

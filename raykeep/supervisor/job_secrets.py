@@ -8,8 +8,8 @@ import os
 import socket
 import uuid
 
+from raykeep.daemons import peer_of
 from raykeep.log import ignoring
-from raykeep.probe.client import peer_of
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 import psutil
 
 from raykeep.context import Launch
+from raykeep.daemons import is_ours
 from raykeep.driver.callbacks.background import PeriodicCallback
 from raykeep.driver.callbacks.base import Loop
 from raykeep.log import ignoring
@@ -136,7 +137,7 @@ class DeadlockWatch(PeriodicCallback):
         found = []
         for child in parent.children():
             with ignoring(psutil.Error):
-                if child.pid not in self._rays_pids and not processes.is_ours(child.cmdline()):
+                if child.pid not in self._rays_pids and not is_ours(child.cmdline()):
                     found += [child.pid, *(each.pid for each in child.children(recursive=True))]
         return found
 
