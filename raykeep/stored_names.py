@@ -87,6 +87,7 @@ LOCATIONS = {
     "built_or_saved": "raykeep.state.restore:built_or_saved",
     "built_view": "raykeep.state.restore:built_view",
     "cell": "raykeep.state.restore:cell",
+    "compiled": "raykeep.state.restore:compiled",
     "fill": "raykeep.state.restore:fill",
     "from_registered": "raykeep.state.restore:from_registered",
     "function": "raykeep.state.restore:function",

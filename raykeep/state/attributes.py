@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
-from raykeep.state import adapters, fsdp, hooks, libraries
+from raykeep.state import adapters, compiled, fsdp, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
 
@@ -102,7 +102,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
     )
     own = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     found = dict(own if isinstance(own, dict) else {}) | {n: getattr(value, n) for n in slots}
-    return libraries.without_internals(value, found)
+    return libraries.without_internals(value, compiled.without_internals(value, found))
 
 
 def assign(value: Any, attributes: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from raykeep.log import ignored, ignoring
-from raykeep.state import adapters, fsdp, hooks, restore, zero
+from raykeep.state import adapters, compiled, fsdp, hooks, restore, zero
 from raykeep.state.attributes import (
     ATOMS,
     CONTAINERS,
@@ -113,6 +113,8 @@ class ObjectPacker(MemoryPacker):
             if adapter.load is None:
                 raise TypeError(f"no setup call built this {adapter.name}, which has no `load`")
             return restore.from_registered, (adapter.name, adapter.save(value))
+        if wrapping := compiled.wrapping_of(value):
+            return self._reduce_compiled(value, wrapping)
         if id(value) in index.omitted:
             return self._reduce_with_omissions(value)
         if zero.is_parameter_table(value):
@@ -125,6 +127,8 @@ class ObjectPacker(MemoryPacker):
             return weakref.ref, (value(),)
         if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
             return reduced
+        if kind_of(value) is ObjectKind.MODULE and vars(value).get(compiled.IN_PLACE):
+            return _reduce_compiled_in_place(value)
         return super().reducer_override(value)
 
     def _reduce_live_object(self, live_object: LiveObject, value: Any) -> Any:
@@ -177,6 +181,13 @@ class ObjectPacker(MemoryPacker):
             case ObjectKind.MODULE if _has_extra_state(value):
                 extra = (value.get_extra_state(),)
         state = self._members(live_object, value), extra
+        return *start, state, None, None, restore.set_attributes
+
+    def _reduce_compiled(self, value: Any, wrapping: compiled.Wrapping) -> Any:
+        start = restore.compiled, tuple(wrapping)
+        if not compiled.is_compiled_module(value):
+            return start
+        state = restore.Members(compiled.added_to(value), None, []), None
         return *start, state, None, None, restore.set_attributes
 
     def _is_unchanged(self, key: str) -> bool:
@@ -280,6 +291,12 @@ def _reduce_closure(value: Any) -> Any:
     details = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
     state = None, {each: getattr(value, each) for each in details}
     return restore.function, (name, value.__code__, value.__closure__), state
+
+
+def _reduce_compiled_in_place(module: Any) -> Any:
+    """Reduce a module as it says itself, but with the wrapper that torch leaves out."""
+    make, arguments, state, *rest = module.__reduce_ex__(5)
+    return make, arguments, state | {compiled.IN_PLACE: vars(module)[compiled.IN_PLACE]}, *rest
 
 
 def _has_extra_state(module: Any) -> bool:

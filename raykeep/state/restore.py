@@ -336,6 +336,10 @@ def function(module: str, code: CodeType, closure: tuple[CellType, ...] | None) 
     return FunctionType(code, vars(importlib.import_module(module)), closure=closure)
 
 
+def compiled(compiler: type, options: dict[str, Any], original: Any) -> Any:
+    return compiler(**options)(original)
+
+
 def set_own_state(value: Any, state: tuple[Any, ...]) -> None:
     def load() -> None:
         assign(value, state[1] if len(state) > 1 else {})

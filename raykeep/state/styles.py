@@ -13,7 +13,7 @@ from ray.actor import ActorHandle
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
 from raykeep.imported import imported
-from raykeep.state import fsdp, libraries
+from raykeep.state import compiled, fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
 from raykeep.state.user_code import is_user_code, names_in
@@ -84,8 +84,8 @@ def without_caches(value: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: attributes[name] for name in _not_caches(type(value), tuple(attributes))}
 
 
-def of_module(module: Any, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    found = without_caches(module, attributes)
+def of_module(module: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    found = without_caches(module, compiled.without_internals(module, attributes))
     for name in MODULE_MEMBERS:
         found.pop(name, None)
         found |= attributes.get(name, {})
