@@ -37,7 +37,9 @@ class FolderSender:
         earlier = [self.folder / previous] if previous else []
         follows = ranks.agree(lambda: None, lambda _: _as_a_base(earlier[0]) if earlier else None)
         base, draft = earlier[0] if follows else None, self.lease.scratch(name)
-        spare = self._clear_retired(name.rpartition(".")[0], earlier, ranks)
+        publisher = name.rpartition(".")[0]
+        if not (spare := self._clear_retired(publisher, earlier, ranks)):
+            self._uncache_older(publisher, earlier, ranks)
         options = WriteOptions(
             earlier, durable=self.durable, make_parents=False, base=base, spare=spare
         )
@@ -61,9 +63,9 @@ class FolderSender:
         """
         spare: list[Path] = []
         for version in self.retired.glob(f"{publisher}.*"):
-            own = version / part_name(ranks.rank) if ranks.size else version
+            own = _own_part(version, ranks)
             with ignoring(OSError):  # the driver is deleting it too
-                used = {f.stat().st_ino for path in in_use for f in path.rglob("*.safetensors")}
+                used = _inodes(in_use)
                 for file in sorted(own.glob("*.safetensors")):
                     if (found := file.stat()).st_nlink == 1:
                         spare += filter(None, [self.lease.take_in(file)])
@@ -71,6 +73,28 @@ class FolderSender:
                         disk.uncache(file)
             disk.remove_tree(own)
         return spare
+
+    def _uncache_older(self, publisher: str, in_use: list[Path], ranks: RankAgreement) -> None:
+        """Free the page cache of the older versions that stay, as a snapshot's does.
+
+        The new version then gets those pages. In a virtual machine, pages that have been free for
+        some seconds take ten times as long to write.
+        """
+        with ignoring(OSError):  # the driver has just retired one
+            used = _inodes(in_use)
+            for version in self.folder.glob(f"{publisher}.*"):
+                if version.name.rpartition(".")[0] == publisher:
+                    for file in _own_part(version, ranks).glob("*.safetensors"):
+                        if file.stat().st_ino not in used:
+                            disk.uncache(file)
+
+
+def _own_part(version: Path, ranks: RankAgreement) -> Path:
+    return version / part_name(ranks.rank) if ranks.size else version
+
+
+def _inodes(versions: list[Path]) -> set[int]:
+    return {file.stat().st_ino for path in versions for file in path.rglob("*.safetensors")}
 
 
 def _as_a_base(path: Path) -> str | None:
