@@ -28,6 +28,7 @@ LONGEST_CHAIN = 64
 _LARGEST_SHARE = 0.5  # of the arrays' own bytes, for all of a chain's patches
 _SAMPLES = 8  # segments, by which a patch is judged to be worth writing
 _BUFFERS = 4
+_Add = Callable[[int, patches.Words, patches.Words], None]  # a segment, its old words and its new
 
 
 def content_checksum(manifest: Manifest) -> str:
@@ -67,14 +68,15 @@ def write_delta(
     share = max(budget // 3, SEGMENT)
     with closing(Staging(min(_BUFFERS, share // SEGMENT), SEGMENT)) as staging:
 
-        def requests(add: Callable[[int, bytes], None], into: list[str]) -> list[ReadRequest]:
+        def requests(add: _Add, into: list[str]) -> list[ReadRequest]:
             return [
                 base.request(key, chunk, _Comparison(sources[key], chunk, staging, add, into))
                 for key, chunk in chunks.items()
             ]
 
         sizes: list[int] = []
-        sample = _sample(requests(lambda _, record: sizes.append(len(record)), list(sums)))
+        measuring = requests(lambda _, *words: sizes.append(patches.least_size(*words)), list(sums))
+        sample = _sample(measuring)
         base.read(sample, share)
         if not sample or sum(sizes) > _LARGEST_SHARE * sum(r.stop - r.start for r in sample):
             return None
@@ -83,7 +85,8 @@ def write_delta(
             os.link(base.folder / file, folder / file)
         with (folder / name).open("wb") as output:
             writer = patches.PatchWriter(output, len(sums))
-            base.read(requests(writer.add, sums), share)
+            writing = requests(lambda n, *words: writer.add(n, patches.encode(*words)), sums)
+            base.read(writing, share)
             chain = (*chain, writer.finish(name))
     for path in folder.iterdir() if durable else ():
         disk.sync(path)
@@ -114,7 +117,7 @@ class _Comparison:
     source: Source
     chunk: Chunk
     staging: Staging
-    add: Callable[[int, bytes], None]
+    add: _Add
     sums: list[str]
 
     def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
@@ -128,8 +131,7 @@ class _Comparison:
                 segment = self.chunk.first_segment + first // SEGMENT
                 self.sums[segment] = checksum(new)
                 if self.sums[segment] != self.chunk.sums[first // SEGMENT]:
-                    words = patches.words_of(old, dtype), patches.words_of(new, dtype)
-                    self.add(segment, patches.encode(*words))
+                    self.add(segment, patches.words_of(old, dtype), patches.words_of(new, dtype))
         finally:
             self.staging.give_back(own)
 

@@ -41,6 +41,11 @@ def encode(old: Words, new: Words) -> bytes:
     return gaps.tobytes() + new[positions].tobytes()
 
 
+def least_size(old: Words, new: Words) -> int:
+    """Return the bytes that the changes take in a segment's record, without making it."""
+    return int(numpy.count_nonzero(old != new)) * (_GAP.itemsize + old.itemsize)
+
+
 def _differences(old: Words, new: Words) -> Words:
     """Compare eight bytes at a time, and then the words of only those that differ."""
     width = 8 // old.itemsize if old.nbytes % 8 == 0 else 1

@@ -64,6 +64,14 @@ class OutputFile:
             os.fdatasync(self._fd)
             os.posix_fadvise(self._fd, offset, length, os.POSIX_FADV_DONTNEED)
 
+    def write_whole(self, parts: list[memoryview]) -> None:
+        """Write all of a file that is left to the page cache, and finish it."""
+        offset = 0
+        for part in parts:
+            disk.write_all(self._fd, part, offset)
+            offset += len(part)
+        self.finish()
+
     def finish(self) -> None:
         os.ftruncate(self._fd, self._size)
         self.close()

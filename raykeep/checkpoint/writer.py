@@ -16,7 +16,7 @@ from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
 from raykeep.checkpoint.shard_file import OutputFile, round_up, takes_direct_io
-from raykeep.checkpoint.staging import MIB, Blob, Buffer, Source, Staging, buffer_size
+from raykeep.checkpoint.staging import MIB, Blob, Buffer, Source, Staging, buffer_size, host_bytes
 
 SHARD_SIZE = 1024 * MIB
 _BUFFERS = 4
@@ -79,7 +79,12 @@ def write_shards(
             total = len(header) + sum(map(size_of, ordered.values()))
             file = OutputFile(folder / name, total, direct=direct, durable=durable)
             files.callback(file.close)
-            sums = pipeline.stream(file, [Blob(header), *ordered.values()])[1:]
+            # The page cache takes bytes from any address, so a buffer would only add a copy.
+            own = [] if durable else [host_bytes(each) for each in ordered.values()]
+            if own and len(parts := [each for each in own if each is not None]) == len(own):
+                sums = _write_in_place(file, [memoryview(header), *parts], threads)[1:]
+            else:
+                sums = pipeline.stream(file, [Blob(header), *ordered.values()])[1:]
             written.shards[name] = Shard(total, len(header), checksum(header))
             start = len(header)
             for (key, source), digests in zip(ordered.items(), sums, strict=True):
@@ -91,6 +96,19 @@ def write_shards(
     for name in shards if durable else ():
         disk.sync(folder / name)
     return written
+
+
+def _write_in_place(
+    file: OutputFile, parts: list[memoryview], threads: IOPool
+) -> list[tuple[str, ...]]:
+    """Write host memory as it lies, while this thread hashes it. Returns each part's checksums."""
+    writing = threads.submit(file.write_whole, parts)
+    sums = [
+        tuple(checksum(part[at : at + SEGMENT]) for at in range(0, len(part), SEGMENT))
+        for part in parts
+    ]
+    writing.result()
+    return sums
 
 
 def _is_on_a_device(source: Source) -> bool:
