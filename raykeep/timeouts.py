@@ -22,6 +22,7 @@ class Timeouts(NamedTuple):
     callback: float = 60.0  # in one method, after which a callback is reported
     last_events: float = 10.0  # for which the end of a launch waits for its callbacks
     mirror: float = 30.0  # of silence, after which its store is reported. A new run waits twice
+    dear: float = 0.2  # the shortest call after which the state is copied to the fast tier
 
     @classmethod
     def from_environment(cls) -> "Timeouts":

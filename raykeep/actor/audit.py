@@ -24,10 +24,10 @@ def kept_fingerprints(actor: Any) -> Fingerprints:
     return fingerprints_of(_kept(actor))
 
 
-def diverge_if_asked(actor: Any, label: str) -> None:
-    """Change one kept tensor of a recovering actor, if a drill wants to see that caught."""
+def diverge_if_asked(actor: Any, label: str) -> bool:
+    """Change one kept tensor of a recovering actor if a drill asks for that, and say whether."""
     if (trial := TrialFolder.of_this_process()) is None or not trial.divergence(label).exists():
-        return
+        return False
     for _, value, kind in walk(actor).values():
         if kind is ObjectKind.ARRAY and value.dtype.kind == "f" and value.flags.writeable:
             memory = value
@@ -38,7 +38,8 @@ def diverge_if_asked(actor: Any, label: str) -> None:
         if 0 not in memory.shape:
             memory += 1
             trial.divergence(label).unlink()
-            return
+            return True
+    return False
 
 
 def _kept(actor: Any) -> dict[Any, Any]:

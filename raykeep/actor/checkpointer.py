@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raykeep.actor import checkpoint_format, retention, save_interval
+from raykeep.actor import retention, save_interval
 from raykeep.actor.save_guard import ChangedDuringSave, SaveGuard
+from raykeep.actor.saved_state import Saved
 from raykeep.checkpoint.commit import WriteOptions
-from raykeep.checkpoint.joint import RankPart, write_and_commit
+from raykeep.checkpoint.joint import write_and_commit
 from raykeep.checkpoint.writer import Written
 from raykeep.context import Launch
 from raykeep.distributed.broken_links import is_broken_link
@@ -26,7 +27,6 @@ from raykeep.memory import Peak
 from raykeep.redaction.hiding import redact
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.state import ReplayState
-from raykeep.state.capture import Capture
 from raykeep.store import documents, payloads, snapshots
 from raykeep.store.folder import History, LastSave
 from raykeep.store.lease import Fenced, Lease
@@ -82,20 +82,28 @@ class Checkpointer:
         self._guard: SaveGuard | None = None  # while it runs
         self._reads_must_wait = False
 
-    def is_due(self, *, at_step_end: bool) -> bool:
-        """Say whether to save now. At a step's end the next changing call is furthest off."""
-        cost, limit, is_overdue = self._cost, self._launch.journal_limit, False
-        if self._deaths is not None:
-            if at_step_end:
-                self._deaths.refresh()
-            gap = self._deaths.mean_gap(time.time())
-            since = max(time.monotonic() - self._saved_at, cost.seconds)
-            urgency = save_interval.urgency(cost.seconds, since, self._save_cost, gap)
-            is_overdue = urgency >= (1 if at_step_end else 3)
+    def is_urgent(self) -> bool:
+        """Say whether the journal has reached its limit, or the last save has failed."""
+        cost, limit = self._cost, self._launch.journal_limit
         # A large model is not saved for the sake of fewer bytes of payloads than its own.
         is_full = cost.bytes >= limit or cost.bytes + cost.payload_bytes >= max(limit, self._size)
-        needed = is_overdue or is_full or self._failures > 0
-        return needed and self.can_start()
+        return is_full or self._failures > 0
+
+    def is_overdue(self, *, at_step_end: bool, has_copies: bool) -> bool:
+        """Apply Young's rule. At a step's end the next changing call is furthest off."""
+        if self._deaths is None:
+            return False
+        if at_step_end:
+            self._deaths.refresh()
+        gap, replay = self._deaths.mean_gap(time.time(), has_copies=has_copies), self._cost.seconds
+        since = max(time.monotonic() - self._saved_at, replay)
+        return save_interval.urgency(replay, since, self._save_cost, gap) >= (
+            1 if at_step_end else 3
+        )
+
+    def hides_behind_a_step(self) -> bool:
+        """Say whether the last saves have held training up for much less than one now spares."""
+        return save_interval.is_hidden(self._recent, self._cost.since_a_copy)
 
     def is_worth(self, versions: set[str]) -> bool:
         """Say whether to save for the sake of the versions that only a replay needs.
@@ -114,6 +122,10 @@ class Checkpointer:
 
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
+
+    def reads_the_actor(self) -> bool:
+        """Say whether a save is under way for which the actor's memory must stay as it is."""
+        return self._guard is not None
 
     def covers(self, position: int) -> bool:
         """Say whether there is a checkpoint at this position, or one is being written."""
@@ -142,26 +154,27 @@ class Checkpointer:
         self,
         position: int,
         state: ReplayState,
-        captured: Capture,
-        changed: dict[str, str | None],
+        saved: Saved,
         *,
         has_threads: bool,
         began: float,
     ) -> None:
-        """Start a save. The user's object must not change until `wait` returns; `state` may."""
-        part = checkpoint_format.to_part(state, captured, position, changed)
+        """Start a save. `state` may change meanwhile."""
         marks, published = list(state.marks.values()), state.version_pins.published
         covered = self._cost.seconds, self._cost.bytes, self._cost.payload_bytes
 
-        self._position, self._guard = position, SaveGuard(captured.sources)
-        if has_threads:
+        self._position, self._guard = (
+            position,
+            None if saved.live is None else SaveGuard(saved.live),
+        )
+        if has_threads and self._guard is not None:
             self._guard.arm(lambda: True)
 
         def save() -> None:
             started = time.monotonic()
             try:
                 with self._pulse.saving_in_the_background(), Peak() as peak:
-                    checkpoints = self._write(position, part, captured.frozen, published)
+                    checkpoints = self._write(position, saved, published)
             except Exception as error:
                 self._reads_must_wait |= isinstance(error, ChangedDuringSave)
                 with reporting("recording a failed save"):
@@ -169,11 +182,12 @@ class Checkpointer:
                 return
             finally:
                 self._guard = None
+                saved.release()
             self.newest, self._saved_at = position, began
             self.save_seconds = time.monotonic() - started
             self._cost.subtract(*covered)
             self._failures, self._retry_at = 0, 0.0
-            step, seconds = part.layout["step"], round(self.save_seconds, 3)
+            step, seconds = saved.part.layout["step"], round(self.save_seconds, 3)
             logger.info("%s saved checkpoint %d in %.1f s", self._name, position, seconds)
             self._update_last_save(step=step, seconds=seconds, error=None)
             with reporting(f"deleting old checkpoints of {self._name}"), ignoring(Fenced):
@@ -195,14 +209,16 @@ class Checkpointer:
                 self._saving.result()
             self._saving = None
 
-    def _write(self, position: int, part: RankPart, frozen: set[str], published: int) -> list[int]:
+    def _write(self, position: int, saved: Saved, published: int) -> list[int]:
         """Write and commit one checkpoint. Returns the positions of all that there are."""
+        part, frozen = saved.part, saved.frozen
         reuse = [self._history.checkpoint(self.newest), *self.version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
 
         def before_the_commit(written: Written) -> None:
             if self._guard is not None:
                 self._guard.check(written)
+            saved.check(written)
             # Not at first, when it would hold up the `fsync` of the step's mark.
             self.version_store.make_durable(published)
 

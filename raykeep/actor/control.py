@@ -4,6 +4,7 @@ They travel as calls, so they keep their place among the driver's calls of the u
 """
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Generic, NamedTuple, TypeVar
 
 from raykeep.distributed.coordinator import Barrier
@@ -47,6 +48,11 @@ class RewindResult(NamedTuple):
     divergence: str | None = None  # why the mark cannot be reached
 
 
+class Snapshot(Enum):
+    ROUTINE = "another will follow, so it may be written from a fast tier that could be given up"
+    NEEDED = "it is written from the actors' own memory"
+
+
 class ControlMessage(Generic[R]):
     """A message whose result has the type `R`."""
 
@@ -62,7 +68,7 @@ class PrepareCommit(ControlMessage[PrepareResult]):
 
     step: int
     barrier: Barrier
-    for_snapshot: bool = False  # whether to save even if that is not due
+    snapshot: Snapshot | None = None  # with one, it saves even if that is not due
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from raykeep.actor.copier import Copier
 from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.save_scheduler import SaveScheduler
 from raykeep.actor.user_object import INIT, UserObject
@@ -42,6 +43,7 @@ class CallExecutor:
         saves: SaveScheduler,
         *,
         fingerprinter: Fingerprinter,
+        copier: Copier,
         outbox: Outbox,
         plain_calls: PlainCalls,
         version_store: VersionStore,
@@ -56,6 +58,7 @@ class CallExecutor:
         self._state = writer.state
         self._saves = saves
         self._fingerprinter = fingerprinter
+        self._copier = copier
         self._outbox = outbox
         self._plain_calls = plain_calls
         self._earlier_effects = earlier_effects  # of the call that was running at the last death
@@ -85,7 +88,7 @@ class CallExecutor:
             return self._refusal(header), None
         if kind != Kind.SETUP and not resumed and not self._overlapping:
             self._saves.before_call()
-        with self._in_flight(header):
+        with self._in_flight(header), self._peers.until_journalled():
             self.drop_acknowledged(header)
             outcome, error = self._run_and_journal(header, kind, arguments)
         if not self._overlapping:
@@ -106,6 +109,7 @@ class CallExecutor:
                 outcome = await self._user_object.call_overlapping(header, arguments)
             finally:
                 self._overlapping -= 1
+                self._fingerprinter.forget_the_last()
             self._keep_answer(header, outcome)
         if not self._overlapping:
             self._saves.after_call()
@@ -120,6 +124,7 @@ class CallExecutor:
         An error ends the process, since a peer may be waiting in one of its collectives.
         """
         self._saves.before_read()
+        self._fingerprinter.forget_the_last()
         generators = rng.capture()
         for method, packed in self._state.pushes.items():
             if method not in self._user_object.pushes:  # in edited code
@@ -171,7 +176,8 @@ class CallExecutor:
         if kind == Kind.READONLY:
             self._saves.before_read()
         else:
-            self._saves.wait()
+            self._saves.before_change()
+        self._fingerprinter.forget_the_last()
         if replayable:
             try:
                 record.arguments = arguments.for_journal(in_place=True) if arguments else None
@@ -208,7 +214,7 @@ class CallExecutor:
             record.code = self._user_object.code
         if kind != Kind.READONLY and (header is not INIT or error is None):
             required = kind == Kind.SETUP or error is not None
-            record.fingerprint = self._fingerprinter.after_call(required=required)
+            self._fingerprinter.after_call(record, required=required)
             if error is None and (error := self._check_state(record)):
                 outcome, record.refused = Outcome.raising(header, error), True
         if header is not INIT or error is None:
@@ -223,7 +229,7 @@ class CallExecutor:
         record.effects |= self._plain_calls.settled()
         if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
-        self._writer.append(record)
+        self._copier.append_call(record)
         if record.replaces_earlier:
             self._unmade.pop(record.slot, None)
         if record.kind in (Kind.CHANGING, Kind.LATEST) and record.after.keys() - known.keys():

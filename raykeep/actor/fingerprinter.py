@@ -1,48 +1,116 @@
-"""Takes the fingerprints that go into the journal, as often as a small share of the time allows.
+"""Takes the fingerprints and digests that go into the journal, within a small share of the time.
 
-Most actors get one after every changing call. One with very many objects and very short calls gets
-fewer, and one at each step's end.
+Most actors get both after every changing call. One with a large state or very many objects, and
+short calls, gets fewer. A step's end and a copy in the fast tier always have both.
 """
 
 import time
+from collections.abc import Mapping
 
+from raykeep.actor.state_check import Recorded
 from raykeep.actor.user_object import UserObject
+from raykeep.calls.methods import Kind
+from raykeep.checkpoint.scanner import Scan
+from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
 from raykeep.state import samples, trees
+from raykeep.state.fingerprint import Taken
+from raykeep.state.trees import Fingerprint
 
 _SHARE_OF_THE_TIME = 0.008
 _SECONDS_A_CALL = 5e-5
 _MOST_CREDIT = 1.0
+_TRIES = 3  # at a digest of a state that a thread changes
 
 
 class Fingerprinter:
-    def __init__(self, user_object: UserObject, state: ReplayState) -> None:
+    """`is_behind` says that the journal's last digest is not of the state as it is now."""
+
+    def __init__(self, user_object: UserObject, state: ReplayState, *, is_behind: bool) -> None:
         self._user_object = user_object
         self._state = state
         self._credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
         self._shape: set[object] = set()
         self._has_new_shape = False
-        self._is_behind = False
+        self._is_behind = is_behind
+        self._taken: Taken | None = None  # since any of the user's code last ran
+        self._is_digested = False  # then too
+        self._calls = self._calls_of_the_last_step = 0
+        self.digest_seconds = 0.0
 
-    def after_call(self, *, required: bool) -> trees.Changes | None:
-        """Return what has changed since the last one, or None if none can be afforded now."""
+    def forget_the_last(self) -> None:
+        """Note that the user's code runs, and so may change the state."""
+        self._taken, self._is_digested = None, False
+
+    def after_call(self, record: Record, *, required: bool) -> None:
+        """Give a call's record its fingerprint, if one can be afforded now."""
         began = time.perf_counter()
         earned = _SECONDS_A_CALL + _SHARE_OF_THE_TIME * (began - self._credited_at)
         self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), began
-        self._is_behind = not required and (self._credit < 0 or samples.device_is_busy())
-        if self._is_behind:
-            return None
-        cpu_began, taken = time.thread_time(), self._user_object.fingerprint()
-        if not taken.shape <= self._shape:
-            self._shape |= taken.shape
-            self._has_new_shape = True
-        changes = trees.changes(taken.fingerprint, self._state.fingerprint)
-        self._credit -= time.thread_time() - cpu_began
-        return changes
+        self._is_behind, self._calls = True, self._calls + (record.kind != Kind.SETUP)
+        if required or not (self._credit < 0 or samples.device_is_busy()):
+            cpu_began = time.thread_time()
+            record.fingerprint = trees.changes(self.taken().fingerprint, self._state.fingerprint)
+            self._credit -= time.thread_time() - cpu_began
 
-    def catch_up(self) -> trees.Changes | None:
-        """Take the one that was put off, if any."""
-        return self.after_call(required=True) if self._is_behind else None
+    def taken(self) -> Taken:
+        if self._taken is None:
+            self._taken = self._user_object.fingerprint()
+            if not self._taken.shape <= self._shape:
+                self._shape |= self._taken.shape
+                self._has_new_shape = True
+        return self._taken
+
+    def add_digest(self, record: Record, known: Mapping[object, Scan] | None = None) -> None:
+        """Give a record its digest, if it needs one or one can be afforded.
+
+        `known` has the scans of a copy that is being made.
+        """
+        is_step_end = record.step is not None
+        if is_step_end and self._calls:
+            self._calls, self._calls_of_the_last_step = 0, self._calls
+        if known is None and (not self._is_behind or record.kind == Kind.READONLY):
+            return
+        # After the call that will probably be the step's last, it only comes a little earlier.
+        is_due = is_step_end or self._calls == self._calls_of_the_last_step
+        is_due |= known is not None or record.kind == Kind.SETUP
+        is_cheap = self.digest_seconds <= max(self._credit, _SHARE_OF_THE_TIME * record.seconds)
+        if not is_due and (record.fingerprint is None or not is_cheap):
+            return
+        began = time.perf_counter()
+        now = self._look(known or {})
+        record.fingerprint = trees.changes(now.fingerprint, self._state.fingerprint)
+        if now.digest is not None:
+            record.digest = trees.changes(now.digest, self._state.digest)
+            self._is_behind, self._is_digested = False, True
+        if known is None:
+            self.digest_seconds = time.perf_counter() - began
+            self._credit -= 0.0 if is_due else self.digest_seconds
+
+    @property
+    def is_behind(self) -> bool:
+        return self._is_behind
+
+    def as_saved(self, known: Mapping[object, Scan]) -> Recorded:
+        """Describe the state that has just been captured."""
+        if self._is_digested and not self._user_object.has_threads():
+            return Recorded(self._state.fingerprint, self._state.digest)
+        self._taken = None
+        return self._look(known)
+
+    def _look(self, known: Mapping[object, Scan]) -> Recorded:
+        """Take a digest, and the fingerprint of the same moment."""
+        digest: Fingerprint | None = None
+        for _ in range(_TRIES):
+            taken = self.taken()
+            digest = self._user_object.digest(taken, known).entries
+            if not digest or not self._user_object.has_threads():
+                break
+            self._taken = None
+            if self.taken().fingerprint == taken.fingerprint:
+                break
+            digest = None
+        return Recorded(self.taken().fingerprint, digest)
 
     def take_new_shape(self) -> bool:
         """Say whether the state has gained an attribute or a type since this was last asked."""

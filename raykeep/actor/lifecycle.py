@@ -12,6 +12,7 @@ from typing import NamedTuple
 from raykeep.actor.checkpoint_format import initial_rng_states
 from raykeep.actor.checkpointer import Checkpointer
 from raykeep.actor.control import RewindResult
+from raykeep.actor.copier import Copier
 from raykeep.actor.executor import CallExecutor
 from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.gone_callers import GoneCallers
@@ -29,6 +30,7 @@ from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import Diverged, RaykeepError
+from raykeep.fast_tier.client import Space
 from raykeep.log import ignoring
 from raykeep.replay.effects import PlainCalls
 from raykeep.replay.payload_files import PayloadWriter
@@ -44,6 +46,7 @@ from raykeep.store.lease import Lease
 from raykeep.store.mark import Mark, read_mark
 from raykeep.store.pulse import IDLE
 from raykeep.store.snapshots import Fallback, read_fallback, whole
+from raykeep.store.states import Check
 from raykeep.weights.store import VersionStore
 
 _RETRIES_OF_A_REPLAY = 4  # that lacks memory or space
@@ -115,6 +118,12 @@ class ActorLifecycle:
         self._exit_as_planned = watchdog.exit_as_planned
         self._may_retry = watchdog.deaths_in_a_row < _RETRIES_OF_A_REPLAY
         self._call_timeout = call_timeout
+        self._space = None
+        if launch.fast_tier is not None:
+            checkpoints = self._folder.history.checkpoint(0).parent
+            self._space = Space(
+                launch.folder, launch.fast_tier, identity.label, checkpoints, watchdog.monitor
+            )
         self._rewound: _Rewound | None = None
         self._has_left_rehearsal = False  # the user's object has; the journal does at the commit
         self.plain_calls = PlainCalls()
@@ -133,7 +142,7 @@ class ActorLifecycle:
             journal.require(max([marked, *self._history.checkpoints()]))
         except UnreadableFile as error:
             raise Diverged(str(error)) from error
-        target = Target(journal.position, marked)
+        target = Target(journal.position, marked, space=None if self._is_rehearsal else self._space)
         recovery = self._recovery(target, mark, self._exit_on_error, rehearsal=self._is_rehearsal)
         recovered = self._recovered = recovery.run()
         self._serve(journal, recovered)
@@ -184,7 +193,10 @@ class ActorLifecycle:
         is_oldest = self._coordinator.on_rank_zero(lambda: not self._has_a_recent_one_before(mark))
         setups = rehearsed_setups(self.services.writer)
         new = {k: v for each in self._launch.changes[mark.changes :] for k, v in each.items()}
-        target = Target(position, position, setups, resize, is_oldest, new)
+        # Only a replay can publish a lost version again.
+        has_versions = all(map(self._version_store(rehearsal=False).has, mark.versions))
+        space = self._space if has_versions else None
+        target = Target(position, position, setups, resize, is_oldest, new, space)
         self._rewound, recovery = None, self._recovery(target, mark, give_up, rehearsal=False)
         try:
             return _Rewound(mark, target, recovery.run())
@@ -209,12 +221,15 @@ class ActorLifecycle:
                 self._lease.remove(history.checkpoint(position))
         recovered.state.answer_cache.drop_callers_of_earlier_launches()
         self._serve(journal, recovered)
-        now = self._user_object.fingerprint().fingerprint
+        taken = self._user_object.fingerprint()
         note = Record("note", code=self._user_object.code, setups=recovered.setups)
-        note.fingerprint = trees.changes(now, recovered.state.fingerprint)
+        note.fingerprint = trees.changes(taken.fingerprint, recovered.state.fingerprint)
         is_news = bool(note.fingerprint or note.setups) or note.code != recovered.state.code
-        if self._coordinator.agree(lambda: is_news, any) and target.resize is None:
-            self.services.writer.append(note)
+        if self._coordinator.agree(lambda: is_news, any) or target.resize is not None:
+            entries = self._user_object.digest(taken, {}).entries
+            note.digest = trees.changes(entries, recovered.state.digest)
+            if target.resize is None:
+                self.services.writer.append(note)
         warnings = self._save_at_new_size(target.resize, note) if target.resize else []
         self._coordinator.on_rank_zero(self._end_rehearsal)
         self._user_object.live_objects.release()
@@ -289,7 +304,7 @@ class ActorLifecycle:
             pulse=self._pulse,
             watch=watch,
             label=self._identity.label,
-            budget=self._launch.budget,
+            restart=self._exit_as_planned,
         )
 
     def _build_services(
@@ -302,17 +317,35 @@ class ActorLifecycle:
             self._launch,
             self._identity.name,
             self._history,
-            newest=recovered.position,
+            newest=recovered.newest,
             cost=recovered.cost,
             version_store=version_store,
             coordinator=coordinator,
             lease=self._lease,
             pulse=self._pulse,
         )
+        is_as_recorded = recovered.check == Check.IDENTICAL
+        fingerprinter = Fingerprinter(user_object, recovered.state, is_behind=not is_as_recorded)
+        copier = Copier(
+            user_object,
+            writer,
+            None if self._is_rehearsal else self._space,
+            recovered.copies,
+            fingerprinter=fingerprinter,
+            outbox=outbox,
+            coordinator=coordinator,
+            peers=self._peers,
+            pulse=self._pulse,
+            least_seconds=self._launch.timeouts.dear,
+        )
+        if recovered.check == Check.ROUNDING:
+            copier.owe()
         saves = (GroupSaveScheduler if self._identity.size else SaveScheduler)(
             user_object,
             writer,
             checkpointer,
+            copier=copier,
+            fingerprinter=fingerprinter,
             outbox=outbox,
             coordinator=coordinator,
             pulse=self._pulse,
@@ -320,12 +353,12 @@ class ActorLifecycle:
             is_rehearsal=self._is_rehearsal,
             gone_callers=self._gone_callers,
         )
-        fingerprinter = Fingerprinter(user_object, recovered.state)
         executor = CallExecutor(
             user_object,
             writer,
             saves,
             fingerprinter=fingerprinter,
+            copier=copier,
             outbox=outbox,
             plain_calls=self.plain_calls,
             version_store=version_store,
@@ -343,6 +376,7 @@ class ActorLifecycle:
             writer,
             saves,
             fingerprinter=fingerprinter,
+            copier=copier,
             outbox=outbox,
             plain_calls=self.plain_calls,
             coordinator=coordinator,

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from raykeep.actor.state_check import named
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Replies
 from raykeep.calls.serialization import has_dead_handle
@@ -29,7 +28,7 @@ from raykeep.state.fingerprint import of_value, top_level
 from raykeep.state.samples import Sample
 from raykeep.state.schedules import FOLLOWERS, rescaled
 from raykeep.state.styles import Style, style_of
-from raykeep.state.trees import Fingerprint, Path
+from raykeep.state.trees import Fingerprint, Path, named
 from raykeep.store.documents import UnreadableFile
 
 _SHORTEST_TEXT = 4  # that is not in another by chance

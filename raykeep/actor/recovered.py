@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from raykeep.actor.arena import Copy
 from raykeep.calls.effects import Effects
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.records import Record
@@ -15,6 +16,9 @@ class Recovered:
     state: ReplayState
     position: int  # of the checkpoint
     step: int | None  # of the checkpoint; None if there was none
+    is_a_copy: bool = False  # in the fast tier
+    newest: int = 0  # the position of the newest durable checkpoint that is sound
+    copies: list[Copy] = field(default_factory=list)  # that a later recovery may use
     cost: ReplayCost = field(default_factory=ReplayCost)
     intent: Record | None = None  # the call that was running, if it had reached outside its actor
     effects: Effects = field(default_factory=dict)  # that this call had had
@@ -30,6 +34,7 @@ class Recovered:
 
     def summary(self) -> str:
         start = "started it anew" if self.step is None else f"restored step {self.step}"
+        start += " from the fast tier" * self.is_a_copy
         calls = f"{self.replayed} call{'s' * (self.replayed != 1)}"
         return "; ".join([f"{start} and replayed {calls}", *self.warnings(), self.verdict])
 

@@ -1,9 +1,11 @@
-"""Recovers an actor from the newest checkpoint that is sound, and the journal after it."""
+"""Recovers an actor from the newest copy or checkpoint that is sound, and the journal after it."""
 
 import gc
 import logging
 import math
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,21 +13,25 @@ from typing import Any, NamedTuple
 from raykeep import context
 from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
+from raykeep.actor.earlier_replays import EarlierReplays
 from raykeep.actor.file_recovery import FileRecovery
 from raykeep.actor.new_setup import NewSetup, built_by
+from raykeep.actor.noise_check import ReplayAgain
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.replay_pass import ReplayPass, SucceededInReplay
 from raykeep.actor.replayer import CallReplayer
-from raykeep.actor.state_check import StateCheck
+from raykeep.actor.sound_copies import SoundCopies
+from raykeep.actor.state_check import Recorded, StateCheck
 from raykeep.actor.stored_values import with_refs_restored
 from raykeep.actor.user_object import UserObject, setup_key
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.coordinator import Barrier, Coordinator
 from raykeep.distributed.peers import Peers
-from raykeep.errors import Diverged
+from raykeep.errors import Diverged, Refused
+from raykeep.fast_tier.client import Space
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
@@ -33,14 +39,18 @@ from raykeep.replay.skips import agreed_methods, finished_everywhere
 from raykeep.replay.state import ReplayState
 from raykeep.state import restore, rng
 from raykeep.state.blocks import LoadedBlocks
+from raykeep.state.trees import Fingerprint
 from raykeep.state.user_code import is_edited
 from raykeep.store.documents import UnreadableFile
-from raykeep.store.folder import History
+from raykeep.store.folder import History, file_name
 from raykeep.store.journal import segments
 from raykeep.store.lease import Lease
 from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
 
 logger = logging.getLogger(__name__)
+
+_Start = tuple[int | None, bool]  # a position, and whether it is that of a copy in the fast tier
+_WAIT_FOR_PEERS = 2.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class Target:
     resize: Resize | None = None
     is_oldest: bool = False  # it is a resume, and no recent snapshot is older
     new_settings: dict[str, Any] = field(default_factory=dict)  # of the run, since that step
+    space: Space | None = None  # whose copies it may load
 
 
 class _Base(NamedTuple):
@@ -77,7 +88,7 @@ class Recovery:
         lease: Lease,
         pulse: PulseWriter,
         watch: ReplayWatch,
-        budget: int,
+        restart: Callable[[], object],
         label: str,
     ) -> None:
         self._user_object = user_object
@@ -89,38 +100,58 @@ class Recovery:
         self._lease = lease
         self._pulse = pulse
         self._watch = watch
-        self._budget = budget
+        self._launch = launch = context.current_launch()
+        assert launch is not None
+        self._budget = launch.budget
+        self._restart = restart
+        path = launch.folder.watch(launch.number) / f"{file_name(label)}.replays"
+        self._earlier = EarlierReplays(path, lease)
         self._label = label
         self._failing: set[str] = set()  # methods whose failed calls are not replayed
         self.has_begun = False  # to change the user's object
 
     def run(self) -> Recovered:
         """Recover from the newest checkpoint that is not damaged, or from the journal's start."""
-        history, launch = self._history, context.current_launch()
+        history, launch, space = self._history, self._launch, self._target.space
         assert launch is not None
         own = history.path if history.path.parent == launch.folder.actors else history.path.parent
-        with self._user_object.files.recovering(own, history.rank, self._lease):
+        with (
+            self._user_object.files.recovering(own, history.rank, self._lease),
+            ExitStack() as stack,
+        ):
+            held = None if space is None else space.open()
+            self._copies = SoundCopies(
+                held and stack.enter_context(held), history, self._target.position
+            )
             return self._from_the_newest()
 
     def _from_the_newest(self) -> Recovered:
         target, folder = self._target, self._history.journal
 
-        def choose(journals_are_whole: list[bool]) -> tuple[list[int | None], int]:
+        def choose(ranks: list[tuple[bool, list[int]]]) -> tuple[list[_Start], int]:
             if target.resize is not None:  # no journal can be replayed at another size
-                return [target.position], 0
+                return [(target.position, False)], 0
             usable = [each for each in self._history.checkpoints() if each <= target.position]
-            starts: list[int | None] = list(reversed(usable))
-            return [*starts, None] if all(journals_are_whole) else starts, target.marked
+            copied = set.intersection(*(set(positions) for _, positions in ranks))
+            found = [*((at, False) for at in usable), *((at, True) for at in copied)]
+            starts: list[_Start] = [*sorted(found, reverse=True), (None, False)]
+            return starts if all(is_whole for is_whole, _ in ranks) else starts[:-1], target.marked
 
-        starts, cut = self._coordinator.agree(lambda: segments(folder)[:1] == [0], choose)
+        own = segments(folder)[:1] == [0], self._copies.positions()
+        starts, cut = self._coordinator.agree(lambda: own, choose)
         damaged: dict[int, Damaged] = {}
-        reasons = []
-        for position in starts:
+        reasons, notes = [], []
+        for position, is_a_copy in starts:
             try:
-                recovered = self._run_from(position, cut if self._coordinator.size else math.inf)
+                start = position, is_a_copy
+                recovered = self._run_from(start, cut if self._coordinator.size else math.inf)
             except Damaged as error:
                 logger.info("cannot recover from checkpoint %s: %s", position, error)
-                damaged[position or 0] = error
+                if is_a_copy:
+                    self._copies.are_damaged = True
+                    notes = [f"passed over the fast tier: {error}"]
+                else:
+                    damaged[position or 0] = error
                 continue
             except Diverged as error:
                 if not damaged:
@@ -132,6 +163,9 @@ class Recovery:
                 if not isinstance(reason, Unreadable):
                     self._set_aside(bad)
                 recovered.notes.append(f"passed over a checkpoint: {reason}")
+            recovered.notes += notes
+            sound = (at for at, is_a_copy in starts if not is_a_copy and at not in damaged)
+            self._copies.hand_over(recovered, next(sound, None) or 0)
             return recovered
         text = "; ".join([*map(str, damaged.values()), *reasons])
         if any(isinstance(each, Unreadable) for each in damaged.values()):
@@ -145,27 +179,28 @@ class Recovery:
         if self._history.rank == 0 and (taken := self._lease.take_in(path)):
             self._lease.put(taken, path.with_name(taken.name.replace(".", ".damaged-")))
 
-    def _run_from(self, position: int | None, cut: float) -> Recovered:
+    def _run_from(self, start: _Start, cut: float) -> Recovered:
         while True:
             try:
-                return self._one_pass(position, cut)
+                return self._one_pass(*start, cut)
             except SucceededInReplay as call:
                 logger.info("starting over, without the calls of %s that had raised", call.method)
                 self._failing.add(call.method)
                 self._user_object.reset()
 
-    def _one_pass(self, position: int | None, cut: float) -> Recovered:
+    def _one_pass(self, position: int | None, is_a_copy: bool, cut: float) -> Recovered:
         coordinator, target, start = self._coordinator, self._target, position or 0
         logger.info(
             "recovering %s from checkpoint %s, up to record %d",
             *(self._history.journal, position, target.position),
         )
-        state, base, ahead = coordinator.on_each_rank(partial(self._read, position, cut))
+        state, base, ahead = coordinator.on_each_rank(partial(self._read, position, is_a_copy, cut))
         skipped = ahead.skips.positions(
             coordinator.agree(ahead.skips.proposal, agreed_methods),
             coordinator.agree(ahead.skips.push_counts, finished_everywhere),
         )
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
+        result.is_a_copy = is_a_copy
         built, new_setup = built_by(ahead.setups.values()), None
         if target.rehearsed is not None and target.resize is None:
             is_new_code = ahead.code not in (None, self._user_object.code)
@@ -197,16 +232,13 @@ class Recovery:
                 if builds_again:
                     second_build = self._user_object.fingerprint().fingerprint
                 self._pulse.between_calls(LOADING)
-                self._load(base, files)
-                check.leave_out(files.before_replay())
-                diverge_if_asked(self._user_object.actor, self._label)
-                is_snapshot = is_resume and start == target.position
-                saved, state.as_saved = None if target.resize else state.as_saved, None
-                check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_snapshot)
+                self._load_and_compare(base, files, check, result, built)
 
             self._pulse.between_calls(REPLAYING)
             self._peers.passed_barrier(start)
+            began = time.monotonic()
             replay.run(self._peers)
+            self._judge(check, time.monotonic() - began)
             # In a recovery a peer may still need this rank for a call, so they cannot meet here.
             (coordinator if is_resume else Coordinator()).on_each_rank(files.after_replay)
         result.notes += files.notes
@@ -218,8 +250,57 @@ class Recovery:
             result.notes += coordinator.on_each_rank(apply)
         return result
 
+    def _load_and_compare(
+        self,
+        base: _Base,
+        files: FileRecovery,
+        check: StateCheck,
+        result: Recovered,
+        built: Fingerprint,
+    ) -> None:
+        target, state = self._target, result.state
+        saved = None
+        if state.as_saved is not None and target.resize is None:
+            saved = Recorded(state.as_saved, state.digest_as_saved)
+        state.as_saved = state.digest_as_saved = None
+        is_snapshot = target.rehearsed is not None and result.position == target.position
+        is_last_resort = is_snapshot and not result.is_a_copy
+
+        def compare() -> None:
+            check.leave_out(files.before_replay())
+            check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_last_resort)
+
+        if not result.is_a_copy:
+            self._load(base, files)
+            diverge_if_asked(self._user_object.actor, self._label)
+            compare()
+            return
+        try:  # a checkpoint and a replay may still bring back what a copy does not
+            self._coordinator.on_each_rank(partial(self._load, base, files))
+            self._coordinator.on_each_rank(compare)
+        except (Damaged, Refused):
+            raise
+        except Exception as error:
+            self._user_object.reset()
+            raise Damaged(str(error)) from error
+        if diverge_if_asked(self._user_object.actor, self._label):
+            check.after_load(saved, state.in_state_dicts, built, is_last_resort=False)
+
+    def _judge(self, check: StateCheck, seconds: float) -> None:
+        """Have a new process replay again, if that is needed. It may choose other kernels too."""
+        try:
+            check.finish(self._earlier.of)
+        except ReplayAgain as again:
+            logger.info("%s differs from the record, and is replayed again", self._label)
+            self._earlier.add(again.found)
+            # The other ranks restart too, so those that also differ must first have said how.
+            name = f"replayed/{self._coordinator.exchanges}"
+            self._coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
+            self._restart()
+            raise
+
     def _read(
-        self, position: int | None, cut: float
+        self, position: int | None, is_a_copy: bool, cut: float
     ) -> tuple[ReplayState, _Base | None, Lookahead]:
         """Open the checkpoint at `position`, if any, and read ahead in the journal after it."""
         resize, rank, is_rank = self._target.resize, self._history.rank, self._coordinator.size > 0
@@ -227,7 +308,10 @@ class Recovery:
         if position is not None:
             source = rank if resize is None else resize.source(rank)
             path = self._history.checkpoint(position)
-            checkpoint = Checkpoint(path, source, whole=resize is not None)
+            if is_a_copy:
+                checkpoint = self._copies.open(position)
+            else:
+                checkpoint = Checkpoint(path, source, whole=resize is not None)
             state, skeleton = read_replay_state(checkpoint, self._budget, is_rank=is_rank)
             base = _Base(checkpoint, skeleton)
             if resize is not None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.replayer import CallReplayer, Replayed
-from raykeep.actor.state_check import StateCheck, is_exhaustive
+from raykeep.actor.state_check import Recorded, StateCheck, is_exhaustive
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.methods import Kind
 from raykeep.calls.serialization import has_dead_handle
@@ -88,7 +88,7 @@ class ReplayPass:
                 self._compare(record, was_run=was_run)
                 for setup in (each for place, each in added.items() if int(place) == at):
                     self._replayer.replay(setup, at, setup.before, ahead, builds=True)
-                    self._check.after_setup(self._state.fingerprint, {})
+                    self._check.after_setup(Recorded(self._state.fingerprint, None))
                 result.cost.add(record, size)
                 if record.type != "intent":
                     result.intent = None
@@ -136,14 +136,15 @@ class ReplayPass:
         raise Diverged(f"{record.method} had raised, and its replay got further")
 
     def _compare(self, record: Record, *, was_run: bool) -> None:
-        wanted, changes = self._state.fingerprint, record.fingerprint
-        if changes is None or self._owed:
-            self._check.passed(changes, is_call=was_run and record.kind != Kind.READONLY)
+        state = self._state
+        wanted = Recorded(state.fingerprint, None if record.digest is None else state.digest)
+        if record.fingerprint is None or self._owed:
+            self._check.passed(is_call=was_run and record.kind != Kind.READONLY)
         elif record.kind == Kind.SETUP or record.code is not None:
-            self._check.after_setup(wanted, changes)
+            self._check.after_setup(wanted)
         else:
             try:
-                self._check.after_call(wanted, changes, record.method)
+                self._check.after_call(wanted, record.method)
                 self._result.other_results.clear()  # as the state has now been judged
             except Diverged:
                 if was_run and not self._state.is_rank and self._is_harmless_failure(record):

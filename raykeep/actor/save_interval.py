@@ -13,11 +13,18 @@ from raykeep.store.timings import SaveStats, first_step_began
 _LEAST_REPLAY = 2.0  # seconds
 _ASSUMED_GAP = 1200.0  # seconds, at the start of a run that has had no death
 _DEATHS_COUNTED = 4
+_HIDDEN = 20
 
 
 def cost_of(save: SaveStats) -> float:
     """Return the seconds that a save took from training: all that held it up, and half the rest."""
     return save.seconds_to_begin + (save.seconds + save.held_seconds) / 2
+
+
+def is_hidden(saves: list[SaveStats], replay: float) -> bool:
+    """Say whether saves like these hold training up for little beside the `replay` they spare."""
+    held = max((each.seconds_to_begin + each.held_seconds for each in saves[-2:]), default=0.0)
+    return replay >= max(_LEAST_REPLAY, _HIDDEN * held)
 
 
 class Deaths:
@@ -29,7 +36,7 @@ class Deaths:
         self._began = first_step_began(folder) or time.time()
         self._read: set[Path] = set()
         self._times: list[float] = []
-        self._own = 0
+        self._own = self._of_the_job = 0
         self.refresh()
 
     def refresh(self) -> None:
@@ -39,19 +46,22 @@ class Deaths:
             for each in read_incidents(new):
                 group, _, rank = each.actor.rpartition("/")
                 is_own = each.actor == self._name or (group == self._name and rank.isdigit())
-                self._own += is_own or each.ended_launch
+                self._own += is_own and not each.ended_launch
+                self._of_the_job += each.ended_launch
                 bisect.insort(self._times, each.time)
 
-    def mean_gap(self, now: float) -> float:
+    def mean_gap(self, now: float, *, has_copies: bool = False) -> float:
         """Estimate the seconds between this actor's deaths. It grows while none comes.
 
         The last few deaths of any actor give the run's rate, and all of them this one's share.
+        With copies in the fast tier, only a death of the whole job may need a checkpoint.
         """
         if not (times := self._times):
             return _ASSUMED_GAP + now - self._began
         count = min(len(times), _DEATHS_COUNTED)
         since = times[-count - 1] if len(times) > count else min(self._began, times[0])
-        return max(now - since, 0.0) / count * (len(times) + 1) / (self._own + 1)
+        own = self._of_the_job + (0 if has_copies else self._own)
+        return max(now - since, 0.0) / count * (len(times) + 1) / (own + 1)
 
 
 def urgency(replay: float, since_save: float, cost: float, gap: float) -> float:

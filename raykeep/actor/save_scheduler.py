@@ -2,23 +2,23 @@
 
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import ray
 
 from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.control import Snapshot
+from raykeep.actor.copier import Copier
+from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.gone_callers import GoneCallers
+from raykeep.actor.saved_state import Saved, capture_whole, part_of, require_whole
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import has_pending_refs
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
-from raykeep.state.attributes import kept_attributes
-from raykeep.state.capture import Capture, Unsaveable, capture
-from raykeep.state.fingerprint import samples_in
-from raykeep.state.plain_values import plain_hashes
+from raykeep.state.capture import Unsaveable
 from raykeep.state.proof import prove
 from raykeep.store.pulse import PulseWriter
 
@@ -36,6 +36,8 @@ class SaveScheduler:
         writer: JournalWriter,
         checkpointer: Checkpointer,
         *,
+        copier: Copier,
+        fingerprinter: Fingerprinter,
         outbox: Outbox,
         coordinator: Coordinator,
         pulse: PulseWriter,
@@ -47,6 +49,8 @@ class SaveScheduler:
         self._user_object = user_object
         self._writer = writer
         self._checkpointer = checkpointer
+        self._copier = copier
+        self._fingerprinter = fingerprinter
         self._outbox = outbox
         self._coordinator = coordinator
         self._pulse = pulse
@@ -60,35 +64,52 @@ class SaveScheduler:
             self.save_soon()
 
     def after_call(self) -> None:
-        if self._checkpointer.is_due(at_step_end=False):
-            self._try_to_start()
+        if self._is_due(at_step_end=False):
+            self._try_to_start(may_copy=True)
+
+    def _is_due(self, *, at_step_end: bool) -> bool:
+        """A rehearsal's state is about to be replaced, so only a full journal has it saved."""
+        checkpointer, copier = self._checkpointer, self._copier
+        is_due = checkpointer.is_urgent()
+        if not is_due and not self._is_rehearsal:
+            is_due = checkpointer.is_overdue(at_step_end=at_step_end, has_copies=copier.has_copies)
+            is_due |= at_step_end and copier.is_lacking and checkpointer.hides_behind_a_step()
+        return is_due and checkpointer.can_start()
+
+    def before_change(self) -> None:
+        if self._checkpointer.reads_the_actor():
+            self.wait()
 
     def before_read(self) -> None:
-        if self._checkpointer.is_saving():
+        if self._checkpointer.reads_the_actor():
             with self._pulse.held_by_a_save():
                 self._checkpointer.before_read()
 
-    def at_step_end(self, *, for_snapshot: bool) -> bool | None:
+    def at_step_end(self, snapshot: Snapshot | None) -> bool | None:
         """Save if that is due. Returns whether this position has a checkpoint, or soon will.
 
-        None if a save `for_snapshot` must first wait for something.
+        None if the save for a snapshot must first wait for something.
         """
-        checkpointer = self._checkpointer
+        checkpointer, for_snapshot = self._checkpointer, snapshot is not None
 
         def vote() -> tuple[bool, ...]:
             urgent = self._save_is_urgent or self._setup_is_unsaved()
-            busy, due = not checkpointer.can_start(), checkpointer.is_due(at_step_end=True)
+            busy, due = not checkpointer.can_start(), self._is_due(at_step_end=True)
             pins, position = self._writer.state.version_pins, self._writer.position
             due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
-            return self._is_unproven, busy, urgent, due, not self._is_saved()
+            from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
+            return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
 
-        unproven, busy, urgent, due, unsaved = self._coordinator.agree(
+        unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(
             vote, lambda votes: [any(column) for column in zip(*votes, strict=True)]
         )
         if unproven:
             self._coordinator.on_each_rank(self._prove)
+        if snapshot is Snapshot.NEEDED and from_a_copy:  # which may yet fail
+            self.wait()
+            unsaved = self._coordinator.agree(lambda: not self._is_saved(), any)
         if unsaved and (for_snapshot or ((urgent or due) and not busy)):
-            has_started = self._try_to_start()
+            has_started = self._try_to_start(may_copy=snapshot is not Snapshot.NEEDED)
             self._save_is_urgent &= not has_started
             if urgent:
                 self.wait()
@@ -112,7 +133,7 @@ class SaveScheduler:
         return self._checkpointer.save_seconds
 
     def wait(self) -> None:
-        """Wait for a background save, which reads the live tensors, before they change."""
+        """Wait for a background save."""
         with self._pulse.held_by_a_save() if self._checkpointer.is_saving() else nullcontext():
             self._checkpointer.wait()
 
@@ -136,7 +157,7 @@ class SaveScheduler:
         actor, live_objects = self._user_object.actor, self._user_object.live_objects
         with self._pulse.held_by_a_save():
             captured = prove(actor, live_objects, self._budget, is_rank=self._coordinator.size > 0)
-        self._require_whole(captured)
+        require_whole(captured, self._coordinator)
         self._is_unproven = False
 
     def save_now(self) -> bool | None:
@@ -145,7 +166,7 @@ class SaveScheduler:
         self._writer.align(self._coordinator)
         if self._checkpointer.newest != self._writer.position:
             try:
-                if not self._start():
+                if not self._start(may_copy=False):
                     return None
             except OSError as error:
                 self._checkpointer.back_off(error)
@@ -158,13 +179,13 @@ class SaveScheduler:
         return last_setup >= self._checkpointer.newest and not self._is_rehearsal
 
     def _save_and_wait(self) -> None:
-        self._try_to_start()
+        self._try_to_start(may_copy=False)
         self.wait()
 
-    def _try_to_start(self) -> bool | None:
+    def _try_to_start(self, *, may_copy: bool) -> bool | None:
         """Say whether a save has started. None if it must first wait for something."""
         try:
-            if self._start():
+            if self._start(may_copy=may_copy):
                 return True
             self._checkpointer.back_off()
         except (Unsaveable, OSError, RankFailed) as error:
@@ -172,19 +193,7 @@ class SaveScheduler:
             return False
         return None
 
-    def _capture(self) -> Capture:
-        return self._require_whole(capture(self._user_object.actor, self._user_object.live_objects))
-
-    def _require_whole(self, captured: Capture) -> Capture:
-        if not self._coordinator.size:
-            for key, placed in captured.placed.items():
-                if placed.shape != captured.sources[key].shape:
-                    raise Unsaveable(
-                        f"{key} is sharded over several processes; create them with `.group(...)`"
-                    )
-        return captured
-
-    def _start(self) -> bool:
+    def _start(self, *, may_copy: bool) -> bool:
         """Start a background save. False while a reply, or a ref in the state, is not here."""
         coordinator, writer, outbox = self._coordinator, self._writer, self._outbox
         self.wait()
@@ -200,28 +209,25 @@ class SaveScheduler:
         self._gone_callers.look(now=True)
         writer.align(coordinator)
         with self._pulse.held_by_a_save():
-            captured = coordinator.on_each_rank(self._capture)
-            # Its task may need this actor, so waiting here could be waiting for ever.
-            if coordinator.agree(partial(has_pending_refs, captured.skeleton, _REPLY_TIMEOUT), any):
+            coordinator.on_each_rank(writer.start_segment)
+            saved = (self._copier.for_a_checkpoint() if may_copy else None) or self._as_it_is()
+            if saved is None:
                 self.waits_for = "an ObjectRef in its state, whose task has not ended"
                 return False
-            coordinator.on_each_rank(writer.start_segment)
-            state = replace(
-                writer.state,
-                as_saved=self._user_object.fingerprint().fingerprint,
-                in_state_dicts=samples_in([each for *_, each in captured.own_states]),
-            )
-            changed, has_threads = (
-                self._changed_attributes(captured),
-                self._user_object.has_threads(),
-            )
+            has_threads = self._user_object.has_threads()
             self._checkpointer.start(
-                writer.position, state, captured, changed, has_threads=has_threads, began=began
+                writer.position, writer.state, saved, has_threads=has_threads, began=began
             )
         return True
 
-    def _changed_attributes(self, captured: Capture) -> dict[str, str | None]:
-        return {}
+    def _as_it_is(self) -> Saved | None:
+        coordinator, user_object = self._coordinator, self._user_object
+        captured = coordinator.on_each_rank(partial(capture_whole, user_object, coordinator))
+        # Its task may need this actor, so waiting here could be waiting for ever.
+        if coordinator.agree(partial(has_pending_refs, captured.skeleton, _REPLY_TIMEOUT), any):
+            return None
+        part = part_of(user_object, self._writer, captured, self._fingerprinter.as_saved({}))
+        return Saved(part, captured.frozen, captured.sources)
 
 
 class GroupSaveScheduler(SaveScheduler):
@@ -241,8 +247,3 @@ class GroupSaveScheduler(SaveScheduler):
 
     def check_state(self) -> None:
         self._is_unproven = True
-
-    def _changed_attributes(self, captured: Capture) -> dict[str, str | None]:
-        """Hash the plain attributes, for a resume at another size to say where ranks differed."""
-        attributes = kept_attributes(self._user_object.actor)
-        return plain_hashes({n: v for n, v in attributes.items() if n not in captured.unchanged})

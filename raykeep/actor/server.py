@@ -230,7 +230,9 @@ class ActorServer(Incarnation):
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         audit = Audit(launch.audit, identity) if launch.audit else None
         servers = ServerCalls(identity.name, links)
-        self._user_object = UserObject(spec, cls, self._thread, servers, audit, hold=rehearsal)
+        self._user_object = UserObject(
+            spec, cls, self._thread, servers, audit, hold=rehearsal, budget=launch.budget
+        )
         self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
         self._lifecycle = ActorLifecycle(
             launch,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from raykeep.actor.control import MemoryUsage, PrepareCommit, PrepareResult
+from raykeep.actor.copier import Copier
 from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.save_scheduler import SaveScheduler
 from raykeep.actor.user_object import UserObject
@@ -25,6 +26,7 @@ class StepEnd:
         saves: SaveScheduler,
         *,
         fingerprinter: Fingerprinter,
+        copier: Copier,
         outbox: Outbox,
         plain_calls: PlainCalls,
         coordinator: Coordinator,
@@ -34,6 +36,7 @@ class StepEnd:
         self._writer = writer
         self._saves = saves
         self._fingerprinter = fingerprinter
+        self._copier = copier
         self._outbox = outbox
         self._plain_calls = plain_calls
         self._coordinator = coordinator
@@ -46,24 +49,25 @@ class StepEnd:
         writer, coordinator = self._writer, self._coordinator
         if not coordinator.barrier(message.barrier):
             return PrepareResult(0, False, set(), False, measure(), waits_for="its other ranks")
-        if not message.for_snapshot:
+        if message.snapshot is None:
             self._saves.before_call()
         note = Record("note", replies=self._outbox.arrived(), step=message.step)
-        note.effects, note.fingerprint = self._plain_calls.settled(), self._fingerprinter.catch_up()
+        note.effects = self._plain_calls.settled()
         has_news = (
             bool(note.replies or note.effects) or writer.position not in writer.state.marks.values()
         )
+        has_news |= self._fingerprinter.is_behind
         has_news = coordinator.agree(lambda: has_news, any)
         pace = self._peers.pace(message.step)
         if has_news:
             writer.align(coordinator)
-            writer.append(note)
+            self._copier.append_step_end(note)
             self._peers.passed_barrier(writer.position)
         writer.sync()
         quiet = self._outbox.has_been_quiet()
         saved: bool | None = False
         if coordinator.agree(lambda: quiet, all):
-            saved = self._saves.at_step_end(for_snapshot=message.for_snapshot)
+            saved = self._saves.at_step_end(message.snapshot)
         waits_for = self._saves.waits_for if saved is None else ""
         if not quiet:
             waits_for = f"its calls to {', '.join(self._outbox.awaited()) or 'other actors'}"

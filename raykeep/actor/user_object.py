@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -22,12 +22,15 @@ from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind, key_of
 from raykeep.calls.serialization import Packed, pack_in_place
+from raykeep.checkpoint.scanner import Scan, Scanner
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.state import fingerprint
+from raykeep.state import digest, fingerprint
 from raykeep.state.attributes import attributes_of, kept_attributes, walk
+from raykeep.state.digest import Digest
+from raykeep.state.fingerprint import Taken
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.trees import Fingerprint
@@ -48,7 +51,9 @@ class UserObject:
         audit: Audit | None,
         *,
         hold: bool,
+        budget: int,
     ) -> None:
+        self.scanner = Scanner(budget)
         self._audit = audit
         self._cls = cls
         self._init = spec.arguments
@@ -117,8 +122,14 @@ class UserObject:
         new = set(threading.enumerate()) - self._other_threads
         return any(not each.name.startswith(("raykeep", "Dummy")) for each in new)
 
-    def fingerprint(self) -> fingerprint.Taken:
+    def fingerprint(self) -> Taken:
         return fingerprint.take(self.actor, self.live_objects)
+
+    def digest(self, taken: Taken, known: Mapping[object, Scan]) -> Digest:
+        """Hash what the fingerprint that has just been taken leaves out."""
+        if not taken.is_partial and all(len(key) == 1 for key in taken.fingerprint):
+            return digest.NOTHING
+        return digest.take(self.actor, self.live_objects, self.scanner, known)
 
     def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
         return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()

@@ -46,7 +46,7 @@ class WatchdogClient:
     pulse: PulseWriter
     _watchdog: Any
     _probe: ProbeClient
-    _monitor: memory.Monitor | None
+    monitor: memory.Monitor | None
     _record: ActorRecord
     _rendezvous: Rendezvous
     _membership: Membership
@@ -92,12 +92,12 @@ class WatchdogClient:
         launch = self._launch
         path = pulse_path(launch.folder, launch.number, self._label, self._worker_id)
         self.pulse = PulseWriter(path)
-        self._monitor = runtime.memory_monitor()
+        self.monitor = runtime.memory_monitor()
         self._probe = attach(
             launch,
             self._label,
             path,
-            self._monitor,
+            self.monitor,
             call_timeout=self._enrolment.call_timeout,
             progress=lambda: self.peers.progress(),
         )
@@ -165,7 +165,7 @@ class WatchdogClient:
 
     def memory_usage(self) -> MemoryUsage:
         size = memory.anonymous(os.getpid()) + self._probe.children_memory
-        return MemoryUsage(self._worker_id, self._node_id, size, memory.of_node(self._monitor).room)
+        return MemoryUsage(self._worker_id, self._node_id, size, memory.of_node(self.monitor).room)
 
     async def report_ready(self, summary: str, check: Check | None) -> None:
         phases = {name: self.pulse.seconds[doing] for name, doing in PHASES.items()}

@@ -99,6 +99,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(f"there is no checkpoint at {folder}: {path} is missing") from None
     except OSError as error:
         raise Unreadable(f"cannot read {path}: {error.strerror}") from error
+    return decode_manifest(data, path)
+
+
+def decode_manifest(data: bytes, path: Path) -> Manifest:
     try:
         return _decode(data, path)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -84,6 +84,9 @@ class Checkpoint:
         size = dtypes.nbytes(self.manifest.arrays[key].dtype, chunk.shape)
         return ReadRequest(key, chunk, 0, size, target)
 
+    def path_of(self, file: str) -> Path:
+        return self.folder / file
+
     def is_patched(self, chunk: Chunk) -> bool:
         return bool(self.manifest.shards[chunk.file].patches)
 
@@ -206,11 +209,10 @@ class Checkpoint:
         self, request: ReadRequest, start: int, stop: int, buffer: Buffer, chain: patches.Chain
     ) -> None:
         chunk = request.chunk
-        path = self.folder / chunk.file
+        path, is_direct = self.folder / chunk.file, self.manifest.synced
         try:
-            at = read_range(
-                path, chunk.start + start, chunk.start + stop, buffer, direct=self.manifest.synced
-            )
+            span = chunk.start + start, chunk.start + stop
+            at = read_range(self.path_of(chunk.file), *span, buffer, direct=is_direct)
         except OSError as error:
             kind = Damaged if isinstance(error, FileNotFoundError) else Unreadable
             raise kind(f"cannot read {request.key} from {path}: {error.strerror}") from error

@@ -86,6 +86,9 @@ def _equal(source: Source, stored: _Index, buffer: Buffer) -> _Shards:
 
 def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
     """Yield the checksums that `source` would be saved with, each when it is asked for."""
+    if (known := getattr(source, "sums", None)) is not None:
+        yield from known
+        return
     size = size_of(source)
     own = host_bytes(source)
     for start in range(0, size, SEGMENT):

@@ -134,6 +134,9 @@ class Blob:
         self.data = memoryview(data)
         self.shape: tuple[int, ...] = (len(self.data),)
 
+    def host_bytes(self) -> memoryview:
+        return self.data
+
     def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         buffer.view[at : at + stop - start] = self.data[start:stop]
 

@@ -108,6 +108,8 @@ class TensorSource:
         self.dtype = dtype or dtype_name(tensor.dtype)
         self.shape = tuple(tensor.shape)
         self.is_on_a_device = tensor.is_cuda
+        is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or dtype)
+        self.place = (str(tensor.device), tensor.data_ptr()) if is_as_stored else None
         if tensor.is_cuda:
             self._stream = _side_stream(tensor.device)
             self._stream.wait_stream(torch.cuda.current_stream(tensor.device))

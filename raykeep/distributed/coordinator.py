@@ -19,6 +19,7 @@ class RankFailed(RaykeepError):
 class Barrier(NamedTuple):
     name: str  # never used twice
     timeout: float
+    is_hopeless: Callable[[], bool] | None = None  # asked during the wait
 
 
 class Coordinator:
@@ -115,6 +116,8 @@ class StoreCoordinator(Coordinator):
         all_here = self._store.add(count, 1) == self.size
         deadline, pause = time.monotonic() + barrier.timeout, 1e-4
         while not (all_here or self._store.check([verdict]) or time.monotonic() > deadline):
+            if barrier.is_hopeless is not None and barrier.is_hopeless():
+                break
             time.sleep(pause := min(2 * pause, 0.02))
         # The first to write decides for all.
         return bool(self._store.compare_set(verdict, "", "met" if all_here else "off") == b"met")

@@ -21,6 +21,7 @@ from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
 from raykeep.distributed.broken_links import LinkBroken, is_broken_link, require_none_given_up
+from raykeep.distributed.coordinator import Barrier, Coordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace, PaceRecorder
 from raykeep.store.folder import file_name
@@ -30,6 +31,8 @@ _STUCK_SECONDS = 1.0
 # Point-to-point messages and subgroups can put a stuck rank's count of collectives behind ours.
 _STUCK_SECONDS_IF_BEHIND = 60.0
 _REMEMBERED = 1000
+_WAIT_FOR_PEERS = 0.25  # seconds, and as a share of the call's own
+_NOTHING = nullcontext()
 
 
 class CallAbandoned(Exception):
@@ -54,6 +57,7 @@ class PeerStatus(NamedTuple):
     in_collectives: bool = False  # the call that it is running has begun some
     resolving: bool = False
     sent: tuple[tuple[str, int], ...] = ()
+    may_meet: bool = False  # it is past that call, but has yet to journal it
 
 
 class Abandoned(NamedTuple):
@@ -79,6 +83,12 @@ class Peers:
 
     def tracking(self, header: Header, *, replayed: bool) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def until_journalled(self) -> AbstractContextManager[None]:
+        return _NOTHING
+
+    def meet(self, coordinator: Coordinator, seconds: float) -> bool:
+        return True
 
     def progress(self) -> tuple[int | None, bool]:
         return None, False
@@ -122,6 +132,10 @@ class RankPeers(Peers):
         self._live = False  # whether `_last` is running, and not as a replay
         self._collectives_before: int | None = None  # while a call runs
         self._resolving = False
+        self._is_unjournalled = False
+        self._unjournalled: CallKey | None = None  # a live call that has returned
+        self._missed: Counter[str] = Counter()  # meetings in a row at which it waited in vain
+        self._to_skip: Counter[str] = Counter()
         self._pace = PaceRecorder(self._collectives_in_call)
         self.abandoned = _read_abandoned(self._folder, identity.rank)
 
@@ -152,8 +166,46 @@ class RankPeers(Peers):
         finally:
             with self._lock:
                 collectives = self._collectives_in_call() or 0
+                self._unjournalled = self._last if self._is_unjournalled else None
                 self._live, self._collectives_before = False, None
                 self._pace.after_call(self._last, collectives)
+
+    @contextmanager
+    def until_journalled(self) -> Iterator[None]:
+        """Span a live call and its record, between which it may `meet` its peers."""
+        self._is_unjournalled = True
+        try:
+            yield
+        finally:
+            self._is_unjournalled, self._unjournalled = False, None
+
+    def meet(self, coordinator: Coordinator, seconds: float) -> bool:
+        """Wait for every rank to finish the call that took these seconds here. True on all or none.
+
+        The wait is short, as a peer may need this rank's reply or its next call first. Each rank
+        asks only the next one whether it is coming: if any is not, one that waits learns of it.
+        """
+        key, identity, began = self._last, self._identity, time.monotonic()
+        assert key is not None
+        if self._to_skip[key.method] > 0:
+            self._to_skip[key.method] -= 1
+            return False
+        following, ask_at = identity.all()[(identity.rank + 1) % identity.size], began + 0.02
+
+        def is_hopeless() -> bool:
+            nonlocal ask_at
+            if (now := time.monotonic()) < ask_at:
+                return False
+            ask_at, peer = now + min(now - began, 1.0), self._ask(key, [following])[following]
+            return peer.stage == "absent" or (peer.stage == "past" and not peer.may_meet)
+
+        name, timeout = f"{coordinator.exchanges}/{key}", _WAIT_FOR_PEERS * (1 + seconds)
+        if has_met := coordinator.barrier(Barrier(name, timeout, is_hopeless)):
+            del self._missed[key.method]
+        elif time.monotonic() - began >= timeout:
+            self._missed[key.method] += 1
+            self._to_skip[key.method] = 2 ** (self._missed[key.method] - 1) - 1
+        return has_met
 
     def collectives(self) -> int:
         return self._count_collectives()
@@ -183,9 +235,9 @@ class RankPeers(Peers):
                 stage = "past"
             busy = self._collectives_before not in (None, collectives)
             sent = self._outbox.last_numbers()
-            call_id = calls.call_ids.get(key)
+            call_id, may_meet = calls.call_ids.get(key), key == self._unjournalled
             return PeerStatus(
-                self._rendezvous, stage, call_id, collectives, busy, self._resolving, sent
+                self._rendezvous, stage, call_id, collectives, busy, self._resolving, sent, may_meet
             )
 
     def require_alive(self) -> None:
@@ -198,8 +250,12 @@ class RankPeers(Peers):
         if is_broken_link(error):
             raise LinkBroken(error)
 
-    def _ask(self, key: CallKey | None) -> dict[ActorIdentity, PeerStatus]:
-        others = [identity for identity in self._identity.all() if identity != self._identity]
+    def _ask(
+        self, key: CallKey | None, only: list[ActorIdentity] | None = None
+    ) -> dict[ActorIdentity, PeerStatus]:
+        others = only or [
+            identity for identity in self._identity.all() if identity != self._identity
+        ]
         for label in {identity.label for identity in others} - self._handles.keys():
             self._handles[label] = ray.get_actor(label, self._launch.namespace)
         answers = ray.get([self._handles[s.label].peer_status.remote(key) for s in others])

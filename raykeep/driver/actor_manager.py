@@ -97,7 +97,7 @@ class ActorManager:
         return results if self.roster.everyone() == everyone else None
 
     def prepare_commit(
-        self, step: int, *, snapshot_timeout: float | None = None
+        self, step: int, *, snapshot_timeout: float | None = None, is_routine: bool = False
     ) -> dict[str, PrepareResult]:
         """Have every actor sync its journal, after the calls so far and those that they led to.
 
@@ -106,8 +106,11 @@ class ActorManager:
         what = f"the end of step {step - 1}" if step else "the start of the loop"
         wait, for_snapshot = Wait(what), Wait("no snapshot is taken, as it")
         asked_at, waited = time.monotonic(), 0.0
+        kind = control.Snapshot.ROUTINE if is_routine else control.Snapshot.NEEDED
         for barrier in self._messenger.barriers():
-            message = control.PrepareCommit(step, barrier, snapshot_timeout is not None)
+            message = control.PrepareCommit(
+                step, barrier, None if snapshot_timeout is None else kind
+            )
             if (answers := self._ask_everyone(message, what)) is None:
                 continue
             results = answers

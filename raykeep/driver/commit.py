@@ -109,7 +109,7 @@ class StepCommitter:
         guard.judge(step, log, {name: r.nan_weight for name, r in results.items() if r.nan_weight})
         tags = self._snapshots.tags(step + 1, log, is_healthy=not guard.health.trouble)
         if is_snapshot := bool(tags) or self._snapshot_is_due(results):
-            results = self._prepare(step + 1, self._timeout)
+            results = self._prepare(step + 1, self._timeout, is_routine=not tags)
         is_confirmed = guard.confirm(self._snapshots.marks)
         size = jsonl.append(self._folder.metrics, [{"step": step, **log.row}], sync=True)
         mark = self._write(step + 1, results, size, tags if is_snapshot else None)
@@ -151,8 +151,12 @@ class StepCommitter:
         self._snapshots.add(again)
         return True
 
-    def _prepare(self, step: int, snapshot_timeout: float | None = None) -> Results:
-        results = self._actors.prepare_commit(step, snapshot_timeout=snapshot_timeout)
+    def _prepare(
+        self, step: int, snapshot_timeout: float | None = None, *, is_routine: bool = False
+    ) -> Results:
+        results = self._actors.prepare_commit(
+            step, snapshot_timeout=snapshot_timeout, is_routine=is_routine
+        )
         self.save_seconds = max((each.save_seconds for each in results.values()), default=0.0)
         return results
 

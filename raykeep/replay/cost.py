@@ -11,20 +11,24 @@ class ReplayCost:
         self.seconds = 0.0
         self.bytes = 0
         self.payload_bytes = 0
+        self.since_a_copy = 0.0  # those of the seconds that the fast tier does not spare either
         self._skippable_seconds = 0.0  # of a `latest` call, until another call depends on it
 
     def add(self, record: Record, size: int) -> None:
         self.bytes += size
         self.payload_bytes += record.payload_bytes
-        self.seconds += _SECONDS_A_RECORD
+        seconds = _SECONDS_A_RECORD
         if record.may_be_skipped:
             self._skippable_seconds = record.seconds
         elif record.type == "call" and record.kind != Kind.READONLY:
-            self.seconds += record.seconds + self._skippable_seconds
+            seconds += record.seconds + self._skippable_seconds
             self._skippable_seconds = 0.0
+        self.seconds += seconds
+        self.since_a_copy += seconds
 
     def subtract(self, seconds: float, size: int, payloads: int) -> None:
         """Take off what a new checkpoint covers."""
         self.seconds -= seconds
+        self.since_a_copy = min(self.since_a_copy, self.seconds)
         self.bytes -= size
         self.payload_bytes -= payloads

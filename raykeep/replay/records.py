@@ -60,12 +60,17 @@ class Record:
     # The setup calls of a resumed script, which take the place of those at these positions.
     setups: "dict[float, Record]" = field(default_factory=dict)
     pushes: bool = False  # it is a read-only call that has sent weights to servers
+    # From version 5 on:
+    digest: Changes | None = None  # beside the fingerprint; None if none was taken
+    copy: str | None = None  # names the copy of the state after it, in the fast tier
 
     def encode(self, name_of: Callable[[Payload], str]) -> bytes:
         """Pickle it, with each payload as the name of its file."""
         stored = {key: v for key, v in vars(self).items() if v or (v == 0 and v is not False)}
         if self.fingerprint is not None:
             stored["fingerprint"] = self.fingerprint
+        if self.digest is not None:
+            stored["digest"] = self.digest
         _RecordPickler(stream := io.BytesIO(), name_of).dump(stored)
         return secret_references.referring(stream.getvalue())
 

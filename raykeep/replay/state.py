@@ -29,9 +29,11 @@ class SetupCalls:
         if record.replaces_earlier:
             self.latest.pop(self._by_slot.get(record.slot, -1), None)
             self._by_slot[record.slot] = position
-            self.latest[position] = replace(record, before=dict(rng_states), fingerprint=None)
+            self.latest[position] = replace(
+                record, before=dict(rng_states), fingerprint=None, digest=None
+            )
         elif record.kind == Kind.SETUP:
-            self.setups[position] = replace(record, before=dict(rng_states))
+            self.setups[position] = replace(record, before=dict(rng_states), digest=None)
 
     def in_order(self) -> list[tuple[float, Record]]:
         return sorted([*self.setups.items(), *self.latest.items()], key=lambda item: item[0])
@@ -62,6 +64,8 @@ class ReplayState:
     marks: dict[int, int] = field(default_factory=dict)  # positions of the last two, by step
     fingerprint: Fingerprint = field(default_factory=dict)  # the last that was journalled
     as_saved: Fingerprint | None = None  # in a checkpoint, that of the state in it
+    digest: Fingerprint = field(default_factory=dict)  # the last that was journalled
+    digest_as_saved: Fingerprint | None = None
     # And the samples of the tensors that a `state_dict` had returned, which must come back.
     in_state_dicts: frozenset[object] = frozenset()
     code: str | None = None  # the hash of the code that made the last records
@@ -73,6 +77,7 @@ class ReplayState:
             self.version_pins.pin(record.versions if record.effects else frozenset(), position + 1)
             return
         trees.apply(self.fingerprint, record.fingerprint or {})
+        trees.apply(self.digest, record.digest or {})
         self.code = record.code or self.code
         if record.setups:
             self.setup_calls.substitute(record.setups)

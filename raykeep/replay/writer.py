@@ -1,5 +1,8 @@
 """Appends records to an actor's journal, and keeps what is derived from them in step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from raykeep.calls.messages import Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.distributed.coordinator import Coordinator
@@ -26,23 +29,40 @@ class JournalWriter:
         self.journal = journal
         self.payloads = payloads
         self.state = state
-        self._cost = cost
+        self.cost = cost
+        self._withheld: list[bytes] | None = None
         self._outbox = outbox
 
     @property
     def position(self) -> int:
-        return self.journal.position
+        return self.journal.position + len(self._withheld or ())
 
     def append(self, record: Record) -> None:
         data = record.encode(self.payloads.name_of)
-        if self.journal.several_nodes:
-            self.payloads.sync()
-        self.journal.append(data)
+        if self._withheld is None:
+            self._write(data)
+        else:
+            self._withheld.append(data)
         if record.outcome is not None:
             self.payloads.end_call()
         self.state.apply(self.position - 1, record)
         self._outbox.on_journalled(record.replies)
-        self._cost.add(record, len(data))
+        self.cost.add(record, len(data))
+
+    @contextmanager
+    def withholding(self) -> Iterator[None]:
+        """Let the block's records count at once, and reach the journal only at its end."""
+        withheld: list[bytes] = []
+        self._withheld = withheld
+        yield  # an error ends the process
+        self._withheld = None
+        for data in withheld:
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        if self.journal.several_nodes:
+            self.payloads.sync()
+        self.journal.append(data)
 
     def sync(self) -> None:
         self.payloads.sync()

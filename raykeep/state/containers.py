@@ -10,7 +10,7 @@ from raykeep.state.attributes import ATOMS
 
 # A larger container is sampled. Only its last members are then mended, and a run of equal ones
 # before them must show that the difference ends there.
-_SMALL, SMALL_OF_ATOMS, LONGEST_HASHED = 128, 1024, 50_000
+SMALL, SMALL_OF_ATOMS, LONGEST_HASHED = 128, 1024, 50_000
 _SPACED, _GUARD, _TAIL = 32, 64, 32
 
 
@@ -18,8 +18,8 @@ def chosen_members(value: Any) -> tuple[Any, list[Any] | None, list[Any]]:
     """Return a container's summary, and the keys and members that stand for it."""
     is_mapping, size = isinstance(value, dict), len(value)
     members = dict.values(value) if is_mapping else value
-    is_atoms = _SMALL < size <= LONGEST_HASHED and set(map(type, members)) <= ATOMS
-    if size <= (SMALL_OF_ATOMS if is_atoms else _SMALL):
+    is_atoms = SMALL < size <= LONGEST_HASHED and set(map(type, members)) <= ATOMS
+    if size <= (SMALL_OF_ATOMS if is_atoms else SMALL):
         return (
             None,
             list(value) if is_mapping else None,

@@ -27,16 +27,24 @@ from raykeep.state.attributes import (
     kept_attributes,
 )
 from raykeep.state.containers import LONGEST_HASHED, SMALL_OF_ATOMS, chosen_members
+from raykeep.state.graphs import is_spent
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.samples import Sampler, contents
-from raykeep.state.styles import Style, is_plain_tensor, of_module, style_of, without_caches
+from raykeep.state.styles import (
+    Style,
+    has_native_state,
+    is_plain_tensor,
+    of_module,
+    style_of,
+    without_caches,
+)
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
 
 _NUMBERS = ATOMS - {str, bytes}
-_LONGEST_TEXT = 16_000
-_MOST_OBJECTS, _DEEPEST = 20_000, 40  # for each attribute
+LONGEST_TEXT = 16_000
+MOST_OBJECTS, DEEPEST = 20_000, 40  # for each attribute
 
 
 class Taken(NamedTuple):
@@ -44,11 +52,15 @@ class Taken(NamedTuple):
     # The objects that decide for themselves what comes back, with their classes. () is the actor.
     self_saving: dict[Path, type]
     shape: set[object]  # the attributes, and the types that were met
+    is_partial: bool  # its trees leave something out, besides the elements of tensors
+    has_graph: bool  # a tensor has an autograd graph that no backward pass has freed
 
 
 def take(actor: Any, live_objects: LiveObjects) -> Taken:
     walker = Walker(actor, live_objects)
-    return Taken(walker.of_all(top_level(actor)), walker.self_saving, walker.types)
+    found = walker.of_all(top_level(actor))
+    is_partial = walker.is_partial or live_objects.has_class_attributes
+    return Taken(found, walker.self_saving, walker.types, is_partial, walker.has_graph)
 
 
 def of_value(name: str, value: Any) -> Fingerprint:
@@ -82,7 +94,7 @@ class Walker:
         self._live_objects = live_objects
         self._seen: dict[int, tuple[Path, Any]] = {id(actor): ((), actor)}
         self._sampler = Sampler()
-        self._left = _MOST_OBJECTS
+        self._left = MOST_OBJECTS
         self._learned = style_of(type(actor)) is Style.MODULE
         self._omitted: dict[int, set[Any]] = {}
         self._transient: set[int] = set()
@@ -92,6 +104,7 @@ class Walker:
             self._transient = {id(attributes.get(name)) for name in names}
         self.self_saving: dict[Path, type] = {(): type(actor)} if has_own_state(actor) else {}
         self.types: set[object] = set()
+        self.is_partial = self.has_graph = False
 
     def of_all(self, values: Mapping[str, Any]) -> Fingerprint:
         found: Fingerprint = {}
@@ -100,31 +113,40 @@ class Walker:
         torch = None if is_plain else imported("torch")
         with torch.no_grad() if torch else nullcontext(), numpy.errstate(all="ignore"):
             for name, value in values.items():
-                self._left = _MOST_OBJECTS
+                self._left = MOST_OBJECTS
                 self._sampler.next_attribute()
                 found[name,] = trees.encode(self._tree(value, (name,)))
-            return found | self._sampler.finish()
+            found |= self._sampler.finish()
+        self.is_partial |= self._sampler.has_failed
+        return found
 
     def _tree(self, value: Any, path: Path) -> Any:
         cls: Any = type(value)
         if cls in _NUMBERS:
             return value
         if cls is str or cls is bytes:
-            if len(value) <= _LONGEST_TEXT:
+            if len(value) <= LONGEST_TEXT:
                 return value
+            self.is_partial = True
             spaced = value[:: len(value) // (1 << 20) + 1]
             return trees.OPAQUE, len(value), xxhash.xxh3_64_intdigest(trees.encode(spaced))
         if (seen := self._seen.get(id(value))) is not None:
             return trees.ALIAS, seen[0]
         self.types.add(cls)
         self._left -= 1
-        if self._left > 0 and len(path) < _DEEPEST:
+        if self._left > 0 and len(path) < DEEPEST:
             try:
                 if (tree := self._look_into(value, cls, path)) is not None:
                     return tree
             except Exception as error:  # a thread has changed it, or its class is peculiar
                 ignored(error)
+                self._on_error(path)
+        else:
+            self.is_partial = True
         return trees.OPAQUE, cls.__name__
+
+    def _on_error(self, path: Path) -> None:
+        self.is_partial = True
 
     def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
         style = style_of(cls)
@@ -149,6 +171,7 @@ class Walker:
             pickler.fast = True  # no memo, which would depend on which equal objects are one
             pickler.dump(value)
             return trees.VALUE, stream.getvalue()
+        self.is_partial |= has_native_state(cls)
         if style is Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
             return None
         if not isinstance(value, tuple | frozenset):
@@ -161,10 +184,13 @@ class Walker:
             self.self_saving[path] = cls
         learned = self._learned
         self._learned |= style in (Style.MODULE, Style.OPTIMIZER)
-        attributes = self.attributes(value)
+        attributes = self._attributes_at(value, path)
         members = self._members(attributes, attributes.values(), path)
         self._learned = learned
         return trees.OBJECT, cls.__name__, None, tuple(attributes), members
+
+    def _attributes_at(self, value: Any, path: Path) -> dict[str, Any]:
+        return self.attributes(value)
 
     def attributes(self, value: Any) -> dict[str, Any]:
         """Return the attributes of an object that its tree has, in their order there."""
@@ -172,6 +198,7 @@ class Walker:
         if style is Style.MODULE:
             own = libraries.without_internals(value, vars(value))
             found = of_module(value, own) | self._swapped_out(value)
+            self.is_partial |= bool(own.get("_non_persistent_buffers_set"))
             # What is left out of the tree still counts for the shape.
             hooks = len(own.get("_forward_hooks", ())) + len(own.get("_forward_pre_hooks", ()))
             self.types.add((type(value), len(own), hooks))
@@ -205,12 +232,14 @@ class Walker:
             return self._of_array(numpy.frombuffer(value, numpy.uint8), path)
         if isinstance(value, set | frozenset):
             if len(value) > LONGEST_HASHED:
+                self.is_partial = True
                 return trees.OPAQUE, name, len(value)
             members = sorted((self._tree(each, (*path, "#")) for each in value), key=trees.encode)
             if len(value) > SMALL_OF_ATOMS:
                 return trees.OPAQUE, name, xxhash.xxh3_64_intdigest(trees.encode(members))
             return trees.SET, name, None, None, tuple(members)
         summary, keys, members = chosen_members(value)
+        self.is_partial |= summary is not None
         names: Any = range(len(members))
         if left_out := self._omitted.get(id(value)):
             pairs = zip(keys or names, members, strict=True)
@@ -222,6 +251,7 @@ class Walker:
         return trees.MAPPING, name, summary, stored, inner
 
     def _of_array(self, array: Any, path: Path) -> Any:
+        self.is_partial |= array.dtype.hasobject or isinstance(array, numpy.ma.MaskedArray)
         if array.dtype.hasobject:
             return trees.OPAQUE, "ndarray", array.shape
         root = array
@@ -231,7 +261,7 @@ class Walker:
         if mode in ("r+", "w+"):
             self.types.add(root.filename)  # so that a new file is captured, and then watched
         if mode != "r":  # the file of a read-only map is not kept
-            self._sampler.add_array(path, array, self._learned)
+            self._add_array(path, array)
         return trees.TENSOR, "" if mode in (None, "c") else str(root.filename)
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
@@ -240,8 +270,17 @@ class Walker:
         else:
             local = getattr(tensor, "_local_tensor", None)
         if local is None or not is_plain_tensor(type(local)) or local.is_meta:
+            self.is_partial = True
             return None
-        self._sampler.add_tensor(path, local, self._learned)
-        if tensor.is_leaf and tensor.grad is not None:
+        self._add_tensor(path, local)
+        if not tensor.is_leaf:
+            self.has_graph = self.has_graph or not is_spent(tensor.grad_fn)
+        elif tensor.grad is not None:
             self._of_tensor(tensor.grad, (*path, trees.GRAD))  # a sample, and no part of the tree
         return trees.TENSOR, ""
+
+    def _add_array(self, path: Path, array: Any) -> None:
+        self._sampler.add_array(path, array, self._learned)
+
+    def _add_tensor(self, path: Path, tensor: Any) -> None:
+        self._sampler.add_tensor(path, tensor, self._learned)

@@ -70,6 +70,25 @@ def reshard(values: list[Any]) -> None:
             handle.reshard(True)
 
 
+def holds_gradients_back(value: Any) -> bool:
+    """Say whether FSDP has gradients that are not yet reduced to shards, as under `no_sync`."""
+    if is_handle(type(value)):
+        flat = value.flat_param
+        is_whole = flat.grad is not None and flat.grad.shape != flat._sharded_size
+        return is_whole or hasattr(flat, "_saved_grad_shard")
+    for module in fsdp_modules([value]):
+        state = vars(module._get_fsdp_state())
+        for group in filter(
+            None, state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")])
+        ):
+            whole = (getattr(each, "_unsharded_param", None) for each in group.fsdp_params)
+            held = [group._partial_reduce_output, *(e.grad for e in whole if e is not None)]
+            held += [each.unsharded_accumulated_grad for each in group.fsdp_params]
+            if any(each is not None for each in held):
+                return True
+    return False
+
+
 def adopt_loaded_shards(values: Iterable[Any]) -> None:
     """Point FSDP1 at its flat parameters' memory, which a load may have put on another device."""
     for flat in (each.flat_param for each in values if is_handle(type(each))):

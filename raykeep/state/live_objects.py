@@ -168,6 +168,10 @@ class LiveObjects:
         self._fingerprints = {n: p for n, p in self._fingerprints.items() if now.get(n) == p}
         return list(self._fingerprints)
 
+    @property
+    def has_class_attributes(self) -> bool:
+        return bool(self._class_hashes)
+
     def changed_class_attributes(self, actor: object) -> dict[str, Any]:
         """Return those that calls have changed. The others are part of the code."""
         found = class_attributes(actor)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy
 
 from raykeep.calls.serialization import Packer
+from raykeep.checkpoint.arrays import ArraySource
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_of, shard_identity
-from raykeep.checkpoint.staging import Blob, Source
+from raykeep.checkpoint.staging import Source
 from raykeep.imported import imported
 from raykeep.state import fsdp, hooks, restore
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
@@ -244,8 +245,8 @@ class MemoryPacker(Packer):
         return block._replace(file=(found.path, found.offset), watch=watch)
 
     def _add_array(self, array: Any, block: Block) -> str:
-        memory = bytes_of_array(array)
-        return self._add(Blob(memory.data), block, memory)
+        source = ArraySource(numpy.asarray(array).reshape(-1, order="A"))
+        return self._add(source, block, bytes_of_array(array))
 
     def _add(self, source: Source, block: Block, memory: Any) -> str:
         key = block.home or f"#{len(self.sources)}"

@@ -9,7 +9,7 @@ import numpy
 import xxhash
 
 from raykeep.imported import imported
-from raykeep.log import ignored, ignoring
+from raykeep.log import ignored
 from raykeep.state.trees import Fingerprint, Path
 
 ELEMENTS = 32
@@ -60,6 +60,7 @@ class Sampler:
         self._done: Fingerprint = {}
         self._views: dict[Any, list[tuple[Any, ...]]] = defaultdict(list)
         self._room = _WHOLE_BYTES
+        self.has_failed = False  # to read some tensor
 
     def next_attribute(self) -> None:
         self._room = _WHOLE_BYTES
@@ -73,6 +74,9 @@ class Sampler:
 
     def add_tensor(self, path: Path, tensor: Any, is_learned: bool) -> None:
         """Call it without autograd. One that is sparse, or has no memory, is left out."""
+        if not self._views and device_is_busy():
+            # An offload with `non_blocking` may not have brought a host tensor's bytes yet.
+            imported("torch").cuda.current_stream().synchronize()
         count, step = _spacing(size := tensor.numel())
         try:
             if tensor.is_contiguous():
@@ -88,6 +92,7 @@ class Sampler:
                 whole = self._whole((tensor.float() if is_narrow else tensor).numpy(force=True))
         except (RuntimeError, TypeError) as error:
             ignored(error)
+            self.has_failed = True
             return
         entry = path, view, tuple(tensor.shape), count, is_learned, whole
         self._views[tensor.device, dtype].append(entry)
@@ -108,8 +113,11 @@ class Sampler:
 
     def finish(self) -> Fingerprint:
         for (device, dtype), entries in self._views.items():
-            with ignoring(RuntimeError, TypeError):  # a type that torch cannot join
+            try:
                 self._read(device, dtype, entries)
+            except (RuntimeError, TypeError) as error:  # a type that torch cannot join
+                ignored(error)
+                self.has_failed = True
         return self._done
 
     def _read(self, device: Any, dtype: Any, entries: list[tuple[Any, ...]]) -> None:

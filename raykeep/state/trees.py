@@ -6,7 +6,7 @@ one of the tags below. Both are marshalled, so equal values have equal bytes in 
 """
 
 import marshal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 Path = tuple[Any, ...]
@@ -18,6 +18,7 @@ SEQUENCE, MAPPING, SET, OBJECT, ADAPTED = "sequence", "mapping", "set", "object"
 _WITH_MEMBERS = {SEQUENCE, MAPPING, SET, OBJECT, ADAPTED}
 GRAD = "grad"  # ends the path of a gradient
 ABSENT = (OPAQUE, "absent")
+_NAMED = 4
 
 
 class Node(NamedTuple):
@@ -118,6 +119,11 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def is_under(path: Path, prefixes: "set[Path]") -> bool:
     return bool(prefixes) and any(path[:n] in prefixes for n in range(len(path) + 1))
+
+
+def named(paths: Iterable[Path]) -> str:
+    names = list(dict.fromkeys(map(shown, paths)))
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
 def shown(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The check after a recovery, for each row of its table. The job runs in this process."""
 
 import argparse
+import itertools
 import os
 import random
 import threading
@@ -15,22 +16,9 @@ import torch
 import raykeep
 from raykeep.actor import fingerprinter
 from raykeep.errors import Diverged
-from tests.support.local_job import LocalJob
+from tests.support.noisy import Trainer
 
-FRESH = random.SystemRandom()
-
-
-@pytest.fixture
-def job_of(run_dir):
-    jobs = []
-
-    def job_of(cls, *args):
-        jobs.append(job := LocalJob(run_dir, cls, *args))
-        job.begin()
-        return job
-
-    yield job_of
-    jobs[0].close()
+FRESH, DRAWS = random.SystemRandom(), itertools.cycle([1.0, 1.04, 0.97])
 
 
 class Impure(raykeep.KeptActor):
@@ -51,7 +39,7 @@ class Impure(raykeep.KeptActor):
 
     def spoil(self, what):
         if what == "one element":
-            self.weights[517] += 1 + FRESH.random()
+            self.weights[517] += next(DRAWS)
         elif what == "an integer":
             self.ids[0] = FRESH.getrandbits(40)
         elif what == "a long list":
@@ -88,39 +76,6 @@ def test_anything_else_is_named(job_of, tmp_path, monkeypatch, what, words):
     Path("a file").touch()
     (job := job_of(Impure)).call("spoil", what)
     with pytest.raises(Diverged, match=words):
-        job.kill()
-
-
-class Trainer(raykeep.KeptActor):
-    """It sums its rows in another order each time, as a GPU's kernels do."""
-
-    def __init__(self, optimizer, rate):
-        torch.manual_seed(0)
-        layers = torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 16)
-        self.model = torch.nn.Sequential(*layers, torch.nn.Tanh(), torch.nn.Linear(16, 1))
-        self.optimizer, self.losses = optimizer(self.model.parameters(), rate), []
-
-    def train(self, batch=None):
-        rows = torch.randn(
-            64, 8, generator=torch.Generator().manual_seed(batch or FRESH.getrandbits(30))
-        )
-        rows = rows[FRESH.sample(range(64), 64)]
-        self.optimizer.zero_grad()
-        (loss := (self.model(rows) - rows[:, :1]).square().mean()).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.losses.append(loss.item())
-
-
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW])
-def test_rounding_is_no_alarm_and_another_batch_is_one(job_of, optimizer):
-    job = job_of(Trainer, optimizer, 1e-3)
-    for batch in range(1, 9):
-        job.call("train", batch)
-    assert job.kill() == "rounding"
-    assert "differs by rounding alone, at most" in job.recoveries[0][1]
-    job.call("train")
-    with pytest.raises(Diverged, match=r"after train is replayed, model\."):
         job.kill()
 
 
@@ -240,7 +195,7 @@ def test_calls_without_a_fingerprint_are_never_said_to_have_lost_no_step(job_of,
     monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", -1.0)
     (job := job_of(Flaky)).call("update", Path("absent"), 1)
     assert job.kill() is None
-    assert job.recoveries[0][1].endswith("only before its last call, which had no fingerprint")
+    assert job.recoveries[0][1].endswith("compared whole only before its last call")
     job.call("update", Path("absent"), 1)
     job.commit(0)
     assert job.kill() == "identical"

@@ -33,6 +33,10 @@ class Killed(BaseException):
     """Ends a job on the user's thread as SIGKILL would: nothing catches it."""
 
 
+class PlannedExit(BaseException):
+    """The process has asked to be replaced."""
+
+
 def torn_append(after):
     """Lets that many records through. The process is then killed in the middle of the next."""
     append, count = Journal.append, itertools.count()
@@ -58,7 +62,7 @@ class SteppedThread:
 class Admitted:
     """The watchdog's part, which always says yes."""
 
-    exit_on_error = exit_as_planned = exit_with_a_linked = None
+    exit_on_error = exit_with_a_linked = monitor = None
     is_first_process, deaths_in_a_row = False, 0
 
     def __init__(self, lease, pulse):
@@ -69,6 +73,9 @@ class Admitted:
 
     async def report_ready(self, summary, check):
         self.summary, self.check = summary, check
+
+    def exit_as_planned(self):
+        raise PlannedExit
 
     def spans_nodes(self):
         return False
@@ -115,6 +122,9 @@ class ActorProcess(ExitStack):
         """The user's thread runs its next job, and any save that this begins is finished."""
         future, job = self._server._thread.jobs.popleft()
         self._on_the_loop(lambda: future.set_result(job()))
+        self.finish_any_save()
+
+    def finish_any_save(self):
         self.services.saves.wait()
 
     def call(self, header, *args):
@@ -139,6 +149,8 @@ class ActorProcess(ExitStack):
     def _end(self):
         with suppress(AttributeError):  # it had not started
             self.services.writer.journal.close()
+        with suppress(AttributeError):
+            self._server._lifecycle._space.close()
         self._server._thread.jobs.clear()
         self._on_the_loop(lambda: [task.cancel() for task in self._others()])
         self._loop.close()

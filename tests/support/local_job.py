@@ -2,7 +2,8 @@
 
 import itertools
 import pickle
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from types import SimpleNamespace
 
 from ray.exceptions import RayTaskError
@@ -21,7 +22,7 @@ from raykeep.options import Divergence, Snapshots
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
-from tests.support.in_process import IDENTITY, ActorProcess, write_spec
+from tests.support.in_process import IDENTITY, ActorProcess, PlannedExit, write_spec
 
 
 class _Actors(ActorManager):
@@ -35,15 +36,16 @@ class _Actors(ActorManager):
 
 
 class LocalJob(ExitStack):
-    """One launch. Closing it is the death of the job."""
+    """One launch. Closing it is the death of the job. `tier` has the fast tier's settings."""
 
-    def __init__(self, path, cls, *args, on_work=lambda is_recovery: None):
+    def __init__(self, path, cls, *args, on_work=lambda is_recovery: None, tier=None):
         super().__init__()
         self.folder, self._on_work = RunFolder(path), on_work
         self.claim = self.enter_context(claimed(self.folder, None))
         self.launch = Launch(
             self.folder, self.claim.info.launch, "", 1 << 22, 2, 1 << 28, False, ""
         )
+        self.launch, self.restarts = replace(self.launch, fast_tier=tier), 0
         write_spec(self.launch, cls, self.claim.mark is not None, args)
         self._numbers, self._incarnations = itertools.count(), itertools.count(1)
         self.process = ActorProcess(self.launch, next(self._incarnations))
@@ -78,18 +80,30 @@ class LocalJob(ExitStack):
         return Header(f"driver {self.launch.number}", number, method, 1, number, number)
 
     def call(self, method, *args, header=None):
-        task = self.process.call(header or self.header(method), *args)
-        self._work(is_recovery=method == "@Rewind")
+        header = header or self.header(method)
+        while True:
+            task = self.process.call(header, *args)
+            with suppress(PlannedExit):
+                self._work(is_recovery=method == "@Rewind")
+                break
+            self.restarts += 1
+            self._replace_the_process()
         if isinstance(value := task.result(), RayTaskError):
             raise value.cause
         return pickle.loads(pickle.dumps(value))
 
+    def _replace_the_process(self):
+        while True:
+            self.process.close()
+            self.process = ActorProcess(self.launch, next(self._incarnations))
+            with suppress(PlannedExit):
+                return self._work(is_recovery=True)
+            self.restarts += 1
+
     def kill(self):
         """Returns the check of the recovery. One that diverges leaves the watchdog's request."""
-        self.process.close()
-        self.process = ActorProcess(self.launch, next(self._incarnations))
         try:
-            self._work(is_recovery=True)
+            self._replace_the_process()
         except Diverged as error:
             before = finished_steps(self.folder) + 1
             request = snapshots.Fallback(self.launch.number, before, IDENTITY.name, str(error))

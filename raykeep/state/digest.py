@@ -1,0 +1,280 @@
+"""Takes a digest of an actor's kept state: a hash of every byte that its fingerprint only samples.
+
+Like a fingerprint, it calls no `state_dict` and runs no collective. Its keys are `(tag, *path)`, so
+the two can share a dict.
+"""
+
+import marshal
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy
+import xxhash
+
+from raykeep.checkpoint import sketch
+from raykeep.checkpoint.arrays import ArraySource
+from raykeep.checkpoint.scanner import Scan, Scanner, elements_of, place_of
+from raykeep.checkpoint.staging import Source
+from raykeep.checkpoint.writer import size_of
+from raykeep.imported import imported
+from raykeep.log import ignored
+from raykeep.state import trees
+from raykeep.state.attributes import ATOMS, has_own_state, may_be_saved
+from raykeep.state.containers import SMALL
+from raykeep.state.fingerprint import DEEPEST, LONGEST_TEXT, MOST_OBJECTS, Walker, top_level
+from raykeep.state.live_objects import LiveObjects
+from raykeep.state.styles import Style, has_native_state, style_of
+from raykeep.state.trees import Fingerprint, Path
+from raykeep.state.user_code import is_user_code
+
+# A difference under LOOSE is in something that read-only calls may change, such as a cache.
+STRICT, LOOSE = "digest", "loose"
+UNREAD = "unread"  # in place of the form of something that could not be read
+_MOST_APART = 2048  # the tensors in a larger container share one entry
+_OF_MODELS = Style.MODULE, Style.OPTIMIZER, Style.TENSOR, Style.ARRAY
+_REST = "..."  # ends the path of that entry
+
+
+class Entry(NamedTuple):
+    form: str  # its type and shape
+    hash: int
+    # Of floats:
+    sketch: bytes | None = None
+    dtype: str = ""
+    numel: int = 0
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Entry":
+        return cls(*marshal.loads(data))
+
+
+class Digest(NamedTuple):
+    entries: Fingerprint
+    weights: set[Path]  # the tensors of models and optimizers, but for gradients and moments
+    moments: dict[Path, Path | None]  # each gradient and optimizer state, with its parameter
+
+
+NOTHING = Digest({}, set(), {})
+
+
+def take(
+    actor: Any, live_objects: LiveObjects, scanner: Scanner, known: Mapping[object, Scan]
+) -> Digest:
+    """`known` has the scans that were made at this moment, by `place_of`."""
+    walker = _DigestWalker(actor, live_objects)
+    torch = imported("torch")
+    with torch.no_grad() if torch else nullcontext():
+        walker.walk(actor, live_objects.changed_class_attributes(actor))
+    places = {place_of(each): each for group in walker.arrays.values() for each in group}
+    new = {place: each for place, each in places.items() if place not in known}
+    scans = {**known, **dict(zip(new, scanner.scan(list(new.values())), strict=True))}
+    scanner.forget_unused()
+    entries = walker.plain | {
+        key: _of_arrays(group, [scans[place_of(each)] for each in group])
+        for key, group in walker.arrays.items()
+    }
+    moments = walker.moments()
+    encoded = {key: marshal.dumps(tuple(each), 2) for key, each in entries.items()}
+    return Digest(encoded, walker.learned - moments.keys(), moments)
+
+
+def _of_arrays(sources: list[Source], scans: list[Scan]) -> Entry:
+    pairs = list(zip(sources, scans, strict=True))
+    form = repr([(elements_of(each), getattr(each, "form", each.shape)) for each in sources])
+    whole = _hash([each.sums for each in scans])
+    if not (floats := [pair for pair in pairs if pair[1].sketch is not None]):
+        return Entry(f"{_hash(form):x}", whole)
+    # Noise cannot change what is no float, so that counts as form.
+    form = f"{_hash((form, [scan.sums for _, scan in pairs if scan.sketch is None])):x}"
+    widths = [numpy.dtype(sketch.FLOATS[elements_of(each)][0]).itemsize for each, _ in floats]
+    count = sum(size_of(each) // width for (each, _), width in zip(floats, widths, strict=True))
+    with numpy.errstate(all="ignore"):
+        joined = sketch.joined([scan.sketch for _, scan in floats])[:count]
+    return Entry(form, whole, joined.tobytes(), elements_of(floats[0][0]), count)
+
+
+def _hash(tree: Any) -> int:
+    return xxhash.xxh3_64_intdigest(trees.encode(tree))
+
+
+class _DigestWalker(Walker):
+    """It visits every member, and notes what the trees of a fingerprint leave out."""
+
+    def __init__(self, actor: Any, live_objects: LiveObjects) -> None:
+        super().__init__(actor, live_objects)
+        self.plain: dict[Path, Entry] = {}
+        self.arrays: dict[Path, list[Source]] = defaultdict(list)
+        self.learned: set[Path] = set()
+        self._paths: dict[int, Path] = {}  # of the tensors
+        self._optimizers: list[Any] = []
+        self._tag = STRICT
+        self._shared: Path | None = None  # the entry of the tensors in the present container
+        self._is_hashed = False  # whether the present tree is part of one that gets an entry
+        self._too_deep: deque[tuple[Any, bool]] = deque()
+        self._loose: dict[Path, Any] = {}
+
+    def walk(self, actor: Any, of_its_class: dict[str, Any]) -> None:
+        """What is loose comes last, so that it cannot claim what is also reached otherwise."""
+        own = top_level(actor)
+        saved = self._saved(type(actor), own, ()) if has_own_state(actor) else own
+        for name, value in saved.items():
+            self._walk_from((name,), value)
+        self._tag = LOOSE
+        self._loose |= {(type(actor).__name__, name): each for name, each in of_its_class.items()}
+        while self._loose:
+            self._walk_from(path := next(iter(self._loose)), self._loose.pop(path))
+
+    def _walk_from(self, path: Path, value: Any) -> None:
+        self._left, self._is_hashed = (plenty := 1 << 62), self._tag == LOOSE
+        found = [self._tree(value, path)]
+        learned, self._shared, self._is_hashed = self._learned, (*path, _REST), True
+        while self._too_deep:
+            value, self._learned = self._too_deep.popleft()
+            found.append(self._tree(value, (path[0], len(found))))
+        self._learned, self._shared, self._is_hashed = learned, None, False
+        if len(found) > 1 or plenty - self._left >= MOST_OBJECTS or self._tag == LOOSE:
+            self._noted(path, found)
+
+    def _saved(self, cls: type, attributes: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Leave out what a `state_dict` does not mention. A model may be saved all the same."""
+        saved = {name: each for name, each in attributes.items() if may_be_saved(cls, name)}
+        others = ((name, each) for name, each in attributes.items() if name not in saved)
+        self._loose |= {
+            (*path, n): each for n, each in others if style_of(type(each)) in _OF_MODELS
+        }
+        return saved
+
+    def moments(self) -> dict[Path, Path | None]:
+        paths = self._paths
+        found: dict[Path, Path | None] = {p: p[:-1] for p in self.learned if p[-1] == trees.GRAD}
+        for optimizer in self._optimizers:
+            for parameter, state in optimizer.state.items():
+                own = (id(each) for each in (state.values() if isinstance(state, dict) else ()))
+                found |= {paths[each]: paths.get(id(parameter)) for each in own if each in paths}
+        return found
+
+    def _tree(self, value: Any, path: Path) -> Any:
+        if type(value) in (str, bytes) and len(value) > LONGEST_TEXT:
+            return self._noted(path, (trees.OPAQUE, _hash(value)))
+        if len(path) >= DEEPEST and type(value) not in ATOMS:
+            self._too_deep.append((value, self._learned))
+            return (trees.OPAQUE,)
+        return super()._tree(value, path)
+
+    def _noted(self, path: Path, tree: Any) -> Any:
+        if not self._is_hashed:
+            self.plain[(self._tag, *path)] = Entry("", _hash(tree))
+        return tree
+
+    def _hashed(self, path: Path, members: Sequence[tuple[Any, Any]]) -> Any:
+        """Give these named members one entry for all that is plain in them."""
+        before = self._shared, self._is_hashed
+        if self._shared is None and len(members) > _MOST_APART and not self._learned:
+            self._shared = (*path, _REST)
+        self._is_hashed = True
+        try:
+            found = [self._tree(each, (*path, name)) for name, each in members]
+        finally:
+            self._shared, self._is_hashed = before
+        return self._noted(path, (trees.OPAQUE, _hash(found)))
+
+    def _on_error(self, path: Path) -> None:
+        self.plain[(LOOSE, *path)] = Entry(UNREAD, 0)
+
+    def _attributes_at(self, value: Any, path: Path) -> dict[str, Any]:
+        found = dict(sorted(self.attributes(value).items(), key=lambda item: str(item[0])))
+        is_self_saving = style_of(cls := type(value)) is Style.SELF_SAVING
+        return self._saved(cls, found, path) if is_self_saving else found
+
+    def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
+        tree, style = super()._look_into(value, cls, path), style_of(cls)
+        if style is Style.OPTIMIZER and isinstance(getattr(value, "state", None), dict):
+            self._optimizers.append(value)
+        elif style is Style.MODULE:
+            for name in sorted(vars(value).get("_non_persistent_buffers_set", ())):
+                if not any(name in self._omitted.get(id(e), ()) for e in (value, value._buffers)):
+                    self._loose[(*path, name)] = value._buffers.get(name)
+        elif has_native_state(cls) and (tree is None or tree[0] == trees.OBJECT):
+            return trees.OPAQUE, tree, self._of_native(value, path)
+        return tree
+
+    def _of_native(self, value: Any, path: Path) -> Any:
+        """Look at what pickle would store of an object whose state is not in its attributes."""
+        self._seen[id(value)] = path, value
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception as error:  # so no checkpoint holds it either
+            ignored(error)
+            return None
+        parts = [reduced] if isinstance(reduced, str) else [*reduced[1:3]]
+        parts += [] if isinstance(reduced, str) else [list(each or ()) for each in reduced[3:5]]
+        owners = (self.self_saving.get(path[:n]) for n in range(1, len(path)))
+        if self._tag == STRICT and any(each and not is_user_code(each) for each in owners):
+            self._loose[path] = parts  # as a tokenizer's, whose settings each use may change
+            return None
+        return self._hashed(path, list(enumerate(parts)))
+
+    def _of_container(self, value: Any, path: Path) -> Any:
+        if len(value) <= SMALL or isinstance(value, bytearray):
+            return super()._of_container(value, path)
+        if isinstance(value, set | frozenset):
+            found = sorted(trees.encode(self._tree(each, (*path, "#"))) for each in value)
+            return self._noted(path, (trees.OPAQUE, _hash(found)))
+        keys = list(value) if isinstance(value, dict) else []
+        members = list(dict.values(value) if keys else value)
+        if left_out := self._omitted.get(id(value)):
+            names = keys or range(len(members))
+            members = [None if n in left_out else e for n, e in zip(names, members, strict=True)]
+        if {*map(type, members), *map(type, keys)} <= ATOMS:
+            return self._noted(path, (trees.OPAQUE, _hash((keys, members))))
+        numbered = [*((f"key {n}", each) for n, each in enumerate(keys)), *enumerate(members)]
+        return self._hashed(path, numbered)
+
+    def _of_array(self, array: Any, path: Path) -> Any:
+        if array.dtype.hasobject:
+            return self._hashed(path, list(enumerate(array.reshape(-1).tolist())))
+        if isinstance(array, numpy.ma.MaskedArray):
+            self._add_array((*path, "mask"), numpy.ma.getmaskarray(array))
+        return super()._of_array(array, path)
+
+    def _of_tensor(self, tensor: Any, path: Path) -> Any:
+        self._paths[id(tensor)] = path
+        if (tree := super()._of_tensor(tensor, path)) is not None or tensor.is_meta:
+            return tree
+        if not hasattr(tensor, "__tensor_flatten__"):  # which names a subclass's own tensors
+            self._on_error(path)
+            return None
+        return self._hashed(path, [(n, getattr(tensor, n)) for n in tensor.__tensor_flatten__()[0]])
+
+    def _add_array(self, path: Path, array: Any) -> None:
+        if array.nbytes:
+            self._add(path, ArraySource(numpy.asarray(array)))
+
+    def _add_tensor(self, path: Path, tensor: Any) -> None:
+        from raykeep.checkpoint.tensors import TensorSource, why_not_stageable
+
+        if why_not_stageable(tensor):
+            self._hashed(path, list(enumerate(_dense_parts(tensor))))
+        elif tensor.untyped_storage().nbytes():  # FSDP frees some
+            self._add(path, TensorSource(tensor))
+
+    def _add(self, path: Path, source: Source) -> None:
+        self.arrays[(self._tag, *(self._shared or path))].append(source)
+        if self._learned:
+            self.learned.add(path)
+
+
+def _dense_parts(tensor: Any) -> list[Any]:
+    """Return the ordinary tensors that a sparse, nested or quantized one consists of."""
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.int_repr(), tensor.dequantize()]
+    torch = imported("torch")
+    assert torch is not None
+    if tensor.layout == torch.strided:
+        return [tensor.detach().contiguous().view(torch.uint8)]
+    sparse = tensor.detach().to_sparse_coo().coalesce()
+    return [sparse.indices(), sparse.values()]

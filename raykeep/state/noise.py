@@ -1,0 +1,181 @@
+"""Decides whether a replay's tensors differ from the recorded ones by the kernels' noise alone.
+
+It rests on two facts. Noise is small beside how far the replayed calls have moved a tensor, where
+another batch or another random draw is about as large as that movement. And noise differs from one
+replay to the next, by about as much as a replay differs from the record.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from raykeep.checkpoint import sketch
+from raykeep.state.digest import Digest, Entry
+from raykeep.state.trees import Fingerprint, Path
+
+_SMALL = 0.1  # of a tensor's movement
+_ABOUT = 8  # the factor within which two draws of the same noise lie
+_EPSILON = {dtype: last_place for dtype, (_, last_place) in sketch.FLOATS.items()}
+_WEIGHT, _PLAIN = "weight", "plain"
+
+
+def _vector(entry: Entry) -> Any:
+    return numpy.frombuffer(entry.sketch or b"")
+
+
+def _norm(vector: Any) -> float:
+    return math.hypot(*vector)
+
+
+def _step(old: bytes | None, new: Entry) -> Any:
+    """Return how a tensor has moved. One that is new, or was not finite, has moved by its size."""
+    before = old and Entry.decode(old)
+    if before and before.form == new.form and numpy.isfinite(_vector(before)).all():
+        return _vector(new) - _vector(before)
+    return _vector(new)
+
+
+def is_incomparable(now: bytes | None, then: bytes | None) -> bool:
+    """Say whether two entries that differ do so in a way that no noise explains."""
+    if now is None or then is None:
+        return True
+    ours, theirs = Entry.decode(now), Entry.decode(then)
+    if ours.form != theirs.form or ours.sketch is None:
+        return True
+    return not numpy.isfinite([_vector(ours), _vector(theirs)]).all()
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One tensor of a replay, beside the record."""
+
+    key: Path
+    role: str  # a weight, a plain tensor, or the name of a moment such as `exp_avg`
+    distance: float
+    movement: float
+    count: int  # of its elements
+    last_places: float  # the distance that the rounding of its own type explains
+    allowed: float  # the distance that is small beside its own movement
+
+    @property
+    def share(self) -> float:
+        return self.distance / (self.movement or self.last_places or math.inf)
+
+
+class NoiseJudge:
+    """It follows the recorded digests, from the last one that a replay has matched."""
+
+    def __init__(self) -> None:
+        self._matched: Fingerprint = {}
+        self._last: Fingerprint = {}
+        self._squares: defaultdict[Path, float] = defaultdict(float)  # of each tensor's steps
+        self.differences: list[Difference] = []
+
+    def start_from(self, recorded: Fingerprint) -> None:
+        self._matched = self._last = dict(recorded)
+        self._squares.clear()
+        self.differences = []
+
+    def too_far(self, now: Digest, then: Fingerprint, keys: Iterable[Path]) -> list[Path]:
+        """Take the next digest, in which these keys differ. Returns those that are no noise."""
+        with numpy.errstate(all="ignore"):
+            steps = {
+                key: _norm(_step(old, Entry.decode(data)))
+                for key, data in then.items()
+                if data != (old := self._last.get(key))
+            }
+            for key, step in steps.items():
+                self._squares[key] += step**2
+            # Noise grows gradually, so a long replay does not excuse one call that differs by much.
+            before = {each.key: _ABOUT * each.distance / _SMALL for each in self.differences}
+            recent = {key: steps.get(key, 0.0) + before.get(key, 0.0) for key in keys}
+            self.differences = [self._difference(k, now, then, each) for k, each in recent.items()]
+        self._last = dict(then)
+        moments = [each for each in self.differences if each.role not in (_WEIGHT, _PLAIN)]
+        sound = [each for each in moments if each.distance <= each.allowed]
+        # A gradient that should be zero is all noise, but no more of it than the others have.
+        levels = _per_element(sound, "distance")
+        dead = {
+            each.key[1:]
+            for each in moments
+            if each.allowed < each.distance <= _ABOUT * levels[each.role] * each.count**0.5
+        }
+        # An optimizer such as Adam divides by the gradient's size. That makes a full step of one
+        # that is all noise, as it is for a part of many a bias, and takes about the root of the
+        # others' share of noise.
+        weights = [each for each in self.differences if each.role == _WEIGHT]
+        of_a_bias = _ABOUT * max((each.count for each in weights), default=0) ** 0.5 * bool(sound)
+        drifting = {now.moments[path] for path in dead}
+        drifting |= {each.key[1:] for each in weights if each.count <= of_a_bias}
+        full_step = _per_element(self.differences, "movement")[_WEIGHT]
+        amplified = min(_ABOUT * max((each.share for each in sound), default=0.0) ** 0.5, 1.0)
+
+        def allowed(each: Difference) -> float:
+            if each.key[1:] in drifting:
+                return each.allowed + min(2 * full_step * each.count**0.5, _ABOUT * each.movement)
+            return max(each.allowed, amplified * each.movement * (each.role == _WEIGHT))
+
+        alive = (each for each in self.differences if each.key[1:] not in dead)
+        return [each.key[1:] for each in alive if not each.distance <= allowed(each)]
+
+    def _difference(self, key: Path, now: Digest, then: Fingerprint, recent: float) -> Difference:
+        path, ours, theirs = key[1:], Entry.decode(now.entries[key]), Entry.decode(then[key])
+        role = str(path[-1]) if path in now.moments else _WEIGHT if path in now.weights else _PLAIN
+        gap, net = _vector(ours) - _vector(theirs), _step(self._matched.get(key), theirs)
+        whole, size = max(_norm(net), self._squares[key] ** 0.5), _norm(_vector(theirs))
+        movement = min(whole, recent)
+        epsilon, count, hit = _EPSILON[theirs.dtype], theirs.numel, numpy.count_nonzero(gap)
+        last_places = size * epsilon * min(_ABOUT / count**0.5, 2.0)
+        if role == _PLAIN and 2 * hit < sketch.SIZE < count:
+            # Only a few elements differ. Noise that has grown beyond one rounding has also spread.
+            moved = numpy.count_nonzero(net)
+            of_those = (
+                movement * min(hit / (moved if 0 < 2 * moved < sketch.SIZE else count), 1) ** 0.5
+            )
+            last_places *= hit**0.5
+            small = _EPSILON["bfloat16"] * of_those
+        else:
+            last_places += 4 * size * min(epsilon, _EPSILON["float32"])
+            # In a narrow type, a little noise tips a few elements over by a whole last place.
+            tipped = min((_SMALL * movement * size * epsilon) ** 0.5, movement / 2)
+            small = max(_SMALL * movement, tipped)
+        return Difference(key, role, _norm(gap), whole, count, last_places, small + last_places)
+
+    def beyond_the_noise(self, replays: list[Mapping[Path, bytes]]) -> list[Path]:
+        """Return the tensors that are much further from the record than the replays are apart.
+
+        Each replay, the present one among them, is given by the entries in which it differs.
+        """
+        spreads = {each.key: self._spread(each.key, replays) for each in self.differences}
+        shares = defaultdict(list)
+        for each in self.differences:
+            if spreads[each.key] and each.movement and each.distance <= each.allowed:
+                shares[each.role].append(spreads[each.key] / each.movement)
+
+        def noise(each: Difference) -> float:
+            # Two draws say little of a few elements, and a model's tensors share their kernels.
+            if each.role == _PLAIN and each.count > sketch.SIZE:
+                return spreads[each.key] and spreads[each.key] + each.last_places
+            alike = shares[each.role] or [*itertools.chain(*shares.values())]
+            typical = max(alike, default=0.0) * each.movement
+            return max(spreads[each.key], typical) + each.last_places
+
+        found = (each for each in self.differences if each.distance > _ABOUT * noise(each))
+        return [each.key[1:] for each in found]
+
+    def _spread(self, key: Path, replays: list[Mapping[Path, bytes]]) -> float:
+        vectors = [_vector(Entry.decode(each.get(key, self._last[key]))) for each in replays]
+        return max(_norm(one - other) for one, other in itertools.combinations(vectors, 2))
+
+
+def _per_element(differences: list[Difference], field: str) -> defaultdict[str, float]:
+    """Return the largest of a field among the tensors of each role, for one element."""
+    found: defaultdict[str, float] = defaultdict(float)
+    for each in differences:
+        found[each.role] = max(found[each.role], getattr(each, field) / each.count**0.5)
+    return found
