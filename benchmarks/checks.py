@@ -29,6 +29,7 @@ def turn_the_checks_off():
     from raykeep.actor import executor, fingerprinter
 
     fingerprinter.Fingerprinter.after_call = lambda *_, **__: None
+    fingerprinter.Fingerprinter.add_digest = lambda *_: None
     executor.CallEffects = lambda *_: None
 
 
@@ -82,6 +83,7 @@ def timed(role, log):
                 setattr(owner, name, with_a_clock)
 
             wrap(fingerprinter.UserObject, "fingerprint")
+            wrap(fingerprinter.UserObject, "digest")
             wrap(fingerprinter.trees, "changes")
             wrap(save_scheduler, "prove")
             wrap(save_guard.SaveGuard, "arm")

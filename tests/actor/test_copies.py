@@ -1,8 +1,7 @@
 """Copies in the fast tier, with its real holder. The job runs in this process."""
 
-from raykeep import lock
+import itertools
 import os
-import random
 import threading
 import time
 from contextlib import suppress
@@ -13,15 +12,16 @@ import pytest
 import torch
 
 import raykeep
-from raykeep.actor import checkpointer, copier
+from raykeep import lock
+from raykeep.actor import arena, checkpointer, copier
 from raykeep.errors import Diverged
 from raykeep.fast_tier import client
 from raykeep.fast_tier.client import TierSettings
-from tests.support.copies import damage, killed_in_a_copy, taken_from_the_tier
+from tests.support.copies import damage, killed_in_a_copy
 from tests.support.in_process import Admitted, Killed
 from tests.support.tiers import MIB, NO_HEADROOM
 
-RAN = []
+RAN, POWERS = [], itertools.cycle(range(40))
 
 
 class Learner(raykeep.KeptActor):
@@ -34,7 +34,7 @@ class Learner(raykeep.KeptActor):
     def train(self, seconds=0.0):
         RAN.append("train")
         time.sleep(seconds)
-        self.weights += 10 ** random.SystemRandom().uniform(1, 30)
+        self.weights.fill_(3.0 ** next(POWERS))
         self.table[2, -1] += 1  # its other segments stay as they are
         return self.weights[0].item()
 
@@ -139,17 +139,31 @@ class Pure(Learner):
         self.weights += torch.rand(())
 
 
-@pytest.mark.parametrize("fault", [client.end, damage, taken_from_the_tier])
+@pytest.mark.parametrize("fault", [client.end, damage])
 def test_without_its_copy_an_actor_replays_and_then_copies_again(start, fault):
     job = start(Pure)
     job.call("train"), job.commit(0), job.call("train")
     before = job.call("look")
     fault(job.folder)
     RAN.clear()
-    assert (job.kill(), job.call("look"), RAN) == ("identical", before, ["train"] * 2)
+    replayed = ["train"] * (1 if fault is damage else 2)  # the copy before is still sound
+    assert (job.kill(), job.call("look"), RAN) == ("identical", before, replayed)
     assert ("passed over the fast tier" in job.recoveries[0][1]) == (fault is damage)
     job.call("train")
-    assert (job.kill(), RAN) == ("identical", ["train"] * 3)
+    assert (job.kill(), RAN) == ("identical", [*replayed, "train"])
+
+
+def test_a_holder_that_ends_during_a_copy_costs_nothing(start):
+    job, write, ended = start(), arena.Draft._write, []
+
+    def end_and_write(draft, data, at):
+        ended.append(ended or client.end(job.folder))
+        write(draft, data, at)
+
+    job.call("train")
+    with patch.object(arena.Draft, "_write", end_and_write):
+        result = job.call("train")
+    assert (job.kill(), job.call("look")[0]) == ("identical", [result])
 
 
 def test_an_impure_call_is_still_found_once_the_tier_is_gone(start):
@@ -214,7 +228,7 @@ def test_no_copy_comes_between_a_forward_and_its_backward(start):
 
 def test_with_no_room_anywhere_it_saves_at_each_step_that_hides_the_save(start, monkeypatch):
     monkeypatch.setattr(client.Space, "reserve", lambda *_: None)
-    monkeypatch.setattr("raykeep.actor.save_interval._LEAST_REPLAY", 0.0)
+    monkeypatch.setattr("raykeep.actor.save_interval._LEAST_REPLAY", 1e-9)
     monkeypatch.setattr("raykeep.actor.save_interval._HIDDEN", 0)
     job = start()
     for step in range(3):

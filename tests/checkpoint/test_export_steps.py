@@ -42,7 +42,7 @@ def job(run_dir, tmp_path, monkeypatch):
     """It saves only at step 0, and where a test asks."""
     for module in (in_process, local_job):
         monkeypatch.setattr(module, "IDENTITY", ActorIdentity("policy"))
-    monkeypatch.setattr(Checkpointer, "is_due", lambda *_, **__: False)
+    monkeypatch.setattr(Checkpointer, "is_overdue", lambda *_, **__: False)
     (tmp_path / "base").mkdir()
     (tmp_path / "base/config.json").write_text("{}")
     with LocalJob(run_dir, Policy) as job:

@@ -335,7 +335,7 @@ def test_with_no_record_as_in_a_fork_a_file_must_hold_what_the_replay_gives(data
 
 def test_a_replay_is_judged_by_all_of_the_files_mappings(data, monkeypatch):
     idle = numpy.memmap(data, numpy.int64)  # as a checkpoint of release 0282e6c leaves one
-    monkeypatch.setattr(Checkpointer, "is_due", lambda *_, **__: False)
+    monkeypatch.setattr(Checkpointer, "is_overdue", lambda *_, **__: False)
     run(data, "memmap", ["add", 0], ["add", 0], ["add", 0])
     (data.parent / "run/actors/actor/mapped-files.json").unlink()
     with launch(data, "memmap") as job:

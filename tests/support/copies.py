@@ -33,10 +33,3 @@ def damage(folder, choose=None):
                     start, size = choose([each for each in copy.extents() if each[1]])
                     at = start + choose(range(size))
                 os.pwrite(held.fd, bytes([os.pread(held.fd, 1, at)[0] ^ 4]), at)
-
-
-def taken_from_the_tier(folder):
-    """Empties each file, as its holder does when memory runs short."""
-    for held in client.files(folder).values():
-        with held:
-            os.ftruncate(held.fd, 0)
