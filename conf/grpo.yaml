@@ -42,6 +42,7 @@ cluster:
 checkpoint:
   budget: 64MiB  # of host memory, for each actor's save or load
   keep: 2
+  local_dir: null  # for the fast tier, when memory is short; docs/fast-tier.md
 snapshots:  # to roll back to, fork or export; docs/steering.md
   every: 0      # steps
   best: null    # a metric, such as reward

@@ -12,13 +12,15 @@ from raykeep.diagnose.log_lines import printable
 from raykeep.redaction.hiding import redact
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
+from raykeep.supervisor.tier_check import check_fast_tier
 
 
 def doctor(name: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
     """Print the checks and a config's first problem, and say whether no check is a problem."""
     example = None
     if name is None:
-        checks = check_all(Path.cwd(), Needs()) + check_gpus(read_gpus(), Needs())
+        checks = [*check_all(Path.cwd(), Needs()), check_fast_tier(Path.cwd(), Needs())]
+        checks += check_gpus(read_gpus(), Needs())
     else:
         from raykeep.cli import recipe
         from raykeep.recipes import registry

@@ -60,6 +60,14 @@ def _add_allow_change(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_local_dir(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--local-dir",
+        metavar="DIR",
+        help="on each node's own disk, for the fast tier when memory is short",
+    )
+
+
 def _add_step(command: argparse.ArgumentParser, default: str) -> None:
     command.add_argument(
         "--step", metavar="N|NAME", type=str.strip, help=f"of a snapshot (default: {default})"
@@ -75,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_supervision(run, restarts=10)
     run.add_argument("--force", action="store_true", help="start in spite of doctor's problems")
     _add_allow_change(run)
+    _add_local_dir(run)
     guard = commands.add_parser("guard", help="protect and diagnose any command")
     guard.add_argument("--dir", help="for its log and records (default: runs/guard-DATE-TIME-PID)")
     _add_supervision(guard, restarts=0)
@@ -104,6 +113,10 @@ def _parser() -> argparse.ArgumentParser:
     verl.add_argument("--dir", metavar="RUN", required=True, help="the run folder")
     _add_supervision(verl, restarts=10)
     _add_allow_change(verl)
+    _add_local_dir(verl)
+    verl.add_argument(
+        "--budget", default=DEFAULT_BUDGET, help="host memory for a save (default: %(default)s)"
+    )
     rollback = commands.add_parser("rollback", help="take a run back to a snapshot")
     rollback.add_argument("run", metavar="RUN", help="the run folder")
     _add_step(rollback, "the last healthy one")

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from typing import Any
 
 from raykeep import disk
@@ -14,6 +13,7 @@ from raykeep.recipes import registry
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
+from raykeep.supervisor.tier_check import check_fast_tier
 
 
 def read_config(name: str, overrides: Sequence[str]) -> Any:
@@ -40,7 +40,9 @@ def checks_for(config: Any) -> list[Check]:
     gpus = read_gpus()
     needs = Needs(**registry.needs(config, gpus=len(gpus)))
     if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):  # the actors may be elsewhere
-        needs = replace(
-            needs, processes=0, least_memory=0, memory=0, least_gpu_memory=0, gpu_memory=0
+        needs = Needs(
+            least_disk=needs.least_disk, disk=needs.disk, kept_snapshots=needs.kept_snapshots
         )
-    return check_all(folder_of(config).path, needs) + check_gpus(gpus, needs)
+    path = folder_of(config).path
+    tier = check_fast_tier(path, needs, config.checkpoint.local_dir)
+    return [*check_all(path, needs), tier, *check_gpus(gpus, needs)]

@@ -11,7 +11,7 @@ from raykeep.cli.follow import follow, follow_json
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.log_lines import printable
 from raykeep.memory import amount
-from raykeep.store import snapshots
+from raykeep.store import fast_tier, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.lineage import Change, Rollback
@@ -40,7 +40,8 @@ def _of_node(node: dict[str, Any]) -> str:
     parts += [f"Ray kills at {amount(n)}" for n in [memory["ray_threshold"]] if n]
     spaces = {"/dev/shm": node["shm"], "disk": node["disk"]}
     parts += [f"{name} has {amount(each['free'])} free" for name, each in spaces.items() if each]
-    return f"{node['host']}: {'; '.join(parts)}"
+    tier = f"\n  {printable(fast_tier.describe(node['fast_tier']))}" if node["fast_tier"] else ""
+    return f"{node['host']}: {'; '.join(parts)}{tier}"
 
 
 def _state(run: str, status: dict[str, Any]) -> Iterator[str]:

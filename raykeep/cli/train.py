@@ -1,5 +1,6 @@
 """Implements `raykeep run`: refuses what cannot work, and hands the rest to a supervisor."""
 
+import json
 import multiprocessing
 import pickle
 import sys
@@ -32,6 +33,10 @@ class _Launch(NamedTuple):
 
 def train(arguments: Namespace) -> int:
     overrides = [*arguments.overrides, *["allow_change=true"] * arguments.allow_change]
+    if arguments.local_dir is not None:
+        overrides.append(
+            f"checkpoint.local_dir={json.dumps(arguments.local_dir, ensure_ascii=False)}"
+        )
     layers = configs.read_layers(configs.locate(arguments.config), overrides)
     prepare = partial(_prepare, layers, force=arguments.force)
     launch = _in_a_child(prepare) if registry.is_own(recipe.recipe_in(layers)) else prepare()

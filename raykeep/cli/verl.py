@@ -4,10 +4,11 @@ import importlib.util
 import pickle
 import sys
 from argparse import Namespace
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raykeep import disk
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.cli import config as configs
 from raykeep.cli.exiting import run_command
 from raykeep.cli.guard import hand_over
@@ -19,15 +20,18 @@ from raykeep.recipes.config import Snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.preflight import Needs, check_all
+from raykeep.supervisor.tier_check import check_fast_tier
 
 
 @dataclass(frozen=True)
 class Steering:
-    """The overrides that are raykeep's, with the keys of a recipe. verl never sees them."""
+    """The flags and overrides that are raykeep's, with a recipe's keys. verl never sees them."""
 
     snapshots: Snapshots = field(default_factory=Snapshots)
     divergence: Divergence = field(default_factory=Divergence)
     allow_change: bool = False
+    budget: str = DEFAULT_BUDGET
+    local_dir: str | None = None
 
 
 def _split(arguments: Namespace) -> tuple[Steering, list[str]]:
@@ -39,6 +43,8 @@ def _split(arguments: Namespace) -> tuple[Steering, list[str]]:
             "divergence.rollbacks cannot skip one of verl's batches; when the run stops, use "
             "`raykeep rollback` and --allow-change"
         )
+    parse_budget(arguments.budget)
+    steering = replace(steering, budget=arguments.budget, local_dir=arguments.local_dir)
     return steering, [word for word in arguments.words if word not in own]
 
 
@@ -56,7 +62,8 @@ def verl(arguments: Namespace) -> int:
     command = [sys.executable, "-m", "raykeep.cli.verl", str(folder.path), *words]
     limits = arguments.grace, arguments.restarts, arguments.trace
     plan = SupervisorConfig(folder, command, *limits, guard=False, stdin=pickle.dumps(steering))
-    return hand_over(plan, check_all(folder.path, Needs()), arguments)
+    tier = check_fast_tier(folder.path, Needs(), arguments.local_dir)
+    return hand_over(plan, [*check_all(folder.path, Needs()), tier], arguments)
 
 
 def _drive(folder: str, *overrides: str) -> int:

@@ -41,6 +41,7 @@ class Evidence:
     memory_limit: int | None = None
     memory_curve: Sequence[Sequence[float]] = ()
     neighbours: Mapping[str, tuple[int, int, list[int]]] = field(default_factory=dict)
+    fast_tier: int = 0
 
 
 def diagnose(evidence: Evidence) -> Verdict:
@@ -188,6 +189,9 @@ def _memory(evidence: Evidence, cause: str) -> list[str]:
         lines.append(f"the node was last at {share:.0%} of {amount(evidence.memory_limit)}")
     if cause != "killed" and (taker := memory_culprit(evidence)):
         lines.append(taker)
+    if cause != "killed" and evidence.fast_tier:
+        size = amount(evidence.fast_tier)
+        lines.append(f"the fast tier last held another {size}, which it frees as memory runs short")
     return lines
 
 

@@ -191,13 +191,9 @@ def start(
 
 
 def _tier_settings(local_dir: object) -> TierSettings:
-    if not isinstance(local_dir, str | os.PathLike | None) or local_dir == "":
-        raise RaykeepError(f"local_dir must be the path of a directory, not {local_dir!r:.80}")
     supervisor = os.environ.get(FOLDER_VARIABLE)
-    return TierSettings(
-        None if local_dir is None else disks.directory(disk.local_path(local_dir).absolute()),
-        RunFolder(Path(supervisor)).supervisor_lock if supervisor else None,
-    )
+    lock = RunFolder(Path(supervisor)).supervisor_lock if supervisor else None
+    return TierSettings(disks.given(local_dir), lock)
 
 
 @contextmanager

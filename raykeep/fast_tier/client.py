@@ -23,6 +23,7 @@ from raykeep.store.folder import RunFolder
 
 _HOLDER = "raykeep.fast_tier.holder"
 _TIMEOUT = 5.0
+_BRIEF_TIMEOUT = 0.5  # for those who ask every second or every step
 _QUIET_SECONDS = 60.0  # for which a holder that was stuck, or could not start, is not asked again
 _Reply = tuple[Message, int | None]
 
@@ -139,13 +140,25 @@ class Space:
         return self._connection
 
 
-def usage(folder: RunFolder, timeout: float = _TIMEOUT) -> Usage | None:
+def usage(folder: RunFolder, timeout: float = _BRIEF_TIMEOUT) -> Usage | None:
     """Return what this node's holder holds, or None if none answers."""
     with ignoring(OSError), _connected(folder, timeout) as connection:
         reply, _ = _exchange(connection, "usage")
         sizes = {label: FileUsage(*each) for label, each in reply["files"].items()}
         return Usage(sizes, reply["reason"])
     return None
+
+
+def memory_without(held: Usage | None, monitor: memory.Monitor | None) -> memory.NodeMemory:
+    """Return this node's memory with the tier's counted as free, as that goes before a kill."""
+    node = memory.of_node(monitor)
+    size = min(held.in_memory, node.used) if held else 0
+    return node._replace(used=node.used - size, room=node.room + size)
+
+
+def node_memory(folder: RunFolder, monitor: memory.Monitor | None) -> memory.NodeMemory:
+    """Return the memory that the job itself uses on this node, and that is left to it."""
+    return memory_without(usage(folder), monitor)
 
 
 def files(folder: RunFolder) -> dict[str, Held]:

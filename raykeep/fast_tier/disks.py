@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import rules
 
@@ -15,6 +16,15 @@ _REMOTE = re.compile(
     r"nfs\d?|cifs|smb3|lustre|gpfs|ceph|beegfs|wekafs|panfs|afs|9p|virtiofs"
     r"|fuse(\.(?!fuse-overlayfs).*)?"
 )
+
+
+def given(local_dir: object) -> Path | None:
+    """Return the absolute path of a user's `local_dir`. Raises if it will not do on this node."""
+    if local_dir is None:
+        return None
+    if not isinstance(local_dir, str | os.PathLike) or local_dir == "":
+        raise RaykeepError(f"local_dir must be the path of a directory, not {local_dir!r:.80}")
+    return directory(disk.local_path(local_dir).absolute())
 
 
 def directory(local_dir: Path | None, mounts: Path = _MOUNTS) -> Path:
@@ -36,7 +46,7 @@ def directory(local_dir: Path | None, mounts: Path = _MOUNTS) -> Path:
 def room(path: Path, run_folder: Path, size: int) -> rules.Room:
     """Return the room in `path` for a tier of `size` bytes, whose checkpoints are no larger."""
     _, used, free = shutil.disk_usage(path)
-    nearest = next(each for each in (run_folder, *run_folder.parents) if each.exists())
+    nearest = next(each for each in (run_folder, *run_folder.parents) if os.path.exists(each))
     return rules.on_disk(used, free, size if nearest.stat().st_dev == path.stat().st_dev else 0)
 
 
@@ -44,7 +54,7 @@ def _problem_of(path: Path, mounts: Path) -> str | None:
     try:
         if not path.is_dir():
             return "is not a directory" if path.exists() else "does not exist"
-        kind = _file_system(path.resolve(), mounts)
+        kind = file_system(path.resolve(), mounts)
         if _IN_MEMORY.fullmatch(kind):
             return f"is in memory ({kind})"
         if _REMOTE.fullmatch(kind):
@@ -55,7 +65,7 @@ def _problem_of(path: Path, mounts: Path) -> str | None:
     return None
 
 
-def _file_system(path: Path, mounts: Path) -> str:
+def file_system(path: Path, mounts: Path = _MOUNTS) -> str:
     """Return the type of the deepest mount above `path`. A later one hides an earlier."""
     kinds = {}
     for line in os.fsdecode(mounts.read_bytes()).splitlines():

@@ -3,6 +3,7 @@
 The files have no names, so they last exactly as long as this process, which ends with the run.
 """
 
+import errno
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raykeep import daemons, disk, lock, memory
+from raykeep.errors import RaykeepError
 from raykeep.fast_tier import messages, rules
 from raykeep.fast_tier.files import File, give_up
 from raykeep.fast_tier.messages import Message
@@ -20,6 +22,7 @@ from raykeep.log import ignored, ignoring, reporting
 from raykeep.periodic import Periodic
 from raykeep.store.folder import RunFolder
 from raykeep.store.pulse import STOP_SIGNALS
+from raykeep.store.states import RunState
 
 _TICK = 0.5
 
@@ -61,10 +64,17 @@ class Holder:
         try:
             if not os.path.samestat(os.fstat(self._folder_fd), self._folder.path.stat()):
                 return False
-            return any(map(lock.is_held, filter(None, [self._folder.lock, self._supervisor_lock])))
-        except OSError as error:
+            return lock.is_held(self._folder.lock) or self._may_be_restarted()
+        except (OSError, RaykeepError) as error:
             ignored(error)
-            return disk.is_transient(error) and not disk.is_gone(error)
+            return getattr(error, "errno", None) == errno.EIO  # which a network may give for now
+
+    def _may_be_restarted(self) -> bool:
+        """Say whether a supervisor lives, and the run is not over: a guarded script may go on."""
+        if self._supervisor_lock is None or not lock.is_held(self._supervisor_lock):
+            return False
+        info = self._folder.read_info()
+        return info is None or info.state not in (RunState.FINISHED, RunState.STOPPED)
 
     def _end_with_the_run(self) -> None:
         if not self._is_needed():
@@ -170,6 +180,8 @@ def _send_file(connection: socket.socket, file: File) -> None:
 
 def main() -> None:
     listener, path = daemons.detach([*STOP_SIGNALS, signal.SIGINT, signal.SIGHUP])
+    with ignoring(PermissionError):  # Ray's workers are nice, and this must free memory in time
+        os.nice(-max(os.nice(0), 0))
     folder = RunFolder(Path(path))
     Holder(folder, Tier(folder)).run(listener)
 

@@ -13,14 +13,21 @@ from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
 
 ReadMemory = Callable[[memory.Monitor | None], memory.NodeMemory]
+ReadDisk = Callable[[Path, Path, int], rules.Room]
 
 
 class Tier:
     """The files by label. `watch_memory` takes no lock, so a slow disk cannot hold it up."""
 
-    def __init__(self, folder: RunFolder, read_memory: ReadMemory = memory.of_node) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        read_memory: ReadMemory = memory.of_node,
+        read_disk: ReadDisk = disks.room,
+    ) -> None:
         self._folder = folder
         self._read_memory = read_memory
+        self._read_disk = read_disk
         self._files: dict[str, File] = {}
         self._reserving = threading.Lock()
         self._gave_memory_up: str | None = None
@@ -72,7 +79,7 @@ class Tier:
     def _on_disk(self, file: File | None, size: int, expected: int) -> File:
         directory = (file and file.directory) or disks.directory(self.local_dir)
         others = sum(each.promised() for each in self.files().values() if each is not file)
-        room = disks.room(directory, self._folder.path, others + expected)
+        room = self._read_disk(directory, self._folder.path, others + expected)
         return self._take(directory, room, file, size, expected)
 
     def _take(
@@ -110,7 +117,7 @@ class Tier:
         files = self.files()
         size = sum(each.taken() for each in files.values())
         for directory in {each.directory for each in files.values() if each.directory}:
-            if (room := disks.room(directory, self._folder.path, size)).is_short:
+            if (room := self._read_disk(directory, self._folder.path, size)).is_short:
                 there = {label: f for label, f in files.items() if f.directory == directory}
                 reason = f"it gave {directory} up when that had {amount(room.free)} left"
                 self._refusals |= dict.fromkeys(there, reason)

@@ -32,6 +32,7 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "node_memory_limit_bytes": ("Where the kernel kills", ("host",)),
     "node_memory_threshold_bytes": ("Where Ray kills", ("host",)),
     "node_memory_growth_bytes": ("Steady growth of its actors in a step", ("host",)),
+    "fast_tier_bytes": ("Size of the fast tier", ("host", "place")),
     "checkpoint_step": ("Step of the newest checkpoint", ("role",)),
     "checkpoint_bytes": ("Its size", ("role",)),
     "checkpoint_seconds": ("Time that it took", ("role",)),
@@ -55,6 +56,9 @@ def readings(summary: dict[str, Any]) -> Iterator[tuple[str, Any, tuple[str, ...
         yield "node_memory_limit_bytes", node["limit"], (node["host"],)
         yield "node_memory_threshold_bytes", node["ray_threshold"], (node["host"],)
         yield "node_memory_growth_bytes", sum(node["growth"].values()), (node["host"],)
+        tier = node["fast_tier"] or {}
+        yield "fast_tier_bytes", tier.get("in_memory", 0), (node["host"], "memory")
+        yield "fast_tier_bytes", tier.get("on_disk", 0), (node["host"], "disk")
     for role, save in {each["actor"]: each for each in reversed(summary["checkpoints"])}.items():
         yield "checkpoint_step", save["step"], (role,)
         yield "checkpoint_bytes", save["size"], (role,)

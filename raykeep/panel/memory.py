@@ -6,7 +6,7 @@ from typing import Any
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.panel.files import Documents
-from raykeep.store import documents
+from raykeep.store import documents, fast_tier
 from raykeep.store.folder import RunFolder
 from raykeep.store.memory_history import (
     MIB,
@@ -30,6 +30,8 @@ def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
     for node in sorted(status["nodes"], key=lambda node: node["time"]):  # raylets may share one
         shown = by_host.setdefault(node["host"], {"growth": {}, "limit_step": None})
         shown |= {"host": node["host"], "time": node["time"], **node["memory"]}
+        tier = node["fast_tier"]
+        shown["fast_tier"] = tier and tier | {"text": fast_tier.describe(tier)}
         shown["growth"] |= forecast.rates.get(node["node_id"], {})
         if (room := forecast.rooms.get(node["node_id"])) is not None:
             shown["limit_step"] = forecast.step + max(room, 0) // sum(shown["growth"].values())

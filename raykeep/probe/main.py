@@ -49,7 +49,7 @@ class Probe:
         self._dying: list[WatchedProcess] = []
         self._dead: list[WatchedProcess] = []
         self._last_client_at = time.monotonic()
-        self._node_used = 0
+        self._node_used = self._in_fast_tier = 0
 
     def run(self) -> None:
         due = time.monotonic()
@@ -142,6 +142,7 @@ class Probe:
             stderr=process.last_stderr(),
             memory_curve=[list(sample) for sample in process.curve],
             neighbours=neighbours,
+            fast_tier=self._in_fast_tier,
         )
 
     def _report(self) -> None:
@@ -151,6 +152,7 @@ class Probe:
         node = readings.read_node(self._folder.path, config.raylet, self._monitor)
         used = node["memory"]["used"]
         node["memory"]["rise"], self._node_used = used - (self._node_used or used), used
+        self._in_fast_tier = node["fast_tier"]["in_memory"] if node["fast_tier"] else 0
         self._kernel.sample(node["memory"]["limit"])
         gpu = self._gpus.latest()
         node["gpus"] = [each.readings for each in gpu]

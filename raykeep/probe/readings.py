@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import memory
+from raykeep.fast_tier import client as fast_tier
 from raykeep.log import ignoring
+from raykeep.store.folder import RunFolder
 
 _ROOT = Path("/")
 
 
 def read_node(run_folder: Path, raylet: int, monitor: memory.Monitor | None) -> dict[str, Any]:
+    held = fast_tier.usage(RunFolder(run_folder))
     return {
-        "memory": memory.of_node(monitor)._asdict(),
+        "memory": fast_tier.memory_without(held, monitor)._asdict(),
+        "fast_tier": held and held.as_reading(),
         "oom_group": oom_group(),
         "object_store": _object_store(raylet),
         "shm": space(Path("/dev/shm")),

@@ -150,6 +150,7 @@ class Training:
 class Checkpoints:
     budget: str = "64MiB"
     keep: int = 2
+    local_dir: str | None = None
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def needs(config: RecipeConfig, *, gpus: int) -> dict[str, int]:
         "least_disk": 2 * trained,
         "disk": stored + kept * (3 + _VERSIONS_A_SNAPSHOT) * trained,
         "kept_snapshots": kept,
+        "fast_tier": 2 * 3 * trained,  # two copies of the weights and their moments
     }
 
 

@@ -1,6 +1,9 @@
 """Describes what a node's fast tier holds, as its probe reports it."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from raykeep.memory import amount
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,20 @@ class Usage:
     def on_disk(self) -> int:
         return sum(each.size for each in self.files.values() if each.directory is not None)
 
-    @property
-    def directory(self) -> str | None:
-        return next((each.directory for each in self.files.values() if each.directory), None)
+    def as_reading(self) -> dict[str, Any]:
+        """Return what a node's report has under `fast_tier`."""
+        directories = (each.directory for each in self.files.values() if each.directory)
+        return {
+            "in_memory": self.in_memory,
+            "on_disk": self.on_disk,
+            "directory": next(directories, None),
+            "actors": {label: vars(each) for label, each in self.files.items()},
+            "reason": self.reason,
+        }
+
+
+def describe(reading: dict[str, Any]) -> str:
+    """Say where a node's fast tier is and how large, from `Usage.as_reading`."""
+    places = {"memory": reading["in_memory"], reading["directory"]: reading["on_disk"]}
+    held = " and ".join(f"{amount(size)} in {place}" for place, size in places.items() if size)
+    return "; ".join(filter(None, [f"the fast tier holds {held or 'nothing'}", reading["reason"]]))

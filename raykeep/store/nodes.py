@@ -57,6 +57,7 @@ class ExitReport:
     memory_curve: list[list[int | float]] = field(default_factory=list)  # time, the actor, the node
     # For each actor on the node: its least memory in the last minute, its latest, and its pids.
     neighbours: dict[str, tuple[int, int, list[int]]] = field(default_factory=dict)
+    fast_tier: int = 0  # the memory that it last held, which the curve leaves out
 
 
 def node_folder(folder: RunFolder, launch: int, node_id: str) -> Path:

@@ -117,6 +117,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "actors": actors,
         "nodes": [
             {"node_id": each.node_id, "host": each.host, "time": each.time, **each.readings}
+            | {"fast_tier": each.readings.get("fast_tier") if state == running else None}
             for each in reports
         ],
     }

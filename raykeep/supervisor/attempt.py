@@ -1,4 +1,4 @@
-"""Runs the command once, until it and everything below it has ended."""
+"""Runs the command once, until it and everything below it but the fast tier has ended."""
 
 import math
 import os
@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from raykeep import disk, lock, memory
+from raykeep import disk, lock
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
+from raykeep.fast_tier import client as fast_tier
 from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
 from raykeep.store import documents
@@ -41,6 +42,11 @@ _PROCESSES_SHOWN = 64
 
 class CannotRun(OSError):
     """The command itself cannot be executed."""
+
+
+def _holders() -> list[int]:
+    """Return the holders of the job's fast tier, which are kept for the next attempt."""
+    return [pid for pid in descendants.living() if fast_tier.is_holder(pid)]
 
 
 class Attempt:
@@ -93,7 +99,7 @@ class Attempt:
                     self._poll()
                 self._end_orphans()
             finally:
-                if left := descendants.kill_all():
+                if left := descendants.kill_all(but=_holders()):
                     self._output.say(f"raykeep: these processes outlive SIGKILL: {left}")
                 process.returncode = 0  # it was reaped with the rest
             self._read_announcement()
@@ -221,7 +227,7 @@ class Attempt:
     def _end_orphans(self) -> None:
         """End what outlives the command, such as the ranks of a killed launcher or shell."""
         requests, began = self._requests, time.monotonic()
-        while self._config.guard and (left := descendants.living()):
+        while self._config.guard and (left := descendants.living(but=_holders())):
             if time.monotonic() >= (
                 requests.deadline if requests.stop else began + _ORPHAN_SECONDS
             ):
@@ -254,7 +260,8 @@ class Attempt:
             self._reap()
 
     def _sample(self) -> None:
-        node, processes = memory.of_node(None), self._processes
+        node = fast_tier.node_memory(self._run_folder or self._config.folder, None)
+        processes = self._processes
         processes.sample(node)
         members = sorted(processes.members.values(), key=lambda each: -each.curve.size)
         # The driver itself looks after kept actors.

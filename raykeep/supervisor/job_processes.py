@@ -9,6 +9,7 @@ from pathlib import Path
 from raykeep import memory
 from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit
+from raykeep.fast_tier.client import is_holder
 from raykeep.log import ignoring
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.processes import ProcessTree, stat_of
@@ -88,7 +89,8 @@ class JobProcesses:
             if time.monotonic() - member.born < _YOUTH:
                 member.identify()
         for pid in self._tree.with_descendants(os.getpid(), *self.members)[1:]:
-            if pid not in self.members and (stat := stat_of(pid)) and stat.state != "Z":
+            is_new = pid not in self.members and not is_holder(pid)  # whose end is no job's death
+            if is_new and (stat := stat_of(pid)) and stat.state != "Z":
                 self._admit(pid, self.members.get(stat.parent), self._trace and self._trace_all)
         # The end of a traced one is reported.
         for pid in [p for p, m in self.members.items() if not m.traced and p not in self._tree]:

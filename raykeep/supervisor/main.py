@@ -9,6 +9,7 @@ from typing import Any
 from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
+from raykeep.fast_tier import client as fast_tier
 from raykeep.log import ignoring
 from raykeep.redaction import known
 from raykeep.store import documents, snapshots
@@ -56,6 +57,8 @@ class Supervisor:
             raise self._folder.unwritable(error) from error
         started()
         code = self._supervise()
+        if self._run is not None:  # any other holder ends when the lock is released
+            fast_tier.end(self._run.folder)
         held.release()
         received = self._requests.count
         while not self._output.is_delivered and self._requests.count == received:

@@ -1,12 +1,12 @@
 """Checks for what would kill a job on this machine. A problem is certain to; a warning may."""
 
 import os
-import re
 import resource
 from dataclasses import dataclass
 from pathlib import Path
 
 from raykeep import memory
+from raykeep.fast_tier import disks
 from raykeep.log import ignoring
 from raykeep.memory import amount
 from raykeep.probe import logind, readings
@@ -29,6 +29,7 @@ class Needs:
     kept_snapshots: int = 0  # how many of them that includes
     least_gpu_memory: int = 0  # of the fullest GPU
     gpu_memory: int = 0
+    fast_tier: int = 0
 
 
 @dataclass(frozen=True)
@@ -149,13 +150,9 @@ def _size_of(folder: Path) -> int:
 
 
 def _storage(run_folder: Path, existing: Path) -> Check:
-    kind, longest = "an unknown file system", -1
+    kind = "an unknown file system"
     with ignoring(OSError):
-        for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines():
-            _, point, name, *_ = line.split(" ")
-            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
-            if existing.is_relative_to(point) and len(point) >= longest:
-                kind, longest = name, len(point)
+        kind = disks.file_system(existing) or kind
     advice = (
         "that is memory: its files count against the limit and are lost at a reboot; use a disk"
     )

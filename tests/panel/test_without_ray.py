@@ -8,11 +8,14 @@ import pytest
 from playwright.sync_api import expect
 
 from raykeep import RaykeepError, Snapshots
+from raykeep.store import documents, nodes
+from raykeep.store.fast_tier import FileUsage, Usage
 from tests.support.browser import new_page
 from tests.support.made_run import MadeRun
 from tests.support.panels import ask, served
 from tests.support.runs import cli
 from tests.support.steered import train
+from tests.support.tiers import GIB, LockedRun
 
 MARKUP = "</script><img src=x onerror=document.title=1><!--{script}"
 SECRET = "correct-horse"
@@ -125,3 +128,19 @@ def test_snapshots_changes_and_a_divergence_show(browser, cluster, run_dir, tmp_
         expect(page.locator("#snapshots")).to_contain_text("the last healthy")
         page.screenshot(path=tmp_path / "panel.png")
     assert errors == []
+
+
+def test_each_nodes_fast_tier_shows_under_its_memory(browser, run, run_dir, tmp_path):
+    files = {"role0/0": FileUsage(3 * GIB, None), "role0/1": FileUsage(GIB, "/scratch")}
+    report = documents.read(nodes.NodeReport, path := nodes.report_path(run.folder, 1, "0"))
+    report.readings["fast_tier"] = Usage(files, MARKUP).as_reading()
+    documents.write(path, report)
+    page, errors = new_page(browser)
+    with LockedRun(run_dir), served(tmp_path, run_dir) as url:
+        page.goto(url)
+        words = f"the fast tier holds 3.0 GiB in memory and 1.0 GiB in /scratch; {MARKUP}"
+        expect(page.locator("#fast-tier")).to_contain_text(words)
+        page.locator("[data-wish=host]").select_option("node-1")
+        expect(page.locator("#fast-tier")).to_be_empty()
+        assert errors == []
+        page.close()

@@ -32,7 +32,7 @@ def doctor(*arguments, prefix=()):
 def test_a_model_that_cannot_fit_is_refused_before_anything_is_made(tmp_path, run_dir):
     small, huge = model_of(tmp_path / "small", 10**6), model_of(tmp_path / "huge", 10**15)
     fits = doctor("grpo", small, f"run_dir={run_dir}")
-    machine = ["memory", "shm", "threads", "files", "disk", "storage", "logout"]
+    machine = ["memory", "shm", "threads", "files", "disk", "storage", "logout", "tier"]
     assert list(fits) == [*machine, "data", "prompt"]  # the model has no tokenizer
     assert "problem" not in [check["level"] for check in fits.values()]
     found = doctor("grpo", huge, f"run_dir={run_dir}")

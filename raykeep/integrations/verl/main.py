@@ -108,7 +108,8 @@ class _Job:
         return ray.put(None)
 
     def _export(self) -> None:
-        ray.get(self._groups[0].export.remote(path := self._run.path / "model"))
+        path = self._run.path / "model"
+        ray.get(self._groups[0].export.remote(path, budget=self._options["budget"]))
         what = "adapter" if (path / "adapter_config.json").exists() else "model"
         print(f"raykeep: the {what} is in {path}", file=sys.stderr)
 

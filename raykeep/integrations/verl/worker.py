@@ -45,13 +45,13 @@ class Rank(raykeep.KeptActor):
         return function(self.worker, *args, **kwargs)
 
     @raykeep.readonly
-    def export(self, path: Path) -> None:
+    def export(self, path: Path, budget: int | str) -> None:
         model, config = vars(self)["model"], self._engines()["actor"].model_config
         with ExitStack() as stack:
             # verl may have loaded a temporary copy of the base.
             for each in getattr(model, "peft_config", {}).values():
                 stack.enter_context(patch.object(each, "base_model_name_or_path", config.path))
-            raykeep.checkpoint.export(model, path, config.get_processor())
+            raykeep.checkpoint.export(model, path, config.get_processor(), budget=budget)
 
     def _engines(self) -> dict[str, Any]:
         workers = self.worker.worker_dict.items()

@@ -51,6 +51,7 @@ function render() {
   show("memory-head", h("h2", null, "Memory"),
     view.hosts.length > 1 && choice("Node", "host", options(view.hosts), host),
     memory && choice(view.guard ? "Process" : "Actor", "actor", [["", "all"], ...options([...neighbours])], wishes.actor));
+  show("fast-tier", fastTier(view, host));
   show("timeline-head", h("h2", null, "Timeline"),
     view.saves > view.checkpoints.length && h("span", { class: "quiet" }, `with the last ${view.checkpoints.length} saves`),
     choice("Period, here and for memory", "last",

@@ -82,3 +82,9 @@ function outlook(view) {
   // Under guard a creep is told in a warning, and at first it is too soon to say.
   return view.step > 5 && !view.guard ? ["good", "No creep", use] : ["quiet", share, use];
 }
+
+// Where a node's fast tier is and how large. The chart leaves its memory out.
+function fastTier(view, host) {
+  const tier = view.nodes.find((each) => each.host === host)?.fast_tier;
+  return tier && `Beside this, ${tier.text}.`;
+}
