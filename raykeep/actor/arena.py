@@ -27,7 +27,7 @@ from raykeep.errors import RaykeepError
 from raykeep.fast_tier.client import Held, Space
 from raykeep.log import ignoring
 
-_PLACE, _FILE = Path("the fast tier"), "its copy"
+_PLACE, _FILE = Path("fast-tier"), "copy"  # for messages
 _LEAST_GROWTH = 1 << 20
 
 

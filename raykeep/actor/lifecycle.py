@@ -224,12 +224,15 @@ class ActorLifecycle:
         taken = self._user_object.fingerprint()
         note = Record("note", code=self._user_object.code, setups=recovered.setups)
         note.fingerprint = trees.changes(taken.fingerprint, recovered.state.fingerprint)
+        is_changed = bool(note.setups or target.new_settings) or note.code != recovered.state.code
         is_news = bool(note.fingerprint or note.setups) or note.code != recovered.state.code
         if self._coordinator.agree(lambda: is_news, any) or target.resize is not None:
             entries = self._user_object.digest(taken, {}).entries
             note.digest = trees.changes(entries, recovered.state.digest)
             if target.resize is None:
                 self.services.writer.append(note)
+        if recovered.is_a_copy and self._coordinator.agree(lambda: is_changed, any):
+            self.services.saves.save_now()  # as no replay may reach this state any more
         warnings = self._save_at_new_size(target.resize, note) if target.resize else []
         self._coordinator.on_rank_zero(self._end_rehearsal)
         self._user_object.live_objects.release()

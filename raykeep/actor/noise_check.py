@@ -148,7 +148,11 @@ def _joined(samples: Fingerprint, like: Fingerprint) -> Fingerprint:
     for name, vectors in parts.items():
         vector, dtype = numpy.concatenate(vectors), max(types[name], key=_last_place)
         entry = Entry(
-            "", hash(tuple(filter(None, hashes[name]))), vector.tobytes(), dtype, len(vector)
+            str(len(vector)),
+            hash(tuple(filter(None, hashes[name]))),
+            vector.tobytes(),
+            dtype,
+            len(vector),
         )
         found[(STRICT, *name)] = marshal.dumps(tuple(entry), 2)
     return found

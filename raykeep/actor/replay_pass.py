@@ -140,8 +140,10 @@ class ReplayPass:
         wanted = Recorded(state.fingerprint, None if record.digest is None else state.digest)
         if record.fingerprint is None or self._owed:
             self._check.passed(is_call=was_run and record.kind != Kind.READONLY)
-        elif record.kind == Kind.SETUP or record.code is not None:
+        elif record.kind == Kind.SETUP:
             self._check.after_setup(wanted)
+        elif record.code is not None:
+            self._check.after_a_resume(wanted)
         else:
             try:
                 self._check.after_call(wanted, record.method)

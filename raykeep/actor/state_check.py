@@ -104,6 +104,15 @@ class StateCheck:
         self._noise.start_from(recorded.fingerprint, recorded.digest or {})
         self._unchecked_calls = 0
 
+    def after_a_resume(self, recorded: Recorded) -> None:
+        """Compare where a resume went on, with code or arguments that may build something more."""
+        now = self._look(recorded)
+        self._spare_what_is_not_kept(recorded, now)
+        if recorded.digest is not None and not self._compare(recorded, now).plain:
+            self.after_call(recorded, "")
+        else:
+            self.after_setup(recorded)
+
     def after_call(self, recorded: Recorded, method: str) -> None:
         found, wanted = self._compare(recorded, self._look(recorded)), recorded.fingerprint
         if found.plain:

@@ -8,7 +8,7 @@ replay to the next, by about as much as a replay differs from the record.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,18 @@ def _step(old: bytes | None, new: Entry) -> Any:
     if before and before.form == new.form and numpy.isfinite(_vector(before)).all():
         return _vector(new) - _vector(before)
     return _vector(new)
+
+
+def _has_outliers(gap: Any, moved: Any, tensor: Entry) -> bool:
+    """Say whether a few elements are off by more than one rounding. Noise that grows also spreads.
+
+    Each element counts in one number of a sketch, so a few show as a few numbers that stand out.
+    """
+    outliers = gap[abs(gap) > _ABOUT * numpy.median(abs(gap))]
+    have_moved = few if 0 < 2 * (few := numpy.count_nonzero(moved)) < len(moved) else tensor.numel
+    of_a_kernel = _EPSILON["bfloat16"] * _norm(moved) / have_moved**0.5
+    of_its_type = _ABOUT * _EPSILON[tensor.dtype] * _norm(_vector(tensor)) / tensor.numel**0.5
+    return _norm(outliers) > (of_a_kernel + of_its_type) * len(outliers) ** 0.5
 
 
 def is_incomparable(now: bytes | None, then: bytes | None) -> bool:
@@ -74,6 +86,7 @@ class NoiseJudge:
         self._matched: Fingerprint = {}
         self._last: Fingerprint = {}
         self._squares: defaultdict[Path, float] = defaultdict(float)  # of each tensor's steps
+        self._has_noisy_moments = False
         self.differences: list[Difference] = []
 
     def start_from(self, recorded: Fingerprint) -> None:
@@ -81,8 +94,9 @@ class NoiseJudge:
         self._squares.clear()
         self.differences = []
 
-    def too_far(self, now: Digest, then: Fingerprint, keys: Iterable[Path]) -> list[Path]:
+    def too_far(self, now: Digest, then: Fingerprint, keys: list[Path]) -> list[Path]:
         """Take the next digest, in which these keys differ. Returns those that are no noise."""
+        self._has_noisy_moments = any(key[1:] in now.moments for key in keys)
         with numpy.errstate(all="ignore"):
             steps = {
                 key: _norm(_step(old, Entry.decode(data)))
@@ -129,22 +143,16 @@ class NoiseJudge:
         gap, net = _vector(ours) - _vector(theirs), _step(self._matched.get(key), theirs)
         whole, size = max(_norm(net), self._squares[key] ** 0.5), _norm(_vector(theirs))
         movement = min(whole, recent)
-        epsilon, count, hit = _EPSILON[theirs.dtype], theirs.numel, numpy.count_nonzero(gap)
+        epsilon, count = _EPSILON[theirs.dtype], theirs.numel
         last_places = size * epsilon * min(_ABOUT / count**0.5, 2.0)
-        if role == _PLAIN and 2 * hit < sketch.SIZE < count:
-            # Only a few elements differ. Noise that has grown beyond one rounding has also spread.
-            moved = numpy.count_nonzero(net)
-            of_those = (
-                movement * min(hit / (moved if 0 < 2 * moved < sketch.SIZE else count), 1) ** 0.5
-            )
-            last_places *= hit**0.5
-            small = _EPSILON["bfloat16"] * of_those
-        else:
-            last_places += 4 * size * min(epsilon, _EPSILON["float32"])
-            # In a narrow type, a little noise tips a few elements over by a whole last place.
-            tipped = min((_SMALL * movement * size * epsilon) ** 0.5, movement / 2)
-            small = max(_SMALL * movement, tipped)
-        return Difference(key, role, _norm(gap), whole, count, last_places, small + last_places)
+        last_places += 4 * size * min(epsilon, _EPSILON["float32"])
+        # In a narrow type, a little noise tips some elements over by a whole last place.
+        tipped = min((_SMALL * movement * size * epsilon) ** 0.5, movement / 2)
+        allowed = max(_SMALL * movement, tipped) + last_places
+        is_optimized = role != _PLAIN and self._has_noisy_moments
+        if not is_optimized and len(gap) < count and _has_outliers(gap, net, theirs):
+            allowed = 0.0
+        return Difference(key, role, _norm(gap), whole, count, last_places, allowed)
 
     def beyond_the_noise(self, replays: list[Mapping[Path, bytes]]) -> list[Path]:
         """Return the tensors that are much further from the record than the replays are apart.

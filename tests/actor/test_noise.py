@@ -67,6 +67,9 @@ class Spoilt(Trainer):
             self.table[77, 7] += 1e-3
         elif what == "one element, in another way":
             self.table[77, 7] += 0.1 * replay
+        elif what == "one element, among noise":
+            self.table += 1e-6 * torch.randn(64).numpy() * replay
+            self.table[77, 7] += 0.5 * replay
         elif what == "a weight, in the same way":
             weight *= 1 + 1e-4
         elif what == "a weight, in another way":
@@ -80,6 +83,7 @@ class Spoilt(Trainer):
         ("infinity", "table"),
         ("one element, in the same way", "table"),
         ("one element, in another way", "table"),
+        ("one element, among noise", "table"),
         ("a weight, in the same way", "model.2.weight"),
         ("a weight, in another way", "model.2.weight"),
     ],

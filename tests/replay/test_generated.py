@@ -9,4 +9,5 @@ from tests.support.generated import play
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (20, 40))])
 def test_no_case_ends_wrong(first):
     ends = [play(seed) for seed in range(first, first + 20)]
-    assert {"recovery: identical", "job killed", "went back"} <= {name for e in ends for name in e}
+    kinds = {"recovery: identical", "recovery: rounding", "from the fast tier", "killed in a copy"}
+    assert {*kinds, "job killed", "went back"} <= {name for e in ends for name in +e}

@@ -3,7 +3,9 @@
     python -m tests.support.generated FIRST STOP
 
 runs those seeds and counts how they ended. An impure method asks the `WORLD`, which gives a live
-call what it gives the undisturbed run, and a replay something else.
+call what it gives the undisturbed run, and a replay something else. A noisy one gives other bits in
+every run. In some cases a seeded share of the calls is dear, and has its state copied to a real
+fast tier, which is then cut off in a copy, damaged or lost.
 """
 
 import collections
@@ -16,15 +18,23 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy
 import torch
 
 import raykeep
+from raykeep import lock
+from raykeep.actor.copier import Copier
 from raykeep.errors import Diverged
+from raykeep.fast_tier import client
+from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
-from tests.support.in_process import Killed, torn_append
+from raykeep.store.folder import RunFolder
+from tests.support.copies import damage, killed_in_a_copy
+from tests.support.in_process import Admitted, Killed, torn_append
 from tests.support.local_job import LocalJob
+from tests.support.tiers import NO_HEADROOM
 
 STEPS, CALLS = 5, 2
 KINDS = "list", "dict", "box", "deque", "tensor", "array", "view", "old"
@@ -33,10 +43,14 @@ KINDS = "list", "dict", "box", "deque", "tensor", "array", "view", "old"
 class World:
     def __init__(self):
         self.is_replay, self.folder = False, None
+        self.kernels = torch.Generator().manual_seed(0)  # which no recovery sets back
         self.failed, self.pushes = set(), collections.Counter()
 
     def read(self, n):
         return random.SystemRandom().random() if self.is_replay else random.Random(n).random()
+
+    def noise(self, shape, size):
+        return 1 + size * torch.randn(shape, generator=self.kernels)
 
     def push(self, n):
         assert not self.is_replay, "once has called its function in a replay"
@@ -266,15 +280,28 @@ class Features:
     def look_once(self):
         return self.pushed.tolist()
 
-    def build_rounding(self, draw):
-        self.rounded = torch.ones(draw.choice([4, 500]))
+    def build_few(self, draw):
+        self.rows = torch.zeros(20_000, 32, dtype=draw.choice([torch.float32, torch.bfloat16]))
+        self.wrong = draw.randrange(STEPS * CALLS), draw.sample(range(20_000), draw.choice([1, 9]))
+        self.is_random = draw.random() < 0.5
 
-    def step_rounding(self, n):
-        self.rounded += 0.1 * n
-        self.rounded *= 1 + 2e-7 * WORLD.is_replay
+    def step_few(self, n):
+        self.rows += 1
+        if n == self.wrong[0] and WORLD.is_replay:
+            self.rows[self.wrong[1], 5] += 4 + self.is_random * 8 * WORLD.read(n)
 
-    def look_rounding(self):
-        return round(self.rounded.mean().item(), 2)
+    def look_few(self):
+        return self.rows.unique().tolist()
+
+    def build_noisy(self, draw):
+        self.noisy = torch.ones(draw.choice([40, 500, 300_000]))
+        self.noise_size = draw.choice([1e-5, 1e-3, 5e-3])
+
+    def step_noisy(self, n):
+        self.noisy += 0.1 * (n + 1) * WORLD.noise(self.noisy.shape, self.noise_size)
+
+    def look_noisy(self):
+        return (self.noisy - 6.5).abs().max().item() < 0.09  # less than any call adds
 
     def build_gone(self, draw):
         self.needs_file = draw.randrange(STEPS * CALLS)
@@ -292,7 +319,7 @@ class Features:
 
 
 FEATURES = [name[6:] for name in vars(Features) if name.startswith("build_")]
-RARE = {"impure": 0.2, "gone": 0.1, "unsaveable": 0.05}
+RARE = {"impure": 0.2, "few": 0.2, "gone": 0.1, "unsaveable": 0.05}
 
 
 class Generated(Features, raykeep.KeptActor):
@@ -375,16 +402,32 @@ class Case:
         self.seed, self.run, self.draw = seed, folder / "run", random.Random(-seed)
         self.cls = self.draw.choice([Generated, Generated, GeneratedModule])
         self.ends, self.faults_left, self.may_damage = collections.Counter(), 5, True
+        self.dear = self.draw.choice([0.0, 0.5, 1.0])  # the share of its calls
+        self.supervisor = folder / "supervisor"
         WORLD.__init__()
         WORLD.folder = folder
 
     def play(self):
         """Returns how often each kind of recovery happened. Raises if the end is wrong."""
+        supervisor = lock.acquire(self.supervisor, 1)
+        try:
+            with (
+                patch.object(Copier, "_is_dear", lambda *_: self.draw.random() < self.dear),
+                patch.object(Admitted, "monitor", self.draw.choice([None, None, NO_HEADROOM])),
+            ):
+                return self._launches(TierSettings(supervisor_lock=self.supervisor))
+        finally:
+            client.end(RunFolder(self.run))
+            supervisor.release()
+
+    def _launches(self, tier):
         expected = undisturbed(self.cls, self.seed)
         WORLD.failed.clear()
         for _ in range(12):
             try:
-                with LocalJob(self.run, self.cls, self.seed, on_work=self._set_mode) as job:
+                with LocalJob(
+                    self.run, self.cls, self.seed, on_work=self._set_mode, tier=tier
+                ) as job:
                     found = self._launch(job)
             except Diverged as error:
                 if not self._names_its_cause(str(error)):
@@ -404,7 +447,7 @@ class Case:
         raise AssertionError("the run cannot be finished")
 
     def _names_its_cause(self, message):
-        causes = "noise differs", "the batch has been cleared"
+        causes = "noise differs", "rows differs", "noise, rows", "the batch has been cleared"
         return any(each in message for each in causes) or not self.may_damage
 
     @staticmethod
@@ -422,11 +465,16 @@ class Case:
                     self._call(job, *call)
                     continue
                 self._call(job, *call)
-            job.commit(step)
+            with patch.object(
+                job.committer, "_snapshot_is_due", lambda _: self.draw.random() < 0.15
+            ):
+                job.commit(step)
             if self.draw.random() < 0.25:
                 job.committer.end_on_a_snapshot()
         self._maybe_a_fault(job)
         self.ends.update(f"recovery: {check}" for check, _ in job.recoveries)
+        for words in ("from the fast tier", "passed over the fast tier"):
+            self.ends[words] += sum(words in text for _, text in job.recoveries)
         assert not [text for _, text in job.recoveries if "no step lost" not in text], (
             job.recoveries
         )
@@ -438,6 +486,14 @@ class Case:
             with suppress(Killed), torn_append(after=self.draw.randrange(2)):
                 job.call(method, *args, header=header)
             job.kill()
+        elif self.dear and method == "step" and self._is_time(0.1):
+            try:
+                with killed_in_a_copy(after=self.draw.randrange(4)):
+                    job.call(method, *args, header=header)
+                return
+            except Killed:
+                self.ends["killed in a copy"] += 1
+                job.kill()
         job.call(method, *args, header=header)
 
     def _is_time(self, chance):
@@ -456,6 +512,9 @@ class Case:
             newest = max((path.parent for path in self.run.glob(pattern)), default=None)
             if len(list(self.run.glob("snapshots/*"))) > 1 or "checkpoints" not in pattern:
                 flip_a_bit(self.draw, (p for p in self.run.glob(pattern) if p.parent == newest))
+        if self.dear and (chance := self.draw.random()) < 0.4:
+            self.ends["tier lost" if chance < 0.2 else "tier damaged"] += 1
+            client.end(job.folder) if chance < 0.2 else damage(job.folder, self.draw.choice)
         if self.draw.random() < 0.7:
             job.kill()
             return
