@@ -86,7 +86,17 @@ def timeouts(monkeypatch):
 
     from raykeep.timeouts import VARIABLE
 
-    return lambda **seconds: monkeypatch.setenv(VARIABLE, json.dumps(seconds))
+    def shorten(**seconds):
+        others = json.loads(os.environ.get(VARIABLE, "{}"))
+        monkeypatch.setenv(VARIABLE, json.dumps(others | seconds))
+
+    return shorten
+
+
+@pytest.fixture
+def no_copies(timeouts):
+    """No call is dear, however slow the machine, for a test of checkpoints and replay."""
+    timeouts(dear=1e9)
 
 
 def pytest_runtest_setup(item):

@@ -257,7 +257,7 @@ class _DigestWalker(Walker):
 
         if why_not_stageable(tensor):
             self._hashed(path, list(enumerate(_dense_parts(tensor))))
-        elif tensor.untyped_storage().nbytes():  # FSDP frees some
+        elif tensor.numel() and tensor.untyped_storage().nbytes():  # FSDP frees some
             self._add(path, TensorSource(tensor))
 
     def _add(self, path: Path, source: Source) -> None:

@@ -12,6 +12,8 @@ from tests.support.actors import Tally
 from tests.support.faults import Faults
 from tests.support.runs import incidents, kill_actor
 
+pytestmark = pytest.mark.usefixtures("no_copies")
+
 
 def scenario(run_dir, faults, arm_late=()):
     """Hundreds of calls pending at once. Call 3n is add(n), 3n+1 samples, and 3n+2 only looks."""

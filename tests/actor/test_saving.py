@@ -14,6 +14,8 @@ from tests.support.actors import Tally
 from tests.support.faults import hold_saves, on_small_disk, wait_for
 from tests.support.runs import BARE_RAY, actor_status, incidents, kill_actor, run_python
 
+pytestmark = pytest.mark.usefixtures("no_copies")
+
 
 class SlowDisk(Tally):
     @raykeep.readonly

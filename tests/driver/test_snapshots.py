@@ -14,6 +14,8 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.timings import read_step_times
 from tests.support.runs import cli, incidents, kill_actor, metrics, run_python, status
 
+pytestmark = pytest.mark.usefixtures("no_copies")
+
 
 class Reader(raykeep.KeptActor):
     """It consumes a file for each step, so a replay finds something else there."""

@@ -32,9 +32,15 @@ class Faults:
             os.kill(os.getpid(), sig)
             time.sleep(0 if sig == signal.SIGSTOP else 60)
 
+    def make_dear(self):
+        """Has the state copied after the running call. In a hooked process no other is dear."""
+        from raykeep.actor.copier import Copier
+
+        Copier.next_is_dear = True
+
     def hook(self):
         """Adds points inside raykeep, in the calling process."""
-        from raykeep.actor import checkpointer, executor, replayer, retention
+        from raykeep.actor import arena, checkpointer, copier, executor, replayer, retention
         from raykeep.calls.messages import Outcome
         from raykeep.checkpoint import reader, shard_file
         from raykeep.replay import writer
@@ -50,6 +56,13 @@ class Faults:
         def record(_, record, *rest):
             return f"{record.type}-{record.method}-{record.header and record.header.number}"
 
+        def is_dear(*_):
+            was, copier.Copier.next_is_dear = copier.Copier.next_is_dear, False
+            return was
+
+        copier.Copier.next_is_dear, copier.Copier._is_dear = False, is_dear
+        copier.Copier._has_many_calls = lambda _: False
+        self._around(arena.Draft, "_write", lambda *a: "copy-write")
         self._around(executor.CallExecutor, "run", call)
         self._around(writer.JournalWriter, "append", record)
         self._around(replayer.CallReplayer, "replay", lambda *a: "replay-" + record(*a))

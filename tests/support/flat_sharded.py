@@ -126,6 +126,8 @@ class Trainers(raykeep.KeptActor):
         seeded = torch.Generator().manual_seed(2 * step + dist.get_rank())
         batches = torch.randint(37, (2, 2, 5), generator=seeded)
         results = {name: each.train(batches) for name, each in self.trainers.items()}
+        if step == 2:
+            self.faults.make_dear()
         self.faults.trip(f"trained-{step}")
         return results
 
@@ -172,6 +174,9 @@ def assert_survives_kills(ways, folder, faults):
         ("policy/1", "recovered", "identical"),
         ("policy/0", "recovered", "identical"),
     ]
+    first, second = incidents(folder / "killed", "done")
+    assert "from the fast tier and replayed 0 calls" in first
+    assert "from the fast tier and replayed 2 calls" in second
     assert "while saving" in incidents(folder / "killed", "doing")[1]
     assert status(folder / "killed")["check"] == "identical"
     for name, whole in weights.items():
