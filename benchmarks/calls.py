@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 import raykeep
+from benchmarks.estimates import ratio_of
 
 
 @ray.remote(num_cpus=0)
@@ -58,6 +59,8 @@ def main() -> None:
         rounds = [{name: milliseconds(each) for name, each in methods.items()} for _ in range(8)]
     for name in methods:
         print(f"{name}: {statistics.median(each[name] for each in rounds[1:]):.2f} ms")
+    times = ratio_of(*([each[name] for each in rounds[1:]] for name in ("journalled", "plain")))
+    print(f"A journalled call takes {times:.2f} times as long as a plain one")
 
 
 if __name__ == "__main__":

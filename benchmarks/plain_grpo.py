@@ -48,9 +48,6 @@ class Plain:
             parameter.copy_(torch.from_numpy(weights[name]))
         self.role.engine._read_pretrained = None
 
-    def take_version(self, version):
-        version.load(self.role.model)
-
     def generator(self, state=None):
         if state is not None:
             torch.set_rng_state(state)
@@ -69,13 +66,16 @@ class Plain:
 
 
 class PlainJob:
-    def __init__(self, config, folder):
+    def __init__(
+        self, config, folder, classes=(Policy, Reference, Rollout), tell=lambda event: None
+    ):
+        self._tell = tell
         self.config, self.folder, self.path = config, folder, folder / "checkpoint.pt"
         self.sampler, self.judge = (
             PromptSampler(task.read_problems(config)[0], config.seed),
             task.Scorer(config),
         )
-        roles = {"policy": Policy, "reference": Reference, "rollout": Rollout}
+        roles = dict(zip(("policy", "reference", "rollout"), classes, strict=True))
         pretrained = Pretrained.find(config.model)
         self.actors = {name: Plain.remote(cls, config, pretrained) for name, cls in roles.items()}
         self.policy, self.rollout = self.actors["policy"], self.actors["rollout"]
@@ -110,6 +110,7 @@ class PlainJob:
         reference = call("reference", "logprobs", samples)
         rate = learning_rate(config.training, step, config.steps)
         stats = call("policy", "train", samples, advantages, reference, rate)
+        self._tell("trained")
         ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
         self.note(trained=step)
         return stats["grad_norm"]

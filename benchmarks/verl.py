@@ -1,6 +1,10 @@
 """What raykeep costs a verl job: an undisturbed step, and a kill beside verl's own checkpoints.
 
     python scripts/loopback_only.py .venv-verl-cpu/bin/python -m benchmarks.verl FOLDER
+    ... FOLDER --legacy --strategy fsdp2 --kills 5
+
+It runs verl's defaults, the V1 trainer on FSDP1. Only the legacy trainer's runs repeat, so only
+their weights are compared.
 
 A machine's speed drifts, so the undisturbed jobs take their steps in turn. The baseline for a kill
 saves at every step, is not charged for that, and is restarted at once. No interval does better.
@@ -14,16 +18,17 @@ import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, median
 
 import torch
 import transformers
 
+from benchmarks.estimates import excess_of
 from tests.support.faults import Faults
 from tests.support.runs import Job, actor_status, incidents
 from tests.support.verl_job import PLAIN, environment, overrides, pushes, write_task
 
-WARM_UP, APART = 2, 3  # steps
+WARM_UP, APART = 3, 3  # steps
 
 
 class Contender:
@@ -53,13 +58,14 @@ class Contender:
         return seconds[step] + seconds[step + 1] - 2 * median(seconds.values())
 
 
-def undisturbed(folder, words, steps):
+def undisturbed(folder, words, steps, *, repeats):
     both = [
         Contender(folder / f"calm-{k}", words(steps), kept=k, IN_TURN="") for k in (False, True)
     ]
     with ExitStack() as stack:
         for each in both:
             stack.enter_context(each.start())
+        for each in both:
             each.wait_for(1)
         for step in range(1, steps):
             for each in both:
@@ -68,12 +74,11 @@ def undisturbed(folder, words, steps):
         for each in both:
             (each.faults.folder / f"go-{steps}").touch()
             each.job.finish()
-    assert pushes(both[0].faults) == pushes(both[1].faults)
+    assert not repeats or pushes(both[0].faults) == pushes(both[1].faults)
     plain, kept = (list(each.seconds().values())[WARM_UP:] for each in both)
-    more = [(b - a) / mean(plain) for a, b in zip(plain, kept, strict=True)]
     print(
-        f"a step: verl {mean(plain):.3f} s, raykeep {mean(kept):.3f} s, {mean(more):+.1%} "
-        f"(standard error {stdev(more) / len(more) ** 0.5:.1%}, {len(more)} steps)"
+        f"A step: {excess_of(kept, plain):+.1%}; verl {mean(plain):.3f} s, raykeep "
+        f"{mean(kept):.3f} s, over {len(kept)} steps"
     )
     return mean(plain)
 
@@ -118,16 +123,18 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=26)
-    parser.add_argument("--kills", type=int, default=5, help="of a rank; 0 for none of any kind")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--legacy", action="store_true", help="the trainer before V1")
+    parser.add_argument("--strategy", choices=["fsdp", "fsdp2"], default="fsdp")
+    parser.add_argument("--kills", type=int, default=0, help="of a rank; 0 for none of any kind")
     given = parser.parse_args()
     task = write_task(given.folder / "task", rows=400)
     widen(task / "model", given.width, given.layers)
 
     def words(steps):
-        return overrides(task, steps=steps)
+        return overrides(task, steps=steps, strategy=given.strategy, v1=not given.legacy)
 
-    step_seconds = undisturbed(given.folder, words, given.steps)
+    step_seconds = undisturbed(given.folder, words, given.steps, repeats=given.legacy)
     if not given.kills:
         return
     saving = "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2"
@@ -139,8 +146,9 @@ def main():
         command = [*words(APART * len(victims) + 2), *more]
         each = Contender(given.folder / name, command, kept=name != "verl", **variables)
         killed(each, victims, step_seconds)
-        calm = dict(pushes(Faults(given.folder / "calm-False/faults")))
-        print("  the same weights:", dict(pushes(each.faults)).items() <= calm.items())
+        if given.legacy:
+            calm = dict(pushes(Faults(given.folder / "calm-False/faults")))
+            print("  the same weights:", dict(pushes(each.faults)).items() <= calm.items())
 
 
 if __name__ == "__main__":
