@@ -31,6 +31,7 @@ def in_the_guest(tmp_path, script, **programs):
         (tmp_path / f"{name}.py").write_text(text)
     (tmp_path / "job").write_text(f"{PRELUDE}here={tmp_path}\n{script}")
     folders = {ROOT, Path(sys.prefix), Path(sys.base_prefix), tmp_path, Path("/usr")}
+    folders.add(Path(pytest.__file__).parents[1])  # which another environment may lend
     outermost = [f for f in folders if not folders & set(f.parents) and f != Path("/usr")]
     output = run_python(
         tmp_path, tmp_path / "job", *outermost, python=ROOT / "scripts/guest"
@@ -171,3 +172,63 @@ inside pod raykeep explain --json guard | report next
     assert (found["next"]["state"], found["next"]["cause"]) == ("dead", "host_oom")
     assert "killed whole" in found["next"]["evidence"][1]
     assert found["statuses"] == [True, 9, 3 << 8, 0]
+
+
+TIER = """
+import json, os, pathlib, sys, time
+from unittest.mock import patch
+from raykeep.actor import copier
+from raykeep.fast_tier.client import TierSettings
+from tests.support.growing import Growing, tier_of
+from tests.support.local_job import LocalJob
+
+name, seen = sys.argv[1], {}
+tier = None if name == "without" else TierSettings(pathlib.Path("/d"))
+with (
+    patch.object(copier, "_TIMES_A_COPY", 0),  # as an emulated copy takes seconds
+    LocalJob(pathlib.Path("/d", name), Growing, 128, tier=tier) as job,
+):
+    job.begin()
+    for step in range(4):
+        if step == (0 if name == "full" else 2):
+            seen["before"], seen["left"] = tier_of(job.folder), job.call("grow", 64)
+        seen["last"] = job.call("train", 0.3)
+        job.commit(step)
+    seen["after"] = tier_of(job.folder)
+    if name == "full":  # and now its disk fills, too
+        free = os.statvfs("/d")
+        with open("filler", "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, free.f_bavail * free.f_frsize - (300 << 20))
+        while tier_of(job.folder)[1]:
+            time.sleep(0.1)
+        seen["then"] = job.call("train", 0.3), tier_of(job.folder)
+        job.commit(4)
+print(json.dumps(seen))
+"""
+
+
+def test_a_job_that_nearly_fills_its_container_survives_with_the_fast_tier(tmp_path):
+    """Its actor runs in the driver's process, beside a real holder."""
+    script = """
+for name in without grows full; do
+    container $name 1400M && echo 1 >/sys/fs/cgroup/$name/memory.oom.group
+    inside $name "$python" $here/tier.py $name | report $name
+    until ! grep -q . /sys/fs/cgroup/$name/cgroup.procs; do sleep 0.2; done
+    rm -rf /d/$name /d/filler
+done
+cat /sys/fs/cgroup/*/memory.events | awk '/^oom_kill / {n += $2} END {print n}' | report kills
+cat /sys/fs/cgroup/*/memory.stat | awk '/^shmem / {n += $2} END {print n}' | report memory_left
+df -m /d | awk '/vda/ {print $3}' | report disk_left
+"""
+    found, output = in_the_guest(tmp_path, script, tier=TIER)
+    print(found)
+    assert (found["kills"], found["memory_left"]) == (0, 0), output
+    assert found["disk_left"] < 16  # MiB
+    for name in ("without", "grows", "full"):
+        assert (found[name]["last"], found[name]["left"] < 128) == (5, True)
+    assert (found["without"]["after"], found["grows"]["before"][0] >= 256) == (None, True)
+    for name, words in {"grows": "gave memory up", "full": "too little"}.items():
+        in_memory, on_disk, reason = found[name]["after"]
+        assert (in_memory, on_disk >= 128, words in reason) == (0, True, True)
+    last, (in_memory, on_disk, reason) = found["full"]["then"]
+    assert (last, in_memory, on_disk, "/d had" in reason) == (6, 0, 0, True)
