@@ -17,7 +17,7 @@ from raykeep.calls.messages import Arguments, Header
 from tests.support.faults import wait_for
 from tests.support.runs import incidents, kill_actor
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("cluster", "no_copies")
 
 
 class Box(raykeep.KeptActor):

@@ -12,6 +12,8 @@ import raykeep
 from tests.support.faults import wait_for
 from tests.support.runs import incidents, kill_actor, status
 
+pytestmark = pytest.mark.usefixtures("no_copies")
+
 
 @ray.remote(num_cpus=0)
 class Service:

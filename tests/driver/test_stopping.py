@@ -11,6 +11,7 @@ import pytest
 import ray
 
 import raykeep
+from raykeep.fast_tier.client import is_holder
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
 from tests.support.runs import (
@@ -213,7 +214,7 @@ def test_under_guard_a_script_outlives_its_terminal_and_its_raylet(tmp_path, run
         )
         next(each for each in launch if each.name() == "raylet").kill()
         wait_for(lambda: status(run_dir)["launch"] == 2, "another launch")
-        assert survivors(launch) == []
+        assert [each for each in survivors(launch) if not is_holder(each.pid)] == []
         (tmp_path / "2").touch()
         wait_for(lambda: status(tmp_path / "guard")["state"] != "running", "the end")
     assert (status(run_dir)["state"], status(run_dir)["step"]) == ("finished", 3)

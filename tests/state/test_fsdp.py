@@ -8,6 +8,8 @@ from tests.support.ranks import Learner
 from tests.support.runs import cli, kill_actor
 from tests.support.states import assert_same
 
+pytestmark = pytest.mark.usefixtures("no_copies")
+
 
 def learners(size):
     learner = Learner.options(name="learner")

@@ -12,7 +12,7 @@ import raykeep
 from tests.support.runs import incidents, kill_actor
 from tests.support.states import assert_same
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = pytest.mark.usefixtures("cluster", "no_copies")
 
 
 def network():
