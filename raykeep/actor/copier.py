@@ -35,6 +35,7 @@ from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import fsdp
 from raykeep.state.capture import Capture
+from raykeep.state.gc_pause import GcPaused
 from raykeep.store.pulse import PulseWriter
 
 logger = logging.getLogger(__name__)
@@ -183,7 +184,7 @@ class Copier:
         """Make a copy on every rank: of the state after `records`, which it appends, if any."""
         made: list[Copy] = []
         try:
-            with self._pulse.held_by_a_save():
+            with self._pulse.held_by_a_save(), GcPaused():
                 costs = self._coordinator.agree(partial(self._write, records, made), _dearest)
         except Exception as error:
             ignored(error)

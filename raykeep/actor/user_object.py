@@ -31,6 +31,7 @@ from raykeep.state import digest, fingerprint
 from raykeep.state.attributes import attributes_of, kept_attributes, walk
 from raykeep.state.digest import Digest
 from raykeep.state.fingerprint import Taken
+from raykeep.state.gc_pause import GcPaused
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.trees import Fingerprint
@@ -118,18 +119,20 @@ class UserObject:
         return not kept_attributes(self.actor) and not is_stateful(self.actor)
 
     def has_threads(self) -> bool:
-        """Say whether the user's code has started a thread that still runs."""
+        """Say whether the user's code has started a thread that still runs, and may do anything."""
         new = set(threading.enumerate()) - self._other_threads
-        return any(not each.name.startswith(("raykeep", "Dummy")) for each in new)
+        return any(not each.name.startswith(("raykeep", "Dummy", "tqdm_monitor")) for each in new)
 
     def fingerprint(self) -> Taken:
-        return fingerprint.take(self.actor, self.live_objects)
+        with GcPaused():
+            return fingerprint.take(self.actor, self.live_objects)
 
     def digest(self, taken: Taken, known: Mapping[object, Scan]) -> Digest:
         """Hash what the fingerprint that has just been taken leaves out."""
         if not taken.is_partial and all(len(key) == 1 for key in taken.fingerprint):
             return digest.NOTHING
-        return digest.take(self.actor, self.live_objects, self.scanner, known)
+        with GcPaused():
+            return digest.take(self.actor, self.live_objects, self.scanner, known)
 
     def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
         return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
