@@ -9,11 +9,17 @@ up Ray's event loop for seconds.
 import sys
 from typing import Any
 
+_whole: dict[str, Any] = {}  # a walk of the state asks for each object that it meets
+
 
 def imported(name: str) -> Any:
     """Return the module once it and the packages above it are wholly imported, or else None."""
     module = sys.modules.get(name)
-    if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
-        return None
+    if module is None or _whole.get(name) is module:
+        return module
     package = name.rpartition(".")[0]
-    return None if package and imported(package) is None else module
+    is_under_way = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if is_under_way or (package and imported(package) is None):
+        return None
+    _whole[name] = module
+    return module

@@ -26,11 +26,11 @@ from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.scanner import place_of
 from raykeep.checkpoint.writer import Written, size_of
+from raykeep.distributed.broken_links import is_broken_link
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier.client import Space
-from raykeep.log import ignored
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import fsdp
@@ -187,7 +187,8 @@ class Copier:
             with self._pulse.held_by_a_save(), GcPaused():
                 costs = self._coordinator.agree(partial(self._write, records, made), _dearest)
         except Exception as error:
-            ignored(error)
+            if is_broken_link(error):  # a peer has died, so the call is made again on every rank
+                raise
             logger.info("the state is not copied to the fast tier: %s", error)
             self._pause = min(2 * self._pause or 1.0, _LONGEST_PAUSE)
             self._retry_at, self.is_lacking = time.monotonic() + self._pause, True

@@ -59,6 +59,7 @@ class Policy(raykeep.KeptActor):
 def kill(group):
     """Returns the updates that each rank's recovery has computed again."""
     os.kill(ray.get(group.process.remote())[1][0], signal.SIGKILL)
+    ray.get(group.weights.remote())  # which needs both, and so finds the new processes
     return [updates for _, updates in ray.get(group.process.remote())]
 
 
