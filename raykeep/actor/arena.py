@@ -8,7 +8,7 @@ regions therefore take turns, on pages that have been touched before, and frozen
 import bisect
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -99,8 +99,16 @@ class CopySource:
 class Draft(ExitStack):
     """A copy in the making. It leaves the `kept` ones whole, and shares blocks with the last."""
 
-    def __init__(self, space: Space, kept: Collection[Copy], scanner: Scanner, size: int) -> None:
+    def __init__(
+        self,
+        space: Space,
+        kept: Collection[Copy],
+        scanner: Scanner,
+        size: int,
+        on_progress: Callable[[], None],
+    ) -> None:
         super().__init__()
+        self._on_progress = on_progress
         self._space, self._scanner, self._expected = space, scanner, 2 * size
         self._lock, self._local = threading.Lock(), threading.local()
         with ExitStack() as stack:
@@ -144,6 +152,7 @@ class Draft(ExitStack):
             self._write(data, starts[index] + number * SEGMENT)
 
         def write_if_new(index: int, number: int, checksum: str, data: memoryview) -> None:
+            self._on_progress()
             if (old := earlier[index]) is not None and old.sums[number] == checksum:
                 passed.append((index, number))
             else:

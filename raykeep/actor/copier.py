@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _TIMES_A_COPY = 5  # that a dear call takes
 _FOR_MANY_CALLS = 10  # cheap ones must together take this many times as long as a dear one
+_DIGESTS = 3  # that a copy is taken to cost, until one has been timed
 _LONGEST_PAUSE = 60.0  # after a copy that failed
 
 
@@ -83,7 +84,7 @@ class Copier:
 
     @property
     def has_copies(self) -> bool:
-        return bool(self._copies)
+        return bool(self._copies) and not self._pause
 
     def owe(self) -> None:
         """Copy at the step's end, as the state is no longer one that a replay would give."""
@@ -153,7 +154,7 @@ class Copier:
     def _outweighs_a_copy(self, seconds: float) -> bool:
         if seconds < self._least_seconds:
             return False
-        copy = min(self._seconds, default=self._fingerprinter.digest_seconds)
+        copy = min(self._seconds, default=_DIGESTS * self._fingerprinter.digest_seconds)
         return seconds >= _TIMES_A_COPY * copy
 
     def _is_between_passes(self) -> bool:
@@ -219,7 +220,7 @@ class Copier:
         user_object, writer, token = self._user_object, self._writer, uuid.uuid4().hex
         blocks, scanner = list(captured.sources.values()), user_object.scanner
         size, self._copies = sum(map(size_of, blocks)), self._still_needed()
-        with Draft(self._space, self._copies, scanner, size) as draft:
+        with Draft(self._space, self._copies, scanner, size, self._pulse.renew) as draft:
             scans = draft.add(captured.sources)
             if user_object.has_threads() and _sums(scanner.scan(blocks)) != _sums(scans):
                 raise ChangedDuringSave("a thread changed a tensor while it was being copied")
@@ -233,7 +234,8 @@ class Copier:
             draft.add({k: each for k, each in part.sources.items() if k not in captured.sources})
             layout = part.layout | self._notes(captured, token)
             made.append(draft.commit(writer.position, token, layout))
-            is_usual = records is not None and 8 * draft.new_bytes() <= max(size, 1 << 24)
+            is_new = draft.in_memory and 8 * draft.new_bytes() > max(size, 1 << 24)
+            is_usual = records is not None and not is_new
         seconds = time.perf_counter() - began
         logger.info("copied %d MiB to the fast tier in %.2f s", size >> 20, seconds)
         return seconds if is_usual and not math.isnan(seconds) else None

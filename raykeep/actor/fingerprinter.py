@@ -11,11 +11,11 @@ from raykeep.actor.state_check import Recorded
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.methods import Kind
 from raykeep.checkpoint.scanner import Scan
+from raykeep.log import ignoring
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
 from raykeep.state import samples, trees
 from raykeep.state.fingerprint import Taken
-from raykeep.state.trees import Fingerprint
 
 _SHARE_OF_THE_TIME = 0.008
 _SECONDS_A_CALL = 5e-5
@@ -100,17 +100,15 @@ class Fingerprinter:
 
     def _look(self, known: Mapping[object, Scan]) -> Recorded:
         """Take a digest, and the fingerprint of the same moment."""
-        digest: Fingerprint | None = None
         for _ in range(_TRIES):
-            taken = self.taken()
-            digest = self._user_object.digest(taken, known).entries
-            if not digest or not self._user_object.has_threads():
-                break
-            self._taken = None
-            if self.taken().fingerprint == taken.fingerprint:
-                break
-            digest = None
-        return Recorded(self.taken().fingerprint, digest)
+            with ignoring(OSError, MemoryError, RuntimeError):  # the check then says less
+                taken = self.taken()
+                digest = self._user_object.digest(taken, known).entries
+                if digest and self._user_object.has_threads():
+                    self._taken = None
+                if self.taken().fingerprint == taken.fingerprint:
+                    return Recorded(taken.fingerprint, digest)
+        return Recorded(self.taken().fingerprint, None)
 
     def take_new_shape(self) -> bool:
         """Say whether the state has gained an attribute or a type since this was last asked."""

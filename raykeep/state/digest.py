@@ -5,6 +5,7 @@ the two can share a dict.
 """
 
 import marshal
+import pickle
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -15,16 +16,18 @@ import xxhash
 
 from raykeep.checkpoint import sketch
 from raykeep.checkpoint.arrays import ArraySource
+from raykeep.checkpoint.manifest import SEGMENT
 from raykeep.checkpoint.scanner import Scan, Scanner, elements_of, place_of
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.writer import size_of
 from raykeep.imported import imported
 from raykeep.log import ignored
-from raykeep.state import trees
+from raykeep.state import adapters, trees
 from raykeep.state.attributes import ATOMS, has_own_state, may_be_saved
 from raykeep.state.containers import SMALL
 from raykeep.state.fingerprint import DEEPEST, LONGEST_TEXT, MOST_OBJECTS, Walker, top_level
 from raykeep.state.live_objects import LiveObjects
+from raykeep.state.mappings import Mappings
 from raykeep.state.styles import Style, has_native_state, style_of
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
@@ -109,6 +112,7 @@ class _DigestWalker(Walker):
         self.learned: set[Path] = set()
         self._paths: dict[int, Path] = {}  # of the tensors
         self._optimizers: list[Any] = []
+        self._mappings = Mappings()
         self._tag = STRICT
         self._shared: Path | None = None  # the entry of the tensors in the present container
         self._is_hashed = False  # whether the present tree is part of one that gets an entry
@@ -189,6 +193,12 @@ class _DigestWalker(Walker):
         return self._saved(cls, found, path) if is_self_saving else found
 
     def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
+        if cls is pickle.PickleBuffer:
+            return self._of_array(numpy.frombuffer(value.raw(), numpy.uint8), path)
+        has_adapter = adapters.registered_for(value) or adapters.for_generator(value)
+        if has_native_state(cls) and not has_adapter and (parts := _pickled_parts(value)):
+            self._seen[id(value)] = path, value
+            return self._of_native(parts, path)
         tree, style = super()._look_into(value, cls, path), style_of(cls)
         if style is Style.OPTIMIZER and isinstance(getattr(value, "state", None), dict):
             self._optimizers.append(value)
@@ -196,25 +206,14 @@ class _DigestWalker(Walker):
             for name in sorted(vars(value).get("_non_persistent_buffers_set", ())):
                 if not any(name in self._omitted.get(id(e), ()) for e in (value, value._buffers)):
                     self._loose[(*path, name)] = value._buffers.get(name)
-        elif has_native_state(cls) and (tree is None or tree[0] == trees.OBJECT):
-            return trees.OPAQUE, tree, self._of_native(value, path)
         return tree
 
-    def _of_native(self, value: Any, path: Path) -> Any:
-        """Look at what pickle would store of an object whose state is not in its attributes."""
-        self._seen[id(value)] = path, value
-        try:
-            reduced = value.__reduce_ex__(4)
-        except Exception as error:  # so no checkpoint holds it either
-            ignored(error)
-            return None
-        parts = [reduced] if isinstance(reduced, str) else [*reduced[1:3]]
-        parts += [] if isinstance(reduced, str) else [list(each or ()) for each in reduced[3:5]]
+    def _of_native(self, parts: list[Any], path: Path) -> Any:
         owners = (self.self_saving.get(path[:n]) for n in range(1, len(path)))
         if self._tag == STRICT and any(each and not is_user_code(each) for each in owners):
             self._loose[path] = parts  # as a tokenizer's, whose settings each use may change
             return None
-        return self._hashed(path, list(enumerate(parts)))
+        return self._hashed((*path, "pickled"), list(enumerate(parts)))
 
     def _of_container(self, value: Any, path: Path) -> Any:
         if len(value) <= SMALL or isinstance(value, bytearray):
@@ -249,8 +248,9 @@ class _DigestWalker(Walker):
         return self._hashed(path, [(n, getattr(tensor, n)) for n in tensor.__tensor_flatten__()[0]])
 
     def _add_array(self, path: Path, array: Any) -> None:
-        if array.nbytes:
-            self._add(path, ArraySource(numpy.asarray(array)))
+        if array.nbytes and not self._is_in_a_read_only_file(array):
+            once = tuple(slice(None if stride else 1) for stride in array.strides)
+            self._add(path, ArraySource(numpy.asarray(array)[(*once, ...)]))
 
     def _add_tensor(self, path: Path, tensor: Any) -> None:
         from raykeep.checkpoint.tensors import TensorSource, why_not_stageable
@@ -258,12 +258,32 @@ class _DigestWalker(Walker):
         if why_not_stageable(tensor):
             self._hashed(path, list(enumerate(_dense_parts(tensor))))
         elif tensor.numel() and tensor.untyped_storage().nbytes():  # FSDP frees some
-            self._add(path, TensorSource(tensor))
+            if 0 in tensor.stride():  # an expanded dimension has one element's memory
+                tensor = tensor[tuple(slice(None if each else 1) for each in tensor.stride())]
+            if not self._is_in_a_read_only_file(tensor):
+                self._add(path, TensorSource(tensor))
+
+    def _is_in_a_read_only_file(self, value: Any) -> bool:
+        """Such a file is not kept, and may be a whole data set."""
+        found = self._mappings.of(value) if value.nbytes > SEGMENT else None
+        return found is not None and not found.is_writable
 
     def _add(self, path: Path, source: Source) -> None:
         self.arrays[(self._tag, *(self._shared or path))].append(source)
         if self._learned:
             self.learned.add(path)
+
+
+def _pickled_parts(value: Any) -> list[Any] | None:
+    """Return what pickle would store of an object. None if no checkpoint can hold it whole."""
+    try:
+        reduced = value.__reduce_ex__(5)
+    except Exception as error:
+        ignored(error)
+        return None
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[1:3], *(list(each or ()) for each in reduced[3:5])]
 
 
 def _dense_parts(tensor: Any) -> list[Any]:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import lru_cache
-from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numpy
@@ -76,18 +75,11 @@ def style_of(cls: Any) -> Style:
 
 @_by_class
 def has_native_state(cls: Any) -> bool:
-    """Say whether its instances hold data outside their attributes, as those of a C type do."""
-    style = style_of(cls)
-    is_iterator = (
-        style is Style.OPAQUE and cls.__module__ == "builtins" and hasattr(cls, "__next__")
-    )
-    if not (style is Style.SELF_SAVING or is_iterator) or pickles_by_attributes(cls):
-        return False
-    names = "__new__", "__reduce__", "__reduce_ex__", "__getstate__"
-    bases = [vars(each) for each in cls.__mro__[:-1]]
-    methods = [each[name] for each in bases for name in names if name in each]
-    is_code = any("__call__" in each or "state_dict" in each for each in bases)
-    return not is_code and not all(isinstance(e, FunctionType | staticmethod) for e in methods)
+    """Say whether pickle stores something other than an instance's attributes, as of a C type."""
+    if style_of(cls) is Style.OPAQUE:
+        return cls.__module__ == "builtins" and hasattr(cls, "__next__")
+    is_code = any("__call__" in vars(each) or "state_dict" in vars(each) for each in cls.__mro__)
+    return style_of(cls) is Style.SELF_SAVING and not (is_code or pickles_by_attributes(cls))
 
 
 @_by_class

@@ -44,6 +44,7 @@ STACKS_SIGNAL = signal.SIGRTMIN + 7
 
 _BEAT = "beat"
 _PULSE_SIZE = 512
+_RENEWED_AFTER = 0.1  # seconds
 PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
 
 
@@ -86,7 +87,7 @@ class PulseWriter:
         self._lock = threading.Lock()
         self._calls: dict[str, tuple[str, float, str]] = {}
         self._between = "while starting"
-        self._finished = 0
+        self._finished = self._thread = 0
         self._is_saving = False
         self._changed_at = time.monotonic()
         self.seconds: defaultdict[str, float] = defaultdict(float)  # in each past state
@@ -129,6 +130,17 @@ class PulseWriter:
                     self._calls[call] = before
                 self._write()
 
+    def renew(self) -> None:
+        """Start the running call's clock again, as a copy that gets on is no part of its time.
+
+        Any thread may call it.
+        """
+        with self._lock:
+            for call, (doing, since, usual) in list(self._calls.items())[-1:]:
+                if (now := time.time()) - since > _RENEWED_AFTER:
+                    self._calls[call] = doing, now, usual
+                    self._write(self._thread)
+
     @contextmanager
     def saving_in_the_background(self) -> Iterator[None]:
         self._set_saving(True)
@@ -161,10 +173,11 @@ class PulseWriter:
             self._calls[_BEAT] = "", time.time(), usual
             self._write()
 
-    def _write(self) -> None:
+    def _write(self, thread: int | None = None) -> None:
+        self._thread = thread or threading.get_native_id()
         is_only_saving = self._is_saving and self._between == IDLE
         between = "", (SAVING if is_only_saving else self._between, 0.0, "")
         call, (doing, since, usual) = next(reversed(self._calls.items()), between)
-        numbers = f"{since}\t{self._finished}\t{usual}\t{threading.get_native_id()}"
+        numbers = f"{since}\t{self._finished}\t{usual}\t{self._thread}"
         line = f"{PULSE_FORMAT.version}\t{numbers}\t{call[-220:]}\t{doing[:200]}"
         os.pwrite(self._fd, line.encode().ljust(_PULSE_SIZE), 0)

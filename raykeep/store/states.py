@@ -57,7 +57,7 @@ class Check(_Text):
     """How a recovered state compares with the one that died, from the best to the worst."""
 
     IDENTICAL = "identical"
-    ROUNDING = "rounding"  # floating-point tensors differ by rounding alone
+    ROUNDING = "rounding"  # floating-point tensors differ by the kernels' noise alone
     DIFFERS = "differs"
 
     @staticmethod

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -203,6 +204,18 @@ def test_damage_in_the_tier_reaches_no_checkpoint(start, monkeypatch):
     client.end(job.folder)
     job = start()
     assert (job.step, job.call("look")) == (2, finished)
+
+
+class Replacing(raykeep.KeptActor):
+    def train(self):
+        self.weights = torch.zeros(MIB)
+        RAN.append(weakref.ref(self.weights))
+
+
+def test_a_copy_holds_on_to_no_tensor(start):
+    job = start(Replacing)
+    job.call("train"), job.call("train"), job.call("train")
+    assert [each() is None for each in RAN] == [True, True, False]
 
 
 class InTwoCalls(raykeep.KeptActor):

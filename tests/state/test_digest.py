@@ -7,6 +7,7 @@ import itertools
 from types import SimpleNamespace
 
 import numpy
+import pyarrow
 import pytest
 import torch
 
@@ -61,6 +62,8 @@ KINDS = {
     "deep": nested,
     "array.array": lambda v: array.array("i", [0, v]),
     "stream": lambda v: io.BytesIO(bytes([v])),
+    "frame": lambda v: pyarrow.table({"a": put(numpy.zeros(BIG), 7, v)}),
+    "expanded": lambda v: put(torch.zeros(99), 7, v).expand(1 << 33, 99),
     "counter": itertools.count,
     "iterator": lambda v: iter([v]),
 }
@@ -88,6 +91,7 @@ def test_each_kind_is_compared_whole(run_dir, monkeypatch, kind):
 
 def test_a_step_end_has_the_digest_that_no_call_could_afford(run_dir, monkeypatch):
     monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", 1e-9)
+    monkeypatch.setattr(fingerprinter, "_SHARE_OF_THE_TIME", 0.0)
     with LocalJob(run_dir, Holder) as job:
         job.begin(), job.call("make", "tensor")
         assert job.kill() is None
@@ -116,6 +120,24 @@ def test_a_cache_that_differs_costs_no_step_and_is_not_called_identical(run_dir)
         job.begin(), job.call("generate"), job.call("train")
         assert job.kill() is None
         assert "model.cache may not be as it was" in job.recoveries[0][1]
+
+
+class Indexed:
+    """It pickles as its path, as a data set does whose rows are in a file."""
+
+    def __init__(self):
+        self.path, self.rows = "rows.arrow", numpy.zeros(BIG)
+
+    def __getstate__(self):
+        return {"path": self.path}
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_data_that_no_checkpoint_holds_is_not_read(tmp_path):
+    numpy.save(tmp_path / "rows.npy", numpy.zeros(BIG))
+    mapped = torch.from_numpy(numpy.load(tmp_path / "rows.npy", mmap_mode="r"))
+    found = digest_of(mapped=mapped, indexed=Indexed()).entries
+    assert list(found) == [(digest.STRICT, "indexed", "pickled")]
 
 
 def digest_of(**attributes):
