@@ -7,11 +7,12 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from raykeep.drill.schedule import GOING_BACK, Fault
+from raykeep.drill import tier_faults
+from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Trial
 from raykeep.log import ignoring
 from raykeep.store import journal, snapshots
@@ -47,6 +48,15 @@ class FaultInjector:
         self._timeout = timeout
         self.damaged: list[Path] = []
 
+    def aimed(self, fault: Fault) -> Fault:
+        """Turn a fault of the fast tier on an actor that has a copy there now, if any has."""
+        if fault.kind not in OF_THE_TIER:
+            return fault
+        actors = tier_faults.actors_with_a_copy(self._trial)
+        if not actors or fault.targets[0] in actors:
+            return fault
+        return replace(fault, targets=[actors[fault.step % len(actors)]])
+
     def inject(self, fault: Fault, pause: Pause, delay: float, until: float) -> Injection:
         """Inject the fault, and let the paused driver go on as far as the step `until`."""
         trial, kind = self._trial, fault.kind
@@ -59,6 +69,8 @@ class FaultInjector:
             raise NotPossible("the script starts Ray itself")
         if kind == "damaged_checkpoint":
             self._damage(trial.folder.run.actor(actors[fault.targets[0]]["role"]).history)
+        elif kind in OF_THE_TIER:
+            self._spoil_the_tier(kind, fault.targets[0])
         elif kind in GOING_BACK:
             self._spoil_the_recovery(kind, actors.get(fault.targets[0], {}))
         else:
@@ -100,6 +112,15 @@ class FaultInjector:
             return now[second]["pid"] if all(now[n]["pid"] != before[n] for n in new) else None
 
         return self._trial.until(victim, f"a new process of {first}", self._timeout)
+
+    def _spoil_the_tier(self, kind: str, actor: str) -> None:
+        trial = self._trial
+        if actor not in tier_faults.actors_with_a_copy(trial):
+            raise NotPossible("no actor has a copy in the fast tier, which is only for slow calls")
+        if not (
+            tier_faults.lose(trial) if kind == "lost_tier" else tier_faults.damage(trial, actor)
+        ):
+            raise NotPossible("its copy in the fast tier has just gone")
 
     def _spoil_the_recovery(self, kind: str, actor: dict[str, Any]) -> None:
         """Leave no way on but back to a snapshot, if there is a sound one."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raykeep.drill.faults import FaultInjector, Injection, NotPossible
 from raykeep.drill.results import Baseline, differences, leftovers
-from raykeep.drill.schedule import GOING_BACK, Fault
+from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Ended, Stuck, Trial
 from raykeep.log import ignoring
 from raykeep.probe.processes import is_running
@@ -54,7 +54,18 @@ def judged(
         result.verdict = "no harm"
     elif set(causes) <= {injection.cause, "unknown"}:
         result.verdict = "undecided" if "unknown" in causes else "right"
+    if fault.kind in OF_THE_TIER and result.verdict != "wrong" and deaths:
+        _judge_the_recovery(result, deaths[-1].done)
     return result
+
+
+def _judge_the_recovery(result: FaultResult, done: str) -> None:
+    """Hold the account of a recovery against what was done to the fast tier."""
+    result.note = done
+    if result.fault.kind == "lost_tier":
+        result.verdict = "wrong" if "from the fast tier" in done else result.verdict
+    elif "passed over the fast tier" not in done:
+        result.verdict, result.note = "skipped", f"the damage was not read: {done}"
 
 
 class RoundRunner:
@@ -74,8 +85,8 @@ class RoundRunner:
         trial.start()
         try:
             pause = self._settle(Injection(least=0), stops[0])
-            for fault, following in zip(faults, stops[1:], strict=True):
-                round_.results.append(FaultResult(fault))
+            for drawn, following in zip(faults, stops[1:], strict=True):
+                round_.results.append(FaultResult(fault := self._injector.aimed(drawn)))
                 round_.results[-1], pause = self._one(fault, pause, following)
                 self._show(round_.results[-1])
             trial.allow(math.inf)

@@ -13,6 +13,8 @@ KINDS = {
     "two": 14,
     "in_recovery": 14,
     "damaged_checkpoint": 10,
+    "lost_tier": 8,
+    "damaged_tier": 8,
     "disk_full": 7,
     "hang": 3,
     "hangup": 3,
@@ -22,6 +24,7 @@ KINDS = {
     "damaged_mark": 2,
 }
 GOING_BACK = "divergence", "damaged_journal", "damaged_mark"  # these send the job to a snapshot
+OF_THE_TIER = "lost_tier", "damaged_tier"
 _SHARE_OF_THE_DRIVER = 0.08
 
 
@@ -64,6 +67,8 @@ def _targets(kind: str, actors: Sequence[str], draw: random.Random) -> list[str]
         case "damaged_mark":
             return [DRIVER]
         case "damaged_checkpoint" | "damaged_journal" | "divergence":
+            return [draw.choice(actors)]
+        case "lost_tier" | "damaged_tier":  # another takes its place if it has no copy
             return [draw.choice(actors)]
         case "two":
             return draw.sample(workers, 2)

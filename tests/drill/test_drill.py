@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from raykeep.drill.schedule import KINDS
 from tests.support.runs import BARE_RAY, ROOT, cli, run_python
 
 JOB = "--", sys.executable, "-m", "tests.support.drilled"
@@ -20,13 +21,35 @@ def drill(tmp_path, *arguments, code=0, env=None):
 @pytest.mark.drills
 @pytest.mark.timeout(600)
 def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
-    report, _ = drill(tmp_path, "--seed=6", "--faults=20", *JOB, 24, "groups", env=PRELOADED)
+    report, _ = drill(
+        tmp_path, "--seed=6", "--faults=20", *JOB, 24, "groups", "dear", env=PRELOADED
+    )
     [played] = report["rounds"]
     assert (report["ok"], report["mistakes"], played["problems"]) == (True, [], [])
     done = {each["fault"]["kind"] for each in played["results"] if each["verdict"] != "skipped"}
-    assert len(done) == 12
+    assert done == KINDS.keys()
     assert not any((tmp_path / "drills").iterdir())
     assert not (ROOT / "runs/never-used").exists()
+
+
+def faults_of_the_tier(tmp_path, *variants):
+    arguments = "--kinds=lost_tier,damaged_tier", "--faults=2", *JOB, 4, *variants
+    report, _ = drill(tmp_path, *arguments, env=BARE_RAY)
+    return {each["fault"]["kind"]: each for each in report["rounds"][0]["results"]}
+
+
+@pytest.mark.drills
+def test_a_fast_tier_that_is_lost_or_damaged_changes_nothing(tmp_path):
+    results = faults_of_the_tier(tmp_path, "dear")
+    assert [each["verdict"] for each in results.values()] == ["right"] * 2
+    assert "fast tier" not in results["lost_tier"]["note"]
+    assert "passed over the fast tier" in results["damaged_tier"]["note"]
+
+
+@pytest.mark.drills
+def test_a_job_of_cheap_calls_has_no_fast_tier_to_spoil(tmp_path, no_copies):
+    found = [(e["verdict"], e["note"][:19]) for e in faults_of_the_tier(tmp_path).values()]
+    assert found == [("skipped", "no actor has a copy")] * 2
 
 
 @pytest.mark.slow

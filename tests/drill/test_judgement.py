@@ -14,9 +14,9 @@ from raykeep.store.incidents import Incident
 
 
 def test_a_seed_gives_one_schedule_with_every_kind():
-    faults = schedule(7, 12, 40, ["a", "b"], KINDS)
+    faults = schedule(7, 14, 40, ["a", "b"], KINDS)
     assert (
-        faults == schedule(7, 12, 40, ["a", "b"], KINDS) != schedule(8, 12, 40, ["a", "b"], KINDS)
+        faults == schedule(7, 14, 40, ["a", "b"], KINDS) != schedule(8, 14, 40, ["a", "b"], KINDS)
     )
     assert {each.kind for each in faults} == KINDS.keys()
     assert [each.step for each in schedule(7, 99, 4, ["a"], ["kill"])] == [1, 2, 3]
@@ -54,6 +54,21 @@ def test_a_script_may_stop_for_a_full_disk_if_it_says_so(cause, failure, verdict
     )
     incident = Incident("the job", 1, 0, 0.0, 0, 1, "", cause, "", [], "")
     assert judged(fault, full, [incident], failure).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("kind", "done", "verdict"),
+    [
+        ("lost_tier", "restored step 2 and replayed 3 calls", "right"),
+        ("lost_tier", "restored step 3 from the fast tier", "wrong"),
+        ("damaged_tier", "restored step 2; passed over the fast tier: it is damaged", "right"),
+        ("damaged_tier", "restored step 3 and replayed 0 calls", "skipped"),
+    ],
+)
+def test_a_recovery_is_held_against_the_fault_of_the_fast_tier(kind, done, verdict):
+    incident = Incident("a", 1, 0, 0.0, 0, 1, "", "killed", "", [], "", done=done)
+    result = judged(Fault(kind, 1, 0.5, ["a"]), Injection("killed", {"a"}), [incident], None)
+    assert (result.verdict, done in result.note) == (verdict, True)
 
 
 class Box:

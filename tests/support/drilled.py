@@ -1,6 +1,6 @@
 """A job of small actors that uses most of what a kept actor can do, for `raykeep drill`.
 
-python -m tests.support.drilled STEPS [groups | mistakes]
+python -m tests.support.drilled STEPS [groups] [dear] [mistakes]
 """
 
 import hashlib
@@ -29,8 +29,8 @@ class Ledger(raykeep.KeptActor):
 
 
 class Learner(raykeep.KeptActor):
-    def __init__(self, ledger):
-        self.ledger, self.updates = ledger, 0
+    def __init__(self, ledger, seconds=0.01):
+        self.ledger, self.updates, self.seconds = ledger, 0, seconds
 
     @raykeep.setup
     def build(self, size):
@@ -39,7 +39,7 @@ class Learner(raykeep.KeptActor):
 
     def train(self, samples):
         self.weights += self.generator.random(len(self.weights)) * sum(samples)
-        time.sleep(0.01)
+        time.sleep(self.seconds)
         self.updates += 1
         return ray.get(self.ledger.enter.remote(mixed(self.weights.sum(), random.random())))
 
@@ -111,19 +111,23 @@ class Count:
         self.value = state["value"]
 
 
-def main(steps, variant=None):
+def main(steps, *variants):
     with raykeep.start("runs/never-used", journal_limit="16KiB") as run:
         random.seed(4)
-        if variant == "mistakes":
+        if "mistakes" in variants:
             careless = Careless.options(name="careless").remote()
             for _ in run.steps(int(steps)):
                 run.log(total=ray.get([careless.look.remote(), careless.add.remote()])[1])
                 run.checkpoint()
             return
-        learner = Learner.options(name="learner").remote(Ledger.options(name="ledger").remote())
+        ledger, seconds = (
+            Ledger.options(name="ledger").remote(),
+            0.4 if "dear" in variants else 0.01,
+        )
+        learner = Learner.options(name="learner").remote(ledger, seconds)
         learner.build.remote(50_000)
         sampler, count = Sampler.options(name="sampler").remote(), run.keep("count", Count())
-        ranks = Rank.options(name="ranks").group(2) if variant == "groups" else None
+        ranks = Rank.options(name="ranks").group(2) if "groups" in variants else None
         for _ in run.steps(int(steps), progress=False):
             samples = sampler.sample.remote()
             refs = [learner.train.remote(samples), sampler.peek.remote()]
