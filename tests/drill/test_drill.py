@@ -22,7 +22,7 @@ def drill(tmp_path, *arguments, code=0, env=None):
 @pytest.mark.timeout(600)
 def test_every_kind_of_fault_is_named_and_changes_nothing(tmp_path):
     report, _ = drill(
-        tmp_path, "--seed=6", "--faults=20", *JOB, 24, "groups", "dear", env=PRELOADED
+        tmp_path, "--seed=23", "--faults=20", *JOB, 24, "groups", "dear", env=PRELOADED
     )
     [played] = report["rounds"]
     assert (report["ok"], report["mistakes"], played["problems"]) == (True, [], [])
