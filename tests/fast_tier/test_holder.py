@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -180,3 +181,26 @@ def test_it_drops_the_files_of_actors_that_will_not_come_back(run):
             space.close()
     wait_for(lambda: not labels(run) & {"moved", "removed"}, "it to drop them")
     assert labels(run) == {"restarting", "connected"}
+
+
+GUARDED_DRIVER = """
+import os, pathlib, sys
+from raykeep.store.folder import RunFolder
+from tests.support.tiers import LockedRun, fill, holder_of
+
+run = LockedRun(pathlib.Path(sys.argv[1]))
+guard = RunFolder(pathlib.Path(os.environ["RAYKEEP_SUPERVISOR"]))
+space = run.space(supervisor_lock=guard.supervisor_lock)
+if (held := space.open()) is None:
+    fill(space)
+    os.kill(os.getpid(), 9)
+print(holder_of(run.folder).pid, held.index)
+"""
+
+
+def test_a_supervisor_spares_it_between_attempts_and_not_after_the_last(run_dir, tmp_path):
+    guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts", 1, "--"
+    job = run_python(tmp_path, *guard, sys.executable, "-c", GUARDED_DRIVER, run_dir)
+    pid, index = job.stdout.strip().split(" ", 1)
+    assert index == "[{'position': 5}]"
+    wait_for(lambda: not client.is_holder(int(pid)), "the holder to end")

@@ -32,35 +32,30 @@ def test_it_ends_with_the_block(cluster, run_dir, error):
 
 
 SCRIPT = """
-import os, pathlib, sys, time, ray, raykeep
-from tests.support.faults import Faults, hold_saves
+import os, pathlib, sys, ray, raykeep
+from raykeep.actor.save_scheduler import SaveScheduler
+from tests.support.faults import Faults
 from tests.support.growing import Growing
 
 folder = pathlib.Path(sys.argv[1])
 
 class Counted(Growing):
-    def __init__(self):
-        super().__init__(2)
-        hold_saves(folder)
-
     def counted(self, step):
+        SaveScheduler._is_due = lambda *_, **__: False  # so that no checkpoint has this work
         os.mkdir(folder / f"trained-{step}-{os.getpid()}")
         return self.train(0.3)
 
 with raykeep.start(folder / "run", local_dir=folder / "local") as run:
-    actor = Counted.remote()
+    actor = Counted.remote(2)
     for step in run.steps(10_000):
         if step == 2:
             Faults(folder / "faults").trip("driver")
-            (folder / "go").touch()
         run.log(weight=ray.get(actor.counted.remote(step)))
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "end", ["SIGKILL to everything", pytest.param("a stop", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["SIGKILL to everything", "a stop"])
 def test_a_restarted_driver_repeats_no_dear_call_and_nothing_is_left_after(
     run_dir, tmp_path, faults, end
 ):
@@ -71,6 +66,7 @@ def test_a_restarted_driver_repeats_no_dear_call_and_nothing_is_left_after(
         job.until(lambda: client.holder_pid(RunFolder(run_dir)), "the first copy")
         holder = holder_of(RunFolder(run_dir))
         job.until(lambda: status(run_dir)["step"] > 2, "the restart")
+        assert len(RunFolder(run_dir).actor("Counted").history.checkpoints()) == 1
         assert client.holder_pid(RunFolder(run_dir)) == holder.pid
         job.until(lambda: [n for n in status(run_dir)["nodes"] if n["fast_tier"]], "its report")
         everyone = job.everyone()
@@ -126,7 +122,6 @@ def test_a_job_that_grows_to_near_rays_threshold_survives_as_it_does_without(run
         pytest.skip("needs more free memory")
     job = run_python(tmp_path, "-c", UNDER_RAYS_MONITOR, tmp_path, env=BARE_RAY)
     seen = json.loads(job.stdout.splitlines()[-1])
-    print(seen)
     assert incidents(tmp_path / "without", "cause") == incidents(run_dir, "cause") == []
     before, left, (in_memory, on_disk, reason), last = seen["run"]
     assert left < 1024 <= before[0]  # so it would not have fitted

@@ -8,6 +8,7 @@ import pytest
 
 import raykeep
 from raykeep import memory
+from raykeep.cli import main, verl
 from raykeep.cli.recipe import read_config
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.fast_tier import client
@@ -58,6 +59,16 @@ def test_the_flag_of_run_is_the_recipes_key_which_a_resume_may_change(run_dir, t
     assert not run_dir.exists()
     before, after = (read_config("grpo", [f"checkpoint.local_dir={at}"]) for at in ("null", "/a"))
     assert before.fixed_settings() == after.fixed_settings()
+
+
+def test_verls_flags_are_for_start_and_not_for_verl():
+    def split(*words):
+        return verl._split(main._parsed(["verl", "--dir", "run", "a.b=1", *words]))
+
+    own, others = split("--budget", "1GiB", "--local-dir=/scratch", "c=2")
+    assert (own.budget, own.local_dir, others) == ("1GiB", "/scratch", ["a.b=1", "c=2"])
+    with pytest.raises(raykeep.RaykeepError, match="the budget 'much' is not a size"):
+        split("--budget", "much")
 
 
 @pytest.mark.usefixtures("node_of_30_gib")

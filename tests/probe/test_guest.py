@@ -221,7 +221,6 @@ cat /sys/fs/cgroup/*/memory.stat | awk '/^shmem / {n += $2} END {print n}' | rep
 df -m /d | awk '/vda/ {print $3}' | report disk_left
 """
     found, output = in_the_guest(tmp_path, script, tier=TIER)
-    print(found)
     assert (found["kills"], found["memory_left"]) == (0, 0), output
     assert found["disk_left"] < 16  # MiB
     for name in ("without", "grows", "full"):
