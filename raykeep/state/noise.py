@@ -45,7 +45,7 @@ def _has_outliers(gap: Any, moved: Any, tensor: Entry) -> bool:
 
     Each element counts in one number of a sketch, so a few show as a few numbers that stand out.
     """
-    outliers = gap[abs(gap) > _ABOUT * numpy.median(abs(gap))]
+    outliers = gap[abs(gap) > _ABOUT**2 * numpy.median(abs(gap))]
     have_moved = few if 0 < 2 * (few := numpy.count_nonzero(moved)) < len(moved) else tensor.numel
     of_a_kernel = _EPSILON["bfloat16"] * _norm(moved) / have_moved**0.5
     of_its_type = _ABOUT * _EPSILON[tensor.dtype] * _norm(_vector(tensor)) / tensor.numel**0.5
