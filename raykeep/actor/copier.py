@@ -40,7 +40,7 @@ from raykeep.store.pulse import PulseWriter
 
 logger = logging.getLogger(__name__)
 
-_TIMES_A_COPY = 5  # that a dear call takes
+_TIMES_A_COPY = 4  # that a dear call takes
 _FOR_MANY_CALLS = 10  # cheap ones must together take this many times as long as a dear one
 _DIGESTS = 3  # that a copy is taken to cost, until one has been timed
 _LONGEST_PAUSE = 60.0  # after a copy that failed

@@ -46,10 +46,11 @@ def _has_outliers(gap: Any, moved: Any, tensor: Entry) -> bool:
     Each element counts in one number of a sketch, so a few show as a few numbers that stand out.
     """
     outliers = gap[abs(gap) > _ABOUT**2 * numpy.median(abs(gap))]
-    have_moved = few if 0 < 2 * (few := numpy.count_nonzero(moved)) < len(moved) else tensor.numel
+    few = int(numpy.count_nonzero(moved))
+    have_moved = few if 0 < 2 * few < len(moved) else tensor.numel
     of_a_kernel = _EPSILON["bfloat16"] * _norm(moved) / have_moved**0.5
     of_its_type = _ABOUT * _EPSILON[tensor.dtype] * _norm(_vector(tensor)) / tensor.numel**0.5
-    return _norm(outliers) > (of_a_kernel + of_its_type) * len(outliers) ** 0.5
+    return bool(_norm(outliers) > (of_a_kernel + of_its_type) * len(outliers) ** 0.5)
 
 
 def is_incomparable(now: bytes | None, then: bytes | None) -> bool:
