@@ -28,6 +28,7 @@ from raykeep.fast_tier.client import Held, Space
 from raykeep.log import ignoring
 
 _PLACE, _FILE = Path("fast-tier"), "copy"  # for messages
+MID_STEP = "mid_step"  # in a copy's layout, whether it is of the moment after a call
 _LEAST_GROWTH = 1 << 20
 
 

@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from raykeep.actor import checkpoint_format
-from raykeep.actor.arena import Copy, CopySource, Draft, NoRoom
+from raykeep.actor.arena import MID_STEP, Copy, CopySource, Draft, NoRoom
 from raykeep.actor.fingerprinter import Fingerprinter
+from raykeep.actor.mid_step import MidStep
 from raykeep.actor.save_guard import ChangedDuringSave
 from raykeep.actor.saved_state import Saved, capture_whole, part_of
 from raykeep.actor.user_object import UserObject
@@ -33,7 +34,6 @@ from raykeep.errors import RaykeepError
 from raykeep.fast_tier.client import Space
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
-from raykeep.state import fsdp
 from raykeep.state.capture import Capture
 from raykeep.state.gc_pause import GcPaused
 from raykeep.store.pulse import PulseWriter
@@ -49,7 +49,8 @@ _LONGEST_PAUSE = 60.0  # after a copy that failed
 class Copier:
     """It runs on the user's thread. `space` is None where no copy is to be made.
 
-    `copies` are those that a recovery has found sound.
+    `copies` are those that a recovery has found sound. With no `mid_step` it copies only at a
+    step's end.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class Copier:
         peers: Peers,
         pulse: PulseWriter,
         least_seconds: float,
+        mid_step: MidStep | None,
     ) -> None:
+        self._mid_step = mid_step
         self._least_seconds = least_seconds  # of a dear call
         self._user_object = user_object
         self._writer = writer
@@ -92,12 +95,14 @@ class Copier:
 
     def append_call(self, record: Record) -> None:
         """Journal a call, with a copy of the state after it if it was dear."""
+        if record.kind == Kind.SETUP and self._mid_step is not None:
+            self._mid_step.begin_a_step()
         has_worked = record.outcome is not None and not record.outcome.failed
         if record.kind == Kind.CHANGING and has_worked and self._space is not None:
             is_dear = self._is_dear(record)
             self._is_owed |= is_dear
             is_due = is_dear or (not self._coordinator.size and self._has_many_calls())
-            is_due = is_due and self._may_try() and not self._is_between_passes()
+            is_due = is_due and self._may_try() and self._is_safe_mid_step()
             if is_due and self._peers.meet(self._coordinator, record.seconds):
                 self._append_with_a_copy(record)
                 return
@@ -105,6 +110,8 @@ class Copier:
 
     def append_step_end(self, note: Record) -> None:
         """Journal a step's end, with the copy that its calls have gone without, if any."""
+        if self._mid_step is not None:
+            self._mid_step.begin_a_step()
         is_due = (self._is_owed or self._has_many_calls()) and self._may_try()
         if self._space is not None and self._coordinator.agree(lambda: is_due, any):
             self._append_with_a_copy(note)
@@ -142,7 +149,7 @@ class Copier:
             held.__exit__()
 
         placed = {k: Placed(tuple(s), tuple(o), w) for k, (s, o, w) in layout.pop("placed").items()}
-        frozen, _, _ = (layout.pop(each) for each in ("frozen", "seconds", "owed"))
+        frozen, *_ = [layout.pop(each) for each in ("frozen", "seconds", "owed", MID_STEP)]
         return Saved(RankPart(sources, placed, layout), set(frozen), None, check, release)
 
     def _is_dear(self, record: Record) -> bool:
@@ -157,10 +164,11 @@ class Copier:
         copy = min(self._seconds, default=_DIGESTS * self._fingerprinter.digest_seconds)
         return seconds >= _TIMES_A_COPY * copy
 
-    def _is_between_passes(self) -> bool:
-        """Say whether a capture would miss what a later call of this step needs."""
-        alive = (value for _, value in self._user_object.live_objects.alive())
-        return self._fingerprinter.taken().has_graph or any(map(fsdp.holds_gradients_back, alive))
+    def _is_safe_mid_step(self) -> bool:
+        setups = self._writer.state.setup_calls.setups.values()
+        return self._mid_step is not None and not self._mid_step.would_miss_something(
+            self._fingerprinter.taken(), setups
+        )
 
     def _may_try(self) -> bool:
         return time.monotonic() >= self._retry_at
@@ -233,6 +241,7 @@ class Copier:
             part = part_of(user_object, writer, captured, self._fingerprinter.as_saved(known))
             draft.add({k: each for k, each in part.sources.items() if k not in captured.sources})
             layout = part.layout | self._notes(captured, token)
+            layout[MID_STEP] = records is not None and records[0].step is None
             made.append(draft.commit(writer.position, token, layout))
             is_new = draft.in_memory and 8 * draft.new_bytes() > max(size, 1 << 24)
             is_usual = records is not None and not is_new

@@ -16,6 +16,7 @@ from raykeep.actor.copier import Copier
 from raykeep.actor.executor import CallExecutor
 from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.gone_callers import GoneCallers
+from raykeep.actor.mid_step import MidStep
 from raykeep.actor.new_setup import rehearsed_setups
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.recovery import Recovery, Target
@@ -340,6 +341,7 @@ class ActorLifecycle:
             peers=self._peers,
             pulse=self._pulse,
             least_seconds=self._launch.timeouts.dear,
+            mid_step=MidStep(user_object) if recovered.trusts_mid_step else None,
         )
         if recovered.check == Check.ROUNDING:
             copier.owe()

@@ -77,7 +77,8 @@ class NoiseCheck:
         groups = set(map(_group_of, keys))
         moments: dict[Path, Path | None] = {each: None for each in groups if len(each) > 1}
         ours = _joined(then | {key: now[key] for key in keys}, then)
-        found, differing = Digest(ours, groups - moments.keys(), moments), sorted(groups, key=str)
+        weights = groups - moments.keys()  # in whose samples a bias counts as much as a matrix
+        found, differing = Digest(ours, weights, moments, weights), sorted(groups, key=str)
         far = self._sampled.follow(found, _joined(then, then), [(STRICT, *e) for e in differing])
         return [key[1:] for key in keys if _group_of(key) in far]
 

@@ -19,6 +19,7 @@ class Recovered:
     is_a_copy: bool = False  # in the fast tier
     newest: int = 0  # the position of the newest durable checkpoint that is sound
     copies: list[Copy] = field(default_factory=list)  # that a later recovery may use
+    trusts_mid_step: bool = True  # no copy from the middle of a step has failed in this launch
     cost: ReplayCost = field(default_factory=ReplayCost)
     intent: Record | None = None  # the call that was running, if it had reached outside its actor
     effects: Effects = field(default_factory=dict)  # that this call had had

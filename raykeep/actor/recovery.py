@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raykeep import context
+from raykeep.actor.arena import MID_STEP
 from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
 from raykeep.actor.earlier_replays import EarlierReplays
@@ -30,7 +31,7 @@ from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.distributed.coordinator import Barrier, Coordinator
 from raykeep.distributed.peers import Peers
-from raykeep.errors import Diverged, Refused
+from raykeep.errors import Diverged
 from raykeep.fast_tier.client import Space
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
@@ -50,6 +51,7 @@ from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
 logger = logging.getLogger(__name__)
 
 _Start = tuple[int | None, bool]  # a position, and whether it is that of a copy in the fast tier
+_MID_STEP_FAILED = "a copy from the middle of a step"
 _WAIT_FOR_PEERS = 2.0  # seconds
 
 
@@ -106,6 +108,8 @@ class Recovery:
         self._restart = restart
         path = launch.folder.watch(launch.number) / f"{file_name(label)}.replays"
         self._earlier = EarlierReplays(path, lease)
+        self._trusts_mid_step = not self._earlier.of(_MID_STEP_FAILED)
+        self._is_from_mid_step = False  # the present pass
         self._label = label
         self._failing: set[str] = set()  # methods whose failed calls are not replayed
         self.has_begun = False  # to change the user's object
@@ -121,7 +125,10 @@ class Recovery:
         ):
             held = None if space is None else space.open()
             self._copies = SoundCopies(
-                held and stack.enter_context(held), history, self._target.position
+                held and stack.enter_context(held),
+                history,
+                self._target.position,
+                mid_step=self._trusts_mid_step,
             )
             return self._from_the_newest()
 
@@ -187,6 +194,11 @@ class Recovery:
                 logger.info("starting over, without the calls of %s that had raised", call.method)
                 self._failing.add(call.method)
                 self._user_object.reset()
+            except Diverged as error:
+                if self._is_from_mid_step:  # so its later calls may have needed what it left out
+                    logger.info("%s starts again from the end of a step: %s", self._label, error)
+                    self._restart_with({_MID_STEP_FAILED: {}})
+                raise
 
     def _one_pass(self, position: int | None, is_a_copy: bool, cut: float) -> Recovered:
         coordinator, target, start = self._coordinator, self._target, position or 0
@@ -194,13 +206,15 @@ class Recovery:
             "recovering %s from checkpoint %s, up to record %d",
             *(self._history.journal, position, target.position),
         )
+        self._is_from_mid_step = False
         state, base, ahead = coordinator.on_each_rank(partial(self._read, position, is_a_copy, cut))
         skipped = ahead.skips.positions(
             coordinator.agree(ahead.skips.proposal, agreed_methods),
             coordinator.agree(ahead.skips.push_counts, finished_everywhere),
         )
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
-        result.is_a_copy = is_a_copy
+        result.is_a_copy, result.trusts_mid_step = is_a_copy, self._trusts_mid_step
+        self._is_from_mid_step = bool(base and base.checkpoint.manifest.layout.get(MID_STEP))
         built, new_setup = built_by(ahead.setups.values()), None
         if target.rehearsed is not None and target.resize is None:
             is_new_code = ahead.code not in (None, self._user_object.code)
@@ -264,27 +278,17 @@ class Recovery:
             saved = Recorded(state.as_saved, state.digest_as_saved)
         state.as_saved = state.digest_as_saved = None
         is_snapshot = target.rehearsed is not None and result.position == target.position
-        is_last_resort = is_snapshot and not result.is_a_copy
-
-        def compare() -> None:
-            check.leave_out(files.before_replay())
-            check.after_load(saved, state.in_state_dicts, built, is_last_resort=is_last_resort)
-
-        if not result.is_a_copy:
-            self._load(base, files)
-            diverge_if_asked(self._user_object.actor, self._label)
-            compare()
-            return
-        try:  # a checkpoint and a replay may still bring back what a copy does not
-            self._coordinator.on_each_rank(partial(self._load, base, files))
-            self._coordinator.on_each_rank(compare)
-        except (Damaged, Refused):
-            raise
-        except Exception as error:
-            self._user_object.reset()
-            raise Damaged(str(error)) from error
+        self._load(base, files)
+        check.leave_out(files.before_replay())
         if diverge_if_asked(self._user_object.actor, self._label):
-            check.after_load(saved, state.in_state_dicts, built, is_last_resort=False)
+            self._is_from_mid_step = False  # as the drill wants to see the job go back
+        check.after_load(
+            saved,
+            state.in_state_dicts,
+            built,
+            is_last_resort=is_snapshot and not result.is_a_copy,
+            is_mid_step=self._is_from_mid_step,
+        )
 
     def _judge(self, check: StateCheck, seconds: float) -> None:
         """Have a new process replay again, if that is needed. It may choose other kernels too."""
@@ -292,12 +296,15 @@ class Recovery:
             check.finish(self._earlier.of)
         except ReplayAgain as again:
             logger.info("%s differs from the record, and is replayed again", self._label)
-            self._earlier.add(again.found)
-            # The other ranks restart too, so those that also differ must first have said how.
-            name = f"replayed/{self._coordinator.exchanges}"
-            self._coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
-            self._restart()
+            self._restart_with(again.found, seconds)
             raise
+
+    def _restart_with(self, found: dict[str, Fingerprint], seconds: float = 0.0) -> None:
+        self._earlier.add(found)
+        # The other ranks restart too, so those that also differ must first have said how.
+        name = f"replayed/{self._coordinator.exchanges}"
+        self._coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
+        self._restart()
 
     def _read(
         self, position: int | None, is_a_copy: bool, cut: float

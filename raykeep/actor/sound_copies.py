@@ -1,7 +1,7 @@
 """Finds the copies in the fast tier that belong to an actor's history as it is now."""
 
 from raykeep.actor import checkpoint_format
-from raykeep.actor.arena import Copy, OpenCopy, stored_copies
+from raykeep.actor.arena import MID_STEP, Copy, OpenCopy, stored_copies
 from raykeep.actor.recovered import Recovered
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.reader import Checkpoint
@@ -16,12 +16,14 @@ from raykeep.store.journal import read_records
 class SoundCopies:
     """Those up to the position `last` that the journal or a checkpoint names.
 
-    Any other is of a call that never replied, or of steps that a rollback has undone.
+    Any other is of a call that never replied, or of steps that a rollback has undone. Without
+    `mid_step`, only those from the ends of steps count.
     """
 
-    def __init__(self, held: Held | None, history: History, last: int) -> None:
+    def __init__(self, held: Held | None, history: History, last: int, *, mid_step: bool) -> None:
         self._held, self._history = held, history
         found = stored_copies(held) if held else []
+        found = [each for each in found if mid_step or not each.manifest.layout[MID_STEP]]
         self._copies = {e.position: e for e in found if e.position <= last and self._is_named(e)}
         self.are_damaged = False  # as they share blocks, any may be if one is
 

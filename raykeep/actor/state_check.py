@@ -67,6 +67,7 @@ class StateCheck:
         built: Fingerprint,
         *,
         is_last_resort: bool,
+        is_mid_step: bool,
     ) -> None:
         """Compare with the state that was saved. A snapshot has no better one behind it.
 
@@ -80,11 +81,13 @@ class StateCheck:
         owed = [
             key[1:] for key, data in samples if len(key) > 1 and contents(data) in in_state_dicts
         ]
-        now = self._look(recorded)
+        now, of_files = self._look(recorded), set(self._spared)
         lost = self._spare_what_is_not_kept(recorded, now, owed)
-        changed = _differing(saved, built) if lost else []
-        self._left_out = [p for p in lost if any(p[: len(c)] == c[: len(p)] for c in changed)]
+        changed = trees.differing(saved, built) if self._spared else []
+        self._left_out = _overlapping(lost, changed)
         differing = self._compare(recorded, now).paths
+        if is_mid_step:  # the next call may need even a gradient, or what a library holds
+            differing += _overlapping(self._spared - of_files, changed)
         if differing and not is_last_resort:
             raise Diverged(f"its checkpoint does not bring back {named(differing)}")
         self._not_loaded = differing
@@ -152,7 +155,7 @@ class StateCheck:
         # One that the last fingerprint had is not new: it has been deleted.
         self._new.update(path for path in absent if trees.at(self._last, path) == trees.ABSENT)
         holds_owed = {path[: n + 1] for path in owed for n in range(len(path))}
-        for path in _differing(
+        for path in trees.differing(
             taken.fingerprint | digest.entries, wanted | (recorded.digest or {})
         ):
             if (attribute := _of_a_self_saving_object(path, taken)) is None:
@@ -176,7 +179,7 @@ class StateCheck:
         self._last = dict(wanted)
         for tries in range(_MENDS + 1):
             ours = taken.fingerprint
-            for path in _differing(ours, wanted) if taken.self_saving else ():
+            for path in trees.differing(ours, wanted) if taken.self_saving else ():
                 attribute = _of_a_self_saving_object(path, taken)
                 if attribute and not may_be_saved(taken.self_saving[attribute[:-1]], attribute[-1]):
                     self._unmentioned.add(attribute)  # such as an engine, which no one may set
@@ -248,13 +251,12 @@ def _is_whole(recorded: Recorded, taken: Taken) -> bool:
     return not taken.is_partial and is_exhaustive(recorded.fingerprint)
 
 
+def _overlapping(paths: Iterable[Path], others: list[Path]) -> list[Path]:
+    return [p for p in paths if any(p[: len(each)] == each[: len(p)] for each in others)]
+
+
 def _is_same(one: bytes, other: bytes) -> bool:
     return Sample.decode(one).is_same(Sample.decode(other))
-
-
-def _differing(one: Fingerprint, other: Fingerprint) -> list[Path]:
-    tensors = [key[1:] for key in trees.changes(one, other) if len(key) > 1]
-    return [path for path, *_ in trees.plain_differences(one, other)] + tensors
 
 
 def _of_a_self_saving_object(path: Path, taken: Taken) -> Path | None:

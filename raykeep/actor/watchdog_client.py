@@ -25,6 +25,7 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallAbandoned, Peers, RankPeers, wait_to_be_killed
 from raykeep.distributed.rendezvous import Rendezvous
 from raykeep.errors import ActorLost, Diverged, RaykeepError
+from raykeep.fast_tier.client import node_memory
 from raykeep.log import ignoring
 from raykeep.probe.attach import attach
 from raykeep.probe.client import ProbeClient
@@ -165,7 +166,8 @@ class WatchdogClient:
 
     def memory_usage(self) -> MemoryUsage:
         size = memory.anonymous(os.getpid()) + self._probe.children_memory
-        return MemoryUsage(self._worker_id, self._node_id, size, memory.of_node(self.monitor).room)
+        headroom = node_memory(self._launch.folder, self.monitor).room
+        return MemoryUsage(self._worker_id, self._node_id, size, headroom)
 
     async def report_ready(self, summary: str, check: Check | None) -> None:
         phases = {name: self.pulse.seconds[doing] for name, doing in PHASES.items()}

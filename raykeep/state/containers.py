@@ -1,10 +1,13 @@
-"""Chooses the members that stand for a container in a fingerprint."""
+"""Chooses the members that stand for a container in a fingerprint, and hashes a plain one."""
 
+import pickle
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import xxhash
 
+from raykeep.log import ignoring
 from raykeep.state import trees
 from raykeep.state.attributes import ATOMS
 
@@ -39,3 +42,22 @@ def chosen_members(value: Any) -> tuple[Any, list[Any] | None, list[Any]]:
         everything = list(value.values() if is_mapping else value)
         whole = xxhash.xxh3_64_intdigest(trees.encode((plain_keys, everything)))
     return (size, whole, tail), keys, choose(value.values() if is_mapping else value)
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise TypeError("not plain")
+
+
+def hash_if_plain(value: Any) -> str | None:
+    """Hash nested lists, tuples and dicts of numbers and text, without a walk in Python.
+
+    None if it holds anything else. In protocol 3 that includes a set, whose order is not fixed.
+    """
+    hashed = xxhash.xxh3_64()
+    pickler = _PlainPickler(SimpleNamespace(write=hashed.update), protocol=3)
+    pickler.fast = True  # no memo, which would depend on which equal objects are one
+    with ignoring(TypeError, ValueError, RecursionError):
+        pickler.dump(value)
+        return hashed.hexdigest()
+    return None

@@ -5,9 +5,11 @@ the two can share a dict.
 """
 
 import marshal
+import math
 import pickle
+import sys
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -23,12 +25,12 @@ from raykeep.checkpoint.writer import size_of
 from raykeep.imported import imported
 from raykeep.log import ignored
 from raykeep.state import adapters, trees
-from raykeep.state.attributes import ATOMS, has_own_state, may_be_saved
-from raykeep.state.containers import SMALL
-from raykeep.state.fingerprint import DEEPEST, LONGEST_TEXT, MOST_OBJECTS, Walker, top_level
+from raykeep.state.attributes import ATOMS, attributes_of, has_own_state, may_be_saved
+from raykeep.state.containers import SMALL, hash_if_plain
+from raykeep.state.fingerprint import DEEPEST, LONGEST_TEXT, Walker, top_level
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.mappings import Mappings
-from raykeep.state.styles import Style, has_native_state, style_of
+from raykeep.state.styles import Style, has_native_state, held_aside, style_of
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
 
@@ -37,6 +39,8 @@ STRICT, LOOSE = "digest", "loose"
 UNREAD = "unread"  # in place of the form of something that could not be read
 _MOST_APART = 2048  # the tensors in a larger container share one entry
 _OF_MODELS = Style.MODULE, Style.OPTIMIZER, Style.TENSOR, Style.ARRAY
+_OF_A_BIAS = 8  # at most this many times the side of the largest weight
+_INTERNAL = "_", "ds_tensor", "grad_accum"  # the attributes of a tensor that are a library's
 _REST = "..."  # ends the path of that entry
 
 
@@ -57,19 +61,27 @@ class Digest(NamedTuple):
     entries: Fingerprint
     weights: set[Path]  # the tensors of models and optimizers, but for gradients and moments
     moments: dict[Path, Path | None]  # each gradient and optimizer state, with its parameter
+    biases: set[Path]  # the weights with one dimension that are small beside the largest
 
 
-NOTHING = Digest({}, set(), {})
+NOTHING = Digest({}, set(), {}, set())
 
 
 def take(
-    actor: Any, live_objects: LiveObjects, scanner: Scanner, known: Mapping[object, Scan]
+    actor: Any,
+    live_objects: LiveObjects,
+    scanner: Scanner,
+    known: Mapping[object, Scan],
+    cut_short: Collection[str] = (),
 ) -> Digest:
-    """`known` has the scans that were made at this moment, by `place_of`."""
+    """`known` has the scans that were made at this moment, by `place_of`.
+
+    `cut_short` names the attributes of which the fingerprint has left plain values out.
+    """
     walker = _DigestWalker(actor, live_objects)
     torch = imported("torch")
     with torch.no_grad() if torch else nullcontext():
-        walker.walk(actor, live_objects.changed_class_attributes(actor))
+        walker.walk(actor, live_objects.changed_class_attributes(actor), cut_short)
     places = {place_of(each): each for group in walker.arrays.values() for each in group}
     new = {place: each for place, each in places.items() if place not in known}
     scans = {**known, **dict(zip(new, scanner.scan(list(new.values())), strict=True))}
@@ -80,7 +92,10 @@ def take(
     }
     moments = walker.moments()
     encoded = {key: marshal.dumps(tuple(each), 2) for key, each in entries.items()}
-    return Digest(encoded, walker.learned - moments.keys(), moments)
+    weights = {path: shape for path, shape in walker.learned.items() if path not in moments}
+    longest = _OF_A_BIAS * max(map(math.prod, weights.values()), default=0) ** 0.5
+    biases = {path for path, shape in weights.items() if len(shape) == 1 and shape[0] <= longest}
+    return Digest(encoded, set(weights), moments, biases)
 
 
 def _of_arrays(sources: list[Source], scans: list[Scan]) -> Entry:
@@ -109,7 +124,7 @@ class _DigestWalker(Walker):
         super().__init__(actor, live_objects)
         self.plain: dict[Path, Entry] = {}
         self.arrays: dict[Path, list[Source]] = defaultdict(list)
-        self.learned: set[Path] = set()
+        self.learned: dict[Path, tuple[int, ...]] = {}  # with their shapes
         self._paths: dict[int, Path] = {}  # of the tensors
         self._optimizers: list[Any] = []
         self._mappings = Mappings()
@@ -118,27 +133,29 @@ class _DigestWalker(Walker):
         self._is_hashed = False  # whether the present tree is part of one that gets an entry
         self._too_deep: deque[tuple[Any, bool]] = deque()
         self._loose: dict[Path, Any] = {}
+        self._asides: dict[int, Any] = {}
 
-    def walk(self, actor: Any, of_its_class: dict[str, Any]) -> None:
+    def walk(self, actor: Any, of_its_class: dict[str, Any], cut_short: Collection[str]) -> None:
         """What is loose comes last, so that it cannot claim what is also reached otherwise."""
         own = top_level(actor)
         saved = self._saved(type(actor), own, ()) if has_own_state(actor) else own
         for name, value in saved.items():
-            self._walk_from((name,), value)
+            self._walk_from((name,), value, as_one=name in cut_short)
         self._tag = LOOSE
         self._loose |= {(type(actor).__name__, name): each for name, each in of_its_class.items()}
         while self._loose:
-            self._walk_from(path := next(iter(self._loose)), self._loose.pop(path))
+            self._walk_from(path := next(iter(self._loose)), self._loose.pop(path), as_one=True)
 
-    def _walk_from(self, path: Path, value: Any) -> None:
-        self._left, self._is_hashed = (plenty := 1 << 62), self._tag == LOOSE
+    def _walk_from(self, path: Path, value: Any, *, as_one: bool) -> None:
+        """With `as_one`, all that is plain in it gets an entry."""
+        self._left, self._is_hashed = 1 << 62, self._tag == LOOSE
         found = [self._tree(value, path)]
         learned, self._shared, self._is_hashed = self._learned, (*path, _REST), True
         while self._too_deep:
             value, self._learned = self._too_deep.popleft()
             found.append(self._tree(value, (path[0], len(found))))
         self._learned, self._shared, self._is_hashed = learned, None, False
-        if len(found) > 1 or plenty - self._left >= MOST_OBJECTS or self._tag == LOOSE:
+        if as_one or len(found) > 1:
             self._noted(path, found)
 
     def _saved(self, cls: type, attributes: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -195,10 +212,14 @@ class _DigestWalker(Walker):
     def _look_into(self, value: Any, cls: Any, path: Path) -> Any:
         if cls is pickle.PickleBuffer:
             return self._of_array(numpy.frombuffer(value.raw(), numpy.uint8), path)
+        aside = [each for each in held_aside(value, cls) if id(each) not in self._transient]
+        if aside and id(value) not in self._asides:
+            self._asides[id(value)] = value
+            self._loose[(*path, "holds")] = aside
         has_adapter = adapters.registered_for(value) or adapters.for_generator(value)
         if has_native_state(cls) and not has_adapter and (parts := _pickled_parts(value)):
             self._seen[id(value)] = path, value
-            return self._of_native(parts, path)
+            return self._of_native(cls, parts, path)
         tree, style = super()._look_into(value, cls, path), style_of(cls)
         if style is Style.OPTIMIZER and isinstance(getattr(value, "state", None), dict):
             self._optimizers.append(value)
@@ -208,12 +229,15 @@ class _DigestWalker(Walker):
                     self._loose[(*path, name)] = value._buffers.get(name)
         return tree
 
-    def _of_native(self, parts: list[Any], path: Path) -> Any:
-        owners = (self.self_saving.get(path[:n]) for n in range(1, len(path)))
-        if self._tag == STRICT and any(each and not is_user_code(each) for each in owners):
-            self._loose[path] = parts  # as a tokenizer's, whose settings each use may change
+    def _of_native(self, cls: type, parts: list[Any], path: Path) -> Any:
+        """Its arrays are data. A library's other values may be settings, as a tokenizer's are."""
+        owners = [self.self_saving.get(path[:n]) for n in range(1, len(path))]
+        owners += [cls] * (cls.__module__.partition(".")[0] not in sys.stdlib_module_names)
+        key, tree = (*path, "pickled"), self._hashed((*path, "pickled"), list(enumerate(parts)))
+        if (STRICT, *key) in self.plain and any(e and not is_user_code(e) for e in owners):
+            self.plain[(LOOSE, *key)] = self.plain.pop((STRICT, *key))
             return None
-        return self._hashed((*path, "pickled"), list(enumerate(parts)))
+        return tree
 
     def _of_container(self, value: Any, path: Path) -> Any:
         if len(value) <= SMALL or isinstance(value, bytearray):
@@ -226,8 +250,8 @@ class _DigestWalker(Walker):
         if left_out := self._omitted.get(id(value)):
             names = keys or range(len(members))
             members = [None if n in left_out else e for n, e in zip(names, members, strict=True)]
-        if {*map(type, members), *map(type, keys)} <= ATOMS:
-            return self._noted(path, (trees.OPAQUE, _hash((keys, members))))
+        if not self._omitted.keys() - {id(value)} and (plain := hash_if_plain((keys, members))):
+            return self._noted(path, (trees.OPAQUE, plain))
         numbered = [*((f"key {n}", each) for n, each in enumerate(keys)), *enumerate(members)]
         return self._hashed(path, numbered)
 
@@ -240,6 +264,10 @@ class _DigestWalker(Walker):
 
     def _of_tensor(self, tensor: Any, path: Path) -> Any:
         self._paths[id(tensor)] = path
+        if tensor.requires_grad and tensor.is_leaf:
+            self._noted((*path, "requires_grad"), True)
+        own = attributes_of(tensor).items() if vars(tensor) else ()
+        self._loose |= {(*path, name): each for name, each in own if not name.startswith(_INTERNAL)}
         if (tree := super()._of_tensor(tensor, path)) is not None or tensor.is_meta:
             return tree
         if not hasattr(tensor, "__tensor_flatten__"):  # which names a subclass's own tensors
@@ -271,7 +299,7 @@ class _DigestWalker(Walker):
     def _add(self, path: Path, source: Source) -> None:
         self.arrays[(self._tag, *(self._shared or path))].append(source)
         if self._learned:
-            self.learned.add(path)
+            self.learned[path] = source.shape
 
 
 def _pickled_parts(value: Any) -> list[Any] | None:

@@ -33,6 +33,7 @@ from raykeep.state.samples import Sampler, contents
 from raykeep.state.styles import (
     Style,
     has_native_state,
+    held_aside,
     is_plain_tensor,
     of_module,
     style_of,
@@ -54,13 +55,16 @@ class Taken(NamedTuple):
     shape: set[object]  # the attributes, and the types that were met
     is_partial: bool  # its trees leave something out, besides the elements of tensors
     has_graph: bool  # a tensor has an autograd graph that no backward pass has freed
+    cut_short: set[str]  # the attributes that have too many objects for their trees
 
 
 def take(actor: Any, live_objects: LiveObjects) -> Taken:
     walker = Walker(actor, live_objects)
     found = walker.of_all(top_level(actor))
     is_partial = walker.is_partial or live_objects.has_class_attributes
-    return Taken(found, walker.self_saving, walker.types, is_partial, walker.has_graph)
+    return Taken(
+        found, walker.self_saving, walker.types, is_partial, walker.has_graph, walker.cut_short
+    )
 
 
 def of_value(name: str, value: Any) -> Fingerprint:
@@ -105,6 +109,7 @@ class Walker:
         self.self_saving: dict[Path, type] = {(): type(actor)} if has_own_state(actor) else {}
         self.types: set[object] = set()
         self.is_partial = self.has_graph = False
+        self.cut_short: set[str] = set()
 
     def of_all(self, values: Mapping[str, Any]) -> Fingerprint:
         found: Fingerprint = {}
@@ -143,6 +148,7 @@ class Walker:
                 self._on_error(path)
         else:
             self.is_partial = True
+            self.cut_short.add(path[0])
         return trees.OPAQUE, cls.__name__
 
     def _on_error(self, path: Path) -> None:
@@ -171,7 +177,7 @@ class Walker:
             pickler.fast = True  # no memo, which would depend on which equal objects are one
             pickler.dump(value)
             return trees.VALUE, stream.getvalue()
-        self.is_partial |= has_native_state(cls)
+        self.is_partial = self.is_partial or has_native_state(cls) or bool(held_aside(value, cls))
         if style is Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
             return None
         if not isinstance(value, tuple | frozenset):

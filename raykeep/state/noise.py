@@ -88,6 +88,7 @@ class NoiseJudge:
         self._last: Fingerprint = {}
         self._squares: defaultdict[Path, float] = defaultdict(float)  # of each tensor's steps
         self._has_noisy_moments = False
+        self._forms_of_weights: set[str] = set()  # which an average of them has too
         self.differences: list[Difference] = []
 
     def start_from(self, recorded: Fingerprint) -> None:
@@ -98,6 +99,7 @@ class NoiseJudge:
     def too_far(self, now: Digest, then: Fingerprint, keys: list[Path]) -> list[Path]:
         """Take the next digest, in which these keys differ. Returns those that are no noise."""
         self._has_noisy_moments = any(key[1:] in now.moments for key in keys)
+        self._forms_of_weights = {Entry.decode(then[k]).form for k in keys if k[1:] in now.weights}
         with numpy.errstate(all="ignore"):
             steps = {
                 key: _norm(_step(old, Entry.decode(data)))
@@ -123,12 +125,13 @@ class NoiseJudge:
         # An optimizer such as Adam divides by the gradient's size. That makes a full step of one
         # that is all noise, as it is for a part of many a bias, and takes about the root of the
         # others' share of noise.
-        weights = [each for each in self.differences if each.role == _WEIGHT]
-        of_a_bias = _ABOUT * max((each.count for each in weights), default=0) ** 0.5 * bool(sound)
-        drifting = {now.moments[path] for path in dead}
-        drifting |= {each.key[1:] for each in weights if each.count <= of_a_bias}
+        all_noise = (each.key[1:] for each in moments if each.key[1:] in dead and each.share > 0.9)
+        drifting = {now.moments[path] for path in all_noise} | (now.biases if sound else set())
+        forms = {Entry.decode(then[key]).form for key in keys if key[1:] in drifting}
+        plain = (k for k in keys if k[1:] not in now.weights and k[1:] not in now.moments)
+        drifting |= {key[1:] for key in plain if Entry.decode(then[key]).form in forms}
         full_step = _per_element(self.differences, "movement")[_WEIGHT]
-        amplified = min(_ABOUT * max((each.share for each in sound), default=0.0) ** 0.5, 1.0)
+        amplified = min(3 * max((each.share for each in sound), default=0.0) ** 0.5, _SMALL**0.5)
 
         def allowed(each: Difference) -> float:
             if each.key[1:] in drifting:
@@ -140,7 +143,8 @@ class NoiseJudge:
 
     def _difference(self, key: Path, now: Digest, then: Fingerprint, recent: float) -> Difference:
         path, ours, theirs = key[1:], Entry.decode(now.entries[key]), Entry.decode(then[key])
-        role = str(path[-1]) if path in now.moments else _WEIGHT if path in now.weights else _PLAIN
+        is_weight = path in now.weights or theirs.form in self._forms_of_weights
+        role = str(path[-1]) if path in now.moments else _WEIGHT if is_weight else _PLAIN
         gap, net = _vector(ours) - _vector(theirs), _step(self._matched.get(key), theirs)
         whole, size = max(_norm(net), self._squares[key] ** 0.5), _norm(_vector(theirs))
         movement = min(whole, recent)
@@ -161,10 +165,11 @@ class NoiseJudge:
         Each replay, the present one among them, is given by the entries in which it differs.
         """
         spreads = {each.key: self._spread(each.key, replays) for each in self.differences}
-        shares = defaultdict(list)
+        shares, levels = defaultdict(list), defaultdict[str, float](float)
         for each in self.differences:
             if spreads[each.key] and each.movement and each.distance <= each.allowed:
                 shares[each.role].append(spreads[each.key] / each.movement)
+                levels[each.role] = max(levels[each.role], spreads[each.key] / each.count**0.5)
 
         def noise(each: Difference) -> float:
             # Two draws say little of a few elements, and a model's tensors share their kernels.
@@ -172,7 +177,8 @@ class NoiseJudge:
                 return spreads[each.key] and spreads[each.key] + each.last_places
             alike = shares[each.role] or [*itertools.chain(*shares.values())]
             typical = max(alike, default=0.0) * each.movement
-            return max(spreads[each.key], typical) + each.last_places
+            level = levels[each.role] * each.count**0.5 * (each.role not in (_WEIGHT, _PLAIN))
+            return max(spreads[each.key], typical, level) + each.last_places
 
         found = (each for each in self.differences if each.distance > _ABOUT * noise(each))
         return [each.key[1:] for each in found]

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numpy
@@ -80,6 +81,19 @@ def has_native_state(cls: Any) -> bool:
         return cls.__module__ == "builtins" and hasattr(cls, "__next__")
     is_code = any("__call__" in vars(each) or "state_dict" in vars(each) for each in cls.__mro__)
     return style_of(cls) is Style.SELF_SAVING and not (is_code or pickles_by_attributes(cls))
+
+
+def held_aside(value: Any, cls: Any) -> list[Any]:
+    """Return what a function or a container holds besides its variables or its members."""
+    if cls is partial:
+        return [*value.args, *value.keywords.values()]
+    if cls is MethodType or cls is BuiltinMethodType:
+        return [] if isinstance(value.__self__, ModuleType | None) else [value.__self__]
+    if cls is FunctionType:
+        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        return list(defaults) if defaults and is_user_code(value) else []
+    is_subclass = cls.__dictoffset__ and style_of(cls) is Style.CONTAINER and is_user_code(cls)
+    return [each for _, each in sorted(vars(value).items())] if is_subclass else []
 
 
 @_by_class

@@ -76,6 +76,12 @@ def plain_differences(now: Fingerprint, then: Fingerprint) -> Iterator[tuple[Pat
             yield from _differences(tree_of(now, *key), tree_of(then, *key), key)
 
 
+def differing(one: Fingerprint, other: Fingerprint) -> list[Path]:
+    """Return the paths of the plain values and of the tensors that differ."""
+    tensors = [key[1:] for key in changes(one, other) if len(key) > 1]
+    return [path for path, *_ in plain_differences(one, other)] + tensors
+
+
 def _differences(now: Any, then: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
     if encode(now) == encode(then):
         return

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy
@@ -237,6 +238,73 @@ def test_no_copy_comes_between_a_forward_and_its_backward(start):
     assert (job.kill(), job.call("train", True).tolist()) == ("identical", [2, 2, 2])
     RAN.clear()
     assert (job.kill(), RAN) == ("identical", [])
+
+
+class InTwoHalves(raykeep.KeptActor):
+    """`apply` needs something of the `train` before it that no capture holds."""
+
+    transient = ("batch", "box")
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model, self.scaler = torch.nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.batch, self.box = None, SimpleNamespace(size=0.0)
+
+    def train(self, through):
+        RAN.append("train")
+        loss = self.model(torch.ones(4)).sum()
+        (self.scaler.scale(loss) if through == "scaler" else loss).backward()
+        if through == "transient":
+            self.batch = [2.0]
+        elif through == "the inside of a transient":
+            self.box.size = 2.0
+        elif through == "mode":
+            self.optimizer.step(), self.optimizer.zero_grad(), self.model.eval()
+
+    def apply(self, through):
+        self.scaler.step(self.optimizer) if through == "scaler" else self.optimizer.step()
+        if through == "scaler":
+            self.scaler.update()
+        self.model.bias.data += sum(self.batch or []) + self.box.size + self.model.training
+        self.optimizer.zero_grad(), self.model.train()
+        self.batch, self.box.size = None, 0.0
+
+    @raykeep.readonly
+    def look(self):
+        return [each.tolist() for each in self.model.parameters()]
+
+
+class WithItsOwnState(InTwoHalves):
+    def state_dict(self):
+        return self.model.state_dict(), self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state[0]), self.optimizer.load_state_dict(state[1])
+
+
+@pytest.mark.parametrize("start", ["memory"], indirect=True)
+@pytest.mark.parametrize(
+    ("cls", "through", "dies_before", "replayed"),
+    [
+        (WithItsOwnState, "gradients", "apply", 1),
+        (WithItsOwnState, "mode", "apply", 2),
+        (InTwoHalves, "scaler", "apply", 1),
+        (InTwoHalves, "transient", "apply", 1),
+        (InTwoHalves, "the inside of a transient", "train", 1),
+    ],
+)
+def test_what_one_call_leaves_for_the_next_is_not_lost(start, cls, through, dies_before, replayed):
+    job, twin = start(cls), cls()
+    for step in range(3):
+        for method in ("train", "apply"):
+            if (step, method) == (1, dies_before):
+                RAN.clear()
+                assert (job.kill(), len(RAN)) == ("identical", replayed)
+            job.call(method, through), getattr(twin, method)(through)
+        job.commit(step)
+    RAN.clear()
+    assert (job.kill(), RAN, job.call("look")) == ("identical", [], twin.look())
 
 
 def test_with_no_room_anywhere_it_saves_at_each_step_that_hides_the_save(start, monkeypatch):

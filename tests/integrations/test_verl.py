@@ -137,6 +137,7 @@ def test_ppo_does_too_and_after_a_stop_and_the_death_of_a_plain_actor(
 
 @pytest.mark.verl
 @pytest.mark.parametrize(("strategy", "more"), [("fsdp2", ()), ("fsdp", PPO)], ids=["GRPO", "PPO"])
+@pytest.mark.usefixtures("no_copies")
 def test_the_v1_trainer_recovers_though_its_samples_are_gone(
     task, tmp_path, run_dir, faults, strategy, more
 ):

@@ -2,13 +2,17 @@
 
 import array
 import collections
+import functools
 import io
 import itertools
+import random
+import re
 from types import SimpleNamespace
 
 import numpy
 import pyarrow
 import pytest
+import tokenizers
 import torch
 
 import raykeep
@@ -64,6 +68,8 @@ KINDS = {
     "stream": lambda v: io.BytesIO(bytes([v])),
     "frame": lambda v: pyarrow.table({"a": put(numpy.zeros(BIG), 7, v)}),
     "expanded": lambda v: put(torch.zeros(99), 7, v).expand(1 << 33, 99),
+    "requires_grad": lambda v: torch.zeros(2, requires_grad=v == 1),
+    "sets in rows": lambda v: put([{"a", "b"} for _ in range(1000)], 7, {v}),
     "counter": itertools.count,
     "iterator": lambda v: iter([v]),
 }
@@ -138,6 +144,41 @@ def test_data_that_no_checkpoint_holds_is_not_read(tmp_path):
     mapped = torch.from_numpy(numpy.load(tmp_path / "rows.npy", mmap_mode="r"))
     found = digest_of(mapped=mapped, indexed=Indexed()).entries
     assert list(found) == [(digest.STRICT, "indexed", "pickled")]
+
+
+class Prioritised(list):
+    pass
+
+
+def with_attribute(owner, value):
+    owner.priority = value
+    return owner
+
+
+def tokenizer(value):
+    (made := tokenizers.Tokenizer(tokenizers.models.BPE())).enable_truncation(value)
+    return made
+
+
+LOOSE_KINDS = {
+    "a list's attribute": lambda v: with_attribute(Prioritised(), v),
+    "a tensor's attribute": lambda v: with_attribute(torch.zeros(2), v),
+    "partial": lambda v: functools.partial(max, v),
+    "default": lambda v: lambda given=v: given,
+    "bound method": lambda v: random.Random(v).random,
+    "tokenizer": tokenizer,
+}
+
+
+@pytest.mark.parametrize("kind", LOOSE_KINDS)
+def test_a_difference_that_a_read_only_call_could_have_made_is_named(run_dir, monkeypatch, kind):
+    monkeypatch.setitem(KINDS, kind, LOOSE_KINDS[kind])
+    with LocalJob(run_dir, Holder) as job:
+        job.begin(), job.call("make", kind)
+        assert job.kill() == "identical"
+        monkeypatch.setattr(WORLD, "value", 2)
+        assert job.kill() is None
+        assert re.search(r"; value\S* may not be as it was", job.recoveries[1][1])
 
 
 def digest_of(**attributes):

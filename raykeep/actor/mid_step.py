@@ -1,0 +1,58 @@
+"""Tells when a copy in the middle of a step would miss what a later call of that step may need.
+
+At a step's end none of this matters: a checkpoint there has always had to do without it.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from raykeep.actor.new_setup import built_by
+from raykeep.actor.user_object import UserObject
+from raykeep.replay.records import Record
+from raykeep.state import fsdp, trees
+from raykeep.state.attributes import ATOMS, may_be_saved
+from raykeep.state.fingerprint import Taken
+from raykeep.state.transient import transient_names
+from raykeep.state.trees import Path
+from raykeep.state.user_code import is_user_code
+
+
+class MidStep:
+    def __init__(self, user_object: UserObject) -> None:
+        self._user_object = user_object
+        self.begin_a_step()
+
+    def begin_a_step(self) -> None:
+        self._transients = _transients(self._user_object.actor)
+
+    def would_miss_something(self, taken: Taken, setups: Iterable[Record]) -> bool:
+        user_object = self._user_object
+        if taken.has_graph or _transients(user_object.actor) != self._transients:
+            return True
+        if any(fsdp.holds_gradients_back(each) for _, each in user_object.live_objects.alive()):
+            return True
+        owners = {
+            path: cls for path, cls in taken.self_saving.items() if hasattr(cls, "state_dict")
+        }
+        changed = trees.differing(taken.fingerprint, built_by(setups)) if owners else []
+        return any(_is_left_out(path, owners) for path in changed)
+
+
+def _transients(actor: Any) -> dict[str, tuple[int, int | None]]:
+    """Describe the objects in transient attributes, so that a new one or a new member shows."""
+    found = {name: getattr(actor, "__dict__", {}).get(name) for name in transient_names(actor)}
+    return {
+        name: (id(each), len(each) if isinstance(each, list | dict | set | deque) else None)
+        for name, each in found.items()
+        if type(each) not in ATOMS
+    }
+
+
+def _is_left_out(path: Path, owners: dict[Path, type]) -> bool:
+    """Say whether a `state_dict` probably lacks it, as one lacks gradients and a scaler's stage."""
+    for n, name in enumerate(path):
+        if (cls := owners.get(path[:n])) is not None:
+            is_a_librarys = str(name).startswith("_") and not is_user_code(cls)
+            return path[-1] == trees.GRAD or is_a_librarys or not may_be_saved(cls, name)
+    return False
