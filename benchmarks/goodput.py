@@ -50,8 +50,8 @@ PARTS = {
     "logprobs": "logprobs",
     "before train": "from there to the policy",
     "train": "train",
-    "trained": "from there to the reply, with the copy",
     "published": "publish",
+    "trained": "from there to the reply, with the copy",
     "loaded": "load, or the plain job's hand-over",
     "ended": "the wait for a save",
 }
@@ -112,8 +112,8 @@ class Turns:
 
 def run(config, turns):
     def followed_by(cls, name, action):
-        def method(*arguments, original=getattr(cls, name)):  # noqa: B008
-            result = original(*arguments)
+        def method(*arguments, original=getattr(cls, name), **options):  # noqa: B008
+            result = original(*arguments, **options)
             action()
             return result
 
@@ -123,7 +123,6 @@ def run(config, turns):
         for each in [
             patch.multiple(clients, **ROLES),
             followed_by(clients.Learner, "train", lambda: timed_roles.note("trained")),
-            followed_by(clients.Learner, "publish", lambda: timed_roles.note("published")),
             followed_by(clients.Rollouts, "load_weights", lambda: timed_roles.note("loaded")),
             followed_by(SampleLog, "add", turns.after_step),
         ]:

@@ -109,7 +109,7 @@ class PlainJob:
         advantages = group_advantages(torch.tensor(scores.totals), size)
         reference = call("reference", "logprobs", samples)
         rate = learning_rate(config.training, step, config.steps)
-        stats = call("policy", "train", samples, advantages, reference, rate)
+        stats = call("policy", "update", samples, advantages, reference, rate)
         self._tell("trained")
         ray.get(self.rollout.take_weights.remote(self.policy.weights.remote()))
         self.note(trained=step)

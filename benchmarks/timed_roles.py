@@ -21,9 +21,14 @@ def noted(work):
 
 
 class Policy(policy.Policy):
-    def train(self, *arguments):
+    def update(self, *arguments):
         with noted("train"):
-            return super().train(*arguments)
+            return super().update(*arguments)
+
+    def publish(self):
+        version = super().publish()
+        note("published")
+        return version
 
 
 class Reference(reference.Reference):

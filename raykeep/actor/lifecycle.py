@@ -252,6 +252,8 @@ class ActorLifecycle:
         self._outbox.resume_from(recovered.state.sent)
         if recovered.intent is None:
             version_store.drop_from(recovered.state.version_pins.published)
+        if recovered.unknown_from is not None and self._identity.rank == 0:
+            version_store.drop_from(recovered.unknown_from, joint=True)  # its call is made again
         if not recovered.state.setup_calls.setups:
             if self._is_rehearsal and recovered.intent is None:
                 rng.restore(initial_rng_states(self._folder.history, self._launch.budget))

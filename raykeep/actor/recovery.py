@@ -214,6 +214,10 @@ class Recovery:
         )
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
         result.is_a_copy, result.trusts_mid_step = is_a_copy, self._trusts_mid_step
+        result.unknown_from = coordinator.agree(
+            lambda: None if ahead.ends_in_a_call else ahead.published,
+            lambda counts: None if None in counts else max(filter(None, counts), default=0),
+        )
         self._is_from_mid_step = bool(base and base.checkpoint.manifest.layout.get(MID_STEP))
         built, new_setup = built_by(ahead.setups.values()), None
         if target.rehearsed is not None and target.resize is None:

@@ -30,6 +30,8 @@ class Lookahead:
         self.skips = SkipPlan(state, cut)
         self.setups = dict(state.setup_calls.setups)  # all of them, as a resume last gave them
         self.code = state.code  # of the last record
+        self.published = state.version_pins.published  # versions, by its end
+        self.ends_in_a_call = False  # which had reached outside its actor
         self.codes: set[str] = set()  # that made the changing calls
 
         for _, record in state.setup_calls.in_order():
@@ -53,6 +55,8 @@ class Lookahead:
         if record.step is not None:
             self.last_barrier = position + 1
         self.skips.add(position, record)
+        self.published += len(record.published)
+        self.ends_in_a_call = record.type == "intent"
         self.code = record.code or self.code
         if record.type == "call" and record.kind == Kind.SETUP:
             self.setups[position] = record

@@ -63,7 +63,7 @@ def test_micro_batches_add_up_to_the_whole_batch_and_the_norm_is_clipped(role):
         policy.model.model.layers[0].input_layernorm.register_forward_hook(
             lambda *_, p=passes: p.append(1)
         )
-        assert policy.train(samples, advantages, reference, 1e-3)["grad_norm"] > 0.1
+        assert policy.update(samples, advantages, reference, 1e-3)["grad_norm"] > 0.1
         # One to learn its head. Without recomputation, one for the prompts and one for the rest.
         assert len(passes) == 1 + (2 * 7 if recompute else 2)
         moments = [state["exp_avg"].flatten() for state in policy.optimizer.state.values()]

@@ -52,9 +52,8 @@ def train(config: GrpoConfig) -> None:
                 torch.tensor(scores.totals), group_size, scale=config.training.scale_rewards
             )
             rollout.release_gpus()
-            stats = learner.train(
-                samples, advantages, learning_rate(config.training, step, config.steps)
-            )
+            rate = learning_rate(config.training, step, config.steps)
+            stats = learner.train(samples, advantages, rate, then_publish=True)
             rollout.load_weights(learner.publish())
             if every and (step + 1) % every == 0:
                 stats |= evaluate("held_out", step + 1)

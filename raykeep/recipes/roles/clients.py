@@ -34,27 +34,40 @@ class Learner:
     def __init__(self, config: RecipeConfig, pretrained: Pretrained) -> None:
         cls, config = AdapterPolicy if config.lora.rank else Policy, config.for_actors()
         self._policy, self._reference = _ranks_of(cls, "policy", config, pretrained), None
+        self._version: raykeep.Version | None = None  # that the last update has published
         if config.training.kl_weight:
             self._reference = _ranks_of(Reference, "reference", config, pretrained)
         if config.rollout.colocate:  # an engine sizes itself by the memory that it finds
             for role in filter(None, (self._policy, self._reference)):
                 ray.get(role.ready.remote())
 
-    def train(self, samples: Samples, advantages: Tensor, learning_rate: float) -> dict[str, float]:
-        """Update the policy, with one advantage for each sample, and return the statistics."""
+    def train(
+        self,
+        samples: Samples,
+        advantages: Tensor,
+        learning_rate: float,
+        *,
+        then_publish: bool = False,
+    ) -> dict[str, float]:
+        """Update the policy, with one advantage for each sample, and return the statistics.
+
+        With `then_publish` the same call makes the version that `publish` returns, which is faster.
+        """
         if getattr(advantages, "shape", None) != (len(samples),):
             raise raykeep.RaykeepError(
                 f"{len(samples)} samples need a tensor of as many advantages: {advantages!r:.80}"
             )
         logprobs = self._reference.logprobs.remote(samples) if self._reference else []
         reference = logprobs[0] if logprobs else None
-        trained = self._policy.train.remote(samples, advantages, reference, learning_rate)
-        stats, *_ = ray.get([*trained, *logprobs])
+        trained = self._policy.train.remote(
+            samples, advantages, reference, learning_rate, publish=then_publish
+        )
+        (stats, self._version), *_ = ray.get([*trained, *logprobs])
         return {**stats, "learning_rate": learning_rate}
 
     def publish(self) -> raykeep.Version:
-        version: raykeep.Version = ray.get(self._policy.publish.remote())[0]
-        return version
+        version, self._version = self._version, None
+        return version or ray.get(self._policy.publish.remote())[0]
 
     def save_model(self, run_folder: Path) -> None:
         ray.get(self._policy.save_model.remote(run_folder))

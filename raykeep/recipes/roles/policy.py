@@ -50,7 +50,11 @@ class Policy(raykeep.KeptActor):
     def ready(self) -> None:
         pass
 
-    def train(
+    def train(self, *batch: Any, publish: bool) -> tuple[dict[str, float], raykeep.Version | None]:
+        """Update, and perhaps publish. In a call of its own that would cost another digest."""
+        return self.update(*batch), self.publish() if publish else None
+
+    def update(
         self, samples: Samples, advantages: Tensor, reference: Tensor | None, learning_rate: float
     ) -> dict[str, float]:
         """Update on one batch, which every rank is given whole. Returns the last statistics."""
