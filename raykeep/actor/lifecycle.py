@@ -13,6 +13,7 @@ from raykeep.actor.checkpoint_format import initial_rng_states
 from raykeep.actor.checkpointer import Checkpointer
 from raykeep.actor.control import RewindResult
 from raykeep.actor.copier import Copier
+from raykeep.actor.earlier_replays import EarlierReplays
 from raykeep.actor.executor import CallExecutor
 from raykeep.actor.fingerprinter import Fingerprinter
 from raykeep.actor.gone_callers import GoneCallers
@@ -41,7 +42,7 @@ from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng, trees
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
-from raykeep.store.folder import History, Owner
+from raykeep.store.folder import History, Owner, file_name
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Mark, read_mark
@@ -299,6 +300,8 @@ class ActorLifecycle:
             is_excused=lambda: bool(self._outbox.awaited()),
             on_blocked=on_blocked,
         )
+        name = f"{file_name(self._identity.label)}.replays"
+        found = self._launch.folder.watch(self._launch.number) / name
         return Recovery(
             self._user_object,
             replayer,
@@ -310,7 +313,8 @@ class ActorLifecycle:
             pulse=self._pulse,
             watch=watch,
             label=self._identity.label,
-            restart=self._exit_as_planned,
+            earlier=EarlierReplays(found, self._lease, self._coordinator, self._exit_as_planned),
+            launch=self._launch,
         )
 
     def _build_services(

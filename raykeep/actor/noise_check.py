@@ -11,7 +11,8 @@ from raykeep.checkpoint import sketch
 from raykeep.checkpoint.manifest import checksum
 from raykeep.errors import Diverged
 from raykeep.state import trees
-from raykeep.state.digest import NOTHING, STRICT, Digest, Entry
+from raykeep.state.digest import NOTHING, Digest, Entry
+from raykeep.state.digest_walker import STRICT
 from raykeep.state.noise import Difference, NoiseJudge, is_incomparable
 from raykeep.state.samples import Sample
 from raykeep.state.trees import Fingerprint, Path

@@ -4,13 +4,11 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from raykeep import context
 from raykeep.actor.arena import MID_STEP
 from raykeep.actor.audit import diverge_if_asked
 from raykeep.actor.checkpoint_format import read_replay_state
@@ -29,7 +27,8 @@ from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.distributed.coordinator import Barrier, Coordinator
+from raykeep.context import Launch
+from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.peers import Peers
 from raykeep.errors import Diverged
 from raykeep.fast_tier.client import Space
@@ -43,7 +42,7 @@ from raykeep.state.blocks import LoadedBlocks
 from raykeep.state.trees import Fingerprint
 from raykeep.state.user_code import is_edited
 from raykeep.store.documents import UnreadableFile
-from raykeep.store.folder import History, file_name
+from raykeep.store.folder import History
 from raykeep.store.journal import segments
 from raykeep.store.lease import Lease
 from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
@@ -51,8 +50,6 @@ from raykeep.store.pulse import LOADING, REPLAYING, SETTING_UP, PulseWriter
 logger = logging.getLogger(__name__)
 
 _Start = tuple[int | None, bool]  # a position, and whether it is that of a copy in the fast tier
-_MID_STEP_FAILED = "a copy from the middle of a step"
-_WAIT_FOR_PEERS = 2.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,8 @@ class Recovery:
         lease: Lease,
         pulse: PulseWriter,
         watch: ReplayWatch,
-        restart: Callable[[], object],
+        earlier: EarlierReplays,
+        launch: Launch,
         label: str,
     ) -> None:
         self._user_object = user_object
@@ -102,13 +100,10 @@ class Recovery:
         self._lease = lease
         self._pulse = pulse
         self._watch = watch
-        self._launch = launch = context.current_launch()
-        assert launch is not None
+        self._launch = launch
         self._budget = launch.budget
-        self._restart = restart
-        path = launch.folder.watch(launch.number) / f"{file_name(label)}.replays"
-        self._earlier = EarlierReplays(path, lease)
-        self._trusts_mid_step = not self._earlier.of(_MID_STEP_FAILED)
+        self._earlier = earlier
+        self._trusts_mid_step = earlier.trust_mid_step()
         self._is_from_mid_step = False  # the present pass
         self._label = label
         self._failing: set[str] = set()  # methods whose failed calls are not replayed
@@ -117,7 +112,6 @@ class Recovery:
     def run(self) -> Recovered:
         """Recover from the newest checkpoint that is not damaged, or from the journal's start."""
         history, launch, space = self._history, self._launch, self._target.space
-        assert launch is not None
         own = history.path if history.path.parent == launch.folder.actors else history.path.parent
         with (
             self._user_object.files.recovering(own, history.rank, self._lease),
@@ -197,7 +191,7 @@ class Recovery:
             except Diverged as error:
                 if self._is_from_mid_step:  # so its later calls may have needed what it left out
                     logger.info("%s starts again from the end of a step: %s", self._label, error)
-                    self._restart_with({_MID_STEP_FAILED: {}})
+                    self._earlier.restart_from_a_step_end()
                 raise
 
     def _one_pass(self, position: int | None, is_a_copy: bool, cut: float) -> Recovered:
@@ -300,15 +294,8 @@ class Recovery:
             check.finish(self._earlier.of)
         except ReplayAgain as again:
             logger.info("%s differs from the record, and is replayed again", self._label)
-            self._restart_with(again.found, seconds)
+            self._earlier.restart_with(again.found, seconds)
             raise
-
-    def _restart_with(self, found: dict[str, Fingerprint], seconds: float = 0.0) -> None:
-        self._earlier.add(found)
-        # The other ranks restart too, so those that also differ must first have said how.
-        name = f"replayed/{self._coordinator.exchanges}"
-        self._coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
-        self._restart()
 
     def _read(
         self, position: int | None, is_a_copy: bool, cut: float

@@ -9,7 +9,8 @@ from raykeep.actor.user_object import UserObject
 from raykeep.errors import Diverged
 from raykeep.state import mending, trees
 from raykeep.state.attributes import may_be_saved
-from raykeep.state.digest import LOOSE, NOTHING, STRICT, UNREAD, Digest, Entry
+from raykeep.state.digest import NOTHING, UNREAD, Digest, Entry
+from raykeep.state.digest_walker import LOOSE, STRICT
 from raykeep.state.fingerprint import Taken
 from raykeep.state.noise import Difference
 from raykeep.state.samples import ELEMENTS, Sample, contents

@@ -107,7 +107,7 @@ class NoiseJudge:
                 if data != (old := self._last.get(key))
             }
             for key, step in steps.items():
-                self._squares[key] += step**2
+                self._squares[key] += step * step
             # Noise grows gradually, so a long replay does not excuse one call that differs by much.
             before = {each.key: _ABOUT * each.distance / _SMALL for each in self.differences}
             recent = {key: steps.get(key, 0.0) + before.get(key, 0.0) for key in keys}

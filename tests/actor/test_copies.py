@@ -19,6 +19,7 @@ from raykeep.actor import arena, checkpointer, copier
 from raykeep.errors import Diverged
 from raykeep.fast_tier import client
 from raykeep.fast_tier.client import TierSettings
+from raykeep.store import pulse
 from tests.support.copies import damage, killed_in_a_copy
 from tests.support.in_process import Admitted, Killed
 from tests.support.tiers import MIB, NO_HEADROOM
@@ -217,6 +218,21 @@ def test_a_copy_holds_on_to_no_tensor(start):
     job = start(Replacing)
     job.call("train"), job.call("train"), job.call("train")
     assert [each() is None for each in RAN] == [True, True, False]
+
+
+def test_a_copy_that_gets_on_starts_the_calls_clock_again(start, monkeypatch):
+    monkeypatch.setattr(pulse, "_RENEWED_AFTER", -1.0)
+    job, write, seen = start(), arena.Draft._write, []
+    (path,) = job.folder.watch(job.launch.number).glob("*.pulse")
+
+    def look_and_write(draft, data, at):
+        seen.append(pulse.read_pulse(path))
+        write(draft, data, at)
+
+    with patch.object(arena.Draft, "_write", look_and_write):
+        job.call("train")
+    assert seen[0].since < seen[-1].since
+    assert {each.thread for each in seen} == {threading.get_native_id()}
 
 
 class InTwoCalls(raykeep.KeptActor):

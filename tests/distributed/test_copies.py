@@ -90,6 +90,31 @@ def test_ranks_load_their_copies_and_end_as_an_undisturbed_run(cluster, tmp_path
     assert all("from the fast tier" in each for each in incidents(tmp_path / "killed", "done"))
 
 
+class Publisher(raykeep.KeptActor):
+    transient = ("faults",)
+
+    def __init__(self, faults):
+        from torch.distributed.fsdp import fully_shard
+
+        self.faults, self.model = faults.of(dist.get_rank()), fully_shard(torch.nn.Linear(4, 4))
+        self.faults.hook()
+
+    def train(self):
+        self.model.weight.data.fill_(value := random.SystemRandom().randrange(1 << 20))
+        self.faults.make_dear()
+        return value, raykeep.publish(self.model)
+
+
+def test_a_call_that_is_made_again_publishes_its_new_weights(cluster, run_dir, faults):
+    with raykeep.start(run_dir) as run:
+        group = Publisher.group(2, faults)
+        for _ in run.steps(1, progress=False):
+            faults.of(1).arm("after-copy-write")
+            (first, version), (second, _) = ray.get(group.train.remote())
+            assert version.load({})["weight"][:, 0].tolist() == [first, first, second, second]
+    assert (faults.armed(), incidents(run_dir, "check")) == ([], ["identical"])
+
+
 @pytest.mark.long
 def test_noisy_ranks_lose_no_step_with_the_fast_tier_gone(cluster, run_dir, faults):
     class Death(Exception):

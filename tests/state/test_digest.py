@@ -22,6 +22,7 @@ from raykeep.checkpoint.scanner import Scanner
 from raykeep.checkpoint.tensors import TensorSource
 from raykeep.errors import Diverged
 from raykeep.state import digest
+from raykeep.state.digest_walker import STRICT
 from raykeep.state.live_objects import LiveObjects
 from tests.support.local_job import LocalJob
 from tests.support.pretend_cuda import Cuda, on_device
@@ -143,7 +144,7 @@ def test_data_that_no_checkpoint_holds_is_not_read(tmp_path):
     numpy.save(tmp_path / "rows.npy", numpy.zeros(BIG))
     mapped = torch.from_numpy(numpy.load(tmp_path / "rows.npy", mmap_mode="r"))
     found = digest_of(mapped=mapped, indexed=Indexed()).entries
-    assert list(found) == [(digest.STRICT, "indexed", "pickled")]
+    assert list(found) == [(STRICT, "indexed", "pickled")]
 
 
 class Prioritised(list):

@@ -60,7 +60,7 @@ class Learner:
         logprobs = self._reference.logprobs.remote(samples) if self._reference else []
         reference = logprobs[0] if logprobs else None
         trained = self._policy.train.remote(
-            samples, advantages, reference, learning_rate, publish=then_publish
+            samples, advantages, reference, learning_rate, then_publish
         )
         (stats, self._version), *_ = ray.get([*trained, *logprobs])
         return {**stats, "learning_rate": learning_rate}

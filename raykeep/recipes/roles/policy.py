@@ -50,9 +50,18 @@ class Policy(raykeep.KeptActor):
     def ready(self) -> None:
         pass
 
-    def train(self, *batch: Any, publish: bool) -> tuple[dict[str, float], raykeep.Version | None]:
+    def train(
+        self,
+        samples: Samples,
+        advantages: Tensor,
+        reference: Tensor | None,
+        rate: float,
+        publish: bool,
+    ) -> tuple[dict[str, float], raykeep.Version | None]:
         """Update, and perhaps publish. In a call of its own that would cost another digest."""
-        return self.update(*batch), self.publish() if publish else None
+        return self.update(
+            samples, advantages, reference, rate
+        ), self.publish() if publish else None
 
     def update(
         self, samples: Samples, advantages: Tensor, reference: Tensor | None, learning_rate: float
