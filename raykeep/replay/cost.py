@@ -24,7 +24,8 @@ class ReplayCost:
             seconds += record.seconds + self._skippable_seconds
             self._skippable_seconds = 0.0
         self.seconds += seconds
-        self.since_a_copy += seconds
+        if record.kind != Kind.SETUP:  # which a recovery makes again in any case
+            self.since_a_copy += seconds
 
     def subtract(self, seconds: float, size: int, payloads: int) -> None:
         """Take off what a new checkpoint covers."""
