@@ -62,7 +62,8 @@ class Learner:
         trained = self._policy.train.remote(
             samples, advantages, reference, learning_rate, then_publish
         )
-        (stats, self._version), *_ = ray.get([*trained, *logprobs])
+        stats, *_ = ray.get([*trained, *logprobs])
+        self._version = stats.pop("version", None)
         return {**stats, "learning_rate": learning_rate}
 
     def publish(self) -> raykeep.Version:

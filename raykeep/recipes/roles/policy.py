@@ -55,13 +55,12 @@ class Policy(raykeep.KeptActor):
         samples: Samples,
         advantages: Tensor,
         reference: Tensor | None,
-        rate: float,
-        publish: bool,
-    ) -> tuple[dict[str, float], raykeep.Version | None]:
-        """Update, and perhaps publish. In a call of its own that would cost another digest."""
-        return self.update(
-            samples, advantages, reference, rate
-        ), self.publish() if publish else None
+        learning_rate: float,
+        publish: bool = False,
+    ) -> dict[str, Any]:
+        """Update, and perhaps publish a `version`, which in its own call would cost a digest."""
+        stats = self.update(samples, advantages, reference, learning_rate)
+        return {**stats, "version": self.publish()} if publish else stats
 
     def update(
         self, samples: Samples, advantages: Tensor, reference: Tensor | None, learning_rate: float
