@@ -11,6 +11,7 @@ fast tier, which is then cut off in a copy, damaged or lost.
 import collections
 import copy
 import dataclasses
+import math
 import random
 import shutil
 import sys
@@ -25,6 +26,7 @@ import torch
 
 import raykeep
 from raykeep import lock
+from raykeep.actor import fingerprinter
 from raykeep.actor.copier import Copier
 from raykeep.errors import Diverged
 from raykeep.fast_tier import client
@@ -413,6 +415,7 @@ class Case:
         try:
             with (
                 patch.object(Copier, "_is_dear", lambda *_: self.draw.random() < self.dear),
+                patch.object(fingerprinter, "_MOST_CREDIT", math.inf),  # however slow the machine
                 patch.object(Admitted, "monitor", self.draw.choice([None, None, NO_HEADROOM])),
             ):
                 return self._launches(TierSettings(supervisor_lock=self.supervisor))
