@@ -21,6 +21,7 @@ from raykeep.state.fingerprint import DEEPEST, LONGEST_TEXT, Walker, top_level
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.mappings import Mappings
 from raykeep.state.styles import Style, has_native_state, held_aside, style_of
+from raykeep.state.transient import transient_names
 from raykeep.state.trees import Path
 from raykeep.state.user_code import is_user_code
 
@@ -47,6 +48,7 @@ class DigestWalker(Walker):
         self._paths: dict[int, Path] = {}  # of the tensors
         self._optimizers: list[Any] = []
         self._mappings = Mappings()
+        self._left_out = [name.split(".") for name in transient_names(actor)]
         self._tag = STRICT
         self._shared: Path | None = None  # the entry of the tensors in the present container
         self._is_hashed = False  # whether the present tree is part of one that gets an entry
@@ -169,7 +171,9 @@ class DigestWalker(Walker):
         if left_out := self._omitted.get(id(value)):
             names = keys or range(len(members))
             members = [None if n in left_out else e for n, e in zip(names, members, strict=True)]
-        if not self._omitted.keys() - {id(value)} and (plain := hash_if_plain((keys, members))):
+        # The two ways give other hashes, so the choice must not depend on the rest of the state.
+        is_whole = not any(e[0] == path[0] and len(e) > len(path) + 1 for e in self._left_out)
+        if is_whole and (plain := hash_if_plain((keys, members))):
             return self._noted(path, (trees.OPAQUE, plain))
         numbered = [*((f"key {n}", each) for n, each in enumerate(keys)), *enumerate(members)]
         return self._hashed(path, numbered)

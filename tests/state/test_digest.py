@@ -186,6 +186,15 @@ def digest_of(**attributes):
     return digest.take(SimpleNamespace(**attributes), LiveObjects(hold=False), Scanner(1 << 26), {})
 
 
+def test_a_transient_path_elsewhere_changes_no_entry():
+    class Edited(SimpleNamespace):
+        transient = ("holder.stream",)
+
+    state = {"rows": list(range(2000)), "holder": {"stream": None}}
+    edited = digest.take(Edited(**state), LiveObjects(hold=False), Scanner(1 << 26), {})
+    assert edited.entries[STRICT, "rows"] == digest_of(**state).entries[STRICT, "rows"]
+
+
 def test_a_digest_waits_for_a_device_and_for_an_offload():
     wanted = torch.rand(20 * BIG // 4)
     expected = digest_of(weights=wanted).entries
