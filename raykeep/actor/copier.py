@@ -28,7 +28,7 @@ from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.scanner import place_of
 from raykeep.checkpoint.writer import Written, size_of
 from raykeep.distributed.broken_links import is_broken_link
-from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.coordinator import Coordinator, highest
 from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier.client import Space
@@ -133,7 +133,7 @@ class Copier:
         if not self._coordinator.agree(lambda: held is not None and held.id == copy.file, all):
             self._copies = []
             if held is not None:
-                held.__exit__()
+                held.close()
             return None
         assert held is not None
         self._being_saved, layout = copy, dict(copy.manifest.layout)
@@ -146,7 +146,7 @@ class Copier:
 
         def release() -> None:
             self._being_saved = None
-            held.__exit__()
+            held.close()
 
         placed = {k: Placed(tuple(s), tuple(o), w) for k, (s, o, w) in layout.pop("placed").items()}
         frozen, *_ = [layout.pop(each) for each in ("frozen", "seconds", "owed", MID_STEP)]
@@ -182,7 +182,7 @@ class Copier:
         writer, position = self._writer, self._writer.position
         # A replay makes an unanswered call again, which a copy could not.
         is_waiting = len(self._outbox.unanswered()) > len(record.replies)
-        ends = self._coordinator.agree(lambda: None if is_waiting else position, _furthest)
+        ends = self._coordinator.agree(lambda: None if is_waiting else position, highest)
         with writer.withholding():
             if ends is not None:
                 self._copy([record, *(Record("note") for _ in range(position, ends))])
@@ -272,10 +272,6 @@ class Copier:
 
 def _sums(scans: list[Any]) -> list[tuple[str, ...]]:
     return [each.sums for each in scans]
-
-
-def _furthest(positions: list[int | None]) -> int | None:
-    return None if None in positions else max(filter(None, positions), default=0)
 
 
 def _dearest(seconds: list[float | None]) -> float | None:

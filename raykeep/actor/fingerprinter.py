@@ -32,7 +32,7 @@ class Fingerprinter:
         self._credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
         self._shape: set[object] = set()
         self._has_new_shape = False
-        self._is_behind = is_behind
+        self.is_behind = is_behind
         self._taken: Taken | None = None  # since any of the user's code last ran
         self._is_digested = False  # then too
         self._calls = self._calls_of_the_last_step = 0
@@ -47,7 +47,7 @@ class Fingerprinter:
         began = time.perf_counter()
         earned = _SECONDS_A_CALL + _SHARE_OF_THE_TIME * (began - self._credited_at)
         self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), began
-        self._is_behind, self._calls = True, self._calls + (record.kind != Kind.SETUP)
+        self.is_behind, self._calls = True, self._calls + (record.kind != Kind.SETUP)
         if required or not (self._credit < 0 or samples.device_is_busy()):
             cpu_began = time.thread_time()
             record.fingerprint = trees.changes(self.taken().fingerprint, self._state.fingerprint)
@@ -69,7 +69,7 @@ class Fingerprinter:
         is_step_end = record.step is not None
         if is_step_end and self._calls:
             self._calls, self._calls_of_the_last_step = 0, self._calls
-        if known is None and (not self._is_behind or record.kind == Kind.READONLY):
+        if known is None and (not self.is_behind or record.kind == Kind.READONLY):
             return
         # After the call that will probably be the step's last, it only comes a little earlier.
         is_due = is_step_end or self._calls == self._calls_of_the_last_step
@@ -82,14 +82,10 @@ class Fingerprinter:
         record.fingerprint = trees.changes(now.fingerprint, self._state.fingerprint)
         if now.digest is not None:
             record.digest = trees.changes(now.digest, self._state.digest)
-            self._is_behind, self._is_digested = False, True
+            self.is_behind, self._is_digested = False, True
         if known is None:
             self.digest_seconds = time.perf_counter() - began
             self._credit -= 0.0 if is_due else self.digest_seconds
-
-    @property
-    def is_behind(self) -> bool:
-        return self._is_behind
 
     def as_saved(self, known: Mapping[object, Scan]) -> Recorded:
         """Describe the state that has just been captured."""

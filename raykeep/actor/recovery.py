@@ -28,7 +28,7 @@ from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.context import Launch
-from raykeep.distributed.coordinator import Coordinator
+from raykeep.distributed.coordinator import Coordinator, highest
 from raykeep.distributed.peers import Peers
 from raykeep.errors import Diverged
 from raykeep.fast_tier.client import Space
@@ -209,8 +209,7 @@ class Recovery:
         result = Recovered(state, start, base.checkpoint.manifest.layout["step"] if base else None)
         result.is_a_copy, result.trusts_mid_step = is_a_copy, self._trusts_mid_step
         result.unknown_from = coordinator.agree(
-            lambda: None if ahead.ends_in_a_call else ahead.published,
-            lambda counts: None if None in counts else max(filter(None, counts), default=0),
+            lambda: None if ahead.ends_in_a_call else ahead.published, highest
         )
         self._is_from_mid_step = bool(base and base.checkpoint.manifest.layout.get(MID_STEP))
         built, new_setup = built_by(ahead.setups.values()), None

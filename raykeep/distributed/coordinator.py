@@ -22,6 +22,11 @@ class Barrier(NamedTuple):
     is_hopeless: Callable[[], bool] | None = None  # asked during the wait
 
 
+def highest(numbers: list[int | None]) -> int | None:
+    """Decide on the highest of the ranks' numbers, or on None if any rank has none."""
+    return None if None in numbers else max(filter(None, numbers), default=0)
+
+
 class Coordinator:
     """The coordinator of a lone actor, which agrees with itself."""
 
