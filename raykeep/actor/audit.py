@@ -1,4 +1,4 @@
-"""Does an actor's part of a drill: it finds changes that no recovery would bring back."""
+"""Does an actor's part of a drill: it finds changes to transient state, and in read-only calls."""
 
 import time
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 from raykeep.calls.methods import Kind
 from raykeep.checkpoint.sharded import local_of
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.state import libraries
+from raykeep.state import adapters, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, has_own_state, kept_attributes, walk
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
@@ -81,6 +81,7 @@ class Audit:
         own, attributes = has_own_state(actor), attributes_of(actor)
         # A rank's own `state_dict` may hold collectives, and this call may be to one rank alone.
         kept = _kept(actor) if kind == Kind.READONLY and not (own and self._is_rank) else {}
+        kept = {name: each for name, each in kept.items() if not adapters.for_generator(each)}
         names = attributes.keys() - (set() if own else kept_attributes(actor).keys())
         return fingerprints_of(kept), fingerprints_of(
             {name: attributes[name] for name in sorted(names)}

@@ -9,17 +9,22 @@ from typing import Any
 
 from raykeep.actor.copier import Copier
 from raykeep.actor.fingerprinter import Fingerprinter
+from raykeep.actor.overlap import Ended, Overlap
+from raykeep.actor.read_check import Depth, Keep, Plan, ReadCheck
 from raykeep.actor.save_scheduler import SaveScheduler
+from raykeep.actor.state_check import Recorded
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Arguments, Header, Outcome
-from raykeep.calls.methods import Kind
+from raykeep.calls.methods import READY, Kind
 from raykeep.calls.outbox import Outbox
 from raykeep.calls.scope import CallScope
+from raykeep.calls.serialization import Packed
 from raykeep.calls.stream import Address, CallRequest, stream_to
 from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
-from raykeep.replay.effects import CallEffects, PlainCalls
+from raykeep.log import ignoring
+from raykeep.replay.effects import CallEffects, PlainCalls, UnrecordedEffects
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
@@ -63,7 +68,8 @@ class CallExecutor:
         self._plain_calls = plain_calls
         self._earlier_effects = earlier_effects  # of the call that was running at the last death
         self._unmade = unmade  # as in `Recovered`
-        self._overlapping = 0  # calls that have begun and wait, with the state perhaps half changed
+        self._reads = ReadCheck(user_object, writer.state, fingerprinter)
+        self._overlap = Overlap(self._journal_overlapped)
         self._has_intent = False  # the running call has a record that holds its arguments
         self._version_store = version_store
         self._peers = peers
@@ -86,12 +92,12 @@ class CallExecutor:
         """Run a call to its end. `resumed` is for one that was running at the last death."""
         if self._unmade and kind not in (Kind.SETUP, Kind.LATEST):
             return self._refusal(header), None
-        if kind != Kind.SETUP and not resumed and not self._overlapping:
+        if kind != Kind.SETUP and not resumed and not self._overlap.under_way:
             self._saves.before_call()
         with self._in_flight(header), self._peers.until_journalled():
             self.drop_acknowledged(header)
-            outcome, error = self._run_and_journal(header, kind, arguments)
-        if not self._overlapping:
+            outcome, error = self._run_and_journal(header, kind, arguments, resumed=resumed)
+        if not self._overlap.under_way:
             self._saves.after_call()
         return outcome, error
 
@@ -99,21 +105,30 @@ class CallExecutor:
         """Run an `async` read-only call, beside which others may run whenever it waits."""
         if self._unmade:
             return self._refusal(header)
-        if not self._overlapping:
+        overlap = self._overlap
+        if not overlap.under_way:
             self._saves.before_call()
-        self._saves.before_read()
+        plan = self._before_a_read(header.method, can_replay=False)
+        before, started = self._glance(header.method, plan), time.perf_counter()
         with self._in_flight(header):
             self.drop_acknowledged(header)
-            self._overlapping += 1
+            call = Ended(header, plan)
             try:
-                outcome = await self._user_object.call_overlapping(header, arguments)
-            finally:
-                self._overlapping -= 1
-                self._fingerprinter.forget_the_last()
-            self._keep_answer(header, outcome)
-        if not self._overlapping:
+                with overlap.running(header):
+                    call.outcome = await self._user_object.call_overlapping(header, arguments)
+            except asyncio.CancelledError:
+                self._after_overlapping(call, before, time.perf_counter() - started)
+                raise
+            self._after_overlapping(call, before, time.perf_counter() - started)
+            await overlap.until_journalled(call)
+        if not overlap.under_way:
             self._saves.after_call()
-        return outcome
+        return call.outcome
+
+    def check_reads(self) -> None:
+        """Compare every byte if a read-only call has gone unchecked. It is due at a step's end."""
+        if self._reads.has_unchecked and not self._fingerprinter.is_behind:
+            self._look_between_calls(Depth.DIGEST)
 
     def _refusal(self, header: Header) -> Outcome:
         return Outcome.raising(header, RaykeepError(next(iter(self._unmade.values()))))
@@ -136,6 +151,8 @@ class CallExecutor:
             if error is not None:
                 raise PushFailed(f"{method} raised {error!r} for a restarted server") from error
         rng.restore(generators)
+        self._reads.pass_over(self._state.pushes)
+        self._look_between_calls(Depth.FINGERPRINT)
 
     def recorded_outcome(self, header: Header) -> Outcome:
         """Answer a call that is long over, which Ray makes again to rebuild a lost object."""
@@ -168,17 +185,25 @@ class CallExecutor:
         self._pulse.end(header.call_id, progress=True)
 
     def _run_and_journal(
-        self, header: Header, kind: Kind, arguments: Arguments | None
+        self, header: Header, kind: Kind, arguments: Arguments | None, *, resumed: bool = False
     ) -> tuple[Outcome, BaseException | None]:
         record = Record("call", header, kind, pushes=header.method in self._user_object.pushes)
         # A rank's read-only call may hold a collective that a peer will need in a recovery.
         replayable = kind != Kind.READONLY or self._state.is_rank or record.pushes
-        if kind == Kind.READONLY:
-            self._saves.before_read()
-        else:
+        plan = before = None
+        # What a read-only call writes to a mapped file is still there after a death.
+        can_replay = not (record.pushes or self._overlap.under_way or self._user_object.files.files)
+        if kind != Kind.READONLY:
             self._saves.before_change()
+            self._reads.forget_unchecked()
+        elif header.method != READY:
+            plan = self._before_a_read(
+                header.method, can_replay=can_replay, may_journal=not resumed
+            )
+            before = self._glance(header.method, plan) if self._overlap.under_way else None
+        in_full = replayable or resumed or (plan is not None and plan.expects_a_replay)
         self._fingerprinter.forget_the_last()
-        if replayable:
+        if in_full:
             try:
                 record.arguments = arguments.for_journal(in_place=True) if arguments else None
             except Exception as unstorable:
@@ -191,7 +216,8 @@ class CallExecutor:
             record.before = rng.changes(rng.capture(), self._state.generators)
 
         scope, effects, self._has_intent = self._scope(record, arguments), None, False
-        if replayable:
+        scope.effects = unrecorded = UnrecordedEffects()
+        if in_full:
             journal = partial(self._journal_intent, record, arguments)
             effects = CallEffects(header, kind, self._earlier_effects, self._plain_calls, journal)
             scope.effects = effects
@@ -202,24 +228,181 @@ class CallExecutor:
         if error is not None:
             self._peers.check_error(error)
         record.sent, record.published, record.loaded = scope.sent, scope.published, scope.loaded
-        if not replayable and not record.sent:
-            self._keep_answer(header, outcome)
-            return outcome, error
-
-        # Before a look at the state has FSDP free what the result may be a view of.
-        self._writer.payloads.begin([each.payload for each in outcome.values if each.payload])
         record.effects = effects.for_the_record if effects else {}
         record.key, record.given = scope.key, scope.given
+        if kind != Kind.READONLY:
+            return self._end_a_change(record, outcome, error)
+
+        keep = Keep.NOTHING
+        if plan is not None and self._overlap.under_way:
+            keep = self._judge_amid_others(record, plan, before)
+        elif plan is not None:
+            can_replay = can_replay and not unrecorded.has_any
+            keep = self._reads.after(record, {header.method: plan}, can_replay=can_replay)
+        if keep in (Keep.REPLAY, Keep.SAVE, Keep.UNCHECKED) and can_replay and not in_full:
+            record.arguments = record.arguments or _for_a_replay(arguments, outcome, keep)
+        can_replay = can_replay and record.arguments is not None
+        return self._end_a_read(
+            record, outcome, error, keep, can_replay=can_replay, is_due=in_full or bool(record.sent)
+        )
+
+    def _end_a_change(
+        self, record: Record, outcome: Outcome, error: BaseException | None
+    ) -> tuple[Outcome, BaseException | None]:
+        header = record.header
+        assert header is not None
+        if header is INIT and error is not None:
+            return outcome, error
+        self._store_first(outcome)
         if header is INIT:
             record.code = self._user_object.code
-        if kind != Kind.READONLY and (header is not INIT or error is None):
-            required = kind == Kind.SETUP or error is not None
+        if record.digest is None:
+            required = record.kind == Kind.SETUP or error is not None
             self._fingerprinter.after_call(record, required=required)
-            if error is None and (error := self._check_state(record)):
-                outcome, record.refused = Outcome.raising(header, error), True
+        if error is None and (error := self._check_state(record)):
+            outcome, record.refused = Outcome.raising(header, error), True
         if header is not INIT or error is None:
-            self._journal_call(record, outcome, replayable=replayable)
+            self._journal_call(record, outcome, replayable=True)
         return outcome, error
+
+    def _end_a_read(
+        self,
+        record: Record,
+        outcome: Outcome,
+        error: BaseException | None,
+        keep: Keep,
+        *,
+        can_replay: bool,
+        is_due: bool,
+    ) -> tuple[Outcome, BaseException | None]:
+        """Journal as much of a read-only call as `keep` asks for, or all of it if that `is_due`."""
+        header, has_changed = record.header, bool(record.fingerprint or record.digest)
+        assert header is not None
+        if has_changed or keep is Keep.REPLAY:
+            self._saves.before_change()
+            self._journal_answers()
+        if keep in (Keep.REPLAY, Keep.SAVE) and can_replay:
+            record.kind, record.drawn = Kind.CHANGING, {}
+            self._reads.forget_unchecked()
+            outcome, error = self._end_a_change(record, outcome, error)
+        elif has_changed or is_due or can_replay:
+            self._store_first(outcome)
+            is_settled = error is None and not self._overlap.under_way
+            if has_changed and is_settled and (error := self._check_state(record)):
+                outcome, record.refused = Outcome.raising(header, error), True
+            _mark(record, keep)
+            replayable = self._state.is_rank or record.pushes or (can_replay and record.unchecked)
+            self._journal_call(record, outcome, replayable=replayable)
+        else:
+            if keep is not Keep.NOTHING:
+                note = Record("note", fingerprint=record.fingerprint, digest=record.digest)
+                self._writer.append(_mark(note, keep))
+            self._keep_answer(header, outcome)
+        if keep is Keep.SAVE or (keep is Keep.REPLAY and not can_replay):
+            self._save()
+        return outcome, error
+
+    def _store_first(self, outcome: Outcome) -> None:
+        """Begin to store a result, before a capture has FSDP free what it may be a view of."""
+        self._writer.payloads.begin([each.payload for each in outcome.values if each.payload])
+
+    def _before_a_read(self, method: str, *, can_replay: bool, may_journal: bool = True) -> Plan:
+        plan = self._reads.plan(method, can_replay=can_replay)
+        depth = self._reads.depth_before(method, plan)
+        if depth and may_journal and not self._overlap.under_way:
+            self._look_between_calls(depth)
+        if self._reads.is_suspect(method):
+            self._saves.before_change()
+        else:
+            self._saves.before_read()
+        return plan
+
+    def _look_between_calls(self, depth: Depth) -> None:
+        keep = self._reads.between_calls(note := Record("note"), depth)
+        note.unchecked = self._reads.has_unchecked
+        if note.fingerprint or note.digest:
+            self._journal_answers()
+        self._writer.append(note)
+        if self._fingerprinter.take_new_shape() or keep is Keep.SAVE:
+            self._saves.before_change()
+            self._saves.check_state()  # whose error the step's end raises
+        if keep is Keep.SAVE:
+            self._save()
+
+    def _save(self) -> None:
+        self._saves.wait()  # or a group would put it off at the step's end
+        self._saves.save_soon()
+
+    def _glance(self, method: str, plan: Plan) -> Recorded | None:
+        return self._reads.glance(method, plan, is_alone=not self._overlap.under_way)
+
+    def _has_changed_since(self, before: Recorded | None, method: str, plan: Plan) -> bool | None:
+        """Say whether anything has changed during a call that others overlap. None in doubt."""
+        if self._reads.is_suspect(method):
+            return True
+        if before is None or (now := self._glance(method, plan)) is None:
+            return None
+        if now.fingerprint != before.fingerprint:
+            return True
+        return None if now.digest is None or before.digest is None else now.digest != before.digest
+
+    def _judge_amid_others(self, record: Record, plan: Plan, before: Recorded | None) -> Keep:
+        """Judge a plain method's call, which cannot wait for the `async` ones under way."""
+        if (has_changed := self._has_changed_since(before, record.method, plan)) is False:
+            return Keep.NOTHING
+        self._reads.pass_over([record.method])
+        if has_changed:
+            self._overlap.release(anyway=True)
+            self._reads.amid_others(record)
+        return Keep.UNCHECKED
+
+    def _after_overlapping(self, call: Ended, before: Recorded | None, seconds: float) -> None:
+        """Let a call's reply leave if it has changed nothing, and otherwise hold it."""
+        method, overlap, call.seconds = call.header.method, self._overlap, seconds
+        self._fingerprinter.forget_the_last()
+        has_changed = not overlap.under_way or self._has_changed_since(before, method, call.plan)
+        if has_changed:
+            if call.outcome is not None and overlap.under_way:
+                call.outcome.detach()
+            overlap.add(call)
+        else:
+            if has_changed is None:
+                self._reads.pass_over([method])
+                self._writer.append(Record("note", unchecked=True))
+            if call.outcome is not None:
+                self._keep_answer(call.header, call.outcome)
+            call.is_journalled.set()
+        overlap.release()
+
+    def _journal_overlapped(self, calls: list[Ended]) -> None:
+        note = Record("note", seconds=max(each.seconds for each in calls))
+        plans = {each.header.method: each.plan for each in calls}
+        self._fingerprinter.forget_the_last()
+        if self._overlap.under_way:
+            keep = Keep.UNCHECKED
+            self._reads.pass_over(plans)
+            self._reads.amid_others(note)
+        else:
+            keep = self._reads.after(note, plans, can_replay=False)
+        note.seconds, answered = 0.0, [each for each in calls if each.outcome is not None]
+        if note.fingerprint or note.digest:
+            self._saves.before_change()
+            self._journal_answers()
+            is_first = not self._checked_methods.issuperset(plans)
+            if not self._overlap.under_way and (self._fingerprinter.take_new_shape() or is_first):
+                self._checked_methods.update(plans)
+                if error := self._saves.check_state():
+                    for each in answered:
+                        each.outcome = Outcome.raising(each.header, error)
+            note.after = rng.changes(rng.capture(), self._state.generators)
+            note.answers = [(e.header, e.outcome.for_journal()) for e in answered if e.outcome]
+        if keep is not Keep.NOTHING:
+            self._writer.append(_mark(note, keep))
+        for each in answered if not note.answers else ():
+            assert each.outcome is not None
+            self._keep_answer(each.header, each.outcome)
+        if keep is Keep.SAVE:
+            self._save()
 
     def _journal_call(self, record: Record, outcome: Outcome, *, replayable: bool) -> None:
         known = self._state.generators | record.before
@@ -275,7 +458,8 @@ class CallExecutor:
 
     def _check_state(self, record: Record) -> Exception | None:
         """Prove that the state loads: after a setup, a method's first change, or a new shape."""
-        is_first = record.method not in self._checked_methods and record.fingerprint != {}
+        has_changed = record.fingerprint != {} or bool(record.digest)
+        is_first = has_changed and record.method not in self._checked_methods
         if self._fingerprinter.take_new_shape() or is_first or record.kind == Kind.SETUP:
             self._checked_methods.add(record.method)
             return self._saves.check_state()
@@ -298,3 +482,21 @@ class CallExecutor:
         for waiting in unrecorded.values():
             for header, outcome in waiting.values():
                 self._writer.append(Record("answer", header, outcome=outcome.for_journal()))
+
+
+def _mark(record: Record, keep: Keep) -> Record:
+    """Note whether a read-only call is unchecked, and leave out a look that tells nothing."""
+    record.unchecked = keep is Keep.UNCHECKED
+    if keep is Keep.NOTHING or (record.unchecked and not record.fingerprint):
+        record.fingerprint = record.digest = None
+    return record
+
+
+def _for_a_replay(arguments: Arguments | None, outcome: Outcome, keep: Keep) -> Packed | None:
+    """Pack the arguments of a call that has ended. One that is only unchecked has to be small."""
+    assert arguments is not None
+    is_large = any(each.payload or each.outside for each in (arguments.packed, *outcome.values))
+    if keep is not Keep.UNCHECKED or not (is_large or arguments.inputs):
+        with ignoring(Exception):
+            return arguments.for_journal(in_place=True)
+    return None

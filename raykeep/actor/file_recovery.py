@@ -294,6 +294,12 @@ def _read(path: str, offset: int, size: int) -> Any:
     return numpy.fromfile(path, numpy.uint8, size, offset=offset)
 
 
+def mapped_paths(user_object: UserObject) -> set[trees.Path]:
+    """Return the paths of the arrays and tensors that lie in a file."""
+    (finder := _HolderFinder(user_object)).of_all(top_level(user_object.actor))
+    return {path for paths in finder.holders.values() for path in paths}
+
+
 class _HolderFinder(Walker):
     """Notes the paths that a fingerprint has for the arrays and tensors in each file."""
 

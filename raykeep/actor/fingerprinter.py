@@ -23,16 +23,35 @@ _MOST_CREDIT = 1.0
 _TRIES = 3  # at a digest of a state that a thread changes
 
 
+class Allowance:
+    """The seconds that may be spent on looks at the state: a share of the time, and a reserve."""
+
+    def __init__(self) -> None:
+        self.credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
+
+    @staticmethod
+    def share_of(seconds: float) -> float:
+        return _SHARE_OF_THE_TIME * seconds
+
+    def earn(self, for_a_call: float) -> None:
+        now = time.perf_counter()
+        earned = for_a_call + self.share_of(now - self._credited_at)
+        self.credit, self._credited_at = min(self.credit + earned, _MOST_CREDIT), now
+
+    def spend(self, seconds: float) -> None:
+        self.credit -= seconds
+
+
 class Fingerprinter:
-    """`is_behind` says that the journal's last digest is not of the state as it is now."""
+    """`is_behind` says that a changing call has run since the journal's last digest."""
 
     def __init__(self, user_object: UserObject, state: ReplayState, *, is_behind: bool) -> None:
         self._user_object = user_object
         self._state = state
-        self._credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
+        self._allowance = Allowance()
         self._shape: set[object] = set()
         self._has_new_shape = False
-        self.is_behind = is_behind
+        self.is_behind = self.lacks_a_fingerprint = is_behind
         self._taken: Taken | None = None  # since any of the user's code last ran
         self._is_digested = False  # then too
         self._calls = self._calls_of_the_last_step = 0
@@ -44,14 +63,43 @@ class Fingerprinter:
 
     def after_call(self, record: Record, *, required: bool) -> None:
         """Give a call's record its fingerprint, if one can be afforded now."""
-        began = time.perf_counter()
-        earned = _SECONDS_A_CALL + _SHARE_OF_THE_TIME * (began - self._credited_at)
-        self._credit, self._credited_at = min(self._credit + earned, _MOST_CREDIT), began
+        self._allowance.earn(_SECONDS_A_CALL)
         self.is_behind, self._calls = True, self._calls + (record.kind != Kind.SETUP)
-        if required or not (self._credit < 0 or samples.device_is_busy()):
+        is_affordable = self._allowance.credit >= 0 and not samples.device_is_busy()
+        self.lacks_a_fingerprint = not (required or is_affordable)
+        if not self.lacks_a_fingerprint:
             cpu_began = time.thread_time()
             record.fingerprint = trees.changes(self.taken().fingerprint, self._state.fingerprint)
-            self._credit -= time.thread_time() - cpu_began
+            self._allowance.spend(time.thread_time() - cpu_began)
+
+    def compare_with_the_journal(self) -> None:
+        """Note if a recovery has left the state otherwise, as in what no checkpoint brings back."""
+        if self.taken().fingerprint != self._state.fingerprint:
+            self.is_behind = self.lacks_a_fingerprint = True
+
+    def give(self, record: Record, *, with_a_digest: bool) -> None:
+        """Give a record its fingerprint, and a digest if that is asked for or costs nothing."""
+        self._put(record, self.as_it_is(with_a_digest=with_a_digest or self.is_whole()))
+
+    def is_whole(self) -> bool:
+        """Say whether the fingerprint has all of the state."""
+        taken = self.taken()
+        return not taken.is_partial and all(len(key) == 1 for key in taken.fingerprint)
+
+    def as_it_is(self, *, with_a_digest: bool) -> Recorded:
+        if not with_a_digest:
+            return Recorded(self.taken().fingerprint, None)
+        began = time.perf_counter()
+        now = self._look({})
+        self.digest_seconds = time.perf_counter() - began
+        return now
+
+    def _put(self, record: Record, now: Recorded) -> None:
+        record.fingerprint = trees.changes(now.fingerprint, self._state.fingerprint)
+        self.lacks_a_fingerprint = False
+        if now.digest is not None:
+            record.digest = trees.changes(now.digest, self._state.digest)
+            self.is_behind, self._is_digested = False, True
 
     def taken(self) -> Taken:
         if self._taken is None:
@@ -74,18 +122,11 @@ class Fingerprinter:
         # After the call that will probably be the step's last, it only comes a little earlier.
         is_due = is_step_end or self._calls == self._calls_of_the_last_step
         is_due |= known is not None or record.kind == Kind.SETUP
-        is_cheap = self.digest_seconds <= max(self._credit, _SHARE_OF_THE_TIME * record.seconds)
-        if not is_due and (record.fingerprint is None or not is_cheap):
+        spare = max(self._allowance.credit, Allowance.share_of(record.seconds))
+        if not is_due and (record.fingerprint is None or self.digest_seconds > spare):
             return
-        began = time.perf_counter()
-        now = self._look(known or {})
-        record.fingerprint = trees.changes(now.fingerprint, self._state.fingerprint)
-        if now.digest is not None:
-            record.digest = trees.changes(now.digest, self._state.digest)
-            self.is_behind, self._is_digested = False, True
-        if known is None:
-            self.digest_seconds = time.perf_counter() - began
-            self._credit -= 0.0 if is_due else self.digest_seconds
+        self._put(record, self.as_it_is(with_a_digest=True) if known is None else self._look(known))
+        self._allowance.spend(0.0 if is_due else self.digest_seconds)
 
     def as_saved(self, known: Mapping[object, Scan]) -> Recorded:
         """Describe the state that has just been captured."""

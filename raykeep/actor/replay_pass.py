@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
+from raykeep.actor.read_check import DEAR_SECONDS
 from raykeep.actor.recovered import Recovered
-from raykeep.actor.replayer import CallReplayer, Replayed
+from raykeep.actor.replayer import CallReplayer, Replayed, ReplayFailed
 from raykeep.actor.state_check import Recorded, StateCheck, is_exhaustive
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.methods import Kind
@@ -12,12 +14,22 @@ from raykeep.calls.serialization import has_dead_handle
 from raykeep.checkpoint.errors import Damaged
 from raykeep.distributed.peers import Peers
 from raykeep.errors import Diverged
+from raykeep.log import ignoring
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
+from raykeep.state import mending, trees
+from raykeep.state.live_objects import LiveObjects
+from raykeep.state.mendable import set_generators
+from raykeep.state.trees import Fingerprint
+
+_UNCHECKED = "@unchecked"  # among the `failing`: leaving such read-only calls out has failed
 
 
 class SucceededInReplay(Exception):
-    """A call that had raised, as for lack of memory, has taken effect. Start over without it."""
+    """A call that had raised, as for lack of memory, has taken effect. Start over without it.
+
+    It also has a pass start over with the unchecked read-only calls that it had left out.
+    """
 
     def __init__(self, method: str) -> None:
         super().__init__(method)
@@ -46,6 +58,11 @@ class ReplayPass:
         self._skipped = skipped
         self._failing = failing
         self._owed: set[str] = set()  # the slots of skipped `latest` calls, until one is made
+        self._has_left_out_a_read = False  # that was unchecked, and could be made again
+        # Of the records after the last digest: the state before the first unchecked call, and
+        # whether any other than such a call that was made again may have changed it.
+        self._before_the_reads: Fingerprint | None = None
+        self._has_other_changes = False
 
     def build(self, done: Collection[float], *, restoring: bool, is_last_resort: bool) -> None:
         """Make the setup and `latest` calls from before the checkpoint, except those `done`."""
@@ -79,11 +96,27 @@ class ReplayPass:
 
     def run(self, peers: Peers) -> None:
         """Replay the journal after the checkpoint."""
+        try:
+            self._run(peers)
+        except Diverged:
+            if self._has_left_out_a_read and not self._state.is_rank:
+                raise SucceededInReplay(_UNCHECKED) from None
+            raise
+        if self._before_the_reads is not None and not self._has_other_changes:
+            self._clear_the_last_reads(self._before_the_reads)
+
+    def _run(self, peers: Peers) -> None:
         result, ahead = self._result, self._ahead
         added = {at: each for at, each in ahead.setups.items() if at % 1}
         with self._watch.running():
             for at, record, size in ahead.records():
                 was_run = record.type == "call" and self._replay(at, record)
+                if at >= ahead.last_digest and not (record.unchecked and was_run):
+                    is_changing = record.type == "call" and record.kind != Kind.READONLY
+                    self._has_other_changes |= record.unchecked or is_changing
+                if record.drawn and record.fingerprint is not None:
+                    actor, live_objects = self._objects()
+                    set_generators(actor, live_objects, self._state.fingerprint, record.drawn)
                 self._state.apply(at, record)
                 self._compare(record, was_run=was_run)
                 for setup in (each for place, each in added.items() if int(place) == at):
@@ -109,6 +142,10 @@ class ReplayPass:
             return False
         self._owed.discard(record.slot)
         rng_states, ahead = self._state.generators | record.before, self._ahead
+        if record.unchecked and at >= ahead.last_digest and self._before_the_reads is None:
+            self._before_the_reads = self._replayer.user_object.fingerprint().fingerprint
+        if record.is_optional and not self._state.is_rank:
+            return self._replay_in_case(at, record)
         if record.kind == Kind.SETUP:
             replayed = self._replayer.replay(ahead.setups[at], at, rng_states, ahead, builds=True)
         else:
@@ -120,6 +157,31 @@ class ReplayPass:
         elif replayed is Replayed.SUCCEEDED:
             self._on_success(record)
         return True
+
+    def _replay_in_case(self, at: int, record: Record) -> bool:
+        """Make an unchecked call again if it is cheap and no digest follows, or on a second try."""
+        is_due = at >= self._ahead.last_digest and record.seconds < DEAR_SECONDS
+        if not is_due and _UNCHECKED not in self._failing:
+            self._has_left_out_a_read = True
+            return False
+        rng_states = self._state.generators | record.before
+        with ignoring(Diverged, ReplayFailed), self._watch.over(record.method, record.seconds):
+            self._replayer.replay(record, at, rng_states, self._ahead)
+            self._result.replayed += 1
+            return True
+        return False
+
+    def _clear_the_last_reads(self, before: Fingerprint) -> None:
+        """Compare with the last digest after all, if the calls since have changed nothing more."""
+        state, user_object = self._state, self._replayer.user_object
+        taken = user_object.fingerprint()
+        moved = trees.changes(taken.fingerprint, before).keys()
+        is_as_recorded = moved.isdisjoint(trees.changes(taken.fingerprint, state.fingerprint))
+        if is_as_recorded and user_object.digest(taken, {}).entries == state.digest:
+            self._check.after_call(Recorded(state.fingerprint, state.digest), "")
+
+    def _objects(self) -> tuple[Any, LiveObjects]:
+        return self._replayer.user_object.actor, self._replayer.user_object.live_objects
 
     def _is_harmless_failure(self, record: Record) -> bool:
         """Say whether a call raised, and left only what its fingerprint can put back."""
@@ -139,7 +201,13 @@ class ReplayPass:
         state = self._state
         wanted = Recorded(state.fingerprint, None if record.digest is None else state.digest)
         if record.fingerprint is None or self._owed:
-            self._check.passed(is_call=was_run and record.kind != Kind.READONLY)
+            is_changing = was_run and record.kind != Kind.READONLY
+            self._check.passed(is_call=is_changing or record.unchecked)
+            if record.fingerprint and record.kind in (Kind.READONLY, None) and record.step is None:
+                # The `latest` call that is owed may have no fingerprint to mend these by.
+                now = self._replayer.user_object.fingerprint().fingerprint
+                own = {key: data for key, data in record.fingerprint.items() if data is not None}
+                mending.mend(*self._objects(), now, now | own, set())
         elif record.kind == Kind.SETUP:
             self._check.after_setup(wanted)
         elif record.code is not None:

@@ -54,7 +54,7 @@ class CallReplayer:
         peers: Peers,
         may_retry: bool,
     ) -> None:
-        self._user_object = user_object
+        self.user_object = user_object
         self._outbox = outbox
         self._plain_calls = plain_calls
         self._version_store = version_store
@@ -100,7 +100,7 @@ class CallReplayer:
         )
         arguments = Arguments(record.arguments) if record.arguments else None
         with self._peers.tracking(header, replayed=True):
-            outcome, error = self._user_object.call(header, kind, arguments, scope)
+            outcome, error = self.user_object.call(header, kind, arguments, scope)
         had_raised = recorded.failed and not record.refused
         if error is not None:
             self._peers.check_error(error)
@@ -108,7 +108,8 @@ class CallReplayer:
                 raise self._failure(record, error, builds=builds) from error
             if position >= ahead.last_barrier:
                 self._peers.resolve_error(recorded, repr(error))
-            if record.fingerprint is not None and not builds and _kind(outcome) != _kind(recorded):
+            is_judged = record.fingerprint is not None and kind != Kind.READONLY and not builds
+            if is_judged and _kind(outcome) != _kind(recorded):
                 return Replayed.SUCCEEDED
         elif kind != Kind.READONLY and not record.refused:  # whose result may be a process's id
             if record.fingerprint is not None or builds:

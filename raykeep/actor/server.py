@@ -18,6 +18,7 @@ from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.links import Links
 from raykeep.actor.recovered import Recovered
+from raykeep.actor.runs_alone import RunsAlone
 from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec, RayArguments
 from raykeep.actor.user_object import INIT, UserObject
@@ -66,6 +67,7 @@ class ActorServer(Incarnation):
         self._gone_callers = GoneCallers()
         self._call_timeout = enrolment.call_timeout
         self._cycles = CycleWatch(launch, identity.label, self._call_timeout, self._awaited)
+        self._runs_alone = RunsAlone(launch, identity, self._count_behind)
         self._starting = asyncio.ensure_future(self._start(held))
         # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
         runtime.allow_blocking_calls()
@@ -104,6 +106,11 @@ class ActorServer(Incarnation):
         """Name the methods whose calls have arrived, unless the running one awaits a reply."""
         return [] if self._awaited() else [name for name, n in dict(self._pending).items() if n]
 
+    def _count_behind(self) -> int:
+        """Count the user's calls that Ray would have begun beside the running one."""
+        arrived = sum(n for name, n in dict(self._pending).items() if name in self._spec.methods)
+        return max(min(arrived, self._spec.overlap) - 1, 0)
+
     def _next_child(self) -> tuple[str, int]:
         return self._identity.actor, next(self._user_object.children)
 
@@ -140,8 +147,10 @@ class ActorServer(Incarnation):
 
     def _run(self, header: Header, kind: Kind, args: Arguments, resumed: bool = False) -> Outcome:
         self._cycles.running = header
+        if method := self._spec.methods.get(header.method):
+            self._thread.while_waiting = self._runs_alone.while_it_waits(header.method, method)
         outcome, error = self._lifecycle.services.executor.run(header, kind, args, resumed=resumed)
-        self._cycles.running = None
+        self._cycles.running = self._thread.while_waiting = None
         if error is not None and self._identity.size:
             # As the thread's next job, so that the caller need not wait for it.
             self._thread.put(partial(self._watchdog.peers.resolve_error, outcome, repr(error)))
@@ -170,6 +179,7 @@ class ActorServer(Incarnation):
             case control.PrepareCommit():
                 services.executor.drop_acknowledged(header)
                 self._gone_callers.look()
+                services.executor.check_reads()
                 return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
             case control.SaveNow(barrier):
                 return services.saves.save_now() if self._coordinator.barrier(barrier) else None

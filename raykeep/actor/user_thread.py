@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
+_FIRST_LOOK, _LATER_LOOKS = 0.001, 0.1  # seconds
 
 
 class UserThread:
@@ -23,6 +24,7 @@ class UserThread:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake = asyncio.Event()
         self._turning = False
+        self.while_waiting: Callable[[], None] | None = None  # for the running job's `wait_for`
         threading.Thread(target=self._work, name="raykeep-user", daemon=True).start()
 
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
@@ -59,7 +61,17 @@ class UserThread:
     def wait_for(self, awaitable: Awaitable[T]) -> T:
         """Run a coroutine to its end, from inside a job."""
         self._turning = True
-        return self._loop.run_until_complete(awaitable)
+        if (notify := self.while_waiting) is None:
+            return self._loop.run_until_complete(awaitable)
+        task = asyncio.ensure_future(awaitable, loop=self._loop)
+
+        def look() -> None:
+            if not task.done():
+                notify()
+                self._loop.call_later(_LATER_LOOKS, look)
+
+        self._loop.call_later(_FIRST_LOOK, look)
+        return self._loop.run_until_complete(task)
 
     def put(self, job: Callable[[], None]) -> None:
         """Queue a job that nobody waits for, from any thread."""

@@ -51,8 +51,9 @@ class Baseline:
                 names = [name for name, by in each.in_readonly.items() if by == method]
                 if names := [name for name in names if not self.ignores(name)]:
                     yield (
-                        f"{each.actor}: {method} is @readonly, but changes {_some(names)}. A death "
-                        "would lose that: remove the decorator, or make the attribute transient"
+                        f"{each.actor}: {method} is @readonly, but changes {_some(names)}. That is "
+                        "kept, but may cost a replay or a save: remove the decorator, or make the "
+                        "attribute transient"
                     )
 
     def ignores(self, name: str) -> bool:

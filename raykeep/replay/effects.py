@@ -189,3 +189,28 @@ class CallEffects:
             with scope.suspended():
                 if arrived := self._plain_calls.arrived():
                     self._journal(self.take_unjournalled() | arrived)
+
+
+class UnrecordedEffects:
+    """Takes the place of `CallEffects` in a read-only call, and only notes whether it has any."""
+
+    records_replies = True
+
+    def __init__(self) -> None:
+        self.has_any = False  # so that no replay could give the call what it got
+
+    def once(self, name: str, run: Callable[[], Any]) -> Any:
+        self.has_any = True
+        return run()
+
+    def submit(self, label: str, arguments: list[Any], send: Callable[[], Any]) -> Any:
+        return self.once(label, send)
+
+    def add_try(self, label: str, own: T) -> list[T]:
+        return [own]
+
+    def take_unjournalled(self) -> Effects:
+        return {}
+
+    def fetched(self) -> None:
+        pass

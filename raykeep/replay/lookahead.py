@@ -27,6 +27,7 @@ class Lookahead:
         self.effects: Effects = {}
         self.first_with_effects = span.start  # records of version 1 have none
         self.last_barrier = span.start  # the position after the last step's end
+        self.last_digest = span.start  # and after the last record that has every byte's hash
         self.skips = SkipPlan(state, cut)
         self.setups = dict(state.setup_calls.setups)  # all of them, as a resume last gave them
         self.code = state.code  # of the last record
@@ -54,6 +55,8 @@ class Lookahead:
             self.first_with_effects = position + 1
         if record.step is not None:
             self.last_barrier = position + 1
+        if record.digest is not None and record.fingerprint is not None:
+            self.last_digest = position + 1
         self.skips.add(position, record)
         self.published += len(record.published)
         self.ends_in_a_call = record.type == "intent"

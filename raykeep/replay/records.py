@@ -18,6 +18,7 @@ from raykeep.calls.serialization import Packed
 from raykeep.replay import payload_files
 from raykeep.state.rng import RngStates
 from raykeep.state.trees import Changes, Fingerprint
+from raykeep.state.trees import Path as StatePath
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Record:
     | `type`   | Records                                                      |
     |----------|--------------------------------------------------------------|
     | `call`   | A finished call, which a replay runs again                   |
-    | `answer` | The outcome of a call that changed nothing                   |
+    | `answer` | The outcome of a read-only call, with its plain changes      |
     | `intent` | A running call that calls another actor, or has had an effect |
     | `note`   | Replies from other actors, the end of a step, or other news  |
     """
@@ -63,6 +64,10 @@ class Record:
     # From version 5 on:
     digest: Changes | None = None  # beside the fingerprint; None if none was taken
     copy: str | None = None  # names the copy of the state after it, in the fast tier
+    # From version 6 on, of read-only calls:
+    unchecked: bool = False  # it may have changed more than its fingerprint, if any, says
+    drawn: dict[StatePath, Any] = field(default_factory=dict)  # states of the actor's generators
+    answers: list[tuple[Header, Outcome]] = field(default_factory=list)  # of overlapping calls
 
     def encode(self, name_of: Callable[[Payload], str]) -> bytes:
         """Pickle it, with each payload as the name of its file."""
@@ -102,6 +107,18 @@ class Record:
         return self.method if self.key is None else f"{self.method}[{self.key}]"
 
     @property
+    def outcomes(self) -> list[tuple[Header, Outcome]]:
+        """Every call that it answers."""
+        own = [(self.header, self.outcome)] if self.header and self.outcome else []
+        return own + self.answers
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it is a call that is made again only in case it has changed something."""
+        is_answered = all(call in self.replies for call in self.sent)
+        return self.type == "call" and self.unchecked and is_answered
+
+    @property
     def call_id(self) -> str | None:
         return self.header.call_id if self.header else None
 
@@ -127,7 +144,8 @@ class Record:
     def payload_bytes(self) -> int:
         held = [value for reply in self.replies.values() for value in reply]
         held += [value for effect in self.effects.values() for value in effect.values]
-        held += filter(None, [self.arguments, *(self.outcome.values if self.outcome else ())])
+        held += [value for _, outcome in self.outcomes for value in outcome.values]
+        held += filter(None, [self.arguments])
         large = (each for each in held if each.payload or each.outside)
         return sum(payload.size for each in large for payload in each.payloads())
 

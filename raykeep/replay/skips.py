@@ -45,6 +45,7 @@ class SkipPlan:
             if record.may_be_skipped:
                 self._replaceable[record.slot] = at
         else:
+            calls[at] = False  # so that the ranks' read-only calls that changed something line up
             self._replaceable.clear()  # this call may depend on them
 
     def proposal(self) -> dict[str, str]:

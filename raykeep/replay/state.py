@@ -94,8 +94,8 @@ class ReplayState:
         else:
             self.version_pins.pin(record.versions, position + 1)
         self.generators |= record.after
-        if record.header is not None and record.outcome is not None:
-            self.answer_cache.add(record.header, record.outcome)
+        for header, outcome in record.outcomes:
+            self.answer_cache.add(header, outcome)
         for target, number in record.sent:
             self.sent[target] = number + 1
         for name, keep in record.published:

@@ -84,6 +84,7 @@ class JournalWriter:
         for first in reversed(segments(folder)):
             with ignoring(FileNotFoundError, UnreadableFile):  # pruned meanwhile
                 for record in [Record.decode(each, folder) for each in read_segment(folder, first)]:
-                    if record.outcome and record.call_id == call_id:
-                        return record.outcome
+                    for header, outcome in record.outcomes:
+                        if header.call_id == call_id:
+                            return outcome
         return None

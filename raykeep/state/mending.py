@@ -72,7 +72,7 @@ class _Mender:
         ours, theirs = trees.node(now), trees.node(wanted)
         if ours and theirs and ours[:2] == theirs[:2] and ours.tag != trees.SET:
             if ours.tag == trees.OBJECT:
-                if not _is_ours_to_set(value):
+                if not is_ours_to_set(value):
                     raise _NotPlain
                 live = self._walker.attributes(value)
                 self.attributes(value, live, ours.by_name(), theirs.by_name(), path)
@@ -129,7 +129,7 @@ class _Mender:
         return _with_last(value, len(members) - first, items)
 
 
-def _is_ours_to_set(value: Any) -> bool:
+def is_ours_to_set(value: Any) -> bool:
     """Say whether a checkpoint would set an object's attributes too, or its user has made it."""
     cls = type(value)
     is_code = isinstance(value, FunctionType) or is_user_code(cls)
@@ -150,6 +150,14 @@ def _with_last(container: Any, count: int, items: list[tuple[Any, Any]]) -> Any:
     else:
         container.extend(members)
     return container
+
+
+def is_plain(tree: Any) -> bool:
+    """Say whether a value can be made from its tree alone, or dropped."""
+    with ignoring(_NotPlain):
+        _require_plain(tree)
+        return True
+    return False
 
 
 def _require_plain(tree: Any) -> None:

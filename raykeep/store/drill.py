@@ -36,7 +36,7 @@ class FinalState:
 
 @dataclass(frozen=True)
 class Changes:
-    """What an actor's calls changed that no recovery would bring back, with the method."""
+    """What an actor's calls changed though it is transient or they are read-only, by method."""
 
     actor: str
     in_readonly: dict[str, str] = field(default_factory=dict)  # kept attributes

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ class Alert:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
     # "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
-    # "silent_probe", "deadlock", "bad_node" or "no_step"
+    # "silent_probe", "deadlock", "bad_node", "no_step" or "runs_alone"
     kind: str
     time: float
     step: int | None  # None from a supervisor
@@ -38,6 +39,14 @@ def write_warning(
     """Write an alert of now, at the step that is under way."""
     alert = Alert(actor, kind, time.time(), finished_steps(folder), text, **more)
     write_alert(folder, launch, alert)
+
+
+def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, text: str) -> None:
+    """Write it unless this launch has the same text, as from another rank or an earlier process."""
+    path = folder.warnings / f"{launch}-{zlib.crc32(text.encode()):08x}.json"
+    if not path.exists():
+        folder.warnings.mkdir(exist_ok=True)
+        documents.write(path, Alert(actor, kind, time.time(), finished_steps(folder), text))
 
 
 def alert_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:

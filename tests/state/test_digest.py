@@ -116,15 +116,23 @@ class Cached(raykeep.KeptActor):
 
     def train(self):
         self.steps += 1
+        self.model.cache += WORLD.value
 
     @raykeep.readonly
     def generate(self):
         self.model.cache += 1
 
 
-def test_a_cache_that_differs_costs_no_step_and_is_not_called_identical(run_dir):
+def test_a_cache_that_a_read_only_call_fills_is_kept(run_dir):
     with LocalJob(run_dir, Cached) as job:
         job.begin(), job.call("generate"), job.call("train")
+        assert job.kill() == "identical"
+
+
+def test_a_cache_that_differs_costs_no_step_and_is_not_called_identical(run_dir, monkeypatch):
+    with LocalJob(run_dir, Cached) as job:
+        job.begin(), job.call("train")
+        monkeypatch.setattr(WORLD, "value", 2)
         assert job.kill() is None
         assert "model.cache may not be as it was" in job.recoveries[0][1]
 

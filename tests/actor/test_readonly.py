@@ -1,0 +1,305 @@
+"""Whatever a read-only call changes is kept or refused. The job runs in this process."""
+
+import collections
+import itertools
+import math
+import random
+import threading
+import time
+
+import numpy
+import pytest
+import torch
+
+import raykeep
+from raykeep.actor import fingerprinter, read_check, replay_pass
+from raykeep.actor.user_object import UserObject
+from raykeep.fast_tier.client import TierSettings
+from raykeep.state.capture import Unsaveable
+
+RAN = []
+ROWS = 1 << 13  # of 64 floats, which is more than a fingerprint hashes
+
+
+class Sampler:
+    def __init__(self):
+        self.generators = {"envs": [numpy.random.RandomState(n) for n in range(2)]}
+
+
+def evaluate(net):
+    with torch.no_grad():
+        return net(torch.arange(8.0).view(4, 2)).sum().item(), net[1].running_mean.tolist()
+
+
+def backward(net):
+    net(torch.ones(2)).sum().backward()
+    return net.weight.grad.tolist()
+
+
+def toggle(net):
+    return net.training, net.train(not net.training).training
+
+
+def count(box):
+    box["n"] += 1
+    return box["n"]
+
+
+def grow(cache):
+    cache.update({len(cache) + n: [n] for n in range(50)})
+    return len(cache)
+
+
+def add_to_a_row(table):
+    table[1001, 3] += 1
+    return float(table[1001, 3])
+
+
+def seeded(make):
+    return lambda: (torch.manual_seed(0), make())[1]
+
+
+# How to build each, and how to use it. The calls of the first kind are never made again.
+MENDED = {
+    "python": (lambda: random.Random(0), lambda rng: rng.gauss(0, 1)),
+    "numpy": (lambda: numpy.random.default_rng(0), lambda rng: rng.random()),
+    "philox": (lambda: numpy.random.Generator(numpy.random.Philox(0)), lambda rng: rng.random()),
+    "nested": (Sampler, lambda own: own.generators["envs"][1].rand(400)[-1]),
+    "torch": (lambda: torch.Generator(), lambda rng: torch.rand((), generator=rng).item()),
+    "counter": (lambda: collections.Counter(), count),
+    "queue": (lambda: collections.deque(range(50)), lambda queue: queue.popleft()),
+    "mode": (lambda: torch.nn.Sequential(torch.nn.Dropout()), toggle),
+}
+REPLAYED = {
+    "cache": (dict, grow),
+    "iterator": (lambda: iter(list(range(50))), next),
+    "long queue": (lambda: [[n] for n in range(500)], lambda queue: queue.pop(0)),
+    "array row": (lambda: numpy.zeros((ROWS, 64)), add_to_a_row),
+    "tensor row": (lambda: torch.zeros(ROWS, 64), add_to_a_row),
+    "statistics": (
+        seeded(lambda: torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))),
+        evaluate,
+    ),
+    "gradients": (seeded(lambda: torch.nn.Linear(2, 1)), backward),
+}
+KINDS = MENDED | REPLAYED
+
+
+class Holder(raykeep.KeptActor):
+    def __init__(self, kind):
+        self.kind, self.held, self.frozen = kind, KINDS[kind][0](), numpy.ones((ROWS, 64))
+        self.seen = numpy.zeros(2)
+
+    @raykeep.readonly
+    def use(self, does_it=True, seconds=0.0, error=None):
+        RAN.append("use")
+        time.sleep(seconds)
+        found = KINDS[self.kind][1](self.held) if does_it else None
+        if error:
+            raise error
+        return found
+
+    @raykeep.readonly
+    def use_outside(self):
+        return raykeep.once(RAN.append, "outside"), KINDS[self.kind][1](self.held)
+
+    @raykeep.push
+    def push(self):
+        RAN.append("push")
+        return KINDS[self.kind][1](self.held)
+
+    @raykeep.readonly
+    def look(self):
+        RAN.append("look")
+        return self.seen.tolist()
+
+    def train(self):
+        self.seen += KINDS[self.kind][1](self.held)
+
+
+def undisturbed(kind, calls):
+    held = KINDS[kind][0]()
+    return [KINDS[kind][1](held) for _ in range(calls)]
+
+
+@pytest.fixture(autouse=True)
+def ample_allowance(monkeypatch):
+    RAN.clear()
+    monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", math.inf)  # however slow the machine
+    for module in (read_check, replay_pass):
+        monkeypatch.setattr(module, "DEAR_SECONDS", math.inf)
+
+
+@pytest.fixture
+def no_allowance(monkeypatch):
+    """Only a method's first call and a step's end can have a look at the state."""
+    monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", -1.0)
+    monkeypatch.setattr(fingerprinter, "_SHARE_OF_THE_TIME", 0.0)
+
+
+@pytest.fixture
+def dear(monkeypatch):
+    for module in (read_check, replay_pass):
+        monkeypatch.setattr(module, "DEAR_SECONDS", 0.0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_change_is_kept_in_a_step_at_its_end_and_through_a_resume(job_of, kind):
+    job = job_of(Holder, kind)
+    found = [job.call("use") for _ in range(3)]
+    assert job.kill() == "identical"
+    found.append(job.call("use"))
+    job.commit(0)
+    assert job.kill() == "identical"
+    found.append(job.call("use"))
+    job.commit(1)
+    job.call("use")
+    job = job_of(Holder, kind)
+    assert (job.step, [*found, job.call("use")]) == (2, undisturbed(kind, 6))
+    assert (len(RAN) == 7) == (kind in MENDED)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "nested", "array row", "iterator"])
+def test_a_method_that_is_known_to_change_something_needs_no_look(job_of, no_allowance, kind):
+    job = job_of(Holder, kind)
+    found = [job.call("use") for _ in range(4)]
+    job.kill()
+    assert [*found, job.call("use")] == undisturbed(kind, 5)
+
+
+@pytest.mark.parametrize("kind", ["counter", "array row"])
+def test_a_call_that_raises_keeps_its_change(job_of, kind):
+    job = job_of(Holder, kind)
+    with pytest.raises(KeyError):
+        job.call("use", True, 0.0, KeyError())
+    assert (job.kill(), job.call("use")) == ("identical", 2)
+
+
+def change_late(job):
+    for _ in range(5):
+        job.call("use", False)
+    job.call("use")
+
+
+@pytest.mark.parametrize("kind", ["counter", "array row"])
+def test_a_late_change_that_no_look_has_seen_is_replayed(job_of, no_allowance, kind):
+    change_late(job := job_of(Holder, kind))
+    assert (job.kill(), job.call("use")) == (None, 2)
+    job.commit(0)
+    assert (job.kill(), job.call("use")) == ("identical", 3)
+
+
+@pytest.mark.parametrize("kind", ["counter", "array row"])
+def test_a_late_change_is_found_at_the_steps_end(job_of, no_allowance, kind):
+    change_late(job := job_of(Holder, kind))
+    job.commit(0)
+    RAN.clear()
+    assert (job.kill(), RAN) == ("identical", [])
+    assert job_of(Holder, kind).call("use") == 2
+
+
+@pytest.mark.parametrize("kind", ["counter", "array row"])
+def test_a_late_change_that_training_has_used_costs_no_step(job_of, no_allowance, kind):
+    change_late(job := job_of(Holder, kind))
+    job.call("train"), job.commit(0)
+    assert (job.kill(), job.call("look"), job.call("use")) == ("identical", [2, 2], 3)
+
+
+def test_unchecked_calls_that_change_nothing_end_as_identical(job_of, no_allowance):
+    job = job_of(Holder, "counter")
+    job.call("look"), job.call("look")
+    assert job.kill() == "identical"
+    job.call("look"), job.call("look"), job.commit(0)
+    RAN.clear()
+    assert (job.kill(), RAN) == ("identical", [])
+
+
+def test_a_dear_call_is_neither_hashed_each_time_nor_replayed_nor_vouched_for(
+    job_of, no_allowance, dear, monkeypatch
+):
+    job, digests, digest = job_of(Holder, "nested"), itertools.count(), UserObject.digest
+    monkeypatch.setattr(UserObject, "digest", lambda *args: (next(digests), digest(*args))[1])
+    found = [job.call("use") for _ in range(5)]
+    assert next(digests) == 1
+    assert (job.kill(), len(RAN)) == (None, 5)
+    assert [*found, job.call("use")] == undisturbed("nested", 6)
+
+
+def test_a_dear_call_that_changes_a_tensor_is_loaded_from_the_fast_tier(job_of, monkeypatch):
+    monkeypatch.setattr("raykeep.actor.copier.Copier._is_dear", lambda *_: True)
+    job = job_of(Holder, "tensor row", tier=TierSettings())
+    job.call("use"), job.call("use")
+    assert (job.kill(), RAN, job.call("use")) == ("identical", ["use"] * 3, 3)
+
+
+def test_what_a_call_has_done_outside_is_not_done_again(job_of):
+    job = job_of(Holder, "array row")
+    for _ in range(3):
+        job.call("use_outside")
+    assert (job.kill(), job.call("use"), RAN.count("outside")) == ("identical", 4, 3)
+
+
+@pytest.mark.parametrize("kind", ["counter", "array row"])
+def test_a_push_keeps_its_change_and_is_not_replayed(job_of, kind):
+    job = job_of(Holder, kind)
+    job.call("push"), job.call("push")
+    assert (job.kill(), job.call("use"), RAN.count("push")) == ("identical", 3, 2)
+
+
+def test_a_retried_call_makes_its_change_once(job_of):
+    job = job_of(Holder, "counter")
+    job.call("use", header=(header := job.header("use")))
+    job.kill()
+    assert (job.call("use", header=header), job.call("use")) == (1, 2)
+
+
+class Engine(raykeep.KeptActor):
+    transient = ("weights",)
+
+    def __init__(self):
+        self.cursor = 0
+
+    @raykeep.latest
+    def load(self, weights):
+        self.weights = weights
+
+    @raykeep.readonly
+    def generate(self):
+        self.cursor += 1
+        return self.weights, self.cursor
+
+    @raykeep.readonly
+    def connect(self):
+        self.reader = (line for line in threading.enumerate())
+
+
+def test_a_cursor_is_kept_between_latest_calls_that_are_left_out(job_of, no_allowance):
+    job = job_of(Engine)
+    for weights in "ab":
+        job.call("load", weights), job.call("generate")
+    job.call("load", "c")
+    job.kill()
+    assert job.call("generate") == ("c", 3)
+
+
+def test_what_cannot_be_saved_is_refused_by_its_path(job_of):
+    job = job_of(Engine)
+    with pytest.raises(Unsaveable, match=r"Engine\.reader.*transient"):
+        job.call("connect")
+
+
+class Mapped(raykeep.KeptActor):
+    def __init__(self, path):
+        self.table, self.rows = numpy.memmap(path, float, "r+"), iter(list(range(9)))
+
+    @raykeep.readonly
+    def write(self):
+        self.table[0] += 1
+        return self.table[0], next(self.rows)
+
+
+def test_a_write_to_a_mapped_file_is_not_made_twice(job_of, tmp_path):
+    numpy.zeros(9).tofile(tmp_path / "table")
+    job = job_of(Mapped, tmp_path / "table")
+    job.call("write"), job.call("write"), job.kill()
+    assert job.call("write") == (3, 2)

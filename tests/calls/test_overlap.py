@@ -1,0 +1,126 @@
+"""`async` calls on real Ray: what overlapping ones change, and the warning if they cannot."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import numpy
+import pytest
+import ray
+
+import raykeep
+from raykeep.store.folder import RunFolder
+from raykeep.store.warnings import alert_paths, read_alerts
+from tests.support.faults import wait_for
+
+
+async def until(path: Path):
+    while not path.exists():
+        await asyncio.sleep(0.005)
+
+
+class Rollout(raykeep.KeptActor):
+    def __init__(self):
+        self.generator, self.cursor = numpy.random.RandomState(0), 0
+        self.inside, self.rows = 0, iter(list(range(99)))
+
+    @raykeep.readonly
+    async def sample(self, begun=None, go=None, from_rows=False):
+        self.inside, self.cursor = self.inside + 1, self.cursor + 1
+        found = next(self.rows) + 1 if from_rows else self.cursor, self.generator.rand(400)[-1]
+        if begun:
+            begun.touch()
+        await (until(go) if go else asyncio.sleep(0.02))
+        self.inside -= 1
+        return found
+
+    @raykeep.readonly
+    def process(self):
+        return os.getpid(), self.inside
+
+
+def undisturbed(calls):
+    generator = numpy.random.RandomState(0)
+    return [(n + 1, generator.rand(400)[-1]) for n in range(calls)]
+
+
+@pytest.mark.parametrize("from_rows", [False, True])
+def test_overlapping_calls_change_the_state_once_each(cluster, run_dir, tmp_path, from_rows):
+    begun, go = tmp_path / "begun", tmp_path / "go"
+    with raykeep.start(run_dir):
+        rollout = Rollout.remote()
+        found = ray.get([rollout.sample.remote(from_rows=from_rows) for _ in range(4)])
+        refs = [
+            rollout.sample.remote(None, go, from_rows),
+            rollout.sample.remote(begun, None, from_rows),
+        ]
+        wait_for(begun.exists, "both calls")
+        os.kill(ray.get(rollout.process.remote())[0], signal.SIGKILL)
+        go.touch()
+        found += [*ray.get(refs), ray.get(rollout.sample.remote(from_rows=from_rows))]
+        assert (found, ray.get(rollout.process.remote())[1]) == (undisturbed(7), 0)
+
+
+def test_a_reply_is_not_held_for_ever_by_a_call_that_waits_for_it(cluster, run_dir, tmp_path):
+    with raykeep.start(run_dir):
+        rollout = Rollout.remote()
+        waiting = rollout.sample.remote(None, tmp_path / "go")
+        second = ray.get(rollout.sample.remote())
+        (tmp_path / "go").touch()
+        assert [ray.get(waiting), second] == undisturbed(2)
+
+
+class Reward(raykeep.KeptActor):
+    transient = ("inside", "most")
+
+    def __init__(self):
+        self.inside = self.most = 0
+
+    async def score(self, go):
+        self.inside += 1
+        self.most = max(self.most, self.inside)
+        while self.most < 3 and not go.exists():
+            await asyncio.sleep(0.005)
+        self.inside -= 1
+        return self.most
+
+    @raykeep.readonly
+    async def score_readonly(self, go):
+        return await self.score(go)
+
+    async def never_waits(self):
+        return sum(range(200_000))
+
+    async def nap(self):
+        await asyncio.sleep(0.02)
+
+
+def warnings(run_dir):
+    return [each for each in read_alerts(alert_paths(RunFolder(run_dir))) if "async" in each.text]
+
+
+def test_a_method_that_runs_alone_says_so_once_while_it_still_waits(
+    cluster, run_dir, tmp_path, capfd
+):
+    with raykeep.start(run_dir):
+        reward, serial = Reward.remote(), Reward.options(max_concurrency=1).remote()
+        ray.get(reward.nap.remote()), ray.get(reward.nap.remote())
+        ray.get([each.remote() for each in (reward.never_waits, serial.nap) for _ in range(3)])
+        assert not warnings(run_dir)
+        refs = [reward.score.remote(tmp_path / "go") for _ in range(3)]
+        said = wait_for(lambda: "".join(capfd.readouterr()).partition("warning: ")[2], "a notice")
+        (tmp_path / "go").touch()
+        assert ray.get(refs) == [1] * 3
+    assert said.startswith("Reward: score is async, but runs one call at a time")
+    assert "@raykeep.readonly" in said
+    assert 'recovery="restart"' in said
+    assert [each.kind for each in warnings(run_dir)] == ["runs_alone"]
+
+
+def test_both_ways_out_overlap(cluster, run_dir, tmp_path):
+    with raykeep.start(run_dir):
+        kept, server = Reward.remote(), Reward.options(recovery="restart").remote()
+        for method in (kept.score_readonly, server.score):
+            assert ray.get([method.remote(tmp_path / "never") for _ in range(3)]) == [3] * 3
+    assert not warnings(run_dir)
