@@ -1,4 +1,7 @@
-"""Captures and restores the process-wide RNG states of Python, NumPy, torch and CUDA."""
+"""Captures and restores the process-wide RNG states of Python, NumPy, torch and CUDA.
+
+The process-wide settings that calls have changed go with them, as a replay needs both alike.
+"""
 
 import ctypes
 import pickle
@@ -8,23 +11,40 @@ from typing import Any
 import numpy.random
 
 from raykeep.imported import imported
+from raykeep.state import process_settings
 
 # By generator. The values compare with ==.
 RngStates = dict[str, Any]
+SETTINGS = "settings"  # the one key that is no generator's. Older records lack it.
 _TWISTER_BYTES = 624 * 4 + 4  # its key and its position
 
 
 def capture() -> RngStates:
     """Return the states. It never imports torch or starts CUDA, so those may be missing."""
     states: RngStates = {
-        "python": random.getstate(),
+        "python": _of_python(),
         "numpy": _of_numpy(),
+        SETTINGS: process_settings.of_this_process.changed(),
     }
     if (torch := imported("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
         if torch.cuda.is_initialized():
             states["cuda"] = [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()]
     return states
+
+
+_last_of_python: tuple[object, object] = None, None  # the twister's memory, and its state
+
+
+def _of_python() -> object:
+    """Return Python's state, which is as dear to ask for as NumPy's."""
+    global _last_of_python
+    source = random._inst
+    start, stop = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    memory = ctypes.string_at(id(source) + start, stop - start), source.gauss_next
+    if memory != _last_of_python[0]:
+        _last_of_python = memory, random.getstate()
+    return _last_of_python[1]
 
 
 _last_of_numpy = b"", b""  # the twister's memory, and the state that went with it
@@ -67,3 +87,5 @@ def restore(states: RngStates) -> None:
             torch.cuda.set_rng_state_all(
                 map(as_tensor, states["cuda"][: torch.cuda.device_count()])
             )
+    if SETTINGS in states:  # last, as torch has then been imported if they need it
+        process_settings.of_this_process.restore(states[SETTINGS])

@@ -65,7 +65,7 @@ class Faults:
         self._around(arena.Draft, "_write", lambda *a: "copy-write")
         self._around(executor.CallExecutor, "run", call)
         self._around(writer.JournalWriter, "append", record)
-        self._around(replayer.CallReplayer, "replay", lambda *a: "replay-" + record(*a))
+        self._around(replayer.CallReplayer, "replay", lambda *a, **_: "replay-" + record(*a))
         self._around(shard_file.OutputFile, "write", lambda *a: "shard-write")
         self._around(checkpointer.Checkpointer, "_commit", lambda *a: "commit")
         self._around(retention, "_remove_checkpoint", lambda *a: "discard")
