@@ -10,7 +10,7 @@ from typing import Any
 from raykeep.actor.new_setup import built_by
 from raykeep.actor.user_object import UserObject
 from raykeep.replay.records import Record
-from raykeep.state import fsdp, trees
+from raykeep.state import trees
 from raykeep.state.attributes import ATOMS, may_be_saved
 from raykeep.state.fingerprint import Taken
 from raykeep.state.transient import transient_names
@@ -29,8 +29,6 @@ class MidStep:
     def would_miss_something(self, taken: Taken, setups: Iterable[Record]) -> bool:
         user_object = self._user_object
         if taken.has_graph or _transients(user_object.actor) != self._transients:
-            return True
-        if any(fsdp.holds_gradients_back(each) for _, each in user_object.live_objects.alive()):
             return True
         owners = {
             path: cls for path, cls in taken.self_saving.items() if hasattr(cls, "state_dict")

@@ -7,7 +7,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.parts import part_name
 from raykeep.replay.answers import AnswerCache
 from raykeep.replay.state import ReplayState, SetupCalls
-from raykeep.state import rng
+from raykeep.state import held_gradients, rng
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,22 @@ class Resize:
 
     def adapt(self, state: ReplayState, rank: int, position: int) -> ReplayState:
         """Return the replay state for a new rank, given that of its source."""
+        paths = (*(state.as_saved or ()), *(state.digest_as_saved or ()))
+        held_gradients.refuse_another_size((key[1:] for key in paths), max(self.old_size, 1))
         built, setups = list(self.rehearsed.setups.values()), dict(state.setup_calls.setups)
         # The arguments of the old setup calls may have named the old ranks.
         if [r.method for r in built] == [r.method for r in setups.values()][: len(built)]:
             setups |= dict(zip(setups, built, strict=False))
             for record in built:
                 state.version_pins.pin(record.versions, None)
+        # A new rank must not get a copy of another rank's random streams.
+        new_streams = rng.capture() | {
+            k: v for k, v in state.generators.items() if k == rng.SETTINGS
+        }
         return replace(
             state,
             setup_calls=replace(state.setup_calls, setups=setups),
-            # A new rank must not get a copy of another rank's random streams.
-            generators=state.generators if self.source(rank) == rank else rng.capture(),
+            generators=state.generators if self.source(rank) == rank else new_streams,
             # All calls were over at the mark.
             answer_cache=AnswerCache(),
             sent={},

@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
-from raykeep.state import adapters, compiled, fsdp, hooks, libraries
+from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
 
@@ -107,8 +107,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def assign(value: Any, attributes: Mapping[str, Any]) -> None:
     """Set attributes as `attributes_of` finds them, past any `__setattr__` or property."""
+    of_fsdp = {}
     for name, member in attributes.items():
-        if isinstance(value, FunctionType):
+        if held_gradients.is_shown(name):
+            of_fsdp[name] = member
+        elif isinstance(value, FunctionType):
             cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
             if name in cells:
                 cells[name].cell_contents = member
@@ -116,6 +119,16 @@ def assign(value: Any, attributes: Mapping[str, Any]) -> None:
             object.__setattr__(value, name, member)
         else:
             vars(value)[name] = member
+    if of_fsdp:
+        held_gradients.assign(value, of_fsdp)
+
+
+def remove(value: Any, name: str) -> None:
+    """Delete an attribute that `attributes_of` has found."""
+    if held_gradients.is_shown(name):
+        held_gradients.remove(value, name)
+    else:
+        object.__delattr__(value, name)
 
 
 def kept_attributes(actor: object) -> dict[str, Any]:

@@ -23,7 +23,9 @@ def without_internals(owner: object, attributes: dict[str, Any]) -> dict[str, An
         return {"flat_param": attributes["flat_param"]}
     if "_exec_order_data" in attributes and _is_wrapper(owner):
         return {name: each for name, each in pairs if name in _OF_A_WRAPPER}
-    if "_is_fsdp_managed_module" in attributes:
+    if "_is_fsdp_managed_module" in attributes or (
+        "_modules" in attributes and fsdp_modules([owner])
+    ):
         return {n: v for n, v in pairs if not n.startswith(_FSDP_STATE) and not _is_flat_view(v)}
     return attributes
 
@@ -68,25 +70,6 @@ def reshard(values: list[Any]) -> None:
         has_run = hasattr(handle.flat_param, "_local_shard")
         if has_run and handle.uses_sharded_strategy and not handle.needs_unshard():
             handle.reshard(True)
-
-
-def holds_gradients_back(value: Any) -> bool:
-    """Say whether FSDP has gradients that are not yet reduced to shards, as under `no_sync`."""
-    if is_handle(type(value)):
-        flat = value.flat_param
-        is_whole = flat.grad is not None and flat.grad.shape != flat._sharded_size
-        return is_whole or hasattr(flat, "_saved_grad_shard")
-    for module in fsdp_modules([value]):
-        state = vars(module._get_fsdp_state())
-        for group in filter(
-            None, state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")])
-        ):
-            whole = (getattr(each, "_unsharded_param", None) for each in group.fsdp_params)
-            held = [group._partial_reduce_output, *(e.grad for e in whole if e is not None)]
-            held += [each.unsharded_accumulated_grad for each in group.fsdp_params]
-            if any(each is not None for each in held):
-                return True
-    return False
 
 
 def adopt_loaded_shards(values: Iterable[Any]) -> None:

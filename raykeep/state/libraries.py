@@ -7,14 +7,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from raykeep.imported import imported
-from raykeep.state import fsdp, zero
+from raykeep.state import fsdp, held_gradients, zero
 
 
 def without_internals(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the attributes that a library builds again in each process."""
+    """Leave out the attributes that a library builds again in each process.
+
+    What FSDP keeps to itself and is state all the same takes their place.
+    """
     if imported("deepspeed"):
         attributes = zero.without_internals(owner, attributes)
-    return fsdp.without_internals(owner, attributes)
+    found = fsdp.without_internals(owner, attributes)
+    return found if found is attributes else found | held_gradients.of(owner)
 
 
 def holds_flat_shards(cls: Any) -> bool:

@@ -16,8 +16,8 @@ import numpy
 from raykeep.calls.serialization import Packed, unpack
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
-from raykeep.state import adapters, fsdp, hooks, zero
-from raykeep.state.attributes import assign, attributes_of, kept_attributes
+from raykeep.state import adapters, fsdp, held_gradients, hooks, zero
+from raykeep.state.attributes import assign, attributes_of, kept_attributes, remove
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges
 from raykeep.state.live_objects import ACTOR
@@ -92,6 +92,7 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
         for module in fsdp.fsdp_modules(value for _, value in live_objects.alive()):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP looks at them anew
     fsdp.adopt_loaded_shards(value for _, value in live_objects.alive())
+    held_gradients.remind_ddp(value for _, value in live_objects.alive())
     for optimizer, note in loaded.zero_notes:
         zero.after_load(optimizer, note)
     for action in job.afterwards:
@@ -103,7 +104,7 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
         # What only the present code builds is not one that the actor deleted.
         new = live_objects.attributes - {*built_then}
         for name in kept_attributes(actor).keys() - state.keys() - new:
-            object.__delattr__(actor, name)
+            remove(actor, name)
         as_built = live_objects.attributes.intersection(unchanged) if loaded.resized else set()
         left = as_built | transient_names(actor)
         assign(actor, {name: value for name, value in state.items() if name not in left})
@@ -194,7 +195,7 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> No
     if view is not None:
         _point_at(tensor, view)
     tensor.requires_grad_(requires_grad)
-    tensor.grad = grad
+    held_gradients.set_gradient(tensor, grad)
     set_attributes(tensor, (attributes, None))
 
 
@@ -222,7 +223,7 @@ def set_attributes(value: Any, state: tuple[tuple[Any, ...], tuple[Any] | None])
             else:  # what only the present code builds stays
                 is_gone = name in members.removed or built is None or name not in built.members
             if is_gone:
-                object.__delattr__(value, name)
+                remove(value, name)
     assign(value, kept)
     if members.hooks is not None:
         hooks.restore(value, built.hooks if built else {}, members.hooks)

@@ -87,7 +87,9 @@ def test_ranks_load_their_copies_and_end_as_an_undisturbed_run(cluster, tmp_path
     assert_same(weights, expected)
     assert (faults.armed(), replayed) == ([], [[0, 0], [0, 0], [1, 1]])
     assert incidents(tmp_path / "killed", "check") == ["identical"] * 4
-    assert all("from the fast tier" in each for each in incidents(tmp_path / "killed", "done"))
+    done = incidents(tmp_path / "killed", "done")
+    assert all("from the fast tier" in each for each in done)
+    assert "replayed 0 calls" in done[2]  # as the copy has the gradients that FSDP held back
 
 
 class Publisher(raykeep.KeptActor):
