@@ -39,7 +39,7 @@ _last_of_python: tuple[object, object] = None, None  # the twister's memory, and
 def _of_python() -> object:
     """Return Python's state, which is as dear to ask for as NumPy's."""
     global _last_of_python
-    source = random._inst
+    source: Any = random._inst
     start, stop = object.__basicsize__, random.Random.__mro__[1].__basicsize__
     memory = ctypes.string_at(id(source) + start, stop - start), source.gauss_next
     if memory != _last_of_python[0]:

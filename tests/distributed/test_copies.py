@@ -89,7 +89,7 @@ def test_ranks_load_their_copies_and_end_as_an_undisturbed_run(cluster, tmp_path
     assert incidents(tmp_path / "killed", "check") == ["identical"] * 4
     done = incidents(tmp_path / "killed", "done")
     assert all("from the fast tier" in each for each in done)
-    assert "replayed 0 calls" in done[2]  # as the copy has the gradients that FSDP held back
+    assert "replayed 1 call;" in done[2]  # `process`, as the copy has the gradients held back
 
 
 class Publisher(raykeep.KeptActor):
