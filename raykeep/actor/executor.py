@@ -2,17 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from raykeep.actor.copier import Copier
 from raykeep.actor.fingerprinter import Fingerprinter
-from raykeep.actor.overlap import Ended, Overlap
+from raykeep.actor.overlap import Call, Overlap
 from raykeep.actor.read_check import Depth, Keep, Plan, ReadCheck
 from raykeep.actor.save_scheduler import SaveScheduler
-from raykeep.actor.state_check import Recorded
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Arguments, Header, Outcome
@@ -69,7 +68,7 @@ class CallExecutor:
         self._earlier_effects = earlier_effects  # of the call that was running at the last death
         self._unmade = unmade  # as in `Recovered`
         self._reads = ReadCheck(user_object, writer.state, fingerprinter)
-        self._overlap = Overlap(self._journal_overlapped)
+        self._overlap = Overlap(self._reads, self._journal_overlapped, self._answer_overlapped)
         self._has_intent = False  # the running call has a record that holds its arguments
         self._version_store = version_store
         self._peers = peers
@@ -109,21 +108,13 @@ class CallExecutor:
         if not overlap.under_way:
             self._saves.before_call()
         plan = self._before_a_read(header.method, can_replay=False)
-        before, started = self._glance(header.method, plan), time.perf_counter()
         with self._in_flight(header):
             self.drop_acknowledged(header)
-            call = Ended(header, plan)
-            try:
-                with overlap.running(header):
-                    call.outcome = await self._user_object.call_overlapping(header, arguments)
-            except asyncio.CancelledError:
-                self._after_overlapping(call, before, time.perf_counter() - started)
-                raise
-            self._after_overlapping(call, before, time.perf_counter() - started)
-            await overlap.until_journalled(call)
+            call = overlap.begin(header, plan)
+            outcome = await overlap.run(call, self._user_object.call_overlapping(header, arguments))
         if not overlap.under_way:
             self._saves.after_call()
-        return call.outcome
+        return outcome
 
     def check_reads(self) -> None:
         """Compare every byte if a read-only call has gone unchecked. It is due at a step's end."""
@@ -190,7 +181,7 @@ class CallExecutor:
         record = Record("call", header, kind, pushes=header.method in self._user_object.pushes)
         # A rank's read-only call may hold a collective that a peer will need in a recovery.
         replayable = kind != Kind.READONLY or self._state.is_rank or record.pushes
-        plan = before = None
+        plan = amid = None
         # What a read-only call writes to a mapped file is still there after a death.
         can_replay = not (record.pushes or self._overlap.under_way or self._user_object.files.files)
         if kind != Kind.READONLY:
@@ -200,7 +191,7 @@ class CallExecutor:
             plan = self._before_a_read(
                 header.method, can_replay=can_replay, may_journal=not resumed
             )
-            before = self._glance(header.method, plan) if self._overlap.under_way else None
+            amid = self._overlap.begin(header, plan) if self._overlap.is_half_changed else None
         in_full = replayable or resumed or (plan is not None and plan.expects_a_replay)
         self._fingerprinter.forget_the_last()
         if in_full:
@@ -234,8 +225,8 @@ class CallExecutor:
             return self._end_a_change(record, outcome, error)
 
         keep = Keep.NOTHING
-        if plan is not None and self._overlap.under_way:
-            keep = self._judge_amid_others(record, plan, before)
+        if amid is not None:
+            keep = self._judge_amid_others(record, amid)
         elif plan is not None:
             can_replay = can_replay and not unrecorded.has_any
             keep = self._reads.after(record, {header.method: plan}, can_replay=can_replay)
@@ -287,7 +278,7 @@ class CallExecutor:
             outcome, error = self._end_a_change(record, outcome, error)
         elif has_changed or is_due or can_replay:
             self._store_first(outcome)
-            is_settled = error is None and not self._overlap.under_way
+            is_settled = error is None and not self._overlap.is_half_changed
             if has_changed and is_settled and (error := self._check_state(record)):
                 outcome, record.refused = Outcome.raising(header, error), True
             _mark(record, keep)
@@ -296,6 +287,7 @@ class CallExecutor:
         else:
             if keep is not Keep.NOTHING:
                 note = Record("note", fingerprint=record.fingerprint, digest=record.digest)
+                note.half_made = record.half_made
                 self._writer.append(_mark(note, keep))
             self._keep_answer(header, outcome)
         if keep is Keep.SAVE or (keep is Keep.REPLAY and not can_replay):
@@ -333,74 +325,48 @@ class CallExecutor:
         self._saves.wait()  # or a group would put it off at the step's end
         self._saves.save_soon()
 
-    def _glance(self, method: str, plan: Plan) -> Recorded | None:
-        return self._reads.glance(method, plan, is_alone=not self._overlap.under_way)
-
-    def _has_changed_since(self, before: Recorded | None, method: str, plan: Plan) -> bool | None:
-        """Say whether anything has changed during a call that others overlap. None in doubt."""
-        if self._reads.is_suspect(method):
-            return True
-        if before is None or (now := self._glance(method, plan)) is None:
-            return None
-        if now.fingerprint != before.fingerprint:
-            return True
-        return None if now.digest is None or before.digest is None else now.digest != before.digest
-
-    def _judge_amid_others(self, record: Record, plan: Plan, before: Recorded | None) -> Keep:
+    def _judge_amid_others(self, record: Record, call: Call) -> Keep:
         """Judge a plain method's call, which cannot wait for the `async` ones under way."""
-        if (has_changed := self._has_changed_since(before, record.method, plan)) is False:
+        if (has_changed := self._overlap.has_changed(call)) is False:
             return Keep.NOTHING
         self._reads.pass_over([record.method])
         if has_changed:
-            self._overlap.release(anyway=True)
-            self._reads.amid_others(record)
+            self._overlap.release()
+            self._reads.amid_others(record, [record.method])
         return Keep.UNCHECKED
 
-    def _after_overlapping(self, call: Ended, before: Recorded | None, seconds: float) -> None:
-        """Let a call's reply leave if it has changed nothing, and otherwise hold it."""
-        method, overlap, call.seconds = call.header.method, self._overlap, seconds
-        self._fingerprinter.forget_the_last()
-        has_changed = not overlap.under_way or self._has_changed_since(before, method, call.plan)
-        if has_changed:
-            if call.outcome is not None and overlap.under_way:
-                call.outcome.detach()
-            overlap.add(call)
-        else:
-            if has_changed is None:
-                self._reads.pass_over([method])
-                self._writer.append(Record("note", unchecked=True))
-            if call.outcome is not None:
-                self._keep_answer(call.header, call.outcome)
-            call.is_journalled.set()
-        overlap.release()
+    def _answer_overlapped(self, call: Call, is_checked: bool) -> None:
+        if not is_checked:
+            self._reads.pass_over([call.header.method])
+            self._writer.append(Record("note", unchecked=True))
+        if call.outcome is not None:
+            self._keep_answer(call.header, call.outcome)
 
-    def _journal_overlapped(self, calls: list[Ended]) -> None:
-        note = Record("note", seconds=max(each.seconds for each in calls))
+    def _journal_overlapped(self, calls: list[Call]) -> None:
+        """Journal what these calls have changed in one record, which has their outcomes too."""
+        note = Record("note", seconds=time.perf_counter() - min(each.began for each in calls))
         plans = {each.header.method: each.plan for each in calls}
         self._fingerprinter.forget_the_last()
-        if self._overlap.under_way:
+        if is_half_changed := self._overlap.is_half_changed:
             keep = Keep.UNCHECKED
             self._reads.pass_over(plans)
-            self._reads.amid_others(note)
+            self._reads.amid_others(note, plans)
         else:
             keep = self._reads.after(note, plans, can_replay=False)
-        note.seconds, answered = 0.0, [each for each in calls if each.outcome is not None]
-        if note.fingerprint or note.digest:
+        note.seconds, error = 0.0, None
+        if has_changed := bool(note.fingerprint or note.digest):
             self._saves.before_change()
             self._journal_answers()
-            is_first = not self._checked_methods.issuperset(plans)
-            if not self._overlap.under_way and (self._fingerprinter.take_new_shape() or is_first):
-                self._checked_methods.update(plans)
-                if error := self._saves.check_state():
-                    for each in answered:
-                        each.outcome = Outcome.raising(each.header, error)
+            error = None if is_half_changed else self._check_state(note, plans)
             note.after = rng.changes(rng.capture(), self._state.generators)
-            note.answers = [(e.header, e.outcome.for_journal()) for e in answered if e.outcome]
+        for call in calls:
+            if call.outcome is not None and has_changed:
+                call.outcome = Outcome.raising(call.header, error) if error else call.outcome
+                note.answers.append((call.header, call.outcome.for_journal()))
         if keep is not Keep.NOTHING:
             self._writer.append(_mark(note, keep))
-        for each in answered if not note.answers else ():
-            assert each.outcome is not None
-            self._keep_answer(each.header, each.outcome)
+        for call in () if has_changed else calls:
+            self._answer_overlapped(call, is_checked=True)
         if keep is Keep.SAVE:
             self._save()
 
@@ -456,12 +422,13 @@ class CallExecutor:
         self._writer.append(intent)
         self._has_intent = True
 
-    def _check_state(self, record: Record) -> Exception | None:
+    def _check_state(self, record: Record, methods: Collection[str] = ()) -> Exception | None:
         """Prove that the state loads: after a setup, a method's first change, or a new shape."""
         has_changed = record.fingerprint != {} or bool(record.digest)
-        is_first = has_changed and record.method not in self._checked_methods
+        methods = methods or [record.method]
+        is_first = has_changed and not self._checked_methods.issuperset(methods)
         if self._fingerprinter.take_new_shape() or is_first or record.kind == Kind.SETUP:
-            self._checked_methods.add(record.method)
+            self._checked_methods.update(methods)
             return self._saves.check_state()
         return None
 

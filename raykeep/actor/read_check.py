@@ -4,6 +4,7 @@ The state is compared with the journal's last fingerprint and digest. A method's
 both, and later ones what can be afforded. What is left unchecked is compared at the step's end.
 """
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -22,6 +23,8 @@ from raykeep.state import samples, trees
 from raykeep.state.digest_walker import LOOSE
 from raykeep.state.mendable import Mendable
 from raykeep.state.trees import Path
+
+logger = logging.getLogger(__name__)
 
 DEAR_SECONDS = timeouts.DEFAULT.dear  # such a call is not made again only for being unchecked
 _SECONDS_A_CALL = 2e-4  # about what it costs to journal a call instead
@@ -84,6 +87,10 @@ class ReadCheck:
     @property
     def has_unchecked(self) -> bool:
         return bool(self._unhashed)
+
+    @property
+    def has_seen_changes(self) -> bool:
+        return any(each.has_changed for each in self._methods.values())
 
     def pass_over(self, names: Collection[str]) -> None:
         """Note calls whose changes, if any, a later look has to find."""
@@ -148,7 +155,7 @@ class ReadCheck:
         is_likely = is_suspect or (not depth and any(each.has_changed for each in methods))
         return Keep.REPLAY if keep is Keep.UNCHECKED and can_replay and is_likely else keep
 
-    def glance(self, name: str, plan: Plan, *, is_alone: bool) -> Recorded | None:
+    def glance(self, plan: Plan, *, is_alone: bool) -> Recorded | None:
         """Describe the state around an overlapping call, as far as the plan and allowance say."""
         fingerprinter, began, found = self._fingerprinter, time.perf_counter(), None
         if is_alone and not (self._unseen or fingerprinter.lacks_a_fingerprint):
@@ -159,7 +166,7 @@ class ReadCheck:
         fingerprinter.forget_the_last()
         if plan.least or self._affords():
             is_due = fingerprinter.is_whole() or self._affords_digests(2)
-            found = fingerprinter.as_it_is(with_a_digest=is_due and not self.is_suspect(name))
+            found = fingerprinter.as_it_is(with_a_digest=is_due)
         self._allowance.spend(time.perf_counter() - began)
         return found
 
@@ -167,12 +174,19 @@ class ReadCheck:
         """Say whether a method has lately changed more than a fingerprint can bring back."""
         return self._methods[name].suspicion > 0
 
-    def amid_others(self, record: Record) -> None:
-        """Give a record the changes so far, if plain, though calls under way may have made some."""
-        now = self._fingerprinter.taken().fingerprint
-        changes, mendable = trees.changes(now, self._state.fingerprint), self._mendable()
-        if not self._fingerprinter.lacks_a_fingerprint and not mendable.left_over(changes):
+    def amid_others(self, record: Record, names: Collection[str]) -> None:
+        """Give a record the changes so far, though calls under way may have made some of them.
+
+        Those calls would make them again after a death, which does no harm only to a generator.
+        """
+        now, old = self._fingerprinter.taken().fingerprint, self._state.fingerprint
+        changes, mendable = trees.changes(now, old), self._mendable()
+        has_base = not self._fingerprinter.lacks_a_fingerprint
+        if has_base and not mendable.left_over(changes):
             record.fingerprint, record.drawn = changes, mendable.drawn
+        paths = mendable.of_tensors(trees.differing(now, old))
+        if paths or not has_base or any(map(self.is_suspect, names)):
+            record.half_made = f"{', '.join(names)} had changed {trees.named(paths) or 'its state'}"
 
     def _affords(self) -> bool:
         return self._allowance.credit >= 0 and not samples.device_is_busy()
@@ -201,6 +215,9 @@ class ReadCheck:
         for method in (self._methods[name] for name in names):
             method.owed = Depth.NONE
             method.suspicion -= record.digest is not None and method.suspicion > 0
+        if sampled or hashed:
+            by = ", ".join(sorted(self._unseen if sampled else self._unhashed))
+            logger.info("read-only calls of %s have changed %s", by, trees.named(sampled + hashed))
         if record.fingerprint and tells_plain:
             self._blame(self._unseen, Depth.FINGERPRINT, is_much=bool(sampled))
         if hashed and not sampled:

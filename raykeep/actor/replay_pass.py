@@ -63,6 +63,7 @@ class ReplayPass:
         # whether any other than such a call that was made again may have changed it.
         self._before_the_reads: Fingerprint | None = None
         self._has_other_changes = False
+        self._half_made = ""  # as in a record, until another has the state between calls
 
     def build(self, done: Collection[float], *, restoring: bool, is_last_resort: bool) -> None:
         """Make the setup and `latest` calls from before the checkpoint, except those `done`."""
@@ -102,6 +103,11 @@ class ReplayPass:
             if self._has_left_out_a_read and not self._state.is_rank:
                 raise SucceededInReplay(_UNCHECKED) from None
             raise
+        if self._half_made:
+            raise Diverged(
+                f"read-only calls of {self._half_made}, and so may others that were under way, "
+                "which would now change it again. Make that transient, or remove the decorator"
+            )
         if self._before_the_reads is not None and not self._has_other_changes:
             self._clear_the_last_reads(self._before_the_reads)
 
@@ -114,6 +120,8 @@ class ReplayPass:
                 if at >= ahead.last_digest and not (record.unchecked and was_run):
                     is_changing = record.type == "call" and record.kind != Kind.READONLY
                     self._has_other_changes |= record.unchecked or is_changing
+                if record.half_made or (record.fingerprint is not None and not record.unchecked):
+                    self._half_made = record.half_made
                 if record.drawn and record.fingerprint is not None:
                     actor, live_objects = self._objects()
                     set_generators(actor, live_objects, self._state.fingerprint, record.drawn)
@@ -216,6 +224,7 @@ class ReplayPass:
             try:
                 self._check.after_call(wanted, record.method)
                 self._result.other_results.clear()  # as the state has now been judged
+                self._check.passed(is_call=record.unchecked and self._check.outcome is not None)
             except Diverged:
                 if was_run and not self._state.is_rank and self._is_harmless_failure(record):
                     raise SucceededInReplay(record.method) from None  # it raised, but later on

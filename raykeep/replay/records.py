@@ -68,6 +68,7 @@ class Record:
     unchecked: bool = False  # it may have changed more than its fingerprint, if any, says
     drawn: dict[StatePath, Any] = field(default_factory=dict)  # states of the actor's generators
     answers: list[tuple[Header, Outcome]] = field(default_factory=list)  # of overlapping calls
+    half_made: str = ""  # what they have changed, if calls still under way may have had a part
 
     def encode(self, name_of: Callable[[Payload], str]) -> bytes:
         """Pickle it, with each payload as the name of its file."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy
@@ -36,6 +37,17 @@ class Rollout(raykeep.KeptActor):
         return found
 
     @raykeep.readonly
+    async def sample_after(self, go):
+        await until(go)
+        return await self.sample()
+
+    @raykeep.readonly
+    def hold_for(self, seconds):
+        from raykeep.actor import overlap
+
+        overlap._LONGEST_HOLD = seconds
+
+    @raykeep.readonly
     def process(self):
         return os.getpid(), self.inside
 
@@ -50,6 +62,7 @@ def test_overlapping_calls_change_the_state_once_each(cluster, run_dir, tmp_path
     begun, go = tmp_path / "begun", tmp_path / "go"
     with raykeep.start(run_dir):
         rollout = Rollout.remote()
+        ray.get(rollout.hold_for.remote(3600))
         found = ray.get([rollout.sample.remote(from_rows=from_rows) for _ in range(4)])
         refs = [
             rollout.sample.remote(None, go, from_rows),
@@ -62,13 +75,33 @@ def test_overlapping_calls_change_the_state_once_each(cluster, run_dir, tmp_path
         assert (found, ray.get(rollout.process.remote())[1]) == (undisturbed(7), 0)
 
 
-def test_a_reply_is_not_held_for_ever_by_a_call_that_waits_for_it(cluster, run_dir, tmp_path):
+def test_a_call_that_has_changed_nothing_yet_holds_no_reply_back(cluster, run_dir, tmp_path):
     with raykeep.start(run_dir):
         rollout = Rollout.remote()
+        ray.get(rollout.hold_for.remote(3600))
+        waiting = rollout.sample_after.remote(tmp_path / "go")
+        found = ray.get([rollout.sample.remote() for _ in range(3)])
+        os.kill(ray.get(rollout.process.remote())[0], signal.SIGKILL)
+        (tmp_path / "go").touch()
+        assert [*found, ray.get(waiting)] == undisturbed(4)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_call_that_outlasts_a_hold_never_changes_the_state_twice(
+    cluster, run_dir, tmp_path, dies
+):
+    lost = pytest.raises(raykeep.ActorLost, match=r"calls of sample had changed .*cursor")
+    with lost if dies else nullcontext(), raykeep.start(run_dir):
+        rollout = Rollout.remote()
+        ray.get(rollout.hold_for.remote(0.05))
         waiting = rollout.sample.remote(None, tmp_path / "go")
         second = ray.get(rollout.sample.remote())
+        if dies:
+            os.kill(ray.get(rollout.process.remote())[0], signal.SIGKILL)
         (tmp_path / "go").touch()
-        assert [ray.get(waiting), second] == undisturbed(2)
+        first = ray.get(waiting)
+        os.kill(ray.get(rollout.process.remote())[0], signal.SIGKILL)
+        assert [first, second, ray.get(rollout.sample.remote())] == undisturbed(3)
 
 
 class Reward(raykeep.KeptActor):
