@@ -54,6 +54,8 @@ def test_ranks_end_as_an_undisturbed_run(cluster, tmp_path, faults, size, ways):
         results, is_calm = [], name == "calm"
         with raykeep.start(folder := tmp_path / name) as run:
             group = Accumulator.options(name="policy", num_cpus=0).group(size, ways, faults)
+            for step in (0, 1):  # what a rehearsal of these holds back must go
+                ray.get(group.train.remote(step))
             for step in run.steps(steps, progress=False):
                 results.append(ray.get(group.train.remote(step, is_dear=step == 8 and not is_calm)))
                 if step in (1, 11, 12, 13) and not is_calm:
@@ -62,8 +64,9 @@ def test_ranks_end_as_an_undisturbed_run(cluster, tmp_path, faults, size, ways):
                     kill_actor(folder, "policy/1")
         return results
 
-    expected = play("calm", 20)
-    assert differing(play("killed", 18) + play("killed", 20), expected) == set()
+    expected = play("calm", 25)
+    found = [each for steps in (18, 20, 25) for each in play("killed", steps)]
+    assert differing(found, expected) == set()
     assert incidents(tmp_path / "killed", "check") == ["identical"] * 2
     first, second = incidents(tmp_path / "killed", "done")
     assert "replayed 1 call" in first
