@@ -1,6 +1,7 @@
-"""Finds a ref that the loop carries from step to step in a variable, which no resume restores.
+"""Finds a ref that the loop carries from step to step where no resume restores it.
 
-A resumed script has in that variable what it put there before the loop, such as a rollout from the
+That is a place which `variables` does not see, or any variable in a run of an earlier release.
+A resumed script has there what it put there before the loop, such as a rollout from the
 first weights. The mark lists those early refs that the script had let go of, so a resumed loop that
 uses one is refused. The first launch warns as soon as a step uses an earlier step's result.
 """
@@ -31,6 +32,7 @@ class CarriedRefs:
         self._lock = threading.RLock()
         self._step: int | None = None  # until the loop begins
         self._counts: Counter[str] = Counter()
+        self._calls: Counter[int] = Counter()  # by thread
         self._keys: dict[bytes, Key] = {}  # of the early refs, by id
         self._early: dict[bytes, ray.ObjectRef[Any]] = {}  # while the script has them too
         self._unused: dict[bytes, tuple[str, int]] = {}  # the loop's own, with their steps
@@ -41,6 +43,9 @@ class CarriedRefs:
 
     def begin(self, step: int, dropped: Iterable[Key]) -> None:
         self._step, self._stale = step, set(dropped)
+
+    def calls_of_this_thread(self) -> int:
+        return self._calls[threading.get_ident()]
 
     def end_step(self, finished: int) -> list[Key]:
         """Return the early refs whose place the loop has given to a later call of the same kind."""
@@ -60,6 +65,7 @@ class CarriedRefs:
             self._on_use(each, has_value=True)
         refs = result if isinstance(result, list) else [result]
         with self._lock:
+            self._calls[threading.get_ident()] += 1
             for ref in (each for each in refs if isinstance(each, ray.ObjectRef)):
                 if self._step is not None:
                     self._in_loop.add(label)
@@ -78,7 +84,7 @@ class CarriedRefs:
             return value
         error = RaykeepError(
             f"this resumed loop uses a result of {key[0]} from before the loop, where the run had "
-            f"one from its last step: a resume restores no variable. In a new run, {_ADVICE}. "
+            f"one from its last step: the run has not stored that. In a new run, {_ADVICE}. "
             "To go on with this one, make that first call inside the loop"
         )
         return RayTaskError(key[0], str(error), error)

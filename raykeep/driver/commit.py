@@ -26,6 +26,7 @@ from raykeep.driver.health import StepLog
 from raykeep.driver.kept_snapshots import KeptSnapshots
 from raykeep.driver.resume import Resumed, resume
 from raykeep.driver.resume_point import ResumePoint
+from raykeep.driver.variables.stored import Stored
 from raykeep.errors import RaykeepError
 from raykeep.state import rng
 from raykeep.store import snapshots
@@ -66,6 +67,7 @@ class StepCommitter:
         self._timeout = _LEAST_TIMEOUT
         self._snapshot_at = -math.inf
         self._removed: set[str] = set()
+        self.variables: Stored | None = None  # the script's, at the end of the last step
         self.save_seconds = 0.0  # the longest that an actor's last save took
 
     def begin(self, total: int) -> Resumed | None:
@@ -84,6 +86,7 @@ class StepCommitter:
             assert self._claim.resume is not None
             stored = driver_state.decode(self._claim.resume.driver_state)
             self._server_calls = dict(stored.server_calls)
+            self.variables = Stored(*stored.variables) if stored.variables else None
             self._carried.begin(self._claim.resume.mark.step, stored.dropped_refs)
             mark = self._claim.resume.mark
             self._guard.resume(mark)
@@ -185,6 +188,7 @@ class StepCommitter:
             name: packed_state(name, each, self._on_wait) for name, each in self._kept.items()
         }
         needed = needed.union(*(each.versions for each in states.values()))
+        needed.update(self.variables.contents.versions if self.variables else ())
         positions = {name: r.position for name, r in results.items() if r.server_calls is None}
         ranks, names = self._actors.groups, self._actors.roster.names
         self._server_calls = {
@@ -218,7 +222,10 @@ class StepCommitter:
             health=self._guard.health,
         )
         dropped = self._carried.end_step(step)
-        own = driver_state.DriverState(states, rng.capture(), self._server_calls, dropped).encode()
+        variables = tuple(self.variables) if self.variables else None
+        own = driver_state.DriverState(
+            states, rng.capture(), self._server_calls, dropped, variables
+        ).encode()
         if step:  # a run with no finished step starts over
             write_mark(folder, self._claim.lease, mark, own)
         if tags is not None:
@@ -230,6 +237,10 @@ class StepCommitter:
         elif tags:
             self._snapshots.warn_of_loss(mark)
         return mark
+
+    def with_values_of_refs(self, packed: Packed) -> Packed:
+        self._actors.wait_for("a ref in a variable of the loop", partial(has_pending_refs, packed))
+        return storable(packed)
 
     def _on_wait(self, name: str, packed: Packed) -> None:
         self._actors.wait_for(f"a ref in {name!r}", partial(has_pending_refs, packed))

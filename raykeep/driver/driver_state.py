@@ -1,7 +1,7 @@
 """Lays out the driver's own part of a mark."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raykeep import pickling, secret_references
 from raykeep.calls.serialization import Packed
@@ -15,6 +15,7 @@ class DriverState(NamedTuple):
     generators: RngStates
     server_calls: Mapping[str, bytes] = {}
     dropped_refs: Sequence[tuple[str, int]] = ()  # see `carried_refs`
+    variables: tuple[Any, ...] | None = None  # see `variables.stored`
 
     def encode(self) -> bytes:
         return secret_references.referring(pickling.dumps(tuple(self)))

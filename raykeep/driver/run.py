@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.driver.actor_manager import ActorManager
@@ -14,9 +14,10 @@ from raykeep.driver.commit import StepCommitter, packed_state
 from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.health import StepLog
 from raykeep.driver.kept_snapshots import KeptSnapshots
-from raykeep.driver.loop_state import Epochs, Held
+from raykeep.driver.loop_state import Epochs, Held, InPlace
 from raykeep.driver.resume import Resumed
 from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
+from raykeep.driver.variables.keeper import VariableKeeper
 from raykeep.errors import RaykeepError
 from raykeep.store.incidents import charge_going_back
 from raykeep.store.metrics import is_finite, plain
@@ -49,6 +50,9 @@ class Run:
         self._snapshots = snapshots
         self._guard = guard
         self._kept: dict[str, Any] = {}
+        self._variables = VariableKeeper(
+            claim.folder.versions, self._kept, carried.calls_of_this_thread
+        )
         self._step = claim.mark.step if claim.mark else 0
         self._total: int | None = None
         self._log: StepLog | None = None  # of the step that is under way
@@ -64,16 +68,38 @@ class Run:
         return self._step
 
     def keep(self, name: str, state: T) -> T:
-        """Save `state.state_dict()` with each finished step, and load it on a resume."""
+        """Save an object's state with each finished step, and restore it in place on a resume.
+
+        It takes an object with a `state_dict`, a container, an array or a random generator, and
+        returns it. For an iterator it returns one to use in its place, which counts the items.
+        """
         if self._total is not None:
             raise RaykeepError(f"keep {name!r} before run.steps, which is where it is restored")
-        if name in self._kept:
+        if name in self._kept or name in self._variables.iterators.by_name:
             raise RaykeepError(f"this run already keeps something named {name!r}")
-        if not is_stateful(state):
-            raise RaykeepError(f"{name!r} cannot be kept: it needs state_dict and load_state_dict")
-        packed_state(name, state)
-        self._kept[name] = state
-        return state
+        if is_stateful(state) or InPlace.takes(state):
+            kept = state if is_stateful(state) else InPlace(state)
+            packed_state(name, kept)
+            self._kept[name] = kept
+            return state
+        if isinstance(state, Iterator):
+            return cast(T, self._variables.iterators.add(name, state))
+        raise RaykeepError(
+            f"{name!r} cannot be kept: it needs state_dict and load_state_dict, or must be a list, "
+            "a dict, a set, an array, a random generator or an iterator. Put another in run.hold"
+        )
+
+    def transient(self, *names: str) -> None:
+        """Say that these variables of the script are not state, so each launch has its own.
+
+        A name may be a path, such as `self.cache`, or a glob pattern.
+        """
+        if self._total is not None:
+            raise RaykeepError("call run.transient before run.steps")
+        for name in names:
+            if not isinstance(name, str) or not name:
+                raise RaykeepError(f"run.transient takes the names of variables, not {name!r:.60}")
+            self._variables.transient.patterns.append(name)
 
     def hold(self, name: str, value: Any = None) -> Held:
         """Return an object whose `value` goes from step to step, and comes back on a resume.
@@ -90,7 +116,8 @@ class Run:
             raise RaykeepError(f"run.epochs needs a loader that has a len(), not {loader!r:.60}")
         if isinstance(count, bool) or not isinstance(count, int) or count < 0:
             raise RaykeepError(f"run.epochs needs a whole number of epochs, not {count!r}")
-        epochs = self.keep("the loader of run.epochs", Epochs(loader))
+        epochs = Epochs(loader, may_differ="run.epochs" in self._variables.transient.patterns)
+        self.keep("the loader of run.epochs", epochs)
         steps = self.steps(count * len(loader), progress=progress, skip=lambda _: epochs.next())
         return (epochs.next() for _ in steps)
 
@@ -114,7 +141,11 @@ class Run:
         committer = StepCommitter(
             self._claim, self._actors, self._kept, self._carried, self._snapshots, self._guard
         )
+        self._variables.before_resume()
         resumed = committer.begin(total) or Resumed(None, "no step lost")
+        point = self._claim.resume
+        has_new_settings = point is not None and point.mark.changes < len(self._claim.info.changes)
+        self._variables.after_resume(committer.variables, has_new_settings=has_new_settings)
         self._step = self._claim.mark.step if self._claim.mark else 0
         self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
         folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
@@ -127,6 +158,7 @@ class Run:
 
     def log(self, **values: Any) -> None:
         """Add to this step's row of `metrics.jsonl`, or outside the loop to the run's summary."""
+        self._variables.release_if_left()
         checked = {}
         for key, value in values.items():
             try:
@@ -144,6 +176,7 @@ class Run:
 
     def snapshot(self, name: str) -> None:
         """Keep a snapshot of this step, once it is finished, until the name is used again."""
+        self._variables.release_if_left()
         if self._log is None:
             raise RaykeepError("run.snapshot names a step, so call it inside the loop")
         self._snapshots.require_name(name, self._log.names)
@@ -162,6 +195,8 @@ class Run:
     ) -> Iterator[int]:
         skipped = self._guard.skipped_steps()
         try:
+            early = (rank.label for each in self._actors.roster.everyone() for rank in each.all())
+            self._variables.begin(committer.with_values_of_refs, frozenset(early))
             while True:
                 for callback in self._callbacks:
                     callback.between_steps(self._step)
@@ -209,6 +244,8 @@ class Run:
             callback.before_commit()
         self._stop_handler.raise_if_failed()
         with self._writing():
+            is_last = self._step + 1 == self._total
+            committer.variables = self._variables.end_step(is_last=is_last)
             unneeded = committer.commit(self._step, log)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
@@ -228,5 +265,6 @@ class Run:
 
     def _close(self) -> RunState:
         """Leave the loop, and return the state that the run is in if its block has ended well."""
+        self._variables.close()
         self._leave_loop()
         return RunState.STOPPED if self._step < (self._total or 0) else RunState.FINISHED

@@ -49,9 +49,12 @@ class Health:
 @dataclass(frozen=True)
 class Mark:
     # Versions 2 and 3 only add: here, and to the driver's state. Version 4 has secrets in that
-    # by their names, and lacks a state that the GRPO recipe kept.
+    # by their names, and lacks a state that the GRPO recipe kept. Version 5 adds the script's
+    # variables to the driver's state.
     FORMAT: ClassVar[Format[dict[str, Any]]] = Format(
-        *[lambda values: values] * 2, lambda values: values | {"retired": ["scoring rules"]}
+        *[lambda values: values] * 2,
+        lambda values: values | {"retired": ["scoring rules"]},
+        lambda values: values,
     )
 
     step: int  # how many are finished

@@ -1,0 +1,33 @@
+"""A `Run` with no Ray and no actor: the real loop, mark and resume of the driver's own state."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+from raykeep.context import Launch
+from raykeep.driver.actor_manager import ActorManager
+from raykeep.driver.carried_refs import CarriedRefs
+from raykeep.driver.claim import claimed
+from raykeep.driver.divergence import DivergenceGuard
+from raykeep.driver.kept_snapshots import KeptSnapshots
+from raykeep.driver.run import Run
+from raykeep.driver.settings import Settings
+from raykeep.driver.stop_handler import StopHandler
+from raykeep.options import Divergence, Snapshots
+from raykeep.store.folder import RunFolder
+
+
+@contextmanager
+def local_run(path, config=None, snapshots=None):
+    folder = RunFolder(path)
+    with StopHandler(25) as stops, claimed(folder, Settings.of(config, None, True)) as claim:
+        launch = Launch(folder, claim.info.launch, "", 1 << 22, 2, 1 << 28, False, "")
+        actors = ActorManager(launch, claim.mark, SimpleNamespace(size=1))
+        actors._messenger.ask = lambda actors, message, what: []
+        kept = KeptSnapshots(claim, snapshots or Snapshots(), 2)
+        guard = DivergenceGuard(claim, Divergence())
+        run = Run(claim, actors, stops, [], CarriedRefs(launch), kept, guard)
+        try:
+            yield run
+        finally:
+            claim.update(state=run._close())
+            stops.close()
