@@ -15,6 +15,7 @@ from raykeep.cli.main import main
 from raykeep.driver.variables.packing import Packing
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
+from raykeep.state.gc_pause import GcPaused
 from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps, read_mark
@@ -71,7 +72,7 @@ def test_a_list_that_steps_only_add_to_has_this_launchs_entries(run_dir):
         with local_run(run_dir) as run:
             for step in run.steps(total):
                 losses.append(step)
-                others += [step]
+                others += [losses[-1]]
         return losses + others
 
     assert [script(2), script(3)] == [[0, 1, 0, 1], [2, 2]]
@@ -218,3 +219,15 @@ def test_leaving_an_enumerated_loop_ends_its_step(run_dir):
                 break
         run.log(after=1)
     assert RunFolder(run_dir).read_info().summary == {"after": 1}
+
+
+def test_the_scripts_objects_are_freed_with_no_collection(run_dir):
+    def script():
+        with local_run(run_dir) as run:
+            stats, items = Stats(), (n for n in range(9))
+            for n, _ in enumerate(run.steps(2)):
+                stats.best += n + next(items)
+        return weakref.ref(stats), weakref.ref(items)
+
+    with GcPaused():
+        assert [each() for each in script()] == [None, None]

@@ -55,6 +55,17 @@ def best_and_patience(run, see):
 
 
 @kept
+def the_last_entry_of_an_earlier_step(run, see):
+    sums, evens, before = [0], [], [0]
+    for step in run.steps(STEPS):
+        sums.append(step and sums[-1] + step)
+        if step % 2 == 0:
+            evens.append(step)
+        see(sums[-1], evens[-1], before[-1])
+        before.append(step)
+
+
+@kept
 def first_set_late(run, see):
     for step in run.steps(STEPS):
         if step == 7:

@@ -8,9 +8,9 @@ import dis
 import itertools
 import re
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import CodeType
 from typing import NamedTuple
 
@@ -103,17 +103,34 @@ class _Code:
     def within(self, region: Iterable[int]) -> list[_Access]:
         return [each for n in sorted(region) for each in self.accesses[n]]
 
-    def reached_from(self, start: int, barrier: int | None) -> set[int]:
-        return _closure(
-            start, [a | b for a, b in zip(self.next, self.handlers, strict=True)], barrier
-        )
+    @cached_property
+    def _later(self) -> list[set[int]]:
+        return [usual | caught for usual, caught in zip(self.next, self.handlers, strict=True)]
 
-    def cycle_through(self, start: int, barrier: int | None) -> set[int]:
+    def reached_from(self, start: int, barrier: set[int]) -> set[int]:
+        return _closure(start, self._later, barrier)
+
+    def cycle_through(self, start: int, barrier: set[int]) -> set[int]:
         earlier: list[set[int]] = [set() for _ in self.ops]
-        for n in range(len(self.ops)):
-            for later in self.next[n] | self.handlers[n]:
+        for n, following in enumerate(self._later):
+            for later in following:
                 earlier[later].add(n)
         return self.reached_from(start, barrier) & _closure(start, earlier, barrier)
+
+    def reads_of_the_newest(self, here: int) -> set[int]:
+        """Return each load for an `x[-1]` that no path from `here` reaches before an `x.append`."""
+        ops, ends = self.ops, defaultdict[str, set[int]](set)
+        calls = [n for n in range(1, len(ops)) if ops[n].opname == "POP_TOP"]
+        calls = [n for n in calls if ops[n - 1].opname.startswith("CALL")]
+        found = set()
+        for n, (*_, last) in ((n, some) for n, some in enumerate(self.accesses) if some):
+            if last.verb == "ADD" and ops[n + 1].argval == "append":
+                ends[last.name].update([end for end in calls if end > n][:1])
+            elif last.verb == "LOAD" and last.name in ends and ops[n + 1].argval == -1:
+                is_item = ops[n + 2].opname == "BINARY_SUBSCR" or ops[n + 2].argrepr == "[]"
+                if is_item and n not in _closure(here, self._later, ends[last.name]):
+                    found.add(n)
+        return found
 
     def live_before(self, catching: set[int], at_the_end: frozenset[str]) -> list[frozenset[str]]:
         """Return what is live before each instruction. Only the handlers in `catching` count."""
@@ -132,10 +149,10 @@ class _Code:
         return live
 
 
-def _closure(start: int, edges: list[set[int]], barrier: int | None) -> set[int]:
+def _closure(start: int, edges: list[set[int]], barrier: set[int]) -> set[int]:
     found, pending = set[int](), list(edges[start])
     while pending:
-        if (n := pending.pop()) not in found and n != barrier:
+        if (n := pending.pop()) not in found and n not in barrier:
             found.add(n)
             pending += edges[n]
     return found
@@ -207,8 +224,7 @@ def flow_at(source: CodeType, offset: int, start_offset: int | None) -> Flow:
     """
     code = _read(source)
     here = code.index(offset)
-    barrier = None if start_offset is None else code.index(start_offset)
-    barrier = None if barrier == here else barrier
+    barrier = set() if start_offset is None else {code.index(start_offset)} - {here}
     # The compiler repeats a `while` statement's condition at the end of its body.
     same = code.ops[here].opname, code.line(here)
     twins = (n for n in range(here, len(code.ops)) if code.ops[n].opname == same[0])
@@ -223,13 +239,12 @@ def flow_at(source: CodeType, offset: int, start_offset: int | None) -> Flow:
     escaping = _escaping(source) & assigned
     live = code.live_before(region, escaping)[here + 1]
     after = code.live_before(set(), frozenset())[here]
-    if not is_for and cycle:  # where it leaves the loop is not known
-        exits = (m for n in region for m in code.next[n] - region)
-        after = after.union(*map(code.live_before(set(), frozenset()).__getitem__, exits))
     if used & _READS_ANY:
         live = live.union(everything := {*source.co_varnames, *source.co_cellvars, *assigned})
         used = used.union(everything)
 
+    for n in code.reads_of_the_newest(here) & region:
+        accesses.remove(code.accesses[n][-1])
     loops = []
     for n in sorted(cycle):
         if code.ops[n].opname == "FOR_ITER" and n < here < code.index(code.ops[n].argval):

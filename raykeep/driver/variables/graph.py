@@ -139,6 +139,7 @@ class Graph:
             for label, value in members:
                 cls = type(value)
                 if cls in ATOMS or issubclass(cls, _VALUES) or (cls is tuple and not value):
+                    del above.members[label]
                     continue
                 path = (label,) if cls is Global else (*above.path, label)
                 if self._limits.is_transient(path):

@@ -106,6 +106,7 @@ class VariableKeeper:
         finally:
             self._variables.scopes, self._inner = [], {}
             self.iterators.end_request()
+            stack.clear()  # it has the frames that hold it
 
     def _is_left(self, first: Any, value: Any) -> bool:
         """Say whether a step has only opened or connected something, as each launch does."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.driver.variables import stamps
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_loader
 from raykeep.driver.variables.paths import Advanced, Unkeepable
@@ -24,6 +25,7 @@ from raykeep.state import adapters
 
 ABSENT: Any = type("Absent", (), {})()
 LARGE = 1 << 30  # the weight of a part whose size is not known
+_REMEMBERED = {*ATOMS, Handle, GroupHandle}
 _MOST_KEYS = 64  # of a dict that are stored one by one
 _BYTES_OF_AN_ENTRY = 256  # which take as long to hash as an entry takes to compare
 
@@ -121,6 +123,8 @@ class Slots(Part):
             for key in first | now:
                 if not _are_the_same(first.get(key, ABSENT), now.get(key, ABSENT)):
                     self.changed[key], self.is_changed = None, True
+                    if type(first.get(key)) not in _REMEMBERED:
+                        first[key] = ABSENT  # which lets go of a ref or a version
 
     def changes(self, is_left: IsLeft) -> Iterator[Change]:
         self.look(is_left)
@@ -271,6 +275,8 @@ class Container(Part):
         elif not _are_identical(self._first, now := self._entries()):
             pairs = zip(self._first, now, strict=False)
             self.is_changed = not all(_are_the_same(*each) or is_left(*each) for each in pairs)
+        if self.is_changed:
+            self._first = None
 
     def content(self) -> Any:
         if isinstance(self.value, tuple | frozenset):
