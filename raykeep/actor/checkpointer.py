@@ -57,7 +57,7 @@ class Checkpointer:
         lease: Lease,
         pulse: PulseWriter,
     ) -> None:
-        self.newest = newest
+        cost.start = newest
         self.error: Exception | None = None  # of the last save that was put off
         self._launch = launch
         self._name = name
@@ -81,6 +81,10 @@ class Checkpointer:
         self._position = 0  # of the last save that was begun
         self._guard: SaveGuard | None = None  # while it runs
         self._reads_must_wait = False
+
+    @property
+    def newest(self) -> int:
+        return self._cost.start
 
     def is_urgent(self) -> bool:
         """Say whether the journal has reached its limit, or the last save has failed."""
@@ -183,7 +187,7 @@ class Checkpointer:
             finally:
                 self._guard = None
                 saved.release()
-            self.newest, self._saved_at = position, began
+            self._cost.start, self._saved_at = position, began
             self.save_seconds = time.monotonic() - started
             self._cost.subtract(*covered)
             self._failures, self._retry_at = 0, 0.0

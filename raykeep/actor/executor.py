@@ -184,7 +184,9 @@ class CallExecutor:
         plan = amid = None
         # What a read-only call writes to a mapped file is still there after a death.
         can_replay = not (record.pushes or self._overlap.under_way or self._user_object.files.files)
-        if kind != Kind.READONLY:
+        if kind == Kind.READONLY and can_replay and self._is_replayed(header.method):
+            record.kind, replayable = Kind.CHANGING, True
+        if record.kind != Kind.READONLY:
             self._saves.before_change()
             self._reads.forget_unchecked()
         elif header.method != READY:
@@ -206,7 +208,7 @@ class CallExecutor:
             self._writer.payloads.begin(record.arguments.payloads() if record.arguments else ())
             record.before = rng.changes(rng.capture(), self._state.generators)
 
-        scope, effects, self._has_intent = self._scope(record, arguments), None, False
+        scope, effects, self._has_intent = self._scope(record, kind, arguments), None, False
         scope.effects = unrecorded = UnrecordedEffects()
         if in_full:
             journal = partial(self._journal_intent, record, arguments)
@@ -221,7 +223,7 @@ class CallExecutor:
         record.sent, record.published, record.loaded = scope.sent, scope.published, scope.loaded
         record.effects = effects.for_the_record if effects else {}
         record.key, record.given = scope.key, scope.given
-        if kind != Kind.READONLY:
+        if record.kind != Kind.READONLY:
             return self._end_a_change(record, outcome, error)
 
         keep = Keep.NOTHING
@@ -236,6 +238,13 @@ class CallExecutor:
         return self._end_a_read(
             record, outcome, error, keep, can_replay=can_replay, is_due=in_full or bool(record.sent)
         )
+
+    def _is_replayed(self, method: str) -> bool:
+        """Say whether a read-only method has had a call journalled as changing since the last save.
+
+        Then so are its later calls, or a replay would leave an older file than they have written.
+        """
+        return self._state.last_changes.get(method, -1) >= self._writer.cost.start
 
     def _end_a_change(
         self, record: Record, outcome: Outcome, error: BaseException | None
@@ -388,7 +397,7 @@ class CallExecutor:
         elif self._user_object.files.take_need_for_a_save():
             self._saves.save_soon()
 
-    def _scope(self, record: Record, arguments: Arguments | None) -> CallScope:
+    def _scope(self, record: Record, kind: Kind, arguments: Arguments | None) -> CallScope:
         def send(address: Address, request: CallRequest) -> Any:
             effects = scope.effects.take_unjournalled() if scope.effects else {}
             if effects or not self._has_intent:
@@ -407,7 +416,7 @@ class CallExecutor:
             scope.published.append((version.name, keep))
             return version
 
-        scope = CallScope(send, None if record.kind == Kind.READONLY else publish)
+        scope = CallScope(send, None if kind == Kind.READONLY else publish)
         return scope
 
     def _journal_intent(

@@ -20,7 +20,6 @@ from raykeep.actor.user_object import UserObject
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
 from raykeep.state import samples, trees
-from raykeep.state.digest_walker import LOOSE
 from raykeep.state.mendable import Mendable
 from raykeep.state.trees import Path
 
@@ -61,7 +60,8 @@ class Plan(NamedTuple):
 class _Method:
     owed: Depth = Depth.DIGEST  # to its next call, which must be the only one since the last look
     has_changed: bool = False  # anything, ever
-    suspicion: int = 0  # the clean calls that must yet follow a change that could not be mended
+    has_changed_much: bool = False  # that could not be mended
+    suspicion: int = 0  # the clean calls that must yet follow the last such change
     is_dear: bool = False  # its last call
     unhashed_seconds: float = 0.0  # of its calls since the last digest
 
@@ -204,6 +204,7 @@ class ReadCheck:
     ) -> Keep:
         """`names` are the methods of the calls that have just ended, if any."""
         had_unseen, had_unhashed = bool(self._unseen), bool(self._unhashed)
+        is_expected = all(self._methods[name].has_changed_much for name in names)
         self.pass_over(names)
         if not depth:
             return Keep.UNCHECKED
@@ -223,6 +224,7 @@ class ReadCheck:
         if hashed and not sampled:
             self._blame(self._unhashed, Depth.DIGEST, is_much=True)
         is_its_own = can_replay and not (had_unseen if sampled else had_unhashed)
+        is_its_own &= is_expected  # a change that comes once, as lazy ones do, is saved instead
         if (sampled or hashed) and not is_its_own and record.digest is None:
             fingerprinter.give(record, with_a_digest=True)
         self._unseen.clear()
@@ -245,8 +247,8 @@ class ReadCheck:
         if not record.fingerprint and not record.digest:
             return [], []
         mendable, keys = self._mendable(), list(record.digest or ()) if hashed else []
-        if record.seconds >= DEAR_SECONDS:  # a tokenizer's settings are not worth that
-            keys = [key for key in keys if (key[0], key[-1]) != (LOOSE, "pickled")]
+        owners = self._fingerprinter.taken().self_saving
+        keys = [key for key in keys if not _is_a_tokenizer(owners.get(key[1:-1]))]
         found = [
             mendable.left_over(record.fingerprint or {}) if sampled else [],
             mendable.of_tensors(key[1:] for key in keys),
@@ -264,4 +266,10 @@ class ReadCheck:
                 method.owed = max(method.owed, depth)
             else:
                 method.has_changed = True
+                method.has_changed_much |= is_much
                 method.suspicion = _CLEAN_CALLS if is_much else method.suspicion
+
+
+def _is_a_tokenizer(owner: object) -> bool:
+    """Say whether it is Hugging Face's, whose padding and truncation each use sets anew."""
+    return getattr(owner, "__module__", "").partition(".")[0] == "tokenizers"

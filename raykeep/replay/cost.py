@@ -8,6 +8,7 @@ _SECONDS_A_RECORD = 1e-4
 
 class ReplayCost:
     def __init__(self) -> None:
+        self.start = 0  # the position of that checkpoint
         self.seconds = 0.0
         self.bytes = 0
         self.payload_bytes = 0

@@ -70,6 +70,7 @@ class ReplayState:
     in_state_dicts: frozenset[object] = frozenset()
     code: str | None = None  # the hash of the code that made the last records
     pushes: dict[str, Packed] = field(default_factory=dict)  # each push method's last arguments
+    last_changes: dict[str, int] = field(default_factory=dict)  # positions of calls, by method
 
     def apply(self, position: int, record: Record) -> None:
         self.generators |= record.before
@@ -85,6 +86,8 @@ class ReplayState:
                 self.version_pins.pin(setup.versions, None)
         if record.type == "call":
             self.setup_calls.add(position, record, self.generators)
+            if record.kind == Kind.CHANGING:
+                self.last_changes[record.method] = position
             if record.pushes and record.arguments and record.outcome and not record.outcome.failed:
                 self.pushes.pop(
                     record.method, None

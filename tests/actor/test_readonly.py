@@ -70,7 +70,7 @@ MENDED = {
     "queue": (lambda: collections.deque(range(50)), lambda queue: queue.popleft()),
     "mode": (lambda: torch.nn.Sequential(torch.nn.Dropout()), toggle),
 }
-REPLAYED = {
+OTHERS = {
     "cache": (dict, grow),
     "iterator": (lambda: iter(list(range(50))), next),
     "long queue": (lambda: [[n] for n in range(500)], lambda queue: queue.pop(0)),
@@ -82,7 +82,7 @@ REPLAYED = {
     ),
     "gradients": (seeded(lambda: torch.nn.Linear(2, 1)), backward),
 }
-KINDS = MENDED | REPLAYED
+KINDS = MENDED | OTHERS
 
 
 class Holder(raykeep.KeptActor):
@@ -156,7 +156,7 @@ def test_a_change_is_kept_in_a_step_at_its_end_and_through_a_resume(job_of, kind
     job.call("use")
     job = job_of(Holder, kind)
     assert (job.step, [*found, job.call("use")]) == (2, undisturbed(kind, 6))
-    assert (len(RAN) == 7) == (kind in MENDED)
+    assert len(RAN) == 7 or kind not in MENDED
 
 
 @pytest.mark.parametrize("kind", ["numpy", "nested", "array row", "iterator"])
@@ -230,6 +230,65 @@ def test_a_dear_call_that_changes_a_tensor_is_loaded_from_the_fast_tier(job_of, 
     job = job_of(Holder, "tensor row", tier=TierSettings())
     job.call("use"), job.call("use")
     assert (job.kill(), RAN, job.call("use")) == ("identical", ["use"] * 3, 3)
+
+
+class Exporter(raykeep.KeptActor):
+    def __init__(self):
+        self.steps, self.table = 0, numpy.zeros(2)
+
+    def train(self):
+        self.steps += 1
+
+    @raykeep.readonly
+    def export(self, path, change):
+        RAN.append("export")
+        self.table += change
+        path.write_text(str(self.steps))
+
+
+@pytest.mark.parametrize(("changes", "replayed"), [([1, 0, 0], 0), ([1, 1, 0], 2)])
+def test_a_replay_leaves_no_older_file_than_the_last_call_wrote(
+    job_of, tmp_path, changes, replayed
+):
+    job = job_of(Exporter)
+    for change in changes:
+        job.call("train"), job.call("export", tmp_path / "steps", change)
+    assert (job.kill(), (tmp_path / "steps").read_text()) == ("identical", "3")
+    assert len(RAN) - len(changes) == replayed
+    job.call("train"), job.call("export", tmp_path / "steps", 0)
+    assert (job.kill(), (tmp_path / "steps").read_text()) == ("identical", "4")
+
+
+class Generating(raykeep.KeptActor):
+    def __init__(self, path):
+        import peft
+        import transformers
+
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(path, pad_token="<end>")
+        model = transformers.AutoModelForCausalLM.from_pretrained(path)
+        self.model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+    @raykeep.readonly
+    def generate(self):
+        RAN.append("generate")
+        prompts = self.tokenizer(["What is 1", "What"], return_tensors="pt", padding=True)
+        with self.model.eval().disable_adapter():
+            self.model(prompts.input_ids)
+        return self.model.generate(prompts.input_ids, max_new_tokens=3, top_k=0).tolist()
+
+    def train(self):
+        self.tokenizer("What", truncation=True, max_length=2), self.model.train()
+
+
+@pytest.mark.slow
+def test_a_real_models_generation_is_not_made_again(job_of, tmp_path):
+    from tests.support.tiny_model import write_tiny_model
+
+    job = job_of(Generating, write_tiny_model(tmp_path / "model"))
+    for method in ("generate", "train", "generate", "train", "generate"):
+        job.call(method)
+    assert (job.kill(), len(RAN)) == (None, 3)
+    assert "_tokenizer.pickled may not be as it was, though the rest" in job.recoveries[0][1]
 
 
 def test_what_a_call_has_done_outside_is_not_done_again(job_of):
