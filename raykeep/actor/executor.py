@@ -118,7 +118,9 @@ class CallExecutor:
 
     def check_reads(self) -> None:
         """Compare every byte if a read-only call has gone unchecked. It is due at a step's end."""
-        if self._reads.has_unchecked and not self._fingerprinter.is_behind:
+        if self._fingerprinter.is_behind:  # so the step's own record gets a digest
+            self._reads.forget_unchecked()
+        elif self._reads.has_unchecked:
             self._look_between_calls(Depth.DIGEST)
 
     def _refusal(self, header: Header) -> Outcome:
