@@ -8,7 +8,16 @@ from tests.support.runs import ROOT, run_python
 
 
 @pytest.mark.parametrize(
-    "page", ["actors.md", "checkpoints.md", "groups.md", "replay.md", "servers.md", "weights.md"]
+    "page",
+    [
+        "actors.md",
+        "checkpoints.md",
+        "driver.md",
+        "groups.md",
+        "replay.md",
+        "servers.md",
+        "weights.md",
+    ],
 )
 def test_the_examples_in_a_page_run(cluster, tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)

@@ -104,6 +104,8 @@ class Epochs:
 
     def __init__(self, loader: Any, *, may_differ: bool = False) -> None:
         self._loader, self._may_differ = loader, may_differ
+        # accelerate's loaders have a `state_dict` that works only with this option.
+        self._has_state = is_stateful(loader) and getattr(loader, "use_stateful_dataloader", True)
         self._epoch = self._taken = 0
         self._start: tuple[States, list[Any]] = {}, []  # the list is an earlier release's
         self._last: object = None  # the fingerprint of the last batch
@@ -112,12 +114,12 @@ class Epochs:
         self._random = Generators([*self._parts(), *self._generators()], Limits(()))
 
     def state_dict(self) -> dict[str, Any]:
-        own = self._loader.state_dict() if is_stateful(self._loader) and self._taken else None
+        own = self._loader.state_dict() if self._has_state and self._taken else None
         now = {} if self._batches is None else {"now": self._random.capture_own()}
         return {
             "place": (self._epoch, self._taken, self._start, self._last),
             "loader": own,
-            "states": {} if is_stateful(self._loader) else self._states | now,
+            "states": {} if self._has_state else self._states | now,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,7 +135,7 @@ class Epochs:
         before = self._random.capture()
         for batch in self._batches:
             self._taken += 1
-            if not is_stateful(self._loader):
+            if not self._has_state:
                 self._last = fingerprint.of_value("", batch)
                 moved = rng.changes(self._random.capture(), before)
                 self._states["last"] = {key: before[key] for key in moved.keys() & before.keys()}
@@ -174,7 +176,7 @@ class Epochs:
 
     def _resume(self) -> Iterator[Any]:
         now = rng.capture() | self._states.get("now", {})
-        if is_stateful(self._loader):
+        if self._has_state:
             batches = self._iterate(self._epoch)
         else:
             batches, last = self._read_again(every_epoch=False)

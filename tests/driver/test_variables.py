@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import time
 import weakref
 from contextlib import suppress
@@ -12,6 +13,7 @@ import torch
 
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
+from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.variables.packing import Packing
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
@@ -83,7 +85,10 @@ def test_temporaries_and_what_no_step_changes_are_not_stored_or_held(run_dir):
     freed = []
     with local_run(run_dir) as run:
         for step in run.steps(3):
-            batch = table + len(data[step])
+            if step == len(data):
+                break
+            with torch.no_grad():
+                batch = table + len(data[step])
             weakref.finalize(batch, freed.append, step)
             run.log(freed=len(freed))
             run.log(x=sum(batch[n] for n in range(2)))
@@ -231,3 +236,38 @@ def test_the_scripts_objects_are_freed_with_no_collection(run_dir):
 
     with GcPaused():
         assert [each() for each in script()] == [None, None]
+
+
+def test_a_skipped_step_can_drop_a_batch_of_a_zipped_iterator(run_dir, monkeypatch):
+    def script(total):
+        with local_run(run_dir) as run:
+            batches = (n * n for n in range(9))
+            steps = run.steps(total, skip=lambda _: next(batches))
+            for _, batch in zip(steps, batches, strict=False):
+                run.log(x=batch)
+
+    monkeypatch.setattr(DivergenceGuard, "skipped_steps", lambda _: {1, 3})
+    script(3)
+    script(5)
+    assert rows(run_dir) == [0, None, 4, None, 16]
+
+
+def test_a_large_array_that_a_later_step_changes_is_kept(run_dir):
+    def script(total, cut_in=None):
+        table = numpy.zeros(1 << 19)
+        with local_run(run_dir) as run:
+            for step in run.steps(total):
+                if step == cut_in:
+                    break
+                table[123_456] += step == 4
+        return table.sum()
+
+    assert [script(9, cut_in=5), script(9)] == [1, 1]
+
+
+def test_a_damaged_file_of_pages_is_named(run_dir):
+    body = "seen += [step] * 30_000; run.log(x=len(seen))"
+    edited(run_dir, 1, "seen = []", body)
+    shutil.rmtree(min(run_dir.glob("versions/*")))
+    with pytest.raises(RaykeepError, match=r"cannot bring seen back: .*versions/@driver"):
+        edited(run_dir, 2, "seen = []", body)

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -12,6 +13,7 @@ import queue
 import random
 import threading
 import time
+import weakref
 
 import numpy
 import torch
@@ -63,6 +65,20 @@ def the_last_entry_of_an_earlier_step(run, see):
             evens.append(step)
         see(sums[-1], evens[-1], before[-1])
         before.append(step)
+
+
+@kept
+def left_by_an_error(run, see):
+    caught = suppressed = None
+    for step in run.steps(STEPS):
+        with contextlib.suppress(ZeroDivisionError):
+            suppressed = step / (step % 3 == 0)
+        try:
+            with contextlib.nullcontext():
+                caught = {"at": [step / (step % 3 == 0)]}
+        except ZeroDivisionError:
+            see(caught, suppressed)
+        see(step)
 
 
 @kept
@@ -234,6 +250,25 @@ def zipped_and_also_read(run, see):
         see(item, next(items))
 
 
+class Cursor:
+    at = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.at += 1
+        return self.at
+
+
+@kept
+def zipped_with_objects_of_the_script(run, see):
+    cursor = Cursor()
+    for step, one, other in zip(run.steps(STEPS), cursor, Cursor(), strict=False):
+        cursor.at += step
+        see(one, other)
+
+
 @kept
 def enumerated_in_a_progress_bar(run, see):
     for n, (step, letter) in enumerate(
@@ -324,15 +359,16 @@ def a_kept_model_with_a_plain_optimizer(run, see):
 @kept
 def aliases(run, see):
     one, other, cache = [0], [0], collections.OrderedDict(a=1, b=2)
-    current, both, made, same = one, {"one": one}, None, None
+    current, both, made, same, weak = one, {"one": one}, None, None, None
     for step in run.steps(STEPS):
         current.append(step)
         current = other if current is one else one
         if made is None:
             made = same = []
         made.append(step)
+        weak = weak if step else weakref.ref(cache)
         cache.move_to_end(next(iter(cache)))
-        see(both, other, len(same), list(cache))
+        see(both, other, len(same), list(weak()))
 
 
 class Buffer:
@@ -438,7 +474,7 @@ def a_generator_in_an_attribute(run, see):
         see(next(trainer.batches))
 
 
-@refused(r"the generator items reads level, which the steps change")
+@refused(r"the iterator items reads level, which the steps change")
 def a_generator_that_reads_a_variable(run, see):
     level = 0
     items = (level for _ in range(99))
@@ -447,13 +483,21 @@ def a_generator_that_reads_a_variable(run, see):
         see(next(items))
 
 
-@refused(r"the generator items reads pool, which the steps change")
+@refused(r"the iterator items reads pool, which the steps change")
 def a_generator_that_reads_a_changing_list(run, see):
     pool = [0]
     items = numbers(pool)
     for step in run.steps(STEPS):
         pool[0] = step + 1
         see(next(items))
+
+
+@refused(r"the iterator zip\[1\] reads pool, which the steps change")
+def a_zipped_list_that_grows(run, see):
+    pool = [0]
+    for step, item in zip(run.steps(STEPS), itertools.chain(pool), strict=False):
+        pool.append(step)
+        see(item)
 
 
 @refused(r"the loop over epoch at .*loops\.py:\d+ goes on from step to step")

@@ -36,6 +36,7 @@ class Flow(NamedTuple):
     is_nested: bool  # the request is a `for` statement's, inside another loop
     live: frozenset[str]  # before the next step
     live_after: frozenset[str]  # if the loop ends here
+    live_if_suppressed: frozenset[str]  # if a `with` swallows an error before it is assigned
     used: frozenset[str]  # loaded by the loop
     assigned: frozenset[str]  # by the loop
     collected: frozenset[str]  # the loop adds to it, and never reads it
@@ -132,13 +133,19 @@ class _Code:
                     found.add(n)
         return found
 
-    def live_before(self, catching: set[int], at_the_end: frozenset[str]) -> list[frozenset[str]]:
-        """Return what is live before each instruction. Only the handlers in `catching` count."""
+    def live_before(
+        self, catching: set[int], at_the_end: frozenset[str], *, suppressing: bool = False
+    ) -> list[frozenset[str]]:
+        """Return what is live before each instruction.
+
+        Only the handlers in `catching` count, and a `with` swallows an error only if `suppressing`.
+        """
         live, is_settled = [frozenset[str]()] * len(self.ops), False
         while not is_settled:
             is_settled = True
             for n in reversed(range(len(self.ops))):
-                names = set().union(*(live[m] for m in self.next[n]))
+                goes_on = suppressing or self.ops[n].opname != "WITH_EXCEPT_START"
+                names = set().union(*(live[m] for m in self.next[n] if goes_on))
                 if self.ops[n].opname in ("RETURN_VALUE", "RETURN_CONST"):
                     names |= at_the_end
                 for verb, name, _ in reversed(self.accesses[n]):
@@ -208,12 +215,13 @@ def iterates_over_call(source: CodeType, offset: int, call_offset: int) -> bool:
     return [each.opname for each in between] == ["GET_ITER", "FOR_ITER"]
 
 
-def _escaping(code: CodeType) -> frozenset[str]:
+def _escaping(source: CodeType, region: set[int]) -> frozenset[str]:
     """Return the variables that other code can read once the frame has left the loop."""
-    if code.co_name != "<module>":
-        return names_in(code).of_globals.union(code.co_cellvars, code.co_freevars)
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset().union(*(names_in(each).of_globals for each in inner))
+    constants = (op.argval for n, op in enumerate(_read(source).ops) if n not in region)
+    inner = [each for each in constants if isinstance(each, CodeType)]
+    if source.co_name == "<module>":
+        return frozenset().union(*(names_in(each).of_globals for each in inner))
+    return names_in(source).of_globals.union(*(each.co_freevars for each in (source, *inner)))
 
 
 @lru_cache(maxsize=256)
@@ -236,7 +244,7 @@ def flow_at(source: CodeType, offset: int, start_offset: int | None) -> Flow:
     assigned = frozenset(each.name for each in accesses if each.verb in ("STORE", "GROW"))
     is_for = code.ops[here].opname == "FOR_ITER"
 
-    escaping = _escaping(source) & assigned
+    escaping = _escaping(source, region) & assigned
     live = code.live_before(region, escaping)[here + 1]
     after = code.live_before(set(), frozenset())[here]
     if used & _READS_ANY:
@@ -258,6 +266,7 @@ def flow_at(source: CodeType, offset: int, start_offset: int | None) -> Flow:
         is_nested=is_for and here - 1 in cycle,
         live=live,
         live_after=after,
+        live_if_suppressed=code.live_before(region, escaping, suppressing=True)[here + 1],
         used=used,
         assigned=assigned,
         collected=frozenset() if used & _READS_ANY else _collected(accesses),

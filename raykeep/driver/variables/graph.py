@@ -121,6 +121,11 @@ class Graph:
             self._walk()
         del self._limits  # which may hold the script's frames
 
+    def __contains__(self, value: Any) -> bool:
+        if type(value) is Global:
+            return (id(value.space), value.name) in self._globals
+        return id(value) in self.places
+
     def at(self, path: Path) -> Place | None:
         place: Place | None = self._root
         for label in path:

@@ -32,7 +32,7 @@ class Iterators:
         self._sites: set[object] = set()  # where the script has asked for a step
         self._wrappers: set[int] = set()
         self._of_source: dict[int, Replayed] = {}
-        self._inputs: dict[str, Graph] = {}  # what each generator leads to
+        self._inputs: dict[str, Graph] = {}  # what each leads to
         self._first_items: dict[int, tuple[Any, int]] = {}  # where a `zip` has put one already
         self.by_name: dict[str, Replayed] = {}
 
@@ -57,6 +57,10 @@ class Iterators:
         for key, value in self._variables.unassigned().items():
             if (stand_in := self._stand_in(key, value, request)) is not value:
                 self._variables.put(key, stand_in)
+        for scope in self._variables.scopes if self._of_source else ():
+            for name, value in scope.read(frozenset(scope.names)).items():  # as for `skip`
+                if id(value) in self._of_source:
+                    scope.write(name, self._of_source[id(value)])
 
     def require_no_new_ones(self, request: Request) -> None:
         for wrapper in request.wrappers() if self._note_site() else ():
@@ -65,8 +69,11 @@ class Iterators:
 
     def require_no_input(self, changed: Place) -> None:
         for name, inputs in self._inputs.items():
-            if id(changed.value) in inputs.places and not stamps.is_random(changed.value):
+            if changed.value in inputs and not stamps.is_random(changed.value):
                 raise _reading_a_change(name, text_of(changed.path))
+
+    def lead_to(self, value: Any) -> bool:
+        return any(value in each for each in self._inputs.values())
 
     def restore(self, name: str, place: Any) -> None:
         last = (iterator := self.by_name[name]).go_to(place)
@@ -111,9 +118,12 @@ class Iterators:
                 continue
             is_counted = type(source) is Replayed
             is_kept = not is_counted and self._kept.covers(source)
-            if is_ahead and (is_kept or type(wrapper) is not zip):
+            is_own = not is_kept and self._limits.is_own(type(source))
+            if is_ahead and (is_kept or is_own or type(wrapper) is not zip):
                 self._refuse(wrapper)
-            if not (is_counted or is_kept):
+            if is_own:  # its attributes show its place
+                self._variables.on_the_stack[self._name_for(source, wrapper, n)] = source
+            elif not (is_counted or is_kept):
                 source = self._counted(self._name_for(source, wrapper, n), source)
                 frames.replace_item(sources, n, source)
             if is_ahead:
@@ -124,13 +134,11 @@ class Iterators:
     def _name_for(self, source: Any, wrapper: Any, index: int) -> str:
         named = (key for key, each in self._variables.read().items() if each is source)
         name = next(named, f"{type(wrapper).__name__}[{index}]")
-        while name in self.by_name:
+        while name in self.by_name or name in self._variables.on_the_stack:
             name += "'"
         return name
 
     def _stand_in(self, key: str, value: Any, request: Request) -> Any:
-        if id(value) in self._of_source:
-            return self._of_source[id(value)]
         is_taken = key in self.by_name or (key,) in self._transient or self._kept.has(value)
         if is_taken or self.is_accounted_for(value, request):
             return value
@@ -147,13 +155,15 @@ class Iterators:
                 for scope in self._variables.scopes:
                     if read := scope.shares_with(source.gi_code) & scope.flow.assigned:
                         raise _reading_a_change(name, min(read))
+            # A loader's data set may fill a cache as it is read.
+            if not type(source).__module__.startswith("torch"):
                 self._inputs[name] = Graph({"": source}, self._limits)
         return self._of_source[id(source)]
 
 
 def _reading_a_change(iterator: str, name: str) -> RaykeepError:
     return RaykeepError(
-        f"the generator {iterator} reads {name}, which the steps change, so a resume might not get "
+        f"the iterator {iterator} reads {name}, which the steps change, so a resume might not get "
         "the same items by reading it again. Use that in the loop's body instead. If only the "
-        f"generator changes it, use `run.keep({iterator!r}, generator)` in the generator's place"
+        f"iterator changes it, use `run.keep({iterator!r}, iterator)` in the iterator's place"
     )

@@ -41,6 +41,7 @@ class VariableKeeper:
         self._tried = 0  # how many changes have been unpickled on trial
         self.transient = paths.Transient()
         self.iterators = Iterators(self._variables, self._kept, self._limits, self.transient, calls)
+        self._variables.is_read_elsewhere = self.iterators.lead_to
 
     def before_resume(self) -> None:
         self._script.note_call_of_steps()
@@ -94,6 +95,7 @@ class VariableKeeper:
 
     def close(self) -> None:
         """Let go of the script's frames and objects, which would outlive it in a cycle."""
+        vars(self._variables).clear()
         vars(self).clear()
         self._variables = Variables()
 
@@ -128,7 +130,7 @@ class VariableKeeper:
             yield Header((name,), ITERATOR), each.place()
         own = self._variables
         for key, content, first in own.changes(self._is_left):
-            if is_last or own.is_needed(key):
+            if own.is_wanted(key, content[1], is_last=is_last):
                 details = own.is_optional(key), hash_of_first(first), own.is_self_fed(key)
                 yield Header((), own.kind, key, *details), content
 

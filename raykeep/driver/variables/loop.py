@@ -1,17 +1,22 @@
 """Finds the script's loop from inside its request for a step, and the variables that it carries."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
-from raykeep.driver.variables import flow, frames
+import numpy
+
+from raykeep.driver.variables import flow, frames, stamps
 from raykeep.driver.variables.frames import Scope
 from raykeep.driver.variables.graph import COLLECTIONS, Limits
+from raykeep.driver.variables.outside import ATOMS
 from raykeep.driver.variables.parts import Change, IsLeft, Slots
 
+_FEW = 256
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -59,12 +64,23 @@ class Script:
         return found[next(iter(looping[-1:] or calling), None) :: -1]
 
 
+def _is_small(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        members = [*value, *value.values()] if type(value) is dict else value
+        return len(members) <= _FEW and all(type(e) in ATOMS and _is_small(e) for e in members)
+    if type(value) is numpy.ndarray or stamps.is_tensor(value):
+        return math.prod(value.shape) <= _FEW
+    return type(value) in ATOMS and sys.getsizeof(value) <= _FEW * 16
+
+
 class Variables(Slots):
     """The variables of the loop's frames. One that an outer frame has too is `function:name`."""
 
     def __init__(self) -> None:
         super().__init__(None)
         self.scopes: list[Scope] = []
+        self.is_read_elsewhere: Callable[[Any], bool] = lambda value: False
+        self.on_the_stack: dict[str, Any] = {}  # objects that no variable may lead to
         self.counters: list[Any] = []  # each `enumerate` around the steps
 
     def label(self, key: Any) -> str:
@@ -85,8 +101,11 @@ class Variables(Slots):
     def read(self) -> dict[Any, Any]:
         found = {}
         for scope, label in self.labelled():
-            for name, value in scope.read(scope.flow.live | scope.flow.live_after).items():
-                if not (name in scope.flow.collected and type(value) in COLLECTIONS):
+            for name, value in scope.read(
+                scope.flow.live | scope.flow.live_after | scope.flow.live_if_suppressed
+            ).items():
+                is_collected = name in scope.flow.collected and type(value) in COLLECTIONS
+                if not is_collected or self.is_read_elsewhere(value):
                     found[label(name)] = value
         counts = {"enumerate()" + "'" * n: frames.count_of(e) for n, e in enumerate(self.counters)}
         return found | counts
@@ -95,7 +114,7 @@ class Variables(Slots):
         """An object that the loop never loads can be changed only by way of another."""
         flows = [(scope.flow, label) for scope, label in self.labelled()]
         used = {label(name) for each, label in flows for name in each.live & each.used}
-        return {key: value for key, value in self.read().items() if key in used}
+        return {key: value for key, value in self.read().items() if key in used} | self.on_the_stack
 
     def mentioned(self) -> frozenset[str]:
         return frozenset().union(*(flow.names_in(e.frame.f_code).mentioned for e in self.scopes))
@@ -111,6 +130,15 @@ class Variables(Slots):
         """Say whether a later step can read it. The others count only for the code after them."""
         found = self.find(key)
         return found is None or found[1] in found[0].flow.live
+
+    def is_wanted(self, key: str, value: Any, *, is_last: bool) -> bool:
+        """Few `with` statements swallow errors, so for their sake only a small value is stored."""
+        if (found := self.find(key)) is None or self.is_needed(key):
+            return True
+        scope, name = found
+        if is_last and name in scope.flow.live_after:
+            return True
+        return name in scope.flow.live_if_suppressed and _is_small(value)
 
     def is_optional(self, key: str) -> bool:
         """Say whether a resumed script may lack it, as it lacks a helper's frame."""

@@ -5,6 +5,7 @@ hash of their bytes, and the mark names them. So a step pays only for a list's n
 """
 
 import io
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -118,6 +119,11 @@ class _Pickler(Packer):
         if reference is not None:
             self._references[id(value)] = value, reference
         return reference
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is weakref.ref and self._owner.refer(value(), self._is_page) is not None:
+            return weakref.ref, (value(),)
+        return super().reducer_override(value)
 
     def _admit(self, value: Any) -> None:
         if isinstance(value, numpy.ndarray) or stamps.is_tensor(value):

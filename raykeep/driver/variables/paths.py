@@ -1,11 +1,13 @@
 """Spells the paths of the script's objects, in `run.transient` and in refusals."""
 
 import fnmatch
+import re
 
 from raykeep.errors import RaykeepError
 
 Path = tuple[str, ...]  # such as ("self", ".stats", "['best']")
 EPOCHS = "`for epoch, batch in run.epochs(loader, count)`"
+_MODULE_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")  # of torch's
 
 
 class Unkeepable(Exception):
@@ -18,7 +20,8 @@ class Advanced(Unkeepable):
 
 def text_of(path: Path) -> str:
     """Spell a path as the script would. Its first label may begin with a scope and a colon."""
-    return "".join([path[0].rpartition(":")[2], *path[1:]]) if path else ""
+    text = "".join([path[0].rpartition(":")[2], *path[1:]]) if path else ""
+    return _MODULE_MEMBER.sub(r".\1", text)
 
 
 class Transient:

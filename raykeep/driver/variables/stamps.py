@@ -1,11 +1,13 @@
-"""Tells whether a value has changed within this process, and limits the time spent on that."""
+"""Hashes values to tell whether they have changed, and limits the time spent on that."""
 
 import gc
 import operator
 import pickle
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -15,9 +17,10 @@ import xxhash
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_file
 from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
-from raykeep.state import adapters, fingerprint
+from raykeep.state import adapters
 
 _BYTES_AT_ONCE, _ENTRIES_AT_ONCE, _DEEPEST = 1 << 24, 1024, 6
+_MOST_OF_AN_ITEM, _FIRST_ENTRIES = 512, 64
 _FREE_SECONDS, _SHARE = 0.5, 0.02
 
 
@@ -108,9 +111,31 @@ def of_entries(entries: list[Any]) -> list[int]:
 
 
 def of_item(item: Any, seed: int = 0) -> int:
-    """Hash an iterator's item, with the same result in any process."""
-    found = repr(item) if type(item) in ATOMS else repr(fingerprint.of_value("", item))
-    return xxhash.xxh3_64_intdigest(found.encode(), seed)
+    """Hash the data in an iterator's item, up to a bound, with the same result in any process.
+
+    Private attributes are left out, as a cache in one depends on what else the script has done.
+    """
+    digest, pending = xxhash.xxh3_64(seed=seed), deque([item])
+    for _ in range(_MOST_OF_AN_ITEM):
+        if not pending:
+            break
+        value, found = pending.popleft(), None
+        if type(value) in ATOMS or isinstance(value, numpy.generic):
+            found = ascii(value)
+        elif is_tensor(value) or (type(value) is numpy.ndarray and not value.dtype.hasobject):
+            found = str(of_array(value))
+        elif isinstance(value, Mapping | list | tuple | deque | numpy.ndarray):
+            entries = value.flat if isinstance(value, numpy.ndarray) else value
+            pending += islice(
+                value.values() if isinstance(value, Mapping) else entries, _FIRST_ENTRIES
+            )
+        elif hasattr(type(value), "__array__"):
+            with ignoring(TypeError, ValueError):
+                pending.append(numpy.asarray(value))
+        else:
+            pending += (each for name, each in attributes_of(value).items() if name[0] != "_")
+        digest.update(f"{found},".encode())
+    return digest.intdigest()
 
 
 def referents_of(iterator: Any) -> list[Any]:
