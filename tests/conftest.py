@@ -79,6 +79,12 @@ def no_earlier_secrets(monkeypatch):
     monkeypatch.setattr("raykeep.redaction.known._all", set())
 
 
+@pytest.fixture(autouse=True)
+def no_other_modules(monkeypatch):
+    """An actor in pytest's own process sees only the modules that its class leads to."""
+    monkeypatch.setattr("raykeep.ownership._imported_modules", list)
+
+
 @pytest.fixture
 def timeouts(monkeypatch):
     """Shortens the named timeouts, for the runs that this test starts in any process."""

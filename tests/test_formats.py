@@ -55,7 +55,7 @@ def test_a_journal_goes_on_with_segments_of_two_versions(tmp_path, monkeypatch):
         (new := open_journal(tmp_path)).append(b"new")
         assert list(new.read(0)) == [(0, b"OLD"), (1, b"new")]
         new.close()
-    with pytest.raises(RaykeepError, match="format version 6"):
+    with pytest.raises(RaykeepError, match="format version 7"):
         open_journal(tmp_path)
 
 

@@ -19,8 +19,8 @@ from raykeep.store.folder import History
 # An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
 # only adds to both, and version 3 has large values and those of refs in arrays of their own.
 # Version 4 has secrets by their names, and in its layout what an export needs. Version 5 adds
-# digests.
-FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(*[lambda stored: stored] * 4)
+# digests, and version 6 the variables of modules, and what a `state_dict` leaves out.
+FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(*[lambda stored: stored] * 5)
 _PICKLE_KEY = "@book"
 COPY = "copy"  # in a layout, the token of the copy in the fast tier that it was written from
 

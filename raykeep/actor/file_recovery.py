@@ -235,7 +235,9 @@ class FileRecovery(ExitStack):
 
     def _find_holders(self) -> dict[str, list[trees.Path]]:
         finder = _HolderFinder(self._user_object)
-        finder.of_all(top_level(self._user_object.actor))
+        finder.of_all(
+            top_level(self._user_object.actor) | self._user_object.live_objects.variables()
+        )
         self._names |= {file: paths[0] for file, paths in finder.holders.items()}
         self._writable = finder.writable
         return finder.holders

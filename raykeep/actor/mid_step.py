@@ -31,7 +31,7 @@ class MidStep:
         if taken.has_graph or _transients(user_object.actor) != self._transients:
             return True
         owners = {
-            path: cls for path, cls in taken.self_saving.items() if hasattr(cls, "state_dict")
+            p: type(e) for p, e in taken.self_saving.items() if hasattr(type(e), "state_dict")
         }
         changed = trees.differing(taken.fingerprint, built_by(setups)) if owners else []
         return any(_is_left_out(path, owners) for path in changed)

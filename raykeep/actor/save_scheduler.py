@@ -15,6 +15,7 @@ from raykeep.actor.saved_state import Saved, capture_whole, part_of, require_who
 from raykeep.actor.user_object import UserObject
 from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import has_pending_refs
+from raykeep.check.plan import Plan
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
@@ -98,13 +99,15 @@ class SaveScheduler:
             pins, position = self._writer.state.version_pins, self._writer.position
             due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
             from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
+            has_news = self._user_object.losses.has_news_at_step_end(self._user_object.actor)
+            self._is_unproven |= has_news
             return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
 
         unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(
             vote, lambda votes: [any(column) for column in zip(*votes, strict=True)]
         )
         if unproven:
-            self._coordinator.on_each_rank(self._prove)
+            self._prove()
         if snapshot is Snapshot.NEEDED and from_a_copy:  # which may yet fail
             self.wait()
             unsaved = self._coordinator.agree(lambda: not self._is_saved(), any)
@@ -155,9 +158,17 @@ class SaveScheduler:
 
     def _prove(self) -> None:
         actor, live_objects = self._user_object.actor, self._user_object.live_objects
-        with self._pulse.held_by_a_save():
-            captured = prove(actor, live_objects, self._budget, is_rank=self._coordinator.size > 0)
-        require_whole(captured, self._coordinator)
+        coordinator = self._coordinator
+
+        def plan() -> Plan | None:
+            captured, plan = prove(actor, live_objects, self._budget, is_rank=coordinator.size > 0)
+            require_whole(captured, coordinator)
+            return plan
+
+        losses = self._user_object.losses
+        with self._pulse.held_by_a_save():  # all ranks or none, as a `state_dict` may gather
+            if coordinator.agree(partial(losses.suspects_a_loss, actor, plan), any):
+                coordinator.on_each_rank(partial(losses.confirm, actor, plan))
         self._is_unproven = False
 
     def save_now(self) -> bool | None:

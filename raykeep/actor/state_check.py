@@ -8,12 +8,14 @@ from raykeep.actor.noise_check import NoiseCheck, differs
 from raykeep.actor.user_object import UserObject
 from raykeep.errors import Diverged
 from raykeep.state import mending, trees
-from raykeep.state.attributes import may_be_saved
+from raykeep.state.attributes import attributes_of, may_be_saved
 from raykeep.state.digest import NOTHING, UNREAD, Digest, Entry
 from raykeep.state.digest_walker import LOOSE, STRICT
 from raykeep.state.fingerprint import Taken
 from raykeep.state.noise import Difference
+from raykeep.state.object_packer import ObjectIndex
 from raykeep.state.samples import ELEMENTS, Sample, contents
+from raykeep.state.surroundings import is_key
 from raykeep.state.trees import Fingerprint, Path, named
 from raykeep.state.user_code import is_user_code
 from raykeep.store.states import Check
@@ -47,7 +49,7 @@ class StateCheck:
         self._user_object = user_object
         self._noise = NoiseCheck()
         self._spared: set[Path] = set()  # what no checkpoint brings back
-        self._unmentioned: set[Path] = set()  # by the `state_dict` of its owner
+        self._can_be_kept: dict[Path, bool] = {}  # attributes of objects that save themselves
         self._new: set[Path] = set()  # built now, and spared until the journal has it too
         self._last: Fingerprint = {}  # that was compared with
         self._noisiest: Difference | None = None
@@ -137,9 +139,13 @@ class StateCheck:
 
     def finish(self, earlier: Callable[[str], list[Fingerprint]]) -> None:
         """Judge what differs at the end. Raises `ReplayAgain` if `earlier` replays must tell."""
+        self._user_object.surroundings.as_recorded(None)
+        self._in_doubt += [(key,) for key in sorted(self._user_object.surroundings.stale)]
         self._noisiest = self._noise.worst(earlier)
 
     def _look(self, recorded: Recorded) -> tuple[Taken, Digest]:
+        keys = [key[0] for key in recorded.fingerprint if len(key) == 1 and is_key(key[0])]
+        self._user_object.surroundings.as_recorded(keys)
         taken = self._user_object.fingerprint()
         return taken, NOTHING if recorded.digest is None else self._user_object.digest(taken, {})
 
@@ -161,7 +167,7 @@ class StateCheck:
         ):
             if (attribute := _of_a_self_saving_object(path, taken)) is None:
                 continue
-            owner = taken.self_saving[attribute[:-1]]
+            owner = type(taken.self_saving[attribute[:-1]])
             if not may_be_saved(owner, attribute[-1]):
                 path = attribute
             elif path in holds_owed:
@@ -182,9 +188,10 @@ class StateCheck:
             ours = taken.fingerprint
             for path in trees.differing(ours, wanted) if taken.self_saving else ():
                 attribute = _of_a_self_saving_object(path, taken)
-                if attribute and not may_be_saved(taken.self_saving[attribute[:-1]], attribute[-1]):
-                    self._unmentioned.add(attribute)  # such as an engine, which no one may set
-            spared = self._spared | self._new | self._unmentioned
+                if attribute and attribute not in self._can_be_kept:
+                    self._can_be_kept[attribute] = self._may_come_back(taken, attribute)
+            unkept = {path for path, can in self._can_be_kept.items() if not can}
+            spared = self._spared | self._new | unkept
             found = trees.plain_differences(ours, wanted)
             plain = [path for path, *_ in found if not trees.is_under(path, spared)]
             if not plain or tries == _MENDS:
@@ -207,6 +214,15 @@ class StateCheck:
         ]
         return _Found(plain, samples, strict, taken, digest)
 
+    def _may_come_back(self, taken: Taken, attribute: Path) -> bool:
+        """False for one such as an engine, which nothing saves and no one may set."""
+        owner, name = taken.self_saving[attribute[:-1]], attribute[-1]
+        if may_be_saved(type(owner), name):
+            return True
+        user_object = self._user_object
+        index = ObjectIndex(user_object.actor, user_object.live_objects, [])
+        return index.can_pack(attributes_of(owner).get(name))
+
     def _doubtful(self, digest: Digest, differing: Collection[Path]) -> list[Path]:
         loose = {key: data for key, data in digest.entries.items() if key[0] == LOOSE}
         unread = (key for key, data in loose.items() if Entry.decode(data).form == UNREAD)
@@ -217,7 +233,7 @@ class StateCheck:
     def outcome(self) -> Check | None:
         if self._not_loaded:
             return Check.DIFFERS
-        if self._unchecked_calls or self._in_doubt or not self._is_compared:
+        if self._unchecked_calls or self._in_doubt or self._left_out or not self._is_compared:
             return None
         return Check.ROUNDING if self._noisiest else Check.IDENTICAL
 
@@ -225,6 +241,8 @@ class StateCheck:
         """Return the end of a notice. Only a state that was compared whole has lost no step."""
         if self._not_loaded:
             return f"{named(self._not_loaded)} did not come back as saved"
+        if self._left_out:
+            return f"{named(self._left_out)} had changed, and is left out of what its owner saves"
         if not self._is_compared:
             return "its state was not compared with the one that died"
         if count := self._unchecked_calls:

@@ -14,6 +14,7 @@ import ray
 from raykeep.actor import mkl
 from raykeep.actor.audit import Audit
 from raykeep.actor.file_watch import FileWatch
+from raykeep.actor.loss_check import LossCheck
 from raykeep.actor.self_wait import unless_stuck
 from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec
@@ -29,11 +30,13 @@ from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
 from raykeep.state import digest, fingerprint
 from raykeep.state.attributes import attributes_of, kept_attributes, walk
+from raykeep.state.capture import notice_changes
 from raykeep.state.digest import Digest
 from raykeep.state.fingerprint import Taken
 from raykeep.state.gc_pause import GcPaused
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
+from raykeep.state.surroundings import Surroundings
 from raykeep.state.trees import Fingerprint
 from raykeep.state.user_code import code_hash, names_of
 
@@ -65,12 +68,19 @@ class UserObject:
         self._other_threads = set(threading.enumerate())
         self.code = code_hash(cls)
         self.files = FileWatch()
+        self.surroundings = Surroundings(cls)
+        self.losses = LossCheck(cls, self.surroundings.is_transient)
+        self.actor: Any = None
         self.reset()
 
     def reset(self) -> None:
         """Start over with an object whose `__init__` has not run."""
-        self.actor: Any = None  # until `__init__` is called
-        self.live_objects = LiveObjects(hold=self._hold, follow_file=self.files.follow)
+        if self.actor is not None:
+            self.surroundings.put_back()
+        self.actor = None  # until `__init__` is called
+        self.live_objects = LiveObjects(
+            hold=self._hold, follow_file=self.files.follow, surroundings=self.surroundings
+        )
         self.setups: list[object] = []
         self.children = itertools.count(1)  # the actors that those calls create
 
@@ -97,9 +107,13 @@ class UserObject:
     ) -> tuple[Outcome, BaseException | None]:
         before, hashes = walk(self.actor), plain_hashes(kept_attributes(self.actor))
         built = self.live_objects.as_they_are()
+        if self.actor is not None:
+            notice_changes(self.actor, self.live_objects, is_thorough=True)
+            self.live_objects.notice_left_out(self.actor)
         result = self._invoke(header, Kind.SETUP, arguments, running)
         self.live_objects.absorb(built)
         self.live_objects.add_new(self.actor, before, hashes)
+        self.losses.after_setup(self.actor)
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
 
@@ -141,6 +155,7 @@ class UserObject:
         self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
         token = scope.active.set(running)
+        self.losses.note_a_call()
         try:
             if arguments is None:
                 arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
@@ -169,6 +184,7 @@ class UserObject:
     async def call_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
         try:
             args, kwargs = arguments.open()
+            self.losses.note_a_call()
             with self._audited(header, Kind.READONLY):
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value, pack_in_place)

@@ -24,7 +24,7 @@ class ByValuePickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-def _by_value(cls: type) -> bytes:
+def by_value(cls: type) -> bytes:
     stream = io.BytesIO()
     ByValuePickler(stream, protocol=5).dump(cls)
     return stream.getvalue()
@@ -39,10 +39,10 @@ def is_script_class(value: object) -> bool:
 @functools.cache
 def reduce_class(cls: type) -> tuple[Any, ...]:
     _found.setdefault(cls.__qualname__, cls)
-    return _script_class, (cls.__qualname__, _by_value(cls))
+    return _script_class, (cls.__qualname__, by_value(cls))
 
 
-def _script_class(qualname: str, by_value: bytes) -> type:
+def _script_class(qualname: str, pickled: bytes) -> type:
     """Find the script's class of that name, and fall back on the stored copy."""
     own: Any = sys.modules["__main__"]
     for part in qualname.split("."):
@@ -51,7 +51,7 @@ def _script_class(qualname: str, by_value: bytes) -> type:
         return own  # type: ignore[no-any-return]
     if qualname not in _found:
         # In a worker, the script's classes arrived with the actor's, and no module lists them.
-        _found[qualname] = _among_all_classes(qualname) or pickling.loads(by_value)
+        _found[qualname] = _among_all_classes(qualname) or pickling.loads(pickled)
     return _found[qualname]
 
 

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import cache
+from functools import cache, lru_cache
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,7 @@ from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
 from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
-from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
+from raykeep.state.user_code import cells_of, names_in, saved_names
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
 LOCKS = type(threading.Lock()), type(threading.RLock())
@@ -136,21 +136,16 @@ def kept_attributes(actor: object) -> dict[str, Any]:
     return {name: value for name, value in attributes_of(actor).items() if name not in left_out}
 
 
-def class_attributes(actor: object) -> dict[str, Any]:
-    """Return the data in the user's classes of an actor, which a method can change through it."""
-    classes = [each for each in reversed(type(actor).__mro__) if is_user_code(each)]
-    left_out = {"transient", *transient_names(actor)}
-    return {
-        name: each
-        for cls in classes
-        for name, each in vars(cls).items()
-        if not name.startswith("__") and name not in left_out and _is_data(each)
-    }
+@lru_cache(maxsize=4096)
+def _dicts_of(cls: Any) -> list[str]:
+    return [name for each in cls.__mro__ for name, v in vars(each).items() if type(v) is dict]
 
 
-def _is_data(value: object) -> bool:
-    is_array = kind_of(value) in (ObjectKind.TENSOR, ObjectKind.ARRAY)
-    return type(value) in ATOMS or isinstance(value, CONTAINERS) or is_array
+def shared_dict_name(value: Any) -> str | None:
+    """Name the class attribute that is an object's `__dict__`, as it is of accelerate's states."""
+    cls = type(value)
+    names = _dicts_of(cls) if cls.__dictoffset__ and cls.__new__ is object.__new__ else ()
+    return next((n for n in names if getattr(cls, n, None) is vars(value)), None)
 
 
 def has_own_state(actor: object) -> bool:

@@ -5,6 +5,7 @@ No block is copied: the checkpoint streams each from where it lives.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from raykeep.calls.serialization import Packed
@@ -44,6 +45,7 @@ class Capture:
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
     zero_notes: dict[str, zero.Note]
+    is_whole: bool  # and not one part of the state, packed to trace an error
 
 
 def capture(
@@ -65,9 +67,13 @@ def capture(
     more = ObjectPacker(index, {}).beyond_state_dict(built, actor) if own and built else {}
     own_hooks = hooks.changes(actor, built.hooks, index.live) if built and not own else {}
 
-    shared = {} if own else live_objects.changed_class_attributes(actor)
+    left_out = index.left_out(ACTOR, actor) if own else None
+    variables = {}
+    if surroundings := live_objects.surroundings:
+        surroundings.notice(actor, index.can_pack, is_thorough=True)
+        variables = surroundings.kept()
 
-    def pack(value: Any) -> Capture:
+    def pack(value: Any, *, is_whole: bool = False) -> Capture:
         skeleton = (packer := ObjectPacker(index, {})).pack(value)
         if hosts := packer.spans.hosts():
             skeleton = (packer := ObjectPacker(index, hosts)).pack(value)
@@ -83,20 +89,27 @@ def capture(
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
             zero_notes,
+            is_whole,
         )
         if prove is not None:
             prove(captured)
         return captured
 
     try:
-        return pack(
-            (own, state, sorted(live_objects.attributes), index.unchanged, more, own_hooks, shared)
-        )
+        names = sorted(live_objects.attributes)
+        stored = own, state, names, index.unchanged, more, own_hooks, {}, variables, left_out
+        return pack(stored, is_whole=True)
     except Exception as error:
         if own and (path := _culprit(state, pack, index)) is not None:
             where = "".join(f"[{each!r}]" for each in path[:1])
             raise Unsaveable(f"{name}.state_dict(){where} cannot be saved: {error}") from error
-        path = _culprit(more if own else state | own_hooks | shared, pack, index) or []
+        if path := _culprit(variables, pack, index):
+            raise Unsaveable(
+                f"{path[0]} has changed, and cannot be saved: {error}. If each process rebuilds it, "
+                f"add {path[0]!r} to {name}.transient"
+            ) from error
+        changed = left_out.changed if left_out else {}
+        path = _culprit(more | changed if own else state | own_hooks, pack, index) or []
         names = [str(each) for each in path if each not in MODULE_MEMBERS]
         dotted = ".".join(names)
         because = f", because of {name}.{dotted}" if len(names) > 1 else ""
@@ -105,6 +118,15 @@ def capture(
             f"setup call rebuilds it, add {dotted or 'it'!r} to {name}.transient; otherwise give "
             "its type to raykeep.register_type, or define state_dict and load_state_dict"
         ) from error
+
+
+def notice_changes(actor: Any, live_objects: LiveObjects, *, is_thorough: bool) -> None:
+    """Start to keep the globals and the like that calls have changed."""
+    if live_objects.surroundings is not None:
+        index = cache(lambda: ObjectIndex(actor, live_objects, []))
+        live_objects.surroundings.notice(
+            actor, lambda value: index().can_pack(value), is_thorough=is_thorough
+        )
 
 
 def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> list[Any] | None:

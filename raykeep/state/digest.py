@@ -62,7 +62,7 @@ def take(
     walker = DigestWalker(actor, live_objects)
     torch = imported("torch")
     with torch.no_grad() if torch else nullcontext():
-        walker.walk(actor, live_objects.changed_class_attributes(actor), cut_short)
+        walker.walk(actor, live_objects.variables(), cut_short)
     places = {place_of(each): each for group in walker.arrays.values() for each in group}
     new = {place: each for place, each in places.items() if place not in known}
     scans = {**known, **dict(zip(new, scanner.scan(list(new.values())), strict=True))}

@@ -56,14 +56,13 @@ class DigestWalker(Walker):
         self._loose: dict[Path, Any] = {}
         self._asides: dict[int, Any] = {}
 
-    def walk(self, actor: Any, of_its_class: dict[str, Any], cut_short: Collection[str]) -> None:
+    def walk(self, actor: Any, variables: dict[str, Any], cut_short: Collection[str]) -> None:
         """What is loose comes last, so that it cannot claim what is also reached otherwise."""
         own = top_level(actor)
         saved = self._saved(type(actor), own, ()) if has_own_state(actor) else own
-        for name, value in saved.items():
+        for name, value in (saved | variables).items():
             self._walk_from((name,), value, as_one=name in cut_short)
         self._tag = LOOSE
-        self._loose |= {(type(actor).__name__, name): each for name, each in of_its_class.items()}
         while self._loose:
             self._walk_from(path := next(iter(self._loose)), self._loose.pop(path), as_one=True)
 
@@ -152,10 +151,11 @@ class DigestWalker(Walker):
 
     def _of_native(self, cls: type, parts: list[Any], path: Path) -> Any:
         """Its arrays are data. A library's other values may be settings, as a tokenizer's are."""
-        owners = [self.self_saving.get(path[:n]) for n in range(1, len(path))]
+        above = (path[:n] for n in range(1, len(path)))
+        owners = [type(self.self_saving[each]) for each in above if each in self.self_saving]
         owners += [cls] * (cls.__module__.partition(".")[0] not in sys.stdlib_module_names)
         key, tree = (*path, "pickled"), self._hashed((*path, "pickled"), list(enumerate(parts)))
-        if (STRICT, *key) in self.plain and any(e and not is_user_code(e) for e in owners):
+        if (STRICT, *key) in self.plain and not all(map(is_user_code, owners)):
             self.plain[(LOOSE, *key)] = self.plain.pop((STRICT, *key))
             return None
         return tree

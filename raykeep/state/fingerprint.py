@@ -26,6 +26,7 @@ from raykeep.state.attributes import (
     has_own_state,
     kept_attributes,
 )
+from raykeep.state.capture import notice_changes
 from raykeep.state.containers import LONGEST_HASHED, SMALL_OF_ATOMS, chosen_members
 from raykeep.state.graphs import is_spent
 from raykeep.state.live_objects import LiveObjects
@@ -50,8 +51,8 @@ MOST_OBJECTS, DEEPEST = 20_000, 40  # for each attribute
 
 class Taken(NamedTuple):
     fingerprint: Fingerprint
-    # The objects that decide for themselves what comes back, with their classes. () is the actor.
-    self_saving: dict[Path, type]
+    # The objects that decide for themselves what comes back, by path. () is the actor.
+    self_saving: dict[Path, Any]
     shape: set[object]  # the attributes, and the types that were met
     is_partial: bool  # its trees leave something out, besides the elements of tensors
     has_graph: bool  # a tensor has an autograd graph that no backward pass has freed
@@ -60,10 +61,15 @@ class Taken(NamedTuple):
 
 def take(actor: Any, live_objects: LiveObjects) -> Taken:
     walker = Walker(actor, live_objects)
-    found = walker.of_all(top_level(actor))
-    is_partial = walker.is_partial or live_objects.has_class_attributes
+    notice_changes(actor, live_objects, is_thorough=False)
+    found = walker.of_all(top_level(actor) | live_objects.variables())
     return Taken(
-        found, walker.self_saving, walker.types, is_partial, walker.has_graph, walker.cut_short
+        found,
+        walker.self_saving,
+        walker.types,
+        walker.is_partial,
+        walker.has_graph,
+        walker.cut_short,
     )
 
 
@@ -106,7 +112,7 @@ class Walker:
         if names := transient_names(actor):
             self._omitted, attributes = omitted(actor), attributes_of(actor)
             self._transient = {id(attributes.get(name)) for name in names}
-        self.self_saving: dict[Path, type] = {(): type(actor)} if has_own_state(actor) else {}
+        self.self_saving: dict[Path, Any] = {(): actor} if has_own_state(actor) else {}
         self.types: set[object] = set()
         self.is_partial = self.has_graph = False
         self.cut_short: set[str] = set()
@@ -187,7 +193,7 @@ class Walker:
         if style is Style.CONTAINER:
             return self._of_container(value, path)
         if style is Style.SELF_SAVING:
-            self.self_saving[path] = cls
+            self.self_saving[path] = value
         learned = self._learned
         self._learned |= style in (Style.MODULE, Style.OPTIMIZER)
         attributes = self._attributes_at(value, path)

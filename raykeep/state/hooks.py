@@ -70,16 +70,24 @@ def table(owner: Any, name: str) -> dict[Any, Any]:
     return found
 
 
-def restore(owner: Any, built: Hooks, changed: HookChanges) -> None:
-    for name in tables_of(owner).keys() | changed.keys():
-        wanted, now = built.get(name, {}), table(owner, name)
+def as_restored(owner: Any, built: Hooks, changed: HookChanges) -> Hooks:
+    """Return the new contents of the tables that a restore has to change."""
+    found, tables = {}, tables_of(owner)
+    for name in tables.keys() | changed.keys():
+        wanted, now = built.get(name, {}), tables.get(name, {})
         if name in changed:
             hooks = list(wanted.values())
             wanted = {n: hook if at is None else hooks[at] for n, at, hook in changed[name]}
-            handle = imported("torch").utils.hooks.RemovableHandle
-            numbers = (number + 1 for number in wanted if isinstance(number, int))
-            handle.next_id = max([handle.next_id, *numbers])
-        if list(_own(now).items()) != list(wanted.items()):
-            theirs = {n: hook for n, hook in now.items() if _is_distributed(hook)}
+        if name in changed or list(_own(now).items()) != list(wanted.items()):
+            found[name] = {n: hook for n, hook in now.items() if _is_distributed(hook)} | wanted
+    return found
+
+
+def restore(owner: Any, built: Hooks, changed: HookChanges) -> None:
+    for name, wanted in as_restored(owner, built, changed).items():
+        handle, now = imported("torch").utils.hooks.RemovableHandle, table(owner, name)
+        numbers = (number + 1 for number in wanted if isinstance(number, int))
+        handle.next_id = max([handle.next_id, *numbers])
+        if list(_own(now).items()) != list(_own(wanted).items()):
             now.clear()
-            now.update(theirs | wanted)
+            now.update(wanted)

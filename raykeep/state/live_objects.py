@@ -16,15 +16,17 @@ from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
     attributes_of,
-    class_attributes,
+    has_own_state,
     is_stageable,
     kept_attributes,
-    kind_of,
     walk,
 )
 from raykeep.state.hooks import Hooks
+from raykeep.state.left_out import AsBuilt
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.sharing import in_place_objects
+from raykeep.state.surroundings import Surroundings, signer_for
+from raykeep.state.transient import omitted
 
 # A checkpoint copies these if the new process has not built them.
 OPTIONAL_KINDS = (
@@ -110,7 +112,13 @@ def _reference(value: Any, kind: ObjectKind) -> Any:
 
 
 class LiveObjects:
-    def __init__(self, *, hold: bool, follow_file: FollowFile | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        hold: bool,
+        follow_file: FollowFile | None = None,
+        surroundings: Surroundings | None = None,
+    ) -> None:
         """With `hold`, objects that the actor drops stay alive until `release`, for a restore.
 
         A capture tells `follow_file` of each file that is mapped for writing.
@@ -121,7 +129,8 @@ class LiveObjects:
         self._held: list[Any] = []
         self.attributes: set[str] = set()
         self._fingerprints: dict[str, str] = {}
-        self._class_hashes: dict[str, str | None] = {}
+        self.surroundings = surroundings  # or else found after `__init__`
+        self.as_built: dict[str, AsBuilt] = {}  # of the objects that save themselves, by key
 
     def as_they_are(self) -> dict[str, LiveObject]:
         """Describe the objects now, for `absorb` to tell what a setup call has done to them."""
@@ -149,10 +158,34 @@ class LiveObjects:
         self._add(each for number, each in found.items() if number not in before)
         del found  # whose references would count as sharing
         known = {id(value) for _, value in self.alive()} | before.keys()
-        self._add([each for each in in_place_objects(actor) if id(each[1]) not in known])
+        surroundings = self.surroundings = self.surroundings or Surroundings(type(actor))
+        surroundings.after_setup(actor)
+        shared = in_place_objects(actor, surroundings.roots)
+        self._add([each for each in shared if id(each[1]) not in known])
         if ACTOR not in self._by_key:
             self._by_key[ACTOR] = LiveObject.of(ACTOR, actor, ObjectKind.MODULE)
-            self._class_hashes = plain_hashes(class_attributes(actor))
+        sign = signer_for(actor)
+        for key, attributes in self._saving_themselves(actor):
+            self.as_built.setdefault(key, AsBuilt()).after_setup(attributes, sign)
+
+    def notice_left_out(self, actor: object) -> None:
+        """Note what calls have changed so far, which a setup call must not make part of the build."""
+        for key, attributes in self._saving_themselves(actor):
+            self.as_built[key].notice(attributes, signer_for(actor))
+
+    def _saving_themselves(self, actor: object) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield the key and the attributes of each object that has a `state_dict`."""
+        if has_own_state(actor):
+            yield ACTOR, kept_attributes(actor)
+        left_out = omitted(actor)
+        for each, value in self.alive():
+            if each.kind is ObjectKind.STATEFUL:
+                found, transient = attributes_of(value).items(), left_out.get(id(value), ())
+                yield each.key, {name: member for name, member in found if name not in transient}
+
+    def variables(self) -> dict[str, Any]:
+        """Return the globals and the like that are kept, by their keys."""
+        return self.surroundings.present() if self.surroundings else {}
 
     def _add(self, found: Iterable[tuple[str, Any, ObjectKind]]) -> None:
         for key, value, kind in found:
@@ -167,20 +200,6 @@ class LiveObjects:
         now = plain_hashes({n: attributes[n] for n in self._fingerprints if n in attributes})
         self._fingerprints = {n: p for n, p in self._fingerprints.items() if now.get(n) == p}
         return list(self._fingerprints)
-
-    @property
-    def has_class_attributes(self) -> bool:
-        return bool(self._class_hashes)
-
-    def changed_class_attributes(self, actor: object) -> dict[str, Any]:
-        """Return those that calls have changed. The others are part of the code."""
-        found = class_attributes(actor)
-        hashes = plain_hashes(found)
-        return {
-            n: each
-            for n, each in found.items()
-            if hashes[n] != self._class_hashes.get(n, "") or kind_of(each)
-        }
 
     def release(self) -> None:
         self._hold, self._held = False, []

@@ -7,7 +7,7 @@ fingerprint then shows the difference.
 import pickle
 from collections import OrderedDict, deque
 from enum import Enum
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from raykeep.log import ignoring
@@ -16,6 +16,7 @@ from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_
 from raykeep.state.containers import chosen_members
 from raykeep.state.fingerprint import Walker, top_level
 from raykeep.state.live_objects import LiveObjects
+from raykeep.state.surroundings import is_key
 from raykeep.state.trees import ABSENT, Fingerprint, Node, Path
 from raykeep.state.user_code import is_user_code
 
@@ -33,9 +34,13 @@ def mend(
     """Change the actor, whose fingerprint is `now`, towards `wanted`. It leaves `spared` alone."""
     names = [key[0] for key in trees.changes(now, wanted) if len(key) == 1]
     ours, theirs = ({name: trees.tree_of(each, name) for name in names} for each in (now, wanted))
-    _Mender(Walker(actor, live_objects), spared).attributes(
-        actor, top_level(actor), ours, theirs, ()
-    )
+    mender, variables = _Mender(Walker(actor, live_objects), spared), live_objects.variables()
+    outside = SimpleNamespace(**variables)
+    for owner, live in (actor, top_level(actor)), (outside, variables):
+        own = [name for name in names if is_key(name) == (owner is outside)]
+        mender.attributes(owner, live, {n: ours[n] for n in own}, {n: theirs[n] for n in own}, ())
+    if live_objects.surroundings is not None:
+        live_objects.surroundings.restore(vars(outside))
 
 
 class _Mender:

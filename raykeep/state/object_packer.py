@@ -5,11 +5,12 @@ import sys
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
 
+from raykeep.calls.script_classes import by_value
 from raykeep.log import ignored, ignoring
 from raykeep.state import adapters, compiled, fsdp, hooks, restore, zero
 from raykeep.state.attributes import (
@@ -19,18 +20,25 @@ from raykeep.state.attributes import (
     ObjectKind,
     attributes_of,
     beyond_state_dict,
+    kept_attributes,
     kind_of,
     members_of,
     pickles_by_attributes,
+    shared_dict_name,
 )
-from raykeep.state.live_objects import OPTIONAL_KINDS, LiveObject, LiveObjects
+from raykeep.state.left_out import LeftOut
+from raykeep.state.live_objects import ACTOR, OPTIONAL_KINDS, LiveObject, LiveObjects
 from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
 from raykeep.state.overlaps import Span
 from raykeep.state.plain_values import plain_hashes
+from raykeep.state.scopes import Scopes, is_code
 from raykeep.state.sharing import is_helper, is_mapped_array
+from raykeep.state.surroundings import signer_for
 from raykeep.state.transient import omitted, transient_names
+from raykeep.state.user_code import names_of
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
+_OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
 _WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR
 
 
@@ -41,6 +49,9 @@ class ObjectIndex(MemoryIndex):
         super().__init__(alive := list(live_objects.alive()), live_objects.follow_file)
         self.actor = actor
         self.unchanged = unchanged
+        self.live_objects = live_objects
+        self.scopes = live_objects.surroundings and live_objects.surroundings.scopes
+        self._left_out: dict[str, LeftOut] = {}
         attributes = attributes_of(actor)
         names = transient_names(actor) & attributes.keys()
         self.transient = {id(attributes[name]): name for name in names}
@@ -65,6 +76,22 @@ class ObjectIndex(MemoryIndex):
                 ignored(error)
                 self._verdicts[id(value)] = (False, value)
         return self._verdicts[id(value)][0]
+
+    def left_out(self, key: str, value: Any) -> LeftOut | None:
+        """Return what to save beside an object's `state_dict`, which has just been called."""
+        if (built := self.live_objects.as_built.get(key)) is None:
+            return None
+        if key not in self._left_out:
+            transient = self.omitted.get(id(value), ())
+            found = kept_attributes(value) if key == ACTOR else attributes_of(value)
+            attributes = {name: each for name, each in found.items() if name not in transient}
+            built.notice(attributes, signer_for(self.actor))
+            owners = (f"{each}." if each else "" for each in self.live_objects.as_built)
+            is_inner = any(key.startswith(each) and key != each[:-1] for each in owners)
+            self._left_out[key] = built.left_out(
+                value, attributes, self.can_pack, is_inner=is_inner
+            )
+        return self._left_out[key]
 
 
 class _Reduced:
@@ -115,8 +142,12 @@ class ObjectPacker(MemoryPacker):
             return restore.from_registered, (adapter.name, adapter.save(value))
         if wrapping := compiled.wrapping_of(value):
             return self._reduce_compiled(value, wrapping)
+        if name := shared_dict_name(value):
+            state = restore.Members(attributes_of(value), None, []), None
+            return restore.sharing, (type(value), name), state, None, None, restore.set_attributes
+        is_plain = pickles_by_attributes(type(value)) or kind_of(value) is ObjectKind.MODULE
         if id(value) in index.omitted:
-            return self._reduce_with_omissions(value)
+            return self._reduce_with_omissions(value) if is_plain else self._reduce_itself(value)
         if zero.is_parameter_table(value):
             return self._reduce_container(value)
         if fsdp.is_process_group(value):
@@ -126,6 +157,8 @@ class ObjectPacker(MemoryPacker):
         if type(value) is weakref.ref and (value() is index.actor or id(value()) in index.live):
             return weakref.ref, (value(),)
         if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
+            return reduced
+        if index.scopes and (reduced := _reduce_in_scope(value, index.scopes)):
             return reduced
         if kind_of(value) is ObjectKind.MODULE and vars(value).get(compiled.IN_PLACE):
             return _reduce_compiled_in_place(value)
@@ -153,7 +186,8 @@ class ObjectPacker(MemoryPacker):
             case ObjectKind.STATEFUL:
                 self.own_states.append((key, value, state := value.state_dict()))
                 more = self.beyond_state_dict(live_object, value)
-                return *start, (state, more), None, None, restore.set_own_state
+                saved = state, more, self._index.left_out(key, value)
+                return *start, saved, None, None, restore.set_own_state
             case ObjectKind.REGISTERED:
                 adapter = adapters.registered_for(value)
                 assert adapter is not None
@@ -209,11 +243,16 @@ class ObjectPacker(MemoryPacker):
         return restore.built_or_new, start, (items, attributes_of(value)), None, None, restore.fill
 
     def _reduce_with_omissions(self, value: Any) -> Any:
-        if not pickles_by_attributes(type(value)) and kind_of(value) is not ObjectKind.MODULE:
-            raise TypeError(f"a {type(value).__name__} cannot leave out a transient member")
         kept = attributes_of(value) | dict.fromkeys(self._index.omitted[id(value)])
         start, state = (None, type(value), False), (restore.Members(kept, None, []), None)
         return restore.built_or_new, start, state, None, None, restore.set_attributes
+
+    def _reduce_itself(self, value: Any) -> Any:
+        """Reduce an object as it says itself, less the transient attributes in that."""
+        reduced, left_out = list(value.__reduce_ex__(5)), self._index.omitted[id(value)]
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            reduced[2] = {n: None if n in left_out else each for n, each in reduced[2].items()}
+        return tuple(reduced)
 
     def beyond_state_dict(self, live_object: LiveObject, value: Any) -> dict[str, Any]:
         """Return what an inherited `state_dict` misses, except what only construction can give."""
@@ -288,9 +327,25 @@ def _reduce_closure(value: Any) -> Any:
     is_imported = getattr(sys.modules.get(name), "__dict__", None) is value.__globals__
     if name == "__main__" or not is_imported or "<" not in value.__qualname__:
         return None
-    details = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
-    state = None, {each: getattr(value, each) for each in details}
+    state = None, {each: getattr(value, each) for each in _OF_A_FUNCTION}
     return restore.function, (name, value.__code__, value.__closure__), state
+
+
+def _reduce_in_scope(value: Any, scopes: Scopes) -> Any:
+    """Reduce a script's function or local class so that it shares the script's variables again."""
+    if isinstance(value, type):
+        scope = scopes.scope_of(value) if "<locals>" in value.__qualname__ else None
+        return scope and (restore.local_class, (scope.key(""), by_value(value)))
+    if type(value) is not FunctionType or value.__globals__.get("__name__") != "__main__":
+        return None
+    if (scope := scopes.scope_of(value.__globals__)) is None:
+        return None
+    # An edited script may no longer bring these along.
+    named = {n: value.__globals__[n] for n in sorted(names_of([value])) if n in value.__globals__}
+    code = {n: e for n, e in named.items() if is_code(e) or type(e) in (*ATOMS, ModuleType)}
+    state = {each: getattr(value, each) for each in _OF_A_FUNCTION}, code
+    start = scope.key(""), value.__code__, value.__closure__
+    return restore.script_function, start, state, None, None, restore.set_function
 
 
 def _reduce_compiled_in_place(module: Any) -> Any:

@@ -1,7 +1,7 @@
 """Proves that a captured state would load, so that it fails now and not at the first death.
 
 The skeleton is unpickled over the live memory, which is only read. An object that saves itself
-has its state loaded into a shadow of it.
+has its state loaded into a copy of it.
 """
 
 import io
@@ -13,6 +13,10 @@ from unittest.mock import patch
 
 from raykeep import pickling
 from raykeep.calls.serialization import require_no_plain_handle, with_outside
+from raykeep.check.load_trial import try_load
+from raykeep.check.looks import address_of
+from raykeep.check.plan import Plan
+from raykeep.checkpoint.sharded import is_dtensor, local_of
 from raykeep.imported import imported
 from raykeep.log import ignoring
 from raykeep.state import adapters, restore, rng
@@ -20,26 +24,40 @@ from raykeep.state.blocks import Blocks
 from raykeep.state.capture import Capture, Unsaveable, capture
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.open_guard import before_writes
-from raykeep.state.shadow import error_in_shadow
 
 # Trial copies that must never be collected, as their `__del__` might close what the original uses.
 _immortal: list[object] = []
 
 
-def prove(actor: Any, live_objects: LiveObjects, budget: int, *, is_rank: bool) -> Capture:
-    """Capture the state, and raise `Unsaveable` if a recovery or a resume could not load it."""
-    generators = rng.capture()
+def prove(
+    actor: Any, live_objects: LiveObjects, budget: int, *, is_rank: bool
+) -> tuple[Capture, Plan | None]:
+    """Capture the state, and raise `Unsaveable` if a recovery or a resume could not load it.
+
+    The plan says what a restore would write. There is none if its trial ended undecided.
+    """
+    generators, plans = rng.capture(), list[Plan]()
     try:
-        captured = capture(actor, live_objects, partial(_unpickle, actor, live_objects))
+        captured = capture(actor, live_objects, partial(_unpickle, actor, live_objects, plans))
+        trusted = plans[0].trusted if plans else {}
         for key, value, state in captured.own_states:
-            adapter = adapters.registered_for(value)
+            adapter, watched = adapters.registered_for(value), trusted.get(id(value), set())
             load = adapter.load_into if adapter and adapter.load_into else _load_state_dict
             with _until_it_writes_a_file():
-                if error := error_in_shadow(load, value, state, budget, is_rank=is_rank):
+                error, untouched = try_load(
+                    load, value, state, watched=watched, budget=budget, is_rank=is_rank
+                )
+                if error is not None:
                     raise Unsaveable(_cannot_load(type(actor).__name__, key, error)) from error
+                watched.difference_update(untouched)
     finally:
         rng.restore(rng.changes(generators, rng.capture()))
-    return captured
+    for plan in plans:
+        homes = (key for key, each in captured.blocks.items() if each.home or each.file)
+        memory = (captured.memory[key] for key in homes)
+        local = (local_of(each) if is_dtensor(each) else each for each in memory)
+        plan.reads_into((address_of(each), each.nbytes) for each in local)
+    return captured, plans[0] if plans else None
 
 
 class _WouldWrite(BaseException):
@@ -76,19 +94,15 @@ def _cannot_load(actor: str, key: str, error: Exception) -> str:
     )
 
 
-def _unpickle(actor: Any, live_objects: LiveObjects, captured: Capture) -> None:
+def _unpickle(actor: Any, live_objects: LiveObjects, plans: list[Plan], captured: Capture) -> None:
     skeleton = captured.skeleton
     require_no_plain_handle(skeleton)
     shards = {key: captured.memory[key] for key in captured.placed}
     blocks = Blocks(live_objects, captured.blocks, captured.memory, shards)
     unpickler = pickling.Unpickler(io.BytesIO(skeleton.data))
     try:
-        with (
-            restore.trial(actor, blocks),
-            with_outside(skeleton.outside),
-            _until_it_writes_a_file(),
-        ):
-            unpickler.load()
+        with with_outside(skeleton.outside), _until_it_writes_a_file():
+            plans.append(restore.trial(actor, blocks, unpickler.load, is_whole=captured.is_whole))
     except Exception as error:
         raise TypeError(f"loading it again raises {error!r}") from error
     finally:

@@ -2,9 +2,9 @@
 
 import importlib
 import os
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,16 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from raykeep import pickling
 from raykeep.calls.serialization import Packed, unpack
+from raykeep.check.plan import GONE, Plan
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
 from raykeep.state import adapters, fsdp, held_gradients, hooks, zero
 from raykeep.state.attributes import assign, attributes_of, kept_attributes, remove
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
-from raykeep.state.hooks import HookChanges
+from raykeep.state.hooks import HookChanges, Hooks
+from raykeep.state.left_out import LeftOut, Loading
 from raykeep.state.live_objects import ACTOR
 from raykeep.state.mappings import Mappings
-from raykeep.state.transient import places, transient_names
+from raykeep.state.scopes import ABSENT
+from raykeep.state.surroundings import signer_for
+from raykeep.state.transient import omitted, places, transient_names
 
 
 class Members(NamedTuple):
@@ -52,14 +57,38 @@ class View(NamedTuple):
 class _Restoring:
     actor: Any
     loaded: Blocks
-    is_trial: bool = False  # nothing that is alive may change
+    plan: Plan | None = None  # of a trial, in which nothing that is alive may change
     afterwards: list[Callable[[], object]] = field(default_factory=list)
+    own_states: list[tuple[Any, Any, LeftOut | None]] = field(default_factory=list)
     moved_shards: bool = False
 
     def __post_init__(self) -> None:
         # Held, as filling one object may drop another that the skeleton names later.
         self._held = list(self.loaded.live_objects.alive())
         self.live = {id(value): each for each, value in self._held}
+        self.is_trial = self.plan is not None
+
+    def is_spared(self, value: Any) -> bool:
+        return self.is_trial and (id(value) in self.live or value is self.actor)
+
+    def set(self, value: Any, attributes: Mapping[str, Any], gone: Iterable[str] = ()) -> None:
+        if self.plan is not None:
+            self.plan.write(value, dict.fromkeys(gone, GONE) | dict(attributes))
+        if not self.is_spared(value):
+            for name in attributes_of(value).keys() & gone if gone else ():
+                remove(value, name)
+            assign(value, attributes)
+
+    def set_hooks(self, value: Any, built: Hooks, changed: HookChanges) -> None:
+        if self.plan is None or not self.is_spared(value):
+            hooks.restore(value, built, changed)
+        elif changed:
+            found = hooks.as_restored(value, built, changed).items()
+            self.plan.write(value, {name: OrderedDict(each) for name, each in found})
+
+    def holder_at(self, key: str) -> Any:
+        surroundings = self.loaded.live_objects.surroundings
+        return surroundings and surroundings.scopes.holder_at(key)
 
 
 _restoring: ContextVar[_Restoring] = ContextVar("raykeep_restoring")
@@ -74,20 +103,24 @@ def _as(job: _Restoring) -> Iterator[_Restoring]:
         _restoring.reset(token)
 
 
-def trial(actor: Any, blocks: Blocks) -> AbstractContextManager[object]:
-    """Let a skeleton be unpickled without any change to the live objects that it names."""
-    return _as(_Restoring(actor, blocks, is_trial=True))
+def trial(actor: Any, blocks: Blocks, unpickle: Callable[[], Any], *, is_whole: bool) -> Plan:
+    """Go through a restore with no change to the live objects, and return what it would write."""
+    with _as(_Restoring(actor, blocks, plan := Plan())) as job:
+        stored = unpickle()
+    if is_whole:
+        _set_the_actor(job, *stored)
+    for value, _, left_out in job.own_states:
+        if left_out is not None:
+            job.set(value, left_out.changed, left_out.removed)
+            plan.trusted[id(value)] = set(left_out.unsaved)
+    return plan
 
 
 def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
     live_objects = loaded.live_objects
     transients = {path: place.get() for path, place in places(actor)}
     with _as(_Restoring(actor, loaded)) as job:
-        own, state, built_then, unchanged, *added = unpack(skeleton)
-    more, own_hooks, of_classes = added or ({}, None, {})
-    for name, value in of_classes.items():
-        owners = (cls for cls in type(actor).__mro__ if name in vars(cls))
-        setattr(next(owners, type(actor)), name, value)
+        stored = unpack(skeleton)
     if job.moved_shards:
         for module in fsdp.fsdp_modules(value for _, value in live_objects.alive()):
             module._apply(lambda tensor: tensor, recurse=False)  # FSDP looks at them anew
@@ -97,22 +130,66 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
         zero.after_load(optimizer, note)
     for action in job.afterwards:
         action()
-    if own:
-        assign(actor, more)
-        actor.load_state_dict(state)
-    else:
-        # What only the present code builds is not one that the actor deleted.
-        new = live_objects.attributes - {*built_then}
-        for name in kept_attributes(actor).keys() - state.keys() - new:
-            remove(actor, name)
-        as_built = live_objects.attributes.intersection(unchanged) if loaded.resized else set()
-        left = as_built | transient_names(actor)
-        assign(actor, {name: value for name, value in state.items() if name not in left})
-        if own_hooks is not None and (built := live_objects.entry(ACTOR)):
-            hooks.restore(actor, built.hooks, own_hooks)
+    _set_the_actor(job, *stored)
+    _load_own_states(job)
     for path, place in places(actor):
         if path in transients:
             place.set(transients[path])
+
+
+def _set_the_actor(
+    job: _Restoring,
+    own: bool,
+    state: Any,
+    built_then: list[str],
+    unchanged: list[str],
+    more: dict[str, Any] | None = None,  # from version 2 on
+    own_hooks: HookChanges | None = None,
+    of_classes: dict[str, Any] | None = None,  # up to version 5
+    variables: dict[str, Any] | None = None,  # from version 6 on
+    left_out: LeftOut | None = None,
+) -> None:
+    actor, live_objects = job.actor, job.loaded.live_objects
+    for name, value in (of_classes or {}).items():
+        owners = (cls for cls in type(actor).__mro__ if name in vars(cls))
+        setattr(next(owners, type(actor)), name, value)
+    if variables and (surroundings := live_objects.surroundings):
+        if job.plan is None:
+            surroundings.restore(variables)
+        for key, value in variables.items() if job.plan else ():
+            assert job.plan is not None
+            holder, name = surroundings.scopes.place(key)
+            job.plan.write(holder, {name: GONE if value is ABSENT else value})
+    if own:
+        job.set(actor, more or {})
+        job.own_states.append((actor, state, left_out))
+        return
+    # What only the present code builds is not one that the actor deleted.
+    new = live_objects.attributes - {*built_then}
+    gone = (kept_attributes(actor).keys() | {*built_then}) - state.keys() - new
+    as_built = live_objects.attributes.intersection(unchanged) if job.loaded.resized else set()
+    left = as_built | transient_names(actor)
+    job.set(actor, {name: value for name, value in state.items() if name not in left}, gone - left)
+    if own_hooks is not None and (built := live_objects.entry(ACTOR)):
+        job.set_hooks(actor, built.hooks, own_hooks)
+
+
+def _load_own_states(job: _Restoring) -> None:
+    """Call each `load_state_dict`, and then set what it has left out."""
+    live_objects, sign, loads = job.loaded.live_objects, signer_for(job.actor), []
+    transient = omitted(job.actor) | {id(job.actor): transient_names(job.actor)}
+    for value, state, left_out in job.own_states:
+        key = job.live[id(value)].key if id(value) in job.live else ACTOR
+        if left_out is not None and key in live_objects.as_built:
+            live_objects.as_built[key].loaded(left_out)
+        loading = left_out and Loading(value, left_out, sign, transient.get(id(value), ()))
+        loads.append((len(key) if left_out and left_out.is_inner else 0, value, state, loading))
+    for _, value, state, loading in sorted(loads, key=lambda each: each[0]):
+        if loading is None or loading.needs_its_load():
+            value.load_state_dict(state)
+    for *_, loading in loads:
+        if loading is not None:
+            loading.finish()
 
 
 def the_actor() -> Any:
@@ -182,14 +259,17 @@ def _point_at(tensor: Any, view: View) -> None:
 
 def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> None:
     view, requires_grad, grad, attributes = state
-    if _is_spared(tensor):
-        return
-    if id(tensor) in (job := _restoring.get()).live and job.loaded.stays_as_built(tensor):
+    if (job := _restoring.get()).is_spared(tensor):
+        job.set(
+            tensor, {"requires_grad": requires_grad or GONE, "grad": GONE if grad is None else grad}
+        )
+        return set_attributes(tensor, (attributes, None))
+    if id(tensor) in job.live and job.loaded.stays_as_built(tensor):
         view = None if view and _is_of_a_file(view) else view
     if not tensor.is_leaf:
         if view is not None:
             _point_at(tensor, view)
-        return
+        return None
     tensor.grad = None
     tensor.requires_grad_(False)
     if view is not None:
@@ -204,33 +284,38 @@ def _is_of_a_file(view: View) -> bool:
     return not isinstance(view.block, str) or _restoring.get().loaded.blocks[view.block].unmoved
 
 
-def _is_spared(value: Any) -> bool:
-    job = _restoring.get()
-    return job.is_trial and id(value) in job.live
-
-
 def set_attributes(value: Any, state: tuple[tuple[Any, ...], tuple[Any] | None]) -> None:
-    if _is_spared(value):
-        return
     job, members, extra = _restoring.get(), Members(*state[0]), state[1]
-    kept, built = members.kept, job.live.get(id(value))
+    kept, built, gone = members.kept, job.live.get(id(value)), set(members.removed or ())
     if job.loaded.resized and built is not None:
         kept = {name: member for name, member in kept.items() if name not in members.unchanged}
+        gone = set()
     elif members.present is not None and not isinstance(value, FunctionType):
         for name in attributes_of(value).keys() - {*members.present}:
             if members.removed is None:
                 is_gone = not name.startswith("_")
             else:  # what only the present code builds stays
-                is_gone = name in members.removed or built is None or name not in built.members
-            if is_gone:
-                remove(value, name)
-    assign(value, kept)
+                is_gone = built is None or name not in built.members
+            gone |= {name} if is_gone else set()
+    job.set(value, kept, () if isinstance(value, FunctionType) else gone)
     if members.hooks is not None:
-        hooks.restore(value, built.hooks if built else {}, members.hooks)
-        if built is not None and type(value) is not (cls := members.cls or built.cls):
+        job.set_hooks(value, built.hooks if built else {}, members.hooks)
+        if built is not None and job.plan is not None:
+            job.plan.write(value, {"__class__": members.cls or built.cls})
+        elif built is not None and type(value) is not (cls := members.cls or built.cls):
             object.__setattr__(value, "__class__", cls)
     if extra is not None:
         job.afterwards.append(lambda: value.set_extra_state(extra[0]))
+
+
+def sharing(cls: Any, name: str) -> Any:
+    """Return a new instance whose `__dict__` is the class attribute `name`."""
+    new, plan = object.__new__(cls), _restoring.get().plan
+    if plan is None:
+        object.__setattr__(new, "__dict__", getattr(cls, name))
+    else:
+        plan.shared_dicts[id(new)] = getattr(cls, name)
+    return new
 
 
 def built_or_new(
@@ -240,9 +325,12 @@ def built_or_new(
     job = _restoring.get()
     built = job.loaded.live_objects.find(key)
     is_spared = job.is_trial or (job.loaded.resized and unchanged)
-    if type(built).__qualname__ == cls.__qualname__ and not is_spared:
+    is_built = type(built).__qualname__ == cls.__qualname__
+    if is_built and not is_spared:
         return built
     new = cls.__new__(cls)
+    if is_built and job.plan is not None:
+        job.plan.stands_for(new, built)
     if isinstance(new, deque):
         deque.__init__(new, **settings or {})
     elif isinstance(new, defaultdict):
@@ -315,7 +403,10 @@ def generator(key: str, saved: Any) -> Any:
     """Give the random generator that was built the state of the saved one."""
     job = _restoring.get()
     built, adapter = job.loaded.live_objects.find(key), adapters.for_generator(saved)
-    if job.is_trial or type(built) is not type(saved) or not adapter or not adapter.load_into:
+    if type(built) is not type(saved) or not adapter or not adapter.load_into:
+        return saved
+    if job.plan is not None:
+        job.plan.stands_for(saved, built)
         return saved
     adapter.load_into(built, adapter.save(saved))
     return built
@@ -337,16 +428,31 @@ def function(module: str, code: CodeType, closure: tuple[CellType, ...] | None) 
     return FunctionType(code, vars(importlib.import_module(module)), closure=closure)
 
 
+def script_function(key: str, code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    variables = _restoring.get().holder_at(key) or {"__name__": "__main__"}
+    return FunctionType(code, variables, closure=closure)
+
+
+def set_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    details, named = state
+    for name, each in details.items():
+        setattr(function, name, each)
+    function.__globals__.update({n: e for n, e in named.items() if n not in function.__globals__})
+
+
+def local_class(key: str, by_value: bytes) -> Any:
+    return _restoring.get().holder_at(key) or pickling.loads(by_value)
+
+
 def compiled(compiler: type, options: dict[str, Any], original: Any) -> Any:
     return compiler(**options)(original)
 
 
 def set_own_state(value: Any, state: tuple[Any, ...]) -> None:
-    def load() -> None:
-        assign(value, state[1] if len(state) > 1 else {})
-        value.load_state_dict(state[0])
-
-    _restoring.get().afterwards.append(load)
+    """Version 1 stored only the first of the three, and versions up to 5 the first two."""
+    job, (own, more, left_out) = _restoring.get(), (*state, *({}, None)[len(state) - 1 :])
+    job.set(value, more)
+    job.own_states.append((value, own, left_out))
 
 
 def set_registered(value: Any, state: tuple[str, Any]) -> None:

@@ -33,10 +33,15 @@ class Place(NamedTuple):
             object.__setattr__(self.owner, self.name, value)
 
 
+def declared(cls: type) -> set[str]:
+    """Return the entries of a class's `transient`, and of its parents'."""
+    found = (vars(each).get("transient", ()) for each in cls.__mro__)
+    return {name for each in found for name in ([each] if isinstance(each, str) else each)}
+
+
 def transient_names(actor: object) -> set[str]:
-    """Return the attributes and paths that are not kept. A subclass adds to its parents'."""
-    declared = (vars(cls).get("transient", ()) for cls in type(actor).__mro__)
-    names = {name for each in declared for name in ([each] if isinstance(each, str) else each)}
+    """Return the attributes and paths that are not kept."""
+    names = declared(type(actor))
     patterns = {name for name in names if not _WILDCARDS.isdisjoint(name)}
     return names.union(*(_matches(actor, each.split(".")) for each in patterns)) - patterns
 

@@ -24,8 +24,8 @@ from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
 
 # An upgrade takes one record. Version 2 only adds fields to them, 3 payloads, 4 secrets by name,
-# and 5 digests.
-FORMAT: Format[bytes] = Format(*[lambda record: record] * 4)
+# 5 digests, and 6 the variables of modules in fingerprints.
+FORMAT: Format[bytes] = Format(*[lambda record: record] * 5)
 _MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")

@@ -15,7 +15,7 @@ from raykeep.state.proof import prove
 def proved(actor, later=lambda: None):
     (live_objects := LiveObjects(hold=False)).add_new(actor, {}, {})
     later()
-    return prove(actor, live_objects, 1 << 22, is_rank=False)
+    return prove(actor, live_objects, 1 << 22, is_rank=False)[0]
 
 
 class Holder:

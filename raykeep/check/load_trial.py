@@ -1,7 +1,8 @@
-"""Tries a `load_state_dict` on a shadow: a copy of the object that shares nothing with it.
+"""Tries a `load_state_dict` on a copy of its object, to see whether it raises and what it sets.
 
 To stay within the budget, a large tensor is replaced by one on the meta device. What cannot be
-copied, such as a socket or a handle, is replaced by a stand-in whose use ends the trial undecided.
+copied, such as a socket or a handle, is replaced by a stand-in. The trial ends undecided where the
+code uses a stand-in, or where an operation fails on such a tensor.
 """
 
 import io
@@ -9,11 +10,11 @@ import logging
 import pickle
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
 from enum import Enum
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import ray
@@ -22,11 +23,11 @@ from ray.actor import ActorHandle
 from raykeep import pickling
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.script_classes import ByValuePickler
+from raykeep.check.looks import ATOMS, dict_of
 from raykeep.imported import imported
 from raykeep.log import ignored
-from raykeep.state import fsdp
-from raykeep.state.attributes import ATOMS, LOCKS, assign, attributes_of, is_stageable
 
+_LOCKS = type(threading.Lock()), type(threading.RLock())
 _LARGEST_COPY = 1 << 20
 _REMOTE = ray.ObjectRef, ActorHandle, Handle, GroupHandle, RemoteMethod
 
@@ -43,28 +44,64 @@ class _StandIn:
     __iter__ = __next__ = __getitem__ = __setitem__ = __len__ = _give_up
 
 
-def error_in_shadow(
-    load: Callable[[Any, Any], object], value: Any, state: Any, budget: int, *, is_rank: bool
-) -> Exception | None:
-    """Return the error that `load(value, state)` would raise, if a trial shows one."""
-    copier = _Copier(budget // 4)
+class Tried(NamedTuple):
+    error: Exception | None = None
+    untouched: Collection[str] = ()  # of the attributes that were watched
+
+
+def try_load(
+    load: Callable[[Any, Any], object],
+    value: Any,
+    state: Any,
+    *,
+    watched: Collection[str],
+    budget: int,
+    is_rank: bool,
+) -> Tried:
+    """Find what `load(value, state)` raises, and which `watched` attributes it leaves alone."""
+    copier, attributes = _Copier(budget // 4), dict_of(value) or {}
+    stand_ins = {
+        name: copier.stand_in_for(attributes[name]) for name in attributes.keys() & watched
+    }
     try:
-        shadows = copier.copy(value), copier.copy(state)
+        copy, copied_state = copier.copy(value), copier.copy(state)
     except (Exception, _Undecided) as error:
         ignored(error)
-        return None
+        return Tried()
     try:
-        with warnings.catch_warnings(), _without_collectives() if is_rank else nullcontext():
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            load(*shadows)
+            if imported("torch"):
+                stack.enter_context(_without_values())
+            if is_rank:
+                stack.enter_context(_without_collectives())
+            load(copy, copied_state)
     except _Undecided as error:
         ignored(error)
+        return Tried()
     except Exception as error:
-        text = str(error).lower()
-        is_ours = isinstance(error, AssertionError | NotImplementedError) or "meta" in text
-        if not (copier.is_lossy and (is_ours or _StandIn.__name__.lower() in text)):
-            return error
-    return None
+        return Tried(None if isinstance(error, tuple(copier.may_cause)) else error)
+    now = dict_of(copy) or {}
+    return Tried(None, [name for name, each in stand_ins.items() if now.get(name) is each])
+
+
+def _without_values() -> AbstractContextManager[Any]:
+    """End the trial at an operation that fails on a tensor which has no values."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            try:
+                return op(*args, **kwargs or {})
+            except Exception:
+                given = tree_leaves((args, kwargs))
+                if any(isinstance(each, torch.Tensor) and each.is_meta for each in given):
+                    raise _Undecided from None
+                raise
+
+    return Mode()  # type: ignore[no-untyped-call]
 
 
 def _without_collectives() -> AbstractContextManager[Any]:
@@ -88,7 +125,15 @@ class _Copier:
         self._replacements: dict[int, tuple[Any, Any]] = {}  # with the original, to hold its id
         self._storages: dict[int, Any] = {}
         self._stream = io.BytesIO()
-        self.is_lossy = False
+        # The errors that right code may raise over what has been replaced.
+        self.may_cause: set[type[Exception]] = set()
+
+    def stand_in_for(self, value: Any = None) -> _StandIn:
+        self.may_cause |= {AssertionError, TypeError}
+        stand_in = _StandIn()
+        if value is not None:
+            self._replacements[id(value)] = stand_in, value
+        return stand_in
 
     def write(self, data: Any) -> None:
         self._room -= memoryview(data).nbytes
@@ -115,21 +160,20 @@ class _Copier:
             return None if value.__closure__ else value
         if isinstance(value, type | ModuleType | Enum | logging.Logger):
             return value
-        if fsdp.is_process_group(value):
+        if any(each.__name__ in ("ProcessGroup", "DeviceMesh") for each in type(value).__mro__):
             return value
-        if isinstance(value, LOCKS):
+        if isinstance(value, _LOCKS):
             return threading.RLock()
-        if is_stageable(value):
-            return self._tensor(value)
         if isinstance(value, numpy.ndarray) and value.nbytes > _LARGEST_COPY:
-            self.is_lossy = True
+            self.may_cause |= {AssertionError, ValueError}
             one = numpy.zeros(1, value.dtype)
             return numpy.lib.stride_tricks.as_strided(one, value.shape, (0,) * value.ndim)
         torch = imported("torch")
         is_tensor = torch is not None and isinstance(value, torch.Tensor)
+        if is_tensor and _is_dense(value):
+            return self._tensor(value)
         if is_tensor or isinstance(value, _REMOTE) or hasattr(type(value), "__del__"):
-            self.is_lossy = True
-            return _StandIn()
+            return self.stand_in_for()
         return None
 
     def _tensor(self, tensor: Any) -> Any:
@@ -141,7 +185,7 @@ class _Copier:
                 self._room -= storage.nbytes()
                 self._storages[storage._cdata] = storage.clone()
             else:
-                self.is_lossy = True
+                self.may_cause.add(AssertionError)
                 meta = torch.UntypedStorage(storage.nbytes(), device="meta")
                 self._storages[storage._cdata] = meta
         storage = self._storages[storage._cdata]
@@ -149,9 +193,18 @@ class _Copier:
         shadow.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         shadow = torch.Tensor._make_subclass(type(tensor), shadow, tensor.requires_grad)
         for name, member in vars(tensor).items():
-            self.is_lossy |= type(member) not in ATOMS
-            vars(shadow)[name] = member if type(member) in ATOMS else _StandIn()
+            vars(shadow)[name] = member if type(member) in ATOMS else self.stand_in_for()
         return shadow
+
+
+def _is_dense(tensor: Any) -> bool:
+    from raykeep.checkpoint.tensors import why_not_stageable
+
+    return not imported("torch").nn.parameter.is_lazy(tensor) and not why_not_stageable(tensor)
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
 
 
 class _Pickler(ByValuePickler):
@@ -166,13 +219,14 @@ class _Pickler(ByValuePickler):
         cls: Any = type(value)
         if isinstance(value, FunctionType) or cls in self.dispatch_table:
             return super().reducer_override(value)
-        if cls.__new__ is object.__new__ and cls.__dictoffset__:  # whatever `__getstate__` drops
-            return object.__new__, (cls,), attributes_of(value), None, None, assign
+        has_slots = any(vars(each).get("__slots__") for each in cls.__mro__)
+        if cls.__new__ is object.__new__ and (own := dict_of(value)) is not None and not has_slots:
+            return object.__new__, (cls,), dict(own), None, None, _set_attributes  # all of them
         try:
             return value.__reduce_ex__(5)
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             ignored(error)
-            self._copier.is_lossy = True
+            self._copier.stand_in_for()
             return _StandIn, ()
 
 

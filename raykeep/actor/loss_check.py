@@ -1,0 +1,153 @@
+"""Refuses, by its path, whatever calls have changed and a recovery would not bring back."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from raykeep.check.looks import ATOMS
+from raykeep.check.losses import ADDRESS, Comparison, Loss, addresses_as_keys
+from raykeep.check.paths import Path
+from raykeep.check.plan import Plan
+from raykeep.check.walker import NO_BOUNDS, Bounds, Built, Picture, Walker, kinds_of_change
+from raykeep.ownership import Ownership, after_each_import
+from raykeep.state import adapters
+from raykeep.state.capture import Unsaveable
+from raykeep.state.gc_pause import GcPaused
+from raykeep.state.transient import omitted, places, transient_names
+
+_SHARE_OF_THE_TIME = 0.002  # for the looks after the first steps
+_NAMED = 3
+
+
+class LossCheck:
+    """`is_transient` is asked of a variable outside the actor, such as `module:name`."""
+
+    def __init__(self, cls: type, is_transient: Callable[[str], bool]) -> None:
+        self._walker = Walker(Ownership(cls))
+        self._is_transient = is_transient
+        self._built = Built()
+        self._checked: set[object] = set()  # the kinds of change that are known to come back
+        self._steps, self._next_look = 0, 0.0
+        self._is_as_built = True
+        self._suspected: tuple[set[str], Built] | None = None  # paths, and how everything was then
+        self.seconds = 0.0
+        after_each_import(self._on_import)
+
+    def _on_import(self, module: ModuleType) -> None:
+        if self._built.traces and self._walker.ownership.owns(module):
+            bounds = NO_BOUNDS._replace(is_transient=self._is_transient)
+            self._built.add(self._walker.picture([vars(module)], bounds))
+
+    def after_setup(self, actor: Any) -> None:
+        """Note how everything is built."""
+        with self._working():
+            picture = self._picture(actor, bounds := self._bounds(actor))
+            self._built, self._checked = Built(), set()
+            self._built.add(picture)
+            self._built.add_transients(bounds.objects.values())
+            self._is_as_built = not addresses_as_keys(picture)
+
+    def note_a_call(self) -> None:
+        self._is_as_built = False
+
+    def has_news_at_step_end(self, actor: Any) -> bool:
+        """Say whether something has changed in a new way.
+
+        It looks at steps 1, 2, 4, 8 and so on, and between those whenever that costs next to nothing.
+        """
+        self._steps += 1
+        is_due = not self._steps & (self._steps - 1) or time.perf_counter() > self._next_look
+        if self._is_as_built or not is_due:
+            return False
+        before = self.seconds
+        with self._working():
+            has_news = not self._kinds(self._picture(actor, self._bounds(actor))) <= self._checked
+        self._next_look = time.perf_counter() + (self.seconds - before) / _SHARE_OF_THE_TIME
+        return has_news
+
+    def suspects_a_loss(self, actor: Any, prove: Callable[[], Plan | None]) -> bool:
+        """Compare the state with a restore. `prove` captures the state and tries that restore."""
+        plan, self._suspected = prove(), None
+        if plan is None or self._is_as_built:
+            return False
+        with self._working():
+            picture = self._picture(actor, bounds := self._bounds(actor))
+            if (kinds := self._kinds(picture)) <= self._checked:
+                return False
+            if losses := self._losses(actor, bounds, picture, plan):
+                self._suspected = {str(each.path) for each in losses}, Built()
+                self._suspected[1].add(picture)
+            else:
+                self._checked |= kinds
+        return bool(losses)
+
+    def confirm(self, actor: Any, prove: Callable[[], Plan | None]) -> None:
+        """Raise `Unsaveable` for a suspected loss that a second capture shows too.
+
+        A thread may have changed something since the first, so only what has stood still counts.
+        """
+        if (plan := prove()) is None or self._suspected is None:
+            return
+        paths, before = self._suspected
+        with self._working():
+            picture = self._picture(actor, bounds := self._bounds(actor))
+            found = self._losses(actor, bounds, picture, plan)
+        if losses := [e for e in found if str(e.path) in paths and _is_still(e, before, picture)]:
+            raise Unsaveable(_refusal(type(actor).__name__, losses))
+
+    def _kinds(self, picture: Picture) -> set[object]:
+        return kinds_of_change(picture, self._built) | addresses_as_keys(picture)
+
+    def _losses(self, actor: Any, bounds: Bounds, picture: Picture, plan: Plan) -> list[Loss]:
+        roots = [(each, Path(None, f"{type(actor).__name__}.")) for each in self._roots(actor)]
+        return list(Comparison(self._walker, bounds, picture, self._built, plan).losses(roots))
+
+    def _roots(self, actor: Any) -> list[Any]:
+        return [actor, *self._walker.namespaces()]
+
+    def _picture(self, actor: Any, bounds: Bounds) -> Picture:
+        return self._walker.picture(self._roots(actor), bounds)
+
+    def _bounds(self, actor: Any) -> Bounds:
+        names = transient_names(actor)
+        own = getattr(actor, "__dict__", {})
+        kept = {id(each) for name, each in own.items() if name not in names}
+        values = [own.get(name) for name in names] + [place.get() for _, place in places(actor)]
+        objects = {id(e): e for e in values if type(e) not in ATOMS and id(e) not in kept}
+        slots = omitted(actor) | {id(each): names for each in (actor, *type(actor).__mro__)}
+        return Bounds(slots, objects, self._is_transient, adapters.registered_for)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with GcPaused():
+            yield
+        self.seconds += time.perf_counter() - began
+
+
+def _is_still(loss: Loss, before: Built, after: Picture) -> bool:
+    """Say whether the place of a loss has stayed the same during a capture."""
+    if loss.owner not in after:  # a container that has been emptied
+        return True
+    is_other, names = before.changes(*after[loss.owner])
+    return not is_other and loss.path.name not in names
+
+
+def _refusal(actor: str, losses: list[Loss]) -> str:
+    first, paths = losses[0], list(dict.fromkeys(str(each.path) for each in losses))
+    others = ", ".join(paths[1:_NAMED]) + f" and {len(paths) - _NAMED} more" * (len(paths) > _NAMED)
+    entries = tuple(dict.fromkeys(each.path.entry for each in losses))
+    if first.why == ADDRESS:
+        otherwise = "use the object itself, its name or its index as the key"
+    else:
+        otherwise = (
+            "give its type to raykeep.register_type, or hold it in an object whose state_dict and "
+            "load_state_dict cover it"
+        )
+    return (
+        f"{first.path} {first.why}{f' (so too {others})' if others else ''}. If it is a cache, or "
+        f"each process rebuilds it, write `transient = {entries[:12]!r}` in {actor}; otherwise "
+        f"{otherwise}"
+    )

@@ -1,0 +1,177 @@
+"""Takes a picture of everything that an actor and the user's modules hold, and finds its changes."""
+
+import gc
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from raykeep.check import libraries
+from raykeep.check.looks import ATOMS, Kind, Look, Looker, address_of, version_of
+from raykeep.ownership import Ownership
+
+_MOST_OBJECTS, _MOST_TRANSIENT = 200_000, 20_000
+_EMPTY = (dict, list, set, tuple)
+_LONGEST_TEXT = 256
+
+Picture = dict[int, tuple[Any, Look]]  # each object by its id. Empty containers are left out
+
+
+class Bounds(NamedTuple):
+    """What the user has taken out of the walk."""
+
+    slots: Mapping[int, set[Any]]  # the transient ones, by the id of their owner
+    objects: Mapping[int, Any]  # that are in those
+    is_transient: Callable[[str], bool]  # of a variable, such as `module:name`
+    is_registered: Callable[[Any], object]  # the user saves such an object in a way of their own
+
+
+NO_BOUNDS = Bounds({}, {}, lambda _: False, lambda _: False)
+
+
+def label_of(scope: Any) -> str:
+    """Return what precedes the name of a variable of a module, a class or a function."""
+    if isinstance(scope, dict):
+        return f"{scope['__name__']}:"
+    return f"{scope.__module__}:{scope.__qualname__}."
+
+
+class Walker:
+    def __init__(self, ownership: Ownership) -> None:
+        self.ownership = ownership
+        self._look = Looker(ownership)
+
+    def look(self, value: Any, bounds: Bounds) -> Look:
+        if id(value) in bounds.objects or bounds.is_registered(value):
+            return Look(Kind.OPAQUE, None, {})
+        look = self._look(value)
+        slots = look.slots
+        if look.kind is Kind.SCOPE:
+            label = label_of(value)
+            slots = {n: e for n, e in slots.items() if not bounds.is_transient(f"{label}{n}")}
+        elif look.kind is not Kind.CONTAINER and slots:
+            slots = libraries.followed(value, slots)
+        if left_out := bounds.slots.get(id(value)):
+            own = None if look.kind is Kind.CONTAINER else look.own
+            return Look(look.kind, own, {n: e for n, e in slots.items() if n not in left_out})
+        return look if slots is look.slots else Look(look.kind, look.own, slots)
+
+    def picture(self, roots: Iterable[Any], bounds: Bounds) -> Picture:
+        found: Picture = {}
+        pending = deque(roots)
+        while pending and len(found) < _MOST_OBJECTS:
+            if id(value := pending.popleft()) not in found:
+                look = self.look(value, bounds)
+                found[id(value)] = value, look
+                pending += [
+                    each
+                    for each in look.slots.values()
+                    if type(each) not in ATOMS and not is_empty(each)
+                ]
+        return found
+
+    def namespaces(self) -> list[dict[str, Any]]:
+        return [vars(each) for each in self.ownership.modules()]
+
+
+def is_empty(value: Any) -> bool:
+    cls = type(value)
+    return (cls in _EMPTY or cls.__module__ == "collections") and _has_no_member(value)
+
+
+def _has_no_member(value: Any) -> bool:
+    return isinstance(value, dict | list | set | tuple | deque) and not value
+
+
+def token(value: Any) -> Any:
+    """Return what is equal for the same object, or for equal numbers or text."""
+    cls = type(value)
+    if cls not in ATOMS:
+        # cloudpickle makes a script's functions anew whenever it loads their class.
+        return value.__code__ if cls is FunctionType and not value.__closure__ else id(value)
+    if (cls is str or cls is bytes) and len(value) > _LONGEST_TEXT:
+        return cls, hash(value)
+    return cls, value if value == value else "nan"
+
+
+class Trace(NamedTuple):
+    """An object as it was built. It holds no object, so the program frees them as it would."""
+
+    cls: type
+    own: Any
+    tokens: dict[Any, Any]
+
+
+def _own(value: Any, look: Look) -> Any:
+    is_memory = look.kind is Kind.MEMORY
+    return (look.own, address_of(value), version_of(value)) if is_memory else look.own
+
+
+class Built:
+    """How everything was after `__init__` and the setup calls."""
+
+    def __init__(self) -> None:
+        self.traces: dict[int, Trace] = {}
+        self.empty: set[int] = set()
+        self.held_by_transients: set[int] = set()
+
+    def add(self, picture: Picture) -> None:
+        for number, (value, look) in picture.items():
+            if number not in self.traces or self.traces[number].cls is not type(value):
+                tokens = {name: token(each) for name, each in look.slots.items()}
+                self.traces[number] = Trace(type(value), _own(value, look), tokens)
+                self.empty.update(id(each) for each in look.slots.values() if is_empty(each))
+
+    def add_transients(self, transients: Iterable[Any]) -> None:
+        """Note the kept objects that a transient one holds too, for which a copy would not do."""
+        seen: set[int] = set()
+        layer = list(transients)
+        while layer and len(seen) < _MOST_TRANSIENT:
+            found, layer = {id(each): each for each in gc.get_referents(*layer)}, []
+            for number in found.keys() - seen:
+                each = found[number]
+                if (number in self.traces or number in self.empty) and not _is_code(each):
+                    self.held_by_transients.add(number)
+                elif gc.is_tracked(each) and not _is_code(each) and not _is_large(each):
+                    layer.append(each)
+            seen.update(found)
+
+    def has(self, value: Any) -> bool:
+        trace = self.traces.get(id(value))
+        return id(value) in self.empty or (trace is not None and trace.cls is type(value))
+
+    def changes(self, value: Any, look: Look) -> tuple[bool, list[Any]]:
+        """Say whether an object's own value has changed, and name the slots that have."""
+        trace = self.traces.get(id(value))
+        if trace is None or trace.cls is not type(value):
+            return not is_empty(value) or id(value) not in self.empty, list(look.slots)
+        tokens = {name: token(each) for name, each in look.slots.items()}
+        names = []
+        if tokens != trace.tokens:
+            names = [n for n in tokens | trace.tokens if tokens.get(n) != trace.tokens.get(n)]
+        return _own(value, look) != trace.own, names
+
+
+def _is_code(value: Any) -> bool:
+    cls = type(value)
+    return issubclass(cls, type | ModuleType) or (cls is dict and "__builtins__" in value)
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) in _EMPTY and len(value) > _MOST_TRANSIENT // 10
+
+
+def kinds_of_change(picture: Picture, built: Built) -> set[object]:
+    """Describe where things have changed, so that more of the same change adds nothing."""
+    found: set[object] = set()
+    for number, (value, look) in picture.items():
+        is_other, names = built.changes(value, look)
+        if is_other or names:
+            owner = number if built.has(value) else None, type(value)
+            named = look.kind is not Kind.CONTAINER
+            found.add(owner)
+            found.update((owner, named and n, type(look.slots.get(n))) for n in names)
+    for number, trace in built.traces.items():  # a container that has been emptied is left out
+        if number not in picture and trace.cls.__module__ in ("builtins", "collections"):
+            found.add(number)
+    return found

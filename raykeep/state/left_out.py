@@ -1,0 +1,109 @@
+"""Keeps the attributes that calls have changed, of an object that has a `state_dict`.
+
+Few such methods return everything. So those attributes are saved beside the state, and are set once
+`load_state_dict` has run. A tensor that both hold is stored once.
+"""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any, NamedTuple
+
+from raykeep.state.attributes import ATOMS, assign, attributes_of
+from raykeep.state.signatures import Signature
+from raykeep.state.user_code import code_hash
+
+Sign = Callable[[Any], Signature]
+_code_of = cache(code_hash)
+
+
+class LeftOut(NamedTuple):
+    changed: dict[str, Any]
+    plain: dict[str, Any]  # the other numbers and text, in case the load sets them wrongly
+    removed: list[str]
+    unsaved: list[str]  # they cannot be saved or read, so only `load_state_dict` can restore them
+    code: str  # the hash of the object's class
+    is_inner: bool  # it lies in another such object, whose `load_state_dict` may load it
+
+
+class AsBuilt:
+    """The signatures of an object's attributes, of those that no call has changed."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[str, Signature] = {}
+        self._changed: set[str] = set()
+
+    def after_setup(self, attributes: dict[str, Any], sign: Sign) -> None:
+        self._signatures = {n: sign(e) for n, e in attributes.items() if n not in self._changed}
+
+    def notice(self, attributes: dict[str, Any], sign: Sign) -> None:
+        for name in (attributes.keys() | self._signatures.keys()) - self._changed:
+            built = self._signatures.get(name)
+            if built is None or name not in attributes or sign(attributes[name]) != built:
+                self._changed.add(name)
+
+    def loaded(self, left_out: LeftOut) -> None:
+        """A saved value may equal this process's built one, and still not the next process's."""
+        self._changed.update(left_out.changed, left_out.removed)
+
+    def left_out(
+        self,
+        value: Any,
+        attributes: dict[str, Any],
+        can_save: Callable[[Any], bool],
+        *,
+        is_inner: bool,
+    ) -> LeftOut:
+        changed = {n: e for n, e in attributes.items() if n in self._changed}
+        saved = {name: each for name, each in changed.items() if can_save(each)}
+        opaque = {name for name, each in self._signatures.items() if each.is_opaque}
+        unsaved = ((changed.keys() | opaque) & attributes.keys()) - saved.keys()
+        removed = sorted(self._changed - attributes.keys())
+        plain = {n: e for n, e in attributes.items() if type(e) in ATOMS and n not in changed}
+        return LeftOut(saved, plain, removed, sorted(unsaved), _code_of(type(value)), is_inner)
+
+
+class Loading:
+    """One object's part in a restore. It is made before any `load_state_dict` has run."""
+
+    def __init__(
+        self, value: Any, left_out: LeftOut, sign: Sign, transient: Collection[str]
+    ) -> None:
+        self._value, self._left_out, self._sign = value, left_out, sign
+        self._transient = transient
+        self._before = attributes_of(value)
+        # Otherwise the load may have rebuilt something, or have converted an old state for new
+        # code, and so what it sets must stay.
+        self._is_exact = not left_out.unsaved and left_out.code == _code_of(type(value))
+        names = () if self._is_exact else left_out.changed.keys() & self._before.keys()
+        self._signatures = {name: sign(self._before[name]) for name in names}
+
+    def needs_its_load(self) -> bool:
+        """False for an inner object that needs none, or that its owner's load has seen to."""
+        if not self._left_out.is_inner:
+            return True
+        now = attributes_of(self._value)
+        return not self._is_exact and not any(self._is_touched(name, now) for name in now)
+
+    def finish(self) -> None:
+        now, left_out = attributes_of(self._value), self._left_out
+        wanted, gone = dict(left_out.changed), set(left_out.removed)
+        if self._is_exact:
+            wanted |= {n: each for n, each in left_out.plain.items() if self._is_touched(n, now)}
+            gone |= now.keys() - self._before.keys() - wanted.keys()
+            wanted = {n: each for n, each in wanted.items() if not self._is_filled(n, each, now)}
+        else:
+            wanted = {n: each for n, each in wanted.items() if not self._is_touched(n, now)}
+        for name in (gone & now.keys()).difference(self._transient):
+            object.__delattr__(self._value, name)
+        assign(self._value, {n: each for n, each in wanted.items() if n not in self._transient})
+
+    def _is_touched(self, name: str, now: dict[str, Any]) -> bool:
+        if now.get(name, ...) is not self._before.get(name, ...):
+            return True
+        return name in self._signatures and self._sign(now[name]) != self._signatures[name]
+
+    def _is_filled(self, name: str, saved: Any, now: dict[str, Any]) -> bool:
+        """Say whether the load has rightly filled the built object, which others may hold too."""
+        if name not in now or now[name] is not self._before.get(name, ...):
+            return False
+        return now[name] is saved or self._sign(now[name]) == self._sign(saved)

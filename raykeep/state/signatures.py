@@ -1,0 +1,125 @@
+"""Hashes any value whole, to tell later in the same process whether it has changed."""
+
+import io
+import pickle
+from collections.abc import Collection, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy
+import xxhash
+
+from raykeep.checkpoint.sharded import local_of
+from raykeep.imported import imported
+from raykeep.log import ignored
+from raykeep.ownership import is_of_the_process
+from raykeep.state import libraries
+from raykeep.state.attributes import LOCKS, attributes_of, is_stageable, kind_of
+from raykeep.state.mappings import Mappings
+from raykeep.state.user_code import is_user_code
+
+_ELEMENTS_AT_ONCE = 1 << 20
+_OF_A_PARAMETER = 4096  # the elements that are hashed of a larger one, beside its version
+
+
+class Signature(NamedTuple):
+    hash: int
+    size: int  # in bytes
+    is_opaque: bool  # it holds something whose contents cannot be read, such as an open file
+
+
+def signature(value: Any, stops: Collection[int], omitted: Mapping[int, set[Any]]) -> Signature:
+    """It does not look into the objects whose ids are in `stops`, or at `omitted` attributes."""
+    if id(value) in stops:
+        return Signature(id(value), 0, False)
+    signer = _Signer(stream := _Hashed(), stops, omitted)
+    try:
+        signer.dump(value)
+    except Exception as error:  # it is nested too deeply, or a thread has changed it
+        ignored(error)
+        return Signature(0, stream.size, True)
+    return Signature(stream.hashed.intdigest(), stream.size, signer.is_opaque)
+
+
+class _Hashed:
+    def __init__(self) -> None:
+        self.hashed, self.size = xxhash.xxh3_64(), 0
+
+    def write(self, data: Any) -> None:
+        self.hashed.update(data)
+        self.size += memoryview(data).nbytes
+
+
+class _Signer(pickle.Pickler):
+    def __init__(
+        self, stream: _Hashed, stops: Collection[int], omitted: Mapping[int, set[Any]]
+    ) -> None:
+        super().__init__(stream, protocol=4)
+        self._stream, self._stops, self._omitted = stream, stops, omitted
+        self._mappings = Mappings()
+        self.is_opaque = False
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is object:
+            return NotImplemented
+        cls, torch = type(value), imported("torch")
+        is_code = issubclass(cls, type | FunctionType | ModuleType) or (
+            cls is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
+        )
+        if is_code or id(value) in self._stops:
+            return _with(id(value))
+        if is_of_the_process(cls) or issubclass(cls, io.IOBase):
+            self.is_opaque |= cls not in LOCKS and not cls.__module__.startswith("logging")
+            return _with(id(value))
+        if torch is not None and issubclass(cls, torch.Tensor):
+            return _with(self._of_tensor(value))
+        if issubclass(cls, numpy.ndarray) and not value.dtype.hasobject:
+            return _with(self._of_array(value))
+        if cls.__new__ is object.__new__ and (is_user_code(cls) or kind_of(value)):
+            return _with(self._attributes(value))  # with whatever its `__getstate__` drops
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception as error:
+            ignored(error)
+            self.is_opaque = True
+            return _with(id(value), self._attributes(value))
+        if isinstance(reduced, str):
+            return _with(reduced)
+        return _with(id(cls), *reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
+
+    def _attributes(self, value: Any) -> Any:
+        left_out = self._omitted.get(id(value), ())
+        return id(type(value)), {n: e for n, e in attributes_of(value).items() if n not in left_out}
+
+    def _is_mapped_read_only(self, value: Any) -> bool:
+        found = self._mappings.of(value) if value.nbytes > _ELEMENTS_AT_ONCE else None
+        return found is not None and not found.is_writable
+
+    def _of_array(self, array: Any) -> Any:
+        if not self._is_mapped_read_only(array):
+            plain = numpy.asarray(array)
+            flat = plain.reshape(-1, order="A") if plain.flags.forc else plain.flat
+            for at in range(0, plain.size, _ELEMENTS_AT_ONCE):
+                self._stream.write(flat[at : at + _ELEMENTS_AT_ONCE].view(numpy.uint8).data)
+        return array.shape, array.dtype.str, getattr(array, "__dict__", {}).get("_mask")
+
+    def _of_tensor(self, tensor: Any) -> Any:
+        import torch
+
+        local, version = local_of(libraries.own_shard(tensor)), None
+        if not is_stageable(local) or not local.untyped_storage().nbytes():
+            return id(tensor), not tensor.is_inference() and tensor._version
+        flat = local.detach().reshape(-1)
+        if isinstance(tensor, torch.nn.Parameter) and len(flat) > _OF_A_PARAMETER:
+            # A frozen model is too large to hash at every save, and no update touches only a few.
+            flat, version = flat[:: len(flat) // _OF_A_PARAMETER | 1], tensor._version
+        self._stream.size += local.nbytes - flat.nbytes
+        for piece in () if self._is_mapped_read_only(local) else flat.split(_ELEMENTS_AT_ONCE):
+            self._stream.write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+        form = str(tensor.dtype), str(tensor.device), tuple(tensor.shape), tensor.requires_grad
+        return form, version, tensor.grad if tensor.is_leaf else None, self._attributes(tensor)
+
+
+def _with(*contents: Any) -> tuple[Any, ...]:
+    """Reduce to a blank with these contents as its state, so that they may refer back to it."""
+    return object, (), contents
