@@ -97,7 +97,7 @@ _listeners: list[weakref.WeakMethod[Callable[[ModuleType], None]]] = []
 def after_each_import(listener: Callable[[ModuleType], None]) -> None:
     """Show a bound method each module whose source has just run, for as long as its object lives.
 
-    A method may import a module and change it in one call, so no later look would show how it began.
+    A call may both import a module and change it, so no later look would show how it began.
     """
     if not _listeners:
         run = SourceFileLoader.exec_module

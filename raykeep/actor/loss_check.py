@@ -15,21 +15,23 @@ from raykeep.ownership import Ownership, after_each_import
 from raykeep.state import adapters
 from raykeep.state.capture import Unsaveable
 from raykeep.state.gc_pause import GcPaused
+from raykeep.state.surroundings import Surroundings
 from raykeep.state.transient import omitted, places, transient_names
 
-_SHARE_OF_THE_TIME = 0.002  # for the looks after the first steps
+_FIRST_SECONDS, _SHARE_OF_THE_TIME = 0.1, 0.002  # what costs little
 _NAMED = 3
 
 
 class LossCheck:
-    """`is_transient` is asked of a variable outside the actor, such as `module:name`."""
+    """All that it takes from the capture is what the user has declared transient or registered."""
 
-    def __init__(self, cls: type, is_transient: Callable[[str], bool]) -> None:
+    def __init__(self, cls: type, surroundings: Surroundings) -> None:
         self._walker = Walker(Ownership(cls))
-        self._is_transient = is_transient
+        self._is_transient = surroundings.is_transient
+        self._transient_objects = surroundings.transient_objects
         self._built = Built()
         self._checked: set[object] = set()  # the kinds of change that are known to come back
-        self._steps, self._next_look = 0, 0.0
+        self._steps, self._began = 0, time.perf_counter()
         self._is_as_built = True
         self._suspected: tuple[set[str], Built] | None = None  # paths, and how everything was then
         self.seconds = 0.0
@@ -43,7 +45,7 @@ class LossCheck:
     def after_setup(self, actor: Any) -> None:
         """Note how everything is built."""
         with self._working():
-            picture = self._picture(actor, bounds := self._bounds(actor))
+            picture = self._picture(actor, bounds := self.bounds(actor))
             self._built, self._checked = Built(), set()
             self._built.add(picture)
             self._built.add_transients(bounds.objects.values())
@@ -52,20 +54,19 @@ class LossCheck:
     def note_a_call(self) -> None:
         self._is_as_built = False
 
-    def has_news_at_step_end(self, actor: Any) -> bool:
+    def has_news_at_step_end(self, actor: Any, *, is_snapshot: bool) -> bool:
         """Say whether something has changed in a new way.
 
-        It looks at steps 1, 2, 4, 8 and so on, and between those whenever that costs next to nothing.
+        It looks at steps 1, 2, 4, 8 and so on, at snapshots, and whenever that costs little.
         """
-        self._steps += 1
-        is_due = not self._steps & (self._steps - 1) or time.perf_counter() > self._next_look
-        if self._is_as_built or not is_due:
+        if self._is_as_built:
             return False
-        before = self.seconds
+        self._steps += 1
+        allowed = _FIRST_SECONDS + _SHARE_OF_THE_TIME * (time.perf_counter() - self._began)
+        if self._steps & (self._steps - 1) and self.seconds > allowed and not is_snapshot:
+            return False
         with self._working():
-            has_news = not self._kinds(self._picture(actor, self._bounds(actor))) <= self._checked
-        self._next_look = time.perf_counter() + (self.seconds - before) / _SHARE_OF_THE_TIME
-        return has_news
+            return not self._kinds(self._picture(actor, self.bounds(actor))) <= self._checked
 
     def suspects_a_loss(self, actor: Any, prove: Callable[[], Plan | None]) -> bool:
         """Compare the state with a restore. `prove` captures the state and tries that restore."""
@@ -73,7 +74,7 @@ class LossCheck:
         if plan is None or self._is_as_built:
             return False
         with self._working():
-            picture = self._picture(actor, bounds := self._bounds(actor))
+            picture = self._picture(actor, bounds := self.bounds(actor))
             if (kinds := self._kinds(picture)) <= self._checked:
                 return False
             if losses := self._losses(actor, bounds, picture, plan):
@@ -92,7 +93,7 @@ class LossCheck:
             return
         paths, before = self._suspected
         with self._working():
-            picture = self._picture(actor, bounds := self._bounds(actor))
+            picture = self._picture(actor, bounds := self.bounds(actor))
             found = self._losses(actor, bounds, picture, plan)
         if losses := [e for e in found if str(e.path) in paths and _is_still(e, before, picture)]:
             raise Unsaveable(_refusal(type(actor).__name__, losses))
@@ -101,7 +102,7 @@ class LossCheck:
         return kinds_of_change(picture, self._built) | addresses_as_keys(picture)
 
     def _losses(self, actor: Any, bounds: Bounds, picture: Picture, plan: Plan) -> list[Loss]:
-        roots = [(each, Path(None, f"{type(actor).__name__}.")) for each in self._roots(actor)]
+        roots = [(e, e, Path(None, f"{type(actor).__name__}.")) for e in self._roots(actor)]
         return list(Comparison(self._walker, bounds, picture, self._built, plan).losses(roots))
 
     def _roots(self, actor: Any) -> list[Any]:
@@ -110,11 +111,12 @@ class LossCheck:
     def _picture(self, actor: Any, bounds: Bounds) -> Picture:
         return self._walker.picture(self._roots(actor), bounds)
 
-    def _bounds(self, actor: Any) -> Bounds:
+    def bounds(self, actor: Any) -> Bounds:
         names = transient_names(actor)
         own = getattr(actor, "__dict__", {})
         kept = {id(each) for name, each in own.items() if name not in names}
         values = [own.get(name) for name in names] + [place.get() for _, place in places(actor)]
+        values += self._transient_objects()
         objects = {id(e): e for e in values if type(e) not in ATOMS and id(e) not in kept}
         slots = omitted(actor) | {id(each): names for each in (actor, *type(actor).__mro__)}
         return Bounds(slots, objects, self._is_transient, adapters.registered_for)

@@ -99,8 +99,8 @@ class SaveScheduler:
             pins, position = self._writer.state.version_pins, self._writer.position
             due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
             from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
-            has_news = self._user_object.losses.has_news_at_step_end(self._user_object.actor)
-            self._is_unproven |= has_news
+            losses, actor = self._user_object.losses, self._user_object.actor
+            self._is_unproven |= losses.has_news_at_step_end(actor, is_snapshot=for_snapshot)
             return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
 
         unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(

@@ -69,7 +69,7 @@ class UserObject:
         self.code = code_hash(cls)
         self.files = FileWatch()
         self.surroundings = Surroundings(cls)
-        self.losses = LossCheck(cls, self.surroundings.is_transient)
+        self.losses = LossCheck(cls, self.surroundings)
         self.actor: Any = None
         self.reset()
 

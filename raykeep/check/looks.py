@@ -304,7 +304,7 @@ def _of_tensor(tensor: Any) -> Look:
 
 
 def version_of(value: Any) -> int | None:
-    """Return how often a tensor has been written to, which shows a change that its sample misses."""
+    """Return how often a tensor has been written to, which shows what its sample misses."""
     if isinstance(value, numpy.ndarray) or value.is_inference():
         return None
     return int(value._version)

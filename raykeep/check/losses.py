@@ -66,8 +66,9 @@ class Comparison:
     def _keyed_by_address(self) -> set[int]:
         return addresses_as_keys(self._picture)
 
-    def losses(self, roots: Iterable[tuple[Any, Path]]) -> Iterator[Loss]:
-        self._loud += (_Pair(each, each, path, False, False) for each, path in roots)
+    def losses(self, roots: Iterable[tuple[Any, Any, Path]]) -> Iterator[Loss]:
+        """Each root comes with what it would be restored as, and with its name."""
+        self._loud += (_Pair(*each, False, False) for each in roots)
         while self._loud or self._quiet:
             pair = (self._loud or self._quiet).popleft()
             for path, why in self._visit(pair):
@@ -91,9 +92,9 @@ class Comparison:
             return
         self._met[id(now)] = restored
         is_planned = id(now) in self._plan.copies or id(now) in self._plan.slots
-        if restored is now and is_written and not is_planned and not self._built.has(now):
-            if look.kind is not Kind.MEMORY:
-                return  # it is stored by its name, as a library's constant is
+        is_by_name = is_written and not is_planned and look.kind is not Kind.MEMORY
+        if restored is now and is_by_name and not self._built.has(now):
+            return  # as a library's constant is
         if look.kind is Kind.SCOPE:
             if restored is now and not self._built.has(now):
                 return
@@ -125,9 +126,11 @@ class Comparison:
             value, restored = look.slots.get(name, GONE), slots.get(name, _AS_BUILT)
             is_changed = name in names
             is_plain = type(value) in ATOMS or value is GONE
-            if (not is_changed and (is_plain or is_empty(value))) or name in trusted:
-                if is_plain or name in trusted or id(value) not in self._built.traces:
-                    continue
+            is_bare = is_plain or (is_empty(value) and id(value) not in self._built.traces)
+            if name in trusted or (is_bare and not is_changed):
+                continue
+            if look.kind is Kind.NATIVE and theirs is not None and str(name).startswith("<"):
+                continue  # its reduction may give the same object another inner form
             if restored is _AS_BUILT and is_whole:
                 restored = GONE
             restored = plan.built.get(id(restored), restored)
@@ -164,7 +167,7 @@ class Comparison:
         if id(restored) in self._picture and self._built.has(restored):
             return not _is_mutable(restored, self._picture[id(restored)][1])
         names = (getattr(type(each), "__qualname__", "") for each in (value, restored))
-        return len({*names}) == 1
+        return len({*names}) == 1 or all(hasattr(type(e), "__next__") for e in (value, restored))
 
     def _is_split(self, now: Any, restored: Any, look: Look) -> bool:
         if not _is_mutable(now, look):
@@ -173,9 +176,10 @@ class Comparison:
             return look.kind is not Kind.MEMORY or not self._plan.covers(address_of(now))
         if look.kind is not Kind.OBJECT or (own := dict_of(now)) is None:
             return False
-        theirs = id(self._plan.shared_dicts.get(id(restored), dict_of(restored)))
-        of_a_class = any(own is e for cls in type(now).__mro__ for e in vars(cls).values())
-        return self._dicts.setdefault(id(own), id(own) if of_a_class else theirs) != theirs
+        theirs = self._plan.shared_dicts.get(id(restored), dict_of(restored))
+        if _is_of_its_class(own, now) != _is_of_its_class(theirs, restored):
+            return True
+        return self._dicts.setdefault(id(own), id(theirs)) != id(theirs)
 
     def _has_its_value(self, now: Any, look: Look, copy: Any, theirs: Look | None) -> bool:
         if look.kind is Kind.MEMORY:
@@ -186,10 +190,16 @@ class Comparison:
             return address_of(copy) == address or look.own == theirs.own
         if theirs is None:  # a container's slots say more, if any has changed
             return look.own is None or look.kind in (Kind.OBJECT, Kind.SCOPE)
+        if type(now).__name__ != type(copy).__name__:
+            return True  # a dict's iterator comes back as a list's
         return bool(look.own is None or theirs.own is None or look.own == theirs.own)
 
 
 _NO_LOOK = Look(Kind.OBJECT, None, {})
+
+
+def _is_of_its_class(attributes: object, value: Any) -> bool:
+    return any(attributes is each for cls in type(value).__mro__ for each in vars(cls).values())
 
 
 def _is_mutable(value: Any, look: Look) -> bool:

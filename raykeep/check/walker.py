@@ -1,4 +1,4 @@
-"""Takes a picture of everything that an actor and the user's modules hold, and finds its changes."""
+"""Takes a picture of all that an actor and the user's modules hold, and finds its changes."""
 
 import gc
 from collections import deque
@@ -117,7 +117,7 @@ class Built:
 
     def add(self, picture: Picture) -> None:
         for number, (value, look) in picture.items():
-            if number not in self.traces or self.traces[number].cls is not type(value):
+            if self._trace_of(value) is None:
                 tokens = {name: token(each) for name, each in look.slots.items()}
                 self.traces[number] = Trace(type(value), _own(value, look), tokens)
                 self.empty.update(id(each) for each in look.slots.values() if is_empty(each))
@@ -137,13 +137,17 @@ class Built:
             seen.update(found)
 
     def has(self, value: Any) -> bool:
-        trace = self.traces.get(id(value))
-        return id(value) in self.empty or (trace is not None and trace.cls is type(value))
+        return id(value) in self.empty or self._trace_of(value) is not None
+
+    def _trace_of(self, value: Any) -> Trace | None:
+        """An id may be a new object's. A lazy or parametrized module only changes its class."""
+        trace, cls = self.traces.get(id(value)), type(value)
+        is_its_own = trace and (trace.cls in cls.__mro__ or cls in trace.cls.__mro__)
+        return trace if is_its_own else None
 
     def changes(self, value: Any, look: Look) -> tuple[bool, list[Any]]:
         """Say whether an object's own value has changed, and name the slots that have."""
-        trace = self.traces.get(id(value))
-        if trace is None or trace.cls is not type(value):
+        if (trace := self._trace_of(value)) is None:
             return not is_empty(value) or id(value) not in self.empty, list(look.slots)
         tokens = {name: token(each) for name, each in look.slots.items()}
         names = []

@@ -105,8 +105,8 @@ def capture(
             raise Unsaveable(f"{name}.state_dict(){where} cannot be saved: {error}") from error
         if path := _culprit(variables, pack, index):
             raise Unsaveable(
-                f"{path[0]} has changed, and cannot be saved: {error}. If each process rebuilds it, "
-                f"add {path[0]!r} to {name}.transient"
+                f"{path[0]} has changed, and cannot be saved: {error}. If each process rebuilds "
+                f"it, add {path[0]!r} to {name}.transient"
             ) from error
         changed = left_out.changed if left_out else {}
         path = _culprit(more | changed if own else state | own_hooks, pack, index) or []

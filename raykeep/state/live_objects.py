@@ -169,7 +169,7 @@ class LiveObjects:
             self.as_built.setdefault(key, AsBuilt()).after_setup(attributes, sign)
 
     def notice_left_out(self, actor: object) -> None:
-        """Note what calls have changed so far, which a setup call must not make part of the build."""
+        """Note what calls have changed, before a setup call makes it part of the build."""
         for key, attributes in self._saving_themselves(actor):
             self.as_built[key].notice(attributes, signer_for(actor))
 

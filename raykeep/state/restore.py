@@ -263,13 +263,14 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> No
         job.set(
             tensor, {"requires_grad": requires_grad or GONE, "grad": GONE if grad is None else grad}
         )
-        return set_attributes(tensor, (attributes, None))
+        set_attributes(tensor, (attributes, None))
+        return
     if id(tensor) in job.live and job.loaded.stays_as_built(tensor):
         view = None if view and _is_of_a_file(view) else view
     if not tensor.is_leaf:
         if view is not None:
             _point_at(tensor, view)
-        return None
+        return
     tensor.grad = None
     tensor.requires_grad_(False)
     if view is not None:

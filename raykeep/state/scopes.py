@@ -80,6 +80,11 @@ class Scope:
                 found[key] = value
         return found
 
+    def left_out(self) -> list[Any]:
+        """Return the values of the transient variables."""
+        found = self._by_name().items()
+        return [each for n, each in found if type(n) is str and self._is_left_out(self.label, n)]
+
     def _by_name(self) -> dict[str, Any]:
         if (holder := self.holder()) is None:
             return {}

@@ -1,7 +1,7 @@
 """Keeps the state of an actor that lies outside its attributes, once a call has changed it.
 
 That is the globals, class attributes, defaults and closures of the user's own code, and what only a
-hook or a bound method holds. Each such variable has a key like `module:name` or `module:Class.name`.
+hook or a bound method holds. Each such variable has a key, as `module:name` or `module:Class.name`.
 One that no call has changed is part of the code, so an edit of it takes effect.
 """
 
@@ -42,14 +42,15 @@ class _Seen:
 class _Signer:
     """Takes signatures that leave out the actor and what is transient in it."""
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    def __init__(self, actor: Any, transient: Callable[[], list[Any]] = list) -> None:
+        self._actor, self._transient = actor, transient
 
     @cached_property
     def _left_out(self) -> tuple[set[int], dict[int, set[Any]]]:
         attributes = attributes_of(self._actor)
         found = (attributes.get(name) for name in transient_names(self._actor))
-        stops = {id(each) for each in (self._actor, *found) if type(each) not in ATOMS}
+        held = self._actor, *found, *self._transient()
+        stops = {id(each) for each in held if type(each) not in ATOMS}
         return stops, omitted(self._actor)
 
     def __call__(self, value: Any) -> Signature:
@@ -87,8 +88,13 @@ class Surroundings:
     def is_transient(self, label: str) -> bool:
         return any(fnmatch.fnmatchcase(label.rstrip("'"), each) for each in self._patterns)
 
+    def transient_objects(self) -> list[Any]:
+        """Return what the transient variables hold, which is not kept under another name either."""
+        found = (each for scope in self.scopes.all() if self._patterns for each in scope.left_out())
+        return [each for each in found if type(each) not in ATOMS and not is_code(each)]
+
     def _begin(self, scopes: list[Scope]) -> None:
-        sign = _Signer(None)
+        sign = _Signer(None, self.transient_objects)
         for key, value in self._variables(scopes):
             seen = self._built[key] = _see(value, sign)
             found, packed = seen.signature, None
@@ -109,7 +115,7 @@ class Surroundings:
     def after_setup(self, actor: Any) -> None:
         """Count what a setup call has done as part of how the actor is built."""
         self.scopes.find_in(actor)
-        sign, changed = _Signer(actor), self._kept | self._unkept
+        sign, changed = _Signer(actor, self.transient_objects), self._kept | self._unkept
         self._built = {k: _see(each, sign) for k, each in self._variables() if k not in changed}
 
     def notice(self, actor: Any, can_save: Callable[[Any], bool], *, is_thorough: bool) -> None:
@@ -119,7 +125,7 @@ class Surroundings:
         """
         if self._recorded is not None:
             return
-        sign, now = _Signer(actor), dict(self._variables())
+        sign, now = _Signer(actor, self.transient_objects), dict(self._variables())
         gone = dict.fromkeys(self._built.keys() - now.keys(), ABSENT)
         for key, value in (now | gone).items():
             if key in self._kept or (key in self._unkept and not is_thorough):
@@ -163,7 +169,7 @@ class Surroundings:
 
     def put_back(self) -> None:
         """Undo what an object has done to them, as another is about to be built in this process."""
-        sign, copies = _Signer(None), dict[int, Any]()
+        sign, copies = _Signer(None, self.transient_objects), dict[int, Any]()
         changed, now = self._kept | self._unkept, dict(self._variables())
         self.scopes.forget_those_of_the_actor()
         for key in (key for key in now.keys() | self._first.keys() if self.scopes.has(key)):

@@ -123,16 +123,16 @@ class Forgetful(raykeep.KeptActor):
 
     def add(self):
         self.count, self.momentum = self.count + 1, self.momentum + 1
-        return self.port
+        return self.port, self.momentum.tolist()
 
 
-def test_what_a_state_dict_leaves_out_is_not_mended_and_is_named_if_it_had_changed(job_of):
-    port = (job := job_of(Forgetful)).call("add")
+def test_what_a_state_dict_leaves_out_comes_back_if_it_had_changed(job_of):
+    port, _ = (job := job_of(Forgetful)).call("add")
     job.actors.save(job.actors.names)
     job.call("add")
-    job.kill()
-    assert "; momentum had changed, and is left out of what its owner saves" in job.recoveries[0][1]
-    assert job.call("add") != port
+    assert job.kill() == "identical"
+    new_port, momentum = job.call("add")
+    assert (new_port != port, momentum) == (True, [3, 3])
 
 
 class OwnState(Trainer):
@@ -162,14 +162,15 @@ def test_a_model_is_still_judged_though_its_state_dict_has_no_gradients(job_of):
         job.kill()
 
 
-def test_a_load_state_dict_that_forgets_what_was_saved_is_a_difference(job_of):
+def test_what_a_load_state_dict_forgets_comes_back_all_the_same(job_of):
     job = job_of(OwnState, [])
     job.call("train", 1), job.actors.save(job.actors.names)
-    with pytest.raises(Diverged, match=r"does not bring back optimizer\.state"):
-        job.kill()
+    assert job.kill() == "identical"
 
 
 class WithEngine(Forgetful):
+    transient = ("engine",)
+
     def __init__(self):
         self.count, self.engine = 0, argparse.Namespace(requests=0, cache=torch.zeros(2))
 

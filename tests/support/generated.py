@@ -325,7 +325,7 @@ RARE = {"impure": 0.2, "few": 0.2, "gone": 0.1, "unsaveable": 0.05}
 
 
 class Generated(Features, raykeep.KeptActor):
-    transient = ("outside", "loader", "parts.engine", "adapters", "*:WORLD")
+    transient = ("outside", "loader", "parts.engine", "adapters")
 
     def __init__(self, seed):
         super().__init__()

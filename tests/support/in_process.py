@@ -21,12 +21,19 @@ from raykeep.calls.methods import methods_of
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import Peers
+from raykeep.state import surroundings
+from raykeep.state.transient import declared
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
 from raykeep.store.pulse import PulseWriter
 
 IDENTITY = ActorIdentity("actor")
+
+
+def _with_the_world(cls):
+    """A test's upper-case globals outlive each incarnation here, as the world outside does."""
+    return declared(cls) | {"tests.*:[A-Z][A-Z]*"}
 
 
 class Killed(BaseException):
@@ -104,6 +111,7 @@ class ActorProcess(ExitStack):
         self.enter_context(patch.object(context, "_current", None))  # which an actor sets
         self.enter_context(patch.object(server, "keep_arrivals_packed", lambda: None))
         self.enter_context(patch.dict(os.environ))
+        self.enter_context(patch.object(surroundings, "declared", _with_the_world))
         self.callback(os.close, pulse._fd)
         self.callback(self._end)
         self._server = self._on_the_loop(
