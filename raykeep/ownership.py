@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # These are libraries even when they run from a checkout, as trainers often do.
@@ -39,7 +41,12 @@ _OF_THE_PROCESS = (
 )
 
 
-@lru_cache(maxsize=4096)
+def by_class(function: F) -> F:
+    """Cache a function of a class, which mypy does not take for hashable."""
+    return cast(F, lru_cache(maxsize=4096)(function))
+
+
+@by_class
 def is_of_the_process(cls: Any) -> bool:
     """Say whether a class's instances mean something only in the process that made them."""
     return f"{cls.__module__}.".startswith(_OF_THE_PROCESS)

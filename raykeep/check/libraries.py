@@ -1,12 +1,12 @@
 """Says which changes are a library's own caches, counters and bookkeeping, and so no loss."""
 
 import random
-from functools import lru_cache
 from typing import Any
 
 import numpy.random
 
 from raykeep.imported import imported
+from raykeep.ownership import by_class
 
 # They shard, wrap or compile the user's model, and build all else again in each process.
 _ENGINES = "deepspeed.", "torch.distributed.", "torch._dynamo."
@@ -21,7 +21,7 @@ _MARKS = {
 _ON_A_MODULE = "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "__composable", "_ex"
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def _is_engine(cls: Any) -> bool:
     is_mixed_in = any(each.__name__ == "FSDPModule" for each in cls.__bases__)
     module = f"{cls.__module__}."

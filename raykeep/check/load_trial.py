@@ -101,7 +101,7 @@ def _without_values() -> AbstractContextManager[Any]:
                     raise _Undecided from None
                 raise
 
-    return Mode()  # type: ignore[no-untyped-call]
+    return Mode()
 
 
 def _without_collectives() -> AbstractContextManager[Any]:

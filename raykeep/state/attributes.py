@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import cache, lru_cache
+from functools import cache
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ray.actor import ActorHandle
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
+from raykeep.ownership import by_class
 from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, names_in, saved_names
@@ -136,14 +137,14 @@ def kept_attributes(actor: object) -> dict[str, Any]:
     return {name: value for name, value in attributes_of(actor).items() if name not in left_out}
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def _dicts_of(cls: Any) -> list[str]:
     return [name for each in cls.__mro__ for name, v in vars(each).items() if type(v) is dict]
 
 
 def shared_dict_name(value: Any) -> str | None:
     """Name the class attribute that is an object's `__dict__`, as it is of accelerate's states."""
-    cls = type(value)
+    cls: Any = type(value)
     names = _dicts_of(cls) if cls.__dictoffset__ and cls.__new__ is object.__new__ else ()
     return next((n for n in names if getattr(cls, n, None) is vars(value)), None)
 

@@ -5,15 +5,15 @@ Few such methods return everything. So those attributes are saved beside the sta
 """
 
 from collections.abc import Callable, Collection
-from functools import cache
 from typing import Any, NamedTuple
 
+from raykeep.ownership import by_class
 from raykeep.state.attributes import ATOMS, assign, attributes_of
 from raykeep.state.signatures import Signature
 from raykeep.state.user_code import code_hash
 
 Sign = Callable[[Any], Signature]
-_code_of = cache(code_hash)
+_code_of = by_class(code_hash)
 
 
 class LeftOut(NamedTuple):

@@ -451,8 +451,8 @@ def compiled(compiler: type, options: dict[str, Any], original: Any) -> Any:
 
 def set_own_state(value: Any, state: tuple[Any, ...]) -> None:
     """Version 1 stored only the first of the three, and versions up to 5 the first two."""
-    job, (own, more, left_out) = _restoring.get(), (*state, *({}, None)[len(state) - 1 :])
-    job.set(value, more)
+    job, (own, more, left_out, *_) = _restoring.get(), [*state, None, None]
+    job.set(value, more or {})
     job.own_states.append((value, own, left_out))
 
 

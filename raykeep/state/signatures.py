@@ -62,7 +62,8 @@ class _Signer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is object:
             return NotImplemented
-        cls, torch = type(value), imported("torch")
+        cls: Any = type(value)
+        torch = imported("torch")
         is_code = issubclass(cls, type | FunctionType | ModuleType) or (
             cls is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
         )

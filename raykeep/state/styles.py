@@ -1,11 +1,11 @@
 """Decides how a fingerprint looks into the instances of each class."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy
 import ray
@@ -14,23 +14,18 @@ from ray.actor import ActorHandle
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
 from raykeep.imported import imported
+from raykeep.ownership import by_class
 from raykeep.state import compiled, fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
 from raykeep.state.user_code import is_user_code, names_in
 
-F = TypeVar("F", bound=Callable[..., Any])
 # Modules whose objects mean something only in one process, as the id in a hook's handle does.
 _OF_THE_PROCESS = (
     *("builtins.", "logging.", "ray.", "threading.", "asyncio.", "concurrent.", "subprocess."),
     *("torch.distributed.", "torch.utils.hooks."),
 )
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "pathlib._local", "uuid"}
-
-
-def _by_class(function: F) -> F:
-    """Cache a function of a class, which mypy does not take for hashable."""
-    return cast(F, lru_cache(maxsize=4096)(function))
 
 
 class Style(Enum):
@@ -48,7 +43,7 @@ class Style(Enum):
     SELF_SAVING = "by its attributes, of which some may not be restored"
 
 
-@_by_class
+@by_class
 def style_of(cls: Any) -> Style:
     if torch := imported("torch"):
         if issubclass(cls, torch.Tensor):
@@ -74,7 +69,7 @@ def style_of(cls: Any) -> Style:
     return Style.OBJECT if is_plain and is_user_code(cls) else Style.SELF_SAVING
 
 
-@_by_class
+@by_class
 def has_native_state(cls: Any) -> bool:
     """Say whether pickle stores something other than an instance's attributes, as of a C type."""
     if style_of(cls) is Style.OPAQUE:
@@ -96,7 +91,7 @@ def held_aside(value: Any, cls: Any) -> list[Any]:
     return [each for _, each in sorted(vars(value).items())] if is_subclass else []
 
 
-@_by_class
+@by_class
 def _not_caches(cls: Any, names: tuple[str, ...]) -> list[str]:
     """Leave out the private attributes that no code of the user's mentions."""
     own = names_in(each for each in cls.__mro__ if is_user_code(each))
@@ -122,6 +117,6 @@ def of_module(module: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-@_by_class
+@by_class
 def is_plain_tensor(cls: Any) -> bool:
     return cls.__torch_dispatch__ is imported("torch").Tensor.__torch_dispatch__
