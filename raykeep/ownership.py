@@ -49,7 +49,12 @@ def by_class(function: F) -> F:
 @by_class
 def is_of_the_process(cls: Any) -> bool:
     """Say whether a class's instances mean something only in the process that made them."""
-    return f"{cls.__module__}.".startswith(_OF_THE_PROCESS)
+    return module_of(cls).startswith(_OF_THE_PROCESS)
+
+
+def module_of(cls: Any) -> str:
+    """Return the name of a class's module, and a dot. SWIG's types have none."""
+    return f"{getattr(cls, '__module__', '')}."
 
 
 def _imported_modules() -> list[tuple[str, Any]]:
@@ -68,7 +73,7 @@ class Ownership:
             return self._owns(str(value.__globals__.get("__name__")))
         if isinstance(value, ModuleType):
             return self._owns_module(value)
-        return self._owns(str(value.__module__))
+        return (name := module_of(value)[:-1]) != "" and self._owns(name)
 
     def modules(self) -> Iterator[ModuleType]:
         """Yield the user's modules that this process has imported."""

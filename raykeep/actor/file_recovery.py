@@ -30,7 +30,7 @@ from raykeep.errors import Diverged, Refused
 from raykeep.log import ignoring
 from raykeep.state import trees
 from raykeep.state.blocks import FilePart
-from raykeep.state.fingerprint import Walker, top_level
+from raykeep.state.fingerprint import Walker, roots
 from raykeep.state.mappings import Mappings, PrivateCopy
 
 # It gets some saved bytes, each mapping's memory over a part of them, and their offset in the file.
@@ -235,16 +235,14 @@ class FileRecovery(ExitStack):
 
     def _find_holders(self) -> dict[str, list[trees.Path]]:
         finder = _HolderFinder(self._user_object)
-        finder.of_all(
-            top_level(self._user_object.actor) | self._user_object.live_objects.variables()
-        )
+        finder.of_all(roots(self._user_object.actor, self._user_object.live_objects))
         self._names |= {file: paths[0] for file, paths in finder.holders.items()}
         self._writable = finder.writable
         return finder.holders
 
     def _subject(self, file: _File) -> str:
-        roots = (key for key in self._saved if len(key) == 1)
-        saved = (p for k in roots for p in _paths_to(file.path, trees.tree_of(self._saved, *k), k))
+        tops = (key for key in self._saved if len(key) == 1)
+        saved = (p for k in tops for p in _paths_to(file.path, trees.tree_of(self._saved, *k), k))
         name = self._names.get(file.path) or next(saved, ("its state",))
         return f"{file.path}, which {trees.shown(name)} maps,"
 
@@ -298,7 +296,9 @@ def _read(path: str, offset: int, size: int) -> Any:
 
 def mapped_paths(user_object: UserObject) -> set[trees.Path]:
     """Return the paths of the arrays and tensors that lie in a file."""
-    (finder := _HolderFinder(user_object)).of_all(top_level(user_object.actor))
+    (finder := _HolderFinder(user_object)).of_all(
+        roots(user_object.actor, user_object.live_objects)
+    )
     return {path for paths in finder.holders.values() for path in paths}
 
 

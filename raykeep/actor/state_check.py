@@ -8,12 +8,12 @@ from raykeep.actor.noise_check import NoiseCheck, differs
 from raykeep.actor.user_object import UserObject
 from raykeep.errors import Diverged
 from raykeep.state import mending, trees
-from raykeep.state.attributes import attributes_of, may_be_saved
+from raykeep.state.attributes import may_be_saved
+from raykeep.state.capture import may_come_back
 from raykeep.state.digest import NOTHING, UNREAD, Digest, Entry
 from raykeep.state.digest_walker import LOOSE, STRICT
 from raykeep.state.fingerprint import Taken
 from raykeep.state.noise import Difference
-from raykeep.state.object_packer import ObjectIndex
 from raykeep.state.samples import ELEMENTS, Sample, contents
 from raykeep.state.surroundings import is_key
 from raykeep.state.trees import Fingerprint, Path, named
@@ -189,7 +189,10 @@ class StateCheck:
             for path in trees.differing(ours, wanted) if taken.self_saving else ():
                 attribute = _of_a_self_saving_object(path, taken)
                 if attribute and attribute not in self._can_be_kept:
-                    self._can_be_kept[attribute] = self._may_come_back(taken, attribute)
+                    owner = taken.self_saving[attribute[:-1]]
+                    self._can_be_kept[attribute] = may_come_back(
+                        user_object.actor, user_object.live_objects, owner, attribute[-1]
+                    )
             unkept = {path for path, can in self._can_be_kept.items() if not can}
             spared = self._spared | self._new | unkept
             found = trees.plain_differences(ours, wanted)
@@ -213,15 +216,6 @@ class StateCheck:
             key for key in entries if key[0] == STRICT and not trees.is_under(key[1:], spared)
         ]
         return _Found(plain, samples, strict, taken, digest)
-
-    def _may_come_back(self, taken: Taken, attribute: Path) -> bool:
-        """False for one such as an engine, which nothing saves and no one may set."""
-        owner, name = taken.self_saving[attribute[:-1]], attribute[-1]
-        if may_be_saved(type(owner), name):
-            return True
-        user_object = self._user_object
-        index = ObjectIndex(user_object.actor, user_object.live_objects, [])
-        return index.can_pack(attributes_of(owner).get(name))
 
     def _doubtful(self, digest: Digest, differing: Collection[Path]) -> list[Path]:
         loose = {key: data for key, data in digest.entries.items() if key[0] == LOOSE}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy.random
 
 from raykeep.imported import imported
-from raykeep.ownership import by_class
+from raykeep.ownership import by_class, module_of
 
 # They shard, wrap or compile the user's model, and build all else again in each process.
 _ENGINES = "deepspeed.", "torch.distributed.", "torch._dynamo."
@@ -24,7 +24,7 @@ _ON_A_MODULE = "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "__co
 @by_class
 def _is_engine(cls: Any) -> bool:
     is_mixed_in = any(each.__name__ == "FSDPModule" for each in cls.__bases__)
-    module = f"{cls.__module__}."
+    module = module_of(cls)
     is_state = module.startswith(("torch.distributed.algorithms.", "torch.distributed.tensor."))
     return module.startswith(_ENGINES) and not is_mixed_in and not is_state
 

@@ -28,12 +28,14 @@ import numpy
 
 from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
-from raykeep.ownership import Ownership, is_of_the_process
+from raykeep.ownership import Ownership, is_of_the_process, module_of
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 Slots = dict[Any, Any]
 _WHOLE, _ENDS, _LONGEST_HASHED = 512, 64, 100_000  # members of a container
-_ELEMENTS, _LARGEST_REDUCTION = 256, 1 << 18
+_ELEMENTS, _LARGEST_REDUCTION = 256, 1 << 25
+# Their native objects are large, and only their settings ever change.
+_ONLY_SETTINGS = "tokenizers.", "sentencepiece.", "tiktoken.", "pyarrow."
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PARTS: dict[Any, tuple[str, ...]] = {
     partial: ("func", "args", "keywords"),
@@ -90,7 +92,7 @@ class Looker:
     def __init__(self, ownership: Ownership) -> None:
         self._ownership = ownership
         self._ways: dict[type, Callable[[Any], Look]] = {}
-        self._too_large: set[type] = set()  # to reduce, as a tokenizer is
+        self._too_large: set[type] = set()  # to reduce again
 
     def __call__(self, value: Any) -> Look:
         if (way := self._ways.get(cls := type(value))) is None:
@@ -133,13 +135,13 @@ class Looker:
         attributes = partial(self._attributes, members, self._ownership.owns(cls))
         for base, way in _CONTAINERS:
             if issubclass(cls, base):
-                is_plain = cls.__module__ in ("builtins", "collections")
+                is_plain = module_of(cls) in ("builtins.", "collections.")
                 return way if is_plain else partial(_with_attributes, way, attributes)
         is_python = (
             b.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for b in cls.__mro__
         )
-        has_no_more = cls.__new__ is object.__new__ or isinstance(cls.__new__, FunctionType)
-        if (sum(is_python) == len(cls.__mro__) - 1 and has_no_more) or cls.__module__ == "types":
+        has_no_more = cls.__new__ is object.__new__ or type(cls.__new__) is not BuiltinMethodType
+        if (sum(is_python) == len(cls.__mro__) - 1 and has_no_more) or module_of(cls) == "types.":
             return lambda value: Look(Kind.OBJECT, None, attributes(value))
         return partial(_with_attributes, self._of_native, attributes)
 
@@ -176,10 +178,10 @@ class Looker:
         if (cls := type(value)).__name__ == "_lru_cache_wrapper":
             return Look(Kind.OBJECT, None, {})
         own = None
-        if cls not in self._too_large:
+        if cls not in self._too_large and not module_of(cls).startswith(_ONLY_SETTINGS):
             with ignoring(Exception):
                 own = marshal.dumps(_flattened(value, set(), is_top=True), 2)
-            if own is not None and len(own) > _LARGEST_REDUCTION and not hasattr(cls, "__next__"):
+            if own is not None and len(own) > _LARGEST_REDUCTION:
                 self._too_large.add(cls)
                 own = None
         attributes = dict_of(value)
@@ -325,7 +327,7 @@ def _flattened(value: Any, inside: set[int], *, is_top: bool = False) -> Any:
     if cls in (list, tuple, dict):
         members = islice(value.values() if cls is dict else value, 1024 if len(inside) < 5 else 0)
         return [len(value), *(_flattened(each, inside) for each in members)]
-    is_part = cls.__module__.startswith("numpy.") or hasattr(cls, "__next__") or cls is range
+    is_part = module_of(cls).startswith("numpy.") or hasattr(cls, "__next__") or cls is range
     if is_top or is_part:
         reduced = value.__reduce_ex__(2)
         parts = () if isinstance(reduced, str) else reduced[1:3]

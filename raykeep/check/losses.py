@@ -140,7 +140,8 @@ class Comparison:
                     continue
             elif is_changed:
                 is_excused = is_quiet and not libraries.decides_what_comes_next(value)
-                if not is_excused and not self._is_no_state(value):
+                is_excused = is_excused or self._is_no_state(value)
+                if not is_excused and not self._was_like(now, name):
                     yield pair.path.then(name, look.kind), CHANGED
                 continue
             path = pair.path.then(name, look.kind)
@@ -152,6 +153,12 @@ class Comparison:
         if self._picture.get(id(value), (0, _NO_LOOK))[1].kind is Kind.SCOPE:
             return True
         return owns(cls) and not (wholly and any(map(is_of_the_process, cls.__mro__)))
+
+    def _was_like(self, owner: Any, name: Any) -> bool:
+        """Say whether a restore leaves the built object in a slot, and that is an equal one."""
+        is_left = self._met[id(owner)] is owner and name not in self._plan.slots.get(id(owner), ())
+        picture = self._picture
+        return is_left and id(owner) in picture and self._built.was_like(owner, name, picture)
 
     def _is_no_state(self, value: Any) -> bool:
         """Say whether it is a connection, a log or the like, which a new process makes anew."""

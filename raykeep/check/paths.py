@@ -46,4 +46,5 @@ class Path(NamedTuple):
             if names and (not is_plain or is_internal or step.owner is Kind.MEMORY):
                 break
             names.append(name)
-        return ".".join(names)
+        is_an_item = len(names) > 1 and type(rest[len(names) - 1].name) is int
+        return ".".join(names[:-1] if is_an_item else names)

@@ -1,7 +1,7 @@
 """Takes a picture of all that an actor and the user's modules hold, and finds its changes."""
 
 import gc
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from raykeep.check.looks import ATOMS, Kind, Look, Looker, address_of, version_o
 from raykeep.ownership import Ownership
 
 _MOST_OBJECTS, _MOST_TRANSIENT = 200_000, 20_000
-_EMPTY = (dict, list, set, tuple)
-_LONGEST_TEXT = 256
+_CONTAINERS = frozenset({dict, list, set, tuple, deque, OrderedDict, defaultdict, Counter})
+_LONGEST_TEXT, _DEEPEST_LIKENESS = 256, 6
 
 Picture = dict[int, tuple[Any, Look]]  # each object by its id. Empty containers are left out
 
@@ -75,12 +75,7 @@ class Walker:
 
 
 def is_empty(value: Any) -> bool:
-    cls = type(value)
-    return (cls in _EMPTY or cls.__module__ == "collections") and _has_no_member(value)
-
-
-def _has_no_member(value: Any) -> bool:
-    return isinstance(value, dict | list | set | tuple | deque) and not value
+    return type(value) in _CONTAINERS and not value
 
 
 def token(value: Any) -> Any:
@@ -145,6 +140,27 @@ class Built:
         is_its_own = trace and (trace.cls in cls.__mro__ or cls in trace.cls.__mro__)
         return trace if is_its_own else None
 
+    def was_like(self, owner: Any, name: Any, picture: Picture) -> bool:
+        """Say whether a slot holds a new object with the very values of the one that was built."""
+
+        def is_like(then: Any, value: Any, depth: int) -> bool:
+            if type(then) is not int or type(value) in ATOMS or depth > _DEEPEST_LIKENESS:
+                return bool(then == token(value))
+            if id(value) not in picture or then not in self.traces:
+                return then == id(value) or (is_empty(value) and then in self.empty)
+            trace, look = self.traces[then], picture[id(value)][1]
+            if trace.cls is not type(value) or [*trace.tokens] != [*look.slots]:
+                return False
+            if look.kind is Kind.OPAQUE or (look.kind is Kind.NATIVE and look.own is None):
+                return then == id(value)
+            if (trace.own[0] if look.kind is Kind.MEMORY else trace.own) != look.own:
+                return False
+            return all(is_like(trace.tokens[n], each, depth + 1) for n, each in look.slots.items())
+
+        trace, slots = self._trace_of(owner), picture[id(owner)][1].slots
+        is_in_both = trace is not None and name in trace.tokens and name in slots
+        return trace is not None and is_in_both and is_like(trace.tokens[name], slots[name], 0)
+
     def changes(self, value: Any, look: Look) -> tuple[bool, list[Any]]:
         """Say whether an object's own value has changed, and name the slots that have."""
         if (trace := self._trace_of(value)) is None:
@@ -162,7 +178,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _is_large(value: Any) -> bool:
-    return type(value) in _EMPTY and len(value) > _MOST_TRANSIENT // 10
+    return type(value) in _CONTAINERS and len(value) > _MOST_TRANSIENT // 10
 
 
 def kinds_of_change(picture: Picture, built: Built) -> set[object]:
@@ -176,6 +192,6 @@ def kinds_of_change(picture: Picture, built: Built) -> set[object]:
             found.add(owner)
             found.update((owner, named and n, type(look.slots.get(n))) for n in names)
     for number, trace in built.traces.items():  # a container that has been emptied is left out
-        if number not in picture and trace.cls.__module__ in ("builtins", "collections"):
+        if number not in picture and trace.cls in _CONTAINERS:
             found.add(number)
     return found

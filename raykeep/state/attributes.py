@@ -15,10 +15,11 @@ from ray.actor import ActorHandle
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
-from raykeep.ownership import by_class
+from raykeep.log import ignored
+from raykeep.ownership import by_class, is_of_the_process
 from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
-from raykeep.state.user_code import cells_of, names_in, saved_names
+from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
 LOCKS = type(threading.Lock()), type(threading.RLock())
@@ -45,6 +46,7 @@ class ObjectKind(Enum):
     SETSTATE = "setstate"  # through its `__setstate__`
     UNRESTORABLE = "unrestorable"  # shared, but it can only be copied; so it must not change
     FUNCTION = "function"
+    LOSSY = "lossy"  # its own pickling leaves attributes out, as a gymnasium environment's does
 
 
 def is_stageable(value: object) -> bool:
@@ -89,6 +91,26 @@ def pickles_by_attributes(cls: type) -> bool:
     is_default = all(getattr(cls, name, None) is getattr(object, name, None) for name in special)
     has_attributes = hasattr(cls, "__slots__") or bool(cls.__dictoffset__)
     return (is_default and has_attributes) or cls is SimpleNamespace
+
+
+def dropped_by_pickle(value: Any) -> set[str]:
+    """Name the attributes that an object's own pickling does not store as they are.
+
+    Of a library's object it names none unless one is public, as the others are its caches.
+    """
+    cls: Any = type(value)
+    is_python = cls.__new__ is object.__new__ and cls.__dictoffset__
+    if not is_python or pickles_by_attributes(cls) or is_of_the_process(cls):
+        return set()
+    try:
+        state = (*value.__reduce_ex__(5), None)[2]
+    except Exception as error:
+        ignored(error)
+        return set()
+    stored = state[0] if type(state) is tuple and len(state) == 2 else state  # with its slots
+    stored = stored if isinstance(stored, dict) else {}
+    found = {name for name, each in vars(value).items() if stored.get(name, ...) is not each}
+    return found if is_user_code(cls) or any(name[0] != "_" for name in found) else set()
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -11,19 +11,24 @@ from typing import Any
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
 from raykeep.log import ignored
-from raykeep.state import hooks, zero
+from raykeep.ownership import is_of_the_process
+from raykeep.state import adapters, hooks, zero
 from raykeep.state.attributes import (
     ObjectKind,
+    attributes_of,
     has_own_state,
     kept_attributes,
     kind_of,
+    may_be_saved,
 )
 from raykeep.state.blocks import Block
 from raykeep.state.live_objects import ACTOR, LiveObjects
 from raykeep.state.model_listing import list_models
 from raykeep.state.object_packer import ObjectIndex, ObjectPacker
+from raykeep.state.surroundings import is_key
 from raykeep.state.transient import MODULE_MEMBERS
 
 _DEEPEST_CULPRIT = 12
@@ -45,6 +50,7 @@ class Capture:
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
     zero_notes: dict[str, zero.Note]
+    inner: set[str]  # the keys of those that lie in another, which may be the one to load them
     is_whole: bool  # and not one part of the state, packed to trace an error
 
 
@@ -89,6 +95,7 @@ def capture(
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,
             zero_notes,
+            index.inner,
             is_whole,
         )
         if prove is not None:
@@ -98,7 +105,7 @@ def capture(
     try:
         names = sorted(live_objects.attributes)
         stored: Any = own, state, names, index.unchanged, more, own_hooks, {}, variables, left_out
-        return pack(stored, is_whole=True)
+        return pack((*stored, _generators(live_objects)), is_whole=True)
     except Exception as error:
         if own and (path := _culprit(state, pack, index)) is not None:
             where = "".join(f"[{each!r}]" for each in path[:1])
@@ -120,6 +127,16 @@ def capture(
         ) from error
 
 
+def _generators(live_objects: LiveObjects) -> dict[str, Any]:
+    """Return the states of the actor's random generators, if a `load_state_dict` may move them."""
+    found = live_objects.alive() if live_objects.as_built else ()
+    return {
+        each.key: adapter.save(value)
+        for each, value in found
+        if not is_key(each.key) and (adapter := adapters.for_generator(value))
+    }
+
+
 def notice_changes(actor: Any, live_objects: LiveObjects, *, is_thorough: bool) -> None:
     """Start to keep the globals and the like that calls have changed."""
     if live_objects.surroundings is not None:
@@ -127,6 +144,15 @@ def notice_changes(actor: Any, live_objects: LiveObjects, *, is_thorough: bool) 
         live_objects.surroundings.notice(
             actor, lambda value: index().can_pack(value), is_thorough=is_thorough
         )
+
+
+def may_come_back(actor: Any, live_objects: LiveObjects, owner: Any, name: str) -> bool:
+    """Say whether an attribute of an object that saves itself may be kept. An engine is not."""
+    if may_be_saved(type(owner), name):
+        return True
+    is_beside_it = is_stateful(owner) and any(owner is e for _, e in live_objects.alive())
+    index = ObjectIndex(actor, live_objects, [])
+    return (owner is actor or is_beside_it) and index.can_pack(attributes_of(owner).get(name))
 
 
 def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> list[Any] | None:
@@ -144,7 +170,7 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
         return None
     path: list[Any] = []
     seen = {id(index.actor), id(value)}
-    while len(path) < _DEEPEST_CULPRIT:
+    while len(path) < _DEEPEST_CULPRIT and not is_of_the_process(type(value)):
         index.passed.add(id(value))  # or a member that refers back to it would fail too
         members = ObjectPacker(index, {}).saved_members(value)
         found = next(

@@ -62,7 +62,7 @@ class Taken(NamedTuple):
 def take(actor: Any, live_objects: LiveObjects) -> Taken:
     walker = Walker(actor, live_objects)
     notice_changes(actor, live_objects, is_thorough=False)
-    found = walker.of_all(top_level(actor) | live_objects.variables())
+    found = walker.of_all(roots(actor, live_objects))
     return Taken(
         found,
         walker.self_saving,
@@ -82,6 +82,11 @@ def samples_in(values: list[Any]) -> frozenset[object]:
     """Return the contents of the samples of the tensors in these values."""
     found = (of_value("", each).items() for each in values)
     return frozenset(contents(data) for each in found for key, data in each if len(key) > 1)
+
+
+def roots(actor: Any, live_objects: LiveObjects) -> dict[str, Any]:
+    """Return the kept attributes, and then the kept variables outside the actor."""
+    return top_level(actor) | live_objects.variables()
 
 
 def top_level(actor: Any) -> dict[str, Any]:

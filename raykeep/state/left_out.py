@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from raykeep.ownership import by_class
-from raykeep.state.attributes import ATOMS, assign, attributes_of
+from raykeep.state.attributes import ATOMS, assign, attributes_of, remove
 from raykeep.state.signatures import Signature
 from raykeep.state.user_code import code_hash
 
@@ -73,8 +73,8 @@ class Loading:
         self._before = attributes_of(value)
         # Otherwise the load may have rebuilt something, or have converted an old state for new
         # code, and so what it sets must stay.
-        self._is_exact = not left_out.unsaved and left_out.code == _code_of(type(value))
-        names = () if self._is_exact else left_out.changed.keys() & self._before.keys()
+        self.is_exact = not left_out.unsaved and left_out.code == _code_of(type(value))
+        names = () if self.is_exact else left_out.changed.keys() & self._before.keys()
         self._signatures = {name: sign(self._before[name]) for name in names}
 
     def needs_its_load(self) -> bool:
@@ -82,19 +82,19 @@ class Loading:
         if not self._left_out.is_inner:
             return True
         now = attributes_of(self._value)
-        return not self._is_exact and not any(self._is_touched(name, now) for name in now)
+        return not self.is_exact and not any(self._is_touched(name, now) for name in now)
 
     def finish(self) -> None:
         now, left_out = attributes_of(self._value), self._left_out
         wanted, gone = dict(left_out.changed), set(left_out.removed)
-        if self._is_exact:
+        if self.is_exact:
             wanted |= {n: each for n, each in left_out.plain.items() if self._is_touched(n, now)}
             gone |= now.keys() - self._before.keys() - wanted.keys()
             wanted = {n: each for n, each in wanted.items() if not self._is_filled(n, each, now)}
         else:
             wanted = {n: each for n, each in wanted.items() if not self._is_touched(n, now)}
         for name in (gone & now.keys()).difference(self._transient):
-            object.__delattr__(self._value, name)
+            remove(self._value, name)
         assign(self._value, {n: each for n, each in wanted.items() if n not in self._transient})
 
     def _is_touched(self, name: str, now: dict[str, Any]) -> bool:

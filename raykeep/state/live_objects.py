@@ -32,6 +32,7 @@ from raykeep.state.transient import omitted
 OPTIONAL_KINDS = (
     ObjectKind.UNRESTORABLE,
     ObjectKind.SETSTATE,
+    ObjectKind.LOSSY,
     ObjectKind.CONTAINER,
     ObjectKind.VIEW,
     ObjectKind.GENERATOR,
@@ -174,12 +175,12 @@ class LiveObjects:
             self.as_built[key].notice(attributes, signer_for(actor))
 
     def _saving_themselves(self, actor: object) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield the key and the attributes of each object that has a `state_dict`."""
+        """Yield the key and the attributes of each object that decides itself what is saved."""
         if has_own_state(actor):
             yield ACTOR, kept_attributes(actor)
         left_out = omitted(actor)
         for each, value in self.alive():
-            if each.kind is ObjectKind.STATEFUL:
+            if each.kind in (ObjectKind.STATEFUL, ObjectKind.LOSSY):
                 found, transient = attributes_of(value).items(), left_out.get(id(value), ())
                 yield each.key, {name: member for name, member in found if name not in transient}
 

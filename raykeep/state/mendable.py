@@ -5,12 +5,13 @@ Those are the ones that `mending` is sure to manage, and draws from random gener
 
 from collections.abc import Iterable
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from raykeep.state import adapters, trees
-from raykeep.state.attributes import may_be_saved
+from raykeep.state.capture import may_come_back
 from raykeep.state.containers import chosen_members
-from raykeep.state.fingerprint import Taken, Walker, top_level
+from raykeep.state.fingerprint import Taken, Walker, roots
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.mending import is_ours_to_set, is_plain
 from raykeep.state.samples import Sample
@@ -23,7 +24,9 @@ class Mendable:
     def __init__(
         self, actor: Any, live_objects: LiveObjects, old: Fingerprint, taken: Taken
     ) -> None:
-        self._walker, self._top = Walker(actor, live_objects), top_level(actor)
+        self._walker, self._top = Walker(actor, live_objects), roots(actor, live_objects)
+        self._may_come_back = partial(may_come_back, actor, live_objects)
+        self._kept: dict[Path, bool] = {}  # the attributes of objects that save themselves
         self._old, self._taken = old, taken
         # The states of the generators that hold an array, which a fingerprint only samples.
         self.drawn: dict[Path, Any] = {}
@@ -55,10 +58,12 @@ class Mendable:
         return False
 
     def _is_left_out(self, path: Path) -> bool:
-        """Say whether its owner's `state_dict` does not mention it, so that no check sets it."""
+        """Say whether nothing saves it, so that no check sets it. The walker judges those."""
         owners = self._taken.self_saving
         first = next((n for n in range(len(path)) if path[:n] in owners), None)
-        return first is not None and not may_be_saved(owners[path[:first]], path[first])
+        if first is not None and (attribute := path[: first + 1]) not in self._kept:
+            self._kept[attribute] = self._may_come_back(owners[path[:first]], path[first])
+        return first is not None and not self._kept[attribute]
 
     def _can_mend_attribute(self, name: str) -> bool:
         old, new = (trees.tree_of(each, name) for each in (self._old, self._taken.fingerprint))
@@ -88,7 +93,7 @@ def set_generators(
     actor: Any, live_objects: LiveObjects, fingerprint: Fingerprint, drawn: dict[Path, Any]
 ) -> None:
     """Give the generators the states of `Mendable.drawn`. The check finds one that is gone."""
-    walker, top = Walker(actor, live_objects), top_level(actor)
+    walker, top = Walker(actor, live_objects), roots(actor, live_objects)
     for path, state in drawn.items():
         if found := _generator_on(path, walker, top, fingerprint):
             _, generator, adapter = found

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 
 from raykeep.calls.script_classes import by_value
+from raykeep.checkpoint.stateful import is_stateful
 from raykeep.log import ignored, ignoring
 from raykeep.state import adapters, compiled, fsdp, hooks, restore, zero
 from raykeep.state.attributes import (
@@ -20,6 +21,8 @@ from raykeep.state.attributes import (
     ObjectKind,
     attributes_of,
     beyond_state_dict,
+    dropped_by_pickle,
+    has_own_state,
     kept_attributes,
     kind_of,
     members_of,
@@ -77,6 +80,10 @@ class ObjectIndex(MemoryIndex):
                 self._verdicts[id(value)] = (False, value)
         return self._verdicts[id(value)][0]
 
+    @property
+    def inner(self) -> set[str]:
+        return {key for key, each in self._left_out.items() if each.is_inner}
+
     def left_out(self, key: str, value: Any) -> LeftOut | None:
         """Return what to save beside an object's `state_dict`, which has just been called."""
         if (built := self.live_objects.as_built.get(key)) is None:
@@ -86,7 +93,8 @@ class ObjectIndex(MemoryIndex):
             found = kept_attributes(value) if key == ACTOR else attributes_of(value)
             attributes = {name: each for name, each in found.items() if name not in transient}
             built.notice(attributes, signer_for(self.actor))
-            owners = (f"{each}." if each else "" for each in self.live_objects.as_built)
+            stateful = (e.key for e, _ in self.live.values() if e.kind is ObjectKind.STATEFUL)
+            owners = [f"{each}." for each in stateful] + [""] * has_own_state(self.actor)
             is_inner = any(key.startswith(each) and key != each[:-1] for each in owners)
             self._left_out[key] = built.left_out(
                 value, attributes, self.can_pack, is_inner=is_inner
@@ -147,7 +155,9 @@ class ObjectPacker(MemoryPacker):
             return restore.sharing, (type(value), name), state, None, None, restore.set_attributes
         is_plain = pickles_by_attributes(type(value)) or kind_of(value) is ObjectKind.MODULE
         if id(value) in index.omitted:
-            return self._reduce_with_omissions(value) if is_plain else self._reduce_itself(value)
+            return self._reduce_by_attributes(value) if is_plain else self._reduce_itself(value)
+        if is_stateful(value) and _refuses_to_be_pickled(value):
+            return self._reduce_by_attributes(value)
         if zero.is_parameter_table(value):
             return self._reduce_container(value)
         if fsdp.is_process_group(value):
@@ -195,6 +205,8 @@ class ObjectPacker(MemoryPacker):
                 return *start, (adapter.name, state), None, None, restore.set_registered
             case ObjectKind.GENERATOR:
                 return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
+            case ObjectKind.LOSSY:
+                return self._reduce_lossy(key, value)
             case ObjectKind.SETSTATE:
                 start = restore.built_or_new, (key, type(value), self._is_unchanged(key))
                 return *start, *value.__reduce_ex__(5)[2:]
@@ -216,6 +228,17 @@ class ObjectPacker(MemoryPacker):
                 extra = (value.get_extra_state(),)
         state = self._members(live_object, value), extra
         return *start, state, None, None, restore.set_attributes
+
+    def _reduce_lossy(self, key: str, value: Any) -> Any:
+        """Restore in place what its pickling stores, and what else calls have changed in it."""
+        left_out, present = self._index.left_out(key, value), attributes_of(value)
+        assert left_out is not None
+        dropped = dropped_by_pickle(value) | self._index.omitted.get(id(value), set())
+        if left_out.unsaved:  # which may have changed unseen, and which `__setstate__` may rebuild
+            return self._reduce_itself(value)
+        kept = {n: each for n, each in present.items() if n not in dropped} | left_out.changed
+        state = restore.Members(kept, list(present), [], left_out.removed), None
+        return restore.live_object, (key,), state, None, None, restore.set_attributes
 
     def _reduce_compiled(self, value: Any, wrapping: compiled.Wrapping) -> Any:
         start = restore.compiled, tuple(wrapping)
@@ -242,14 +265,14 @@ class ObjectPacker(MemoryPacker):
         start = key, type(value), bool(key and self._is_unchanged(key)), settings
         return restore.built_or_new, start, (items, attributes_of(value)), None, None, restore.fill
 
-    def _reduce_with_omissions(self, value: Any) -> Any:
-        kept = attributes_of(value) | dict.fromkeys(self._index.omitted[id(value)])
+    def _reduce_by_attributes(self, value: Any) -> Any:
+        kept = attributes_of(value) | dict.fromkeys(self._index.omitted.get(id(value), ()))
         start, state = (None, type(value), False), (restore.Members(kept, None, []), None)
         return restore.built_or_new, start, state, None, None, restore.set_attributes
 
     def _reduce_itself(self, value: Any) -> Any:
         """Reduce an object as it says itself, less the transient attributes in that."""
-        reduced, left_out = list(value.__reduce_ex__(5)), self._index.omitted[id(value)]
+        reduced, left_out = list(value.__reduce_ex__(5)), self._index.omitted.get(id(value), ())
         if len(reduced) > 2 and isinstance(reduced[2], dict):
             reduced[2] = {n: None if n in left_out else each for n, each in reduced[2].items()}
         return tuple(reduced)
@@ -352,6 +375,19 @@ def _reduce_compiled_in_place(module: Any) -> Any:
     """Reduce a module as it says itself, but with the wrapper that torch leaves out."""
     make, arguments, state, *rest = module.__reduce_ex__(5)
     return make, arguments, state | {compiled.IN_PLACE: vars(module)[compiled.IN_PLACE]}, *rest
+
+
+def _refuses_to_be_pickled(value: Any) -> bool:
+    """Say so of an object that leaves this to its `state_dict`, as torchdata's iterators do."""
+    cls: Any = type(value)
+    if cls.__new__ is not object.__new__ or pickles_by_attributes(cls):
+        return False
+    try:
+        value.__reduce_ex__(5)
+    except NotImplementedError as error:
+        ignored(error)
+        return True
+    return False
 
 
 def _has_extra_state(module: Any) -> bool:

@@ -47,7 +47,7 @@ def prove(
                 error, untouched = try_load(
                     load, value, state, watched=watched, budget=budget, is_rank=is_rank
                 )
-                if error is not None:
+                if error is not None and key not in captured.inner:
                     raise Unsaveable(_cannot_load(type(actor).__name__, key, error)) from error
                 watched.difference_update(untouched)
     finally:

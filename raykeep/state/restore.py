@@ -60,6 +60,7 @@ class _Restoring:
     plan: Plan | None = None  # of a trial, in which nothing that is alive may change
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     own_states: list[tuple[Any, Any, LeftOut | None]] = field(default_factory=list)
+    generators: Mapping[str, Any] = field(default_factory=dict)  # their states, by key
     moved_shards: bool = False
 
     def __post_init__(self) -> None:
@@ -148,8 +149,9 @@ def _set_the_actor(
     of_classes: dict[str, Any] | None = None,  # up to version 5
     variables: dict[str, Any] | None = None,  # from version 6 on
     left_out: LeftOut | None = None,
+    generators: dict[str, Any] | None = None,
 ) -> None:
-    actor, live_objects = job.actor, job.loaded.live_objects
+    actor, live_objects, job.generators = job.actor, job.loaded.live_objects, generators or {}
     for name, value in (of_classes or {}).items():
         owners = (cls for cls in type(actor).__mro__ if name in vars(cls))
         setattr(next(owners, type(actor)), name, value)
@@ -190,6 +192,11 @@ def _load_own_states(job: _Restoring) -> None:
     for *_, loading in loads:
         if loading is not None:
             loading.finish()
+    if all(loading and loading.is_exact for *_, loading in loads) and not job.loaded.resized:
+        for key, state in job.generators.items():  # as a load may have drawn from one
+            if adapter := adapters.for_generator(built := live_objects.find(key)):
+                assert adapter.load_into is not None
+                adapter.load_into(built, state)
 
 
 def the_actor() -> Any:

@@ -24,6 +24,7 @@ from raykeep.state.attributes import (
     ObjectKind,
     attributes_of,
     beyond_state_dict,
+    dropped_by_pickle,
     has_own_state,
     is_plain_array,
     kept_attributes,
@@ -75,7 +76,8 @@ def in_place_objects(
     for number, value in objects.items():
         is_shared = counts[number] > references[number] or bool(shared_dict_name(value))
         kind = kind_of(value) or _plain_kind(value, is_shared=is_shared)
-        if kind is ObjectKind.SETSTATE and "_hooks." in paths[number] and not is_helper(value):
+        is_its_own = kind in (ObjectKind.SETSTATE, ObjectKind.LOSSY)
+        if is_its_own and "_hooks." in paths[number] and not is_helper(value):
             kind = ObjectKind.OBJECT  # PowerSGD's `__setstate__` would change its process group
         if kind is ObjectKind.OBJECT and not is_shared:
             unshared += 1
@@ -100,6 +102,8 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
         return ObjectKind.CONTAINER if is_shared else None
     if pickles_by_attributes(type(value)) and (is_shared or is_helper(value)):
         return ObjectKind.OBJECT
+    if dropped_by_pickle(value):
+        return ObjectKind.LOSSY
     if not is_shared:
         return None
     cls: Any = type(value)

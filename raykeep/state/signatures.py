@@ -3,7 +3,14 @@
 import io
 import pickle
 from collections.abc import Collection, Mapping
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GenericAlias,
+    MappingProxyType,
+    ModuleType,
+    UnionType,
+)
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,12 +19,15 @@ import xxhash
 from raykeep.checkpoint.sharded import local_of
 from raykeep.imported import imported
 from raykeep.log import ignored
-from raykeep.ownership import is_of_the_process
+from raykeep.ownership import is_of_the_process, module_of
 from raykeep.state import libraries
-from raykeep.state.attributes import LOCKS, attributes_of, is_stageable, kind_of
+from raykeep.state.attributes import LOCKS, attributes_of, dropped_by_pickle, is_stageable, kind_of
 from raykeep.state.mappings import Mappings
 from raykeep.state.user_code import is_user_code
 
+_UNCHANGING = "pyarrow."  # its tables are immutable, and may be larger than memory
+_CODE = type, FunctionType, ModuleType, MappingProxyType, property, staticmethod, classmethod
+_HARMLESS = "logging.", "typing.", "_abc."
 _ELEMENTS_AT_ONCE = 1 << 20
 _OF_A_PARAMETER = 4096  # the elements that are hashed of a larger one, beside its version
 
@@ -64,13 +74,10 @@ class _Signer(pickle.Pickler):
             return NotImplemented
         cls: Any = type(value)
         torch = imported("torch")
-        is_code = issubclass(cls, type | FunctionType | ModuleType) or (
-            cls is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
-        )
-        if is_code or id(value) in self._stops:
+        if id(value) in self._stops or _is_constant(value):
             return _with(id(value))
         if is_of_the_process(cls) or issubclass(cls, io.IOBase):
-            self.is_opaque |= cls not in LOCKS and not cls.__module__.startswith("logging")
+            self.is_opaque |= cls not in LOCKS and not module_of(cls).startswith(_HARMLESS)
             return _with(id(value))
         if torch is not None and issubclass(cls, torch.Tensor):
             return _with(self._of_tensor(value))
@@ -86,7 +93,8 @@ class _Signer(pickle.Pickler):
             return _with(id(value), self._attributes(value))
         if isinstance(reduced, str):
             return _with(reduced)
-        return _with(id(cls), *reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
+        dropped = [vars(value)[name] for name in sorted(dropped_by_pickle(value))]
+        return _with(id(cls), dropped, *reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
 
     def _attributes(self, value: Any) -> Any:
         left_out = self._omitted.get(id(value), ())
@@ -119,6 +127,16 @@ class _Signer(pickle.Pickler):
             self._stream.write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
         form = str(tensor.dtype), str(tensor.device), tuple(tensor.shape), tensor.requires_grad
         return form, version, tensor.grad if tensor.is_leaf else None, self._attributes(tensor)
+
+
+def _is_constant(value: Any) -> bool:
+    cls = type(value)
+    if cls is BuiltinFunctionType:  # a function, or else a method that holds its object
+        return isinstance(value.__self__, ModuleType | type | None)
+    is_code = issubclass(cls, (*_CODE, GenericAlias, UnionType)) or cls.__name__.endswith(
+        "_descriptor"
+    )
+    return is_code or module_of(cls).startswith(_UNCHANGING)
 
 
 def _with(*contents: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from raykeep.ownership import module_of
 from raykeep.state.transient import MODULE_MEMBERS
 
 Note = dict[str, list[Any]]  # as JSON
@@ -57,7 +58,7 @@ _ON_A_MODULE = {
 
 @cache
 def _known_base(cls: type) -> str | None:
-    own = (each.__name__ for each in cls.__mro__ if each.__module__.startswith("deepspeed."))
+    own = (each.__name__ for each in cls.__mro__ if module_of(each).startswith("deepspeed."))
     return next((name for name in own if name in _STATE), None)
 
 
