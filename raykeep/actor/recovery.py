@@ -275,6 +275,7 @@ class Recovery:
             saved = Recorded(state.as_saved, state.digest_as_saved)
         state.as_saved = state.digest_as_saved = None
         is_snapshot = target.rehearsed is not None and result.position == target.position
+        rng.restore(state.generators)  # for the process-wide settings under which it was saved
         self._load(base, files)
         check.leave_out(files.before_replay())
         if diverge_if_asked(self._user_object.actor, self._label):

@@ -28,7 +28,7 @@ from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
 from raykeep.log import ignoring
-from raykeep.state import digest, fingerprint
+from raykeep.state import digest, fingerprint, process_settings
 from raykeep.state.attributes import attributes_of, kept_attributes, walk
 from raykeep.state.capture import notice_changes
 from raykeep.state.digest import Digest
@@ -71,6 +71,8 @@ class UserObject:
         self.surroundings = Surroundings(cls)
         self.losses = LossCheck(cls, self.surroundings)
         self.actor: Any = None
+        self._settings = process_settings.of_this_process
+        self._settings.forget()
         self.reset()
 
     def reset(self) -> None:
@@ -93,7 +95,8 @@ class UserObject:
         """
         pushes, running.builds = header.method in self.pushes, kind == Kind.SETUP
         watch = self.files.during(header.call_id, kind)
-        with self._servers.during(running, kind, pushes=pushes) as errors, watch:
+        settings = self._settings.during_a_call(builds=running.builds)
+        with self._servers.during(running, kind, pushes=pushes) as errors, watch, settings:
             if kind == Kind.SETUP:
                 outcome, error = self._set_up(header, arguments, running)
             else:
@@ -185,7 +188,7 @@ class UserObject:
         try:
             args, kwargs = arguments.open()
             self.losses.note_a_call()
-            with self._audited(header, Kind.READONLY):
+            with self._audited(header, Kind.READONLY), self._settings.during_an_overlapping_call():
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value, pack_in_place)
         except Exception as error:

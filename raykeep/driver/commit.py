@@ -28,7 +28,7 @@ from raykeep.driver.resume import Resumed, resume
 from raykeep.driver.resume_point import ResumePoint
 from raykeep.driver.variables.stored import Stored
 from raykeep.errors import RaykeepError
-from raykeep.state import rng
+from raykeep.state import process_settings, rng
 from raykeep.store import snapshots
 from raykeep.store.mark import Mark, Tags, encode_mark, write_mark
 from raykeep.weights import versions
@@ -72,6 +72,7 @@ class StepCommitter:
 
     def begin(self, total: int) -> Resumed | None:
         """Wait for the calls before the loop. Then go back to the last mark, or take a snapshot."""
+        process_settings.of_this_process.begin()
         resumed, mark = None, self._claim.mark
         if mark is None:
             jsonl.truncate(self._folder.metrics, 0)

@@ -13,7 +13,11 @@ from raykeep.state.signatures import Signature
 from raykeep.state.user_code import code_hash
 
 Sign = Callable[[Any], Signature]
-_code_of = by_class(code_hash)
+
+
+@by_class
+def _code_of(cls: Any) -> str:
+    return code_hash(cls).partition("-")[0]  # the rest is of values, which calls may change
 
 
 class LeftOut(NamedTuple):

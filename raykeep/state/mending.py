@@ -12,7 +12,7 @@ from typing import Any
 
 from raykeep.log import ignoring
 from raykeep.state import adapters, trees
-from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_attributes
+from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_attributes, remove
 from raykeep.state.containers import chosen_members
 from raykeep.state.fingerprint import Walker, top_level
 from raykeep.state.live_objects import LiveObjects
@@ -68,7 +68,7 @@ class _Mender:
                         assign(owner, {name: new})
                 elif (*path, name) not in self._spared and is_own:
                     _require_plain(ours)
-                    object.__delattr__(owner, name)
+                    remove(owner, name)
 
     def _mended(self, value: Any, now: Any, wanted: Any, path: Path) -> Any:
         """Return `value` mended in place, or else what should replace it."""

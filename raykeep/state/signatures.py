@@ -27,6 +27,7 @@ from raykeep.state.user_code import is_user_code
 
 _UNCHANGING = "pyarrow."  # its tables are immutable, and may be larger than memory
 _CODE = type, FunctionType, ModuleType, MappingProxyType, property, staticmethod, classmethod
+_ANNOTATIONS = GenericAlias, UnionType
 _HARMLESS = "logging.", "typing.", "_abc."
 _ELEMENTS_AT_ONCE = 1 << 20
 _OF_A_PARAMETER = 4096  # the elements that are hashed of a larger one, beside its version
@@ -133,9 +134,7 @@ def _is_constant(value: Any) -> bool:
     cls = type(value)
     if cls is BuiltinFunctionType:  # a function, or else a method that holds its object
         return isinstance(value.__self__, ModuleType | type | None)
-    is_code = issubclass(cls, (*_CODE, GenericAlias, UnionType)) or cls.__name__.endswith(
-        "_descriptor"
-    )
+    is_code = issubclass(cls, _CODE + _ANNOTATIONS) or cls.__name__.endswith("_descriptor")
     return is_code or module_of(cls).startswith(_UNCHANGING)
 
 
