@@ -67,26 +67,33 @@ class AsBuilt:
 
 
 class Loading:
-    """One object's part in a restore. It is made before any `load_state_dict` has run."""
+    """One object's part in a restore. It is made before any `load_state_dict` has run.
+
+    `left_out` is None in a checkpoint from before version 6.
+    """
 
     def __init__(
-        self, value: Any, left_out: LeftOut, sign: Sign, transient: Collection[str]
+        self,
+        value: Any,
+        state: Any,
+        left_out: LeftOut | None,
+        sign: Sign,
+        transient: Collection[str],
     ) -> None:
-        self._value, self._left_out, self._sign = value, left_out, sign
-        self._transient = transient
-        self._before = attributes_of(value)
+        self._value, self._state, self._sign, self._transient = value, state, sign, transient
+        self._left_out = left_out = left_out or LeftOut({}, {}, [], [], "", False)
+        self._before, self.is_inner = attributes_of(value), left_out.is_inner
         # Otherwise the load may have rebuilt something, or have converted an old state for new
         # code, and so what it sets must stay.
         self.is_exact = not left_out.unsaved and left_out.code == _code_of(type(value))
         names = () if self.is_exact else left_out.changed.keys() & self._before.keys()
         self._signatures = {name: sign(self._before[name]) for name in names}
 
-    def needs_its_load(self) -> bool:
-        """False for an inner object that needs none, or that its owner's load has seen to."""
-        if not self._left_out.is_inner:
-            return True
+    def load(self) -> None:
+        """An inner object is left alone if it needs no load, or its owner's has seen to it."""
         now = attributes_of(self._value)
-        return not self.is_exact and not any(self._is_touched(name, now) for name in now)
+        if not (self.is_inner and (self.is_exact or any(self._is_touched(n, now) for n in now))):
+            self._value.load_state_dict(self._state)
 
     def finish(self) -> None:
         now, left_out = attributes_of(self._value), self._left_out

@@ -178,25 +178,27 @@ def _set_the_actor(
 
 def _load_own_states(job: _Restoring) -> None:
     """Call each `load_state_dict`, and then set what it has left out."""
-    live_objects, sign, loads = job.loaded.live_objects, signer_for(job.actor), []
+    live_objects, sign = job.loaded.live_objects, signer_for(job.actor)
     transient = omitted(job.actor) | {id(job.actor): transient_names(job.actor)}
+    loads = {}
     for value, state, left_out in job.own_states:
         key = job.live[id(value)].key if id(value) in job.live else ACTOR
         if left_out is not None and key in live_objects.as_built:
             live_objects.as_built[key].loaded(left_out)
-        loading = left_out and Loading(value, left_out, sign, transient.get(id(value), ()))
-        loads.append((len(key) if left_out and left_out.is_inner else 0, value, state, loading))
-    for _, value, state, loading in sorted(loads, key=lambda each: each[0]):
-        if loading is None or loading.needs_its_load():
-            value.load_state_dict(state)
-    for *_, loading in loads:
-        if loading is not None:
-            loading.finish()
-    if all(loading and loading.is_exact for *_, loading in loads) and not job.loaded.resized:
-        for key, state in job.generators.items():  # as a load may have drawn from one
-            if adapter := adapters.for_generator(built := live_objects.find(key)):
-                assert adapter.load_into is not None
-                adapter.load_into(built, state)
+        loads[key] = Loading(value, state, left_out, sign, transient.get(id(value), ()))
+    for each in loads.values():
+        if each.is_exact:
+            each.load()
+    # Those may have drawn from a generator. Any other load is the judge of its own.
+    for key, state in () if job.loaded.resized else job.generators.items():
+        if adapter := adapters.for_generator(built := live_objects.find(key)):
+            assert adapter.load_into is not None
+            adapter.load_into(built, state)
+    for key in sorted(loads, key=lambda key: len(key) * loads[key].is_inner):  # outermost first
+        if not loads[key].is_exact:
+            loads[key].load()
+    for each in loads.values():
+        each.finish()
 
 
 def the_actor() -> Any:

@@ -60,6 +60,7 @@ class Scope:
     ) -> None:
         self.label, self._mark, self._is_left_out = label, mark, is_left_out
         self._keys: dict[str, str | None] = {}
+        self._transient: list[str] = []
         self.holder: Callable[[], Any] = lambda: holder
         self._is_bound = label.endswith(_BOUND_TO)
         with ignoring(TypeError):  # it may hold a model
@@ -74,7 +75,9 @@ class Scope:
         for name, value in self._by_name().items():
             if name not in self._keys:
                 is_state = type(name) is str and not name.startswith(("__", "_abc_"))
-                is_state = is_state and not self._is_left_out(self.label, name)
+                if is_state and self._is_left_out(self.label, name):
+                    self._transient.append(name)
+                    is_state = False
                 self._keys[name] = self.key(name) if is_state else None
             if (key := self._keys[name]) and not issubclass(type(value), ModuleType):
                 found[key] = value
@@ -82,8 +85,7 @@ class Scope:
 
     def left_out(self) -> list[Any]:
         """Return the values of the transient variables."""
-        found = self._by_name().items()
-        return [each for n, each in found if type(n) is str and self._is_left_out(self.label, n)]
+        return [self.get(name) for name in self._transient]
 
     def _by_name(self) -> dict[str, Any]:
         if (holder := self.holder()) is None:

@@ -17,10 +17,6 @@ from tests.support.oracle import differences
 MODULES, STEPS = [awkward.__name__], 7
 
 
-def is_a_table(label):
-    return label.endswith((":KEPT", ":REFUSED"))
-
-
 def undisturbed(name, modules=MODULES):
     actor = getattr(imported_anew(modules[0]), name)()
     return actor, [copy.deepcopy(actor.step()) for _ in range(STEPS)]
@@ -50,7 +46,7 @@ def test_it_ends_as_the_undisturbed_actor(run_dir, name):
     plain, wanted = undisturbed(name)
     recovered, results = disturbed(run_dir, name)
     assert results == wanted
-    assert differences(recovered, plain, is_a_table) == []
+    assert differences(recovered, plain) == []
 
 
 def take_four_steps(job):
@@ -112,6 +108,7 @@ RULES = {
     "shared containers": ("SharedWithATransient", sharing, "_plain_kind", without("CONTAINER")),
     "left out by a helper": ("LeftOutByAHelper", left_out.AsBuilt, "notice", nothing),
     "left out by the actor": ("LeftOutByTheActor", left_out.AsBuilt, "notice", nothing),
+    "dropped by pickle": ("DroppedByPickle", sharing, "dropped_by_pickle", nothing),
     "gradients": ("Training", object_packer, "autograd_of", lambda t: (t.requires_grad, None)),
     "a module's members": ("Training", object_packer.ObjectPacker, "_is_state", only_the_top),
     "setting attributes": ("Training", restore._Restoring, "set", nothing),

@@ -346,6 +346,61 @@ class NestedHelpers(Actor):
         return self.outer.saved.take(), self.outer.forgotten.take()
 
 
+class Shuffler:
+    """As torchdata's samplers: its load draws from a generator that no call has moved."""
+
+    def __init__(self):
+        self.rng, self.count = random.Random(0), 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count, _ = state["count"], self.rng.random()
+
+
+@kept
+class LoadThatDraws(Actor):
+    def __init__(self):
+        self.shuffler = Shuffler()
+
+    def step(self):
+        self.shuffler.count += 1
+        return self.shuffler.count > 5 and self.shuffler.rng.random()
+
+
+# What an object's own pickling drops
+
+
+@dataclasses.dataclass
+class Dropping:
+    visits: dict
+
+    def __getstate__(self):
+        return {"visits": {}}
+
+
+class FromItsArguments:
+    """As gymnasium's `EzPickle`."""
+
+    def __init__(self, size):
+        self.size, self.position, self.agents = size, numpy.zeros(size), ["a"]
+
+    def __reduce__(self):
+        return type(self), (self.size,)
+
+
+@kept
+class DroppedByPickle(Actor):
+    def __init__(self):
+        self.counter, self.env = Dropping({}), FromItsArguments(3)
+
+    def step(self):
+        self.counter.visits[len(self.counter.visits)] = 1
+        self.env.position, self.env.agents = self.env.position + 1, ["a"]
+        return self.counter.visits, self.env.position.tolist()
+
+
 # What cannot come back
 
 stream, lines = (n for n in range(99)), open(__file__, "rb", buffering=0)  # noqa: SIM115
@@ -372,37 +427,18 @@ class KeyedById(Actor):
         self.averages[id(self.arrays[0])] = self.averages.get(id(self.arrays[0]), 0) + 1
 
 
-@dataclasses.dataclass
-class Dropping:
-    visits: dict
-
-    def __getstate__(self):
-        return {"visits": {}}
-
-
-@refused("DroppedByPickle.counter.visits")
-class DroppedByPickle(Actor):
-    def __init__(self):
-        self.counter = Dropping({})
-
+@refused("MadeLateAndDropped.counter.visits")
+class MadeLateAndDropped(Actor):
     def step(self):
+        self.counter = getattr(self, "counter", None) or Dropping({})
         self.counter.visits[len(self.counter.visits)] = 1
 
 
-class FromItsArguments:
-    """As gymnasium's `EzPickle`."""
-
-    def __init__(self, size):
-        self.size, self.position = size, numpy.zeros(size)
-
-    def __reduce__(self):
-        return type(self), (self.size,)
-
-
-@refused("BuiltAgainByPickle.env.position")
-class BuiltAgainByPickle(Actor):
+@refused("NativeEnvironment.env.position")
+class NativeEnvironment(Actor):
     def __init__(self):
         self.env = FromItsArguments(3)
+        self.env.physics = memoryview(bytearray(1))  # which cannot be read or saved
 
     def step(self):
         self.env.position += 1

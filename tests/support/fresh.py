@@ -17,7 +17,7 @@ def imported_anew(name):
 
 
 class FreshJob(local_job.LocalJob):
-    """`modules` are dropped at each death. The first has the actor's class, named `cls`."""
+    """`modules` are dropped at each death. `cls` may be the name of a class in the first."""
 
     def __init__(self, path, modules, cls, *args, **options):
         def new_process(*given):
@@ -34,7 +34,8 @@ class FreshJob(local_job.LocalJob):
         ]
         for each in self._patches:
             each.start()
-        super().__init__(path, getattr(imported_anew(modules[0]), cls), *args, **options)
+        cls = getattr(imported_anew(modules[0]), cls) if isinstance(cls, str) else cls
+        super().__init__(path, cls, *args, **options)
 
     def __exit__(self, *error):
         try:

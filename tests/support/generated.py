@@ -5,12 +5,14 @@
 runs those seeds and counts how they ended. An impure method asks the `WORLD`, which gives a live
 call what it gives the undisturbed run, and a replay something else. A noisy one gives other bits in
 every run. In some cases a seeded share of the calls is dear, and has its state copied to a real
-fast tier, which is then cut off in a copy, damaged or lost.
+fast tier, which is then cut off in a copy, damaged or lost. At the end the walker compares the
+actor with one that was not disturbed.
 """
 
 import collections
 import copy
 import dataclasses
+import importlib
 import math
 import random
 import shutil
@@ -34,11 +36,12 @@ from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
 from raykeep.store.folder import RunFolder
 from tests.support.copies import damage, killed_in_a_copy
+from tests.support.fresh import FreshJob
 from tests.support.in_process import Admitted, Killed, torn_append
-from tests.support.local_job import LocalJob
+from tests.support.oracle import differences
 from tests.support.tiers import NO_HEADROOM
 
-STEPS, CALLS = 5, 2
+STEPS, CALLS, AWKWARD = 5, 2, "tests.support.awkward"
 KINDS = "list", "dict", "box", "deque", "tensor", "array", "view", "old"
 
 
@@ -312,6 +315,17 @@ class Features:
         if n == self.needs_file and WORLD.is_replay:
             raise FileNotFoundError("the batch has been cleared")
 
+    def build_awkward(self, draw):
+        kinds = importlib.import_module(AWKWARD).KEPT
+        names = draw.sample(sorted(kinds.keys() - {"ProcessThings"}), 3)
+        self.awkward, self.shown = [kinds[name]() for name in names], []
+
+    def step_awkward(self, n):
+        self.shown.append(repr([(type(each).__name__, each.step()) for each in self.awkward]))
+
+    def look_awkward(self):
+        return self.shown
+
     def build_unsaveable(self, draw):
         self.holder, self.opens_at = {"stream": None}, draw.randrange(STEPS * CALLS)
 
@@ -390,13 +404,14 @@ def calls_of(step):
 
 
 def undisturbed(cls, seed):
+    sys.modules.pop(AWKWARD, None)
     actor = cls(seed)
     for method, *args in (call for step in range(STEPS) for call in calls_of(step)):
         try:
             getattr(actor, method)(*args)
         except MemoryError:
             getattr(actor, method)(*args)
-    return copy.deepcopy(actor.look())
+    return actor, copy.deepcopy(actor.look())
 
 
 class Case:
@@ -424,14 +439,14 @@ class Case:
             supervisor.release()
 
     def _launches(self, tier):
-        expected = undisturbed(self.cls, self.seed)
+        plain, expected = undisturbed(self.cls, self.seed)
         WORLD.failed.clear()
         for _ in range(12):
             try:
-                with LocalJob(
-                    self.run, self.cls, self.seed, on_work=self._set_mode, tier=tier
+                with FreshJob(
+                    self.run, [AWKWARD], self.cls, self.seed, on_work=self._set_mode, tier=tier
                 ) as job:
-                    found = self._launch(job)
+                    found, actor = self._launch(job), job.actor
             except Diverged as error:
                 if not self._names_its_cause(str(error)):
                     raise
@@ -446,6 +461,9 @@ class Case:
             else:
                 wrong = [name for name, each in expected[1].items() if found[1][name] != each]
                 assert found == expected, f"it ends with another {wrong or 'used'}"
+                plain.__class__ = type(actor)  # which may have been edited
+                differing = differences(actor, plain)
+                assert set(differing) <= {"noisy"}, f"the walker finds another {differing}"
                 return self.ends
         raise AssertionError("the run cannot be finished")
 

@@ -10,9 +10,13 @@ from raykeep.check.walker import Built, Walker
 from raykeep.ownership import Ownership
 
 
-def differences(one, other, is_transient=lambda label: False):
+def _is_a_constant(label):
+    return label.partition(":")[2].isupper()
+
+
+def differences(one, other):
     """Names where the two differ in a value or in what they share, their modules included."""
-    found, declared = [], SimpleNamespace(is_transient=is_transient, transient_objects=list)
+    found, declared = [], SimpleNamespace(is_transient=_is_a_constant, transient_objects=list)
     for now, restored in (one, other), (other, one):
         walker, check = Walker(Ownership(type(now))), LossCheck(type(now), declared)
         ours, theirs = check.bounds(now), check.bounds(restored)
