@@ -73,6 +73,7 @@ def steps(folder, mib):
     with raykeep.start(folder) as run:
         plain = ray.remote(num_cpus=0)(Roles)
         teams = {"plain": (plain.remote(), plain.remote()), "kept": (Kept.remote(), Kept.remote())}
+        run.transient("*")  # it is never resumed
         loop = run.steps(TURNS * STEPS * len(ways) + 1, progress=False)
         next(loop)
         for way, make in ways.items():

@@ -96,6 +96,7 @@ class Loop:
         per_epoch = trainer.steps_per_epoch if is_v1 else len(trainer.train_dataloader)
         last = min(trainer.total_training_steps, per_epoch * trainer.config.trainer.total_epochs)
         run.keep("verl", self)
+        run.transient("*")  # a checkout of verl would count as the user's script
         self._steps = run.steps(max(last - before, 0), progress=False)
         trainer.global_steps = before + run.step
         self._make_way_after(trainer.global_steps, last)  # the resume may have gone further back
