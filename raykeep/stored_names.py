@@ -96,6 +96,7 @@ LOCATIONS = {
     "set_cell": "raykeep.state.restore:set_cell",
     "set_registered": "raykeep.state.restore:set_registered",
     "memory_map": "raykeep.state.restore:memory_map",
+    "keyed_by_id": "raykeep.state.restore:keyed_by_id",
     "left_out": "raykeep.state.left_out:LeftOut",
     "local_class": "raykeep.state.restore:local_class",
     "script_function": "raykeep.state.restore:script_function",

@@ -51,7 +51,7 @@ def test_a_journal_goes_on_with_segments_of_two_versions(tmp_path, monkeypatch):
     (old := open_journal(tmp_path)).append(b"old")
     old.close()
     with monkeypatch.context() as later:
-        later.setattr(journal, "FORMAT", Format(*[bytes] * 4, bytes.upper))
+        later.setattr(journal, "FORMAT", Format(*[bytes] * 5, bytes.upper))
         (new := open_journal(tmp_path)).append(b"new")
         assert list(new.read(0)) == [(0, b"OLD"), (1, b"new")]
         new.close()

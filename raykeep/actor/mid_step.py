@@ -11,10 +11,10 @@ from raykeep.actor.new_setup import built_by
 from raykeep.actor.user_object import UserObject
 from raykeep.replay.records import Record
 from raykeep.state import trees
-from raykeep.state.attributes import ATOMS, may_be_saved
+from raykeep.state.attributes import ATOMS
+from raykeep.state.capture import may_come_back
 from raykeep.state.fingerprint import Taken
 from raykeep.state.transient import transient_names
-from raykeep.state.trees import Path
 from raykeep.state.user_code import is_user_code
 
 
@@ -30,11 +30,20 @@ class MidStep:
         user_object = self._user_object
         if taken.has_graph or _transients(user_object.actor) != self._transients:
             return True
-        owners = {
-            p: type(e) for p, e in taken.self_saving.items() if hasattr(type(e), "state_dict")
-        }
+        owners = {p: e for p, e in taken.self_saving.items() if hasattr(type(e), "state_dict")}
         changed = trees.differing(taken.fingerprint, built_by(setups)) if owners else []
-        return any(_is_left_out(path, owners) for path in changed)
+        attributes = {
+            next((path[: n + 1] for n in range(len(path)) if path[:n] in owners), ())
+            for path in changed
+        }
+        return any(self._is_left_out(owners[each[:-1]], each[-1]) for each in attributes if each)
+
+    def _is_left_out(self, owner: Any, name: Any) -> bool:
+        """Say whether a check could not vouch for it, as for a scaler's stage or an engine."""
+        if str(name).startswith("_") and not is_user_code(type(owner)):
+            return True
+        user_object = self._user_object
+        return not may_come_back(user_object.actor, user_object.live_objects, owner, name)
 
 
 def _transients(actor: Any) -> dict[str, tuple[int, int | None]]:
@@ -45,12 +54,3 @@ def _transients(actor: Any) -> dict[str, tuple[int, int | None]]:
         for name, each in found.items()
         if type(each) not in ATOMS
     }
-
-
-def _is_left_out(path: Path, owners: dict[Path, type]) -> bool:
-    """Say whether a `state_dict` probably lacks it, as one lacks gradients and a scaler's stage."""
-    for n, name in enumerate(path):
-        if (cls := owners.get(path[:n])) is not None:
-            is_a_librarys = str(name).startswith("_") and not is_user_code(cls)
-            return path[-1] == trees.GRAD or is_a_librarys or not may_be_saved(cls, name)
-    return False

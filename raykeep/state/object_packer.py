@@ -1,5 +1,6 @@
 """Pickles an actor's objects: a live one as its key and its contents, and any other as a copy."""
 
+import copy
 import inspect
 import sys
 import weakref
@@ -196,7 +197,7 @@ class ObjectPacker(MemoryPacker):
             case ObjectKind.STATEFUL:
                 self.own_states.append((key, value, state := value.state_dict()))
                 more = self.beyond_state_dict(live_object, value)
-                saved = state, more, self._index.left_out(key, value)
+                saved = state, more, self._with_new_ids(self._index.left_out(key, value))
                 return *start, saved, None, None, restore.set_own_state
             case ObjectKind.REGISTERED:
                 adapter = adapters.registered_for(value)
@@ -228,6 +229,16 @@ class ObjectPacker(MemoryPacker):
                 extra = (value.get_extra_state(),)
         state = self._members(live_object, value), extra
         return *start, state, None, None, restore.set_attributes
+
+    def _with_new_ids(self, left_out: LeftOut | None) -> LeftOut | None:
+        """Have a dict that is keyed by live objects' ids, as a `GradScaler`'s is, keyed anew."""
+        live, changed = self._index.live, dict(left_out.changed if left_out else {})
+        for name, each in changed.items():
+            if isinstance(each, dict) and each and all(type(k) is int and k in live for k in each):
+                (empty := copy.copy(each)).clear()
+                pairs = [(live[key][1], member) for key, member in each.items()]
+                changed[name] = _Reduced((restore.keyed_by_id, (empty, pairs)))
+        return left_out and left_out._replace(changed=changed)
 
     def _reduce_lossy(self, key: str, value: Any) -> Any:
         """Restore in place what its pickling stores, and what else calls have changed in it."""

@@ -359,6 +359,11 @@ def fill(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def keyed_by_id(empty: Any, pairs: list[tuple[Any, Any]]) -> Any:
+    empty.update((id(key), member) for key, member in pairs)
+    return empty
+
+
 def built_or_saved(key: str, saved: Any) -> Any:
     """Return the object that was built, if there is one. No call had changed it."""
     built = _restoring.get().loaded.live_objects.find(key)

@@ -303,8 +303,8 @@ class WithItsOwnState(InTwoHalves):
 @pytest.mark.parametrize(
     ("cls", "through", "dies_before", "replayed"),
     [
-        (WithItsOwnState, "gradients", "apply", 1),
-        (WithItsOwnState, "mode", "apply", 2),
+        (WithItsOwnState, "gradients", "apply", 0),
+        (WithItsOwnState, "mode", "apply", 0),
         (InTwoHalves, "scaler", "apply", 1),
         (InTwoHalves, "transient", "apply", 1),
         (InTwoHalves, "the inside of a transient", "train", 1),
