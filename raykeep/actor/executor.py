@@ -9,8 +9,9 @@ from typing import Any
 
 from raykeep.actor.copier import Copier
 from raykeep.actor.fingerprinter import Fingerprinter
-from raykeep.actor.overlap import Call, Overlap
-from raykeep.actor.read_check import Depth, Keep, Plan, ReadCheck
+from raykeep.actor.read_answers import ReadAnswers
+from raykeep.actor.read_check import Keep
+from raykeep.actor.read_keeper import ReadKeeper, marked
 from raykeep.actor.save_scheduler import SaveScheduler
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.calls.effects import Effects
@@ -30,9 +31,6 @@ from raykeep.state import rng
 from raykeep.store.pulse import PulseWriter
 from raykeep.weights.store import VersionStore
 from raykeep.weights.versions import Version
-
-# Ray keeps a larger result on the node that made it, and makes the call again if that node dies.
-_LARGEST_INLINE_RESULT = 64 << 10
 
 
 class PushFailed(Exception):
@@ -67,16 +65,20 @@ class CallExecutor:
         self._plain_calls = plain_calls
         self._earlier_effects = earlier_effects  # of the call that was running at the last death
         self._unmade = unmade  # as in `Recovered`
-        self._reads = ReadCheck(user_object, writer.state, fingerprinter)
-        self._overlap = Overlap(self._reads, self._journal_overlapped, self._answer_overlapped)
+        self.answers = ReadAnswers(writer, several_nodes=several_nodes)
+        self.reads = ReadKeeper(
+            user_object,
+            writer,
+            saves,
+            fingerprinter=fingerprinter,
+            answers=self.answers,
+            check_state=self._check_state,
+        )
+        self._overlap = self.reads.overlap
         self._has_intent = False  # the running call has a record that holds its arguments
         self._version_store = version_store
         self._peers = peers
         self._pulse = pulse
-        self._several_nodes = several_nodes
-        # Read-only outcomes that may yet be asked for again, by caller. They need a place in
-        # the journal only when the state is about to change.
-        self._unrecorded: dict[str, dict[int, tuple[Header, Outcome]]] = {}
         self._checked_methods: set[str] = set()
 
     def run_init(self) -> None:
@@ -94,7 +96,7 @@ class CallExecutor:
         if kind != Kind.SETUP and not resumed and not self._overlap.under_way:
             self._saves.before_call()
         with self._in_flight(header), self._peers.until_journalled():
-            self.drop_acknowledged(header)
+            self.answers.drop_acknowledged(header)
             outcome, error = self._run_and_journal(header, kind, arguments, resumed=resumed)
         if not self._overlap.under_way:
             self._saves.after_call()
@@ -107,27 +109,20 @@ class CallExecutor:
         overlap = self._overlap
         if not overlap.under_way:
             self._saves.before_call()
-        plan = self._before_a_read(header.method, can_replay=False)
+        plan = self.reads.before_a_call(header.method, can_replay=False)
         with self._in_flight(header):
-            self.drop_acknowledged(header)
+            self.answers.drop_acknowledged(header)
             call = overlap.begin(header, plan)
             outcome = await overlap.run(call, self._user_object.call_overlapping(header, arguments))
         if not overlap.under_way:
             self._saves.after_call()
         return outcome
 
-    def check_reads(self) -> None:
-        """Compare every byte if a read-only call has gone unchecked. It is due at a step's end."""
-        if self._fingerprinter.is_behind:  # so the step's own record gets a digest
-            self._reads.forget_unchecked()
-        elif self._reads.has_unchecked:
-            self._look_between_calls(Depth.DIGEST)
-
     def _refusal(self, header: Header) -> Outcome:
         return Outcome.raising(header, RaykeepError(next(iter(self._unmade.values()))))
 
     def push_again(self, asking: Header) -> None:
-        """Repeat the last call of each push method. It is not journalled, as it changes nothing.
+        """Repeat the last call of each push method. Only what it changes is journalled.
 
         An error ends the process, since a peer may be waiting in one of its collectives.
         """
@@ -144,8 +139,7 @@ class CallExecutor:
             if error is not None:
                 raise PushFailed(f"{method} raised {error!r} for a restarted server") from error
         rng.restore(generators)
-        self._reads.pass_over(self._state.pushes)
-        self._look_between_calls(Depth.FINGERPRINT)
+        self.reads.after_pushing_again(self._state.pushes)
 
     def recorded_outcome(self, header: Header) -> Outcome:
         """Answer a call that is long over, which Ray makes again to rebuild a lost object."""
@@ -154,15 +148,9 @@ class CallExecutor:
         message = f"the result of an old call of {header.method} is lost, and cannot be made again"
         return Outcome.raising(header, RaykeepError(message))
 
-    def drop_acknowledged(self, header: Header) -> None:
-        """Forget the read-only outcomes that the caller says it has received."""
-        waiting = self._unrecorded.get(header.caller, {})
-        while waiting and (oldest := next(iter(waiting))) < header.acked:
-            del waiting[oldest]
-
     def forget(self, callers: set[str]) -> None:
         self._state.answer_cache.forget(callers)
-        self._unrecorded = {k: v for k, v in self._unrecorded.items() if k not in callers}
+        self.answers.forget(callers)
 
     @contextmanager
     def _in_flight(self, header: Header) -> Iterator[None]:
@@ -190,9 +178,9 @@ class CallExecutor:
             record.kind, replayable = Kind.CHANGING, True
         if record.kind != Kind.READONLY:
             self._saves.before_change()
-            self._reads.forget_unchecked()
+            self.reads.check.forget_unchecked()
         elif header.method != READY:
-            plan = self._before_a_read(
+            plan = self.reads.before_a_call(
                 header.method, can_replay=can_replay, may_journal=not resumed
             )
             amid = self._overlap.begin(header, plan) if self._overlap.is_half_changed else None
@@ -204,9 +192,9 @@ class CallExecutor:
             except Exception as unstorable:
                 outcome = Outcome.raising(header, unstorable)
                 with self._peers.tracking(header, replayed=False):
-                    self._keep_answer(header, outcome)
+                    self.answers.keep(header, outcome)
                 return outcome, unstorable
-            self._journal_answers()
+            self.answers.journal()
             self._writer.payloads.begin(record.arguments.payloads() if record.arguments else ())
             record.before = rng.changes(rng.capture(), self._state.generators)
 
@@ -230,10 +218,10 @@ class CallExecutor:
 
         keep = Keep.NOTHING
         if amid is not None:
-            keep = self._judge_amid_others(record, amid)
+            keep = self.reads.judge_amid_others(record, amid)
         elif plan is not None:
             can_replay = can_replay and not unrecorded.has_any
-            keep = self._reads.after(record, {header.method: plan}, can_replay=can_replay)
+            keep = self.reads.check.after(record, {header.method: plan}, can_replay=can_replay)
         if keep in (Keep.REPLAY, Keep.SAVE, Keep.UNCHECKED) and can_replay and not in_full:
             record.arguments = record.arguments or _for_a_replay(arguments, outcome, keep)
         can_replay = can_replay and record.arguments is not None
@@ -282,104 +270,32 @@ class CallExecutor:
         assert header is not None
         if has_changed or keep is Keep.REPLAY:
             self._saves.before_change()
-            self._journal_answers()
+            self.answers.journal()
         if keep in (Keep.REPLAY, Keep.SAVE) and can_replay:
             record.kind, record.drawn = Kind.CHANGING, {}
-            self._reads.forget_unchecked()
+            self.reads.check.forget_unchecked()
             outcome, error = self._end_a_change(record, outcome, error)
         elif has_changed or is_due or can_replay:
             self._store_first(outcome)
             is_settled = error is None and not self._overlap.is_half_changed
             if has_changed and is_settled and (error := self._check_state(record)):
                 outcome, record.refused = Outcome.raising(header, error), True
-            _mark(record, keep)
+            marked(record, keep)
             replayable = self._state.is_rank or record.pushes or (can_replay and record.unchecked)
             self._journal_call(record, outcome, replayable=replayable)
         else:
             if keep is not Keep.NOTHING:
                 note = Record("note", fingerprint=record.fingerprint, digest=record.digest)
                 note.half_made = record.half_made
-                self._writer.append(_mark(note, keep))
-            self._keep_answer(header, outcome)
+                self._writer.append(marked(note, keep))
+            self.answers.keep(header, outcome)
         if keep is Keep.SAVE or (keep is Keep.REPLAY and not can_replay):
-            self._save()
+            self.reads.save()
         return outcome, error
 
     def _store_first(self, outcome: Outcome) -> None:
         """Begin to store a result, before a capture has FSDP free what it may be a view of."""
         self._writer.payloads.begin([each.payload for each in outcome.values if each.payload])
-
-    def _before_a_read(self, method: str, *, can_replay: bool, may_journal: bool = True) -> Plan:
-        plan = self._reads.plan(method, can_replay=can_replay)
-        depth = self._reads.depth_before(method, plan)
-        if depth and may_journal and not self._overlap.under_way:
-            self._look_between_calls(depth)
-        if self._reads.is_suspect(method):
-            self._saves.before_change()
-        else:
-            self._saves.before_read()
-        return plan
-
-    def _look_between_calls(self, depth: Depth) -> None:
-        keep = self._reads.between_calls(note := Record("note"), depth)
-        note.unchecked = self._reads.has_unchecked
-        if note.fingerprint or note.digest:
-            self._journal_answers()
-        self._writer.append(note)
-        if self._fingerprinter.take_new_shape() or keep is Keep.SAVE:
-            self._saves.before_change()
-            self._saves.check_state()  # whose error the step's end raises
-        if keep is Keep.SAVE:
-            self._save()
-
-    def _save(self) -> None:
-        self._saves.wait()  # or a group would put it off at the step's end
-        self._saves.save_soon()
-
-    def _judge_amid_others(self, record: Record, call: Call) -> Keep:
-        """Judge a plain method's call, which cannot wait for the `async` ones under way."""
-        if (has_changed := self._overlap.has_changed(call)) is False:
-            return Keep.NOTHING
-        self._reads.pass_over([record.method])
-        if has_changed:
-            self._overlap.release()
-            self._reads.amid_others(record, [record.method])
-        return Keep.UNCHECKED
-
-    def _answer_overlapped(self, call: Call, is_checked: bool) -> None:
-        if not is_checked:
-            self._reads.pass_over([call.header.method])
-            self._writer.append(Record("note", unchecked=True))
-        if call.outcome is not None:
-            self._keep_answer(call.header, call.outcome)
-
-    def _journal_overlapped(self, calls: list[Call]) -> None:
-        """Journal what these calls have changed in one record, which has their outcomes too."""
-        note = Record("note", seconds=time.perf_counter() - min(each.began for each in calls))
-        plans = {each.header.method: each.plan for each in calls}
-        self._fingerprinter.forget_the_last()
-        if is_half_changed := self._overlap.is_half_changed:
-            keep = Keep.UNCHECKED
-            self._reads.pass_over(plans)
-            self._reads.amid_others(note, plans)
-        else:
-            keep = self._reads.after(note, plans, can_replay=False)
-        note.seconds, error = 0.0, None
-        if has_changed := bool(note.fingerprint or note.digest):
-            self._saves.before_change()
-            self._journal_answers()
-            error = None if is_half_changed else self._check_state(note, plans)
-            note.after = rng.changes(rng.capture(), self._state.generators)
-        for call in calls:
-            if call.outcome is not None and has_changed:
-                call.outcome = Outcome.raising(call.header, error) if error else call.outcome
-                note.answers.append((call.header, call.outcome.for_journal()))
-        if keep is not Keep.NOTHING:
-            self._writer.append(_mark(note, keep))
-        for call in () if has_changed else calls:
-            self._answer_overlapped(call, is_checked=True)
-        if keep is Keep.SAVE:
-            self._save()
 
     def _journal_call(self, record: Record, outcome: Outcome, *, replayable: bool) -> None:
         known = self._state.generators | record.before
@@ -442,32 +358,6 @@ class CallExecutor:
             self._checked_methods.update(methods)
             return self._saves.check_state()
         return None
-
-    def _keep_answer(self, header: Header, outcome: Outcome) -> None:
-        """Keep the outcome of a call that changed no attribute: in memory, if that is enough."""
-        after = rng.changes(rng.capture(), self._state.generators)
-        size = sum(value.size() for value in outcome.values)
-        if after or (self._several_nodes and size > _LARGEST_INLINE_RESULT):
-            self._writer.append(
-                Record("answer", header, outcome=outcome.for_journal(), after=after)
-            )
-        else:
-            outcome.detach()
-            self._unrecorded.setdefault(header.caller, {})[header.number] = header, outcome
-
-    def _journal_answers(self) -> None:
-        unrecorded, self._unrecorded = self._unrecorded, {}
-        for waiting in unrecorded.values():
-            for header, outcome in waiting.values():
-                self._writer.append(Record("answer", header, outcome=outcome.for_journal()))
-
-
-def _mark(record: Record, keep: Keep) -> Record:
-    """Note whether a read-only call is unchecked, and leave out a look that tells nothing."""
-    record.unchecked = keep is Keep.UNCHECKED
-    if keep is Keep.NOTHING or (record.unchecked and not record.fingerprint):
-        record.fingerprint = record.digest = None
-    return record
 
 
 def _for_a_replay(arguments: Arguments | None, outcome: Outcome, keep: Keep) -> Packed | None:

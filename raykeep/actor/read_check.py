@@ -83,6 +83,7 @@ class ReadCheck:
         # The methods that have been called since the last fingerprint, and since the last digest.
         self._unseen: set[str] = set()
         self._unhashed: set[str] = set()
+        self.last_large_change = "read-only calls change its state"  # in words
 
     @property
     def has_unchecked(self) -> bool:
@@ -218,7 +219,10 @@ class ReadCheck:
             method.suspicion -= record.digest is not None and method.suspicion > 0
         if sampled or hashed:
             by = ", ".join(sorted(self._unseen if sampled else self._unhashed))
-            logger.info("read-only calls of %s have changed %s", by, trees.named(sampled + hashed))
+            self.last_large_change = (
+                f"read-only calls of {by} change {trees.named(sampled + hashed)}"
+            )
+            logger.info("%s", self.last_large_change)
         if record.fingerprint and tells_plain:
             self._blame(self._unseen, Depth.FINGERPRINT, is_much=bool(sampled))
         if hashed and not sampled:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
+from raykeep.actor.waits import warn_once
 from raykeep.calls.methods import Kind, Method
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.log import reporting
-from raykeep.store.warnings import write_warning_once
 
 _AS_A_SERVER = (
     'create the actor with options(recovery="restart"), which makes it a server: its calls '
@@ -29,11 +28,7 @@ class RunsAlone:
         def look() -> None:
             if name not in self._warned and self._others():
                 self._warned.add(name)
-                with reporting("recording a warning"):
-                    launch, text = self._launch, self._text(name)
-                    write_warning_once(
-                        launch.folder, launch.number, self._identity.group, "runs_alone", text
-                    )
+                warn_once(self._launch, self._identity.group, self._text(name), "runs_alone")
 
         is_candidate = method.is_async and method.kind != Kind.SETUP
         return look if is_candidate and name not in self._warned else None

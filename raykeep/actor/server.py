@@ -17,13 +17,14 @@ from raykeep.actor.gone_callers import GoneCallers
 from raykeep.actor.incarnation import Incarnation
 from raykeep.actor.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.links import Links
+from raykeep.actor.read_keeper import ReadKeeper
 from raykeep.actor.recovered import Recovered
 from raykeep.actor.runs_alone import RunsAlone
 from raykeep.actor.server_calls import ServerCalls
 from raykeep.actor.spec import ActorSpec, RayArguments
 from raykeep.actor.user_object import INIT, UserObject
 from raykeep.actor.user_thread import UserThread
-from raykeep.actor.waits import CycleWatch
+from raykeep.actor.waits import CycleWatch, warn_once
 from raykeep.actor.watchdog_client import WatchdogClient
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
@@ -177,9 +178,10 @@ class ActorServer(Incarnation):
         services = self._lifecycle.services
         match message:
             case control.PrepareCommit():
-                services.executor.drop_acknowledged(header)
+                services.executor.answers.drop_acknowledged(header)
                 self._gone_callers.look()
-                services.executor.check_reads()
+                services.executor.reads.at_step_end()
+                self._pass_on_a_warning(services.executor.reads)
                 return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
             case control.SaveNow(barrier):
                 return services.saves.save_now() if self._coordinator.barrier(barrier) else None
@@ -198,6 +200,11 @@ class ActorServer(Incarnation):
             case _:
                 raise TypeError(f"{message!r} is not a control message")
         return None
+
+    def _pass_on_a_warning(self, reads: ReadKeeper) -> None:
+        if reads.warning is not None:
+            name, text, reads.warning = self._identity.group, reads.warning, None
+            warn_once(self._launch, name, f"{name}: {text}", "readonly")
 
     async def _start(self, held: RayArguments) -> None:
         label = self._identity.label

@@ -17,7 +17,7 @@ from raykeep.context import Launch
 from raykeep.errors import Diverged
 from raykeep.log import ignoring, reporting
 from raykeep.periodic import Periodic
-from raykeep.store.warnings import write_warning
+from raykeep.store.warnings import write_warning, write_warning_once
 
 _POLL_SECONDS = 0.5
 _IDLE_CPU_SHARE = 0.1
@@ -28,6 +28,11 @@ _FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
 def warn(launch: Launch, actor: str, text: str, kind: str = "waiting", **more: Any) -> None:
     with reporting("recording a warning"):
         write_warning(launch.folder, launch.number, actor, kind, text, **more)
+
+
+def warn_once(launch: Launch, actor: str, text: str, kind: str) -> None:
+    with reporting("recording a warning"):
+        write_warning_once(launch.folder, launch.number, actor, kind, text)
 
 
 def seconds_to_warn(launch: Launch, call_timeout: float | None) -> float:

@@ -43,7 +43,10 @@ def _marked(method: F, role: str) -> F:
 
 
 def readonly(method: F) -> F:
-    """The method changes no kept state. It is retried if it was in flight, and not replayed."""
+    """The method only reads kept state, or draws from its generators, and so needs no replay.
+
+    That is checked. Whatever else it changes is kept too, at the cost of a replay or a save.
+    """
     return _marked(method, Kind.READONLY.value)
 
 

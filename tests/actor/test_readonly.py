@@ -13,9 +13,12 @@ import torch
 
 import raykeep
 from raykeep.actor import fingerprinter, read_check, replay_pass
+from raykeep.actor.control import Snapshot
 from raykeep.actor.user_object import UserObject
+from raykeep.checkpoint import commit
 from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
+from raykeep.store.warnings import alert_paths, read_alerts
 
 RAN = []
 ROWS = 1 << 13  # of 64 floats, which is more than a fingerprint hashes
@@ -303,6 +306,35 @@ def test_a_push_keeps_its_change_and_is_not_replayed(job_of, kind):
     job = job_of(Holder, kind)
     job.call("push"), job.call("push")
     assert (job.kill(), job.call("use"), RAN.count("push")) == ("identical", 3, 2)
+
+
+def test_a_change_that_costs_a_save_each_time_is_warned_of_once(job_of):
+    job = job_of(Holder, "array row")
+    for step in range(5):
+        job.call("push"), job.commit(step)
+    (warning,) = read_alerts(alert_paths(job.folder))
+    assert warning.text.startswith("actor: read-only calls of push change held again and again")
+
+
+def test_a_change_beside_a_background_save_is_kept(job_of, monkeypatch):
+    job, may_write = job_of(Holder, "array row"), threading.Event()
+    write, change = commit.write_shards, KINDS["array row"][1]
+
+    def write_after_the_change(*args, **kwargs):
+        may_write.wait()
+        return write(*args, **kwargs)
+
+    def change_and_let_it_write(table):
+        return change(table), may_write.set()
+
+    job.call("train")
+    monkeypatch.setattr(commit, "write_shards", write_after_the_change)
+    monkeypatch.setattr(job.process, "finish_any_save", lambda: None)
+    monkeypatch.setitem(KINDS, "array row", (KINDS["array row"][0], change_and_let_it_write))
+    assert job.process.services.saves.at_step_end(Snapshot.NEEDED)
+    assert job.call("use")[0] == 2
+    monkeypatch.setitem(KINDS, "array row", (KINDS["array row"][0], change))
+    assert (job.kill(), job.call("use")) == ("identical", 3)
 
 
 def test_a_retried_call_makes_its_change_once(job_of):
