@@ -32,8 +32,9 @@ class LossCheck:
         self._built = Built()
         self._checked: set[object] = set()  # the kinds of change that are known to come back
         self._steps, self._began = 0, time.perf_counter()
-        self._is_as_built = True
+        self._is_checked = True  # no call has run since the last look, which found no loss
         self._suspected: tuple[set[str], Built] | None = None  # paths, and how everything was then
+        self._has_had_a_call = False  # in this step
         self.seconds = 0.0
         after_each_import(self._on_import)
 
@@ -49,29 +50,33 @@ class LossCheck:
             self._built, self._checked = Built(), set()
             self._built.add(picture)
             self._built.add_transients(bounds.objects.values())
-            self._is_as_built = not addresses_as_keys(picture)
+            self._is_checked = not addresses_as_keys(picture)
 
     def note_a_call(self) -> None:
-        self._is_as_built = False
+        self._is_checked, self._has_had_a_call = False, True
 
     def has_news_at_step_end(self, actor: Any, *, is_snapshot: bool) -> bool:
         """Say whether something has changed in a new way.
 
         It looks at steps 1, 2, 4, 8 and so on, at snapshots, and whenever that costs little.
         """
-        if self._is_as_built:
+        self._steps += self._has_had_a_call
+        self._has_had_a_call = False
+        if self._is_checked:
             return False
-        self._steps += 1
         allowed = _FIRST_SECONDS + _SHARE_OF_THE_TIME * (time.perf_counter() - self._began)
         if self._steps & (self._steps - 1) and self.seconds > allowed and not is_snapshot:
             return False
         with self._working():
-            return not self._kinds(self._picture(actor, self.bounds(actor))) <= self._checked
+            self._is_checked = (
+                self._kinds(self._picture(actor, self.bounds(actor))) <= self._checked
+            )
+        return not self._is_checked
 
     def suspects_a_loss(self, actor: Any, prove: Callable[[], Plan | None]) -> bool:
         """Compare the state with a restore. `prove` captures the state and tries that restore."""
         plan, self._suspected = prove(), None
-        if plan is None or self._is_as_built:
+        if plan is None or self._is_checked:
             return False
         with self._working():
             picture = self._picture(actor, bounds := self.bounds(actor))
@@ -81,7 +86,7 @@ class LossCheck:
                 self._suspected = {str(each.path) for each in losses}, Built()
                 self._suspected[1].add(picture)
             else:
-                self._checked |= kinds
+                self._checked, self._is_checked = self._checked | kinds, True
         return bool(losses)
 
     def confirm(self, actor: Any, prove: Callable[[], Plan | None]) -> None:
