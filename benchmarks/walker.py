@@ -69,9 +69,7 @@ def default_job(folder, overrides):
     # Each proof is in the sum twice. One that the walker did not ask for is made without it too.
     walker = seconds.total() - 2 * seconds["prove"] - seconds["a proof that it asked for"]
     total = steps[-1]["ended"] - steps[0]["began"]
-    print(
-        f"the walker: {walker:.3f} s beside {len(steps)} steps of {total:.1f} s in all, {walker / total:.2%}"
-    )
+    print(f"the walker: {walker:.3f} s, {walker / total:.2%} of {len(steps)} steps, {total:.1f} s")
 
 
 class Layers:

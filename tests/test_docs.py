@@ -11,6 +11,7 @@ from tests.support.runs import ROOT, run_python
     "page",
     [
         "actors.md",
+        "state.md",
         "checkpoints.md",
         "driver.md",
         "groups.md",

@@ -53,8 +53,8 @@ class ClassWithOptions:
 class KeptActor:
     """A Ray actor that comes back from any death with no finished call lost.
 
-    Every attribute is kept, unless `transient` names it or the class defines `state_dict` and
-    `load_state_dict`. A call is journalled and replayed unless its method is decorated otherwise.
+    Whatever its calls change is kept, unless `transient` names it. A call is journalled and
+    replayed unless its method is decorated otherwise.
     """
 
     transient: ClassVar[tuple[str, ...]] = ()
