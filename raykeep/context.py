@@ -13,6 +13,7 @@ from raykeep.fast_tier.client import TierSettings
 from raykeep.redaction.recognising import Secret
 from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
+from raykeep.store.lineage import Change
 from raykeep.timeouts import DEFAULT, Timeouts
 
 
@@ -33,8 +34,9 @@ class Launch:
     log_level: str | None = None
     # Checkpoints that it does not prune: those that it found beside a damaged mark.
     spared: frozenset[Path] = frozenset()
-    # The new values of each change of the run's settings. A mark says how many it has had.
-    changes: tuple[dict[str, Any], ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)  # the run's, by dotted keys
+    # The changes that have led to those. A mark says how many it has had.
+    changes: tuple[Change, ...] = field(default=(), repr=False)
     will_be_restarted: bool = False  # by a supervisor, if it ends in order to move
     secrets: tuple[Secret, ...] = field(default=(), repr=False)  # that the driver knows of
     fast_tier: TierSettings | None = None  # None for no fast tier

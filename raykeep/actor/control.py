@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Generic, NamedTuple, TypeVar
 
+from raykeep.actor.given import ArgumentHashes
 from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace
@@ -46,6 +47,7 @@ class RewindResult(NamedTuple):
     check: Check | None = None
     verdict: str = ""  # the check in words
     divergence: str | None = None  # why the mark cannot be reached
+    arguments: ArgumentHashes | None = None
 
 
 class Snapshot(Enum):

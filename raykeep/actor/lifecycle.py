@@ -28,6 +28,7 @@ from raykeep.actor.user_object import UserObject
 from raykeep.actor.waits import ReplayWatch
 from raykeep.actor.watchdog_client import WatchdogClient
 from raykeep.calls.outbox import Outbox
+from raykeep.change.values import NewSettings
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
@@ -166,7 +167,7 @@ class ActorLifecycle:
         warnings = recovered.warnings()
         if commit:
             warnings += self._commit_rewind(target, recovered)
-        return RewindResult(warnings, recovered.check, recovered.verdict)
+        return RewindResult(warnings, recovered.check, recovered.verdict, None, recovered.arguments)
 
     def _recover_at(self, mark: Mark) -> _Rewound:
         identity, folder = self._identity, self._launch.folder
@@ -187,6 +188,7 @@ class ActorLifecycle:
         if reason := self._coordinator.on_rank_zero(known_reason):
             raise Diverged(reason)
         self.services.saves.wait()
+        self._user_object.is_rehearsing = False
         if self._has_left_rehearsal:
             self._user_object.reset()
         position, size_then = mark.positions[identity.name], mark.ranks.get(identity.name, 0)
@@ -194,7 +196,7 @@ class ActorLifecycle:
         resize = Resize(size_then, calls) if size_then != identity.size else None
         is_oldest = self._coordinator.on_rank_zero(lambda: not self._has_a_recent_one_before(mark))
         setups = rehearsed_setups(self.services.writer)
-        new = {k: v for each in self._launch.changes[mark.changes :] for k, v in each.items()}
+        new = NewSettings(self._launch.settings, self._launch.changes, mark.changes)
         # Only a replay can publish a lost version again.
         has_versions = all(map(self._version_store(rehearsal=False).has, mark.versions))
         space = self._space if has_versions else None
@@ -226,14 +228,18 @@ class ActorLifecycle:
         taken = self._user_object.fingerprint()
         note = Record("note", code=self._user_object.code, setups=recovered.setups)
         note.fingerprint = trees.changes(taken.fingerprint, recovered.state.fingerprint)
-        is_changed = bool(note.setups or target.new_settings) or note.code != recovered.state.code
-        is_news = bool(note.fingerprint or note.setups) or note.code != recovered.state.code
+        note.changed = self._coordinator.agree(lambda: recovered.is_altered, any)
+        note.after = recovered.drawn
+        is_changed = bool(note.setups) or note.code != recovered.state.code
+        is_news = is_changed or note.changed or bool(note.fingerprint)
         if self._coordinator.agree(lambda: is_news, any) or target.resize is not None:
             entries = self._user_object.digest(taken, {}).entries
             note.digest = trees.changes(entries, recovered.state.digest)
             if target.resize is None:
                 self.services.writer.append(note)
-        if recovered.is_a_copy and self._coordinator.agree(lambda: is_changed, any):
+        if note.changed and target.resize is None:
+            self._save_or_raise("with its new settings")
+        elif recovered.is_a_copy and self._coordinator.agree(lambda: is_changed, any):
             self.services.saves.save_now()  # as no replay may reach this state any more
         warnings = self._save_at_new_size(target.resize, note) if target.resize else []
         self._coordinator.on_rank_zero(self._end_rehearsal)
@@ -411,10 +417,14 @@ class ActorLifecycle:
         identity, path = self._identity, self._history.checkpoint(self.services.writer.position)
         warnings = resize.warnings(path, identity.size) if identity.rank == 0 else []
         self.services.writer.append(replace(note, resized=True))
+        self._save_or_raise("at its new size")
+        return warnings
+
+    def _save_or_raise(self, how: str) -> None:
+        """Save a state that no replay can reach. A death before that makes the resume again."""
         if not self.services.saves.save_now():
             error = self.services.checkpointer.error
-            raise RaykeepError(f"{identity.name} cannot save at its new size: {error}")
-        return warnings
+            raise RaykeepError(f"{self._identity.name} cannot save {how}: {error}")
 
     def _end_rehearsal(self) -> None:
         owner = Owner(self._launch.number, self._identity.size)

@@ -1,37 +1,36 @@
 """Makes a resumed script's `__init__` and setup calls take effect, or refuses them by name.
 
-They take the place of the stored ones, which settles the transient attributes. A kept value that is
-a copy of a changed argument or run setting, or is a setting of a model, takes the new value if no
-call has changed it since it was built. Whatever else they now build differently would be
-overwritten by the checkpoint, and is refused, unless it differs at every build, as a uuid does. A
-second build shows that.
+They take the place of the stored ones, which settles the transient attributes. If an argument or a
+setting of the run has changed, the kept state is then merged with what they have built.
 """
 
 import math
-import os
-import pickle
-import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from raykeep.actor.user_object import UserObject
+from raykeep.actor import given
+from raykeep.actor.user_object import INIT, UserObject
 from raykeep.calls.outbox import Replies
 from raykeep.calls.serialization import has_dead_handle
+from raykeep.change import merge, schedules
+from raykeep.change.chance import GLOBAL, IN_A_LIBRARY, Chance
+from raykeep.change.merge import Merge, Merged
+from raykeep.change.values import NewSettings, Values
+from raykeep.change.whole import Description, differences, parts_of
+from raykeep.distributed.coordinator import Coordinator
 from raykeep.errors import Refused
 from raykeep.log import ignoring
 from raykeep.replay.records import Record
 from raykeep.replay.writer import JournalWriter
-from raykeep.state import mending, trees
-from raykeep.state.fingerprint import of_value, top_level
+from raykeep.state import trees
 from raykeep.state.samples import Sample
-from raykeep.state.schedules import FOLLOWERS, rescaled
-from raykeep.state.styles import Style, style_of
 from raykeep.state.trees import Fingerprint, Path, named
 from raykeep.store.documents import UnreadableFile
 
-_SHORTEST_TEXT = 4  # that is not in another by chance
+_GENERATORS = "python", "numpy", "torch", "cuda"
 
 
 def built_by(setups: Iterable[Record]) -> Fingerprint:
@@ -40,6 +39,15 @@ def built_by(setups: Iterable[Record]) -> Fingerprint:
     for record in setups:
         trees.apply(built, record.fingerprint or {})
     return built
+
+
+def _description_after(setups: list[Record]) -> Description:
+    if not setups or any(each.built is None or each.digest is None for each in setups):
+        return Description(built_by(setups))
+    digest: Fingerprint = {}
+    for record in setups:
+        trees.apply(digest, record.digest or {})
+    return Description(built_by(setups), digest, (setups[-1].built or {})["details"])
 
 
 def rehearsed_setups(writer: JournalWriter) -> list[Record]:
@@ -57,192 +65,191 @@ def rehearsed_setups(writer: JournalWriter) -> list[Record]:
 
 
 class NewSetup:
-    """Matches the script's setup calls with the `stored` ones, by their method and its count."""
+    """Matches the script's setup calls with the `stored` ones, by their method and its count.
+
+    Call `set_aside` when they have built the actor, and `apply` once the run's state is back.
+    """
 
     def __init__(
         self,
+        user_object: UserObject,
         stored: Mapping[float, Record],
         rehearsed: Iterable[Record],
-        new_settings: Mapping[str, Any],
+        settings: NewSettings,
         *,
         is_new_code: bool,
+        is_resized: bool,
     ) -> None:
-        self.substitutes: dict[float, Record] = {}
-        self._is_new_code = is_new_code or bool(new_settings)  # which it may read from anywhere
-        self._changes: list[str] = []  # in words
-        self._new_values: set[bytes] = set()
-        self._new_texts: set[str] = set()
-        self._old: list[Record] = []
+        if stored and (notes := next(iter(stored.values())).built) is not None:
+            settings = settings.since(notes["settings"])
+        self._user_object = user_object
+        self._settings = settings
+        self._is_new_code = is_new_code
+        self._is_resized = is_resized
         self._new = list(rehearsed)
-        for key, value in new_settings.items():
-            self._note(f"the new {key}", [of_value(key, value)])
+        self._old: list[Record] = []
+        self._merge: Merge | None = None
+        self._changes = list(settings.in_words())
+        self._unchanged_calls = 0  # that come before any change
+        self._is_in_doubt = False  # an earlier release has only sampled a large argument
+        self.arguments = given.ArgumentHashes({}, {})
+        self.substitutes = self._matched(stored)
+
+    def _matched(self, stored: Mapping[float, Record]) -> dict[float, Record]:
+        """Return the calls that take the stored ones' places, and those that are added."""
+        placed: dict[float, Record] = {}
         counts: Counter[str] = Counter()
         at = 0.0
         for new in self._new:
             matches = [each for each, old in stored.items() if old.method == new.method]
             counts[new.method] += 1
             if counts[new.method] <= len(matches):
-                at = matches[counts[new.method] - 1]
-                self._substitute(at, stored[at], new)
+                old = stored[at := matches[counts[new.method] - 1]]
+                self._compare(old, new, f"{new.method} {counts[new.method]}")
+                exchanges = {"sent": old.sent, "replies": old.replies, "published": old.published}
+                placed[at] = replace(new, before=old.before or new.before, **exchanges)  # type: ignore[arg-type]
             else:
-                later = (each for each in (*stored, *self.substitutes) if each > at)
+                later = (each for each in (*stored, *placed) if each > at)
                 at = (at + min([math.floor(at) + 1, *later])) / 2
-                self.substitutes[at] = new
-                self._note(f"the new call of {new.method}", (new.given or {}).values())
+                placed[at] = new
+                self._changes.append(f"the new call of {new.method}")
+            self._unchanged_calls += not self._changes
+        if self._changes or self._is_new_code or any(old.built is None for old in self._old):
+            return placed
+        # The state stays as the stored calls have built it, so their description of it stays too.
+        return {
+            at: replace(stored[at], arguments=new.arguments, effects=new.effects)
+            for at, new in placed.items()
+            if _has_other_bytes(stored[at], new)
+        }
 
-    def _substitute(self, at: float, old: Record, new: Record) -> None:
+    def _compare(self, old: Record, new: Record, call: str) -> None:
         self._old.append(old)
-        then, now = old.given, new.given or {}
-        for name in now:
-            if then is not None and then.get(name) != now[name]:
-                self._note(f"the argument {name} of {new.method}", [now[name]])
-                self._new_texts |= _texts(now[name]) - _texts(then.get(name, {}))
-        is_stale = old.arguments is not None and has_dead_handle(old.arguments)
-        if then != now or is_stale or self._is_new_code or old.arguments != new.arguments:
-            exchanges = {"sent": old.sent, "replies": old.replies, "published": old.published}
-            self.substitutes[at] = replace(new, before=old.before or new.before, **exchanges)  # type: ignore[arg-type]
+        then, now = given.described(old.given, old.built), given.described(new.given, new.built)
+        for name in now if old.given is not None else ():
+            if old.built is None:
+                self._is_in_doubt |= bool(now[name].digest)
+                now[name] = now[name].sampled()
+            ours = given.hashes(call, now[name])
+            theirs = given.hashes(call, then[name]) if name in then else {}
+            self.arguments.old.update(theirs)
+            self.arguments.new.update(ours)
+            if ours != theirs:
+                self._changes.append(f"the argument {name} of {new.method}")
 
-    def _note(self, change: str, arguments: Iterable[Fingerprint]) -> None:
-        self._changes.append(change)
-        for each in arguments:
-            self._new_values.update(map(trees.encode, _leaves(each)))
-
-    def _is_a_copy(self, leaf: Any) -> bool:
-        """Say whether a value is from a changed argument. A path may have been made longer."""
-        text = _as_text(leaf)
-        is_longer = text is not None and any(each in text for each in self._new_texts)
-        return is_longer or trees.encode(leaf) in self._new_values
+    def set_aside(self) -> None:
+        if not (self._changes or self._is_in_doubt) or not self._is_comparable():
+            return
+        first, built = _description_after(self._old), _description_after(self._new)
+        changes = " and ".join(self._changes) or "any change in a large argument"
+        may_differ = self._may_differ(built) if self._changes else lambda path: False
+        self._merge = Merge(self._user_object, first, built, changes, self._chance(), may_differ)
+        # A generator that starts only in `__init__`, as CUDA's does, cannot be set back before it.
+        if self._strayed() - {"python", "numpy", *self._old[0].before}:
+            samples = ((k[1:], data) for k, data in built.fingerprint.items() if len(k) > 1)
+            self._merge.random_weights = {
+                p for p, data in samples if Sample.decode(data).is_learned
+            }
 
     def _is_comparable(self) -> bool:
         return all(each.fingerprint is not None for each in self._old)
 
-    def needs_a_second_build(self) -> bool:
-        """Say whether the changes seem to have built something that is no copy of them."""
-        if not self._is_comparable() or not self._changes:
-            return False
-        old, new = built_by(self._old), built_by(self._new)
-        leaves = (leaf for _, after, _ in _differences(new, old) for leaf in trees.leaves(after))
-        return not all(map(self._is_a_copy, leaves)) or bool(_differing_tensors(new, old))
+    def _may_differ(self, built: Description) -> Callable[[Path], bool]:
+        """Return a test of whether the changes can be why a value is built differently."""
+        now = parts_of(built)
+        if self._is_resized:  # which builds other shards, and whatever is made from the rank
+            is_asked = bool(self._settings.in_words())
+            return lambda p: schedules.is_a_setting(now, p) or (is_asked and not now.at(p).tag)
+        before = parts_of(_description_after(self._new[: self._unchanged_calls]))
+        return lambda path: not self._unchanged_calls or before.at(path) != now.at(path)
 
-    def apply(self, user_object: UserObject, second_build: Fingerprint | None) -> list[str]:
-        """Give the restored actor its new values. Returns what the user should know of that."""
-        if not self._is_comparable() or not (self._changes or self._is_new_code):
-            return []
-        old, new = built_by(self._old), built_by(self._new)
-        now = user_object.fingerprint().fingerprint
-        pending = [each for each in _differences(new, old) if not _is_at(now, each[0], each[1])]
-        if not self._changes:
-            kept = [path for path, _, before in pending if _is_at(now, path, before)]
-            text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
-            return [text] if kept else []
-        wanted, again, models = dict(now), second_build or new, _models(user_object.actor)
-        scheduled: dict[Path, Any] = {}
-        for path, after, before in pending:
-            is_a_setting = path[0] in models and not _varies(again, path, after)
-            follows = is_a_setting or all(map(self._is_a_copy, trees.leaves(after)))
-            if follows and _is_at(now, path, before):
-                _set(wanted, path, after)
-                if (rate := _scheduled_rate(path)) and trees.at(now, rate) != trees.ABSENT:
-                    scheduled[rate] = rescaled(trees.at(now, rate), before, after)
-        for path, value in scheduled.items():
-            _set(wanted, path, value)
-        mending.mend(user_object.actor, user_object.live_objects, now, wanted, set())
-        now = user_object.fingerprint().fingerprint
-        varies = _overwritten(old, new, again, now)
-        varies = {p: v for p, v in varies.items() if not _is_at(now, p, scheduled.get(p, ...))}
-        changes = " and ".join(self._changes)
-        if dropped := [path for path, always in varies.items() if not always]:
+    def _chance(self) -> Chance:
+        """A rehearsal begins with the first launch's generators, so the same draws repeat."""
+        seen = {each for call in self._new for each in (call.built or {}).get("chance", ())}
+        in_arrays = f"{GLOBAL}, and now other ones" if self._strayed() else ""
+        anywhere = max(seen - {GLOBAL, IN_A_LIBRARY}, default="")
+        return Chance(anywhere, IN_A_LIBRARY if IN_A_LIBRARY in seen else in_arrays)
+
+    def _strayed(self) -> set[str]:
+        """Name the global generators that the two builds have left in different states."""
+        then, now = (
+            {name: state for each in calls for name, state in each.after.items()}
+            for calls in (self._old, self._new)
+        )
+        return {name for name in _GENERATORS if name in now and then.get(name) != now[name]}
+
+    def apply(self, coordinator: Coordinator) -> Merged:
+        """Give the restored actor its new values. The ranks all refuse, or all call `on_change`."""
+        actor, found = self._user_object.actor, self._merge
+        line, hook = merge.a_method_for(type(actor)), None
+        is_changed = coordinator.on_each_rank(partial(self._judge, merge.has_on_change(actor)))
+        if not coordinator.agree(lambda: is_changed, any):
+            return Merged(self._notes_on_new_code(), is_altered=False)
+        if merge.has_on_change(actor):
+            hook = self._call_on_change
+        if found is None:
+            nothing = Description({})
+            changes = " and ".join(self._changes) or "another rank's new arguments"
+            found = Merge(self._user_object, nothing, nothing, changes, Chance())
+        return coordinator.on_each_rank(partial(found.apply, hook, line))
+
+    def _judge(self, has_a_hook: bool) -> bool:
+        """Say whether there is a change to take."""
+        cls = type(self._user_object.actor)
+        if (found := self._merge) is not None:
+            found.judge(is_in_doubt=self._is_in_doubt and not self._is_resized)
+            if found.stuck and not has_a_hook:
+                raise found.refusal(merge.a_method_for(cls))
+            return bool(self._changes or found.stuck)
+        if self._settings.in_words() and not has_a_hook and not self._user_object.is_stateless():
             raise Refused(
-                f"a resume would drop {changes}: {named(sorted(dropped, key=str))} is now built "
-                "differently, and the run's own value would replace that. Put it back as it was, "
-                "or make that attribute transient, or change it with a call inside the loop"
+                f"a resume might drop {' and '.join(self._changes)}: the release that began this "
+                f"run did not record how {cls.__name__} was built. {merge.AFTER_A_STEP}"
             )
-        notes = []
-        if taken := [path for path, *_ in pending if path not in varies]:
-            notes.append(f"new values from {changes}: {named(taken)}")
-        if varies:
-            varying = named(sorted(varies, key=str))
-            notes.append(f"{varying} differs at every build, so the run's own value is kept")
-        return notes
+        return bool(self._changes)
+
+    def _call_on_change(self) -> None:
+        user_object = self._user_object
+        new = [user_object.arguments_of(each) for each in self._new]
+        old = []
+        for record in self._old:
+            values = given.stored_values(record.given, record.built)
+            with ignoring(Exception):  # it was given an actor of an earlier job, say
+                values = (
+                    values if record.method == INIT.method else user_object.arguments_of(record)
+                )
+            old.append(values)
+        same = {
+            n: v for n, v in new[0].items() if f"the argument {n} of __init__" not in self._changes
+        }
+        old[0] |= same
+        user_object.call_on_change(
+            _values(self._settings.old, self._old, old), _values(self._settings.new, self._new, new)
+        )
+
+    def _notes_on_new_code(self) -> list[str]:
+        if not self._is_new_code or self._is_resized or not self._is_comparable():
+            return []
+        first, built = (parts_of(Description(built_by(each))) for each in (self._old, self._new))
+        run = parts_of(Description(self._user_object.fingerprint().fingerprint))
+        found = (path for path in differences(first, built) if not built.at(path).size)
+        kept = [path for path in found if run.at(path) == first.at(path)]
+        text = f"its edited code builds {named(kept)} differently; the run's own value is kept"
+        return [text] if kept else []
 
 
-def _set(fingerprint: Fingerprint, path: Path, value: Any) -> None:
-    tree = trees.with_subtree(trees.tree_of(fingerprint, path[0]), path[1:], value)
-    fingerprint[path[:1]] = trees.encode(tree)
+def _has_other_bytes(old: Record, new: Record) -> bool:
+    """Equal arguments may still hold the handle of another plain actor."""
+    is_stale = old.arguments is not None and has_dead_handle(old.arguments)
+    return is_stale or old.arguments != new.arguments
 
 
-def _scheduled_rate(path: Path) -> Path | None:
-    """Return where the current learning rate is, if `path` is that of its schedule's base."""
-    rate = tuple(FOLLOWERS.get(each, each) for each in path)
-    return None if rate == path else rate
-
-
-def _overwritten(
-    old: Fingerprint, new: Fingerprint, again: Fingerprint, now: Fingerprint
-) -> dict[Path, bool]:
-    """Find what is newly built and is not in the state, and say of each if it always varies."""
-    found = {
-        path: _varies(again, path, after)
-        for path, after, _ in _differences(new, old)
-        if not _is_at(now, path, after)
-    }
-    for key in _differing_tensors(new, old):
-        if not _is_same_sample(new[key], now.get(key)):
-            has_same_form = Sample.decode(new[key])[:2] == Sample.decode(old[key])[:2]
-            found[key[1:]] = has_same_form and not _is_same_sample(new[key], again.get(key))
-    return found
-
-
-def _models(actor: Any) -> set[str]:
-    attributes = top_level(actor).items()
-    return {name for name, value in attributes if style_of(type(value)) is Style.MODULE}
-
-
-def _varies(again: Fingerprint, path: Path, built: Any) -> bool:
-    return not _is_at(again, path, built) or _names_this_process(built)
-
-
-def _differences(new: Fingerprint, old: Fingerprint) -> list[tuple[Path, Any, Any]]:
-    """Leave out a cached `hash`, as transformers' configs have: each process salts it anew."""
-
-    def is_a_hash(name: object, value: object) -> bool:
-        return type(value) is int and str(name).startswith("_") and str(name).endswith("hash")
-
-    return [
-        each for each in trees.plain_differences(new, old) if not is_a_hash(each[0][-1], each[1])
-    ]
-
-
-def _differing_tensors(new: Fingerprint, old: Fingerprint) -> list[Path]:
-    both = (key for key in new.keys() & old.keys() if len(key) > 1)
-    return [key for key in both if not _is_same_sample(new[key], old[key])]
-
-
-def _names_this_process(leaf: Any) -> bool:
-    """Say whether a value is this process's id or host, or text that holds one."""
-    own, text = (str(os.getpid()), socket.gethostname()), _as_text(leaf) or ""
-    return str(leaf) in own or any(len(each) >= _SHORTEST_TEXT and each in text for each in own)
-
-
-def _leaves(argument: Fingerprint) -> list[Any]:
-    roots = (trees.tree_of(argument, key[0]) for key in argument if len(key) == 1)
-    return [leaf for root in roots for leaf in trees.leaves(root)]
-
-
-def _as_text(leaf: Any) -> str | None:
-    is_value = type(leaf) is tuple and leaf[0] == trees.VALUE
-    value = pickle.loads(leaf[1]) if is_value else leaf
-    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
-
-
-def _texts(argument: Fingerprint) -> set[str]:
-    texts = map(_as_text, _leaves(argument))
-    return {each for each in texts if each is not None and len(each) >= _SHORTEST_TEXT}
-
-
-def _is_at(fingerprint: Fingerprint, path: Path, tree: object) -> bool:
-    return trees.encode(trees.at(fingerprint, path)) == trees.encode(tree)
-
-
-def _is_same_sample(one: bytes, other: bytes | None) -> bool:
-    return other is not None and Sample.decode(one).is_same(Sample.decode(other))
+def _values(
+    settings: Mapping[str, Any], calls: list[Record], arguments: list[dict[str, Any]]
+) -> Values:
+    """An argument hides a setting of its name. A later call's is then under `method.name`."""
+    found: dict[str, Any] = {}
+    for record, values in zip(calls, arguments, strict=True):
+        taken = {f"{record.method}.{n}" if n in found else n: v for n, v in values.items()}
+        found |= taken
+    return Values({**settings, **found})

@@ -4,10 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from raykeep.actor.arena import Copy
+from raykeep.actor.given import ArgumentHashes
 from raykeep.calls.effects import Effects
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
+from raykeep.state.rng import RngStates
 from raykeep.store.states import Check
 
 
@@ -25,6 +27,9 @@ class Recovered:
     intent: Record | None = None  # the call that was running, if it had reached outside its actor
     effects: Effects = field(default_factory=dict)  # that this call had had
     setups: dict[float, Record] = field(default_factory=dict)  # that a resume has replaced
+    is_altered: bool = False  # by changed settings
+    drawn: RngStates = field(default_factory=dict)  # the generators that `on_change` has moved
+    arguments: ArgumentHashes | None = None  # of those calls, and of the ones that they replace
     # The `latest` calls whose versions are damaged, by slot. Other calls are refused with this text
     # until each has been made anew.
     unmade: dict[str, str] = field(default_factory=dict)

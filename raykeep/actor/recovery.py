@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raykeep.actor.arena import MID_STEP
 from raykeep.actor.audit import diverge_if_asked
@@ -25,6 +25,7 @@ from raykeep.actor.stored_values import with_refs_restored
 from raykeep.actor.user_object import UserObject, setup_key
 from raykeep.actor.waits import ReplayWatch
 from raykeep.calls.serialization import Packed
+from raykeep.change.values import NewSettings
 from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.context import Launch
@@ -61,7 +62,7 @@ class Target:
     rehearsed: list[Record] | None = None  # on a resume, the setup calls that the script has made
     resize: Resize | None = None
     is_oldest: bool = False  # it is a resume, and no recent snapshot is older
-    new_settings: dict[str, Any] = field(default_factory=dict)  # of the run, since that step
+    settings: NewSettings = field(default_factory=NewSettings)  # at that step, and now
     space: Space | None = None  # whose copies it may load
 
 
@@ -107,6 +108,7 @@ class Recovery:
         self._is_from_mid_step = False  # the present pass
         self._label = label
         self._failing: set[str] = set()  # methods whose failed calls are not replayed
+        self._at_the_old_size: dict[float, Record] = {}  # the setup calls, before a resize
         self.has_begun = False  # to change the user's object
 
     def run(self) -> Recovered:
@@ -212,12 +214,8 @@ class Recovery:
             lambda: None if ahead.ends_in_a_call else ahead.published, highest
         )
         self._is_from_mid_step = bool(base and base.checkpoint.manifest.layout.get(MID_STEP))
-        built, new_setup = built_by(ahead.setups.values()), None
-        if target.rehearsed is not None and target.resize is None:
-            is_new_code = ahead.code not in (None, self._user_object.code)
-            new_setup = NewSetup(
-                ahead.setups, target.rehearsed, target.new_settings, is_new_code=is_new_code
-            )
+        built, new_setup = built_by(ahead.setups.values()), self._new_setup(ahead)
+        if new_setup is not None and target.resize is None:
             ahead.substitute(new_setup.substitutes)
             result.setups = new_setup.substitutes
 
@@ -229,19 +227,17 @@ class Recovery:
         )
         self._pulse.between_calls(SETTING_UP)
         self._peers.passed_barrier(0)
-        builds_again = new_setup is not None and self._reset_for_a_second_build(new_setup)
         replay.build(
             self._reuse_or_reset(ahead, start),
             restoring=base is not None and target.rehearsed is None,
             is_last_resort=target.is_oldest and start == target.position,
         )
-        second_build = None
+        if new_setup is not None:
+            new_setup.set_aside()
         is_resume = target.rehearsed is not None
         files = FileRecovery(self._user_object, state.as_saved, self._budget, is_resume=is_resume)
         with files:
             if base is not None:
-                if builds_again:
-                    second_build = self._user_object.fingerprint().fingerprint
                 self._pulse.between_calls(LOADING)
                 self._load_and_compare(base, files, check, result, built)
 
@@ -257,9 +253,24 @@ class Recovery:
         result.check, result.verdict = check.outcome, check.verdict()
         result.notes += check.warnings()
         if new_setup is not None:
-            apply = partial(new_setup.apply, self._user_object, second_build)
-            result.notes += coordinator.on_each_rank(apply)
+            notes, result.is_altered = new_setup.apply(coordinator)
+            result.notes += notes
+            result.arguments = None if target.resize else new_setup.arguments
+            result.drawn = rng.changes(rng.capture(), state.generators)
         return result
+
+    def _new_setup(self, ahead: Lookahead) -> NewSetup | None:
+        if (rehearsed := self._target.rehearsed) is None:
+            return None
+        is_resized = self._target.resize is not None
+        return NewSetup(
+            self._user_object,
+            self._at_the_old_size if is_resized else ahead.setups,
+            rehearsed,
+            self._target.settings,
+            is_new_code=ahead.code not in (None, self._user_object.code),
+            is_resized=is_resized,
+        )
 
     def _load_and_compare(
         self,
@@ -313,6 +324,7 @@ class Recovery:
             state, skeleton = read_replay_state(checkpoint, self._budget, is_rank=is_rank)
             base = _Base(checkpoint, skeleton)
             if resize is not None:
+                self._at_the_old_size = dict(state.setup_calls.setups)
                 state = resize.adapt(state, rank, position)
         span = range(position or 0, self._target.position)
         try:
@@ -337,14 +349,6 @@ class Recovery:
             restore.restore(self._user_object.actor, blocks, self._coordinator.on_each_rank(refs))
         except restore.OtherSize as error:
             raise files.for_another_size(*error.args) from None
-
-    def _reset_for_a_second_build(self, new_setup: NewSetup) -> bool:
-        if not self._coordinator.agree(new_setup.needs_a_second_build, any):
-            return False
-        self._user_object.reset()
-        gc.collect()
-        time.sleep(1.0)  # so that a time in whole seconds differs too
-        return True
 
     def _reuse_or_reset(self, ahead: Lookahead, start: int) -> set[float]:
         """Keep the object that a resumed driver has built, if the same setup calls built it.

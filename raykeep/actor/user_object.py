@@ -3,15 +3,16 @@
 import asyncio
 import inspect
 import itertools
+import math
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import ray
 
-from raykeep.actor import mkl
+from raykeep.actor import given, mkl
 from raykeep.actor.audit import Audit
 from raykeep.actor.file_watch import FileWatch
 from raykeep.actor.loss_check import LossCheck
@@ -23,11 +24,13 @@ from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import Kind, key_of
 from raykeep.calls.serialization import Packed, pack_in_place
+from raykeep.change import places, whole
+from raykeep.change.chance import ChanceWatch
 from raykeep.checkpoint.scanner import Scan, Scanner
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
+from raykeep.replay.records import Record
 from raykeep.state import digest, fingerprint, process_settings
 from raykeep.state.attributes import attributes_of, kept_attributes, walk
 from raykeep.state.capture import notice_changes
@@ -37,7 +40,7 @@ from raykeep.state.gc_pause import GcPaused
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.surroundings import Surroundings
-from raykeep.state.trees import Fingerprint
+from raykeep.state.trees import Path
 from raykeep.state.user_code import code_hash, names_of
 
 INIT = Header("", 0, "__init__")
@@ -64,7 +67,7 @@ class UserObject:
         self._servers = servers
         self.pushes = {name for name, each in spec.methods.items() if each.pushes}
         self._thread = thread
-        self._hold = hold
+        self._hold = self.is_rehearsing = hold
         self._other_threads = set(threading.enumerate())
         self.code = code_hash(cls)
         self.files = FileWatch()
@@ -117,8 +120,53 @@ class UserObject:
         self.live_objects.absorb(built)
         self.live_objects.add_new(self.actor, before, hashes)
         self.losses.after_setup(self.actor)
+        if running.built is not None:
+            running.built["details"] = whole.Details(self.actor, self.live_objects).found
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
+
+    def _arguments_of_init(self) -> Arguments:
+        return Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
+
+    def _note_the_arguments(
+        self, header: Header, arguments: dict[str, Any], running: scope.CallScope
+    ) -> None:
+        size = math.inf if self._init.inputs else self._init.packed.size()
+        is_init = header.method == INIT.method
+        running.given, notes = given.noted(arguments, self.scanner, size=size if is_init else None)
+        running.built = dict(notes)
+
+    @contextmanager
+    def _watching_for_chance(self, running: scope.CallScope) -> Iterator[None]:
+        watch = ChanceWatch(self._cls.__module__)
+        if self.is_rehearsing:
+            watch.start()
+        try:
+            yield
+        finally:
+            watch.stop()
+            assert running.built is not None
+            running.built["chance"] = sorted(watch.sources)
+
+    def arguments_of(self, setup: Record) -> dict[str, Any]:
+        """Return a setup call's arguments by name. Those of `__init__` are this launch's."""
+        arguments = Arguments(setup.arguments) if setup.arguments else self._arguments_of_init()
+        return given.by_name(getattr(self.actor, setup.method), *arguments.open())
+
+    def call_on_change(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        if inspect.iscoroutine(value := self.actor.on_change(old, new)):
+            self._thread.wait_for(value)
+
+    def describe(self) -> whole.Description:
+        with GcPaused():
+            return whole.describe(self.actor, self.live_objects, self.scanner)
+
+    def objects(self) -> tuple[Any, Mapping[int, tuple[Path, Any]]]:
+        return self.actor, whole.Details(self.actor, self.live_objects).objects
+
+    def put(self, values: Mapping[Path, Any]) -> None:
+        for path, value in values.items():
+            places.put(self.actor, path, value)
 
     def watch_for_self_waits(self, behind: Callable[[], list[str]], seconds: float) -> None:
         """`behind` names the methods that wait for their turn."""
@@ -160,23 +208,22 @@ class UserObject:
         token = scope.active.set(running)
         self.losses.note_a_call()
         try:
-            if arguments is None:
-                arguments = Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
-            args, kwargs = arguments.open()
+            args, kwargs = (arguments or self._arguments_of_init()).open()
             mkl.choose_kernels()
             if header.method == INIT.method:
                 self.actor = new_instance(self._cls, args, kwargs)
             method = getattr(self.actor, header.method)
-            if kind == Kind.SETUP:
-                running.given = _fingerprints_of(_by_name(method, args, kwargs))
+            if kind == Kind.SETUP and not running.is_restoring:
+                self._note_the_arguments(header, given.by_name(method, args, kwargs), running)
             elif kind == Kind.LATEST:
                 running.key = key_of_call(method, args, kwargs)
-            value = method(*args, **kwargs)
-            if inspect.iscoroutine(value):
-                find_behind = partial(self._sharing_an_attribute, header.method)
-                value = self._thread.wait_for(
-                    unless_stuck(value, header.method, find_behind, self._seconds_between_looks)
-                )
+            with self._watching_for_chance(running) if running.built else nullcontext():
+                value = method(*args, **kwargs)
+                if inspect.iscoroutine(value):
+                    find_behind = partial(self._sharing_an_attribute, header.method)
+                    value = self._thread.wait_for(
+                        unless_stuck(value, header.method, find_behind, self._seconds_between_looks)
+                    )
             return Outcome.returning(header, value, pack_in_place), None
         except (Exception, asyncio.CancelledError) as error:
             return _failure(header, error), error
@@ -207,25 +254,8 @@ def key_of_call(method: Any, args: list[Any], kwargs: dict[str, Any]) -> str | N
     """Return what tells a keyed `latest` method's calls apart. None for one with no key."""
     if (key := key_of(method)) is None:
         return None
-    value = _by_name(method, args, kwargs).get(key)
+    value = given.by_name(method, args, kwargs).get(key)
     return ascii(sorted(fingerprint.of_value("", value).values()))
-
-
-def _by_name(method: Any, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return a call's arguments by name, with the defaults. Empty if the call is going to fail."""
-    with ignoring(TypeError, ValueError):
-        bound = inspect.signature(method).bind(*args, **kwargs)
-        bound.apply_defaults()
-        kinds = bound.signature.parameters.items()
-        starred = [name for name, each in kinds if each.kind is each.VAR_KEYWORD]
-        named = dict(bound.arguments)
-        rest: dict[str, Any] = named.pop(starred[0]) if starred else {}
-        return named | rest
-    return {}
-
-
-def _fingerprints_of(arguments: dict[str, Any]) -> dict[str, Fingerprint]:
-    return {name: fingerprint.of_value(name, value) for name, value in arguments.items()}
 
 
 def setup_key(header: Header, arguments: Packed | None) -> object:

@@ -25,6 +25,7 @@ class CallScope:
     builds: bool = False  # it is `__init__` or a setup call, and so may create actors
     key: str | None = None  # of a `latest` call that has one
     given: dict[str, Any] | None = None  # a fingerprint of each argument of a setup call
+    built: dict[str, Any] | None = None  # what else a resume compares of that call
     is_restoring: bool = False  # a checkpoint is loaded into what it builds
     is_open: bool = True
 

@@ -5,13 +5,14 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from raykeep import lock
+from raykeep.change.chance import ChanceWatch
 from raykeep.driver.console import say
 from raykeep.driver.resume_point import ResumePoint, clear_leftovers, resume_point
 from raykeep.driver.settings import Settings
@@ -48,12 +49,21 @@ class Claim:
         self.lease = lease
         self.info = info
         self.resume = resume
+        self.chance = ChanceWatch()  # over what a resumed script builds before its loop
+        self.on_change: dict[str, Callable[..., object]] = {}  # as given to `run.keep`, by name
         self._lock = threading.Lock()
 
     @property
     def mark(self) -> Mark | None:
         """What this launch goes on from."""
         return self.resume.mark if self.resume else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """This launch's, by their dotted keys, with the defaults and the secrets."""
+        if self._settings is None:
+            return self.info.config
+        return self._settings.defaults | self._settings.given
 
     def info_from(self, mark: Mark) -> RunInfo:
         """Return what `run.json` is to say once this launch goes on from the mark."""

@@ -3,6 +3,7 @@
 The killed actor's folder must stay, since the last mark or a snapshot may still need it.
 """
 
+import re
 from collections import Counter, defaultdict
 
 from raykeep.errors import RaykeepError
@@ -25,15 +26,16 @@ class Names:
         self._claimed: set[str] = set()
         self._freed: dict[str, list[str]] = defaultdict(list)  # default names, by their base
         self._bases: dict[str, str] = {}
+        self._families: dict[str, str] = {}  # the same, with those of children
         self.in_loop = False
         self.living: dict[str, str] = {}  # the stored name of each
         self.killed: set[str] = set()  # stored names
         self.killed_earlier: list[str] = []  # made again by a resumed script, though they had ended
         self.unnamed: Counter[str] = Counter()  # how many of each class have a default name
 
-    def choose(self, given: object, base: str) -> str:
-        """Return the name that was given, or else `base`, `base-2` and so on."""
-        name = given
+    def choose(self, given: object, base: str, of_a_child: str | None = None) -> str:
+        """Return the name that was given, or a child's, or else `base`, `base-2` and so on."""
+        name = of_a_child if given is None else given
         if name is None and self._freed[base]:
             name = self._freed[base].pop()
         elif name is None:
@@ -46,7 +48,14 @@ class Names:
             raise RaykeepError(f"an actor's name must be a short line of text, not {name!r}")
         if name in self.living:
             raise RaykeepError(f"this run already has an actor named {name!r}")
+        self._families.pop(name, None)
+        if given is None:
+            self._families[name] = re.sub(r"-\d+$", "", name)
         return name
+
+    def unnamed_before_the_loop(self) -> dict[str, str]:
+        """Return the stored name of each, with the default name of the first of its kind."""
+        return {self.living[n]: base for n, base in self._families.items() if n in self.living}
 
     def next_life(self, name: str) -> str:
         """Return the stored name for a new actor. On a resume that is the one that was alive."""

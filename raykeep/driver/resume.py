@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from raykeep import jsonl
 from raykeep.calls.serialization import unpack
-from raykeep.driver import driver_state
+from raykeep.change.values import NewSettings
+from raykeep.driver import driver_state, unnamed
 from raykeep.driver.actor_manager import ActorManager
 from raykeep.driver.claim import Claim
 from raykeep.driver.console import say
+from raykeep.driver.driver_state import DriverState
 from raykeep.driver.mapped_state import with_live_mappings
-from raykeep.driver.new_values import with_new_values
+from raykeep.driver.new_values import NewValues
 from raykeep.driver.resume_point import ResumePoint
 from raykeep.driver.rewinding import CannotReach, lost_until_next_launch
 from raykeep.errors import RaykeepError
@@ -36,22 +39,16 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     """Restore the actors and `kept`. Nothing stored changes until every actor has recovered."""
     folder, point = claim.folder, claim.resume
     assert point is not None
+    new_values = NewValues(claim.chance, claim.on_change)
     _require_everyone(folder, point, actors, kept)
     if point.reason is None and point.mark.step < total:
         say(f"resuming {folder.path} after step {point.mark.step} of {total}")
     elif point.reason is None:
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
     point = claim.resume = _reachable(claim, actors, point)
-    stored, changes = driver_state.decode(point.driver_state), claim.changes_to_take(point.mark)
-    consent = folder.path / "overwrite-mapped-files"
-    for name, packed in stored.kept.items():
-        if name in kept:
-            built = kept[name].state_dict()
-            state = with_live_mappings(unpack(packed), built, name, consent)
-            if changes:
-                state = with_new_values(state, built, changes, name)
-            kept[name].load_state_dict(state)
-    consent.unlink(missing_ok=True)
+    stored = driver_state.decode(point.driver_state)
+    new_values.begin(NewSettings(claim.settings, claim.changes_to_take(point.mark)), stored.built)
+    notes = _load(folder, stored, kept, new_values)
     if point.reason is not None:
         _record_going_back(claim, point)
     _drop_what_came_later(claim, actors, point)
@@ -64,7 +61,7 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
     rng.restore(stored.generators)
 
-    for warning in results.warnings:
+    for warning in (*notes, *results.warnings):
         say(warning)
     if lost := max(point.finished - point.mark.step, 0):
         going_back = snapshots.describe_going_back(point.finished, point.mark)
@@ -72,6 +69,27 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     if actors.names:
         say(f"check of the resume: {results.check or 'none'}; {results.verdict}")
     return Resumed(results.check, results.verdict, went_back=point.reason is not None)
+
+
+def _load(
+    folder: RunFolder, stored: DriverState, kept: Mapping[str, Any], new_values: NewValues
+) -> list[str]:
+    """Load the driver's objects, and give them any new settings. Returns what to say of that."""
+    consent = folder.path / "overwrite-mapped-files"
+
+    def load(name: str, state: Any) -> None:
+        built = kept[name].state_dict()
+        kept[name].load_state_dict(with_live_mappings(state, built, name, consent))
+
+    names = [name for name in stored.kept if name in kept]
+    for name in names:
+        new_values.set_aside(name, kept[name], partial(load, name))
+    for name in names:
+        with new_values.loading(name):
+            load(name, unpack(stored.kept[name]))
+    notes = new_values.apply()
+    consent.unlink(missing_ok=True)
+    return notes
 
 
 def _require_everyone(
@@ -96,6 +114,7 @@ def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> Resume
         is_strict = replays and bool(claim.changes_to_take(point.mark))
         try:
             rewound = actors.rewind(point.mark)
+            unnamed.require_certain(actors.roster.names, point.mark, rewound.arguments)
             if is_strict and rewound.check != Check.IDENTICAL:
                 raise CannotReach("the job", point.mark.step, rewound.verdict)
         except CannotReach as failure:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raykeep.actor.control import RewindResult
+from raykeep.actor.given import ArgumentHashes
 from raykeep.errors import ActorLost
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
@@ -23,6 +24,7 @@ class Rewound(NamedTuple):
     warnings: list[str]
     check: Check | None
     verdict: str
+    arguments: dict[str, ArgumentHashes]  # by actor, with each rank's under its number
 
 
 def summed_up(results: Mapping[str, Sequence[RewindResult]], step: int) -> Rewound:
@@ -35,7 +37,16 @@ def summed_up(results: Mapping[str, Sequence[RewindResult]], step: int) -> Rewou
     check, verdict = Check.worst(each.check for _, each in every), "no step lost"
     if check != Check.IDENTICAL:
         verdict = next(f"{name}: {each.verdict}" for name, each in every if each.check == check)
-    return Rewound(list(warnings), check, verdict)
+    arguments = {name: _of_all_ranks(ranks) for name, ranks in results.items()}
+    return Rewound(list(warnings), check, verdict, arguments)
+
+
+def _of_all_ranks(ranks: Sequence[RewindResult]) -> ArgumentHashes:
+    joined = ArgumentHashes({}, {})
+    for rank, result in enumerate(ranks):
+        for hashes, own in zip(joined, result.arguments or (), strict=False):
+            hashes.update({(rank, *path): each for path, each in own.items()})
+    return joined
 
 
 def lost_until_next_launch(folder: RunFolder, launch: int, failure: CannotReach) -> ActorLost:

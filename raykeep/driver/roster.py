@@ -77,7 +77,7 @@ class Roster:
         _require_servable(cls, methods)
         pickled, name = cloudpickle.dumps((cls, adapters.registered)), given.pop("name", None)
         with self._lock:
-            name = self.names.choose(request.default_name if name is None else name, cls.__name__)
+            name = self.names.choose(name, cls.__name__, request.default_name)
             first = ActorIdentity(self.names.next_life(name), 0, size)
             for each in {first.name, *(rank.label for rank in first.all())}:
                 if each in self._handles or self._ray_actors.has(each):

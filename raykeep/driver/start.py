@@ -285,7 +285,8 @@ def _launched(
         timeouts=Timeouts.from_environment(),
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
-        changes=tuple(each.new for each in claim.all_changes()),
+        settings=claim.settings,
+        changes=tuple(claim.all_changes()),
         will_be_restarted=_will_be_restarted(),
         secrets=known.current(),
         fast_tier=limits.fast_tier,
@@ -320,6 +321,8 @@ def _launched(
             with submissions.watched(carried.on_submit, carried.on_fetch):
                 kept = KeptSnapshots(claim, limits.snapshots, limits.keep)
                 guard = DivergenceGuard(claim, limits.divergence)
+                if launch.changes:
+                    claim.chance.start()
                 yield Run(claim, actors, stop_handler, callbacks, carried, kept, guard)
         except Exception as error:
             for callback in callbacks:
@@ -334,6 +337,7 @@ def _launched(
             raise
         raise loss from error
     finally:
+        claim.chance.stop()
         context.set_current(None)
         requests.close()
         stop_handler.enter(LoopPhase.CLOSING)

@@ -21,6 +21,9 @@ class SampleLog:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._size = state["size"]
 
+    def on_change(self, old: object, new: object) -> None:
+        """Keep the file's size, which follows from no setting."""
+
     def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Append the first `log.samples` rows, and each that has an `error`, to `samples.jsonl`."""
         chosen = [row for n, row in enumerate(rows) if n < self._config.samples or "error" in row]

@@ -1,19 +1,14 @@
 """A resume does what its script says, or refuses by name and changes nothing."""
 
-import os
 import shutil
-import time
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy
 import pytest
 import ray
 import torch
 
 import raykeep
-from raykeep.actor import new_setup
 from tests.support.local_job import LocalJob
 
 
@@ -73,48 +68,12 @@ def test_new_arguments_and_new_setup_calls_take_effect(run_dir, capsys):
     assert launch(run_dir, ("add_a_table",), ("connect", "c"), rate=0.5) == (4, 0.5, "c", True)
 
 
-@pytest.mark.parametrize(
-    ("name", "attribute"), [("first", "count"), ("half", "limit"), ("seed", "model")]
-)
+@pytest.mark.parametrize(("name", "attribute"), [("first", "count"), ("seed", "model")])
 def test_one_that_the_checkpoint_would_overwrite_is_refused(run_dir, name, attribute):
     launch(run_dir)
     with pytest.raises(raykeep.RaykeepError, match=f"argument settings of __init__: {attribute}"):
         launch(run_dir, **{name: 7})
     assert launch(run_dir)[0] == 2
-
-
-class Unrepeatable(raykeep.KeptActor):
-    def __init__(self, rate, width):
-        self.rate, self.model = rate, torch.nn.Linear(1, width)
-        self.id, self.began, self.generator = (
-            uuid.uuid4(),
-            int(time.time()),
-            numpy.random.default_rng(),
-        )
-        self.pid, self.log, self._name_hash = os.getpid(), f"{os.getpid()}.log", hash(os.getpid())
-
-    @raykeep.readonly
-    def look(self):
-        return self.rate, self.id, self.began, self.pid, self.log, self.model.weight.tolist()
-
-
-def test_what_differs_at_every_build_is_not_blamed_on_an_argument(run_dir, monkeypatch, capsys):
-    def launch(rate, width):
-        with LocalJob(run_dir, Unrepeatable, rate, width) as job:
-            step = job.begin()
-            job.commit(step)
-            return job.call("look")
-
-    _, *first = launch(0.1, 2)
-    with monkeypatch.context() as patch:
-        patch.setattr(new_setup, "os", SimpleNamespace(**vars(os) | {"getpid": lambda: 987654}))
-        patch.setattr(f"{__name__}.os", new_setup.os)
-        assert launch(0.5, 2) == (0.5, *first)
-    said = capsys.readouterr().err
-    assert "new values from the argument rate of __init__: rate\n" in said
-    assert "differs at every build, so the run's own value is kept" in said
-    with pytest.raises(raykeep.RaykeepError, match=r"argument width of __init__: model\.bias"):
-        launch(0.5, 3)
 
 
 def test_ray_remote_on_a_kept_class_is_refused():

@@ -8,9 +8,7 @@ import raykeep
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
 from raykeep.driver import commit
-from raykeep.driver.new_values import with_new_values
 from raykeep.source_hash import source_hash
-from raykeep.store.lineage import Change
 from tests.support.runs import metrics, status
 from tests.support.steered import decay, train, warm_up
 
@@ -107,16 +105,6 @@ def test_a_setting_that_is_no_argument_takes_effect_or_is_refused(cluster, run_d
     assert changes(run_dir) == []
     job(2, **SETTINGS | {"rate": 0.3})
     assert [row["rates"] for row in metrics(run_dir)] == [[0.1, 0.1], [0.3, 0.3]]
-
-
-def test_the_drivers_own_state_takes_only_what_is_a_copy_of_a_setting():
-    change = [Change(1, 0.0, {"a.beta": 5, "rate": 0.1}, {"a.beta": 0, "rate": 0.2})]
-    built = {"count": 0, "beta": 0, "groups": [{"lr": 0.2, "initial_lr": 0.2}]}
-    stored = {"count": 5, "beta": 5, "groups": [{"lr": 0.05, "initial_lr": 0.1}]}
-    new = {"count": 5, "beta": 0, "groups": [{"lr": 0.1, "initial_lr": 0.2}]}
-    assert with_new_values(stored, built, change, "kept") == new
-    with pytest.raises(RaykeepError, match=r"would drop the new rate: the run's own kept\.value"):
-        with_new_values({"value": 0.07}, {"value": 0.2}, change, "kept")
 
 
 def test_an_edit_of_reward_code_counts_and_one_of_its_layout_does_not(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from raykeep.driver.commit import StepCommitter
 from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.health import StepLog
 from raykeep.driver.kept_snapshots import KeptSnapshots
+from raykeep.driver.settings import Settings
 from raykeep.errors import Diverged
 from raykeep.options import Divergence, Snapshots
 from raykeep.store import documents, snapshots
@@ -38,19 +39,21 @@ class _Actors(ActorManager):
 class LocalJob(ExitStack):
     """One launch. Closing it is the death of the job. `tier` has the fast tier's settings."""
 
-    def __init__(self, path, cls, *args, on_work=lambda is_recovery: None, tier=None):
+    def __init__(self, path, cls, *args, on_work=lambda is_recovery: None, tier=None, config=None):
         super().__init__()
         self.folder, self._on_work = RunFolder(path), on_work
-        self.claim = self.enter_context(claimed(self.folder, None))
+        self.claim = self.enter_context(claimed(self.folder, Settings.of(config, None, True)))
         self.launch = Launch(
             self.folder, self.claim.info.launch, "", 1 << 22, 2, 1 << 28, False, ""
         )
-        self.launch, self.restarts = replace(self.launch, fast_tier=tier), 0
+        settings = {"settings": self.claim.settings, "changes": tuple(self.claim.all_changes())}
+        self.launch, self.restarts = replace(self.launch, fast_tier=tier, **settings), 0
         write_spec(self.launch, cls, self.claim.mark is not None, args)
         self._numbers, self._incarnations = itertools.count(), itertools.count(1)
         self.process = ActorProcess(self.launch, next(self._incarnations))
         self.callback(lambda: self.process.close())
         self.actors = _Actors(self)
+        self.callback(self.claim.chance.stop)
         self.recoveries = []  # the check and the summary of each
         try:
             self._work()
@@ -58,11 +61,11 @@ class LocalJob(ExitStack):
             self.close()
             raise
 
-    def begin(self):
+    def begin(self, **objects):
         """Does what `run.steps` does, and returns the first step that is not finished."""
         kept = KeptSnapshots(self.claim, Snapshots(), 2)
         guard, carried = DivergenceGuard(self.claim, Divergence()), CarriedRefs(self.launch)
-        self.committer = StepCommitter(self.claim, self.actors, {}, carried, kept, guard)
+        self.committer = StepCommitter(self.claim, self.actors, objects, carried, kept, guard)
         self.resumed = self.committer.begin(1 << 30)
         return self.claim.mark.step if self.claim.mark else 0
 

@@ -52,6 +52,9 @@ class Loop:
         if state["kl"] is not None:
             vars(self._trainer.kl_ctrl_in_reward).update(state["kl"])
 
+    def on_change(self, old: object, new: object) -> None:
+        """Keep all, since no setting of the loader or of the KL controller may change."""
+
     def make_way_for_verls_saves(self) -> None:
         settings, step = self._settings, self._run.step
         if step:

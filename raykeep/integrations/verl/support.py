@@ -31,6 +31,7 @@ CHANGEABLE = (
     *("*.grad_clip", "*.loss_agg_mode", "*.ppo_epochs", "*micro_batch_size*", "*.cliprange_value"),
     *(f"{_ACTOR}.{n}" for n in ("clip_ratio*", "entropy_coeff", "kl_loss_*", "policy_loss.*")),
     *(f"{_ROLLOUT}.{name}" for name in ("temperature", "top_p", "top_k", "n", "max_model_len")),
+    "distillation.*.inference.temperature",  # which follows the rollout's
     "*.hub_commit",  # which may only have a new README
     *("*.rollout_n", "*response_length", "*max_token_len_per_gpu"),
     *("algorithm.gamma", "algorithm.lam", "algorithm.norm_adv_by_std_in_grpo"),

@@ -39,6 +39,9 @@ class Rank(raykeep.KeptActor):
             _journal_the_transfers()
         self.worker = cls()
 
+    def on_change(self, old: object, new: object) -> None:
+        """Keep the trained state. Of what may change, only the optimizers' settings are in it."""
+
     @raykeep.readonly
     def __ray_call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """verl asks in this way where the rank is."""

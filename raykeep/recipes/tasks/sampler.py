@@ -54,3 +54,6 @@ class PromptSampler(Generic[T]):
                 "or choose a new run folder"
             )
         self._dealt = state["dealt"] if is_same else 0
+
+    def on_change(self, old: object, new: object) -> None:
+        """Keep the place. `load_state_dict` has already seen to other problems."""
