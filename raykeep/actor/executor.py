@@ -212,7 +212,7 @@ class CallExecutor:
             self._peers.check_error(error)
         record.sent, record.published, record.loaded = scope.sent, scope.published, scope.loaded
         record.effects = effects.for_the_record if effects else {}
-        record.key, record.given = scope.key, scope.given
+        record.key, record.given, record.built = scope.key, scope.given, scope.built
         if record.kind != Kind.READONLY:
             return self._end_a_change(record, outcome, error)
 

@@ -24,6 +24,7 @@ from raykeep.driver.claim import Claim
 from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.health import StepLog
 from raykeep.driver.kept_snapshots import KeptSnapshots
+from raykeep.driver.new_values import as_built
 from raykeep.driver.resume import Resumed, resume
 from raykeep.driver.resume_point import ResumePoint
 from raykeep.driver.variables.stored import Stored
@@ -58,6 +59,7 @@ class StepCommitter:
         self._folder = claim.folder
         self._actors = actors
         self._kept = kept
+        self._built = as_built(kept)
         self._snapshots = snapshots
         self._guard = guard
         self._early: list[str] = []  # the actors that were created before the loop
@@ -225,7 +227,7 @@ class StepCommitter:
         dropped = self._carried.end_step(step)
         variables = tuple(self.variables) if self.variables else None
         own = driver_state.DriverState(
-            states, rng.capture(), self._server_calls, dropped, variables
+            states, rng.capture(), self._server_calls, dropped, variables, self._built
         ).encode()
         if step:  # a run with no finished step starts over
             write_mark(folder, self._claim.lease, mark, own)

@@ -16,6 +16,7 @@ class DriverState(NamedTuple):
     server_calls: Mapping[str, bytes] = {}
     dropped_refs: Sequence[tuple[str, int]] = ()  # see `carried_refs`
     variables: tuple[Any, ...] | None = None  # see `variables.stored`
+    built: Mapping[str, tuple[Any, ...]] = {}  # see `new_values.as_built`
 
     def encode(self) -> bytes:
         return secret_references.referring(pickling.dumps(tuple(self)))

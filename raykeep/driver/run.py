@@ -26,6 +26,7 @@ from raykeep.supervisor.postmortem import close_earlier_incidents
 from raykeep.weights import versions
 
 T = TypeVar("T")
+OnChange = Callable[[dict[str, Any], dict[str, Any]], object]
 _SAVE_MARGIN = 1.5
 
 
@@ -67,11 +68,12 @@ class Run:
         """How many steps are finished, those of earlier launches included."""
         return self._step
 
-    def keep(self, name: str, state: T) -> T:
+    def keep(self, name: str, state: T, *, on_change: OnChange | None = None) -> T:
         """Save an object's state with each finished step, and restore it in place on a resume.
 
         It takes an object with a `state_dict`, a container, an array or a random generator, and
         returns it. For an iterator it returns one to use in its place, which counts the items.
+        `on_change` stands in for the object's own method of that name.
         """
         if self._total is not None:
             raise RaykeepError(f"keep {name!r} before run.steps, which is where it is restored")
@@ -81,6 +83,7 @@ class Run:
             kept = state if is_stateful(state) else InPlace(state)
             packed_state(name, kept)
             self._kept[name] = kept
+            self._claim.on_change |= {name: on_change} if on_change else {}
             return state
         if isinstance(state, Iterator):
             return cast(T, self._variables.iterators.add(name, state))
@@ -101,12 +104,12 @@ class Run:
                 raise RaykeepError(f"run.transient takes the names of variables, not {name!r:.60}")
             self._variables.transient.patterns.append(name)
 
-    def hold(self, name: str, value: Any = None) -> Held:
+    def hold(self, name: str, value: Any = None, *, on_change: OnChange | None = None) -> Held:
         """Return an object whose `value` goes from step to step, and comes back on a resume.
 
         It may hold refs, such as that of a rollout for the next step. A step's end waits for those.
         """
-        return self.keep(name, Held(value))
+        return self.keep(name, Held(value), on_change=on_change)
 
     def epochs(
         self, loader: Any, count: int, *, progress: bool = True

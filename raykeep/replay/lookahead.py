@@ -43,6 +43,8 @@ class Lookahead:
         for position, record, _ in self.records():
             if record.resized:
                 raise Damaged(f"checkpoint {span.start} is from another number of ranks")
+            if record.changed:
+                raise Damaged(f"checkpoint {span.start} is from before a change of settings")
             self._add(position, record)
 
     def _add(self, position: int, record: Record) -> None:

@@ -57,6 +57,8 @@ class Record:
         False  # it returned, but its state could not be saved, so its outcome is an error
     )
     given: dict[str, Fingerprint] | None = None  # each argument of a setup call
+    built: dict[str, Any] | None = None  # from version 6 on, more of that call: see `SetupNotes`
+    changed: bool = False  # a resume has changed the state here, in a way that no replay repeats
     code: str | None = None  # the hash of the code that makes the records from here on
     # The setup calls of a resumed script, which take the place of those at these positions.
     setups: "dict[float, Record]" = field(default_factory=dict)

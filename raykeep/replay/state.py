@@ -33,7 +33,7 @@ class SetupCalls:
                 record, before=dict(rng_states), fingerprint=None, digest=None
             )
         elif record.kind == Kind.SETUP:
-            self.setups[position] = replace(record, before=dict(rng_states), digest=None)
+            self.setups[position] = replace(record, before=dict(rng_states))
 
     def in_order(self) -> list[tuple[float, Record]]:
         return sorted([*self.setups.items(), *self.latest.items()], key=lambda item: item[0])

@@ -99,8 +99,11 @@ def code_hash(cls: type) -> str:
                 pending += _referred_to(value)
         elif is_followed:
             public = {name: each for name, each in vars(value).items() if name[0] != "_"}
+            public.pop("on_change", None)
             values.add(f"{value.__qualname__} {_constants(sorted(public.items()))}")
-            pending += [f for member in vars(value).values() for f in _functions_in(member)]
+            # No replay calls `on_change`, so adding one must not cost finished steps.
+            members = (each for name, each in vars(value).items() if name != "on_change")
+            pending += [f for member in members for f in _functions_in(member)]
             pending += value.__bases__
     return "-".join(
         xxhash.xxh3_64_hexdigest(ascii(sorted(each)).encode()) for each in (code, values)
