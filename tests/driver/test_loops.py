@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import raykeep
 from raykeep.driver.loop_state import Epochs
+from raykeep.driver.variables import packing
 from raykeep.state import rng
 from tests.support.runs import kill_actor, metrics, status
 
@@ -66,6 +67,18 @@ def test_one_in_a_variable_is_kept(cluster, run_dir, passed_on):
     launch(5)
     assert [each["version"] for each in metrics(run_dir)] == [0, 0, 1, 2, 3]
     assert kinds(run_dir) == []
+
+
+def test_a_ref_to_too_much_is_refused(cluster, run_dir, monkeypatch):
+    def launch():
+        with raykeep.start(run_dir) as run:
+            count, ahead = 0, ray.put(b"")
+            for _ in run.steps(2, progress=False):
+                count, ahead = count + len(ray.get(ahead)) + 1, ray.put(bytes(2 << 20))
+
+    monkeypatch.setattr(packing, "MOST_BYTES", 1 << 20)
+    with pytest.raises(raykeep.RaykeepError, match=r"^ahead goes .* more than 1 MiB"):
+        launch()
 
 
 def test_an_iterator_that_calls_an_actor_is_refused(cluster, run_dir):

@@ -15,6 +15,7 @@ from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
 from raykeep.driver.divergence import DivergenceGuard
 from raykeep.driver.variables.packing import Packing
+from raykeep.driver.variables.stamps import Allowance
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
 from raykeep.state.gc_pause import GcPaused
@@ -263,6 +264,14 @@ def test_a_large_array_that_a_later_step_changes_is_kept(run_dir):
         return table.sum()
 
     assert [script(9, cut_in=5), script(9)] == [1, 1]
+
+
+def test_a_long_list_whose_entries_change_from_the_start_needs_no_allowance(run_dir, monkeypatch):
+    monkeypatch.setattr(Allowance, "is_left", lambda _: False)
+    body = "all = all or [[0] for _ in range(999)]; all[5][0] += 1; run.log(x=all[5][0])"
+    for total in (4, 8, 9):
+        edited(run_dir, total, "all = None", body)
+    assert rows(run_dir) == list(range(1, 10))
 
 
 def test_a_damaged_file_of_pages_is_named(run_dir):

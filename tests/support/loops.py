@@ -310,6 +310,25 @@ def driven_by_a_helper(run, see):
         step = advance(steps)
 
 
+class Counting:
+    def __init__(self, run):
+        self.steps, self.asked = run.steps(STEPS), 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.asked += 1
+        asked = self.asked
+        return next(self.steps), asked
+
+
+@kept
+def in_a_wrapping_iterator(run, see):
+    for n, (step, asked) in enumerate(Counting(run)):
+        see(n, step, asked)
+
+
 @kept
 def in_a_wrapping_generator(run, see):
     def batches():

@@ -4,7 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from types import FrameType
 from typing import Any
 
@@ -114,7 +114,13 @@ class Variables(Slots):
         """An object that the loop never loads can be changed only by way of another."""
         flows = [(scope.flow, label) for scope, label in self.labelled()]
         used = {label(name) for each, label in flows for name in each.live & each.used}
-        return {key: value for key, value in self.read().items() if key in used} | self.on_the_stack
+        found = {key: value for key, value in self.read().items() if key in used}
+        for scope, label in islice(self.labelled(), 1, None):
+            if not scope.flow.is_looping:  # a helper gets its arguments again at its next call
+                code = scope.frame.f_code
+                given = scope.read(frozenset(code.co_varnames[: code.co_argcount]))
+                found |= {label(name): value for name, value in given.items()}
+        return found | self.on_the_stack
 
     def mentioned(self) -> frozenset[str]:
         return frozenset().union(*(flow.names_in(e.frame.f_code).mentioned for e in self.scopes))

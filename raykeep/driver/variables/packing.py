@@ -6,6 +6,8 @@ hash of their bytes, and the mark names them. So a step pays only for a list's n
 
 import io
 import weakref
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -32,6 +34,7 @@ from raykeep.log import ignored, ignoring
 MOST_BYTES = 256 << 20  # of one step's changes, without the pages
 _PAGE, _LEAST_TAIL, _LEAST_PAGED, _ALWAYS_LOOKED_INTO = 32, 4, 64, 256  # entries
 _MOST_IN_THE_MARK, _MOST_IN_A_FILE = 1 << 14, 1 << 20  # bytes of adjacent pages
+_FIRST_STEPS = 2
 _BUDGET = 1 << 24
 
 Reference = tuple[Any, ...]
@@ -93,6 +96,13 @@ def _pages_of(entries: list[Any]) -> Iterator[list[Any]]:
     return (entries[start : start + _PAGE] for start in range(0, len(entries), _PAGE))
 
 
+def _too_large() -> Unkeepable:
+    return Unkeepable(
+        f"each step would store more than {MOST_BYTES >> 20} MiB. Move it into a kept actor, or "
+        "accept that cost with run.keep or run.hold"
+    )
+
+
 class _Again(Exception):
     """A list cannot be stored in pages after all."""
 
@@ -103,6 +113,7 @@ class _Pickler(Packer):
         self._owner, self._is_page = owner, is_page
         self._references: dict[int, tuple[Any, Reference]] = {}
         self._array_bytes = 0
+        self._refs_by_content: list[int] = []  # how many there were after each
         self.objects: dict[int, Any] = {}
 
     def persistent_id(self, value: Any) -> Reference | None:
@@ -139,10 +150,17 @@ class _Pickler(Packer):
 
     def require_room(self) -> None:
         if not self._is_page and max(self._array_bytes, self._stream.tell()) > MOST_BYTES:
-            raise Unkeepable(
-                f"each step would store more than {MOST_BYTES >> 20} MiB. Move it into a kept "
-                "actor, or accept that cost with run.keep"
-            )
+            raise _too_large()
+
+    def end_content(self) -> None:
+        self.require_room()
+        self._refs_by_content.append(len(self._outside))
+
+    def require_room_for_refs(self, stored: Packed) -> None:
+        sizes = (sum(p.size() for p in Packed(b"", (each,)).parts()) for each in stored.outside)
+        for n, size in enumerate(accumulate(sizes)):
+            if size > MOST_BYTES:
+                raise Unpackable(bisect_right(self._refs_by_content, n), _too_large())
 
     def packed(self) -> Packed:
         return Packed(self._stream.getvalue(), tuple(self._outside), frozenset(self._versions))
@@ -169,6 +187,7 @@ class Packing:
         self._paged: dict[tuple[int, str], tuple[Any, list[_Stretch]]] = {}
         self._unpaged: dict[int, Any] = {}  # lists whose old entries change, or are shared
         self._in_pages: dict[int, Any] = {}  # for each mutable object in a page, its list
+        self._times_met: Counter[tuple[int, str]] = Counter()
         self._met: set[tuple[int, str]] = set()
 
     def pack(self, contents: list[Any]) -> Packed:
@@ -181,8 +200,10 @@ class Packing:
                 break
         for key in self._paged.keys() - self._met:
             self._forget(self._paged.pop(key)[1])
+            del self._times_met[key]
         stretches = [each for _, some in self._paged.values() for each in some]
         packed = self._finish(self._pickler.packed())
+        self._pickler.require_room_for_refs(packed)
         del self._pickler
         files = (each.file for each in stretches if each.file)
         return packed._replace(
@@ -192,7 +213,7 @@ class Packing:
     def _dump(self, index: int, content: Any) -> None:
         try:
             self._pickler.dump(content)
-            self._pickler.require_room()
+            self._pickler.end_content()
         except (_Again, CheckpointError):
             raise
         except Exception as error:
@@ -225,7 +246,9 @@ class Packing:
         spans = [(start, min(stop, end)) for start, stop in pairwise([*bounds, end])]
         sound = {n: e for n, e in enumerate(earlier) if e.has(entries[slice(*spans[n])])}
         self._forget([each for n, each in enumerate(earlier) if n not in sound])
-        if len(entries) < _ALWAYS_LOOKED_INTO or self._allowance.is_left():
+        self._times_met[key] += 1
+        is_new = self._times_met[key] <= _FIRST_STEPS
+        if is_new or len(entries) < _ALWAYS_LOOKED_INTO or self._allowance.is_left():
             with self._allowance.spending():
                 if any(each.is_changed_inside() for each in sound.values()):
                     self._stop_paging(owner)
