@@ -13,6 +13,10 @@ from raykeep.change.whole import Description, Part, describe_value, parts_of
 from raykeep.checkpoint.scanner import Scanner
 from raykeep.log import ignoring
 from raykeep.state import trees
+from raykeep.state.fingerprint import Walker
+from raykeep.state.live_objects import LiveObjects
+from raykeep.state.scopes import is_code
+from raykeep.state.surroundings import Surroundings
 from raykeep.state.trees import Fingerprint, Path
 
 LARGEST_STORED = 256 << 10  # of an argument of `__init__`, which no record otherwise holds
@@ -24,6 +28,7 @@ class SetupNotes(TypedDict):
     arguments: dict[str, tuple[Fingerprint | None, Fingerprint | None]]  # digests and details
     values: dict[str, bytes]  # the pickles of `__init__`'s small arguments
     details: Fingerprint  # of the state after it
+    variables: dict[str, int]  # a hash of each global and the like, after it
     chance: list[str]  # what it has taken in that no launch repeats; only a resume watches for it
     settings: Changed  # the run's, under which it was made
 
@@ -63,8 +68,20 @@ def noted(
     rest = {name: (each.digest, each.details) for name, each in found.items()}
     launch = context.current_launch()
     settings = changed_so_far(launch.settings, launch.changes) if launch else {}
-    notes = SetupNotes(arguments=rest, values=values, details={}, chance=[], settings=settings)
+    notes = SetupNotes(
+        arguments=rest, values=values, details={}, variables={}, chance=[], settings=settings
+    )
     return {name: each.fingerprint for name, each in found.items()}, notes
+
+
+def variable_hashes(surroundings: Surroundings) -> dict[str, int]:
+    """Hash the variables outside an actor, which join its fingerprint only once they change."""
+    found = (item for scope in surroundings.scopes.all() for item in scope.variables().items())
+    values = {key: each for key, each in found if not is_code(each)}
+    hashed = {key: xxhash.xxh3_64() for key in values}
+    for path, data in Walker(object(), LiveObjects(hold=False)).of_all(values).items():
+        hashed[path[0] or path[1]].update(data)
+    return {key: each.intdigest() for key, each in hashed.items()}
 
 
 def described(given: Mapping[str, Fingerprint] | None, built: Any) -> dict[str, Description]:

@@ -191,7 +191,26 @@ class NewSetup:
             nothing = Description({})
             changes = " and ".join(self._changes) or "another rank's new arguments"
             found = Merge(self._user_object, nothing, nothing, changes, Chance())
-        return coordinator.on_each_rank(partial(found.apply, hook, line))
+        merged = coordinator.on_each_rank(partial(found.apply, hook, line))
+        if hook is None and not self._is_resized:
+            coordinator.on_each_rank(partial(self._require_the_variables, line))
+        return merged
+
+    def _require_the_variables(self, line: str) -> None:
+        """Refuse if a global that calls have changed is now built differently.
+
+        The others are not restored, and one that an attribute holds too has been merged there.
+        """
+        surroundings = self._user_object.surroundings
+        if not (kept := surroundings.present()) or not self._old:
+            return
+        first, built = ((e[-1].built or {}).get("variables", {}) for e in (self._old, self._new))
+        if keys := [key for key in kept if first.get(key, built.get(key)) != built.get(key)]:
+            now, state = given.variable_hashes(surroundings), self._user_object.fingerprint()
+            run = parts_of(Description(state.fingerprint))
+            paths = [(key,) for key in keys if now.get(key) != built.get(key)]
+            if stuck := {p: merge.CHANGED for p in paths if run.at(p).tag != trees.ALIAS}:
+                raise merge.refusal(" and ".join(self._changes), stuck, line)
 
     def _judge(self, has_a_hook: bool) -> bool:
         """Say whether there is a change to take."""

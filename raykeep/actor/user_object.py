@@ -122,6 +122,7 @@ class UserObject:
         self.losses.after_setup(self.actor)
         if running.built is not None:
             running.built["details"] = whole.Details(self.actor, self.live_objects).found
+            running.built["variables"] = given.variable_hashes(self.surroundings)
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
 
@@ -138,7 +139,7 @@ class UserObject:
 
     @contextmanager
     def _watching_for_chance(self, running: scope.CallScope) -> Iterator[None]:
-        watch = ChanceWatch(self._cls.__module__)
+        watch = ChanceWatch(self._cls)
         if self.is_rehearsing:
             watch.start()
         try:

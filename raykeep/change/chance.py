@@ -10,10 +10,10 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import date, datetime
-from types import FrameType, ModuleType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from raykeep.state.user_code import is_user_code
+from raykeep.ownership import Ownership
 
 CLOCK, PROCESS = "reads the clock", "reads its process's id"
 ENTROPY, GLOBAL = "draws a uuid or an unseeded random number", "draws random numbers"
@@ -42,11 +42,11 @@ class Chance(NamedTuple):
 class ChanceWatch:
     """Watches this thread from `start` to `stop`. It slows Python calls, so it is for resumes.
 
-    The package of `module` counts as the user's code, even if it is installed.
+    The package of `cls` counts as the user's code, even if it is installed.
     """
 
-    def __init__(self, module: str = "") -> None:
-        self._packages = {module.partition(".")[0]} - {"raykeep"}
+    def __init__(self, cls: type = object) -> None:
+        self._ownership = Ownership(cls)
         self.sources: set[str] = set()
         self.outside_constructors: set[str] = set()
         # Each object whose `__init__` was running, by its id, with what was taken in.
@@ -91,10 +91,8 @@ class ChanceWatch:
             self.outside_constructors.add(source)
 
     def _is_the_users(self, frame: FrameType) -> bool:
-        if frame.f_code.co_filename.startswith("<frozen"):  # the standard library's
-            return False
-        module: Any = ModuleType(str(frame.f_globals.get("__name__")))
-        return _package(frame) in self._packages or is_user_code(module)
+        code: Any = SimpleNamespace(__module__=frame.f_globals.get("__name__"))
+        return self._ownership.owns(code)
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -18,6 +18,7 @@ from raykeep.change.whole import ABSENT, Description, Part, differences, parts_o
 from raykeep.errors import Refused
 from raykeep.log import ignoring
 from raykeep.state import trees
+from raykeep.state.surroundings import is_key
 from raykeep.state.trees import Path, named
 
 _MOST_BYTES = 256 << 20  # of the new tensors that are set aside while the run's own are loaded
@@ -192,9 +193,8 @@ class Merge:
             p: Part(_form(v)) if p in self._rates else self.built.at(p) for p, v in values.items()
         }
         wrong = [path for path, part in wanted.items() if after.at(path) != part]
-        wrong += [
-            path for path in differences(before, after) if not trees.is_under(path, {*values})
-        ]
+        others = (each for each in differences(before, after) if not is_key(each[0]))
+        wrong += [path for path in others if not trees.is_under(path, {*values})]
         if wrong:
             raise refusal(self._changes, dict.fromkeys(wrong, _UNTAKEN), line)
 

@@ -338,3 +338,24 @@ def test_an_actor_that_a_launch_has_not_created_takes_that_launchs_change_later(
     assert settings.in_words() == []
     assert settings.since(changed_so_far({"lr": 2}, changes[:1])).old == {"lr": 2}
     assert settings.since({}).old == {"lr": 1, "gone": 0}
+
+
+coefficients = {}
+
+
+class WithAGlobal(Base):
+    def __init__(self, start, unused):
+        coefficients["kl"] = start
+
+    def step(self):
+        coefficients["kl"] *= 2
+
+    @raykeep.readonly
+    def look(self):
+        return coefficients["kl"]
+
+
+def test_a_global_that_calls_have_changed_does_not_drop_a_change(run_dir):
+    assert [launch(run_dir, WithAGlobal, 1, unused) for unused in (0, 1)] == [2, 4]
+    with pytest.raises(Refused, match=r"argument start of __init__: .*coefficients is now built"):
+        launch(run_dir, WithAGlobal, 5, 1)

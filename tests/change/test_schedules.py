@@ -70,13 +70,17 @@ def in_the_driver(run_dir, steps, **settings):
             job.commit(step)
 
 
+def kinds(*names):
+    return [pytest.param(n, marks=[pytest.mark.long] * (n != "sequential")) for n in names]
+
+
 def undisturbed(**settings):
     trainer = Trainer(**settings)
     return [pytest.approx(trainer.step()) for _ in range(7)]
 
 
 @pytest.mark.parametrize("train", [in_an_actor, in_the_driver])
-@pytest.mark.parametrize("kind", SCHEDULES)
+@pytest.mark.parametrize("kind", kinds(*SCHEDULES))
 def test_a_new_rate(run_dir, train, kind):
     list(train(run_dir, 3, kind=kind, rate=0.1, length=10))
     new = {"kind": kind, "rate": 0.4, "length": 10}
@@ -84,7 +88,7 @@ def test_a_new_rate(run_dir, train, kind):
 
 
 @pytest.mark.parametrize("train", [in_an_actor, in_the_driver])
-@pytest.mark.parametrize("kind", ["closure", "sequential", "one cycle", "transformers"])
+@pytest.mark.parametrize("kind", kinds("closure", "sequential", "one cycle", "transformers"))
 def test_a_new_length(run_dir, train, kind):
     list(train(run_dir, 3, kind=kind, rate=0.1, length=10))
     new = {"kind": kind, "rate": 0.1, "length": 20}

@@ -42,7 +42,9 @@ class Adapter(Looking, AdapterPolicy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("cls", "rank"), [(Full, 0), (Adapter, 2)])
+@pytest.mark.parametrize(
+    ("cls", "rank"), [(Full, 0), pytest.param(Adapter, 2, marks=pytest.mark.long)]
+)
 def test_each_change_is_taken_and_then_undone(run_dir, tiny_model, tmp_path, cls, rank):
     def arguments(model, *changes):
         layers = read_layers(
