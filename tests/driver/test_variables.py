@@ -280,3 +280,15 @@ def test_a_damaged_file_of_pages_is_named(run_dir):
     shutil.rmtree(min(run_dir.glob("versions/*")))
     with pytest.raises(RaykeepError, match=r"cannot bring seen back: .*versions/@driver"):
         edited(run_dir, 2, "seen = []", body)
+
+
+def test_what_run_keep_holds_in_place_goes_through_a_change_of_settings(run_dir):
+    before = (
+        "import random; d = run.keep('d', dict(rate={}, n=0)); h = run.hold('h', []).value\n"
+        "r = run.keep('r', random.Random(0))"
+    )
+    body = "d['n'] += 1; h.append(r.random()); run.log(x=[d['rate'], d['n'], h])"
+    for total, rate in [(1, 0.1), (2, 0.3)]:
+        edited(run_dir, total, before.format(rate), body, {"rate": rate})
+    draws = random.Random(0)
+    assert rows(run_dir)[-1] == [0.3, 2, [draws.random(), draws.random()]]
