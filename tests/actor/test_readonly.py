@@ -6,6 +6,7 @@ import math
 import random
 import threading
 import time
+from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -14,6 +15,7 @@ import torch
 import raykeep
 from raykeep.actor import fingerprinter, read_check, replay_pass
 from raykeep.actor.control import Snapshot
+from raykeep.actor.links import Links
 from raykeep.actor.user_object import UserObject
 from raykeep.checkpoint import commit
 from raykeep.fast_tier.client import TierSettings
@@ -131,6 +133,12 @@ def ample_allowance(monkeypatch):
     monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", math.inf)  # however slow the machine
     for module in (read_check, replay_pass):
         monkeypatch.setattr(module, "DEAR_SECONDS", math.inf)
+
+
+@pytest.fixture(autouse=True)
+def no_servers(monkeypatch):
+    """The end of a push asks Ray for its servers' replies, which would start a cluster."""
+    monkeypatch.setattr(Links, "pushing", lambda *_: nullcontext())
 
 
 @pytest.fixture
