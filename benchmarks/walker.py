@@ -46,7 +46,7 @@ def timed(role, log):
 
                 setattr(owner, name, with_a_clock)
 
-            for name in ("after_setup", "has_news_at_step_end", "suspects_a_loss", "confirm"):
+            for name in ("after_setup", "has_news", "suspects_a_loss", "confirm"):
                 wrap(loss_check.LossCheck, name)
             wrap(save_scheduler, "prove")  # which the last two call
             super().__init__(*args)

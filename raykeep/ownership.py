@@ -9,6 +9,8 @@ from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
+from raykeep.imported import imported
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -31,7 +33,16 @@ _OF_THE_PROCESS = (
         "weakref.",
         "_weakrefset.",
     ),
-    *("_contextvars.", "typing.", "_abc.", "__future__.", "psutil.", "ray.", "raykeep.calls."),
+    *(
+        "_contextvars.",
+        "_struct.",
+        "typing.",
+        "_abc.",
+        "__future__.",
+        "psutil.",
+        "ray.",
+        "raykeep.calls.",
+    ),
     *("logging.", "loguru.", "rich.", "tqdm.", "wandb.", "mlflow.", "swanlab.", "tensorboard."),
     *("tensorboardX.", "torch.utils.tensorboard.", "prometheus_client.", "opentelemetry."),
     *("requests.", "urllib3.", "httpx.", "httpcore.", "aiohttp.", "grpc.", "openai.", "anthropic."),
@@ -55,6 +66,24 @@ def is_of_the_process(cls: Any) -> bool:
 def module_of(cls: Any) -> str:
     """Return the name of a class's module, and a dot. SWIG's types have none."""
     return f"{getattr(cls, '__module__', '')}."
+
+
+def is_pythons_own(name: str) -> bool:
+    """Say whether Python itself has put a name into a module or a class."""
+    return name[:2] == name[-2:] == "__" or name.startswith("_abc_")
+
+
+def global_hooks() -> dict[str, Any]:
+    """Return torch's tables of the hooks that it calls for every module or optimizer, by name."""
+    modules = filter(None, map(imported, ("torch.nn.modules.module", "torch.optim.optimizer")))
+    found = (item for module in modules for item in vars(module).items())
+    return {n: each for n, each in found if n.startswith("_global_") and isinstance(each, dict)}
+
+
+def is_a_namespace(value: Any) -> bool:
+    """Say whether it is the `__dict__` of a module, as `exec` leaves that of `builtins` about."""
+    name = value.get("__name__") if type(value) is dict else None
+    return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is value
 
 
 def _imported_modules() -> list[tuple[str, Any]]:

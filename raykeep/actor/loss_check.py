@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from raykeep.check.looks import ATOMS
+from raykeep.check.looks import ATOMS, Kind
 from raykeep.check.losses import ADDRESS, Comparison, Loss, addresses_as_keys
 from raykeep.check.paths import Path
 from raykeep.check.plan import Plan
 from raykeep.check.walker import NO_BOUNDS, Bounds, Built, Picture, Walker, kinds_of_change
-from raykeep.ownership import Ownership, after_each_import
+from raykeep.ownership import Ownership, after_each_import, global_hooks
 from raykeep.state import adapters
 from raykeep.state.capture import Unsaveable
 from raykeep.state.gc_pause import GcPaused
@@ -49,23 +49,24 @@ class LossCheck:
             picture = self._picture(actor, bounds := self.bounds(actor))
             self._built, self._checked = Built(), set()
             self._built.add(picture)
+            self._built.add_cached(picture)
             self._built.add_transients(bounds.objects.values())
-            self._is_checked = not addresses_as_keys(picture)
+            self._is_checked = not addresses_as_keys(picture, self._walker.ownership.owns)
 
     def note_a_call(self) -> None:
         self._is_checked, self._has_had_a_call = False, True
 
-    def has_news_at_step_end(self, actor: Any, *, is_snapshot: bool) -> bool:
-        """Say whether something has changed in a new way.
-
-        It looks at steps 1, 2, 4, 8 and so on, at snapshots, and whenever that costs little.
-        """
+    def has_news_at_step_end(self, actor: Any) -> bool:
+        """Look at steps 1, 2, 4, 8 and so on, and at any other where that costs little."""
         self._steps += self._has_had_a_call
         self._has_had_a_call = False
-        if self._is_checked:
-            return False
         allowed = _FIRST_SECONDS + _SHARE_OF_THE_TIME * (time.perf_counter() - self._began)
-        if self._steps & (self._steps - 1) and self.seconds > allowed and not is_snapshot:
+        is_due = not self._steps & (self._steps - 1) or self.seconds < allowed
+        return is_due and self.has_news(actor)
+
+    def has_news(self, actor: Any) -> bool:
+        """Say whether something has changed in a new way."""
+        if self._is_checked:
             return False
         with self._working():
             self._is_checked = (
@@ -104,17 +105,24 @@ class LossCheck:
             raise Unsaveable(_refusal(type(actor).__name__, losses))
 
     def _kinds(self, picture: Picture) -> set[object]:
-        return kinds_of_change(picture, self._built) | addresses_as_keys(picture)
+        return kinds_of_change(picture, self._built) | addresses_as_keys(
+            picture, self._walker.ownership.owns
+        )
 
     def _losses(self, actor: Any, bounds: Bounds, picture: Picture, plan: Plan) -> list[Loss]:
-        roots = [(e, e, Path(None, f"{type(actor).__name__}.")) for e in self._roots(actor)]
+        roots = [(each, each, path) for each, path in self._roots(actor)]
         return list(Comparison(self._walker, bounds, picture, self._built, plan).losses(roots))
 
-    def _roots(self, actor: Any) -> list[Any]:
-        return [actor, *self._walker.namespaces()]
+    def _roots(self, actor: Any) -> list[tuple[Any, Path]]:
+        top, torch = Path(None, f"{type(actor).__name__}."), Path(None, "torch:")
+        hooks = (e for e in global_hooks().items() if not self._is_transient(f"torch:{e[0]}"))
+        found = [(each, torch.then(name, Kind.SCOPE)) for name, each in hooks]
+        return [(each, top) for each in (actor, *self._walker.namespaces())] + found
 
     def _picture(self, actor: Any, bounds: Bounds) -> Picture:
-        return self._walker.picture(self._roots(actor), bounds)
+        picture = self._walker.picture([each for each, _ in self._roots(actor)], bounds)
+        self._built.add_cached(picture)
+        return picture
 
     def bounds(self, actor: Any) -> Bounds:
         names = transient_names(actor)
@@ -147,7 +155,7 @@ def _refusal(actor: str, losses: list[Loss]) -> str:
     others = ", ".join(paths[1:_NAMED]) + f" and {len(paths) - _NAMED} more" * (len(paths) > _NAMED)
     entries = tuple(dict.fromkeys(each.path.entry for each in losses))
     if first.why == ADDRESS:
-        otherwise = "use the object itself, its name or its index as the key"
+        otherwise = "hold the object itself, its name or its index instead"
     else:
         otherwise = (
             "give its type to raykeep.register_type, or hold it in an object whose state_dict and "

@@ -100,7 +100,7 @@ class SaveScheduler:
             due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
             from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
             losses, actor = self._user_object.losses, self._user_object.actor
-            self._is_unproven |= losses.has_news_at_step_end(actor, is_snapshot=for_snapshot)
+            self._is_unproven |= losses.has_news_at_step_end(actor)
             return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
 
         unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(
@@ -216,7 +216,10 @@ class SaveScheduler:
         if coordinator.agree(lambda: bool(outbox.unanswered()), any):
             self.waits_for = f"a reply from {', '.join(outbox.awaited()) or 'another actor'}"
             return False
-        began = time.monotonic()
+        began, user_object = time.monotonic(), self._user_object
+        if coordinator.agree(partial(user_object.losses.has_news, user_object.actor), any):
+            self._is_unproven = True  # a replay would bring back what this save is about to miss
+            self._prove()
         self._gone_callers.look(now=True)
         writer.align(coordinator)
         with self._pulse.held_by_a_save():

@@ -7,9 +7,8 @@ It goes by what Python itself shows of an object: its `__dict__`, its slots, its
 import gc
 import io
 import marshal
-import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -28,7 +27,13 @@ import numpy
 
 from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
-from raykeep.ownership import Ownership, is_of_the_process, module_of
+from raykeep.ownership import (
+    Ownership,
+    is_a_namespace,
+    is_of_the_process,
+    is_pythons_own,
+    module_of,
+)
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 Slots = dict[Any, Any]
@@ -36,6 +41,7 @@ _WHOLE, _ENDS, _LONGEST_HASHED = 512, 64, 100_000  # members of a container
 _ELEMENTS, _LARGEST_REDUCTION = 256, 1 << 25
 # Their native objects are large, and only their settings ever change.
 _ONLY_SETTINGS = "tokenizers.", "sentencepiece.", "tiktoken.", "pyarrow."
+_HASHES = "_hashlib.", "_blake2.", "xxhash."
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PARTS: dict[Any, tuple[str, ...]] = {
     partial: ("func", "args", "keywords"),
@@ -54,6 +60,7 @@ class Kind(Enum):
     OBJECT = "its slots are its attributes"
     SCOPE = "a module's globals, a class or a function of the user's"
     MEMORY = "a tensor or an array"
+    CACHE = "a `functools.cache` of the user's, whose slots are what it holds"
     NATIVE = "it has state that no attribute shows, as a random generator has"
 
 
@@ -110,8 +117,14 @@ class Looker:
         if cls is FunctionType:
             return self._of_function
         if issubclass(cls, Enum):
-            return lambda value: Look(Kind.OPAQUE, value.name, {})
-        if issubclass(cls, ModuleType) or is_of_the_process(cls):
+            return _of_member if self._ownership.owns(cls) else lambda _: _OPAQUE
+        if cls.__name__ == "_lru_cache_wrapper":
+            return self._of_cache
+        if inside := _INSIDES.get(f"{module_of(cls)}{cls.__name__}"):
+            return lambda value: Look(Kind.OBJECT, None, inside(value))
+        if issubclass(cls, ModuleType):
+            return lambda value: self._of_library(value, value.__name__)
+        if is_of_the_process(cls) or (module_of(cls), cls.__name__) == ("_csv.", "writer"):
             return lambda _: _OPAQUE
         if cls in _PARTS:
             return lambda value: Look(
@@ -155,9 +168,11 @@ class Looker:
         return found
 
     def _of_class(self, cls: type) -> Look:
-        if not self._ownership.owns(cls) or issubclass(cls, Enum):
-            return Look(Kind.OPAQUE, cls.__qualname__, {})
-        found = {n: e for n, e in vars(cls).items() if _is_variable(n, e) or callable(e)}
+        if not self._ownership.owns(cls):
+            return self._of_library(cls, cls.__qualname__)
+        if issubclass(cls, Enum):
+            return Look(Kind.SCOPE, cls.__qualname__, dict(cls.__members__))
+        found = {n: e for n, e in vars(cls).items() if _is_variable(n) or callable(e)}
         bases = {f"__base {n}": each for n, each in enumerate(cls.__bases__)}
         return Look(Kind.SCOPE, cls.__qualname__, found | bases)
 
@@ -174,11 +189,38 @@ class Looker:
         found |= (function.__kwdefaults__ or {}) | vars(function)
         return Look(Kind.SCOPE, code.co_name, found | {"__globals__": function.__globals__})
 
+    def _of_library(self, scope: Any, name: str) -> Look:
+        """Of a library's module or class it sees only the user's functions that are patched in."""
+        owns, found = self._ownership.owns, vars(scope).items()
+        patched = {n: e for n, e in found if type(e) is FunctionType and owns(e)}
+        is_own = isinstance(scope, ModuleType) and owns(scope)  # whose globals are walked anyway
+        package = name if isinstance(scope, ModuleType) else module_of(scope)
+        is_own |= package.partition(".")[0] == "raykeep"
+        return Look(Kind.OPAQUE, name, {}) if is_own else Look(Kind.SCOPE, name, patched)
+
+    def _of_cache(self, cache: Any) -> Look:
+        function, info = cache.__wrapped__, cache.cache_info()
+        if type(function) is not FunctionType or not self._ownership.owns(function):
+            return _OPAQUE
+        found = gc.get_referents(cache) if info.currsize <= _ENDS else []
+        if info.maxsize is None:  # its results are in a dict, and otherwise each follows its key
+            found = [e for each in found if each is not vars(cache) for e in _values(each)]
+        results = (each for each in found if not callable(each) or hasattr(each, "__next__"))
+        slots = {
+            f"<{n}>": each
+            for n, each in enumerate(results)
+            if type(each) is not dict or info.maxsize is None
+        }
+        return Look(Kind.CACHE, info.misses, slots | {"__wrapped__": function})
+
     def _of_native(self, value: Any) -> Look:
-        if (cls := type(value)).__name__ == "_lru_cache_wrapper":
-            return Look(Kind.OBJECT, None, {})
-        own = None
-        if cls not in self._too_large and not module_of(cls).startswith(_ONLY_SETTINGS):
+        cls = type(value)
+        own = value.hexdigest() if module_of(cls).startswith(_HASHES) else None
+        if (
+            own is None
+            and cls not in self._too_large
+            and not module_of(cls).startswith(_ONLY_SETTINGS)
+        ):
             with ignoring(Exception):
                 own = marshal.dumps(_flattened(value, set(), is_top=True), 2)
             if own is not None and len(own) > _LARGEST_REDUCTION:
@@ -192,14 +234,38 @@ class Looker:
         return Look(Kind.NATIVE, own and hash(own), slots)
 
 
-def _is_variable(name: Any, value: Any) -> bool:
-    is_special = type(name) is not str or name.startswith("__")
-    return not is_special and not issubclass(type(value), ModuleType)
+def _is_variable(name: Any) -> bool:
+    return type(name) is str and not is_pythons_own(name)
+
+
+def _values(value: Any) -> Iterable[Any]:
+    return value.values() if type(value) is dict else ()
+
+
+def _of_member(member: Any) -> Look:
+    return Look(Kind.OBJECT, member.name, {n: e for n, e in vars(member).items() if n[0] != "_"})
+
+
+def _of_database(connection: Any) -> Slots:
+    is_in_memory = not connection.execute("pragma database_list").fetchone()[2]
+    return {"total_changes": is_in_memory and connection.total_changes}
+
+
+# What can be the user's state in objects that are otherwise of one process.
+_INSIDES: dict[str, Callable[[Any], Slots]] = {
+    "_thread._local": lambda local: dict(vars(local)),
+    "_contextvars.ContextVar": lambda variable: {"value": variable.get(None)},
+    "weakref.WeakKeyDictionary": lambda table: {f"<{n}>": e for n, e in enumerate(table.values())},
+    "asyncio.queues.Queue": lambda queue: {"<items>": queue._queue},
+    "multiprocessing.sharedctypes.Synchronized": lambda shared: {"value": shared.value},
+    "sqlite3.Connection": _of_database,
+}
 
 
 def _with_attributes(way: Any, attributes: Callable[[Any], Slots], value: Any) -> Look:
     look: Look = way(value)
-    return look._replace(slots=look.slots | attributes(value))
+    mark = "." * (look.kind is Kind.CONTAINER)  # so that an attribute is not taken for a key
+    return look._replace(slots=look.slots | {mark + n: e for n, e in attributes(value).items()})
 
 
 def _chosen(size: int) -> list[int]:
@@ -219,13 +285,17 @@ def _of_sequence(value: Any) -> Look:
     members = value if type(value) is base is not deque else list(base.__iter__(value))
     if (size := len(members)) <= _WHOLE:
         return Look(Kind.CONTAINER, size, dict(enumerate(members)))
-    return Look(Kind.CONTAINER, (size, _summary(members)), {n: members[n] for n in _chosen(size)})
+    kinds = dict(zip(map(type, members), range(_LONGEST_HASHED), strict=False))  # one of each
+    chosen = sorted({*_chosen(size), *kinds.values()})
+    return Look(Kind.CONTAINER, (size, _summary(members)), {n: members[n] for n in chosen})
 
 
 def _of_dict(value: Any) -> Look:
     if type(value) is dict and "__builtins__" in value and "__name__" in value:
-        found = {name: each for name, each in value.items() if _is_variable(name, each)}
+        found = {name: each for name, each in value.items() if _is_variable(name)}
         return Look(Kind.SCOPE, value["__name__"], found)
+    if is_a_namespace(value):
+        return _OPAQUE
     size = dict.__len__(value)
     # An `OrderedDict` has an order of its own.
     keys = list(value) if type(value).__module__ == "collections" else list(dict.keys(value))
@@ -246,7 +316,9 @@ def _of_dict(value: Any) -> Look:
 def _of_set(value: Any) -> Look:
     members = list(value) if len(value) <= _LONGEST_HASHED else []
     atoms = frozenset(each for each in members if type(each) in ATOMS and each == each)
-    return Look(Kind.CONTAINER, (len(value), atoms if len(atoms) <= _WHOLE else hash(atoms)), {})
+    objects = islice(sorted((e for e in members if type(e) not in ATOMS), key=id), _ENDS)
+    slots = {f"<member {n}>": each for n, each in enumerate(objects)}
+    return Look(Kind.CONTAINER, (len(value), atoms if len(atoms) <= _WHOLE else hash(atoms)), slots)
 
 
 _CONTAINERS: tuple[tuple[Any, Callable[[Any], Look]], ...] = (
@@ -260,9 +332,13 @@ def _of_file(file: Any) -> Look:
     """The place in a file that is being read is state. One that is only written is a log."""
     if file.closed or not file.readable() or not file.seekable():
         return _OPAQUE
-    if isinstance(file, io.StringIO | io.BytesIO):
+    if set(getattr(file, "mode", "")) & set("wax"):
+        return _OPAQUE
+    try:
         return Look(Kind.NATIVE, file.tell(), {})
-    return Look(Kind.NATIVE, os.lseek(file.fileno(), 0, os.SEEK_CUR), {})
+    except OSError as error:  # a text file does not tell while it is being iterated over
+        ignored(error)
+        return Look(Kind.NATIVE, object(), {})
 
 
 def _of_generator(generator: Any) -> Look:
@@ -279,8 +355,9 @@ def _sample(array: Any) -> bytes:
 def _of_array(array: Any) -> Look:
     if array.dtype.hasobject:
         return _of_sequence(list(islice(array.flat, _LONGEST_HASHED)))
+    own = {} if module_of(type(array)).startswith("numpy.") else dict(dict_of(array) or {})
     is_a_file = getattr(array, "mode", None) == "r"
-    return Look(Kind.MEMORY, (array.dtype, array.shape, None if is_a_file else _sample(array)), {})
+    return Look(Kind.MEMORY, (array.dtype, array.shape, None if is_a_file else _sample(array)), own)
 
 
 def _of_tensor(tensor: Any) -> Look:

@@ -4,8 +4,9 @@ The restored state is never built. It is the objects as they were built, with wh
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from raykeep.check import libraries
@@ -17,9 +18,9 @@ from raykeep.ownership import is_of_the_process
 
 CHANGED = "has changed, and a recovery would not bring that back"
 SPLIT = "is held in several places, which after a recovery would no longer share it"
-ADDRESS = "has an object's id or address as a key, which means nothing in a new process"
+ADDRESS = "holds an object's id or address, which means nothing in a new process"
 _AS_BUILT: Any = object()
-_LOWEST_ADDRESS = 1 << 24
+_LOWEST_ADDRESS = 1 << 32  # above any count or seed that could equal one by chance
 
 
 class Loss(NamedTuple):
@@ -36,18 +37,21 @@ class _Pair(NamedTuple):
     is_written: bool  # the restore puts it there
 
 
-def addresses_as_keys(picture: Picture) -> set[int]:
-    """Return the ids of the dicts and sets that have the id or address of a pictured object."""
+def addresses_as_keys(picture: Picture, owns: Callable[[type], bool]) -> set[int]:
+    """Return the ids of the containers and the user's objects that hold an id or an address."""
     found, known = set(), None
     for number, (value, look) in picture.items():
-        if look.kind is Kind.CONTAINER and isinstance(value, dict | set | frozenset):
-            keys = look.slots if isinstance(value, dict) else look.own and look.own[1]
-            if not isinstance(keys, dict | frozenset):
-                continue
-            if large := {e for e in keys if type(e) is int and e > _LOWEST_ADDRESS}:
-                memory = (each for each, its in picture.values() if its.kind is Kind.MEMORY)
-                known = known or {*picture, *map(address_of, memory)}
-                found |= {number} if large & known else set()
+        numbers: Iterable[Any] = ()
+        if look.kind is Kind.CONTAINER and isinstance(value, dict):
+            numbers = look.slots
+        elif look.kind is Kind.CONTAINER and isinstance(value, set | frozenset):
+            numbers = look.own[1] if look.own and type(look.own[1]) is frozenset else ()
+        elif look.kind is Kind.CONTAINER or (look.kind is Kind.OBJECT and owns(type(value))):
+            numbers = look.slots.values()
+        if large := {e for e in numbers if type(e) is int and e > _LOWEST_ADDRESS}:
+            memory = (each for each, its in picture.values() if its.kind is Kind.MEMORY)
+            known = known or {*picture, *map(address_of, memory)}
+            found |= {number} if large & known else set()
     return found
 
 
@@ -64,7 +68,7 @@ class Comparison:
 
     @cached_property
     def _keyed_by_address(self) -> set[int]:
-        return addresses_as_keys(self._picture)
+        return addresses_as_keys(self._picture, self._walker.ownership.owns)
 
     def losses(self, roots: Iterable[tuple[Any, Any, Path]]) -> Iterator[Loss]:
         """Each root comes with what it would be restored as, and with its name."""
@@ -97,12 +101,13 @@ class Comparison:
             return  # as a library's constant is
         if look.kind is Kind.SCOPE:
             if restored is now and not self._built.has(now):
-                return
+                return  # nothing says how it was built
             path = path.in_scope(label_of(now))
         if has_changed and restored is not now and self._is_split(now, restored, look):
             yield path, SPLIT
         copy = restored if restored is not now else self._plan.copies.get(id(now))
-        if copy is not None and id(now) in self._keyed_by_address and not is_quiet:
+        is_stored = copy is not None or id(now) in self._plan.slots
+        if is_stored and id(now) in self._keyed_by_address and not is_quiet:
             yield path, ADDRESS
         theirs = None if copy is None else self._walker.look(copy, self._bounds)
         if theirs is not None and theirs.kind is Kind.OPAQUE:
@@ -129,8 +134,11 @@ class Comparison:
             is_bare = is_plain or (is_empty(value) and id(value) not in self._built.traces)
             if name in trusted or (is_bare and not is_changed):
                 continue
-            if look.kind is Kind.NATIVE and theirs is not None and str(name).startswith("<"):
-                continue  # its reduction may give the same object another inner form
+            is_unpaired = look.kind is Kind.NATIVE or isinstance(now, set | frozenset)
+            if is_unpaired and theirs is not None and str(name).startswith("<"):
+                continue  # a copy may have another inner form, or another order
+            if isinstance(value, ModuleType) and look.kind is Kind.SCOPE:
+                is_changed = False  # it has been imported since
             if restored is _AS_BUILT and is_whole:
                 restored = GONE
             restored = plan.built.get(id(restored), restored)
@@ -197,8 +205,8 @@ class Comparison:
             return address_of(copy) == address or look.own == theirs.own
         if theirs is None:  # a container's slots say more, if any has changed
             return look.own is None or look.kind in (Kind.OBJECT, Kind.SCOPE)
-        if type(now).__name__ != type(copy).__name__:
-            return True  # a dict's iterator comes back as a list's
+        if look.kind is Kind.NATIVE and hasattr(type(now), "__next__"):
+            return True  # a copy may have another form: a dict's iterator comes back as a list's
         return bool(look.own is None or theirs.own is None or look.own == theirs.own)
 
 

@@ -29,7 +29,7 @@ class Path(NamedTuple):
 
     def __str__(self) -> str:
         top, *rest = self._steps()
-        names = [str(each.name) for each in rest if not str(each.name).startswith("<")]
+        names = [str(each.name).lstrip(".") for each in rest if not str(each.name).startswith("<")]
         return f"{top.name}{'.'.join(names)}".rstrip(".:")
 
     @property

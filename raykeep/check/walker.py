@@ -7,6 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from raykeep.check import libraries
+from raykeep.check.libraries import decides_what_comes_next
 from raykeep.check.looks import ATOMS, Kind, Look, Looker, address_of, version_of
 from raykeep.ownership import Ownership
 
@@ -15,6 +16,10 @@ _CONTAINERS = frozenset({dict, list, set, tuple, deque, OrderedDict, defaultdict
 _LONGEST_TEXT, _DEEPEST_LIKENESS = 256, 6
 
 Picture = dict[int, tuple[Any, Look]]  # each object by its id. Empty containers are left out
+
+
+ONLY_CACHED = 0  # in a picture, the key that precedes what only a cache holds
+_NOTHING = Look(Kind.OPAQUE, None, {})
 
 
 class Bounds(NamedTuple):
@@ -33,6 +38,8 @@ def label_of(scope: Any) -> str:
     """Return what precedes the name of a variable of a module, a class or a function."""
     if isinstance(scope, dict):
         return f"{scope['__name__']}:"
+    if isinstance(scope, ModuleType):
+        return f"{scope.__name__}:"
     return f"{scope.__module__}:{scope.__qualname__}."
 
 
@@ -57,17 +64,18 @@ class Walker:
         return look if slots is look.slots else Look(look.kind, look.own, slots)
 
     def picture(self, roots: Iterable[Any], bounds: Bounds) -> Picture:
+        """Whatever only a cache holds comes last, after the caches themselves."""
         found: Picture = {}
-        pending = deque(roots)
-        while pending and len(found) < _MOST_OBJECTS:
+        pending, cached = deque(roots), deque[Any]()
+        while (pending or cached) and len(found) < _MOST_OBJECTS:
+            if not pending:
+                found[ONLY_CACHED], pending = (None, _NOTHING), cached
             if id(value := pending.popleft()) not in found:
                 look = self.look(value, bounds)
                 found[id(value)] = value, look
-                pending += [
-                    each
-                    for each in look.slots.values()
-                    if type(each) not in ATOMS and not is_empty(each)
-                ]
+                (cached if look.kind is Kind.CACHE else pending).extend(
+                    [e for e in look.slots.values() if type(e) not in ATOMS and not is_empty(e)]
+                )
         return found
 
     def namespaces(self) -> list[dict[str, Any]]:
@@ -83,6 +91,8 @@ def token(value: Any) -> Any:
     cls = type(value)
     if cls not in ATOMS:
         # cloudpickle makes a script's functions anew whenever it loads their class.
+        if issubclass(cls, ModuleType):  # one that has been imported since is no change
+            return None
         return value.__code__ if cls is FunctionType and not value.__closure__ else id(value)
     if (cls is str or cls is bytes) and len(value) > _LONGEST_TEXT:
         return cls, hash(value)
@@ -108,6 +118,7 @@ class Built:
     def __init__(self) -> None:
         self.traces: dict[int, Trace] = {}
         self.empty: set[int] = set()
+        self._misses: dict[int, int] = {}  # of each cache
         self.held_by_transients: set[int] = set()
 
     def add(self, picture: Picture) -> None:
@@ -116,6 +127,19 @@ class Built:
                 tokens = {name: token(each) for name, each in look.slots.items()}
                 self.traces[number] = Trace(type(value), _own(value, look), tokens)
                 self.empty.update(id(each) for each in look.slots.values() if is_empty(each))
+
+    def add_cached(self, picture: Picture) -> None:
+        """Count a cache's new results as built, since a new process would compute them again.
+
+        A random generator or an iterator is left out, as it has probably been used already.
+        """
+        caches = {n: look.own for n, (_, look) in picture.items() if look.kind is Kind.CACHE}
+        if caches != self._misses and ONLY_CACHED in picture:
+            numbers = [*picture][[*picture].index(ONLY_CACHED) + 1 :]
+            found = {n: picture[n] for n in numbers if not decides_what_comes_next(picture[n][0])}
+            self.traces = {n: each for n, each in self.traces.items() if n not in found}
+            self.add(found | {number: picture[number] for number in caches})
+        self._misses = caches
 
     def add_transients(self, transients: Iterable[Any]) -> None:
         """Note the kept objects that a transient one holds too, for which a copy would not do."""
@@ -163,6 +187,8 @@ class Built:
 
     def changes(self, value: Any, look: Look) -> tuple[bool, list[Any]]:
         """Say whether an object's own value has changed, and name the slots that have."""
+        if look.kind is Kind.CACHE:
+            return False, []
         if (trace := self._trace_of(value)) is None:
             return not is_empty(value) or id(value) not in self.empty, list(look.slots)
         tokens = {name: token(each) for name, each in look.slots.items()}

@@ -10,6 +10,7 @@ from raykeep.errors import RaykeepError
 from raykeep.imported import imported
 
 T = TypeVar("T")
+_SPAWNED = "children_spawned"
 
 
 class Adapter(NamedTuple):
@@ -62,8 +63,16 @@ def named(name: str) -> Adapter:
     return registered[name]
 
 
+def _bit_state(bits: Any) -> Any:
+    """`spawn` counts its children outside the state."""
+    count = getattr(bits._seed_seq, "n_children_spawned", 0)
+    return bits.state | {_SPAWNED: count} if count else bits.state
+
+
 def _set_bit_state(bits: Any, state: Any) -> None:
-    bits.state = state
+    bits.state = {name: each for name, each in state.items() if name != _SPAWNED}
+    if (more := state.get(_SPAWNED, 0) - getattr(bits._seed_seq, "n_children_spawned", 0)) > 0:
+        bits._seed_seq.spawn(more)
 
 
 def _set_torch_state(generator: Any, state: bytes) -> None:
@@ -73,10 +82,10 @@ def _set_torch_state(generator: Any, state: bytes) -> None:
 
 _PYTHON = Adapter("", lambda rng: rng.getstate(), None, lambda rng, state: rng.setstate(state))
 _TORCH = Adapter("", lambda rng: rng.get_state().numpy().tobytes(), None, _set_torch_state)
-_BITS = Adapter("", lambda bits: bits.state, None, _set_bit_state)
+_BITS = Adapter("", _bit_state, None, _set_bit_state)
 _NUMPY = Adapter(
     "",
-    lambda rng: rng.bit_generator.state,
+    lambda rng: _bit_state(rng.bit_generator),
     None,
     lambda rng, state: _set_bit_state(rng.bit_generator, state),
 )

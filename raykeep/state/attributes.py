@@ -16,7 +16,7 @@ from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.imported import imported
 from raykeep.log import ignored
-from raykeep.ownership import by_class, is_of_the_process
+from raykeep.ownership import by_class, is_a_namespace, is_of_the_process
 from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
@@ -234,6 +234,8 @@ def members_of(
 
 
 def _members(value: Any, kind: ObjectKind | None) -> Iterator[tuple[object, Any]]:
+    if is_a_namespace(value):
+        return
     if isinstance(value, dict):
         for index, (key, member) in enumerate(dict.items(value)):
             yield key if type(key) in ATOMS else index, member

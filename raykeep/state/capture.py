@@ -6,6 +6,7 @@ No block is copied: the checkpoint streams each from where it lives.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from queue import Queue
 from typing import Any
 
 from raykeep.calls.serialization import Packed
@@ -155,6 +156,11 @@ def may_come_back(actor: Any, live_objects: LiveObjects, owner: Any, name: str) 
     return (owner is actor or is_beside_it) and index.can_pack(attributes_of(owner).get(name))
 
 
+def _is_one_piece(value: Any) -> bool:
+    """Say whether it is of no use to name a part of it, such as one of a queue's locks."""
+    return is_of_the_process(type(value)) or isinstance(value, Queue)
+
+
 def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> list[Any] | None:
     """Return the path to the innermost member that fails by itself. None if `value` does not."""
 
@@ -170,7 +176,7 @@ def _culprit(value: Any, pack: Callable[[Any], object], index: ObjectIndex) -> l
         return None
     path: list[Any] = []
     seen = {id(index.actor), id(value)}
-    while len(path) < _DEEPEST_CULPRIT and not is_of_the_process(type(value)):
+    while len(path) < _DEEPEST_CULPRIT and not _is_one_piece(value):
         index.passed.add(id(value))  # or a member that refers back to it would fail too
         members = ObjectPacker(index, {}).saved_members(value)
         found = next(

@@ -234,6 +234,8 @@ def _pickled_parts(value: Any) -> list[Any] | None:
         return None
     if isinstance(reduced, str):
         return [reduced]
+    if reduced[0] is iter and type(reduced[1][0]) is list:  # what is left, as for a dict's
+        return [reduced[1][0][(*reduced, 0)[2] :]]
     return [*reduced[1:3], *(list(each or ()) for each in reduced[3:5])]
 
 

@@ -19,6 +19,7 @@ import xxhash
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.imported import imported
 from raykeep.log import ignored
+from raykeep.ownership import is_a_namespace
 from raykeep.state import adapters, libraries, trees
 from raykeep.state.attributes import (
     ATOMS,
@@ -45,6 +46,8 @@ from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
 
 _NUMBERS = ATOMS - {str, bytes}
+# These are unpickled as the iterator of a list.
+_AS_A_LISTS = {"dict_keyiterator", "dict_valueiterator", "dict_itemiterator", "set_iterator"}
 LONGEST_TEXT = 16_000
 MOST_OBJECTS, DEEPEST = 20_000, 40  # for each attribute
 
@@ -189,7 +192,11 @@ class Walker:
             pickler.dump(value)
             return trees.VALUE, stream.getvalue()
         self.is_partial = self.is_partial or has_native_state(cls) or bool(held_aside(value, cls))
+        if cls.__name__ in _AS_A_LISTS and cls.__module__ == "builtins":
+            return trees.OPAQUE, "list_iterator"
         if style is Style.OPAQUE and not (cls is FunctionType and is_user_code(value)):
+            return None
+        if cls is dict and is_a_namespace(value):
             return None
         if not isinstance(value, tuple | frozenset):
             self._seen[id(value)] = path, value

@@ -1,7 +1,8 @@
-"""Tells an autograd graph that a later call may still use, which no capture would bring back."""
+"""Tells an autograd graph that a later call may still use, and marks its loss after a restore."""
 
 from typing import Any
 
+from raykeep.errors import RaykeepError
 from raykeep.log import ignored
 
 _NODES = 64  # of a graph, among which one nearly always has saved a tensor
@@ -20,3 +21,23 @@ def is_spent(root: Any) -> bool:
         if len(nodes) < _NODES:
             nodes += [each for each, _ in node.next_functions if each is not None]
     return bool(saved) and all(each is None for each in saved)
+
+
+def refusing_backward(tensor: Any) -> Any:
+    """Return it with a graph that raises, where no graph would silently give no gradients."""
+    import torch
+
+    class LostGraph(torch.autograd.Function):
+        @staticmethod
+        def forward(_: Any, leaf: Any) -> Any:
+            return tensor.detach()
+
+        @staticmethod
+        def backward(*_: Any) -> Any:
+            raise RaykeepError(
+                "backward has reached a tensor that the actor computed before it was restored, and "
+                "no checkpoint holds an autograd graph. Call backward in the step that computes it"
+            )
+
+    with torch.enable_grad():  # type: ignore[no-untyped-call]
+        return LostGraph.apply(torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]

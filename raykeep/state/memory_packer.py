@@ -20,6 +20,7 @@ from raykeep.imported import imported
 from raykeep.state import fsdp, hooks, restore
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
 from raykeep.state.blocks import Block, bytes_of_array
+from raykeep.state.graphs import is_spent
 from raykeep.state.live_objects import FollowFile, LiveObject
 from raykeep.state.mappings import Mappings
 from raykeep.state.overlaps import Span, Spans, bytes_of_storage
@@ -101,6 +102,8 @@ class MemoryPacker(Packer):
             return restore.from_local, (local_of(tensor), *spread)
         if kind_of(tensor) is not ObjectKind.TENSOR:
             return NotImplemented
+        if not tensor.is_leaf and not vars(tensor) and not is_spent(tensor.grad_fn):
+            return restore.with_a_lost_graph, (tensor.detach(),)
         attributes = restore.Members(vars(tensor), None, [], [], hooks.changes(tensor, {}, ()))
         state: tuple[Any, ...] = (*autograd_of(tensor), attributes)
         view = self._view(tensor)

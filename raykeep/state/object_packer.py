@@ -14,6 +14,7 @@ import numpy
 from raykeep.calls.script_classes import by_value
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.log import ignored, ignoring
+from raykeep.ownership import is_a_namespace
 from raykeep.state import adapters, compiled, fsdp, hooks, restore, zero
 from raykeep.state.attributes import (
     ATOMS,
@@ -39,7 +40,7 @@ from raykeep.state.scopes import Scopes, is_code
 from raykeep.state.sharing import is_helper, is_mapped_array
 from raykeep.state.surroundings import signer_for
 from raykeep.state.transient import omitted, transient_names
-from raykeep.state.user_code import names_of
+from raykeep.state.user_code import is_user_code, names_of
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
 _OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
@@ -123,6 +124,8 @@ class ObjectPacker(MemoryPacker):
         self.own_states: list[tuple[str, Any, Any]] = []  # each key, object and its saved state
 
     def persistent_id(self, value: Any) -> _Reduced | None:
+        if type(value) is dict and "__name__" in value and is_a_namespace(value):
+            return _Reduced((vars, (sys.modules[value["__name__"]],)))
         if id(value) not in self._special or not isinstance(value, CONTAINERS):
             return None
         if id(value) in self._index.hook_tables:
@@ -164,7 +167,7 @@ class ObjectPacker(MemoryPacker):
         if fsdp.is_process_group(value):
             return restore.process_group, (self._mesh_key(value),)
         if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
-            return self._reduce_array(value)
+            return self._reduce_any_array(value)
         if type(value) is weakref.ref and (value() is index.actor or id(value()) in index.live):
             return weakref.ref, (value(),)
         if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
@@ -250,6 +253,15 @@ class ObjectPacker(MemoryPacker):
         kept = {n: each for n, each in present.items() if n not in dropped} | left_out.changed
         state = restore.Members(kept, list(present), [], left_out.removed), None
         return restore.live_object, (key,), state, None, None, restore.set_attributes
+
+    def _reduce_any_array(self, array: Any) -> Any:
+        """NumPy's own pickling drops the attributes of a subclass's instance."""
+        reduced, own = self._reduce_array(array), getattr(array, "__dict__", None)
+        if reduced is not NotImplemented or not own or not is_user_code(type(array)):
+            return reduced
+        state = restore.Members(own, None, []), None
+        same = restore.built_or_saved, (None, _Reduced(array.__reduce_ex__(5)))
+        return *same, state, None, None, restore.set_attributes
 
     def _reduce_compiled(self, value: Any, wrapping: compiled.Wrapping) -> Any:
         start = restore.compiled, tuple(wrapping)

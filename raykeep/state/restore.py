@@ -18,7 +18,7 @@ from raykeep.calls.serialization import Packed, unpack
 from raykeep.check.plan import GONE, Plan
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
-from raykeep.state import adapters, fsdp, held_gradients, hooks, zero
+from raykeep.state import adapters, fsdp, graphs, held_gradients, hooks, zero
 from raykeep.state.attributes import assign, attributes_of, kept_attributes, remove
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges, Hooks
@@ -266,6 +266,10 @@ def _point_at(tensor: Any, view: View) -> None:
         _restoring.get().moved_shards = True
 
 
+def with_a_lost_graph(tensor: Any) -> Any:
+    return graphs.refusing_backward(tensor)
+
+
 def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> None:
     view, requires_grad, grad, attributes = state
     if (job := _restoring.get()).is_spared(tensor):
@@ -351,6 +355,9 @@ def built_or_new(
 def fill(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
     items, attributes = state
     assign(container, attributes)
+    if isinstance(container, bytearray):  # which cannot change its length while it is viewed
+        container[:] = bytes(items)
+        return
     container.clear()
     if isinstance(container, dict):
         for key, value in items:
@@ -364,7 +371,7 @@ def keyed_by_id(empty: Any, pairs: list[tuple[Any, Any]]) -> Any:
     return empty
 
 
-def built_or_saved(key: str, saved: Any) -> Any:
+def built_or_saved(key: str | None, saved: Any) -> Any:
     """Return the object that was built, if there is one. No call had changed it."""
     built = _restoring.get().loaded.live_objects.find(key)
     return built if type(built) is type(saved) else saved

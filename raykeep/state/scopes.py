@@ -19,7 +19,7 @@ from typing import Any
 
 from raykeep.imported import imported
 from raykeep.log import ignoring
-from raykeep.ownership import Ownership, is_of_the_process
+from raykeep.ownership import Ownership, global_hooks, is_of_the_process, is_pythons_own
 from raykeep.state import adapters, hooks
 from raykeep.state.attributes import (
     ATOMS,
@@ -37,7 +37,7 @@ ABSENT: Any = ...  # the value of a variable that does not exist
 _MOST_OBJECTS, _MOST_MEMBERS = 50_000, 256  # of a search, and of one container in it
 _DESCRIPTORS = property, staticmethod, classmethod, cached_property
 _CODE = type, FunctionType, MemberDescriptorType, GetSetDescriptorType, *_DESCRIPTORS
-_BOUND_TO = "<bound>."
+_BOUND_TO, _PARTIAL = "<bound>.", "<partial>."
 _BOUND = MethodType, BuiltinMethodType, MethodWrapperType
 
 
@@ -74,7 +74,7 @@ class Scope:
         found = {}
         for name, value in self._by_name().items():
             if name not in self._keys:
-                is_state = type(name) is str and not name.startswith(("__", "_abc_"))
+                is_state = type(name) is str and not is_pythons_own(name)
                 if is_state and self._is_left_out(self.label, name):
                     self._transient.append(name)
                     is_state = False
@@ -166,15 +166,16 @@ class Scopes:
         return scope and scope.holder(), name
 
     def set(self, key: str, value: Any) -> bool:
-        """False if this process has no such module, class or function."""
+        """False if nothing here is sure to hold it: a partial may be replaced by its copy."""
         scope, name = self._locate(key)
         if scope is not None:
             scope.set(name, value)
-        return scope is not None
+        return scope is not None and not scope.label.endswith((_BOUND_TO, _PARTIAL))
 
     def find_in(self, actor: Any) -> None:
         """Add the scopes that an actor's kept attributes lead to."""
         values = [*kept_attributes(actor).values(), *hooks.tables_of(actor).values()]
+        values += global_hooks().values()
         transient = [each for each in attributes_of(actor).values() if type(each) not in ATOMS]
         stops = {id(each) for each in (actor, *transient)} - {id(each) for each in values}
         self.find([*self.ownership.modules()])
@@ -220,7 +221,7 @@ class Scopes:
         elif cls is partial:
             function = getattr(value.func, "__func__", value.func)
             if type(function) is FunctionType and owns(function):
-                yield from self._add(value, f"{_label(function)}<partial>.")
+                yield from self._add(value, f"{_label(function)}{_PARTIAL}")
             yield value.func
         elif cls in _BOUND:
             yield from (getattr(value, "__func__", None), *self._add_its_object(value))

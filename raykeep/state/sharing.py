@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy
 
-from raykeep.ownership import is_of_the_process
+from raykeep.ownership import is_a_namespace, is_of_the_process
 from raykeep.state import adapters, hooks
 from raykeep.state.attributes import (
     ATOMS,
@@ -90,7 +90,7 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
     if isinstance(value, FunctionType):
         is_local = "<" in value.__qualname__ or value.__module__ == "__main__"
         return ObjectKind.FUNCTION if is_local and is_user_code(value) else None
-    if adapters.registered_for(value) or inspect.isclass(value):
+    if adapters.registered_for(value) or inspect.isclass(value) or is_a_namespace(value):
         return None
     if adapters.for_generator(value):
         return ObjectKind.GENERATOR
@@ -99,7 +99,8 @@ def _plain_kind(value: Any, *, is_shared: bool) -> ObjectKind | None:
     if is_plain_array(value):
         return ObjectKind.VIEW if is_shared else None
     if isinstance(value, CONTAINERS):
-        return ObjectKind.CONTAINER if is_shared else None
+        has_attributes = is_user_code(type(value)) and attributes_of(value)  # pickle may drop them
+        return ObjectKind.CONTAINER if is_shared or has_attributes else None
     if pickles_by_attributes(type(value)) and (is_shared or is_helper(value)):
         return ObjectKind.OBJECT
     if dropped_by_pickle(value):

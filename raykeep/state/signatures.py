@@ -39,11 +39,21 @@ class Signature(NamedTuple):
     is_opaque: bool  # it holds something whose contents cannot be read, such as an open file
 
 
-def signature(value: Any, stops: Collection[int], omitted: Mapping[int, set[Any]]) -> Signature:
-    """It does not look into the objects whose ids are in `stops`, or at `omitted` attributes."""
+def signature(
+    value: Any,
+    stops: Collection[int],
+    omitted: Mapping[int, set[Any]],
+    *,
+    samples_weights: bool = False,
+) -> Signature:
+    """It does not look into the objects whose ids are in `stops`, or at `omitted` attributes.
+
+    `samples_weights` is for a model that a digest covers, and that is too large to hash twice.
+    """
     if id(value) in stops:
         return Signature(id(value), 0, False)
     signer = _Signer(stream := _Hashed(), stops, omitted)
+    signer.samples_weights = samples_weights
     try:
         signer.dump(value)
     except Exception as error:  # it is nested too deeply, or a thread has changed it
@@ -68,7 +78,7 @@ class _Signer(pickle.Pickler):
         super().__init__(stream, protocol=4)
         self._stream, self._stops, self._omitted = stream, stops, omitted
         self._mappings = Mappings()
-        self.is_opaque = False
+        self.is_opaque = self.samples_weights = False
 
     def reducer_override(self, value: Any) -> Any:
         if value is object:
@@ -120,8 +130,8 @@ class _Signer(pickle.Pickler):
         if not is_stageable(local) or not local.untyped_storage().nbytes():
             return id(tensor), not tensor.is_inference() and tensor._version
         flat = local.detach().reshape(-1)
-        if isinstance(tensor, torch.nn.Parameter) and len(flat) > _OF_A_PARAMETER:
-            # A frozen model is too large to hash at every save, and no update touches only a few.
+        is_a_weight = isinstance(tensor, torch.nn.Parameter) and len(flat) > _OF_A_PARAMETER
+        if is_a_weight and self.samples_weights:
             flat, version = flat[:: len(flat) // _OF_A_PARAMETER | 1], tensor._version
         self._stream.size += local.nbytes - flat.nbytes
         for piece in () if self._is_mapped_read_only(local) else flat.split(_ELEMENTS_AT_ONCE):

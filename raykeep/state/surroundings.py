@@ -44,6 +44,7 @@ class _Signer:
 
     def __init__(self, actor: Any, transient: Callable[[], list[Any]] = list) -> None:
         self._actor, self._transient = actor, transient
+        self.samples_weights = False
 
     @cached_property
     def _left_out(self) -> tuple[set[int], dict[int, set[Any]]]:
@@ -54,11 +55,13 @@ class _Signer:
         return stops, omitted(self._actor)
 
     def __call__(self, value: Any) -> Signature:
-        return signature(value, *self._left_out)
+        return signature(value, *self._left_out, samples_weights=self.samples_weights)
 
 
 def signer_for(actor: Any) -> Callable[[Any], Signature]:
-    return _Signer(actor)
+    """Return what takes the signatures of the attributes of the objects that save themselves."""
+    (signer := _Signer(actor)).samples_weights = True
+    return signer
 
 
 def _plain(value: Any) -> Any:
