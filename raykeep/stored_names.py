@@ -98,6 +98,7 @@ LOCATIONS = {
     "memory_map": "raykeep.state.restore:memory_map",
     "keyed_by_id": "raykeep.state.restore:keyed_by_id",
     "with_a_lost_graph": "raykeep.state.restore:with_a_lost_graph",
+    "set_with_attributes": "raykeep.state.restore:set_with_attributes",
     "left_out": "raykeep.state.left_out:LeftOut",
     "local_class": "raykeep.state.restore:local_class",
     "script_function": "raykeep.state.restore:script_function",

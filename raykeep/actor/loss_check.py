@@ -105,9 +105,9 @@ class LossCheck:
             raise Unsaveable(_refusal(type(actor).__name__, losses))
 
     def _kinds(self, picture: Picture) -> set[object]:
-        return kinds_of_change(picture, self._built) | addresses_as_keys(
-            picture, self._walker.ownership.owns
-        )
+        return kinds_of_change(picture, self._built) | {
+            *addresses_as_keys(picture, self._walker.ownership.owns)
+        }
 
     def _losses(self, actor: Any, bounds: Bounds, picture: Picture, plan: Plan) -> list[Loss]:
         roots = [(each, each, path) for each, path in self._roots(actor)]

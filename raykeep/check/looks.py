@@ -173,7 +173,7 @@ class Looker:
         if issubclass(cls, Enum):
             return Look(Kind.SCOPE, cls.__qualname__, dict(cls.__members__))
         found = {n: e for n, e in vars(cls).items() if _is_variable(n) or callable(e)}
-        bases = {f"__base {n}": each for n, each in enumerate(cls.__bases__)}
+        bases = {f"__base {n}": each for n, each in enumerate((*cls.__bases__, type(cls)))}
         return Look(Kind.SCOPE, cls.__qualname__, found | bases)
 
     def _of_function(self, function: FunctionType) -> Look:

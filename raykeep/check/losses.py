@@ -37,9 +37,9 @@ class _Pair(NamedTuple):
     is_written: bool  # the restore puts it there
 
 
-def addresses_as_keys(picture: Picture, owns: Callable[[type], bool]) -> set[int]:
-    """Return the ids of the containers and the user's objects that hold an id or an address."""
-    found, known = set(), None
+def addresses_as_keys(picture: Picture, owns: Callable[[type], bool]) -> dict[int, int]:
+    """Find the containers and the user's objects that hold an id or an address, each with one."""
+    found, known = {}, None
     for number, (value, look) in picture.items():
         numbers: Iterable[Any] = ()
         if look.kind is Kind.CONTAINER and isinstance(value, dict):
@@ -51,7 +51,7 @@ def addresses_as_keys(picture: Picture, owns: Callable[[type], bool]) -> set[int
         if large := {e for e in numbers if type(e) is int and e > _LOWEST_ADDRESS}:
             memory = (each for each, its in picture.values() if its.kind is Kind.MEMORY)
             known = known or {*picture, *map(address_of, memory)}
-            found |= {number} if large & known else set()
+            found |= dict.fromkeys([number], min(large & known)) if large & known else {}
     return found
 
 
@@ -67,7 +67,7 @@ class Comparison:
         self._quiet: deque[_Pair] = deque()  # last, as an object may be reached in both ways
 
     @cached_property
-    def _keyed_by_address(self) -> set[int]:
+    def _keyed_by_address(self) -> dict[int, int]:
         return addresses_as_keys(self._picture, self._walker.ownership.owns)
 
     def losses(self, roots: Iterable[tuple[Any, Any, Path]]) -> Iterator[Loss]:
@@ -108,10 +108,16 @@ class Comparison:
         copy = restored if restored is not now else self._plan.copies.get(id(now))
         is_stored = copy is not None or id(now) in self._plan.slots
         if is_stored and id(now) in self._keyed_by_address and not is_quiet:
-            yield path, ADDRESS
+            address, is_named = self._keyed_by_address[id(now)], look.kind is Kind.OBJECT
+            held = [
+                n for n, e in look.slots.items() if is_named and type(e) is int and e == address
+            ]
+            yield path.then(held[0], look.kind) if held else path, ADDRESS
         theirs = None if copy is None else self._walker.look(copy, self._bounds)
         if theirs is not None and theirs.kind is Kind.OPAQUE:
             return
+        if look.kind is Kind.CONTAINER and names and theirs is None:  # as a cache of connections
+            is_other = is_other and not all(self._is_no_state(look.slots.get(n)) for n in names)
         if is_other and not is_quiet and not self._has_its_value(now, look, copy, theirs):
             yield path, CHANGED
             return
@@ -172,7 +178,10 @@ class Comparison:
         """Say whether it is a connection, a log or the like, which a new process makes anew."""
         look = self._picture.get(id(value), (0, _NO_LOOK))[1]
         is_opaque = look.kind is Kind.OPAQUE and id(value) not in self._bounds.objects
-        return is_opaque and (is_of_the_process(type(value)) or hasattr(type(value), "write"))
+        return is_opaque and (
+            is_of_the_process(type(value))
+            or any(hasattr(type(value), n) for n in ("write", "writerow"))
+        )
 
     def _are_alike(self, value: Any, restored: Any) -> bool:
         if type(value) in ATOMS or type(restored) in ATOMS:

@@ -2,8 +2,10 @@
 
 import copy
 import inspect
+import random
 import sys
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import partial
 from types import CellType, FunctionType, ModuleType
@@ -44,6 +46,8 @@ from raykeep.state.user_code import is_user_code, names_of
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
 _OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
+_DROPPING_ATTRIBUTES = numpy.ndarray, random.Random, Counter, defaultdict
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 _WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR
 
 
@@ -167,7 +171,8 @@ class ObjectPacker(MemoryPacker):
         if fsdp.is_process_group(value):
             return restore.process_group, (self._mesh_key(value),)
         if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
-            return self._reduce_any_array(value)
+            reduced = self._reduce_array(value)
+            return _reduce_with_attributes(value) if reduced is NotImplemented else reduced
         if type(value) is weakref.ref and (value() is index.actor or id(value()) in index.live):
             return weakref.ref, (value(),)
         if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
@@ -176,7 +181,8 @@ class ObjectPacker(MemoryPacker):
             return reduced
         if kind_of(value) is ObjectKind.MODULE and vars(value).get(compiled.IN_PLACE):
             return _reduce_compiled_in_place(value)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return _reduce_with_attributes(value) if reduced is NotImplemented else reduced
 
     def _reduce_live_object(self, live_object: LiveObject, value: Any) -> Any:
         key = live_object.key
@@ -253,15 +259,6 @@ class ObjectPacker(MemoryPacker):
         kept = {n: each for n, each in present.items() if n not in dropped} | left_out.changed
         state = restore.Members(kept, list(present), [], left_out.removed), None
         return restore.live_object, (key,), state, None, None, restore.set_attributes
-
-    def _reduce_any_array(self, array: Any) -> Any:
-        """NumPy's own pickling drops the attributes of a subclass's instance."""
-        reduced, own = self._reduce_array(array), getattr(array, "__dict__", None)
-        if reduced is not NotImplemented or not own or not is_user_code(type(array)):
-            return reduced
-        state = restore.Members(own, None, []), None
-        same = restore.built_or_saved, (None, _Reduced(array.__reduce_ex__(5)))
-        return *same, state, None, None, restore.set_attributes
 
     def _reduce_compiled(self, value: Any, wrapping: compiled.Wrapping) -> Any:
         start = restore.compiled, tuple(wrapping)
@@ -398,6 +395,21 @@ def _reduce_compiled_in_place(module: Any) -> Any:
     """Reduce a module as it says itself, but with the wrapper that torch leaves out."""
     make, arguments, state, *rest = module.__reduce_ex__(5)
     return make, arguments, state | {compiled.IN_PLACE: vars(module)[compiled.IN_PLACE]}, *rest
+
+
+def _reduce_with_attributes(value: Any) -> Any:
+    """Add the attributes of the user's subclass of a type whose pickling drops them."""
+    cls = type(value)
+    if (
+        not issubclass(cls, _DROPPING_ATTRIBUTES)
+        or not is_user_code(cls)
+        or not attributes_of(value)
+    ):
+        return NotImplemented
+    if any(is_user_code(each) and vars(each).keys() & _PICKLING for each in cls.__mro__):
+        return NotImplemented
+    make, arguments, state, items, pairs = (*value.__reduce_ex__(5), None, None, None)[:5]
+    return make, arguments, (state, attributes_of(value)), items, pairs, restore.set_with_attributes
 
 
 def _refuses_to_be_pickled(value: Any) -> bool:

@@ -371,7 +371,13 @@ def keyed_by_id(empty: Any, pairs: list[tuple[Any, Any]]) -> Any:
     return empty
 
 
-def built_or_saved(key: str | None, saved: Any) -> Any:
+def set_with_attributes(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    if state[0] is not None:
+        value.__setstate__(state[0])
+    assign(value, state[1])
+
+
+def built_or_saved(key: str, saved: Any) -> Any:
     """Return the object that was built, if there is one. No call had changed it."""
     built = _restoring.get().loaded.live_objects.find(key)
     return built if type(built) is type(saved) else saved

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cached_property, partial
 from itertools import islice
+from operator import eq
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -61,6 +62,8 @@ class Scope:
         self.label, self._mark, self._is_left_out = label, mark, is_left_out
         self._keys: dict[str, str | None] = {}
         self._transient: list[str] = []
+        self._seen: list[int] = []
+        self._held: list[Any] = []
         self.holder: Callable[[], Any] = lambda: holder
         self._is_bound = label.endswith(_BOUND_TO)
         with ignoring(TypeError):  # it may hold a model
@@ -72,7 +75,7 @@ class Scope:
     def variables(self) -> dict[str, Any]:
         """Return the variables by their keys."""
         found = {}
-        for name, value in self._by_name().items():
+        for name, value in list(self._by_name().items()):
             if name not in self._keys:
                 is_state = type(name) is str and not is_pythons_own(name)
                 if is_state and self._is_left_out(self.label, name):
@@ -82,6 +85,22 @@ class Scope:
             if (key := self._keys[name]) and not issubclass(type(value), ModuleType):
                 found[key] = value
         return found
+
+    def all_keys(self) -> list[str]:
+        """Return the keys of all the variables that it has ever had."""
+        return list(filter(None, self._keys.values()))
+
+    def is_as_last_seen(self) -> bool:
+        """Say quickly whether each variable is the very object that it was at the last asking."""
+        holder, seen = self.holder(), self._seen
+        if type(holder) is FunctionType and not self._keys:
+            return not vars(holder)
+        found = list(self._by_name().values())
+        if len(found) == len(seen) and all(map(eq, map(id, found), seen)):
+            return True
+        # The numbers and texts are held, or another could take the address of one.
+        self._seen, self._held = list(map(id, found)), [e for e in found if type(e) in ATOMS]
+        return False
 
     def left_out(self) -> list[Any]:
         """Return the values of the transient variables."""
@@ -99,7 +118,7 @@ class Scope:
             return found | cells_of(holder) if holder.__closure__ else found
         if type(holder) is partial:
             return {str(n): each for n, each in enumerate(holder.args)} | holder.keywords
-        return dict(vars(holder) if isinstance(holder, type) else holder)
+        return vars(holder) if isinstance(holder, type) else holder  # type: ignore[return-value]
 
     def get(self, name: str) -> Any:
         return self._by_name().get(name, ABSENT)
@@ -209,7 +228,7 @@ class Scopes:
             yield from self._add(vars(value), f"{value.__name__}:") if owns(value) else ()
         elif issubclass(cls, type):
             if owns(value) and not issubclass(value, Enum):
-                yield from (*self._add(value, _label(value)), *value.__bases__)
+                yield from (*self._add(value, _label(value)), *value.__bases__, type(value))
                 yield from filter(is_code, vars(value).values())
         elif cls is FunctionType:
             if owns(value):

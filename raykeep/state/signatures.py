@@ -28,6 +28,7 @@ from raykeep.state.user_code import is_user_code
 _UNCHANGING = "pyarrow."  # its tables are immutable, and may be larger than memory
 _CODE = type, FunctionType, ModuleType, MappingProxyType, property, staticmethod, classmethod
 _ANNOTATIONS = GenericAlias, UnionType
+_IN_MEMORY = io.StringIO, io.BytesIO
 _HARMLESS = "logging.", "typing.", "_abc."
 _ELEMENTS_AT_ONCE = 1 << 20
 _OF_A_PARAMETER = 4096  # the elements that are hashed of a larger one, beside its version
@@ -87,7 +88,7 @@ class _Signer(pickle.Pickler):
         torch = imported("torch")
         if id(value) in self._stops or _is_constant(value):
             return _with(id(value))
-        if is_of_the_process(cls) or issubclass(cls, io.IOBase):
+        if is_of_the_process(cls) or (issubclass(cls, io.IOBase) and cls not in _IN_MEMORY):
             self.is_opaque |= cls not in LOCKS and not module_of(cls).startswith(_HARMLESS)
             return _with(id(value))
         if torch is not None and issubclass(cls, torch.Tensor):

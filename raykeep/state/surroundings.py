@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from raykeep.calls.serialization import Packed, Packer, unpack
@@ -67,6 +67,8 @@ def signer_for(actor: Any) -> Callable[[Any], Signature]:
 def _plain(value: Any) -> Any:
     if type(value) in ATOMS:
         return type(value), value if value == value else "nan"
+    if type(value) in (tuple, frozenset) and _is_constant(value):
+        return value
     if is_code(value):  # cloudpickle makes a script's functions anew whenever it loads their class
         return getattr(value, "__code__", None) or getattr(value, "__qualname__", id(value))
     return id(value), len(value) if type(value) in (list, dict, set) else 0
@@ -79,6 +81,7 @@ class Surroundings:
         self._patterns = [each for each in declared(cls) if is_key(each)]
         self.scopes = Scopes(Ownership(cls), cls, self.is_transient)
         self._built: dict[str, _Seen] = {}
+        self._mutable: set[str] = set()  # those of them that can change with no assignment
         self._kept: set[str] = set()
         self._unkept: set[str] = set()  # changed, and cannot be saved
         self._waiting: dict[str, Any] = {}  # restored, of a module that is not imported yet
@@ -94,7 +97,7 @@ class Surroundings:
     def transient_objects(self) -> list[Any]:
         """Return what the transient variables hold, which is not kept under another name either."""
         found = (each for scope in self.scopes.all() if self._patterns for each in scope.left_out())
-        return [each for each in found if type(each) not in ATOMS and not is_code(each)]
+        return [each for each in found if type(each) not in (*ATOMS, type, FunctionType)]
 
     def _begin(self, scopes: list[Scope]) -> None:
         sign = _Signer(None, self.transient_objects)
@@ -105,6 +108,7 @@ class Surroundings:
                 with ignoring(Exception):
                     packed = None if is_code(value) else Packer().pack(value)
             self._first[key] = seen, packed
+            self._mutable |= set() if found is None else {key}
 
     def _on_import(self, module: ModuleType) -> None:
         if self.scopes.ownership.owns(module):
@@ -119,7 +123,11 @@ class Surroundings:
         """Count what a setup call has done as part of how the actor is built."""
         self.scopes.find_in(actor)
         sign, changed = _Signer(actor, self.transient_objects), self._kept | self._unkept
+        self._count_as_built(sign, changed)
+
+    def _count_as_built(self, sign: _Signer, changed: Collection[str] = ()) -> None:
         self._built = {k: _see(each, sign) for k, each in self._variables() if k not in changed}
+        self._mutable = {key for key, each in self._built.items() if each.signature is not None}
 
     def notice(self, actor: Any, can_save: Callable[[Any], bool], *, is_thorough: bool) -> None:
         """Start to keep the variables that have changed.
@@ -128,14 +136,17 @@ class Surroundings:
         """
         if self._recorded is not None:
             return
-        sign, now = _Signer(actor, self.transient_objects), dict(self._variables())
-        gone = dict.fromkeys(self._built.keys() - now.keys(), ABSENT)
-        for key, value in (now | gone).items():
+        sign, scopes = _Signer(actor, self.transient_objects), self.scopes.all()
+        moved = [each for each in scopes if not each.is_as_last_seen() or is_thorough]
+        now = {key: self.scopes.get(key) for key in self._mutable - self._kept}
+        now |= {key: ABSENT for scope in moved for key in scope.all_keys() if key in self._built}
+        for key, value in (now | dict(self._variables(moved))).items():
             if key in self._kept or (key in self._unkept and not is_thorough):
                 continue
             if key in self._unkept or _differs(self._built.get(key), value, sign, is_thorough):
                 if value is ABSENT and not self.scopes.has(key):  # its function has been freed
-                    del self._built[key]
+                    self._built.pop(key, None)
+                    self._mutable.discard(key)
                     continue
                 is_kept = value is ABSENT or (
                     not is_of_the_process(type(value)) and can_save(value)
@@ -188,12 +199,17 @@ class Surroundings:
                 self._first[key] = _see(first, sign), packed
             elif key in changed:
                 self.stale.add(key)
-        self._built = {key: _see(each, sign) for key, each in self._variables()}
+        self._count_as_built(sign)
         self._kept, self._unkept, self._waiting, self._recorded = set(), set(), {}, None
 
 
+def _is_constant(value: Any) -> bool:
+    is_fixed = type(value) in (tuple, frozenset)
+    return type(value) in ATOMS or (is_fixed and all(map(_is_constant, value)))
+
+
 def _see(value: Any, sign: _Signer) -> _Seen:
-    is_plain = type(value) in ATOMS or is_code(value)
+    is_plain = _is_constant(value) or is_code(value) or is_of_the_process(type(value))
     return _Seen(_plain(value), None if is_plain else sign(value))
 
 

@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+from raykeep import RaykeepError
 from raykeep.state import hooks, left_out, object_packer, restore, scopes, sharing, surroundings
 from raykeep.state.capture import Unsaveable
 from tests.support import awkward
@@ -64,7 +65,7 @@ def refusal(run_dir, name, modules=MODULES):
 @pytest.mark.parametrize(("name", "path"), awkward.REFUSED.items())
 def test_it_is_refused_by_its_path_with_a_line_that_works(run_dir, tmp_path, write, name, path):
     message = refusal(run_dir, name)
-    assert message.split()[0].endswith(path), message
+    assert f"{path}." in f"{message.split()[0]}.", message
     line = re.search("`(.*)`", message)[1]
     write(mended=f"from {MODULES[0]} import *\nclass Mended({name}):\n    {line}")
     with FreshJob(tmp_path / "mended", ["mended", *MODULES], "Mended") as job:
@@ -176,3 +177,24 @@ def test_a_second_object_in_one_process_starts_from_the_module_as_it_was(run_dir
         user_object = job.process._server._user_object
         user_object.reset()
         assert sys.modules["main"].Actor().step() == first
+
+
+def test_backward_through_a_graph_that_a_restore_has_lost_is_an_error(run_dir, write):
+    source = """
+    import raykeep, torch
+    class Actor(raykeep.KeptActor):
+        def __init__(self):
+            self.weight, self.loss = torch.ones(1, requires_grad=True), 0
+        def add(self):
+            self.loss = self.loss + self.weight.square().sum()
+            return self.loss.item()
+        def backward(self):
+            self.loss.backward()
+    """
+    write(main=source)
+    with FreshJob(run_dir, ["main"], "Actor") as job:
+        job.begin()
+        job.call("add"), job.actors.save(job.actors.names), job.kill()
+        assert job.call("add") == 2
+        with pytest.raises(RaykeepError, match="no checkpoint holds an autograd graph"):
+            job.call("backward")

@@ -401,6 +401,53 @@ class DroppedByPickle(Actor):
         return self.counter.visits, self.env.position.tolist()
 
 
+class Tagged(numpy.ndarray):
+    pass
+
+
+class Counting(random.Random):
+    calls = 0
+
+
+class Single(type):
+    made = {}  # noqa: RUF012
+
+    def __call__(cls):
+        return cls.made.setdefault(cls.__name__, super().__call__())
+
+
+class Settings(metaclass=Single):
+    count = 0
+
+
+@kept
+class Subclasses(Actor):
+    def __init__(self):
+        self.array, self.rng = numpy.zeros(2).view(Tagged), Counting(0)
+        self.array.tag = 0
+
+    def step(self):
+        self.array.tag, self.rng.calls = self.array.tag + 1, self.rng.calls + 1
+        Settings().count += 1
+        return self.array.tag, self.rng.calls, self.rng.random(), Settings().count
+
+
+@kept
+class Builtins(Actor):
+    def __init__(self):
+        self.sandbox, self.store, self.rng = {}, [], numpy.random.default_rng(0)
+        exec("x = 0", self.sandbox)
+        self.push = functools.partial(scale, self.store, None, None)
+        self.keys, self.data = iter(dict.fromkeys(range(99))), bytearray(2)
+        self.view = numpy.frombuffer(self.data, numpy.uint8)
+
+    def step(self):
+        exec("x += len('ab')", self.sandbox)
+        self.data[0] += 1
+        child = self.rng.spawn(1)[0]
+        return self.sandbox["x"], self.push(1), next(self.keys), int(self.view[0]), child.random()
+
+
 # What cannot come back
 
 stream, lines = (n for n in range(99)), open(__file__, "rb", buffering=0)  # noqa: SIM115
@@ -456,6 +503,44 @@ class GeneratorLeftOut(Actor):
 
     def step(self):
         return self.stream.take()
+
+
+@functools.cache
+def cached_rng():
+    return random.Random(0)
+
+
+@functools.cache
+def cached_table():
+    return {"calls": 0}
+
+
+local = threading.local()
+
+
+@refused("awkward:cached_rng")
+class CachedGenerator(Actor):
+    def step(self):
+        return cached_rng().random()
+
+
+@refused("awkward:cached_table")
+class CachedAndChanged(Actor):
+    def step(self):
+        cached_table()["calls"] += 1
+
+
+@refused("awkward:local.count")
+class ThreadLocal(Actor):
+    def step(self):
+        local.count = getattr(local, "count", 0) + 1
+
+
+@refused("IdAsAValue.best")
+class IdAsAValue(Actor):
+    def step(self):
+        self.model = getattr(self, "model", [1])
+        self.best = id(self.model)
 
 
 @refused("awkward:stream")
