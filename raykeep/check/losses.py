@@ -39,7 +39,7 @@ class _Pair(NamedTuple):
 
 def addresses_as_keys(picture: Picture, owns: Callable[[type], bool]) -> dict[int, int]:
     """Find the containers and the user's objects that hold an id or an address, each with one."""
-    found, known = {}, None
+    found, known = dict[int, int](), None
     for number, (value, look) in picture.items():
         numbers: Iterable[Any] = ()
         if look.kind is Kind.CONTAINER and isinstance(value, dict):

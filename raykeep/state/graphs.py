@@ -39,5 +39,5 @@ def refusing_backward(tensor: Any) -> Any:
                 "no checkpoint holds an autograd graph. Call backward in the step that computes it"
             )
 
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         return LostGraph.apply(torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]
