@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from raykeep.check.looks import ATOMS, Kind
+from raykeep.check.look import ATOMS, Kind
 from raykeep.check.losses import ADDRESS, Comparison, Loss, addresses_as_keys
 from raykeep.check.paths import Path
 from raykeep.check.plan import Plan

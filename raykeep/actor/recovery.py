@@ -38,7 +38,7 @@ from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
 from raykeep.replay.skips import agreed_methods, finished_everywhere
 from raykeep.replay.state import ReplayState
-from raykeep.state import restore, rng
+from raykeep.state import rebuilding, restore, rng
 from raykeep.state.blocks import LoadedBlocks
 from raykeep.state.trees import Fingerprint
 from raykeep.state.user_code import is_edited
@@ -347,7 +347,7 @@ class Recovery:
         refs = partial(with_refs_restored, base.skeleton, base.checkpoint, self._budget)
         try:
             restore.restore(self._user_object.actor, blocks, self._coordinator.on_each_rank(refs))
-        except restore.OtherSize as error:
+        except rebuilding.OtherSize as error:
             raise files.for_another_size(*error.args) from None
 
     def _reuse_or_reset(self, ahead: Lookahead, start: int) -> set[float]:

@@ -52,6 +52,10 @@ def part_of(
         in_state_dicts=samples_in([each for *_, each in captured.own_states]),
     )
     # For a resume at another number of ranks, which says where they had differed.
-    attributes = kept_attributes(user_object.actor) if state.is_rank else {}
+    attributes = (
+        kept_attributes(user_object.actor) | user_object.live_objects.variables()
+        if state.is_rank
+        else {}
+    )
     changed = plain_hashes({n: v for n, v in attributes.items() if n not in captured.unchanged})
     return checkpoint_format.to_part(state, captured, writer.position, changed)

@@ -23,7 +23,7 @@ from ray.actor import ActorHandle
 from raykeep import pickling
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.script_classes import ByValuePickler
-from raykeep.check.looks import ATOMS, dict_of
+from raykeep.check.look import ATOMS, dict_of
 from raykeep.imported import imported
 from raykeep.log import ignored
 

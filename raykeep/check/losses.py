@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from raykeep.check import libraries
-from raykeep.check.looks import ATOMS, Kind, Look, address_of, dict_of
+from raykeep.check.look import ATOMS, Kind, Look, address_of, dict_of
 from raykeep.check.paths import Path
 from raykeep.check.plan import GONE, Plan
 from raykeep.check.walker import Bounds, Built, Picture, Walker, is_empty, label_of, token

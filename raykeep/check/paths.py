@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from raykeep.check.looks import Kind
+from raykeep.check.look import Kind
 
 _TABLES = "_modules", "_parameters", "_buffers"
 

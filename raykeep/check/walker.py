@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from raykeep.check import libraries
 from raykeep.check.libraries import decides_what_comes_next
-from raykeep.check.looks import ATOMS, Kind, Look, Looker, address_of, version_of
+from raykeep.check.look import ATOMS, Kind, Look, address_of, version_of
+from raykeep.check.looker import Looker
 from raykeep.ownership import Ownership
 
 _MOST_OBJECTS, _MOST_TRANSIENT = 200_000, 20_000

@@ -17,7 +17,7 @@ from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Source
 from raykeep.imported import imported
-from raykeep.state import fsdp, hooks, restore
+from raykeep.state import fsdp, hooks, rebuilding
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
 from raykeep.state.blocks import Block, bytes_of_array
 from raykeep.state.graphs import is_spent
@@ -99,21 +99,21 @@ class MemoryPacker(Packer):
     def reduce_tensor(self, tensor: Any) -> Any:
         if is_dtensor(tensor) and not self._can_place(tensor):
             spread = tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
-            return restore.from_local, (local_of(tensor), *spread)
+            return rebuilding.from_local, (local_of(tensor), *spread)
         if kind_of(tensor) is not ObjectKind.TENSOR:
             return NotImplemented
         if not tensor.is_leaf and not vars(tensor) and not is_spent(tensor.grad_fn):
-            return restore.with_a_lost_graph, (tensor.detach(),)
-        attributes = restore.Members(vars(tensor), None, [], [], hooks.changes(tensor, {}, ()))
+            return rebuilding.with_a_lost_graph, (tensor.detach(),)
+        attributes = rebuilding.Members(vars(tensor), None, [], [], hooks.changes(tensor, {}, ()))
         state: tuple[Any, ...] = (*autograd_of(tensor), attributes)
         view = self._view(tensor)
         return (
-            restore.new_tensor,
+            rebuilding.new_tensor,
             (None if is_dtensor(tensor) else type(tensor), view),
             (None, *state),
             None,
             None,
-            restore.set_tensor,
+            rebuilding.set_tensor,
         )
 
     def _can_place(self, tensor: Any) -> bool:
@@ -155,15 +155,17 @@ class MemoryPacker(Packer):
                 self.frozen.add(key)
         return self._keys[storage_id]
 
-    def _view(self, tensor: Any) -> restore.View:
+    def _view(self, tensor: Any) -> rebuilding.View:
         if is_dtensor(tensor):
-            return restore.View(self._shard_block(tensor), tensor.dtype, 0, tuple(tensor.shape), ())
+            return rebuilding.View(
+                self._shard_block(tensor), tensor.dtype, 0, tuple(tensor.shape), ()
+            )
         place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
         storage = tensor.untyped_storage()
         if host := self._hosts.get(_storage_id(tensor)):
             part = self._root(host), storage.data_ptr() - host.start, storage.nbytes()
-            return restore.View(part, tensor.dtype, *place)
-        return restore.View(self._tensor_block(tensor), tensor.dtype, *place)
+            return rebuilding.View(part, tensor.dtype, *place)
+        return rebuilding.View(self._tensor_block(tensor), tensor.dtype, *place)
 
     def _root(self, host: Span) -> Any:
         """Return what a view is rebuilt over: an array, or the key of a tensor's block."""
@@ -213,14 +215,20 @@ class MemoryPacker(Packer):
             host = Span.of_array(root)
         if host := host or self._hosts.get(id(array)):
             place = array.dtype, array.shape, array.strides, array.flags.writeable, type(array)
-            return restore.array_view, (self._root(host), array.ctypes.data - host.start, *place)
+            return rebuilding.array_view, (self._root(host), array.ctypes.data - host.start, *place)
         self.spans.add(id(array), Span.of_array(array))
         block = self._with_its_file(Block(None, home, True), array)
         is_small = array.nbytes < _LARGE_ARRAY and block.file is None
         if home is None and (is_small or not array.flags.forc):
             return NotImplemented
         key = self._add_array(array, block)
-        return restore.array, (key, array.dtype, array.shape, array.strides, array.flags.writeable)
+        return rebuilding.array, (
+            key,
+            array.dtype,
+            array.shape,
+            array.strides,
+            array.flags.writeable,
+        )
 
     def _reduce_memory_map(self, array: Any) -> Any:
         """Map the same file again. What a call could have written to it is saved too."""
@@ -231,7 +239,7 @@ class MemoryPacker(Packer):
             watch = follow(path, array.mode == "w+") if follow else None
             self._add_array(array, Block(None, None, True, file=(path, array.offset), watch=watch))
         place = array.dtype, mode, array.offset, array.shape, order
-        return restore.memory_map, (str(array.filename), array.base.size(), *place)
+        return rebuilding.memory_map, (str(array.filename), array.base.size(), *place)
 
     @staticmethod
     def file_of(array: Any) -> str:

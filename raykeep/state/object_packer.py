@@ -2,22 +2,19 @@
 
 import copy
 import inspect
-import random
 import sys
 import weakref
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
 
-from raykeep.calls.script_classes import by_value
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.log import ignored, ignoring
+from raykeep.log import ignored
 from raykeep.ownership import is_a_namespace
-from raykeep.state import adapters, compiled, fsdp, hooks, restore, zero
+from raykeep.state import adapters, compiled, fsdp, hooks, rebuilding, zero
 from raykeep.state.attributes import (
     ATOMS,
     CONTAINERS,
@@ -38,16 +35,19 @@ from raykeep.state.live_objects import ACTOR, OPTIONAL_KINDS, LiveObject, LiveOb
 from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
 from raykeep.state.overlaps import Span
 from raykeep.state.plain_values import plain_hashes
-from raykeep.state.scopes import Scopes, is_code
+from raykeep.state.reductions import (
+    Reduced,
+    reduce_closure,
+    reduce_compiled_in_place,
+    reduce_in_scope,
+    reduce_with_attributes,
+    refuses_to_be_pickled,
+)
 from raykeep.state.sharing import is_helper, is_mapped_array
 from raykeep.state.surroundings import signer_for
 from raykeep.state.transient import omitted, transient_names
-from raykeep.state.user_code import is_user_code, names_of
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
-_OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
-_DROPPING_ATTRIBUTES = numpy.ndarray, random.Random, Counter, defaultdict
-_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 _WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR
 
 
@@ -108,85 +108,82 @@ class ObjectIndex(MemoryIndex):
         return self._left_out[key]
 
 
-class _Reduced:
-    """Pickles as it is told to: for a list or a dict, which `reducer_override` is not offered."""
-
-    def __init__(self, reduced: tuple[Any, ...]) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 class ObjectPacker(MemoryPacker):
     _index: ObjectIndex
 
     def __init__(self, index: ObjectIndex, hosts: Mapping[object, Span]) -> None:
-        self._stand_ins: dict[int, _Reduced] = {}
+        self._stand_ins: dict[int, Reduced] = {}
         self._special = index.containers | index.omitted.keys()
         super().__init__(index, hosts)
         self.own_states: list[tuple[str, Any, Any]] = []  # each key, object and its saved state
 
-    def persistent_id(self, value: Any) -> _Reduced | None:
+    def persistent_id(self, value: Any) -> Reduced | None:
         if type(value) is dict and "__name__" in value and is_a_namespace(value):
-            return _Reduced((vars, (sys.modules[value["__name__"]],)))
+            return Reduced((vars, (sys.modules[value["__name__"]],)))
         if id(value) not in self._special or not isinstance(value, CONTAINERS):
             return None
         if id(value) in self._index.hook_tables:
             return None
         if id(value) not in self._stand_ins:
-            self._stand_ins[id(value)] = _Reduced(self._reduce_container(value))
+            self._stand_ins[id(value)] = Reduced(self._reduce_container(value))
         return self._stand_ins[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
         index = self._index
         if value is index.actor:
-            return restore.the_actor, ()
+            return rebuilding.the_actor, ()
         if id(value) in index.hook_tables:  # which a handle of one of its hooks holds
-            return restore.hook_table, index.hook_tables[id(value)]
+            return rebuilding.hook_table, index.hook_tables[id(value)]
         live_object, _ = index.live.get(id(value), (None, None))
         is_optional = live_object is None or live_object.kind in OPTIONAL_KINDS
         if is_optional and id(value) in index.transient and not index.can_pack(value):
-            return restore.transient, (index.transient[id(value)],)
+            return rebuilding.transient, (index.transient[id(value)],)
         if live_object is not None and id(value) in index.passed:
-            return restore.live_object, (live_object.key,)
+            return rebuilding.live_object, (live_object.key,)
         if live_object is not None:
             return self._reduce_live_object(live_object, value)
         if adapter := adapters.registered_for(value):
             if adapter.load is None:
                 raise TypeError(f"no setup call built this {adapter.name}, which has no `load`")
-            return restore.from_registered, (adapter.name, adapter.save(value))
+            return rebuilding.from_registered, (adapter.name, adapter.save(value))
         if wrapping := compiled.wrapping_of(value):
             return self._reduce_compiled(value, wrapping)
         if name := shared_dict_name(value):
-            state = restore.Members(attributes_of(value), None, []), None
-            return restore.sharing, (type(value), name), state, None, None, restore.set_attributes
+            state = rebuilding.Members(attributes_of(value), None, []), None
+            return (
+                rebuilding.sharing,
+                (type(value), name),
+                state,
+                None,
+                None,
+                rebuilding.set_attributes,
+            )
         is_plain = pickles_by_attributes(type(value)) or kind_of(value) is ObjectKind.MODULE
         if id(value) in index.omitted:
             return self._reduce_by_attributes(value) if is_plain else self._reduce_itself(value)
-        if is_stateful(value) and _refuses_to_be_pickled(value):
+        if is_stateful(value) and refuses_to_be_pickled(value):
             return self._reduce_by_attributes(value)
         if zero.is_parameter_table(value):
             return self._reduce_container(value)
         if fsdp.is_process_group(value):
-            return restore.process_group, (self._mesh_key(value),)
+            return rebuilding.process_group, (self._mesh_key(value),)
         if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
             reduced = self._reduce_array(value)
-            return _reduce_with_attributes(value) if reduced is NotImplemented else reduced
+            return reduce_with_attributes(value) if reduced is NotImplemented else reduced
         if type(value) is weakref.ref and (value() is index.actor or id(value()) in index.live):
             return weakref.ref, (value(),)
-        if isinstance(value, FunctionType | CellType) and (reduced := _reduce_closure(value)):
+        if isinstance(value, FunctionType | CellType) and (reduced := reduce_closure(value)):
             return reduced
-        if index.scopes and (reduced := _reduce_in_scope(value, index.scopes)):
+        if index.scopes and (reduced := reduce_in_scope(value, index.scopes)):
             return reduced
         if kind_of(value) is ObjectKind.MODULE and vars(value).get(compiled.IN_PLACE):
-            return _reduce_compiled_in_place(value)
+            return reduce_compiled_in_place(value)
         reduced = super().reducer_override(value)
-        return _reduce_with_attributes(value) if reduced is NotImplemented else reduced
+        return reduce_with_attributes(value) if reduced is NotImplemented else reduced
 
     def _reduce_live_object(self, live_object: LiveObject, value: Any) -> Any:
         key = live_object.key
-        start: tuple[Any, ...] = (restore.live_object, (key,))
+        start: tuple[Any, ...] = (rebuilding.live_object, (key,))
         extra = None
         if reason := zero.why_unsaveable(value):
             raise TypeError(reason)
@@ -194,50 +191,50 @@ class ObjectPacker(MemoryPacker):
             case ObjectKind.PLAIN_ACTOR:
                 return start
             case ObjectKind.PROCESS_GROUP:
-                return restore.process_group, (key,)
+                return rebuilding.process_group, (key,)
             case ObjectKind.ARRAY | ObjectKind.VIEW:
                 is_whole = live_object.kind is ObjectKind.ARRAY
                 array = self._reduce_array(value, key if is_whole else None)
                 if array is not NotImplemented and is_mapped_array(value):
-                    return restore.built_mapping, (key, self.file_of(value), *array)
-                if array is NotImplemented or array[0] is not restore.array_view:
+                    return rebuilding.built_mapping, (key, self.file_of(value), *array)
+                if array is NotImplemented or array[0] is not rebuilding.array_view:
                     return array
-                return restore.built_view, (key, _Reduced(array))
+                return rebuilding.built_view, (key, Reduced(array))
             case ObjectKind.STATEFUL:
                 self.own_states.append((key, value, state := value.state_dict()))
                 more = self.beyond_state_dict(live_object, value)
                 saved = state, more, self._with_new_ids(self._index.left_out(key, value))
-                return *start, saved, None, None, restore.set_own_state
+                return *start, saved, None, None, rebuilding.set_own_state
             case ObjectKind.REGISTERED:
                 adapter = adapters.registered_for(value)
                 assert adapter is not None
                 self.own_states.append((key, value, state := adapter.save(value)))
-                return *start, (adapter.name, state), None, None, restore.set_registered
+                return *start, (adapter.name, state), None, None, rebuilding.set_registered
             case ObjectKind.GENERATOR:
-                return restore.generator, (key, _Reduced(value.__reduce_ex__(5)))
+                return rebuilding.generator, (key, Reduced(value.__reduce_ex__(5)))
             case ObjectKind.LOSSY:
                 return self._reduce_lossy(key, value)
             case ObjectKind.SETSTATE:
-                start = restore.built_or_new, (key, type(value), self._is_unchanged(key))
+                start = rebuilding.built_or_new, (key, type(value), self._is_unchanged(key))
                 return *start, *value.__reduce_ex__(5)[2:]
             case ObjectKind.UNRESTORABLE:
-                reduced = _Reduced(value.__reduce_ex__(5))
+                reduced = Reduced(value.__reduce_ex__(5))
                 if plain_hashes({key: value})[key] != live_object.pickled:
                     name = type(value).__name__
                     raise TypeError(f"something that is not kept holds this {name} too")
-                return restore.built_or_saved, (key, reduced)
+                return rebuilding.built_or_saved, (key, reduced)
             case ObjectKind.TENSOR if kind_of(value) is ObjectKind.TENSOR:
                 members = self._members(live_object, value)
                 state = (self._view(value), *autograd_of(value), members)
-                return *start, state, None, None, restore.set_tensor
+                return *start, state, None, None, rebuilding.set_tensor
             case ObjectKind.TENSOR:
                 return NotImplemented
             case ObjectKind.OBJECT:
-                start = restore.built_or_new, (key, type(value), self._is_unchanged(key))
+                start = rebuilding.built_or_new, (key, type(value), self._is_unchanged(key))
             case ObjectKind.MODULE if _has_extra_state(value):
                 extra = (value.get_extra_state(),)
         state = self._members(live_object, value), extra
-        return *start, state, None, None, restore.set_attributes
+        return *start, state, None, None, rebuilding.set_attributes
 
     def _with_new_ids(self, left_out: LeftOut | None) -> LeftOut | None:
         """Have a dict that is keyed by live objects' ids, as a `GradScaler`'s is, keyed anew."""
@@ -246,7 +243,7 @@ class ObjectPacker(MemoryPacker):
             if isinstance(each, dict) and each and all(type(k) is int and k in live for k in each):
                 (empty := copy.copy(each)).clear()
                 pairs = [(live[key][1], member) for key, member in each.items()]
-                changed[name] = _Reduced((restore.keyed_by_id, (empty, pairs)))
+                changed[name] = Reduced((rebuilding.keyed_by_id, (empty, pairs)))
         return left_out and left_out._replace(changed=changed)
 
     def _reduce_lossy(self, key: str, value: Any) -> Any:
@@ -257,15 +254,15 @@ class ObjectPacker(MemoryPacker):
         if left_out.unsaved:  # which may have changed unseen, and which `__setstate__` may rebuild
             return self._reduce_itself(value)
         kept = {n: each for n, each in present.items() if n not in dropped} | left_out.changed
-        state = restore.Members(kept, list(present), [], left_out.removed), None
-        return restore.live_object, (key,), state, None, None, restore.set_attributes
+        state = rebuilding.Members(kept, list(present), [], left_out.removed), None
+        return rebuilding.live_object, (key,), state, None, None, rebuilding.set_attributes
 
     def _reduce_compiled(self, value: Any, wrapping: compiled.Wrapping) -> Any:
-        start = restore.compiled, tuple(wrapping)
+        start = rebuilding.compiled, tuple(wrapping)
         if not compiled.is_compiled_module(value):
             return start
-        state = restore.Members(compiled.added_to(value), None, []), None
-        return *start, state, None, None, restore.set_attributes
+        state = rebuilding.Members(compiled.added_to(value), None, []), None
+        return *start, state, None, None, rebuilding.set_attributes
 
     def _is_unchanged(self, key: str) -> bool:
         return key.partition(".")[0] in self._index.unchanged
@@ -283,12 +280,19 @@ class ObjectPacker(MemoryPacker):
             n: getattr(value, n) for n in ("default_factory", "maxlen") if hasattr(value, n)
         }
         start = key, type(value), bool(key and self._is_unchanged(key)), settings
-        return restore.built_or_new, start, (items, attributes_of(value)), None, None, restore.fill
+        return (
+            rebuilding.built_or_new,
+            start,
+            (items, attributes_of(value)),
+            None,
+            None,
+            rebuilding.fill,
+        )
 
     def _reduce_by_attributes(self, value: Any) -> Any:
         kept = attributes_of(value) | dict.fromkeys(self._index.omitted.get(id(value), ()))
-        start, state = (None, type(value), False), (restore.Members(kept, None, []), None)
-        return restore.built_or_new, start, state, None, None, restore.set_attributes
+        start, state = (None, type(value), False), (rebuilding.Members(kept, None, []), None)
+        return rebuilding.built_or_new, start, state, None, None, rebuilding.set_attributes
 
     def _reduce_itself(self, value: Any) -> Any:
         """Reduce an object as it says itself, less the transient attributes in that."""
@@ -318,12 +322,12 @@ class ObjectPacker(MemoryPacker):
         late = ((name, hook) for name, each in (members.hooks or {}).items() for *_, hook in each)
         return [*members.kept.items(), *late]
 
-    def _members(self, live_object: LiveObject, value: Any) -> restore.Members:
+    def _members(self, live_object: LiveObject, value: Any) -> rebuilding.Members:
         present, tables = attributes_of(value), hooks.tables_of(value)
         left_out = tables.keys() | self._index.omitted.get(id(value), set())
         is_whole = live_object.kind is ObjectKind.OBJECT and not is_helper(value)
         internal = getattr(value, "__dict__", ())  # a library's, which is there though not present
-        return restore.Members(
+        return rebuilding.Members(
             {
                 name: each
                 for name, each in present.items()
@@ -355,74 +359,6 @@ class ObjectPacker(MemoryPacker):
             return False
         # An iterator has a position, so one that cannot be saved is refused.
         return hasattr(type(member), "__next__") or index.can_pack(member)
-
-
-def _reduce_closure(value: Any) -> Any:
-    """Reduce a module's local function so that it still sees that module's globals.
-
-    cloudpickle would give it copies of them, and a hook could no longer reach its library.
-    """
-    if isinstance(value, CellType):
-        with ignoring(ValueError):  # not assigned yet
-            return restore.cell, (), (value.cell_contents,), None, None, restore.set_cell
-        return restore.cell, ()
-    name = value.__globals__.get("__name__")
-    is_imported = getattr(sys.modules.get(name), "__dict__", None) is value.__globals__
-    if name == "__main__" or not is_imported or "<" not in value.__qualname__:
-        return None
-    state = None, {each: getattr(value, each) for each in _OF_A_FUNCTION}
-    return restore.function, (name, value.__code__, value.__closure__), state
-
-
-def _reduce_in_scope(value: Any, scopes: Scopes) -> Any:
-    """Reduce a script's function or local class so that it shares the script's variables again."""
-    if isinstance(value, type):
-        scope = scopes.scope_of(value) if "<locals>" in value.__qualname__ else None
-        return scope and (restore.local_class, (scope.key(""), by_value(value)))
-    if type(value) is not FunctionType or value.__globals__.get("__name__") != "__main__":
-        return None
-    if (scope := scopes.scope_of(value.__globals__)) is None:
-        return None
-    # An edited script may no longer bring these along.
-    named = {n: value.__globals__[n] for n in sorted(names_of([value])) if n in value.__globals__}
-    code = {n: e for n, e in named.items() if is_code(e) or type(e) in (*ATOMS, ModuleType)}
-    state = {each: getattr(value, each) for each in _OF_A_FUNCTION}, code
-    start = scope.key(""), value.__code__, value.__closure__
-    return restore.script_function, start, state, None, None, restore.set_function
-
-
-def _reduce_compiled_in_place(module: Any) -> Any:
-    """Reduce a module as it says itself, but with the wrapper that torch leaves out."""
-    make, arguments, state, *rest = module.__reduce_ex__(5)
-    return make, arguments, state | {compiled.IN_PLACE: vars(module)[compiled.IN_PLACE]}, *rest
-
-
-def _reduce_with_attributes(value: Any) -> Any:
-    """Add the attributes of the user's subclass of a type whose pickling drops them."""
-    cls = type(value)
-    if (
-        not issubclass(cls, _DROPPING_ATTRIBUTES)
-        or not is_user_code(cls)
-        or not attributes_of(value)
-    ):
-        return NotImplemented
-    if any(is_user_code(each) and vars(each).keys() & _PICKLING for each in cls.__mro__):
-        return NotImplemented
-    make, arguments, state, items, pairs = (*value.__reduce_ex__(5), None, None, None)[:5]
-    return make, arguments, (state, attributes_of(value)), items, pairs, restore.set_with_attributes
-
-
-def _refuses_to_be_pickled(value: Any) -> bool:
-    """Say so of an object that leaves this to its `state_dict`, as torchdata's iterators do."""
-    cls: Any = type(value)
-    if cls.__new__ is not object.__new__ or pickles_by_attributes(cls):
-        return False
-    try:
-        value.__reduce_ex__(5)
-    except NotImplementedError as error:
-        ignored(error)
-        return True
-    return False
 
 
 def _has_extra_state(module: Any) -> bool:

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from raykeep import pickling
 from raykeep.calls.serialization import require_no_plain_handle, with_outside
 from raykeep.check.load_trial import try_load
-from raykeep.check.looks import address_of
+from raykeep.check.look import address_of
 from raykeep.check.plan import Plan
 from raykeep.checkpoint.sharded import is_dtensor, local_of
 from raykeep.imported import imported

@@ -13,7 +13,10 @@ from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
-from raykeep.calls.serialization import Packed, Packer, unpack
+import ray
+
+from raykeep.calls.handle import GroupHandle, Handle
+from raykeep.calls.serialization import Packed, Packer, VersionRef, unpack
 from raykeep.log import ignoring
 from raykeep.ownership import Ownership, after_each_import, is_of_the_process
 from raykeep.state.attributes import ATOMS, attributes_of
@@ -148,9 +151,7 @@ class Surroundings:
                     self._built.pop(key, None)
                     self._mutable.discard(key)
                     continue
-                is_kept = value is ABSENT or (
-                    not is_of_the_process(type(value)) and can_save(value)
-                )
+                is_kept = value is ABSENT or (_is_state(value) and can_save(value))
                 self._unkept.discard(key)
                 (self._kept if is_kept else self._unkept).add(key)
 
@@ -201,6 +202,12 @@ class Surroundings:
                 self.stale.add(key)
         self._count_as_built(sign)
         self._kept, self._unkept, self._waiting, self._recorded = set(), set(), {}, None
+
+
+def _is_state(value: Any) -> bool:
+    """A connection or a logger is not, though it may pickle."""
+    is_by_name = isinstance(value, Handle | GroupHandle | VersionRef | ray.ObjectRef)
+    return is_by_name or not is_of_the_process(type(value))
 
 
 def _is_constant(value: Any) -> bool:

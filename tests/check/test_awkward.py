@@ -9,7 +9,15 @@ import textwrap
 import pytest
 
 from raykeep import RaykeepError
-from raykeep.state import hooks, left_out, object_packer, restore, scopes, sharing, surroundings
+from raykeep.state import (
+    hooks,
+    left_out,
+    object_packer,
+    rebuilding,
+    scopes,
+    sharing,
+    surroundings,
+)
 from raykeep.state.capture import Unsaveable
 from tests.support import awkward
 from tests.support.fresh import FreshJob, imported_anew
@@ -112,7 +120,7 @@ RULES = {
     "dropped by pickle": ("DroppedByPickle", sharing, "dropped_by_pickle", nothing),
     "gradients": ("Training", object_packer, "autograd_of", lambda t: (t.requires_grad, None)),
     "a module's members": ("Training", object_packer.ObjectPacker, "_is_state", only_the_top),
-    "setting attributes": ("Training", restore._Restoring, "set", nothing),
+    "setting attributes": ("Training", rebuilding.Restoring, "set", nothing),
 }
 SAME = surroundings.Signature(0, 0, False)
 

@@ -1,4 +1,4 @@
-"""Describes one object: a value of its own, and the objects in its slots.
+"""Chooses the way to describe each kind of object.
 
 It goes by what Python itself shows of an object: its `__dict__`, its slots, its reduction, and
 `gc.get_referents`. The cost does not grow with the size of a tensor.
@@ -7,7 +7,6 @@ It goes by what Python itself shows of an object: its `__dict__`, its slots, its
 import gc
 import io
 import marshal
-from collections import deque
 from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
@@ -21,24 +20,21 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
+from raykeep.check.look import ATOMS, OPAQUE, Kind, Look, Slots, dict_of, is_variable
+from raykeep.check.members import CONTAINERS, ENDS, of_array, of_tensor
 from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
 from raykeep.ownership import (
     Ownership,
-    is_a_namespace,
     is_of_the_process,
-    is_pythons_own,
     module_of,
 )
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-Slots = dict[Any, Any]
-_WHOLE, _ENDS, _LONGEST_HASHED = 512, 64, 100_000  # members of a container
-_ELEMENTS, _LARGEST_REDUCTION = 256, 1 << 25
+_LARGEST_REDUCTION = 1 << 25
 # Their native objects are large, and only their settings ever change.
 _ONLY_SETTINGS = "tokenizers.", "sentencepiece.", "tiktoken.", "pyarrow."
 _HASHES = "_hashlib.", "_blake2.", "xxhash."
@@ -54,47 +50,6 @@ _PARTS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class Kind(Enum):
-    OPAQUE = "it is not looked into"
-    CONTAINER = "its slots are its members"
-    OBJECT = "its slots are its attributes"
-    SCOPE = "a module's globals, a class or a function of the user's"
-    MEMORY = "a tensor or an array"
-    CACHE = "a `functools.cache` of the user's, whose slots are what it holds"
-    NATIVE = "it has state that no attribute shows, as a random generator has"
-
-
-class Look(NamedTuple):
-    kind: Kind
-    own: Any  # what can be compared with ==
-    slots: Slots
-
-
-_OPAQUE = Look(Kind.OPAQUE, None, {})
-
-
-def dict_of(value: Any) -> dict[str, Any] | None:
-    """Return an object's `__dict__`, past any `__getattr__`."""
-    if type(value).__dictoffset__:
-        with ignoring(AttributeError, TypeError):
-            found = object.__getattribute__(value, "__dict__")
-            return found if isinstance(found, dict) else None
-    return None
-
-
-def local_part(tensor: Any) -> Any:
-    own = vars(tensor)
-    return own.get("_local_tensor", tensor) if own else tensor
-
-
-def address_of(value: Any) -> int:
-    if isinstance(value, numpy.ndarray):
-        return int(value.__array_interface__["data"][0])
-    with ignoring(RuntimeError):  # it is sparse, or a subclass with no memory of its own
-        return int(local_part(value).data_ptr())
-    return 0
-
-
 class Looker:
     def __init__(self, ownership: Ownership) -> None:
         self._ownership = ownership
@@ -108,7 +63,7 @@ class Looker:
             return way(value)
         except Exception as error:  # a thread has changed it, or its class is peculiar
             ignored(error)
-            return _OPAQUE
+            return OPAQUE
 
     def _way_for(self, cls: Any) -> Callable[[Any], Look]:
         torch = imported("torch")
@@ -117,7 +72,7 @@ class Looker:
         if cls is FunctionType:
             return self._of_function
         if issubclass(cls, Enum):
-            return _of_member if self._ownership.owns(cls) else lambda _: _OPAQUE
+            return _of_member if self._ownership.owns(cls) else lambda _: OPAQUE
         if cls.__name__ == "_lru_cache_wrapper":
             return self._of_cache
         if inside := _INSIDES.get(f"{module_of(cls)}{cls.__name__}"):
@@ -125,7 +80,7 @@ class Looker:
         if issubclass(cls, ModuleType):
             return lambda value: self._of_library(value, value.__name__)
         if is_of_the_process(cls) or (module_of(cls), cls.__name__) == ("_csv.", "writer"):
-            return lambda _: _OPAQUE
+            return lambda _: OPAQUE
         if cls in _PARTS:
             return lambda value: Look(
                 Kind.OBJECT, None, {n: getattr(value, n) for n in _PARTS[cls]}
@@ -135,9 +90,9 @@ class Looker:
         if cls is GeneratorType:
             return _of_generator
         if torch is not None and issubclass(cls, torch.Tensor):
-            return _of_tensor
+            return of_tensor
         if issubclass(cls, numpy.ndarray):
-            return _of_array
+            return of_array
         members = [
             (name, each)
             for base in cls.__mro__
@@ -146,7 +101,7 @@ class Looker:
             if type(each) is MemberDescriptorType
         ]
         attributes = partial(self._attributes, members, self._ownership.owns(cls))
-        for base, way in _CONTAINERS:
+        for base, way in CONTAINERS:
             if issubclass(cls, base):
                 is_plain = module_of(cls) in ("builtins.", "collections.")
                 return way if is_plain else partial(_with_attributes, way, attributes)
@@ -172,7 +127,7 @@ class Looker:
             return self._of_library(cls, cls.__qualname__)
         if issubclass(cls, Enum):
             return Look(Kind.SCOPE, cls.__qualname__, dict(cls.__members__))
-        found = {n: e for n, e in vars(cls).items() if _is_variable(n) or callable(e)}
+        found = {n: e for n, e in vars(cls).items() if is_variable(n) or callable(e)}
         bases = {f"__base {n}": each for n, each in enumerate((*cls.__bases__, type(cls)))}
         return Look(Kind.SCOPE, cls.__qualname__, found | bases)
 
@@ -201,8 +156,8 @@ class Looker:
     def _of_cache(self, cache: Any) -> Look:
         function, info = cache.__wrapped__, cache.cache_info()
         if type(function) is not FunctionType or not self._ownership.owns(function):
-            return _OPAQUE
-        found = gc.get_referents(cache) if info.currsize <= _ENDS else []
+            return OPAQUE
+        found = gc.get_referents(cache) if info.currsize <= ENDS else []
         if info.maxsize is None:  # its results are in a dict, and otherwise each follows its key
             found = [e for each in found if each is not vars(cache) for e in _values(each)]
         results = (each for each in found if not callable(each) or hasattr(each, "__next__"))
@@ -230,12 +185,8 @@ class Looker:
         held = (e for e in gc.get_referents(value) if e is not attributes and e is not cls)
         if attributes:  # whose values may be listed in its place
             held = (e for e in held if not any(e is each for each in attributes.values()))
-        slots = {f"<{n}>": e for n, e in enumerate(islice(held, _ENDS)) if type(e) not in ATOMS}
+        slots = {f"<{n}>": e for n, e in enumerate(islice(held, ENDS)) if type(e) not in ATOMS}
         return Look(Kind.NATIVE, own and hash(own), slots)
-
-
-def _is_variable(name: Any) -> bool:
-    return type(name) is str and not is_pythons_own(name)
 
 
 def _values(value: Any) -> Iterable[Any]:
@@ -268,72 +219,12 @@ def _with_attributes(way: Any, attributes: Callable[[Any], Slots], value: Any) -
     return look._replace(slots=look.slots | {mark + n: e for n, e in attributes(value).items()})
 
 
-def _chosen(size: int) -> list[int]:
-    return sorted({*range(_ENDS), *range(0, size, size // _ENDS), *range(size - _ENDS, size)})
-
-
-def _summary(*columns: Any) -> int | None:
-    """Hash the numbers and text among a large container's members."""
-    if len(columns[0]) > _LONGEST_HASHED:
-        return None
-    atoms = [[each if type(each) in ATOMS else None for each in column] for column in columns]
-    return hash(marshal.dumps(atoms, 2))
-
-
-def _of_sequence(value: Any) -> Look:
-    base = next(each for each in (list, tuple, deque) if isinstance(value, each))
-    members = value if type(value) is base is not deque else list(base.__iter__(value))
-    if (size := len(members)) <= _WHOLE:
-        return Look(Kind.CONTAINER, size, dict(enumerate(members)))
-    kinds = dict(zip(map(type, members), range(_LONGEST_HASHED), strict=False))  # one of each
-    chosen = sorted({*_chosen(size), *kinds.values()})
-    return Look(Kind.CONTAINER, (size, _summary(members)), {n: members[n] for n in chosen})
-
-
-def _of_dict(value: Any) -> Look:
-    if type(value) is dict and "__builtins__" in value and "__name__" in value:
-        found = {name: each for name, each in value.items() if _is_variable(name)}
-        return Look(Kind.SCOPE, value["__name__"], found)
-    if is_a_namespace(value):
-        return _OPAQUE
-    size = dict.__len__(value)
-    # An `OrderedDict` has an order of its own.
-    keys = list(value) if type(value).__module__ == "collections" else list(dict.keys(value))
-    own: Any = None
-    if size > _WHOLE:
-        own, keys = _summary(keys, dict.values(value)), [keys[n] for n in _chosen(size)]
-    slots: Slots = {}
-    for n, key in enumerate(keys):
-        member = dict.__getitem__(value, key)
-        # The number of a hook depends on the process.
-        if type(key) is str or (type(key) in ATOMS and key == key and not callable(member)):
-            slots[key] = member
-        else:
-            slots |= {f"<{n}>": member} | ({} if type(key) is int else {f"<key {n}>": key})
-    return Look(Kind.CONTAINER, (size, own, tuple(slots)), slots)
-
-
-def _of_set(value: Any) -> Look:
-    members = list(value) if len(value) <= _LONGEST_HASHED else []
-    atoms = frozenset(each for each in members if type(each) in ATOMS and each == each)
-    objects = islice(sorted((e for e in members if type(e) not in ATOMS), key=id), _ENDS)
-    slots = {f"<member {n}>": each for n, each in enumerate(objects)}
-    return Look(Kind.CONTAINER, (len(value), atoms if len(atoms) <= _WHOLE else hash(atoms)), slots)
-
-
-_CONTAINERS: tuple[tuple[Any, Callable[[Any], Look]], ...] = (
-    (dict, _of_dict),
-    (list | tuple | deque, _of_sequence),
-    (set | frozenset, _of_set),
-)
-
-
 def _of_file(file: Any) -> Look:
     """The place in a file that is being read is state. One that is only written is a log."""
     if file.closed or not file.readable() or not file.seekable():
-        return _OPAQUE
+        return OPAQUE
     if set(getattr(file, "mode", "")) & set("wax"):
-        return _OPAQUE
+        return OPAQUE
     try:
         return Look(Kind.NATIVE, file.tell(), {})
     except OSError as error:  # a text file does not tell while it is being iterated over
@@ -346,47 +237,6 @@ def _of_generator(generator: Any) -> Look:
     held = gc.get_referents(generator if frame is None or not gc.get_referents(frame) else frame)
     slots = {f"<{n}>": each for n, each in enumerate(held + gc.get_referents(generator))}
     return Look(Kind.NATIVE, frame and frame.f_lasti, slots)
-
-
-def _sample(array: Any) -> bytes:
-    return bytes(numpy.asarray(array).flat[:: array.size // _ELEMENTS | 1].tobytes())
-
-
-def _of_array(array: Any) -> Look:
-    if array.dtype.hasobject:
-        return _of_sequence(list(islice(array.flat, _LONGEST_HASHED)))
-    own = {} if module_of(type(array)).startswith("numpy.") else dict(dict_of(array) or {})
-    is_a_file = getattr(array, "mode", None) == "r"
-    return Look(Kind.MEMORY, (array.dtype, array.shape, None if is_a_file else _sample(array)), own)
-
-
-def _of_tensor(tensor: Any) -> Look:
-    torch, local, sample, slots = imported("torch"), local_part(tensor), None, dict(vars(tensor))
-    with ignoring(RuntimeError, TypeError, ValueError):  # it has no plain memory
-        if (size := local.numel()) and local.untyped_storage().nbytes() and local.is_contiguous():
-            step = size // _ELEMENTS | 1
-            taken = local.detach().as_strided(((size - 1) // step + 1,), (step,))
-            sample = hash(taken.cpu().contiguous().view(torch.uint8).numpy().tobytes())
-        elif size and local.untyped_storage().nbytes():
-            taken = local.detach().take(
-                torch.arange(0, size, size // _ELEMENTS | 1).to(local.device)
-            )
-            sample = hash(taken.cpu().view(torch.uint8).numpy().tobytes())
-    slots.pop("_local_tensor", None)
-    if tensor.is_leaf and tensor.requires_grad:
-        slots |= {"requires_grad": True, "_backward_hooks": tensor._backward_hooks or None}
-        slots["_post_accumulate_grad_hooks"] = tensor._post_accumulate_grad_hooks or None
-    if tensor.is_leaf and tensor.grad is not None:
-        slots["grad"] = tensor.grad
-    slots = {name: each for name, each in slots.items() if each is not None}
-    return Look(Kind.MEMORY, (tensor.dtype, tuple(tensor.shape), sample), slots)
-
-
-def version_of(value: Any) -> int | None:
-    """Return how often a tensor has been written to, which shows what its sample misses."""
-    if isinstance(value, numpy.ndarray) or value.is_inference():
-        return None
-    return int(value._version)
 
 
 def _flattened(value: Any, inside: set[int], *, is_top: bool = False) -> Any:
