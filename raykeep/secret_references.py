@@ -49,17 +49,21 @@ def by_value() -> dict[bytes, list[str]]:
     return dict(sorted(names.items(), key=lambda item: -len(item[0])))
 
 
-def learn_from_arguments(pickled: bytes) -> None:
-    """Take what has a secret's shape among an actor's arguments, which each launch gives again."""
+def learn_from_arguments(pickled: bytes, actor: str | None = None) -> None:
+    """Take what has a secret's shape among an actor's arguments, which each launch gives again.
+
+    The driver, whose variables may get a copy of one, says which `actor` they are of.
+    """
     if not pickled:  # it is large, and lies outside
         return
     texts = (arg for _, arg, _ in pickletools.genops(pickled) if isinstance(arg, str))
-    named = {each.value for each in known.current()}
+    named = {each.value for each in known.current() if not each.name.startswith(_AS_AN_ARGUMENT)}
     shaped = dict.fromkeys(text[s.start : s.end] for text in texts for s in shaped_in(text))
     found = [each for each in shaped if not any(each in other for other in named)]
     if len(found) > _MOST_ARGUMENTS:
         return
-    known.adopt(Secret(f"{_AS_AN_ARGUMENT} ({n})", v, Grade.CERTAIN) for n, v in enumerate(found))
+    name = _AS_AN_ARGUMENT if actor is None else f"{_AS_AN_ARGUMENT} of {actor}"
+    known.adopt(Secret(f"{name} ({n})", v, Grade.CERTAIN) for n, v in enumerate(found))
 
 
 def referring(pickled: Data) -> Data:

@@ -15,6 +15,11 @@ def _stored(name: str, life: int) -> str:
     return name if life == 1 else f"{name} ({life})"
 
 
+def are_of_one_name(one: str, other: str) -> bool:
+    """Say whether two stored names are those of lives of the same actor."""
+    return len({re.sub(r" \(\d+\)$", "", each) for each in (one, other)}) == 1
+
+
 class Names:
     """A `name` is the script's, and a stored name is that of one of its lives."""
 

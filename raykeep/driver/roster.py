@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raykeep import disk
+from raykeep import disk, secret_references
 from raykeep.actor.kept import KeptActor
 from raykeep.actor.spec import ActorSpec
 from raykeep.calls.directory import Create, Find, Kill, Request
@@ -87,6 +87,7 @@ class Roster:
             def start(identity: ActorIdentity) -> None:
                 options = placement.checked(name, identity.size, given)
                 each = Arguments.for_ranks(request.args, request.kwargs, identity.size)
+                secret_references.learn_from_arguments(each[0].packed.data, name)
                 overlap = max(options[0].get("max_concurrency", 0 if is_server else 1000), 0)
                 overlap = overlap or not is_server
                 spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap))

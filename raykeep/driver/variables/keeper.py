@@ -12,6 +12,7 @@ from typing import Any
 
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import Packed
+from raykeep.driver.names import are_of_one_name
 from raykeep.driver.variables import frames, packing, paths
 from raykeep.driver.variables.graph import Graph, Limits
 from raykeep.driver.variables.iterators import Iterators
@@ -122,7 +123,10 @@ class VariableKeeper:
             )
         if type(value) in (Handle, GroupHandle):
             is_early = value._raykeep_label in self._packing.early_actors
-            return not is_early and type(first) not in (Handle, GroupHandle)
+            if type(first) not in (Handle, GroupHandle):
+                return not is_early
+            # A resume gives the script's own handle the successor of a killed actor.
+            return are_of_one_name(first._raykeep_label, value._raykeep_label)
         return is_outside(value, self._limits.is_own)
 
     def _of_the_loop(self, *, is_last: bool) -> _Changes:
