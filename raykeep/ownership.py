@@ -1,5 +1,6 @@
 """Says whose code a module is, the user's or a library's, and which objects are no one's state."""
 
+import re
 import sys
 import sysconfig
 import weakref
@@ -20,6 +21,7 @@ _LIBRARIES = {
     *("transformers", "transformers_modules", "peft", "accelerate", "datasets", "trl", "swift"),
     *("deepspeed", "megatron", "vllm", "sglang", "verl", "openrlhf", "sitecustomize"),
 }
+_INSTALLED = re.compile(r"__.*__|_abc_.*|__import_.*|__.*_\d+.*|.*_\d{6,}_c\d+")
 # Their objects are locks, threads, connections, logs and the like, which each process makes anew.
 _OF_THE_PROCESS = (
     *("_thread.", "threading.", "asyncio.", "_asyncio.", "concurrent.", "multiprocessing."),
@@ -69,8 +71,8 @@ def module_of(cls: Any) -> str:
 
 
 def is_pythons_own(name: str) -> bool:
-    """Say whether Python itself has put a name into a module or a class."""
-    return name[:2] == name[-2:] == "__" or name.startswith("_abc_")
+    """Say whether Python or `torch.compile` has put a name into a module or a class."""
+    return "_" in name and _INSTALLED.fullmatch(name) is not None
 
 
 def global_hooks() -> dict[str, Any]:

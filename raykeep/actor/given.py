@@ -1,6 +1,7 @@
 """Notes what a setup call is given and how it builds, for a later launch to compare with."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -19,6 +20,7 @@ from raykeep.state.scopes import is_code
 from raykeep.state.surroundings import Surroundings
 from raykeep.state.trees import Fingerprint, Path
 
+_OF_RAYKEEP = re.compile(rb"raykeep\.(?!stored_names)")  # a module that a later release may move
 LARGEST_STORED = 256 << 10  # of an argument of `__init__`, which no record otherwise holds
 
 
@@ -63,7 +65,8 @@ def noted(
         if not found[name].digest or (size or 0) <= LARGEST_STORED:
             with ignoring(Exception):  # `on_change` then goes without it
                 packed = pack(value)
-                if not packed.outside and len(packed.data) <= LARGEST_STORED:
+                is_lasting = not packed.outside and not _OF_RAYKEEP.search(packed.data)
+                if is_lasting and len(packed.data) <= LARGEST_STORED:
                     values[name] = packed.data
     rest = {name: (each.digest, each.details) for name, each in found.items()}
     launch = context.current_launch()

@@ -198,7 +198,14 @@ class UserObject:
         if not taken.is_partial and all(len(key) == 1 for key in taken.fingerprint):
             return digest.NOTHING
         with GcPaused():
-            return digest.take(self.actor, self.live_objects, self.scanner, known, taken.cut_short)
+            return digest.take(
+                self.actor,
+                self.live_objects,
+                self.scanner,
+                known,
+                taken.cut_short,
+                taken.fingerprint,
+            )
 
     def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
         return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()

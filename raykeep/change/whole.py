@@ -198,7 +198,9 @@ def describe(owner: Any, live_objects: LiveObjects, scanner: Scanner) -> Descrip
     taken = fingerprint.take(owner, live_objects)
     entries: Fingerprint = {}
     if taken.is_partial or any(len(key) > 1 for key in taken.fingerprint):
-        entries = digest.take(owner, live_objects, scanner, {}, taken.cut_short).entries
+        entries = digest.take(
+            owner, live_objects, scanner, {}, taken.cut_short, taken.fingerprint
+        ).entries
     return Description(taken.fingerprint, entries, Details(owner, live_objects).found)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from itertools import combinations, permutations
 
 from raykeep.actor.given import ArgumentHashes
-from raykeep.driver.names import Names
+from raykeep.driver.names import Names, are_of_one_name
 from raykeep.errors import Refused
 from raykeep.store.mark import Mark
 
@@ -25,6 +25,9 @@ def require_certain(names: Names, mark: Mark, arguments: Mapping[str, ArgumentHa
         named = {*names.living.values()} - {*now}
         then = {name for name in mark.early if pattern.fullmatch(name) and name not in named}
         found = {name: arguments[name] for name in now if name in arguments}
+        # The successor of one that was killed has its name, and so its place in the script.
+        first_made = [name for name, (early, _) in mark.lives.items() if early]
+        then |= {name for name in found if any(are_of_one_name(name, e) for e in first_made)}
         if {*found} <= {*mark.stateless}:
             continue
         changed = [name for name, each in found.items() if each.old != each.new]

@@ -54,15 +54,18 @@ def take(
     scanner: Scanner,
     known: Mapping[object, Scan],
     cut_short: Collection[str] = (),
+    fingerprint: Collection[Path] = (),
 ) -> Digest:
     """`known` has the scans that were made at this moment, by `place_of`.
 
-    `cut_short` names the attributes of which the fingerprint has left plain values out.
+    `cut_short` names the attributes of which the fingerprint has left plain values out. Of the
+    variables it covers those in that `fingerprint`, though a capture may since have found more.
     """
     walker = DigestWalker(actor, live_objects)
     torch = imported("torch")
     with torch.no_grad() if torch else nullcontext():
-        walker.walk(actor, live_objects.variables(), cut_short)
+        variables = {k: each for k, each in live_objects.variables().items() if (k,) in fingerprint}
+        walker.walk(actor, variables, cut_short)
     places = {place_of(each): each for group in walker.arrays.values() for each in group}
     new = {place: each for place, each in places.items() if place not in known}
     scans = {**known, **dict(zip(new, scanner.scan(list(new.values())), strict=True))}

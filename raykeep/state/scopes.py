@@ -197,7 +197,6 @@ class Scopes:
         values += global_hooks().values()
         transient = [each for each in attributes_of(actor).values() if type(each) not in ATOMS]
         stops = {id(each) for each in (actor, *transient)} - {id(each) for each in values}
-        self.find([*self.ownership.modules()])
         self._of_the_actor += self.find(values, stops, omitted(actor))
 
     def forget_those_of_the_actor(self) -> None:

@@ -115,7 +115,10 @@ class Surroundings:
 
     def _on_import(self, module: ModuleType) -> None:
         if self.scopes.ownership.owns(module):
-            self._begin(self.scopes.find([module]))
+            # In a circular import it was found before its last names were bound.
+            early = self.scopes.scope_of(vars(module))
+            found = self.scopes.find([module, *(early.variables().values() if early else ())])
+            self._begin([*found, *filter(None, [early])])
             self.restore({key: self._waiting.pop(key) for key in list(self._waiting)})
 
     def _variables(self, scopes: list[Scope] | None = None) -> Iterator[tuple[str, Any]]:
@@ -124,6 +127,7 @@ class Surroundings:
 
     def after_setup(self, actor: Any) -> None:
         """Count what a setup call has done as part of how the actor is built."""
+        self._begin(self.scopes.find(self.scopes.ownership.modules()))  # by another loader
         self.scopes.find_in(actor)
         sign, changed = _Signer(actor, self.transient_objects), self._kept | self._unkept
         self._count_as_built(sign, changed)

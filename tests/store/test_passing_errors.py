@@ -17,6 +17,8 @@ from tests.support.local_job import LocalJob
 
 
 class Adder(raykeep.KeptActor):
+    transient = ("*:failing.*",)  # which stands for the disk
+
     def __init__(self):
         self.table = torch.zeros(1000)
 
