@@ -42,7 +42,8 @@ class Path(NamedTuple):
         for step in rest:
             name = str(step.name)
             is_plain = type(step.name) in (str, int) and not {*name} & {*".<*?["}
-            is_internal = name.startswith("__") or (name.startswith("_") and "hook" in name)
+            is_a_table = name.startswith("_") and "hook" in name and name != "_comm_hooks"
+            is_internal = is_a_table or name.startswith("__") or names[-1:] == ["_comm_hooks"]
             if names and (not is_plain or is_internal or step.owner is Kind.MEMORY):
                 break
             names.append(name)
