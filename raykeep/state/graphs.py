@@ -23,14 +23,15 @@ def is_spent(root: Any) -> bool:
     return bool(saved) and all(each is None for each in saved)
 
 
-def refusing_backward(tensor: Any) -> Any:
-    """Return it with a graph that raises, where no graph would silently give no gradients."""
+def refuse_backward(tensor: Any) -> None:
+    """Give it a graph that raises, where no graph would silently give no gradients."""
     import torch
 
     class LostGraph(torch.autograd.Function):
         @staticmethod
-        def forward(_: Any, leaf: Any) -> Any:
-            return tensor.detach()
+        def forward(context: Any, same: Any, leaf: Any) -> Any:
+            context.mark_dirty(same)
+            return same
 
         @staticmethod
         def backward(*_: Any) -> Any:
@@ -40,4 +41,4 @@ def refusing_backward(tensor: Any) -> Any:
             )
 
     with torch.enable_grad():
-        return LostGraph.apply(torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]
+        LostGraph.apply(tensor, torch.zeros((), requires_grad=True))  # type: ignore[no-untyped-call]

@@ -17,7 +17,7 @@ from raykeep import pickling
 from raykeep.check.plan import GONE, Plan
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
-from raykeep.state import adapters, fsdp, graphs, held_gradients, hooks
+from raykeep.state import adapters, fsdp, held_gradients, hooks
 from raykeep.state.attributes import assign, attributes_of, remove
 from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges, Hooks
@@ -56,6 +56,7 @@ class Restoring:
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     own_states: list[tuple[Any, Any, LeftOut | None]] = field(default_factory=list)
     generators: Mapping[str, Any] = field(default_factory=dict)  # their states, by key
+    without_graphs: list[Any] = field(default_factory=list)
     moved_shards: bool = False
 
     def __post_init__(self) -> None:
@@ -165,7 +166,9 @@ def _point_at(tensor: Any, view: View) -> None:
 
 
 def with_a_lost_graph(tensor: Any) -> Any:
-    return graphs.refusing_backward(tensor)
+    """It is marked last of all, as a `load_state_dict` may copy it, which needs a leaf."""
+    _restoring.get().without_graphs.append(tensor)
+    return tensor
 
 
 def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raykeep.calls.serialization import Packed, unpack
 from raykeep.check.plan import GONE, Plan
-from raykeep.state import adapters, fsdp, held_gradients, zero
+from raykeep.state import adapters, fsdp, graphs, held_gradients, zero
 from raykeep.state.attributes import kept_attributes
 from raykeep.state.blocks import Blocks
 from raykeep.state.hooks import HookChanges
@@ -46,6 +46,8 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
         action()
     _set_the_actor(job, *stored)
     _load_own_states(job)
+    for tensor in (each for each in job.without_graphs if not each.requires_grad):
+        graphs.refuse_backward(tensor)
     for path, place in places(actor):
         if path in transients:
             place.set(transients[path])

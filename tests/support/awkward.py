@@ -4,6 +4,7 @@
 """
 
 import collections
+import copy
 import dataclasses
 import functools
 import itertools
@@ -344,6 +345,30 @@ class NestedHelpers(Actor):
 
     def step(self):
         return self.outer.saved.take(), self.outer.forgotten.take()
+
+
+class Average:
+    """As `torch_ema`: it holds clones of the weights, with their graphs, and its load copies."""
+
+    def __init__(self):
+        self.clones = []
+
+    def state_dict(self):
+        return {"clones": self.clones}
+
+    def load_state_dict(self, state):
+        self.clones = copy.deepcopy(state["clones"])
+
+
+@kept
+class LoadThatCopies(WithAModel):
+    def __init__(self):
+        super().__init__()
+        self.average = Average()
+
+    def step(self):
+        self.average.clones.append(self.model.weight.clone())
+        return sum(self.average.clones).item()
 
 
 class Shuffler:
