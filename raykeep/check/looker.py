@@ -25,7 +25,7 @@ from typing import Any
 import numpy
 
 from raykeep.check.look import ATOMS, OPAQUE, Kind, Look, Slots, dict_of, is_variable
-from raykeep.check.members import CONTAINERS, ENDS, of_array, of_tensor
+from raykeep.check.members import CONTAINERS, ENDS, bytes_of, of_array, of_tensor
 from raykeep.imported import imported
 from raykeep.log import ignored, ignoring
 from raykeep.ownership import (
@@ -250,7 +250,7 @@ def _flattened(value: Any, inside: set[int], *, is_top: bool = False) -> Any:
     if isinstance(value, numpy.ndarray):
         return None if value.dtype.hasobject else value.tobytes() if value.size < 1 << 12 else None
     if torch is not None and isinstance(value, torch.Tensor):
-        return _flattened(value.numpy(force=True), inside) if value.numel() < 1 << 13 else None
+        return bytes_of(value) if value.numel() < 1 << 13 else None
     if cls in (list, tuple, dict):
         members = islice(value.values() if cls is dict else value, 1024 if len(inside) < 5 else 0)
         return [len(value), *(_flattened(each, inside) for each in members)]

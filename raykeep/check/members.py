@@ -91,18 +91,24 @@ def of_array(array: Any) -> Look:
     return Look(Kind.MEMORY, (array.dtype, array.shape, None if is_a_file else _sample(array)), own)
 
 
+def bytes_of(tensor: Any) -> bytes:
+    """It copies first: memory that NumPy has seen can never be resized, as FSDP must do."""
+    copy = tensor.detach().to("cpu", copy=True).contiguous().reshape(-1)
+    return bytes(copy.view(imported("torch").uint8).numpy().tobytes())
+
+
 def of_tensor(tensor: Any) -> Look:
     torch, local, sample, slots = imported("torch"), local_part(tensor), None, dict(vars(tensor))
     with ignoring(RuntimeError, TypeError, ValueError):  # it has no plain memory
         if (size := local.numel()) and local.untyped_storage().nbytes() and local.is_contiguous():
             step = size // _ELEMENTS | 1
             taken = local.detach().as_strided(((size - 1) // step + 1,), (step,))
-            sample = hash(taken.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+            sample = hash(bytes_of(taken))
         elif size and local.untyped_storage().nbytes():
             taken = local.detach().take(
                 torch.arange(0, size, size // _ELEMENTS | 1).to(local.device)
             )
-            sample = hash(taken.cpu().view(torch.uint8).numpy().tobytes())
+            sample = hash(bytes_of(taken))
     slots.pop("_local_tensor", None)
     if tensor.is_leaf and tensor.requires_grad:
         slots |= {"requires_grad": True, "_backward_hooks": tensor._backward_hooks or None}

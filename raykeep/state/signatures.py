@@ -127,6 +127,8 @@ class _Signer(pickle.Pickler):
     def _of_tensor(self, tensor: Any) -> Any:
         import torch
 
+        from raykeep.checkpoint.tensors import memory_of
+
         local, version = local_of(libraries.own_shard(tensor)), None
         if not is_stageable(local) or not local.untyped_storage().nbytes():
             return id(tensor), not tensor.is_inference() and tensor._version
@@ -136,7 +138,7 @@ class _Signer(pickle.Pickler):
             flat, version = flat[:: len(flat) // _OF_A_PARAMETER | 1], tensor._version
         self._stream.size += local.nbytes - flat.nbytes
         for piece in () if self._is_mapped_read_only(local) else flat.split(_ELEMENTS_AT_ONCE):
-            self._stream.write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+            self._stream.write(memory_of(piece.cpu().contiguous()))
         form = str(tensor.dtype), str(tensor.device), tuple(tensor.shape), tensor.requires_grad
         return form, version, tensor.grad if tensor.is_leaf else None, self._attributes(tensor)
 

@@ -7,8 +7,10 @@ import sys
 import textwrap
 
 import pytest
+import torch
 
 from raykeep import RaykeepError
+from raykeep.check import members
 from raykeep.state import (
     hooks,
     left_out,
@@ -19,6 +21,7 @@ from raykeep.state import (
     surroundings,
 )
 from raykeep.state.capture import Unsaveable
+from raykeep.state.signatures import signature
 from tests.support import awkward
 from tests.support.fresh import FreshJob, imported_anew
 from tests.support.oracle import differences
@@ -206,3 +209,10 @@ def test_backward_through_a_graph_that_a_restore_has_lost_is_an_error(run_dir, w
         assert job.call("add") == 2
         with pytest.raises(RaykeepError, match="no checkpoint holds an autograd graph"):
             job.call("backward")
+
+
+def test_a_look_at_a_tensor_leaves_its_memory_resizable():
+    tensor = torch.ones(8)
+    assert members.of_tensor(tensor).own != members.of_tensor(torch.zeros(8)).own
+    assert signature(tensor, (), {}) != signature(torch.zeros(8), (), {})
+    assert tensor.untyped_storage().resizable()

@@ -165,6 +165,8 @@ assert not torch.cuda.is_initialized()
 
 
 class Tuned(raykeep.KeptActor):
+    transient = ("*:of_this_process",)  # raykeep's own, which this module imports
+
     """Its calls set what would most disturb a save, a load or a check."""
 
     transient = ("faults",)
