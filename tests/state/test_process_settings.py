@@ -165,11 +165,9 @@ assert not torch.cuda.is_initialized()
 
 
 class Tuned(raykeep.KeptActor):
-    transient = ("*:of_this_process",)  # raykeep's own, which this module imports
-
     """Its calls set what would most disturb a save, a load or a check."""
 
-    transient = ("faults",)
+    transient = ("faults", "*:of_this_process")  # raykeep's own, which this module imports
 
     def __init__(self, faults, *, benchmark):
         self.faults = faults

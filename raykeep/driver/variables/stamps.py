@@ -59,11 +59,15 @@ def of_array(array: Any) -> int:
         for start in range(0, array.size, step):
             digest.update(flat[start : start + step].view(numpy.uint8).data)
         return digest.intdigest()
+    from raykeep.checkpoint.tensors import memory_of, why_not_stageable
+
+    if why_not_stageable(array):  # it is sparse, sharded or has no memory
+        return int(array._version)
     try:
         flat, step = array.detach().reshape(-1), _BYTES_AT_ONCE // array.element_size()
         for piece in flat.split(step) if len(flat) > step else [flat]:
-            digest.update(piece.cpu().contiguous().view(imported("torch").uint8).numpy().data)
-    except (RuntimeError, TypeError) as error:  # it is sparse, sharded or has no memory
+            digest.update(memory_of(piece.cpu().contiguous()))
+    except (RuntimeError, TypeError) as error:
         ignored(error)
         return int(array._version)
     return digest.intdigest()
