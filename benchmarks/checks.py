@@ -92,15 +92,18 @@ def timed(role, log):
     return Timed
 
 
-def default_job(folder, overrides):
-    log = folder / "checks.jsonl"
+def run_timed(folder, overrides, timed):
+    """Run the default job with each role wrapped by `timed`. Returns its steps and their log."""
+    log = folder / "timed.jsonl"
     for name in ("Policy", "Reference", "Rollout"):
         setattr(clients, name, timed(getattr(clients, name), log))
     drive(recipe.read_config("grpo", [*overrides, f"run_dir={folder / 'grpo'}"]))
-    steps = [
-        json.loads(line) for line in (folder / "grpo/step-times.jsonl").read_text().split("\n")[:-1]
-    ]
-    spent = [json.loads(line) for line in log.read_text().splitlines()]
+    files = folder / "grpo/step-times.jsonl", log
+    return [list(map(json.loads, each.read_text().splitlines())) for each in files]
+
+
+def default_job(folder, overrides):
+    steps, spent = run_timed(folder, overrides, timed)
     for name, some in {"all steps": steps, "the first": steps[:1], "the others": steps[1:]}.items():
         began, ended = some[0]["began"], some[-1]["ended"]
         checks = sum(seconds for at, seconds in spent if began <= at < ended)
@@ -110,14 +113,19 @@ def default_job(folder, overrides):
         )
 
 
-def main():
+def folder_and_overrides():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
     given = parser.parse_args()
     (folder := given.folder.absolute()).mkdir(parents=True)
+    return folder, given.overrides
+
+
+def main():
+    folder, overrides = folder_and_overrides()
     empty_calls(folder)
-    default_job(folder, given.overrides)
+    default_job(folder, overrides)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,15 @@ A step varies by more than the walker costs, so each actor adds up the time that
 The sum is over all actors, and includes their look at themselves after `__init__`.
 """
 
-import argparse
 import json
 import statistics
 import time
 from collections import Counter
-from pathlib import Path
 
 import torch
 
+from benchmarks.checks import folder_and_overrides, run_timed
 from raykeep.actor.loss_check import LossCheck
-from raykeep.cli import recipe
-from raykeep.cli.driver import drive
-from raykeep.recipes.roles import clients
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.proof import prove
 
@@ -55,13 +51,9 @@ def timed(role, log):
 
 
 def default_job(folder, overrides):
-    log = folder / "walker.jsonl"
-    for name in ("Policy", "Reference", "Rollout"):
-        setattr(clients, name, timed(getattr(clients, name), log))
-    drive(recipe.read_config("grpo", [*overrides, f"run_dir={folder / 'grpo'}"]))
-    steps = list(map(json.loads, (folder / "grpo/step-times.jsonl").read_text().splitlines()))
+    steps, log = run_timed(folder, overrides, timed)
     seconds, counts = Counter(), Counter()
-    for name, spent in map(json.loads, log.read_text().splitlines()):
+    for name, spent in log:
         seconds[name] += spent
         counts[name] += 1
     for name in seconds:
@@ -91,12 +83,7 @@ def one_check(width):
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("overrides", nargs="*")
-    given = parser.parse_args()
-    (folder := given.folder.absolute()).mkdir(parents=True)
-    default_job(folder, given.overrides)
+    default_job(*folder_and_overrides())
     for width in (32, 1024, 4096):
         seconds = statistics.median(one_check(width) for _ in range(3))
         print(f"{16 * 4 * width**2 / 2**20:.2f} MiB of weights: {1000 * seconds:.1f} ms")

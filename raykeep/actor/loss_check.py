@@ -81,9 +81,9 @@ class LossCheck:
             return False
         with self._working():
             picture = self._picture(actor, bounds := self.bounds(actor))
-            if (kinds := self._kinds(picture)) <= self._checked:
-                return False
-            if losses := self._losses(actor, bounds, picture, plan):
+            kinds = self._kinds(picture)
+            losses = [] if kinds <= self._checked else self._losses(actor, bounds, picture, plan)
+            if losses:
                 self._suspected = {str(each.path) for each in losses}, Built()
                 self._suspected[1].add(picture)
             else:

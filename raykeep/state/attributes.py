@@ -154,6 +154,12 @@ def remove(value: Any, name: str) -> None:
         object.__delattr__(value, name)
 
 
+def attributes_but(value: Any, left_out: Mapping[int, set[Any]]) -> dict[str, Any]:
+    """Return an object's attributes, less the transient ones that `omitted` has found."""
+    transient = left_out.get(id(value), ())
+    return {name: each for name, each in attributes_of(value).items() if name not in transient}
+
+
 def kept_attributes(actor: object) -> dict[str, Any]:
     left_out = transient_names(actor) | hooks.tables_of(actor).keys()
     return {name: value for name, value in attributes_of(actor).items() if name not in left_out}

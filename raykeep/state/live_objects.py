@@ -15,6 +15,7 @@ from raykeep.state import fsdp, hooks, libraries
 from raykeep.state.attributes import (
     ATOMS,
     ObjectKind,
+    attributes_but,
     attributes_of,
     has_own_state,
     is_stageable,
@@ -171,8 +172,9 @@ class LiveObjects:
 
     def notice_left_out(self, actor: object) -> None:
         """Note what calls have changed, before a setup call makes it part of the build."""
+        sign = signer_for(actor)
         for key, attributes in self._saving_themselves(actor):
-            self.as_built[key].notice(attributes, signer_for(actor))
+            self.as_built[key].notice(attributes, sign)
 
     def _saving_themselves(self, actor: object) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield the key and the attributes of each object that decides itself what is saved."""
@@ -181,8 +183,7 @@ class LiveObjects:
         left_out = omitted(actor)
         for each, value in self.alive():
             if each.kind in (ObjectKind.STATEFUL, ObjectKind.LOSSY):
-                found, transient = attributes_of(value).items(), left_out.get(id(value), ())
-                yield each.key, {name: member for name, member in found if name not in transient}
+                yield each.key, attributes_but(value, left_out)
 
     def variables(self) -> dict[str, Any]:
         """Return the globals and the like that are kept, by their keys."""

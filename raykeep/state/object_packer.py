@@ -20,6 +20,7 @@ from raykeep.state.attributes import (
     CONTAINERS,
     LOCKS,
     ObjectKind,
+    attributes_but,
     attributes_of,
     beyond_state_dict,
     dropped_by_pickle,
@@ -61,6 +62,7 @@ class ObjectIndex(MemoryIndex):
         self.live_objects = live_objects
         self.scopes = live_objects.surroundings and live_objects.surroundings.scopes
         self._left_out: dict[str, LeftOut] = {}
+        self._sign = signer_for(actor)
         attributes = attributes_of(actor)
         names = transient_names(actor) & attributes.keys()
         self.transient = {id(attributes[name]): name for name in names}
@@ -95,10 +97,9 @@ class ObjectIndex(MemoryIndex):
         if (built := self.live_objects.as_built.get(key)) is None:
             return None
         if key not in self._left_out:
-            transient = self.omitted.get(id(value), ())
-            found = kept_attributes(value) if key == ACTOR else attributes_of(value)
-            attributes = {name: each for name, each in found.items() if name not in transient}
-            built.notice(attributes, signer_for(self.actor))
+            is_actor = key == ACTOR
+            attributes = kept_attributes(value) if is_actor else attributes_but(value, self.omitted)
+            built.notice(attributes, self._sign)
             stateful = (e.key for e, _ in self.live.values() if e.kind is ObjectKind.STATEFUL)
             owners = [f"{each}." for each in stateful] + [""] * has_own_state(self.actor)
             is_inner = any(key.startswith(each) and key != each[:-1] for each in owners)

@@ -21,7 +21,13 @@ from raykeep.imported import imported
 from raykeep.log import ignored
 from raykeep.ownership import is_of_the_process, module_of
 from raykeep.state import libraries
-from raykeep.state.attributes import LOCKS, attributes_of, dropped_by_pickle, is_stageable, kind_of
+from raykeep.state.attributes import (
+    LOCKS,
+    attributes_but,
+    dropped_by_pickle,
+    is_stageable,
+    kind_of,
+)
 from raykeep.state.mappings import Mappings
 from raykeep.state.user_code import is_user_code
 
@@ -109,8 +115,7 @@ class _Signer(pickle.Pickler):
         return _with(id(cls), dropped, *reduced[1:3], *(list(each or ()) for each in reduced[3:5]))
 
     def _attributes(self, value: Any) -> Any:
-        left_out = self._omitted.get(id(value), ())
-        return id(type(value)), {n: e for n, e in attributes_of(value).items() if n not in left_out}
+        return id(type(value)), attributes_but(value, self._omitted)
 
     def _is_mapped_read_only(self, value: Any) -> bool:
         found = self._mappings.of(value) if value.nbytes > _ELEMENTS_AT_ONCE else None
