@@ -26,7 +26,8 @@ ROUNDS, CALLS = 60, 100
 
 
 def turn_the_checks_off():
-    from raykeep.actor import executor, fingerprinter
+    from raykeep.actor.checking import fingerprinter
+    from raykeep.actor.running import executor
 
     fingerprinter.Fingerprinter.after_call = lambda *_, **__: None
     fingerprinter.Fingerprinter.add_digest = lambda *_: None
@@ -66,7 +67,8 @@ def empty_calls(folder):
 def timed(role, log):
     class Timed(role):
         def __init__(self, *args):
-            from raykeep.actor import fingerprinter, save_guard, save_scheduler
+            from raykeep.actor.checking import fingerprinter
+            from raykeep.actor.saving import save_guard, save_scheduler
 
             def wrap(owner, name):
                 function = getattr(owner, name)

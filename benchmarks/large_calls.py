@@ -19,7 +19,7 @@ import torch
 
 import raykeep
 from benchmarks.arguments import made_folder
-from raykeep import memory
+from raykeep.util import memory
 
 TURNS, STEPS = 2, 7  # the first step of a turn, beside the other's last writes, does not count
 

@@ -11,9 +11,9 @@ import psutil
 import ray
 
 import raykeep
-from raykeep import memory
 from raykeep.store.folder import RunFolder
 from raykeep.store.nodes import read_reports
+from raykeep.util import memory
 from tests.support.drilled import Learner, Ledger, Sampler
 from tests.support.runs import status
 

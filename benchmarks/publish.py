@@ -19,11 +19,11 @@ import torch
 import transformers
 
 from benchmarks.arguments import made_folder
-from raykeep import disk
 from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.tree import Flattened
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.store.lease import Lease
+from raykeep.util import disk
 from raykeep.weights.folder_transport import FolderReceiver, FolderSender
 
 BUDGET = 64 << 20

@@ -18,7 +18,7 @@ import ray
 
 import raykeep
 from raykeep._ray.log_filter import without_rays_death_messages
-from raykeep.driver.cluster import connected
+from raykeep.driver.cluster.connection import connected
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import incident_paths
 from raykeep.store.nodes import read_reports

@@ -14,7 +14,7 @@ from collections import Counter
 import torch
 
 from benchmarks.checks import folder_and_overrides, run_timed
-from raykeep.actor.loss_check import LossCheck
+from raykeep.actor.process.loss_check import LossCheck
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.proof import prove
 
@@ -22,7 +22,8 @@ from raykeep.state.proof import prove
 def timed(role, log):
     class Timed(role):
         def __init__(self, *args):
-            from raykeep.actor import loss_check, save_scheduler
+            from raykeep.actor.process import loss_check
+            from raykeep.actor.saving import save_scheduler
 
             asked = []
 

@@ -7,14 +7,14 @@ from raykeep.errors import ActorLost, RaykeepError
 
 if TYPE_CHECKING:
     from raykeep import checkpoint, rewards
-    from raykeep.actor.kept import KeptActor
-    from raykeep.actor.wrapping import wrap
+    from raykeep.actor.api.kept import KeptActor
+    from raykeep.actor.api.wrapping import wrap
     from raykeep.calls.effects import once
     from raykeep.calls.lookup import get_actor
     from raykeep.calls.methods import latest, push, readonly, setup
     from raykeep.calls.per_rank import per_rank
     from raykeep.calls.scope import restoring
-    from raykeep.driver.resources import cluster_resources
+    from raykeep.driver.cluster.resources import cluster_resources
     from raykeep.driver.run import Run
     from raykeep.driver.start import start
     from raykeep.events.callback import Callback, RunView
@@ -51,20 +51,20 @@ __all__ = [
 
 # Imported on first use: `raykeep.checkpoint` and `raykeep status` work without importing Ray.
 _MODULES = {
-    "KeptActor": "actor.kept",
+    "KeptActor": "actor.api.kept",
     "latest": "calls.methods",
     "readonly": "calls.methods",
     "setup": "calls.methods",
     "push": "calls.methods",
     "per_rank": "calls.per_rank",
     "get_actor": "calls.lookup",
-    "wrap": "actor.wrapping",
+    "wrap": "actor.api.wrapping",
     "once": "calls.effects",
     "register_type": "state.adapters",
     "Version": "weights.versions",
     "publish": "weights.versions",
     "restoring": "calls.scope",
-    "cluster_resources": "driver.resources",
+    "cluster_resources": "driver.cluster.resources",
     "Run": "driver.run",
     "start": "driver.start",
     "Callback": "events.callback",

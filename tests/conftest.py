@@ -27,7 +27,7 @@ SLOW_MARKS = "alone", "drills", "steering", "long", "pretrained", "vllm", "train
 SLOW_MARKS += "clusters", "guest", "guarded"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
-    *("steering", "watchdog", "drill", "supervisor", "panel"),
+    *("history", "watchdog", "drill", "supervisor", "panel"),
 )
 
 
@@ -51,7 +51,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     # So that the lanes end together.
     order = {name: place for place, name in enumerate(LONGEST_FIRST)}
-    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
+    items.sort(
+        key=lambda item: order.get(item.nodeid.removeprefix("tests/").split("/")[0], len(order))
+    )
 
 
 @pytest.fixture(scope="session")
@@ -61,7 +63,7 @@ def cluster():
 
     from raykeep._ray.worker import PRELOAD_VARIABLE
     from raykeep.cli.driver import HEAVY_MODULES
-    from raykeep.driver.cluster import connected
+    from raykeep.driver.cluster.connection import connected
 
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
@@ -82,7 +84,7 @@ def no_earlier_secrets(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_other_modules(monkeypatch):
     """An actor in pytest's own process sees only the modules that its class leads to."""
-    monkeypatch.setattr("raykeep.ownership._imported_modules", list)
+    monkeypatch.setattr("raykeep.util.ownership._imported_modules", list)
 
 
 @pytest.fixture

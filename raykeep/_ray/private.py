@@ -15,7 +15,7 @@ from unittest.mock import patch
 import ray
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 
 @dataclass(frozen=True)

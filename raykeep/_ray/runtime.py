@@ -8,8 +8,8 @@ from typing import Any
 from ray.actor import ActorClass
 
 from raykeep._ray import private
-from raykeep.log import ignoring
-from raykeep.memory import Monitor
+from raykeep.util.log import ignoring
+from raykeep.util.memory import Monitor
 
 _MONITOR_DEFAULTS = {
     "memory_usage_threshold": 0.95,

@@ -15,7 +15,7 @@ from typing import Any
 import numpy
 
 from raykeep._ray import runtime
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _LEAST = 16 << 20  # less is copied, which leaves the object store free to drop it
 _NO_RESERVE = 0x4000  # MAP_NORESERVE

@@ -41,7 +41,7 @@ def _ignoring(*errors: type[Exception]) -> Iterator[None]:
 
 
 def _log(error: Exception) -> None:
-    """Write a debug line. `raykeep.log` may not be importable before Ray has set the path."""
+    """Write a debug line. `raykeep.util.log` may not be importable before Ray has set the path."""
     if os.environ.get("RAYKEEP_LOG_LEVEL", "").lower() == "debug":
         print(f"raykeep's worker ignored {type(error).__name__}: {error}", file=sys.stderr)
 

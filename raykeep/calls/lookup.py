@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from raykeep.calls import directory
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 
 def get_actor(name: str) -> Any:

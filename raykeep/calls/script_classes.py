@@ -11,7 +11,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raykeep import pickling
+from raykeep.util import pickling
 
 _found: dict[str, type] = {}
 

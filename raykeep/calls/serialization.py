@@ -14,12 +14,13 @@ from ray import cloudpickle
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
-from raykeep import context, pickling
+from raykeep import context
 from raykeep.calls import script_classes
 from raykeep.calls.payload import LARGE, Payload
 from raykeep.errors import RaykeepError
-from raykeep.imported import imported
-from raykeep.log import ignored
+from raykeep.util import pickling
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
 _LEAST_BUFFER = 1 << 12

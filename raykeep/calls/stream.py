@@ -12,7 +12,7 @@ from ray.actor import ActorHandle
 from raykeep.calls.messages import Arguments, Header, encode_call, new_caller
 from raykeep.calls.methods import Method
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring, reporting
+from raykeep.util.log import ignoring, reporting
 
 _TICK_SECONDS = 0.05
 

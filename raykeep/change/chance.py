@@ -13,7 +13,7 @@ from datetime import date, datetime
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from raykeep.ownership import Ownership
+from raykeep.util.ownership import Ownership
 
 CLOCK, PROCESS = "reads the clock", "reads its process's id"
 ENTROPY, GLOBAL = "draws a uuid or an unseeded random number", "draws random numbers"

@@ -16,10 +16,10 @@ from raykeep.change import places, schedules
 from raykeep.change.chance import Chance
 from raykeep.change.whole import ABSENT, Description, Part, differences, parts_of
 from raykeep.errors import Refused
-from raykeep.log import ignoring
 from raykeep.state import trees
 from raykeep.state.surroundings import is_key
 from raykeep.state.trees import Path, named
+from raykeep.util.log import ignoring
 
 _MOST_BYTES = 256 << 20  # of the new tensors that are set aside while the run's own are loaded
 CHANGED = "is now built differently, and the run has changed it since it was first built"

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy
 
-from raykeep.imported import imported
 from raykeep.state import adapters
 from raykeep.state.attributes import assign, attributes_of
 from raykeep.state.styles import Style, style_of
 from raykeep.state.transient import MODULE_MEMBERS
 from raykeep.state.trees import Path
+from raykeep.util.imported import imported
 
 NOTHING: Any = object()
 

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import xxhash
 
 from raykeep.checkpoint.scanner import Scanner
-from raykeep.imported import imported
 from raykeep.state import digest, fingerprint, trees
 from raykeep.state.attributes import ATOMS
 from raykeep.state.digest import Entry
@@ -24,6 +23,7 @@ from raykeep.state.live_objects import LiveObjects
 from raykeep.state.samples import ELEMENTS, Sample
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import cells_of, is_user_code
+from raykeep.util.imported import imported
 
 _PRIVATE_SETTINGS = "_schedulers", "_milestones", "_schedule_phases", "_last_lr"
 _NO_ATTRIBUTES = "pickled", "holds", "..."  # in the path of a digest's entry

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy.random
 
-from raykeep.imported import imported
-from raykeep.ownership import by_class, module_of
+from raykeep.util.imported import imported
+from raykeep.util.ownership import by_class, module_of
 
 # They shard, wrap or compile the user's model, and build all else again in each process.
 _ENGINES = "deepspeed.", "torch.distributed.", "torch._dynamo."

@@ -20,12 +20,12 @@ import numpy
 import ray
 from ray.actor import ActorHandle
 
-from raykeep import pickling
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.script_classes import ByValuePickler
 from raykeep.check.look import ATOMS, dict_of
-from raykeep.imported import imported
-from raykeep.log import ignored
+from raykeep.util import pickling
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _LARGEST_COPY = 1 << 20

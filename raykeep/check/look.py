@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from raykeep.log import ignoring
-from raykeep.ownership import (
+from raykeep.util.log import ignoring
+from raykeep.util.ownership import (
     is_pythons_own,
 )
 

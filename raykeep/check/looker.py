@@ -26,9 +26,9 @@ import numpy
 
 from raykeep.check.look import ATOMS, OPAQUE, Kind, Look, Slots, dict_of, is_variable
 from raykeep.check.members import CONTAINERS, ENDS, bytes_of, of_array, of_tensor
-from raykeep.imported import imported
-from raykeep.log import ignored, ignoring
-from raykeep.ownership import (
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored, ignoring
+from raykeep.util.ownership import (
     Ownership,
     is_of_the_process,
     module_of,

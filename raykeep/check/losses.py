@@ -14,7 +14,7 @@ from raykeep.check.look import ATOMS, Kind, Look, address_of, dict_of
 from raykeep.check.paths import Path
 from raykeep.check.plan import GONE, Plan
 from raykeep.check.walker import Bounds, Built, Picture, Walker, is_empty, label_of, token
-from raykeep.ownership import is_of_the_process
+from raykeep.util.ownership import is_of_the_process
 
 CHANGED = "has changed, and a recovery would not bring that back"
 SPLIT = "is held in several places, which after a recovery would no longer share it"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy
 
 from raykeep.check.look import ATOMS, OPAQUE, Kind, Look, Slots, dict_of, is_variable, local_part
-from raykeep.imported import imported
-from raykeep.log import ignoring
-from raykeep.ownership import (
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
+from raykeep.util.ownership import (
     is_a_namespace,
     module_of,
 )

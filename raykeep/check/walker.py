@@ -10,7 +10,7 @@ from raykeep.check import libraries
 from raykeep.check.libraries import decides_what_comes_next
 from raykeep.check.look import ATOMS, Kind, Look, address_of, version_of
 from raykeep.check.looker import Looker
-from raykeep.ownership import Ownership
+from raykeep.util.ownership import Ownership
 
 _MOST_OBJECTS, _MOST_TRANSIENT = 200_000, 20_000
 _CONTAINERS = frozenset({dict, list, set, tuple, deque, OrderedDict, defaultdict, Counter})

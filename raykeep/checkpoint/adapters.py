@@ -12,8 +12,8 @@ from typing import Any
 
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.wrappers import by_plain_names, layers_of
-from raykeep.imported import imported
-from raykeep.log import ignoring
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
 
 PREFIX = "base_model.model."  # of each name in an adapter's file
 _KINDS = "LORA", "IA3"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from raykeep.checkpoint.errors import CheckpointError
-from raykeep.log import ignoring
-from raykeep.weight_names import stored_pieces
+from raykeep.util.log import ignoring
+from raykeep.util.weight_names import stored_pieces
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
 from raykeep.checkpoint import manifest
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import Array, Manifest
@@ -22,6 +21,7 @@ from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.reuse import link_unchanged
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.writer import SHARD_SIZE, Written, size_of, split_into_shards, write_shards
+from raykeep.util import disk
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy
 import torch
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes, patches
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Manifest, checksum
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.staging import Buffer, Source, Staging
 from raykeep.checkpoint.tensors import dtype_named
 from raykeep.checkpoint.writer import Written, size_of
+from raykeep.util import disk
 
 LONGEST_CHAIN = 64
 _LARGEST_SHARE = 0.5  # of the arrays' own bytes, for all of a chain's patches

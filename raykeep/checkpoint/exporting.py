@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from raykeep import disk
 from raykeep.checkpoint import architecture
 from raykeep.checkpoint.adapters import Adapter, adapter_of, folder_of, is_peft_model
 from raykeep.checkpoint.collective import DefaultGroup
@@ -39,8 +38,9 @@ from raykeep.checkpoint.stored import StoredTensor
 from raykeep.checkpoint.stored_models import FlatWeight, StoredModel, Weight, model_in
 from raykeep.checkpoint.tensors import TensorSource, dtype_name, require_stageable
 from raykeep.checkpoint.wrappers import by_plain_names, layers_of
-from raykeep.imported import imported
-from raykeep.log import ignoring
+from raykeep.util import disk
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
 
 T = TypeVar("T")
 

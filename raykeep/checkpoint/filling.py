@@ -8,13 +8,13 @@ from typing import Any
 import numpy
 import torch
 
-from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.sharded import is_sharded, local_of, requests_for
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.checkpoint.tensors import dtype_named, require_stageable
 from raykeep.checkpoint.tree import Node, as_tensor, child_key, kind_of
+from raykeep.util import pickling
 
 # Called once the tensors are read: puts the plain values in place and returns the result.
 _Finish = Callable[[], Any]

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 
 class IOPool:

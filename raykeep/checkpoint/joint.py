@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from raykeep import disk
 from raykeep.checkpoint import manifest
 from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.manifest import SEGMENT, Manifest, checksum
 from raykeep.checkpoint.parts import Placed, part_name
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.staging import Buffer, Source
+from raykeep.util import disk
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,11 +8,11 @@ from typing import Any
 
 import xxhash
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
-from raykeep.formats import Format
-from raykeep.log import ignored
+from raykeep.util import disk
+from raykeep.util.formats import Format
+from raykeep.util.log import ignored
 
 NAME = "manifest.json"
 # An upgrade takes the body. Version 2 only adds patches.

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes, manifest
 from raykeep.checkpoint.adapters import Adapter
 from raykeep.checkpoint.commit import Draft, whole_arrays
@@ -20,6 +19,7 @@ from raykeep.checkpoint.replacing import require_replaceable
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.writer import size_of, split_into_shards, write_shards
+from raykeep.util import disk
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _HEADS = ("lm_head.weight", "embed_out.weight")
@@ -151,7 +151,7 @@ def _without_tied_head(weights: Mapping[str, Source], config: dict[str, Any]) ->
 
 def _as_stored(model: Any, weights: Mapping[str, Source]) -> Mapping[str, Source]:
     """Rename and split the weights as `save_pretrained` does."""
-    from raykeep.weight_names import stored_pieces
+    from raykeep.util.weight_names import stored_pieces
 
     pieces = stored_pieces(model, {name: each.shape for name, each in weights.items()})
     if pieces is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from raykeep.checkpoint.adapters import Adapter, adapter_of, is_peft_model
 from raykeep.checkpoint.wrappers import has_own_config, layers_of
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 
 class ModelNote(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from raykeep import lock, memory
 from raykeep.checkpoint.staging import MIB
-from raykeep.log import ignoring
+from raykeep.util import lock, memory
+from raykeep.util.log import ignoring
 
 _TURN_TIMEOUT = 600.0  # then go ahead: a rank that is stuck must not fail the others
 

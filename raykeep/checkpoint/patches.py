@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 import numpy
 import xxhash
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.manifest import Patch, checksum
+from raykeep.util import disk
 
 Words = numpy.ndarray[Any, Any]
 _ENTRY = struct.Struct("<QIQ")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes, patches
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
 from raykeep.checkpoint.io_pool import IOPool
@@ -16,6 +15,7 @@ from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.parts import joined
 from raykeep.checkpoint.shard_file import read_range
 from raykeep.checkpoint.staging import PAGE, Blob, Buffer, Staging, Target, buffer_size
+from raykeep.util import disk
 
 if TYPE_CHECKING:
     from raykeep.checkpoint.tensors import TensorSource

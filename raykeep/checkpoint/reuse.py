@@ -12,7 +12,7 @@ from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Buffer, Source, host_bytes
 from raykeep.checkpoint.writer import Written, size_of
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 _Shards = dict[tuple[Checkpoint, str], Chunk]
 # By dtype and shape, then by the first checksum, then by all the checksums.

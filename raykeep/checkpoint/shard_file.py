@@ -5,9 +5,9 @@ import errno
 import os
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.staging import PAGE, Buffer
+from raykeep.util import disk
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]

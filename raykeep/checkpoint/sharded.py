@@ -9,7 +9,7 @@ from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
-from raykeep.imported import imported
+from raykeep.util.imported import imported
 
 
 def is_dtensor(value: object) -> bool:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from raykeep.checkpoint.errors import CheckpointError
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 DEFAULT_BUDGET = "64MiB"
 DEFAULT_SHARD_SIZE = "5GB"  # of an export

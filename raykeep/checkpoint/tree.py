@@ -16,7 +16,6 @@ from typing import Any
 import numpy
 import torch
 
-from raykeep import pickling
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.model_folder import exported_dtype
 from raykeep.checkpoint.model_notes import notes_on
@@ -25,7 +24,8 @@ from raykeep.checkpoint.sharded import is_sharded, local_of, placed_of, shard_id
 from raykeep.checkpoint.staging import Blob, Source
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.checkpoint.tensors import TensorSource, dtype_name, require_stageable
-from raykeep.log import ignored
+from raykeep.util import pickling
+from raykeep.util.log import ignored
 
 Node = Any
 KeyPath = tuple[str | int, ...]

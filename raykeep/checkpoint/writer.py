@@ -11,12 +11,12 @@ from pathlib import Path
 
 import xxhash
 
-from raykeep import disk
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.io_pool import IOPool
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, Shard, checksum
 from raykeep.checkpoint.shard_file import OutputFile, round_up, takes_direct_io
 from raykeep.checkpoint.staging import MIB, Blob, Buffer, Source, Staging, buffer_size, host_bytes
+from raykeep.util import disk
 
 SHARD_SIZE = 1024 * MIB
 _BUFFERS = 4

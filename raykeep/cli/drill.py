@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.drill.results import Baseline
 from raykeep.drill.rounds import FaultResult, Round, RoundRunner
 from raykeep.drill.schedule import KINDS, schedule
@@ -21,6 +20,7 @@ from raykeep.drill.trial import DrillJob, Trial
 from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
 from raykeep.supervisor import descendants
+from raykeep.util import disk
 
 _VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
 

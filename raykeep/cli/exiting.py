@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Callable
 
-from raykeep import log
 from raykeep.errors import RaykeepError
+from raykeep.util import log
 
 
 def run_command(command: Callable[[], int]) -> int:

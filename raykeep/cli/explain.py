@@ -14,12 +14,12 @@ from raykeep.diagnose.log_story import LogEvents
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
+from raykeep.history.postmortem import status_with_cause
 from raykeep.redaction.hiding import redact_quotes
 from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import SignalRecord, read_supervision
-from raykeep.supervisor.postmortem import status_with_cause
 
 _LOG_SUFFIXES = {".log", ".out", ".err", ".txt"}
 _EARLIER_SHOWN = 5

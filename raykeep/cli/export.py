@@ -4,7 +4,6 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 
-from raykeep import disk
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.exporting import export_stored
 from raykeep.checkpoint.model_folder import Export, exported_dtype
@@ -19,6 +18,7 @@ from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lineage import Rollback
 from raykeep.store.mark import read_mark
+from raykeep.util import disk
 
 _TRIES = 5  # as a live run deletes a step's weights once it has later ones
 

@@ -10,8 +10,8 @@ from safetensors import safe_open
 
 from raykeep.checkpoint import architecture
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.recipes.models.hub import download_description
+from raykeep.util.log import ignoring
 
 # What describes a model and its tokenizer, as against its weights and its training.
 _DESCRIPTION = [

@@ -13,13 +13,13 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.stored_models import StoredModel, model_in
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored, ignoring
 from raykeep.recipes import registry
 from raykeep.replay.records import Record
 from raykeep.store import journal, snapshots
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunFolder, RunInfo, file_name, publisher_of
 from raykeep.store.mark import Mark
+from raykeep.util.log import ignored, ignoring
 
 _RECIPES_ROLES = "raykeep.recipes.roles."
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-from raykeep import lock
+from raykeep.history.postmortem import status_with_cause
 from raykeep.redaction.hiding import redact
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.status import lock_holders
-from raykeep.supervisor.postmortem import status_with_cause
+from raykeep.util import lock
 
 _POLL_SECONDS = 0.25
 _TAIL_BYTES, _TAIL_LINES = 16_000, 10

@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raykeep import disk
 from raykeep.cli.alerts import observer_for
 from raykeep.diagnose import causes
 from raykeep.diagnose.jobs import WORTH_A_RETRY
@@ -17,6 +16,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
 from raykeep.supervisor.frontend import supervise
 from raykeep.supervisor.preflight import Check, Needs, check_all
+from raykeep.util import disk
 
 
 def guard(arguments: Namespace) -> int:

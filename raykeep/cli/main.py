@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
 from raykeep.cli.exiting import run_command
-from raykeep.log import ignoring
 from raykeep.store.supervision import DEFAULT_GRACE
+from raykeep.util.log import ignoring
 
 
 def _seconds(text: str) -> float:

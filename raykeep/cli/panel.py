@@ -8,12 +8,12 @@ from argparse import Namespace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.panel import html
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
 from raykeep.store.status import read_current_status
+from raykeep.util import disk
 
 _RAYS_PORT = 8265
 

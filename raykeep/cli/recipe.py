@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from raykeep import disk
 from raykeep.cli import config as configs
 from raykeep.mirror.address import Address
 from raykeep.recipes import registry
@@ -14,6 +13,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
 from raykeep.supervisor.tier_check import check_fast_tier
+from raykeep.util import disk
 
 
 def read_config(name: str, overrides: Sequence[str]) -> Any:

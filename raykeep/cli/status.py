@@ -6,18 +6,18 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raykeep import disk
 from raykeep.cli.follow import follow, follow_json
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.log_lines import printable
-from raykeep.memory import amount
+from raykeep.history.postmortem import status_with_cause
 from raykeep.store import fast_tier, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.states import RunState
 from raykeep.store.supervision import SignalRecord
-from raykeep.supervisor.postmortem import status_with_cause
+from raykeep.util import disk
+from raykeep.util.memory import amount
 
 _INCIDENTS_SHOWN = 10
 

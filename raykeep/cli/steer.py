@@ -4,17 +4,17 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from raykeep import disk, lock
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
-from raykeep.steering import copies, rollback
-from raykeep.steering.fork import fork
+from raykeep.history import copies, rollback
+from raykeep.history.fork import fork
+from raykeep.history.postmortem import record_silent_end
 from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.lineage import USER, Rollback
 from raykeep.store.mark import finished_steps
-from raykeep.supervisor.postmortem import record_silent_end
+from raykeep.util import disk, lock
 
 _BUDGET = parse_budget(DEFAULT_BUDGET)
 

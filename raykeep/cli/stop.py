@@ -4,13 +4,13 @@ import os
 import socket
 import time
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.states import RunState
 from raykeep.store.status import lock_holders, read_status
 from raykeep.store.stop import StopRequest, read_stop, write_stop
 from raykeep.supervisor.senders import user_name
+from raykeep.util import disk
 
 _TAKES_LONG = 60.0
 

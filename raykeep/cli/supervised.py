@@ -9,7 +9,11 @@ from raykeep.supervisor.gpu_checks import read_gpus
 
 
 def to_preload(slow_imports: Iterable[str]) -> str:
-    own = "raykeep.actor.server", "raykeep.serving.host", "raykeep.watchdog.service"
+    own = (
+        "raykeep.actor.hosts.kept_host",
+        "raykeep.actor.hosts.server_host",
+        "raykeep.watchdog.service",
+    )
     return " ".join([*own, *slow_imports])
 
 

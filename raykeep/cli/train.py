@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from raykeep.cli import config as configs
 from raykeep.cli import recipe
 from raykeep.cli.guard import hand_over
-from raykeep.driver.settings import Settings
 from raykeep.errors import RaykeepError
+from raykeep.history.settings import Settings
 from raykeep.mirror.address import Address
 from raykeep.recipes import registry
 from raykeep.store.folder import RunFolder

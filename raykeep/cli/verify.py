@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.store import journal, payloads, snapshots
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.mark import mark_to_show, read_mark, read_whole
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 _Check = tuple[Path, Callable[[], object]]
 

@@ -7,7 +7,6 @@ from argparse import Namespace
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.cli import config as configs
 from raykeep.cli.exiting import run_command
@@ -21,6 +20,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.preflight import Needs, check_all
 from raykeep.supervisor.tier_check import check_fast_tier
+from raykeep.util import disk
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from raykeep.memory import amount
+from raykeep.util.memory import amount
 
 _FULL = 0.95  # of the limit
 _UNSEEN_SECONDS = 2.0  # between the last reading and the kill, at most

@@ -11,7 +11,7 @@ from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.log_lines import printable
 from raykeep.diagnose.signatures import DEVICE_ASSERT, signs
-from raykeep.memory import amount
+from raykeep.util.memory import amount
 
 _GIB = 1 << 30
 _AS_WITH_A_LOST_NODE = "killed", "terminated", "hangup", "unknown", "exit", "hang"

@@ -10,7 +10,7 @@ from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.diagnose.log_verdict import Finding
-from raykeep.memory import amount
+from raykeep.util.memory import amount
 
 # After the others, another start would die in the same way, or was not wanted.
 WORTH_A_RETRY = frozenset(

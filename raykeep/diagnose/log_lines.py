@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 LONGEST = 2000
 

@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 from raykeep.diagnose.errors import chain
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _OnError = Callable[[RuntimeError], None]
 _GLOO_ERRORS = "gloo/transport", "Gloo connectFullMesh failed", "monitoredBarrier"

@@ -13,8 +13,8 @@ from itertools import accumulate
 from statistics import median_low
 from typing import NamedTuple
 
-from raykeep.log import ignoring
 from raykeep.probe.client import PACE_THREAD
+from raykeep.util.log import ignoring
 
 _TICK = 0.05
 _MOST_SAMPLES, _MOST_CALLS = 128, 1000  # of a step

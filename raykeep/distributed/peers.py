@@ -16,7 +16,6 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import ray
 
-from raykeep import disk, pickling
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
@@ -25,6 +24,7 @@ from raykeep.distributed.coordinator import Barrier, Coordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace, PaceRecorder
 from raykeep.store.folder import file_name
+from raykeep.util import disk, pickling
 
 _ARRIVAL_SECONDS = 0.25  # between the calls that a caller makes to each rank in turn
 _STUCK_SECONDS = 1.0

@@ -14,10 +14,10 @@ from typing import Any
 from raykeep.drill import tier_faults
 from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Trial
-from raykeep.log import ignoring
 from raykeep.store import journal, snapshots
 from raykeep.store.drill import Pause
 from raykeep.store.folder import DRIVER, History
+from raykeep.util.log import ignoring
 
 _SIGNALS = {
     "segfault": (signal.SIGSEGV, "crash"),

@@ -10,12 +10,12 @@ from raykeep.drill.faults import FaultInjector, Injection, NotPossible
 from raykeep.drill.results import Baseline, differences, leftovers
 from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Ended, Stuck, Trial
-from raykeep.log import ignoring
 from raykeep.probe.processes import is_running
 from raykeep.store.drill import Pause
 from raykeep.store.folder import JOB
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.states import ActorState, IncidentOutcome
+from raykeep.util.log import ignoring
 
 _LEAST_TIMEOUT, _TIMES_BASELINE = 120.0, 5
 

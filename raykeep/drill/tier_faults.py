@@ -32,7 +32,7 @@ def damage(trial: Trial, actor: str) -> bool:
 
     The bit is in the largest array that is not frozen, as a recovery need not read a frozen one.
     """
-    from raykeep.actor.arena import stored_copies
+    from raykeep.actor.saving.arena import stored_copies
 
     is_done = False
     for label, held in client.files(trial.folder.run).items():

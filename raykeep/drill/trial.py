@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.drill import TRIAL_VARIABLE, Pause, Permission, TrialFolder
 from raykeep.store.status import read_current_status
 from raykeep.supervisor import descendants
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 T = TypeVar("T")
 _ORPHAN_SECONDS = 5.0

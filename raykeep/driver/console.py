@@ -4,8 +4,8 @@ import sys
 
 from tqdm import tqdm
 
-from raykeep.log import ignoring
 from raykeep.redaction.hiding import redact
+from raykeep.util.log import ignoring
 
 
 def say(text: str) -> None:

@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.driver.actor_manager import ActorManager
-from raykeep.driver.callbacks.base import Loop, RunCallback
-from raykeep.driver.carried_refs import CarriedRefs
-from raykeep.driver.claim import Claim
-from raykeep.driver.commit import StepCommitter, packed_state
-from raykeep.driver.divergence import DivergenceGuard
-from raykeep.driver.health import StepLog
-from raykeep.driver.kept_snapshots import KeptSnapshots
-from raykeep.driver.loop_state import Epochs, Held, InPlace
-from raykeep.driver.resume import Resumed
-from raykeep.driver.stop_handler import LoopPhase, StopHandler, Stopped
+from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.driver.hooks.base import Loop, RunHook
+from raykeep.driver.launch.claim import Claim
+from raykeep.driver.launch.stop_handler import LoopPhase, StopHandler, Stopped
+from raykeep.driver.steps.carried_refs import CarriedRefs
+from raykeep.driver.steps.commit import StepCommitter, packed_state
+from raykeep.driver.steps.divergence import DivergenceGuard
+from raykeep.driver.steps.kept_snapshots import KeptSnapshots
+from raykeep.driver.steps.resume import Resumed
 from raykeep.driver.variables.keeper import VariableKeeper
+from raykeep.driver.variables.loop_state import Epochs, Held, InPlace
 from raykeep.errors import RaykeepError
+from raykeep.history.postmortem import close_earlier_incidents
+from raykeep.rules.health import StepLog
 from raykeep.store.incidents import charge_going_back
 from raykeep.store.metrics import is_finite, plain
 from raykeep.store.states import RunState
-from raykeep.supervisor.postmortem import close_earlier_incidents
 from raykeep.weights import versions
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Run:
         claim: Claim,
         actors: ActorManager,
         stop_handler: StopHandler,
-        callbacks: Sequence[RunCallback],
+        callbacks: Sequence[RunHook],
         carried: CarriedRefs,
         snapshots: KeptSnapshots,
         guard: DivergenceGuard,

@@ -10,47 +10,45 @@ from typing import Any, NamedTuple, TypeVar
 import ray
 from ray.exceptions import RayActorError
 
-from raykeep import context, disk, log
+from raykeep import context
 from raykeep._ray import embedded, gcs, runtime, submissions
 from raykeep._ray.log_filter import without_rays_death_messages
 from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.context import Launch, RunContext
 from raykeep.diagnose.errors import cause_of_exception
-from raykeep.driver import cluster
-from raykeep.driver.actor_manager import ActorManager
-from raykeep.driver.callbacks.background import PrometheusGauges, WatchdogMonitor
-from raykeep.driver.callbacks.base import RunCallback
-from raykeep.driver.callbacks.deadlock import DeadlockWatch
-from raykeep.driver.callbacks.drill import DrillControl
-from raykeep.driver.callbacks.memory_creep import MemoryCreep
-from raykeep.driver.callbacks.notices import Notices
-from raykeep.driver.callbacks.plain_actors import PlainActorWatch, dead_loader_worker
-from raykeep.driver.callbacks.progress import Progress
-from raykeep.driver.callbacks.slow_ranks import SlowRanks
-from raykeep.driver.callbacks.steering import MissingMetrics, PreviousModel
-from raykeep.driver.callbacks.step_times import StepTimes
-from raykeep.driver.carried_refs import CarriedRefs
-from raykeep.driver.claim import Claim, claimed
-from raykeep.driver.cluster import Cluster
+from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.driver.actors.ray_actors import RayActors
+from raykeep.driver.actors.requests import RequestServer
+from raykeep.driver.cluster.connection import Cluster, connected
+from raykeep.driver.cluster.shared_folder import require_shared
 from raykeep.driver.console import say
-from raykeep.driver.divergence import DivergenceGuard
-from raykeep.driver.kept_snapshots import KeptSnapshots
-from raykeep.driver.mirroring import Mirroring
-from raykeep.driver.panel_process import PanelProcess
-from raykeep.driver.ray_actors import RayActors
-from raykeep.driver.requests import RequestServer
+from raykeep.driver.hooks.background import PrometheusGauges, WatchdogMonitor
+from raykeep.driver.hooks.base import RunHook
+from raykeep.driver.hooks.deadlock import DeadlockWatch
+from raykeep.driver.hooks.drill import DrillControl
+from raykeep.driver.hooks.memory_creep import MemoryCreep
+from raykeep.driver.hooks.mirroring import Mirroring
+from raykeep.driver.hooks.notices import Notices
+from raykeep.driver.hooks.plain_actors import PlainActorWatch, dead_loader_worker
+from raykeep.driver.hooks.progress import Progress
+from raykeep.driver.hooks.slow_ranks import SlowRanks
+from raykeep.driver.hooks.steering import MissingMetrics, PreviousModel
+from raykeep.driver.hooks.step_times import StepTimes
+from raykeep.driver.launch.claim import Claim, claimed
+from raykeep.driver.launch.panel_process import PanelProcess
+from raykeep.driver.launch.stop_handler import LoopPhase, StopHandler
+from raykeep.driver.launch.user_callbacks import UserCallbacks
 from raykeep.driver.run import Run
-from raykeep.driver.settings import Settings
-from raykeep.driver.shared_folder import require_shared
-from raykeep.driver.stop_handler import LoopPhase, StopHandler
-from raykeep.driver.user_callbacks import UserCallbacks
+from raykeep.driver.steps.carried_refs import CarriedRefs
+from raykeep.driver.steps.divergence import DivergenceGuard
+from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.errors import ActorLost, RaykeepError, TrainingDiverged
 from raykeep.events.callback import Callback
 from raykeep.fast_tier import client as fast_tier
 from raykeep.fast_tier import disks
 from raykeep.fast_tier.client import TierSettings
-from raykeep.log import ignoring
+from raykeep.history.settings import Settings
 from raykeep.mirror.address import Address
 from raykeep.options import Divergence, Snapshots
 from raykeep.redaction import known
@@ -66,6 +64,8 @@ from raykeep.store.supervision import (
     RESTARTS_VARIABLE,
 )
 from raykeep.timeouts import Timeouts
+from raykeep.util import disk, log
+from raykeep.util.log import ignoring
 
 T = TypeVar("T")
 
@@ -231,7 +231,7 @@ def _connected(
             panel = stack.enter_context(closing(PanelProcess(claim.folder)))
         hook = f"{panel.url}/hook" if panel else None
         connection = stack.enter_context(
-            cluster.connected(hook, dashboard=trial is None, ray_init=ray_init)
+            connected(hook, dashboard=trial is None, ray_init=ray_init)
         )
         stack.callback(stop_handler.enter, LoopPhase.CLOSING)
         stop_handler.on_connected(connection)
@@ -293,7 +293,7 @@ def _launched(
     )
     ray_actors = RayActors(launch, limits.room_timeout)
     actors = ActorManager(launch, claim.mark, ray_actors)
-    callbacks: list[RunCallback] = [
+    callbacks: list[RunHook] = [
         MemoryCreep(launch, actors),
         StepTimes(launch),
         Progress(),

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from raykeep.log import ignoring
 from raykeep.redaction.hiding import redact
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.mark import mark_to_show
 from raykeep.store.states import RunState
 from raykeep.store.status import read_status
+from raykeep.util.log import ignoring
 
 
 class RunView:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback, RunView
 from raykeep.events.sources import Event, Source, Subject
-from raykeep.log import ignored, ignoring
-from raykeep.periodic import Periodic
 from raykeep.store.warnings import Alert, write_alert
 from raykeep.timeouts import Timeouts
+from raykeep.util.log import ignored, ignoring
+from raykeep.util.periodic import Periodic
 
 _POLL_SECONDS = 0.2
 

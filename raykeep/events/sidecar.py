@@ -8,15 +8,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from raykeep import disk
-from raykeep.daemons import module_command
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback
 from raykeep.events.dispatcher import Dispatcher, report
 from raykeep.events.sources import Subject
-from raykeep.log import ignoring
 from raykeep.redaction import known
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
+from raykeep.util import disk
+from raykeep.util.daemons import module_command
+from raykeep.util.log import ignoring
 
 _POLL_SECONDS = 0.2
 _LAST_SECONDS = 120.0  # for a tracker to send what it still holds

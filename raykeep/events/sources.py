@@ -9,16 +9,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from raykeep import lock
 from raykeep.events.callback import RunView
-from raykeep.log import ignoring
+from raykeep.history.postmortem import status_with_cause
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, incident_paths
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement
 from raykeep.store.warnings import Alert, alert_paths
-from raykeep.supervisor.postmortem import status_with_cause
+from raykeep.util import lock
+from raykeep.util.log import ignoring
 
 Event = tuple[str, tuple[Any, ...]]  # a method of `Callback`, and its arguments
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykeep import daemons, memory
 from raykeep.fast_tier import messages
 from raykeep.fast_tier.messages import Message
-from raykeep.log import ignored, ignoring
 from raykeep.store.fast_tier import FileUsage, Usage
 from raykeep.store.folder import RunFolder
+from raykeep.util import daemons, memory
+from raykeep.util.log import ignored, ignoring
 
 _HOLDER = "raykeep.fast_tier.holder"
 _TIMEOUT = 5.0

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import rules
+from raykeep.util import disk
 
 _MOUNTS = Path("/proc/self/mountinfo")
 _IN_MEMORY = re.compile(r"(dev)?tmpfs|ramfs|rootfs|hugetlbfs")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raykeep.log import ignored, ignoring
+from raykeep.util.log import ignored, ignoring
 
 
 class File:

@@ -12,17 +12,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykeep import daemons, disk, lock, memory
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import messages, rules
 from raykeep.fast_tier.files import File, give_up
 from raykeep.fast_tier.messages import Message
 from raykeep.fast_tier.tier import Tier
-from raykeep.log import ignored, ignoring, reporting
-from raykeep.periodic import Periodic
 from raykeep.store.folder import RunFolder
 from raykeep.store.pulse import STOP_SIGNALS
 from raykeep.store.states import RunState
+from raykeep.util import daemons, disk, lock, memory
+from raykeep.util.log import ignored, ignoring, reporting
+from raykeep.util.periodic import Periodic
 
 _TICK = 0.5
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raykeep.memory import NodeMemory
+from raykeep.util.memory import NodeMemory
 
 _MIB = 1 << 20
 _GROWTH_PER_CORE = 4 << 30  # bytes a second, when a core touches new huge pages

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from raykeep import memory
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import disks, rules
 from raykeep.fast_tier.files import File, give_up
-from raykeep.memory import amount
 from raykeep.store.folder import RunFolder
+from raykeep.util import memory
+from raykeep.util.memory import amount
 
 ReadMemory = Callable[[memory.Monitor | None], memory.NodeMemory]
 ReadDisk = Callable[[Path, Path, int], rules.Room]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import raykeep
-from raykeep.log import reporting
+from raykeep.util.log import reporting
 
 # By a warning's kind.
 _TITLES = {

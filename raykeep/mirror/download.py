@@ -8,14 +8,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.checkpoint.errors import Damaged
-from raykeep.log import ignored, ignoring
+from raykeep.history import copies
 from raykeep.mirror import layout
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import PIECES, Index, Owner
 from raykeep.mirror.store import Store
-from raykeep.steering import copies
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunFolder
@@ -23,6 +21,8 @@ from raykeep.store.lease import Lease
 from raykeep.store.lineage import MIRROR, Rollback
 from raykeep.store.mark import read_whole
 from raykeep.store.mirror_state import MirrorState
+from raykeep.util import disk
+from raykeep.util.log import ignored, ignoring
 
 _PAUSES = 1.0, 4.0  # between the tries of a piece
 

@@ -13,12 +13,12 @@ from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
-from raykeep.formats import Format
 from raykeep.mirror.store import Store
 from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunInfo
+from raykeep.util.formats import Format
 
 T = TypeVar("T")
 R = TypeVar("R")

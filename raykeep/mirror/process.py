@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
-from raykeep.log import ignored, ignoring
 from raykeep.mirror.address import Address
 from raykeep.mirror.screen import HoldsSecret
 from raykeep.mirror.upload import Foreign, Pruned, Uploader, Writer
-from raykeep.periodic import Periodic
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Secret
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.lease import Lease
 from raykeep.store.warnings import Alert, write_alert
 from raykeep.timeouts import Timeouts
+from raykeep.util.log import ignored, ignoring
+from raykeep.util.periodic import Periodic
 
 _CPU_SHARE = 0.005  # of the machine's cores, over an upload and the pause after it
 _CPU_CREDIT = 1.0  # seconds, so that a small run's first uploads need no pause

@@ -6,8 +6,8 @@ earlier release wrote.
 
 import os
 
-from raykeep import secret_references
 from raykeep.errors import RaykeepError
+from raykeep.util import secret_references
 
 
 class HoldsSecret(RaykeepError):

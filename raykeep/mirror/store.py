@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from raykeep import disk
-from raykeep.log import ignoring
 from raykeep.mirror.address import Address
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 
 class Store:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
+from raykeep.history import copies
 from raykeep.mirror import layout
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import INDEXES, OWNER, PIECES, Index, Owner
 from raykeep.mirror.screen import HoldsSecret, Screen
 from raykeep.mirror.store import Store
-from raykeep.steering import copies
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Health, Mark, read_mark
 from raykeep.store.mirror_state import MirrorState, read_mirror_state
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 _NEWEST_KEPT = 2  # so that one damaged piece need not cost the run
 _TOKENS_KEPT = 2  # the mirror's, and the one that may or may not have replaced it

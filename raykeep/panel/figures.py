@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.diagnose.causes import Verdict
+from raykeep.history.postmortem import with_cause
 from raykeep.panel.files import Documents
 from raykeep.panel.guarded import GuardedJob
 from raykeep.panel.memory import Histories, nodes_of
@@ -26,7 +27,6 @@ from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
 from raykeep.store.warnings import Alert
-from raykeep.supervisor.postmortem import with_cause
 
 _SAVES, _WARNINGS, _TEXT = 200, 20, 4000
 _OF_AN_INCIDENT = (

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import orjson
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored, ignoring
+from raykeep.util.log import ignored, ignoring
 
 T = TypeVar("T")
 _CHUNK, _REMEMBERED = 1 << 20, 4096

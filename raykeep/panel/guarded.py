@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from typing import Any
 
-from raykeep.log import ignoring
 from raykeep.panel.files import Rows
 from raykeep.panel.memory import chart_of
 from raykeep.redaction.hiding import redact
@@ -13,6 +12,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.memory_history import MIB, MemoryHistory, Row, thinned
 from raykeep.store.states import RunState
 from raykeep.store.supervision import Heartbeat, Progress, read_heartbeat
+from raykeep.util.log import ignoring
 
 _LARGEST = 64  # processes, of each row
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.panel.files import Documents
 from raykeep.store import documents, fast_tier
 from raykeep.store.folder import RunFolder
@@ -17,6 +16,7 @@ from raykeep.store.memory_history import (
     read_history,
     thinned,
 )
+from raykeep.util.log import ignoring
 
 _LINES, _CHOICES = 6, 200
 

@@ -25,11 +25,11 @@ from pathlib import Path
 from aiohttp import web
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.panel import html
 from raykeep.panel.dashboard import PLAIN, Dashboard
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
+from raykeep.util.log import ignoring
 
 _SEARCH_SECONDS = 5.0
 _HEADERS = {
@@ -183,7 +183,7 @@ def _end_with_the_driver() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":  # as `driver/panel_process.py` starts it
+if __name__ == "__main__":  # as `driver/launch/panel_process.py` starts it
     threading.Thread(target=_end_with_the_driver, daemon=True).start()
     fd, folder, dashboard = sys.argv[1:]
     serve(

@@ -6,10 +6,10 @@ import ray
 
 from raykeep._ray import runtime
 from raykeep.context import Launch
-from raykeep.memory import Monitor
 from raykeep.probe.client import ProbeClient, ProbeConfig, ProcessInfo, Progress
 from raykeep.probe.orphans import mark_descendants
 from raykeep.probe.signals import record_signals
+from raykeep.util.memory import Monitor
 
 
 def attach(

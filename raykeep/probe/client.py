@@ -11,9 +11,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from raykeep.daemons import peer_of, start_if_none
-from raykeep.log import ignoring, reporting
 from raykeep.timeouts import DEFAULT
+from raykeep.util.daemons import peer_of, start_if_none
+from raykeep.util.log import ignoring, reporting
 
 PACE_THREAD = "raykeep-pace"  # it wakes whatever the call does, so that is no sign of life
 _TIMEOUT = 10.0

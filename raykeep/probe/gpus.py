@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _TIMEOUT = 0.2  # then the last reading has to do
 _STALE_SECONDS = 5.0

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
-from raykeep.log import ignored, ignoring
+from raykeep.util.log import ignored, ignoring
 
 _OF_INTEREST = re.compile(r"Killed process \d+|segfault at|traps: |NVRM: Xid|fork rejected")
 _RECENT_SECONDS = 30.0

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from raykeep.log import ignored, ignoring
+from raykeep.util.log import ignored, ignoring
 
 _ROOT = Path("/")
 _PLACES = "usr/lib", "usr/local/lib", "run", "etc"  # a later one overrides an earlier one

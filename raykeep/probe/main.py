@@ -7,9 +7,7 @@ import socket
 import time
 from pathlib import Path
 
-from raykeep import daemons, lock, memory
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored, ignoring
 from raykeep.probe import gpus, processes, readings
 from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo
 from raykeep.probe.kernel_evidence import KernelEvidence
@@ -22,6 +20,8 @@ from raykeep.store.actor_records import ActorRecord, actor_record_path
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import STOP_SIGNALS
+from raykeep.util import daemons, lock, memory
+from raykeep.util.log import ignored, ignoring
 
 _TICK = 1.0
 _REAPING_TIMEOUT = 0.3

@@ -8,9 +8,9 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
-from raykeep.daemons import WORKER_VARIABLE
-from raykeep.log import ignoring
 from raykeep.probe import processes
+from raykeep.util.daemons import WORKER_VARIABLE
+from raykeep.util.log import ignoring
 
 
 def mark_descendants(worker_id: str) -> None:

@@ -7,8 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from raykeep import memory
-from raykeep.log import ignored, ignoring
+from raykeep.util import memory
+from raykeep.util.log import ignored, ignoring
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PF_EXITING = 4

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from raykeep import memory
 from raykeep.fast_tier import client as fast_tier
-from raykeep.log import ignoring
 from raykeep.store.folder import RunFolder
+from raykeep.util import memory
+from raykeep.util.log import ignoring
 
 _ROOT = Path("/")
 

@@ -10,10 +10,10 @@ from ctypes import CDLL, c_void_p
 from functools import partial
 from pathlib import Path
 
-from raykeep.log import ignoring, reporting
 from raykeep.store.folder import RunFolder
 from raykeep.store.pulse import STACKS_SIGNAL, STOP_SIGNALS, signal_path
 from raykeep.store.stop import read_stop
+from raykeep.util.log import ignoring, reporting
 
 _TIMEOUT = 0.4  # for the driver to get the same signal, and to say so
 

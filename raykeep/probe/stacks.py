@@ -7,8 +7,8 @@ import sysconfig
 import time
 from pathlib import Path
 
-from raykeep.log import ignoring
 from raykeep.store.pulse import STACKS_SIGNAL, signal_path
+from raykeep.util.log import ignoring
 
 LONGEST = 16_000
 UNREAD = "(they could not be read)"

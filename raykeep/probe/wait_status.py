@@ -3,8 +3,8 @@
 import os
 
 from raykeep._ray.parent import kept_status
-from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
+from raykeep.util.log import ignoring
 
 
 class ExitWatch:

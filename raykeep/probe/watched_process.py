@@ -12,14 +12,14 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from raykeep import memory
-from raykeep.log import ignored, ignoring
 from raykeep.probe import activity, gpus, orphans, processes
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.stacks import UNREAD, stacks_of
 from raykeep.probe.wait_status import ExitWatch
 from raykeep.store.nodes import ProcessSample
 from raykeep.store.pulse import IDLE, Pulse, is_overdue, read_pulse
+from raykeep.util import memory
+from raykeep.util.log import ignored, ignoring
 
 _CURVE = 120  # samples
 _ACTIVITY_AFTER_SECONDS = 2.0

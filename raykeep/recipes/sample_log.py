@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import raykeep
-from raykeep import jsonl
 from raykeep.recipes.config import Log
+from raykeep.util import jsonl
 
 
 class SampleLog:

@@ -16,7 +16,7 @@ from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.reward_worker import WITH_AN_ANSWER
 from raykeep.recipes.tasks.rewards import code_of
 from raykeep.recipes.tasks.splits import print_warning
-from raykeep.source_hash import source_hash
+from raykeep.util.source_hash import source_hash
 
 # Raise it when a built-in reward scores differently. A run that has none stored had 1.
 _SCORING_VERSION = 2

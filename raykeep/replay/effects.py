@@ -15,8 +15,8 @@ from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import refs_for
 from raykeep.calls.serialization import fetch, pack, pack_error, storable, unpack
 from raykeep.errors import Diverged, RaykeepError
-from raykeep.log import ignoring
 from raykeep.state import rng
+from raykeep.util.log import ignoring
 
 T = TypeVar("T")
 _OWN_REFERENCES = 2  # from the tuple that holds a ref, and as the argument of `getrefcount`

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from raykeep import disk
 from raykeep._ray import shared_memory
 from raykeep.calls.payload import Payload
-from raykeep.log import ignoring
 from raykeep.store import payloads
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 
 class PayloadWriter:

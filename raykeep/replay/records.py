@@ -2,13 +2,12 @@
 
 import io
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from raykeep import pickling, secret_references
 from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.methods import Kind
@@ -16,9 +15,11 @@ from raykeep.calls.outbox import Replies
 from raykeep.calls.payload import Payload
 from raykeep.calls.serialization import Packed
 from raykeep.replay import payload_files
+from raykeep.state import trees
 from raykeep.state.rng import RngStates
 from raykeep.state.trees import Changes, Fingerprint
 from raykeep.state.trees import Path as StatePath
+from raykeep.util import pickling, secret_references
 
 
 @dataclass
@@ -169,3 +170,11 @@ _journal: ContextVar[Path] = ContextVar("raykeep_journal")
 
 def _payload_file(name: str) -> Payload:
     return payload_files.read(_journal.get(), name)
+
+
+def built_by(setups: Iterable[Record]) -> Fingerprint:
+    """Return the fingerprint of what these setup calls built."""
+    built: Fingerprint = {}
+    for record in setups:
+        trees.apply(built, record.fingerprint or {})
+    return built

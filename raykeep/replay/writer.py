@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from raykeep.calls.messages import Outcome
 from raykeep.calls.outbox import Outbox
 from raykeep.distributed.coordinator import Coordinator
-from raykeep.log import ignoring
 from raykeep.replay.cost import ReplayCost
 from raykeep.replay.payload_files import PayloadWriter
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.journal import Journal, read_segment, segments
+from raykeep.util.log import ignoring
 
 
 class JournalWriter:

@@ -8,8 +8,8 @@ from itertools import product, starmap
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
 from raykeep.rewards.final_answers import final_answers
+from raykeep.util.log import ignored
 
 Completion = str | Sequence[Mapping[str, Any]]
 

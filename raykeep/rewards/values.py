@@ -18,8 +18,8 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 
-from raykeep.log import ignored
 from raykeep.rewards.prose import WORD
+from raykeep.util.log import ignored
 
 _NORMALIZATION = NormalizationConfig(malformed_operators=True, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)

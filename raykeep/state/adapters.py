@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy.random
 
 from raykeep.errors import RaykeepError
-from raykeep.imported import imported
+from raykeep.util.imported import imported
 
 T = TypeVar("T")
 _SPAWNED = "children_spawned"

@@ -14,8 +14,6 @@ from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
-from raykeep.ownership import is_of_the_process
 from raykeep.state import adapters, hooks, zero
 from raykeep.state.attributes import (
     ObjectKind,
@@ -31,6 +29,8 @@ from raykeep.state.model_listing import list_models
 from raykeep.state.object_packer import ObjectIndex, ObjectPacker
 from raykeep.state.surroundings import is_key
 from raykeep.state.transient import MODULE_MEMBERS
+from raykeep.util.log import ignored
+from raykeep.util.ownership import is_of_the_process
 
 _DEEPEST_CULPRIT = 12
 

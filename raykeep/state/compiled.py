@@ -8,8 +8,8 @@ import inspect
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from raykeep.imported import imported
 from raykeep.state.user_code import cells_of
+from raykeep.util.imported import imported
 
 _DYNAMO = "torch._dynamo.eval_frame"
 IN_PLACE = "_compiled_call_impl"  # where `Module.compile` puts its wrapper

@@ -7,9 +7,9 @@ from typing import Any
 
 import xxhash
 
-from raykeep.log import ignoring
 from raykeep.state import trees
 from raykeep.state.attributes import ATOMS
+from raykeep.util.log import ignoring
 
 # A larger container is sampled. Only its last members are then mended, and a run of equal ones
 # before them must show that the difference ends there.

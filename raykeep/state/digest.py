@@ -16,10 +16,10 @@ from raykeep.checkpoint import sketch
 from raykeep.checkpoint.scanner import Scan, Scanner, elements_of, place_of
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.writer import size_of
-from raykeep.imported import imported
 from raykeep.state.digest_walker import DigestWalker, hash_of
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.trees import Fingerprint, Path
+from raykeep.util.imported import imported
 
 UNREAD = "unread"  # in place of the form of something that could not be read
 _OF_A_BIAS = 8  # at most this many times the side of the largest weight

@@ -12,8 +12,6 @@ import xxhash
 from raykeep.checkpoint.arrays import ArraySource
 from raykeep.checkpoint.manifest import SEGMENT
 from raykeep.checkpoint.staging import Source
-from raykeep.imported import imported
-from raykeep.log import ignored
 from raykeep.state import adapters, trees
 from raykeep.state.attributes import ATOMS, attributes_of, has_own_state, may_be_saved
 from raykeep.state.containers import SMALL, hash_if_plain
@@ -24,6 +22,8 @@ from raykeep.state.styles import Style, has_native_state, held_aside, style_of
 from raykeep.state.transient import transient_names
 from raykeep.state.trees import Path
 from raykeep.state.user_code import is_user_code
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
 
 # A difference under LOOSE is in something that read-only calls may change, such as a cache.
 STRICT, LOOSE = "digest", "loose"

@@ -17,9 +17,6 @@ import numpy
 import xxhash
 
 from raykeep.checkpoint.sharded import is_dtensor
-from raykeep.imported import imported
-from raykeep.log import ignored
-from raykeep.ownership import is_a_namespace
 from raykeep.state import adapters, libraries, trees
 from raykeep.state.attributes import (
     ATOMS,
@@ -44,6 +41,9 @@ from raykeep.state.styles import (
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.trees import Fingerprint, Path
 from raykeep.state.user_code import is_user_code
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
+from raykeep.util.ownership import is_a_namespace
 
 _NUMBERS = ATOMS - {str, bytes}
 # These are unpickled as the iterator of a list.

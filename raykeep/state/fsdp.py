@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor, local_of
-from raykeep.imported import imported
 from raykeep.state.transient import MODULE_MEMBERS
+from raykeep.util.imported import imported
 
 # FSDP2's own state, under a name that differs in each process.
 _FSDP_STATE = "__composable_api_state_key"

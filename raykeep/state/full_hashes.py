@@ -18,11 +18,11 @@ from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.sharded import is_dtensor, local_of
-from raykeep.imported import imported
-from raykeep.log import ignored
 from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
 from raykeep.store.drill import Fingerprints
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
 
 _ATOMS = type(None), bool, int, float, complex, str, bytes
 _DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22

@@ -3,7 +3,7 @@
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 _NODES = 64  # of a graph, among which one nearly always has saved a tensor
 

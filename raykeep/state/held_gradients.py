@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError, Refused
-from raykeep.imported import imported
 from raykeep.state import fsdp, trees
 from raykeep.state.trees import Path
+from raykeep.util.imported import imported
 
 _PREFIX = "fsdp:"  # the names are stored
 _HELD = f"{_PREFIX}held:"

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Container
 from typing import Any
 
-from raykeep.imported import imported
+from raykeep.util.imported import imported
 
 Hooks = dict[str, dict[Any, Any]]  # by attribute, and then by the id of the hook's handle
 # For each attribute, its hooks in order: the id, and the place among those built or else the hook.

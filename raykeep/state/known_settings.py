@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ Few such methods return everything. So those attributes are saved beside the sta
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from raykeep.ownership import by_class
 from raykeep.state.attributes import ATOMS, assign, attributes_of, remove
 from raykeep.state.signatures import Signature
 from raykeep.state.user_code import code_hash
+from raykeep.util.ownership import by_class
 
 Sign = Callable[[Any], Signature]
 

@@ -6,8 +6,8 @@ Each library is looked for among the imported modules, so a process that lacks i
 from collections.abc import Iterable
 from typing import Any
 
-from raykeep.imported import imported
 from raykeep.state import fsdp, held_gradients, zero
+from raykeep.util.imported import imported
 
 
 def without_internals(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from raykeep.checkpoint.sharded import is_dtensor
-from raykeep.log import ignoring
 from raykeep.state import fsdp, hooks, libraries
 from raykeep.state.attributes import (
     ATOMS,
@@ -28,6 +27,7 @@ from raykeep.state.plain_values import plain_hashes
 from raykeep.state.sharing import in_place_objects
 from raykeep.state.surroundings import Surroundings, signer_for
 from raykeep.state.transient import omitted
+from raykeep.util.log import ignoring
 
 # A checkpoint copies these if the new process has not built them.
 OPTIONAL_KINDS = (

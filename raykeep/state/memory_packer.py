@@ -16,7 +16,6 @@ from raykeep.checkpoint.arrays import ArraySource
 from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.sharded import is_dtensor, is_sharded, local_of, placed_of, shard_identity
 from raykeep.checkpoint.staging import Source
-from raykeep.imported import imported
 from raykeep.state import fsdp, hooks, rebuilding
 from raykeep.state.attributes import ObjectKind, is_plain_array, is_stageable, kind_of
 from raykeep.state.blocks import Block, bytes_of_array
@@ -25,6 +24,7 @@ from raykeep.state.live_objects import FollowFile, LiveObject
 from raykeep.state.mappings import Mappings
 from raykeep.state.overlaps import Span, Spans, bytes_of_storage
 from raykeep.state.sharing import is_mapped_array
+from raykeep.util.imported import imported
 
 _LARGE_ARRAY = 1 << 16
 

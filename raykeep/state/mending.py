@@ -10,7 +10,6 @@ from enum import Enum
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from raykeep.log import ignoring
 from raykeep.state import adapters, trees
 from raykeep.state.attributes import assign, attributes_of, kind_of, pickles_by_attributes, remove
 from raykeep.state.containers import chosen_members
@@ -19,6 +18,7 @@ from raykeep.state.live_objects import LiveObjects
 from raykeep.state.surroundings import is_key
 from raykeep.state.trees import ABSENT, Fingerprint, Node, Path
 from raykeep.state.user_code import is_user_code
+from raykeep.util.log import ignoring
 
 _BUILT_IN = {cls.__name__: cls for cls in (list, tuple, dict, set, frozenset, deque, OrderedDict)}
 _NOTHING = object()

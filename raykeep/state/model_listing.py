@@ -6,10 +6,10 @@ from typing import Any
 
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.model_notes import notes_on
-from raykeep.log import ignoring
 from raykeep.state import fsdp
 from raykeep.state.attributes import ATOMS, ObjectKind, attributes_of, kind_of
 from raykeep.state.object_packer import ObjectIndex, ObjectPacker
+from raykeep.util.log import ignoring
 
 
 def list_models(state: Any, packer: ObjectPacker, index: ObjectIndex) -> dict[str, Any]:

@@ -12,8 +12,6 @@ from typing import Any
 import numpy
 
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.log import ignored
-from raykeep.ownership import is_a_namespace
 from raykeep.state import adapters, compiled, fsdp, hooks, rebuilding, zero
 from raykeep.state.attributes import (
     ATOMS,
@@ -47,6 +45,8 @@ from raykeep.state.reductions import (
 from raykeep.state.sharing import is_helper, is_mapped_array
 from raykeep.state.surroundings import signer_for
 from raykeep.state.transient import omitted, transient_names
+from raykeep.util.log import ignored
+from raykeep.util.ownership import is_a_namespace
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
 _WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR

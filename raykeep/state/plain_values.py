@@ -11,7 +11,7 @@ import numpy
 import xxhash
 
 from raykeep.calls.serialization import Packer
-from raykeep.log import ignored
+from raykeep.util.log import ignored
 
 
 class _PlainPacker(Packer):

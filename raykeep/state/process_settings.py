@@ -12,9 +12,9 @@ from functools import cache
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.imported import imported
-from raykeep.log import ignoring
 from raykeep.state.known_settings import known_settings
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
 
 Values = dict[str, Any]  # by the setting's name
 

@@ -11,19 +11,19 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from raykeep import pickling
 from raykeep.calls.serialization import require_no_plain_handle, with_outside
 from raykeep.check.load_trial import try_load
 from raykeep.check.look import address_of
 from raykeep.check.plan import Plan
 from raykeep.checkpoint.sharded import is_dtensor, local_of
-from raykeep.imported import imported
-from raykeep.log import ignoring
 from raykeep.state import adapters, restore, rng
 from raykeep.state.blocks import Blocks
 from raykeep.state.capture import Capture, Unsaveable, capture
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.open_guard import before_writes
+from raykeep.util import pickling
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
 
 # Trial copies that must never be collected, as their `__del__` might close what the original uses.
 _immortal: list[object] = []

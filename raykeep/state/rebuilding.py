@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from raykeep import pickling
 from raykeep.check.plan import GONE, Plan
 from raykeep.checkpoint.sharded import is_dtensor
 from raykeep.errors import RaykeepError
@@ -23,6 +22,7 @@ from raykeep.state.blocks import Blocks, bytes_of_array, no_longer_built
 from raykeep.state.hooks import HookChanges, Hooks
 from raykeep.state.left_out import LeftOut
 from raykeep.state.mappings import Mappings
+from raykeep.util import pickling
 
 
 class Members(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy
 
 from raykeep.calls.script_classes import by_value
-from raykeep.log import ignored, ignoring
 from raykeep.state import compiled, rebuilding
 from raykeep.state.attributes import (
     ATOMS,
@@ -18,6 +17,7 @@ from raykeep.state.attributes import (
 )
 from raykeep.state.scopes import Scopes, is_code
 from raykeep.state.user_code import is_user_code, names_of
+from raykeep.util.log import ignored, ignoring
 
 _OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
 _DROPPING_ATTRIBUTES = numpy.ndarray, random.Random, Counter, defaultdict

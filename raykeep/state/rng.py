@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy.random
 
-from raykeep.imported import imported
 from raykeep.state import process_settings
+from raykeep.util.imported import imported
 
 # By generator. The values compare with ==.
 RngStates = dict[str, Any]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy
 import xxhash
 
-from raykeep.imported import imported
-from raykeep.log import ignored
 from raykeep.state.trees import Fingerprint, Path
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
 
 ELEMENTS = 32
 _WHOLE_BYTES = 1 << 20  # of an attribute's host tensors, which are also hashed whole

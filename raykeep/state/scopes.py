@@ -18,9 +18,6 @@ from types import (
 )
 from typing import Any
 
-from raykeep.imported import imported
-from raykeep.log import ignoring
-from raykeep.ownership import Ownership, global_hooks, is_of_the_process, is_pythons_own
 from raykeep.state import adapters, hooks
 from raykeep.state.attributes import (
     ATOMS,
@@ -33,6 +30,9 @@ from raykeep.state.attributes import (
 )
 from raykeep.state.transient import declared, omitted
 from raykeep.state.user_code import cells_of
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
+from raykeep.util.ownership import Ownership, global_hooks, is_of_the_process, is_pythons_own
 
 ABSENT: Any = ...  # the value of a variable that does not exist
 _MOST_OBJECTS, _MOST_MEMBERS = 50_000, 256  # of a search, and of one container in it

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy
 
-from raykeep.ownership import is_a_namespace, is_of_the_process
 from raykeep.state import adapters, hooks
 from raykeep.state.attributes import (
     ATOMS,
@@ -35,6 +34,7 @@ from raykeep.state.attributes import (
 )
 from raykeep.state.transient import omitted, transient_names
 from raykeep.state.user_code import is_user_code
+from raykeep.util.ownership import is_a_namespace, is_of_the_process
 
 _DEEPEST, _MOST_UNSHARED = 12, 4096
 _DEEPEST_GENERATOR = 3  # in an object that saves itself

@@ -17,9 +17,6 @@ import numpy
 import xxhash
 
 from raykeep.checkpoint.sharded import local_of
-from raykeep.imported import imported
-from raykeep.log import ignored
-from raykeep.ownership import is_of_the_process, module_of
 from raykeep.state import libraries
 from raykeep.state.attributes import (
     LOCKS,
@@ -30,6 +27,9 @@ from raykeep.state.attributes import (
 )
 from raykeep.state.mappings import Mappings
 from raykeep.state.user_code import is_user_code
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
+from raykeep.util.ownership import is_of_the_process, module_of
 
 _UNCHANGING = "pyarrow."  # its tables are immutable, and may be larger than memory
 _CODE = type, FunctionType, ModuleType, MappingProxyType, property, staticmethod, classmethod

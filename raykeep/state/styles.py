@@ -13,12 +13,12 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.handle import GroupHandle, Handle, RemoteMethod
 from raykeep.calls.serialization import VersionRef
-from raykeep.imported import imported
-from raykeep.ownership import by_class
 from raykeep.state import compiled, fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
 from raykeep.state.user_code import is_user_code, names_in
+from raykeep.util.imported import imported
+from raykeep.util.ownership import by_class
 
 # Modules whose objects mean something only in one process, as the id in a hook's handle does.
 _OF_THE_PROCESS = (

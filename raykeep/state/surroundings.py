@@ -17,12 +17,12 @@ import ray
 
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import Packed, Packer, VersionRef, unpack
-from raykeep.log import ignoring
-from raykeep.ownership import Ownership, after_each_import, is_of_the_process
 from raykeep.state.attributes import ATOMS, attributes_of
 from raykeep.state.scopes import ABSENT, Scope, Scopes, is_code
 from raykeep.state.signatures import Signature, signature
 from raykeep.state.transient import declared, omitted, transient_names
+from raykeep.util.log import ignoring
+from raykeep.util.ownership import Ownership, after_each_import, is_of_the_process
 
 _LARGEST_PUT_BACK = 1 << 20
 _QUICK_SECONDS, _SHARE_OF_THE_TIME = 2e-4, 0.002  # for hashing a value between two saves

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from raykeep.imported import imported
+from raykeep.util.imported import imported
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()

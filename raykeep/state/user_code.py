@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CONSTANTS = {type(None), bool, int, float, complex, str, bytes, type(...)}

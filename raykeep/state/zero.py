@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from raykeep.ownership import module_of
 from raykeep.state.transient import MODULE_MEMBERS
+from raykeep.util.ownership import module_of
 
 Note = dict[str, list[Any]]  # as JSON
 _ENGINE = "DeepSpeedEngine"

@@ -4,9 +4,9 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.util.log import ignoring
 
 REMEMBERED_SECONDS = 24 * 3600.0  # after which a node may have been mended
 

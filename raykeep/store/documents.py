@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.formats import Format
 from raykeep.redaction.hiding import redact_quotes
+from raykeep.util import disk
+from raykeep.util.formats import Format
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from raykeep.memory import amount
+from raykeep.util.memory import amount
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.formats import Format
 from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.lineage import Change, Origin, Rollback, undone
 from raykeep.store.states import Check, RunState
+from raykeep.util import disk
+from raykeep.util.formats import Format
 
 WATCHDOG, DRIVER = "watchdog", "driver"
 JOB = "the job"  # who died, where a supervisor knows no actor or rank

@@ -18,10 +18,10 @@ from typing import BinaryIO
 
 import xxhash
 
-from raykeep import disk
-from raykeep.formats import Format
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
+from raykeep.util import disk
+from raykeep.util.formats import Format
 
 # An upgrade takes one record. Version 2 only adds fields to them, 3 payloads, 4 secrets by name,
 # 5 digests, and 6 the variables of modules in fingerprints.

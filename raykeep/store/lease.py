@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.store.folder import RunFolder, file_name
 from raykeep.store.states import RunState
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 _TRIES = 5
 _open = disk.retried(os.open)

@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 
 import xxhash
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.formats import Format
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
+from raykeep.util import disk
+from raykeep.util.formats import Format
+from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.util.log import ignoring
 
 MIB = 1 << 20
 RECENT, OLDER = 120, 360  # rows

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import xxhash
 
-from raykeep import lock
-from raykeep.log import ignoring
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.journal import segments
 from raykeep.store.lease import Lease
+from raykeep.util import lock
+from raykeep.util.log import ignoring
 
 _TIMEOUT = 30.0  # for another process that is writing the same bytes
 

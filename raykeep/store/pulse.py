@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykeep.formats import Format
-from raykeep.log import ignored
 from raykeep.store.folder import RunFolder, file_name
+from raykeep.util.formats import Format
+from raykeep.util.log import ignored
 
 
 @dataclass(frozen=True)

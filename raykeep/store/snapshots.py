@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark, read_mark, read_whole
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 BEST = "best"  # the name of the one with the best value of a metric
 

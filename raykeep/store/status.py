@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
-from raykeep import lock
 from raykeep.errors import RaykeepError
 from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records, waits_path
@@ -20,6 +19,7 @@ from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Supervision, read_heartbeat, read_signals, read_supervision
 from raykeep.store.warnings import Alert, alert_paths, read_alerts
+from raykeep.util import lock
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:

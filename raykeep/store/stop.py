@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from raykeep import disk
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.states import Ending, RunState
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raykeep import jsonl
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.states import RunState
+from raykeep.util import jsonl
+from raykeep.util.log import ignoring
 
 DEFAULT_GRACE = 25.0  # Slurm and Kubernetes send SIGKILL 30 s after SIGTERM
 # In the job's environment: the supervisor's folder, and its grace.

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raykeep import jsonl
 from raykeep.errors import RaykeepError
-from raykeep.formats import Format
-from raykeep.log import ignoring
 from raykeep.store import documents
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.lease import Lease
+from raykeep.util import jsonl
+from raykeep.util.formats import Format
+from raykeep.util.log import ignoring
 
 SAVES_KEPT = 50
 STEP_TIMES: Format[dict[str, Any]] = Format()  # an upgrade takes one row

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from raykeep import disk, lock
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
-from raykeep.log import ignoring
+from raykeep.history.postmortem import heartbeat
 from raykeep.probe.processes import stat_of
 from raykeep.store import documents
 from raykeep.store.folder import DRIVER, RunFolder
@@ -30,9 +29,10 @@ from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWat
 from raykeep.supervisor.job_processes import JobProcesses
 from raykeep.supervisor.memory_curves import MemoryLog
 from raykeep.supervisor.output import Output
-from raykeep.supervisor.postmortem import heartbeat
 from raykeep.supervisor.progress import ProgressWatch
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
+from raykeep.util import disk, lock
+from raykeep.util.log import ignoring
 
 _POLL_SECONDS = 0.2
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself

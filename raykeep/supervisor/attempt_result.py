@@ -11,12 +11,12 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
 from raykeep.store.folder import DRIVER, RunInfo
 from raykeep.store.states import RunState
 from raykeep.store.stop import StopRequest
 from raykeep.supervisor.attempt import CannotRun
 from raykeep.supervisor.hangs import Hung
+from raykeep.util.log import ignored
 
 DEATHS_WITHOUT_A_STEP = 3
 _LAST_WORDS = 16_000

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from raykeep.log import ignored, ignoring
+from raykeep.util.log import ignored, ignoring
 
 _TEMPORARY = re.compile(
     r"^\.?tmp[-_.]|\.tmp\b|[-_.](?:te?mp|partial|part|incomplete|unfinished)$", re.I

@@ -6,9 +6,9 @@ import signal
 import time
 from collections.abc import Collection
 
-from raykeep.log import ignoring
 from raykeep.probe.processes import ProcessTree, stat_of
 from raykeep.supervisor import tracer
+from raykeep.util.log import ignoring
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TIMEOUT = 10.0  # a process in a driver call or on a dead mount may never end

@@ -12,14 +12,14 @@ import traceback
 from collections.abc import Callable
 
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
+from raykeep.history.postmortem import status_with_cause
 from raykeep.store import documents
 from raykeep.supervisor import descendants, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.main import Supervisor
-from raykeep.supervisor.postmortem import status_with_cause
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
 from raykeep.timeouts import Timeouts
+from raykeep.util.log import ignoring
 
 
 def supervise(config: SupervisorConfig, *, detach: bool) -> int:

@@ -4,10 +4,10 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from raykeep.log import ignoring
-from raykeep.memory import amount
 from raykeep.probe import gpus
 from raykeep.supervisor.preflight import Check, Needs, graded
+from raykeep.util.log import ignoring
+from raykeep.util.memory import amount
 
 _TIMEOUT = 10.0
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from raykeep.diagnose.log_progress import Novelty
 from raykeep.errors import RaykeepError
-from raykeep.log import ignoring
 from raykeep.probe.processes import stat_of
+from raykeep.rules.hangs import stopped_too_long
 from raykeep.store.folder import DRIVER
 from raykeep.store.pulse import Pulse, driver_pulse_path, read_pulse
 from raykeep.store.supervision import Announcement
@@ -18,7 +18,7 @@ from raykeep.supervisor.config import ResumeConfig
 from raykeep.supervisor.job_processes import JobProcess, JobProcesses
 from raykeep.supervisor.output import Output
 from raykeep.timeouts import Timeouts
-from raykeep.watchdog.hangs import stopped_too_long
+from raykeep.util.log import ignoring
 
 SAMPLE_SECONDS = 1.0
 _MOST_READ = 16_000  # of a second's output

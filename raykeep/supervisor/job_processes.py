@@ -6,17 +6,17 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raykeep import memory
 from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.fast_tier.client import is_holder
-from raykeep.log import ignoring
 from raykeep.probe.kernel_evidence import KernelEvidence
 from raykeep.probe.processes import ProcessTree, stat_of
 from raykeep.store.supervision import SignalRecord
 from raykeep.supervisor import tracer
 from raykeep.supervisor.memory_curves import MemoryCurve
 from raykeep.supervisor.senders import command_of
+from raykeep.util import memory
+from raykeep.util.log import ignoring
 
 _RANK_VARIABLES = b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK", b"SLURM_PROCID"
 _RAYS = "raylet", "gcs_server"

@@ -8,10 +8,10 @@ import os
 import socket
 import uuid
 
-from raykeep.daemons import peer_of
-from raykeep.log import ignoring
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
+from raykeep.util.daemons import peer_of
+from raykeep.util.log import ignoring
 
 VARIABLE = "RAYKEEP_SUPERVISOR_SOCK"
 

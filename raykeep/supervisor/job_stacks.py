@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from raykeep.log import ignoring
 from raykeep.probe import stacks
 from raykeep.supervisor import descendants
 from raykeep.supervisor.job_processes import JobProcess
 from raykeep.supervisor.output import Output
+from raykeep.util.log import ignoring
 
 _MOST_PROCESSES, _MOST_PLACES = 32, 4
 _LONGEST = 6000  # for one process

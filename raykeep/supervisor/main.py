@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from raykeep import lock
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
-from raykeep.log import ignoring
+from raykeep.history import postmortem
 from raykeep.redaction import known
 from raykeep.store import documents, snapshots
 from raykeep.store.bad_nodes import read_avoided
@@ -21,7 +20,7 @@ from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.supervisor import descendants, postmortem, resuming
+from raykeep.supervisor import descendants, resuming
 from raykeep.supervisor.attempt import Attempt
 from raykeep.supervisor.attempt_result import (
     AttemptResult,
@@ -33,6 +32,8 @@ from raykeep.supervisor.attempt_result import (
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.stop_requests import StopRequests
+from raykeep.util import lock
+from raykeep.util.log import ignoring
 
 
 class Supervisor:

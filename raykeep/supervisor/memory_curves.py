@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
-from raykeep import jsonl
-from raykeep.memory import amount
-from raykeep.watchdog.creep import HISTORY, Growth, growth_of, is_news, is_worth_a_warning
+from raykeep.rules.creep import HISTORY, Growth, growth_of, is_news, is_worth_a_warning
+from raykeep.util import jsonl
+from raykeep.util.memory import amount
 
 _LEAST_SECONDS, _LEAST_GROWTH = 10.0, 128 << 20  # imports take less time, or add less
 _LONGEST_GAP = 60.0

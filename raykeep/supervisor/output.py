@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from raykeep.log import ignoring
 from raykeep.redaction.hiding import redact
+from raykeep.util.log import ignoring
 
 _BACKLOG = 16 << 20  # that a watcher may fall behind by
 TAIL = 4 << 20  # kept in memory for the diagnosis, since a full disk may be the cause

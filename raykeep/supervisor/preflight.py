@@ -5,12 +5,12 @@ import resource
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykeep import memory
 from raykeep.fast_tier import disks
-from raykeep.log import ignoring
-from raykeep.memory import amount
 from raykeep.probe import logind, readings
 from raykeep.supervisor.senders import user_name
+from raykeep.util import memory
+from raykeep.util.log import ignoring
+from raykeep.util.memory import amount
 
 _GIB = 1 << 30
 _RAYS_THREADS, _THREADS_A_PROCESS = 300, 60  # besides one for each core

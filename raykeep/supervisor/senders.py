@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from raykeep.diagnose.log_lines import printable
-from raykeep.log import ignored, ignoring
 from raykeep.redaction.hiding import redact
 from raykeep.store.supervision import SignalRecord
+from raykeep.util.log import ignored, ignoring
 
 _LONGEST_COMMAND = 200
 

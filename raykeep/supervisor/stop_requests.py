@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raykeep.diagnose.jobs import cause_of_stop
-from raykeep.log import ignoring
+from raykeep.history.postmortem import slurm_end
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.pulse import STOP_SIGNALS
 from raykeep.store.stop import StopArbiter, StopRequest
 from raykeep.store.supervision import SignalRecord, append_signal
 from raykeep.supervisor import senders
-from raykeep.supervisor.postmortem import slurm_end
+from raykeep.util.log import ignoring
 
 HANDLED_SIGNALS = frozenset(
     {*STOP_SIGNALS, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGXCPU}

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from raykeep import memory
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import disks, rules
-from raykeep.memory import amount
 from raykeep.supervisor.preflight import Check, Needs, graded
+from raykeep.util import memory
+from raykeep.util.memory import amount
 
 
 def check_fast_tier(run_folder: Path, needs: Needs, local_dir: str | None = None) -> Check:

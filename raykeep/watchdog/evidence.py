@@ -5,18 +5,18 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from raykeep import disk
 from raykeep._ray import gcs
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
-from raykeep.log import ignoring
+from raykeep.rules.restart_policy import Death
 from raykeep.store import documents, nodes
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
 from raykeep.store.pulse import FATAL_SIGNALS, SAVE_CALL, Pulse, pulse_path, read_pulse, signal_path
-from raykeep.watchdog.restart_policy import Death
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 
 _EVIDENCE_TIMEOUT = 0.6
 _LONGEST_TEXT = 16_000

@@ -10,7 +10,7 @@ import ray
 
 from raykeep._ray import gcs
 from raykeep.context import Launch
-from raykeep.log import ignoring
+from raykeep.rules import restart_policy
 from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
@@ -19,7 +19,7 @@ from raykeep.store.mark import finished_steps
 from raykeep.store.nodes import exit_path
 from raykeep.store.pulse import REPLAYING, pulse_path, read_pulse, remove_pulse
 from raykeep.store.states import Check, IncidentOutcome
-from raykeep.watchdog import restart_policy
+from raykeep.util.log import ignoring
 from raykeep.watchdog.evidence import investigate
 from raykeep.watchdog.incident_log import IncidentLog
 from raykeep.watchdog.rank_group import RankGroup

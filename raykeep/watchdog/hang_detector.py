@@ -9,6 +9,7 @@ import ray
 from raykeep._ray import gcs
 from raykeep.context import Launch
 from raykeep.probe.stacks import UNREAD
+from raykeep.rules.hangs import Hang, find_hang, stopped_too_long
 from raykeep.store import documents
 from raykeep.store.actor_records import (
     ActorRecord,
@@ -20,7 +21,6 @@ from raykeep.store.folder import WATCHDOG
 from raykeep.store.nodes import NodeReport, ProcessSample, report_path
 from raykeep.store.pulse import Pulse, pulse_path, read_pulse
 from raykeep.store.warnings import write_warning
-from raykeep.watchdog.hangs import Hang, find_hang, stopped_too_long
 from raykeep.watchdog.probe_reports import ProbeReports
 from raykeep.watchdog.registry import Registry
 

@@ -13,8 +13,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykeep._ray import gcs
-from raykeep.log import ignoring
 from raykeep.store.bad_nodes import BadPlace
+from raykeep.util.log import ignoring
 from raykeep.watchdog.capacity import Resources
 
 _START_SECONDS = 20.0

@@ -13,11 +13,8 @@ from copy import deepcopy
 
 import ray
 
-from raykeep import log
 from raykeep._ray import gcs, runtime
 from raykeep.context import Launch
-from raykeep.memory import amount
-from raykeep.periodic import Periodic
 from raykeep.probe.attach import attach
 from raykeep.probe.processes import age
 from raykeep.redaction import known
@@ -26,6 +23,9 @@ from raykeep.store.folder import WATCHDOG
 from raykeep.store.pulse import PulseWriter, pulse_path
 from raykeep.store.states import Check
 from raykeep.store.warnings import write_warning
+from raykeep.util import log
+from raykeep.util.memory import amount
+from raykeep.util.periodic import Periodic
 from raykeep.watchdog.bad_nodes import BadNodes
 from raykeep.watchdog.failure_handler import FailureHandler
 from raykeep.watchdog.hang_detector import HangDetector

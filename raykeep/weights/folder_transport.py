@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.errors import CheckpointError, Damaged
 from raykeep.checkpoint.joint import RankAgreement, RankPart, write_and_commit
 from raykeep.checkpoint.parts import part_name
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.log import ignoring
 from raykeep.store.lease import Lease
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 from raykeep.weights.transport import Changes
 
 logger = logging.getLogger(__name__)

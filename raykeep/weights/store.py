@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from raykeep import disk
 from raykeep.checkpoint.joint import RankPart
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.log import ignoring
 from raykeep.store.folder import file_name
 from raykeep.store.lease import Lease
 from raykeep.store.mark import finished_steps
+from raykeep.util import disk
+from raykeep.util.log import ignoring
 from raykeep.weights.folder_transport import FolderSender
 from raykeep.weights.transport import Sender
 from raykeep.weights.versions import Version

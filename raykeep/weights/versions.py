@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from raykeep import context, disk
+from raykeep import context
 from raykeep.calls import scope
 from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.errors import Damaged, Unreadable
 from raykeep.checkpoint.model_folder import exported_dtype
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import RaykeepError
-from raykeep.log import ignored
 from raykeep.store.folder import RunFolder
+from raykeep.util import disk
+from raykeep.util.log import ignored
 from raykeep.weights.folder_transport import FolderReceiver
 from raykeep.weights.transport import Changes, Receiver
 

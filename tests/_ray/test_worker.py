@@ -6,7 +6,7 @@ pytestmark = pytest.mark.slow
 
 DRAWS = """
 import sys, ray
-from raykeep.driver.cluster import connected
+from raykeep.driver.cluster.connection import connected
 @ray.remote(num_cpus=0)
 class Fresh:
     def draw(self):
@@ -19,7 +19,7 @@ print(len(draws), len({number for pair in draws for number in pair}))
 """
 ANSWERS = """
 import sys, ray
-from raykeep.driver.cluster import connected
+from raykeep.driver.cluster.connection import connected
 with connected(dashboard=False):
     print(ray.get(ray.remote(lambda: "slow" in sys.modules).remote()))
 """

@@ -8,9 +8,9 @@ import ray
 import torch
 
 import raykeep
-from raykeep import memory
 from raykeep.calls.messages import Arguments
 from raykeep.calls.serialization import pack, pack_in_place, unpack
+from raykeep.util import memory
 from tests.support.faults import wait_for
 from tests.support.runs import cli, incidents, kill_actor
 

@@ -43,7 +43,7 @@ class Rollout(raykeep.KeptActor):
 
     @raykeep.readonly
     def hold_for(self, seconds):
-        from raykeep.actor import overlap
+        from raykeep.actor.running import overlap
 
         overlap._LONGEST_HOLD = seconds
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import raykeep
-from raykeep.actor.executor import CallExecutor
-from raykeep.actor.lifecycle import ActorLifecycle
+from raykeep.actor.hosts.lifecycle import ActorLifecycle
+from raykeep.actor.running.executor import CallExecutor
 from raykeep.change import merge
 from raykeep.change.values import NewSettings, changed_so_far
 from raykeep.errors import Diverged, Refused

@@ -11,8 +11,8 @@ import torch
 
 import raykeep
 from raykeep.cli.main import main
-from raykeep.driver import commit
-from raykeep.driver.loop_state import Held
+from raykeep.driver.steps import commit
+from raykeep.driver.variables.loop_state import Held
 from raykeep.errors import Refused
 from tests.support.local_job import LocalJob
 from tests.support.local_run import local_run

@@ -4,11 +4,11 @@ import pytest
 import ray
 
 import raykeep
-from raykeep.actor import given
+from raykeep.actor.process import given
 from raykeep.change.whole import describe_value
 from raykeep.checkpoint.scanner import Scanner
-from raykeep.driver.names import Names
-from raykeep.driver.unnamed import require_certain
+from raykeep.driver.actors.names import Names
+from raykeep.driver.actors.unnamed import require_certain
 from raykeep.errors import Refused
 from raykeep.store.mark import Mark
 

@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
-from raykeep import disk
 from raykeep.checkpoint import CheckpointError, delta, reader
 from raykeep.checkpoint.joint import RankPart
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.tree import Flattened
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.store.lease import Lease
+from raykeep.util import disk
 from raykeep.weights.folder_transport import FolderReceiver, FolderSender
 from tests.support.states import assert_same
 

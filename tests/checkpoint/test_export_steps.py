@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import raykeep
 from raykeep import recipes
-from raykeep.actor.checkpointer import Checkpointer
+from raykeep.actor.saving.checkpointer import Checkpointer
 from raykeep.cli import export
 from raykeep.distributed.identity import ActorIdentity
 from tests.support import in_process, local_job
@@ -130,7 +130,7 @@ def test_it_follows_a_live_run_that_deletes_what_it_is_reading(job, monkeypatch)
     def overtaken(model, *others):
         monkeypatch.setattr(export, "_write", write)
         job.folder.mark.write_bytes(later)
-        raykeep.disk.remove_tree(model.checkpoint.folder)
+        raykeep.util.disk.remove_tree(model.checkpoint.folder)
         write(model, *others)
 
     earlier = job.folder.mark.read_bytes()

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from raykeep import memory
 from raykeep.checkpoint.node_budget import rank_budget, share
+from raykeep.util import memory
 
 MIB = 1 << 20
 

@@ -11,7 +11,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raykeep
-from raykeep.driver import placement
+from raykeep.driver.cluster import placement
 from tests.support.runs import BARE_RAY, kill_actor, run_python
 
 

@@ -9,7 +9,7 @@ from raykeep.drill.schedule import KINDS
 from tests.support.runs import BARE_RAY, ROOT, cli, run_python
 
 JOB = "--", sys.executable, "-m", "tests.support.drilled"
-PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.server raykeep.watchdog.service torch"}
+PRELOADED = {"RAYKEEP_PRELOAD": "raykeep.actor.hosts.kept_host raykeep.watchdog.service torch"}
 
 
 def drill(tmp_path, *arguments, code=0, env=None):

@@ -7,7 +7,7 @@ import pytest
 import ray
 
 import raykeep
-from raykeep.driver.resources import shortfall
+from raykeep.driver.cluster.resources import shortfall
 from tests.support.actors import Tally
 from tests.support.runs import Job, metrics, run_python, status
 
@@ -16,7 +16,7 @@ import dataclasses, enum, random, sys
 import numpy, ray, raykeep
 from tests.support.actors import Tally
 from tests.support.faults import Faults
-from raykeep.driver import commit
+from raykeep.driver.steps import commit
 
 run_dir, faults = sys.argv[1], Faults(sys.argv[2])
 write_mark = commit.write_mark

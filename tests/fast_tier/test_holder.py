@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from raykeep import lock
 from raykeep.fast_tier import client, messages
 from raykeep.probe import orphans
 from raykeep.store import documents
 from raykeep.store.folder import RunInfo
+from raykeep.util import lock
 from tests.support.faults import wait_for
 from tests.support.runs import run_python
 from tests.support.tiers import MIB, NO_HEADROOM, LockedRun, fill, holder_of, wait_until_gone

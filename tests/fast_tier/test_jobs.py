@@ -10,9 +10,9 @@ import pytest
 import ray
 
 import raykeep
-from raykeep import memory
 from raykeep.fast_tier import client
 from raykeep.store.folder import RunFolder
+from raykeep.util import memory
 from tests.support.growing import Growing
 from tests.support.runs import BARE_RAY, Job, incidents, metrics, run_python, status, survivors
 from tests.support.tiers import GIB, holder_of, wait_until_gone
@@ -33,7 +33,7 @@ def test_it_ends_with_the_block(cluster, run_dir, error):
 
 SCRIPT = """
 import os, pathlib, sys, ray, raykeep
-from raykeep.actor.save_scheduler import SaveScheduler
+from raykeep.actor.saving.save_scheduler import SaveScheduler
 from tests.support.faults import Faults
 from tests.support.growing import Growing
 
@@ -84,8 +84,9 @@ def test_a_restarted_driver_repeats_no_dear_call_and_nothing_is_left_after(
 
 
 UNDER_RAYS_MONITOR = """
-import json, os, pathlib, sys, ray, raykeep, raykeep.driver.cluster
-from raykeep import memory, timeouts
+import json, os, pathlib, sys, ray, raykeep, raykeep.driver.cluster.connection
+from raykeep import timeouts
+from raykeep.util import memory
 from raykeep._ray import runtime
 from raykeep.store.folder import RunFolder
 from tests.support.growing import Growing, tier_of
@@ -106,7 +107,7 @@ def play(name):
             last = ray.get(actor.train.remote(3))
         seen[name] = before, left, tier_of(RunFolder(run.path)), last
 
-with raykeep.driver.cluster.connected():
+with raykeep.driver.cluster.connection.connected():
     play("run")
     os.environ[timeouts.VARIABLE] = '{"dear": 1e9}'
     play("without")

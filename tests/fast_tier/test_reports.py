@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 import raykeep
-from raykeep import memory
 from raykeep.cli import main, verl
 from raykeep.cli.recipe import read_config
 from raykeep.diagnose.exits import Evidence, diagnose
@@ -17,6 +16,7 @@ from raykeep.store import documents, nodes
 from raykeep.store.fast_tier import FileUsage, Usage
 from raykeep.supervisor.preflight import Needs
 from raykeep.supervisor.tier_check import check_fast_tier
+from raykeep.util import memory
 from tests.support.made_run import MadeRun
 from tests.support.runs import cli
 from tests.support.tiers import GIB, MIB, NO_HEADROOM, LockedRun, fill

@@ -7,8 +7,8 @@ import pytest
 from raykeep import RaykeepError
 from raykeep.fast_tier import disks, rules
 from raykeep.fast_tier.tier import Tier
-from raykeep.memory import NodeMemory
 from raykeep.store.folder import RunFolder
+from raykeep.util.memory import NodeMemory
 from tests.support.faults import wait_for
 from tests.support.tiers import GIB, MIB
 

@@ -11,9 +11,9 @@ import torch
 import raykeep
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
-from raykeep.driver import commit
-from raykeep.driver.mirroring import Mirroring
-from raykeep.driver.settings import Settings
+from raykeep.driver.hooks.mirroring import Mirroring
+from raykeep.driver.steps import commit
+from raykeep.history.settings import Settings
 from raykeep.mirror.address import Address
 from raykeep.mirror.screen import HoldsSecret
 from raykeep.mirror.store import Store

@@ -167,7 +167,7 @@ def test_the_tab_shows_a_death_and_its_recovery_as_they_happen(browser, tmp_path
 # Each part lasts until its gate is opened.
 LATER = """
 import pathlib, sys, ray, raykeep
-from raykeep.driver.cluster import connected
+from raykeep.driver.cluster.connection import connected
 from tests.support.actors import Tally
 from tests.support.faults import Faults, wait_for
 

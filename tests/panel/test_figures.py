@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
-from raykeep import lock
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store import documents
 from raykeep.store.memory_history import OLDER, RECENT, thinned
 from raykeep.store.supervision import Supervision
+from raykeep.util import lock
 from tests.support.made_run import START, MadeRun
 
 

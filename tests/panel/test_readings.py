@@ -7,8 +7,8 @@ import time
 
 from playwright.sync_api import expect
 
-from raykeep import lock
 from raykeep.store.warnings import Alert, write_alert
+from raykeep.util import lock
 from tests.support.browser import new_page
 from tests.support.made_run import STEP_SECONDS, MadeRun
 from tests.support.panels import served, server

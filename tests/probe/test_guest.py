@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from raykeep.watchdog.creep import MIB, Action, Growth, action_for
+from raykeep.rules.creep import MIB, Action, Growth, action_for
 from tests.support.runs import ROOT, run_python
 
 pytestmark = [pytest.mark.guest, pytest.mark.timeout(1200)]
@@ -86,7 +86,7 @@ cat /sys/fs/cgroup/*/memory.events | awk '/^oom_kill / {n += $2} END {print n}' 
 
 CACHE = """
 import json, pathlib, time
-from raykeep import memory
+from raykeep.util import memory
 
 with open("data", "wb") as file:
     for _ in range(1500):
@@ -177,7 +177,7 @@ inside pod raykeep explain --json guard | report next
 TIER = """
 import json, os, pathlib, sys, time
 from unittest.mock import patch
-from raykeep.actor import copier
+from raykeep.actor.saving import copier
 from raykeep.fast_tier.client import TierSettings
 from tests.support.growing import Growing, tier_of
 from tests.support.local_job import LocalJob

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from raykeep import memory
 from raykeep._ray import parent
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
@@ -16,6 +15,7 @@ from raykeep.probe.client import ProcessInfo
 from raykeep.probe.kernel_log import KernelLog
 from raykeep.probe.watched_process import WatchedProcess
 from raykeep.store.pulse import STACKS_SIGNAL, signal_path
+from raykeep.util import memory
 from tests.support.faults import wait_for
 
 GIB = 1 << 30

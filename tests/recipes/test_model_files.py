@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from raykeep import RaykeepError
-from raykeep.driver.settings import Settings
+from raykeep.history.settings import Settings
 from raykeep.recipes.models import pretrained as pretrained_module
 from raykeep.recipes.models.building import build
 from raykeep.recipes.models.model_files import fingerprint

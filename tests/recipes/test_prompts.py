@@ -6,7 +6,7 @@ import pytest
 
 from raykeep import RaykeepError
 from raykeep.cli.recipe import read_config
-from raykeep.driver.settings import Settings, flat
+from raykeep.history.settings import Settings, flat
 from raykeep.recipes import read_problems
 from raykeep.recipes.cure.tasks import read_tasks
 from tests.support.tiny_model import SUMS, TASK, write_tiny_model

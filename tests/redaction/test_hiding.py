@@ -3,7 +3,7 @@
 import pytest
 
 from raykeep import RaykeepError
-from raykeep.driver.settings import Settings
+from raykeep.history.settings import Settings
 from raykeep.redaction.hiding import Redactor, redact, redact_quotes, stored_settings
 from raykeep.redaction.recognising import secrets_in
 

@@ -4,11 +4,11 @@ import pickle
 
 import pytest
 
-from raykeep import secret_references
 from raykeep.errors import Refused
 from raykeep.redaction import known
-from raykeep.secret_references import referring, resolved
 from raykeep.state import fingerprint
+from raykeep.util import secret_references
+from raykeep.util.secret_references import referring, resolved
 
 OLD = "made-up-Key-0001"
 

@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 from raykeep import RaykeepError, checkpoint
 from raykeep.cli.main import main
-from raykeep.driver.mirroring import Mirroring
+from raykeep.driver.hooks.mirroring import Mirroring
+from raykeep.history import postmortem
 from raykeep.mirror.address import Address
 from raykeep.store.folder import RunFolder
 from raykeep.store.supervision import read_heartbeat
-from raykeep.supervisor import postmortem
 from tests.releases import jobs, later_jobs
 from tests.releases.freeze import LATER_SCRIPTS, SCRIPTS
 from tests.support import verl_job

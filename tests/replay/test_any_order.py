@@ -22,12 +22,12 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from ray.exceptions import RayTaskError
 
 import raykeep
-from raykeep.actor.control import PrepareCommit, Rewind, SaveNow
-from raykeep.actor.executor import CallExecutor
+from raykeep.actor.process.control import PrepareCommit, Rewind, SaveNow
+from raykeep.actor.running.executor import CallExecutor
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
 from raykeep.distributed.coordinator import Barrier
-from raykeep.driver.claim import claimed
+from raykeep.driver.launch.claim import claimed
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark, write_mark
 from tests.support.in_process import IDENTITY, ActorProcess, Killed, torn_append, write_spec

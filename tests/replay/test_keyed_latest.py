@@ -2,12 +2,12 @@
 
 import sys
 
+from raykeep.actor.serving.call_log import Entry, LoggedCall, StoredLog
 from raykeep.calls.messages import Header, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.serialization import pack
 from raykeep.replay.records import Record
 from raykeep.replay.state import ReplayState
-from raykeep.serving.call_log import Entry, LoggedCall, StoredLog
 from raykeep.store.lease import Lease
 
 

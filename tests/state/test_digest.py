@@ -16,7 +16,7 @@ import tokenizers
 import torch
 
 import raykeep
-from raykeep.actor import fingerprinter
+from raykeep.actor.checking import fingerprinter
 from raykeep.checkpoint import sketch
 from raykeep.checkpoint.scanner import Scanner
 from raykeep.checkpoint.tensors import TensorSource

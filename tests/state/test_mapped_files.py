@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import raykeep
-from raykeep.actor import file_watch
-from raykeep.actor.checkpointer import Checkpointer
-from raykeep.actor.control import SaveNow
-from raykeep.actor.replayer import ReplayFailed
-from raykeep.driver.mapped_state import with_live_mappings
+from raykeep.actor.process import file_watch
+from raykeep.actor.process.control import SaveNow
+from raykeep.actor.recovery.replayer import ReplayFailed
+from raykeep.actor.saving.checkpointer import Checkpointer
+from raykeep.driver.steps.mapped_state import with_live_mappings
 from raykeep.errors import Diverged, Refused
-from raykeep.steering import rollback
+from raykeep.history import rollback
 from raykeep.store.lineage import Rollback
 from tests.support.in_process import Killed
 from tests.support.local_job import LocalJob

@@ -3,7 +3,7 @@ import pytest
 from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.staging import Blob
-from raykeep.driver.claim import claimed
+from raykeep.driver.launch.claim import claimed
 from raykeep.store.folder import RunFolder
 from raykeep.store.journal import Journal, read_segment, segment_path
 from raykeep.store.lease import Fenced, Lease

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import raykeep
-from raykeep import disk
 from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.tensors import TensorSource
+from raykeep.util import disk
 from tests.support.local_job import LocalJob
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 from unittest.mock import patch
 
-from raykeep.actor import arena
+from raykeep.actor.saving import arena
 from raykeep.fast_tier import client
 from tests.support.in_process import Killed
 

@@ -34,13 +34,15 @@ class Faults:
 
     def make_dear(self):
         """Has the state copied after the running call. In a hooked process no other is dear."""
-        from raykeep.actor.copier import Copier
+        from raykeep.actor.saving.copier import Copier
 
         Copier.next_is_dear = True
 
     def hook(self):
         """Adds points inside raykeep, in the calling process."""
-        from raykeep.actor import arena, checkpointer, copier, executor, replayer, retention
+        from raykeep.actor.recovery import replayer
+        from raykeep.actor.running import executor
+        from raykeep.actor.saving import arena, checkpointer, copier, retention
         from raykeep.calls.messages import Outcome
         from raykeep.checkpoint import reader, shard_file
         from raykeep.replay import writer

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from unittest.mock import patch
 
-from raykeep import ownership
+from raykeep.util import ownership
 from tests.support import local_job
 from tests.support.in_process import ActorProcess
 

@@ -27,14 +27,14 @@ import numpy
 import torch
 
 import raykeep
-from raykeep import lock
-from raykeep.actor import fingerprinter
-from raykeep.actor.copier import Copier
+from raykeep.actor.checking import fingerprinter
+from raykeep.actor.saving.copier import Copier
 from raykeep.errors import Diverged
 from raykeep.fast_tier import client
 from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
 from raykeep.store.folder import RunFolder
+from raykeep.util import lock
 from tests.support.copies import damage, killed_in_a_copy
 from tests.support.fresh import FreshJob
 from tests.support.in_process import Admitted, Killed, torn_append

@@ -5,8 +5,9 @@ import time
 import numpy
 
 import raykeep
-from raykeep import context, memory
+from raykeep import context
 from raykeep.fast_tier import client
+from raykeep.util import memory
 
 MIB = 1 << 20
 

@@ -14,8 +14,8 @@ from unittest.mock import patch
 from ray import cloudpickle
 
 from raykeep import KeptActor, context
-from raykeep.actor import server
-from raykeep.actor.spec import ActorSpec
+from raykeep.actor.hosts import kept_host
+from raykeep.actor.process.spec import ActorSpec
 from raykeep.calls.messages import Arguments, encode_call
 from raykeep.calls.methods import methods_of
 from raykeep.distributed.coordinator import Coordinator
@@ -106,16 +106,16 @@ class ActorProcess(ExitStack):
         lease = Lease.for_actor(launch.folder, launch.number, IDENTITY.label, number)
         pulse = PulseWriter(launch.folder.watch(launch.number) / f"{number}.pulse")
         self.watchdog = Admitted(lease, pulse)
-        self.enter_context(patch.object(server, "WatchdogClient", lambda *_: self.watchdog))
-        self.enter_context(patch.object(server, "UserThread", SteppedThread))
+        self.enter_context(patch.object(kept_host, "WatchdogClient", lambda *_: self.watchdog))
+        self.enter_context(patch.object(kept_host, "UserThread", SteppedThread))
         self.enter_context(patch.object(context, "_current", None))  # which an actor sets
-        self.enter_context(patch.object(server, "keep_arrivals_packed", lambda: None))
+        self.enter_context(patch.object(kept_host, "keep_arrivals_packed", lambda: None))
         self.enter_context(patch.dict(os.environ))
         self.enter_context(patch.object(surroundings, "declared", _with_the_world))
         self.callback(os.close, pulse._fd)
         self.callback(self._end)
         self._server = self._on_the_loop(
-            lambda: server.ActorServer(launch, IDENTITY, Enrolment(), ((), ()))
+            lambda: kept_host.KeptHost(launch, IDENTITY, Enrolment(), ((), ()))
         )
 
     @property

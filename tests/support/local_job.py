@@ -10,16 +10,16 @@ from ray.exceptions import RayTaskError
 
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
-from raykeep.driver.actor_manager import ActorManager
-from raykeep.driver.carried_refs import CarriedRefs
-from raykeep.driver.claim import claimed
-from raykeep.driver.commit import StepCommitter
-from raykeep.driver.divergence import DivergenceGuard
-from raykeep.driver.health import StepLog
-from raykeep.driver.kept_snapshots import KeptSnapshots
-from raykeep.driver.settings import Settings
+from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.driver.launch.claim import claimed
+from raykeep.driver.steps.carried_refs import CarriedRefs
+from raykeep.driver.steps.commit import StepCommitter
+from raykeep.driver.steps.divergence import DivergenceGuard
+from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.errors import Diverged
+from raykeep.history.settings import Settings
 from raykeep.options import Divergence, Snapshots
+from raykeep.rules.health import StepLog
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps

@@ -4,14 +4,14 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from raykeep.context import Launch
-from raykeep.driver.actor_manager import ActorManager
-from raykeep.driver.carried_refs import CarriedRefs
-from raykeep.driver.claim import claimed
-from raykeep.driver.divergence import DivergenceGuard
-from raykeep.driver.kept_snapshots import KeptSnapshots
+from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.driver.launch.claim import claimed
+from raykeep.driver.launch.stop_handler import StopHandler
 from raykeep.driver.run import Run
-from raykeep.driver.settings import Settings
-from raykeep.driver.stop_handler import StopHandler
+from raykeep.driver.steps.carried_refs import CarriedRefs
+from raykeep.driver.steps.divergence import DivergenceGuard
+from raykeep.driver.steps.kept_snapshots import KeptSnapshots
+from raykeep.history.settings import Settings
 from raykeep.options import Divergence, Snapshots
 from raykeep.store.folder import RunFolder
 

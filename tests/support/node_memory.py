@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from raykeep import memory
+from raykeep.util import memory
 
 
 def limit_rays_memory(room):

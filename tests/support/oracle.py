@@ -2,12 +2,12 @@
 
 from types import SimpleNamespace
 
-from raykeep.actor.loss_check import LossCheck
+from raykeep.actor.process.loss_check import LossCheck
 from raykeep.check.losses import Comparison
 from raykeep.check.paths import Path
 from raykeep.check.plan import Plan
 from raykeep.check.walker import Built, Walker
-from raykeep.ownership import Ownership
+from raykeep.util.ownership import Ownership
 
 
 def _is_a_constant(label):

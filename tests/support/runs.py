@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from raykeep.errors import RaykeepError
+from raykeep.history.postmortem import status_with_cause
 from raykeep.store.folder import RunFolder
-from raykeep.supervisor.postmortem import status_with_cause
 from tests.support.faults import wait_for
 
 ROOT = Path(__file__).parents[2]

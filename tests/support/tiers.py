@@ -5,10 +5,10 @@ import os
 
 import psutil
 
-from raykeep import lock, memory
 from raykeep.fast_tier import client
 from raykeep.fast_tier.client import Space, TierSettings
 from raykeep.store.folder import RunFolder
+from raykeep.util import lock, memory
 from tests.support.faults import wait_for
 from tests.support.runs import survivors
 

@@ -9,8 +9,8 @@ import pytest
 import ray
 
 import raykeep
+from raykeep.rules.hangs import find_hang
 from raykeep.store.nodes import ProcessSample
-from raykeep.watchdog.hangs import find_hang
 from tests.support.faults import wait_for
 from tests.support.runs import incidents, status
 

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 import raykeep
-from raykeep.watchdog import restart_policy
+from raykeep.rules import restart_policy
 from tests.support.actors import Tally
 from tests.support.faults import wait_for
 from tests.support.runs import (
@@ -122,7 +122,7 @@ def test_killing_the_watchdog_with_an_actor_loses_nothing(cluster, run_dir, faul
 
 GREEDY = """
 import pathlib, sys, time
-import ray, raykeep, raykeep.driver.cluster
+import ray, raykeep, raykeep.driver.cluster.connection
 from tests.support.actors import Tally
 from tests.support.faults import Faults
 from tests.support.node_memory import limit_rays_memory
@@ -149,7 +149,7 @@ def play(name):
         calls = [actor.add.remote(0), actor.hoard.remote(folder / "once"), actor.add.remote(1)]
         return ray.get(calls)
 
-with raykeep.driver.cluster.connected():
+with raykeep.driver.cluster.connection.connected():
     assert play("run") == play("calm")
 """
 

@@ -3,7 +3,7 @@
 import torch
 
 import raykeep
-from raykeep import disk
+from raykeep.util import disk
 from tests.support.local_job import LocalJob
 
 

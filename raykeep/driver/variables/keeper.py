@@ -12,7 +12,7 @@ from typing import Any
 
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.serialization import Packed
-from raykeep.driver.names import are_of_one_name
+from raykeep.driver.actors.names import are_of_one_name
 from raykeep.driver.variables import frames, packing, paths
 from raykeep.driver.variables.graph import Graph, Limits
 from raykeep.driver.variables.iterators import Iterators

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from raykeep.driver.loop_state import Epochs, Held, InPlace
 from raykeep.driver.variables import parts
 from raykeep.driver.variables.graph import Graph, Limits
+from raykeep.driver.variables.loop_state import Epochs, Held, InPlace
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_mutable
 
 Link = tuple[Any, ...]  # a kept object's name, and the attributes or keys that lead on from it

@@ -28,9 +28,9 @@ from ray.actor import ActorHandle
 
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.imported import imported
-from raykeep.log import ignoring
 from raykeep.state import adapters
+from raykeep.util.imported import imported
+from raykeep.util.log import ignoring
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _RESOURCES = (

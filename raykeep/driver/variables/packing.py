@@ -18,7 +18,6 @@ import numpy
 import xxhash
 from ray.actor import ActorHandle
 
-from raykeep import pickling, secret_references
 from raykeep.calls.handle import Handle
 from raykeep.calls.serialization import Packed, Packer, from_storable, with_outside
 from raykeep.checkpoint.commit import write_checkpoint
@@ -29,7 +28,8 @@ from raykeep.driver.variables import stamps
 from raykeep.driver.variables.outside import ATOMS, is_file, is_mutable
 from raykeep.driver.variables.parts import Entries
 from raykeep.driver.variables.paths import Unkeepable
-from raykeep.log import ignored, ignoring
+from raykeep.util import pickling, secret_references
+from raykeep.util.log import ignored, ignoring
 
 MOST_BYTES = 256 << 20  # of one step's changes, without the pages
 _PAGE, _LEAST_TAIL, _LEAST_PAGED, _ALWAYS_LOOKED_INTO = 32, 4, 64, 256  # entries

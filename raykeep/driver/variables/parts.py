@@ -20,8 +20,8 @@ from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.driver.variables import stamps
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_loader
 from raykeep.driver.variables.paths import Advanced, Unkeepable
-from raykeep.log import ignored, ignoring
 from raykeep.state import adapters
+from raykeep.util.log import ignored, ignoring
 
 ABSENT: Any = type("Absent", (), {})()
 LARGE = 1 << 30  # the weight of a part whose size is not known

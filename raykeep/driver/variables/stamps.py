@@ -15,9 +15,9 @@ import numpy
 import xxhash
 
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_file
-from raykeep.imported import imported
-from raykeep.log import ignored, ignoring
 from raykeep.state import adapters
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored, ignoring
 
 _BYTES_AT_ONCE, _ENTRIES_AT_ONCE, _DEEPEST = 1 << 24, 1024, 6
 _MOST_OF_AN_ITEM, _FIRST_ENTRIES = 512, 64

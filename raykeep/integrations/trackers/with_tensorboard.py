@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.integrations.trackers.base import ROLLBACKS, STEPS, Point, Tracker, require
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _VERSION = 1  # of the file that says how far the events have got
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from raykeep import RaykeepError, model_hash
-from raykeep.log import ignoring
+from raykeep import RaykeepError
+from raykeep.util import model_hash
+from raykeep.util.log import ignoring
 
 VARIABLE = "RAYKEEP_VERL_MODELS"  # for the ranks: each folder's hashes, as the driver found them
 _KEYS = (

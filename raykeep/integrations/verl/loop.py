@@ -10,7 +10,7 @@ from typing import Any
 
 import raykeep
 from raykeep.integrations.verl.checkpoints import Checkpoints
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 _STEP = "training/global_step"
 

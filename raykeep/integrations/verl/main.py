@@ -15,7 +15,7 @@ import ray
 import raykeep
 from raykeep.integrations.verl import actors, base_models, support
 from raykeep.integrations.verl.loop import Finished, Loop
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 SLOW_IMPORTS = (
     "verl.workers.engine_workers",

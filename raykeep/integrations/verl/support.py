@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from raykeep import RaykeepError
-from raykeep.source_hash import source_hash
+from raykeep.util.source_hash import source_hash
 
 TESTED = "0.9.1"
 _ROLLOUT = "actor_rollout_ref.rollout"

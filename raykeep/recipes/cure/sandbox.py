@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from raykeep import RaykeepError
-from raykeep.log import ignored, ignoring
 from raykeep.recipes.cure.config import SandboxLimits
+from raykeep.util.log import ignored, ignoring
 
 _SYSTEM = "/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache"
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "HOME": "/tmp"}

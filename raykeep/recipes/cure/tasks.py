@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raykeep.log import ignoring
 from raykeep.recipes.cure.config import CureConfig
 from raykeep.recipes.tasks.problems import Problem, Problems
 from raykeep.recipes.tasks.rows import Row, is_empty
 from raykeep.recipes.tasks.splits import print_warning, split_problems
 from raykeep.recipes.tasks.tables import Warn
+from raykeep.util.log import ignoring
 
 _BUNDLED = Path(__file__).with_name("tasks.jsonl")
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import psutil
 
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 
 def first_dead(processes: Sequence[psutil.Process]) -> psutil.Process | None:

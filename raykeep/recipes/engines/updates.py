@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import raykeep
-from raykeep import weight_names
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.models import lora
 from raykeep.recipes.models.pretrained import Pretrained
-from raykeep.weight_names import Piece
+from raykeep.util import weight_names
+from raykeep.util.weight_names import Piece
 
 _BATCH = 64 << 20  # values that are in host memory at once, unless one tensor has more
 

@@ -11,9 +11,9 @@ from unittest.mock import patch
 import psutil
 import torch
 
-from raykeep.log import ignoring
 from raykeep.recipes.engines.deaths import on_death
 from raykeep.recipes.engines.updates import Update
+from raykeep.util.log import ignoring
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import RaykeepError
-from raykeep.log import ignoring
+from raykeep.util.log import ignoring
 
 TIMEOUT = 5.0  # of a question that raykeep can do without
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

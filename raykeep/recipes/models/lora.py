@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raykeep import RaykeepError
-from raykeep.log import ignoring
 from raykeep.recipes.config import Lora
 from raykeep.recipes.models import sharding
+from raykeep.util.log import ignoring
 
 
 def add(model: Any, lora: Lora) -> Any:

@@ -6,9 +6,10 @@ import math
 import os
 from pathlib import Path
 
-from raykeep import RaykeepError, model_hash
-from raykeep.log import ignoring
+from raykeep import RaykeepError
 from raykeep.recipes.models import hub
+from raykeep.util import model_hash
+from raykeep.util.log import ignoring
 
 SAMPLE_KEY = "model_weights"
 HASH_KEYS = SAMPLE_KEY, model_hash.WEIGHTS_KEY, model_hash.FILES_KEY  # beside a run's config

@@ -12,9 +12,10 @@ import torch
 from packaging.version import Version
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from raykeep import RaykeepError, model_hash
-from raykeep.log import ignoring
+from raykeep import RaykeepError
 from raykeep.recipes.models import model_files
+from raykeep.util import model_hash
+from raykeep.util.log import ignoring
 
 # The hashes of each model as the driver found it. They travel in its pickle, and are no field: an
 # actor that keeps its `Pretrained` would then be built differently than in an earlier release.

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raykeep import RaykeepError, weight_names
+from raykeep import RaykeepError
 from raykeep.recipes.models import model_files, sharding
+from raykeep.util import weight_names
 
 _BUFFER = 1 << 20  # the least that a budget can be
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

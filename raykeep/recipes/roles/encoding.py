@@ -6,10 +6,10 @@ from itertools import takewhile
 from typing import Any
 
 from raykeep import RaykeepError
-from raykeep.log import ignoring
 from raykeep.recipes.config import RecipeConfig, names_in
 from raykeep.recipes.models.pretrained import Pretrained
 from raykeep.recipes.tasks.problems import Prompt
+from raykeep.util.log import ignoring
 
 _KNOWN_TEMPLATES = (
     r"<\|(?:im_start|start_header_id|user|assistant)\|>|<\uff5c(?:User|Assistant)\uff5c>"

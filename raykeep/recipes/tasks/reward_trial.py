@@ -9,12 +9,12 @@ from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
 from typing import Any
 
-from raykeep.log import ignored
 from raykeep.recipes.config import RecipeConfig
 from raykeep.recipes.tasks.conventions import GROUND_TRUTH, RewardInput
 from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.reward_worker import Reply, RewardWorker
 from raykeep.recipes.tasks.rewards import LOADING_SECONDS
+from raykeep.util.log import ignored
 
 STOPS = "stops"  # the level of what would stop a run
 _FORMS = "{}", "\\boxed{{{}}}", "#### {}", "Answer: {}", "<think>.</think>\n<answer>{}</answer>"

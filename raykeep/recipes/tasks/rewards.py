@@ -23,7 +23,7 @@ from raykeep.recipes.tasks.reward_worker import (
     split_name,
 )
 from raykeep.recipes.tasks.splits import print_warning
-from raykeep.source_hash import source_hash
+from raykeep.util.source_hash import source_hash
 
 _COMPLETION = "; the completion was "
 LOADING_SECONDS = 600.0

@@ -1,0 +1,1 @@
+"""What a user derives from or calls to define a kept actor."""

@@ -1,0 +1,1 @@
+"""Takes the fingerprints of an actor's state, and compares the state with them."""

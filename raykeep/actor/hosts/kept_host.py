@@ -1,0 +1,295 @@
+"""Receives a kept actor's calls. This is the Ray actor, which Ray restarts after a death."""
+
+import asyncio
+import logging
+import sys
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from ray import cloudpickle
+
+from raykeep import context
+from raykeep._ray import runtime
+from raykeep.actor.hosts.lifecycle import ActorLifecycle, must_rehearse
+from raykeep.actor.process import control
+from raykeep.actor.process.audit import Audit, kept_fingerprints
+from raykeep.actor.process.gone_callers import GoneCallers
+from raykeep.actor.process.incarnation import Incarnation
+from raykeep.actor.process.links import Links
+from raykeep.actor.process.server_calls import ServerCalls
+from raykeep.actor.process.spec import ActorSpec, RayArguments
+from raykeep.actor.process.user_object import INIT, UserObject
+from raykeep.actor.process.user_thread import UserThread
+from raykeep.actor.process.waits import CycleWatch, warn_once
+from raykeep.actor.process.watchdog_client import WatchdogClient
+from raykeep.actor.recovery.recovered import Recovered
+from raykeep.actor.running.read_keeper import ReadKeeper
+from raykeep.actor.running.runs_alone import RunsAlone
+from raykeep.calls import scope
+from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
+from raykeep.calls.methods import Kind
+from raykeep.calls.ordering import CallSequencer, PendingCall
+from raykeep.calls.outbox import Outbox
+from raykeep.calls.payload import Payload
+from raykeep.calls.serialization import keep_arrivals_packed
+from raykeep.context import Launch, RunContext
+from raykeep.diagnose.errors import cause_of_exception
+from raykeep.distributed.broken_links import LinkBroken, watch_collectives
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.peers import CallKey, PeerStatus
+from raykeep.errors import ActorLost, RaykeepError, Refused
+from raykeep.redaction import known
+from raykeep.state import adapters
+from raykeep.store.actor_records import Enrolment
+from raykeep.store.pulse import IMPORTING
+from raykeep.store.states import Check
+from raykeep.util import log, memory, secret_references
+from raykeep.util.log import ignoring
+
+logger = logging.getLogger(__name__)
+
+
+class KeptHost(Incarnation):
+    """Its coroutines run on Ray's event loop, and hand the rest to the user's thread."""
+
+    def __init__(
+        self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
+    ) -> None:
+        log.configure(launch.log_level)
+        known.adopt(launch.secrets)
+        self._launch = launch
+        self._identity = identity
+        self._outbox = Outbox(identity.actor)
+        context.set_current(RunContext(launch, None, self._outbox.sent_so_far, self._next_child))
+        self._watchdog = WatchdogClient(launch, identity, enrolment, self._outbox)
+        self._lost: ActorLost | None = None
+        self._admitted = asyncio.Event()
+        self._pending: Counter[str] = Counter()  # calls that have arrived, by method
+        self._gone_callers = GoneCallers()
+        self._call_timeout = enrolment.call_timeout
+        self._cycles = CycleWatch(launch, identity.label, self._call_timeout, self._awaited)
+        self._runs_alone = RunsAlone(launch, identity, self._count_behind)
+        self._starting = asyncio.ensure_future(self._start(held))
+        # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
+        runtime.allow_blocking_calls()
+
+    def __repr__(self) -> str:
+        return self._identity.label if hasattr(self, "_identity") else type(self).__name__
+
+    async def call(self, message: Any, *inputs: Any, payload: Payload | None = None) -> Any:
+        """Take a call of a user's method, or a control message."""
+        header, packed = decode_call(message)
+        if payload is not None:
+            packed = packed._replace(payload=payload)
+        self._gone_callers.add(header.caller)
+        self._pending[header.method] += 1
+        try:
+            with self._cycles.pending(header):
+                outcome = await self._outcome_of(header, Arguments(packed, inputs))
+        finally:
+            self._pending[header.method] -= 1
+        return outcome.for_ray(header.num_returns)
+
+    async def advance(self, caller: str, floor: int) -> None:
+        """Stop waiting for the caller's calls before number `floor`, which will never arrive."""
+        await asyncio.shield(self._starting)
+        if self._lost is None:
+            await self._sequencer.advance(caller, floor)
+
+    async def peer_status(self, key: CallKey | None) -> PeerStatus:
+        """Tell another rank how far this one is, whatever the user's thread is stuck in."""
+        # The watchdog answers all ranks at once, so a peer may be ahead of this one by a moment.
+        await self._admitted.wait()
+        has_arrived = key is not None and self._pending[key.method] > 0
+        return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
+
+    def _behind(self) -> list[str]:
+        """Name the methods whose calls have arrived, unless the running one awaits a reply."""
+        return [] if self._awaited() else [name for name, n in dict(self._pending).items() if n]
+
+    def _count_behind(self) -> int:
+        """Count the user's calls that Ray would have begun beside the running one."""
+        arrived = sum(n for name, n in dict(self._pending).items() if name in self._spec.methods)
+        return max(min(arrived, self._spec.overlap) - 1, 0)
+
+    def _next_child(self) -> tuple[str, int]:
+        return self._identity.actor, next(self._user_object.children)
+
+    def _awaited(self) -> list[str]:
+        return self._outbox.awaited() + self._lifecycle.plain_calls.names()
+
+    async def _outcome_of(self, header: Header, arguments: Arguments) -> Outcome:
+        await self._admitted.wait()
+        if abandoned := self._watchdog.peers.abandoned.get(header.call_id):
+            return abandoned.outcome
+        if not self._starting.done():
+            await asyncio.shield(self._starting)
+        if self._lost is not None:
+            raise self._lost.with_traceback(None)
+        if self._sequencer.is_past(header):
+            return await self._thread.submit(
+                lambda: self._lifecycle.services.executor.recorded_outcome(header)
+            )
+        return await self._sequencer.submit(self._pending_call(header, arguments))
+
+    def _pending_call(self, header: Header, arguments: Arguments) -> PendingCall:
+        thread, method = self._thread, self._spec.methods.get(header.method)
+        if method is None:
+            job = partial(self._run_control, header, arguments)
+            exclusive = header.method != control.WaitForSave.method()
+            return PendingCall(header, partial(thread.submit, job), exclusive)
+        # A rank's read-only calls may hold collectives, so they too need a repeatable order.
+        exclusive = method.kind != Kind.READONLY or method.pushes or self._identity.size > 0
+        if method.is_async and not exclusive:
+            start = partial(thread.overlap, partial(self._run_overlapping, header, arguments))
+            return PendingCall(header, start, exclusive=False, cancellable=True)
+        job = partial(self._run, header, method.kind, arguments)
+        return PendingCall(header, partial(thread.submit, job), exclusive)
+
+    def _run(self, header: Header, kind: Kind, args: Arguments, resumed: bool = False) -> Outcome:
+        self._cycles.running = header
+        if method := self._spec.methods.get(header.method):
+            self._thread.while_waiting = self._runs_alone.while_it_waits(header.method, method)
+        outcome, error = self._lifecycle.services.executor.run(header, kind, args, resumed=resumed)
+        self._cycles.running = self._thread.while_waiting = None
+        if error is not None and self._identity.size:
+            # As the thread's next job, so that the caller need not wait for it.
+            self._thread.put(partial(self._watchdog.peers.resolve_error, outcome, repr(error)))
+        return outcome
+
+    async def _run_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
+        return await self._lifecycle.services.executor.run_overlapping(header, arguments)
+
+    def _run_control(self, header: Header, arguments: Arguments) -> Outcome:
+        (message,), _ = arguments.open()
+        if isinstance(message, control.Rewind):
+            try:
+                result = self._lifecycle.rewind(message.mark, commit=message.commit)
+            except Refused as error:  # any other ends the process
+                return Outcome.raising(header, Refused(f"{self._identity.name}: {error}"))
+            return Outcome.returning(header, result)
+        try:
+            return Outcome.returning(header, self._handle(header, message))
+        except RaykeepError as error:
+            self._lease.check()
+            return Outcome.raising(header, error)
+
+    def _handle(self, header: Header, message: object) -> object:
+        services = self._lifecycle.services
+        match message:
+            case control.PrepareCommit():
+                services.executor.answers.drop_acknowledged(header)
+                self._gone_callers.look()
+                services.executor.reads.at_step_end()
+                self._pass_on_a_warning(services.executor.reads)
+                return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
+            case control.SaveNow(barrier):
+                return services.saves.save_now() if self._coordinator.barrier(barrier) else None
+            case control.PushAgain(barrier):
+                if are_all_here := self._coordinator.barrier(barrier):
+                    services.executor.push_again(header)
+                return are_all_here
+            case control.WaitForSave():
+                services.saves.wait()
+            case control.TrimHeap():
+                return memory.trim()
+            case control.RestartProcess(worker_id):
+                self._watchdog.exit_as_planned(worker_id)
+            case control.FingerprintState():
+                return kept_fingerprints(self._user_object.actor)
+            case _:
+                raise TypeError(f"{message!r} is not a control message")
+        return None
+
+    def _pass_on_a_warning(self, reads: ReadKeeper) -> None:
+        if reads.warning is not None:
+            name, text, reads.warning = self._identity.group, reads.warning, None
+            warn_once(self._launch, name, f"{name}: {text}", "readonly")
+
+    async def _start(self, held: RayArguments) -> None:
+        label = self._identity.label
+        try:
+            self._loop = asyncio.get_running_loop()
+            keep_arrivals_packed()
+            await self._watchdog.wait_for_permission()
+            self._admitted.set()
+            self._thread = UserThread(self._watchdog.exit_on_error)
+            summary, check = await self._thread.submit(partial(self._build, held))
+            logger.info("%s is ready: %s", label, summary)
+            await self._watchdog.report_ready(summary, check)
+        except ActorLost as lost:
+            self._lost = lost
+        except Exception as error:  # the watchdog could not write its record, say
+            message = f"{label} could not start: {error}"
+            self._lost = ActorLost(label, cause_of_exception(error), message)
+        finally:
+            self._admitted.set()
+
+    def _build(self, held: RayArguments) -> tuple[str, Check | None]:
+        """Import the user's class, and build or recover its object. Returns what was done."""
+        launch, identity, watchdog = self._launch, self._identity, self._watchdog
+        self._lease = watchdog.take_lease()
+        self._coordinator = watchdog.join_group()
+        links = Links(identity, watchdog.exit_with_a_linked)
+        if identity.size:
+            watch_collectives(partial(self._on_broken_link, links), self._require_peers)
+        spec = self._spec = ActorSpec.read(launch, identity, held)
+        secret_references.learn_from_arguments(spec.arguments.packed.data)
+        self._sequencer = CallSequencer(spec.overlap)
+        self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
+            self._sequencer.forget, gone
+        )
+        sys.path += [path for path in spec.sys_path if path not in sys.path]
+        logger.info("%s imports its class", identity.label)
+        with watchdog.pulse.meanwhile(IMPORTING):
+            cls, registered = cloudpickle.loads(spec.cls)
+        adapters.registered.update(registered)
+        rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
+        audit = Audit(launch.audit, identity) if launch.audit else None
+        servers = ServerCalls(identity.name, links)
+        self._user_object = UserObject(
+            spec, cls, self._thread, servers, audit, hold=rehearsal, budget=launch.budget
+        )
+        self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
+        self._lifecycle = ActorLifecycle(
+            launch,
+            identity,
+            self._user_object,
+            outbox=self._outbox,
+            coordinator=self._coordinator,
+            lease=self._lease,
+            watchdog=watchdog,
+            call_timeout=self._call_timeout,
+            is_rehearsal=rehearsal,
+            gone_callers=self._gone_callers,
+            on_recovered=self._restore_sequencer,
+        )
+        recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)
+        return recovered.summary(), recovered.check
+
+    def _require_peers(self) -> None:
+        with scope.suspended():
+            self._watchdog.peers.require_alive()
+
+    def _on_broken_link(self, links: Links, error: LinkBroken) -> None:
+        """End this process. The error is its cause only if no peer and no linked server died."""
+        with scope.suspended():
+            with ignoring(Exception):
+                links.require_alive()
+            self._watchdog.exit_on_error(error)
+
+    def _restore_sequencer(self, recovered: Recovered) -> None:
+        """Hand it the journal's answers, and the call that must run first, if there is one."""
+        cache, intent = recovered.state.answer_cache, recovered.intent
+        answers = {caller: dict(answers) for caller, answers in cache.answers.items()}
+        self._loop.call_soon_threadsafe(self._sequencer.restore, dict(cache.floors), answers)
+        if intent is None or (header := intent.header) is None or header == INIT:
+            return
+        assert intent.kind is not None
+        assert intent.arguments is not None
+        job = partial(self._run, header, intent.kind, Arguments(intent.arguments), resumed=True)
+        start = partial(self._thread.submit, job)
+        self._loop.call_soon_threadsafe(
+            lambda: self._sequencer.resume(PendingCall(header, start, exclusive=True))
+        )

@@ -1,0 +1,128 @@
+"""Defines the driver's control messages to an actor, and their results.
+
+They travel as calls, so they keep their place among the driver's calls of the user's methods.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Generic, NamedTuple, TypeVar
+
+from raykeep.actor.process.given import ArgumentHashes
+from raykeep.distributed.coordinator import Barrier
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.pace import Pace
+from raykeep.store.drill import Fingerprints
+from raykeep.store.mark import Mark
+from raykeep.store.states import Check
+
+R = TypeVar("R")
+
+
+class MemoryUsage(NamedTuple):
+    worker_id: str
+    node_id: str
+    size: int  # of the actor's own memory and its children's
+    headroom: int  # on its node, until the first kill
+
+
+class PrepareResult(NamedTuple):
+    """An actor's part of a step's mark."""
+
+    position: int
+    quiet: bool  # it has had no calls of its own under way since it was last asked
+    versions: set[str]  # that it needs kept, even if it has a checkpoint at this position
+    stateless: bool
+    usage: MemoryUsage
+    saved: bool | None = False  # at this position, or being so. None if it must be asked again
+    save_seconds: float = 0.0  # that its last save took
+    waits_for: str = ""  # in words, if it is not quiet or cannot save yet
+    server_calls: bytes | None = None  # of a server, which has no position: those to make again
+    nan_weight: str = ""  # the name of a trained one that has turned NaN
+    pace: Pace | None = None  # of a rank
+    replay_versions: frozenset[str] = frozenset()  # those too that a replay up to here needs
+
+
+class RewindResult(NamedTuple):
+    warnings: list[str]
+    check: Check | None = None
+    verdict: str = ""  # the check in words
+    divergence: str | None = None  # why the mark cannot be reached
+    arguments: ArgumentHashes | None = None
+
+
+class Snapshot(Enum):
+    ROUTINE = "another will follow, so it may be written from a fast tier that could be given up"
+    NEEDED = "it is written from the actors' own memory"
+
+
+class ControlMessage(Generic[R]):
+    """A message whose result has the type `R`."""
+
+    @classmethod
+    def method(cls) -> str:
+        """Return its name as a call, which no method of the user's can have."""
+        return f"@{cls.__name__}"
+
+
+@dataclass(frozen=True)
+class PrepareCommit(ControlMessage[PrepareResult]):
+    """Make the journal durable, for the mark that will say that `step` steps are finished."""
+
+    step: int
+    barrier: Barrier
+    snapshot: Snapshot | None = None  # with one, it saves even if that is not due
+
+
+@dataclass(frozen=True)
+class SaveNow(ControlMessage[bool | None]):
+    """Write a checkpoint. The result is whether that succeeded, or None to be asked again."""
+
+    barrier: Barrier
+
+
+@dataclass(frozen=True)
+class Rewind(ControlMessage[RewindResult]):
+    """Go back to `mark`. Nothing stored changes until the same message comes with `commit`.
+
+    So a resume that one actor refuses has cost the others nothing.
+    """
+
+    mark: Mark
+    commit: bool
+
+
+@dataclass(frozen=True)
+class Restore(ControlMessage[list[str]]):
+    """Take a server to where a mark's `calls` had it. The result is what to warn of."""
+
+    calls: bytes | None  # None for one that is new to the run
+    actors: list[ActorIdentity]  # rank 0 of each that may have pushed to it
+
+
+@dataclass(frozen=True)
+class PushAgain(ControlMessage[bool]):
+    """Repeat the last push, for a server's new process. False if it must be asked again."""
+
+    barrier: Barrier
+
+
+@dataclass(frozen=True)
+class WaitForSave(ControlMessage[None]):
+    """Answer once earlier calls and any background save are over."""
+
+
+@dataclass(frozen=True)
+class TrimHeap(ControlMessage[int]):
+    """Return freed heap to the system. The result is how many bytes that was."""
+
+
+@dataclass(frozen=True)
+class RestartProcess(ControlMessage[None]):
+    """Exit, if this is still that worker. The next process gets the message, and answers it."""
+
+    worker_id: str
+
+
+@dataclass(frozen=True)
+class FingerprintState(ControlMessage[Fingerprints]):
+    """Hash each kept attribute, for a drill to compare."""

@@ -1,0 +1,57 @@
+"""Stores the class and arguments from which each process of an actor is built.
+
+They are in the run folder, and not in Ray's object store, which loses what a dead node held.
+"""
+
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from raykeep.calls.messages import Arguments
+from raykeep.calls.methods import Method
+from raykeep.context import Launch
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.store.folder import file_name
+from raykeep.util import disk
+
+# The refs and Ray handles among the arguments of `__init__`, which only Ray can carry.
+RayArguments = tuple[tuple[Any, ...], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    # Unpickled only once the watchdog knows of the process, as its imports may take seconds.
+    cls: bytes  # with the types that the driver has registered
+    methods: dict[str, Method]
+    arguments: Arguments
+    sys_path: list[str]
+    resuming: bool
+    overlap: int  # `max_concurrency`, or for a server 0 if none was given
+
+    def write(self, launch: Launch, name: str) -> RayArguments:
+        """Write the spec, and return the arguments that only Ray can carry."""
+        packed, inputs = self.arguments
+        stored = replace(self, arguments=Arguments(packed._replace(outside=())))
+        disk.replace_file(_path(launch, name), pickle.dumps(stored), durable=False)
+        return packed.outside, tuple(inputs)
+
+    @staticmethod
+    def read(launch: Launch, identity: ActorIdentity, held: RayArguments) -> "ActorSpec":
+        """Read a rank's own spec, if it has its own arguments, or else its group's."""
+        own = _path(launch, identity.label)
+        path = own if disk.exists(own) else _path(launch, identity.group)
+        stored: ActorSpec = pickle.loads(path.read_bytes())
+        packed = stored.arguments.packed._replace(outside=held[0])
+        return replace(stored, arguments=Arguments(packed, held[1]))
+
+
+def remove_all(launch: Launch) -> None:
+    """Remove a finished launch's specs and its servers' files. No later launch reads them."""
+    for pattern in ("*.blueprint", "*.calls", ".*.stream"):
+        for path in launch.folder.watch(launch.number).glob(pattern):
+            path.unlink()
+
+
+def _path(launch: Launch, name: str) -> Path:
+    return launch.folder.watch(launch.number) / f"{file_name(name)}.blueprint"

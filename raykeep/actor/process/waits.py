@@ -1,0 +1,207 @@
+"""Says what a stuck replay or a cycle of calls waits for, and ends a replay that blocks."""
+
+import asyncio
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import psutil
+
+from raykeep.calls.messages import Header
+from raykeep.context import Launch
+from raykeep.errors import Diverged
+from raykeep.store.warnings import write_warning, write_warning_once
+from raykeep.util.log import ignoring, reporting
+from raykeep.util.periodic import Periodic
+
+_POLL_SECONDS = 0.5
+_IDLE_CPU_SHARE = 0.1
+_TIMES_RECORDED = 20
+_FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
+
+
+def warn(launch: Launch, actor: str, text: str, kind: str = "waiting", **more: Any) -> None:
+    with reporting("recording a warning"):
+        write_warning(launch.folder, launch.number, actor, kind, text, **more)
+
+
+def warn_once(launch: Launch, actor: str, text: str, kind: str) -> None:
+    with reporting("recording a warning"):
+        write_warning_once(launch.folder, launch.number, actor, kind, text)
+
+
+def seconds_to_warn(launch: Launch, call_timeout: float | None) -> float:
+    """Return the seconds after which a wait is reported, which is before `call_timeout` ends it."""
+    return min(launch.timeouts.overdue, (call_timeout or float("inf")) / 2)
+
+
+class ReportedWaits:
+    """Picks the waits to report: the first of a kind, and one twice as long as the last reported.
+
+    So a slow save is no warning at every step, and does not silence a later one that hangs.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[object, float]] = {}
+
+    def is_news(self, kind: Hashable, wait: object, seconds: float) -> bool:
+        """Note that `wait` has lasted `seconds` so far. True at most once for each wait."""
+        last, lasted = self._last.get(kind, (None, 0.0))
+        if wait is not last and seconds < 2 * lasted:
+            return False
+        self._last[kind] = wait, seconds
+        return wait is not last
+
+
+def _stack(thread: int) -> traceback.StackSummary:
+    return traceback.extract_stack(sys._current_frames()[thread])
+
+
+def _line_in(method: str, thread: int) -> str:
+    """Name the line of `method` that a thread is at, and the function that it has called there."""
+    stack = _stack(thread)
+    for frame, inner in zip(stack, [*stack[1:], None], strict=True):
+        if frame.name == method:
+            return f"at {frame.filename}:{frame.lineno}" + (f", in {inner.name}" if inner else "")
+    return f"in {stack[-1].name}"
+
+
+def _cpu_seconds() -> float:
+    total = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with ignoring(psutil.Error):
+            total += sum(child.cpu_times()[:2])
+    return total
+
+
+class _Replayed(NamedTuple):
+    method: str
+    seconds: float  # that it took at first
+    thread: int
+
+
+class ReplayWatch:
+    """Calls `on_blocked`, from a thread of its own, if a replayed call does not return.
+
+    That is after `call_timeout`, or once the process has been idle for long. Time in which it
+    `is_excused`, as while it waits for another kept actor's recovery, does not count.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        actor: str,
+        call_timeout: float | None,
+        *,
+        is_rank: bool,
+        is_excused: Callable[[], bool],
+        on_blocked: Callable[[Diverged], object],
+    ) -> None:
+        self._launch = launch
+        self._actor = actor
+        self._call_timeout = call_timeout
+        self._factor = _FOR_A_RANK if is_rank else 1
+        self._is_excused = is_excused
+        self._on_blocked = on_blocked
+        self._call: _Replayed | None = None
+        self._polled: _Replayed | None = None
+        self._seconds = self._idle = self._cpu = 0.0
+        self._reported = ReportedWaits()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        (periodic := Periodic("watching a replay", _POLL_SECONDS, self._poll)).start()
+        try:
+            yield
+        finally:
+            periodic.stop()
+
+    @contextmanager
+    def over(self, method: str, seconds: float) -> Iterator[None]:
+        self._call = _Replayed(method, seconds, threading.get_ident())
+        try:
+            yield
+        finally:
+            self._call = None
+
+    def _poll(self) -> None:
+        call, before, self._cpu = self._call, self._cpu, _cpu_seconds()
+        if call is None or call is not self._polled or self._is_excused():
+            self._polled, self._seconds, self._idle = call, 0.0, 0.0
+            return
+        self._seconds += _POLL_SECONDS
+        is_idle = self._cpu - before < _IDLE_CPU_SHARE * _POLL_SECONDS
+        self._idle = self._idle + _POLL_SECONDS if is_idle else max(self._idle - 1, 0.0)
+        overdue = self._seconds - 2 * call.seconds
+        is_late = overdue >= seconds_to_warn(self._launch, self._call_timeout)
+        text = (
+            f"the replay of {call.method} has waited {self._seconds:.0f} s "
+            f"{_line_in(call.method, call.thread)}, where the call took {call.seconds:.2g} s"
+        )
+        still = max(self._launch.timeouts.still, _TIMES_RECORDED * call.seconds) * self._factor
+        if overdue >= (self._call_timeout or float("inf")) or self._idle >= still:
+            self._on_blocked(Diverged(text))
+        elif is_late and self._reported.is_news(call.method, call, self._seconds):
+            warn(self._launch, self._actor, f"{self._actor}: {text}")
+
+
+class CycleWatch:
+    """Warns of a call that waits for a reply while other callers' calls wait behind it.
+
+    It lives on Ray's event loop. `awaited` names the replies that are outstanding.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        actor: str,
+        call_timeout: float | None,
+        awaited: Callable[[], list[str]],
+    ) -> None:
+        self._launch = launch
+        self._actor = actor
+        self._seconds = seconds_to_warn(launch, call_timeout)
+        self._awaited = awaited
+        self._arrived: Counter[tuple[str, str]] = Counter()  # by caller and method
+        self._timer: asyncio.TimerHandle | None = None
+        self._reported = ReportedWaits()
+        self.running: Header | None = None  # set by the user's thread
+
+    @contextmanager
+    def pending(self, header: Header) -> Iterator[None]:
+        self._arrived[key := (header.caller, header.method)] += 1
+        if self._timer is None and len(self._arrived) > 1:
+            self._look_later()
+        try:
+            yield
+        finally:
+            self._arrived[key] -= 1
+            if not self._arrived[key]:
+                del self._arrived[key]
+
+    def _look_later(self, waited: float = 0.0) -> None:
+        self._timer = asyncio.get_running_loop().call_later(
+            self._seconds, self._look, self.running, waited + self._seconds
+        )
+
+    def _look(self, then: Header | None, waited: float) -> None:
+        self._timer, running = None, self.running
+        if len(self._arrived) > 1:
+            self._look_later(waited if running is then else 0.0)
+        if running is None or running is not then:
+            return
+        behind = sorted({method for caller, method in self._arrived if caller != running.caller})
+        behind = [method for method in behind if not method.startswith("@")]
+        awaited = self._awaited() if behind else []
+        if awaited and self._reported.is_news(running.method, running, waited):
+            text = (
+                f"{self._actor} has been in {running.method} for {waited:g} s and waits for "
+                f"{', '.join(sorted(set(awaited)))}, while calls of {', '.join(behind)} wait "
+                "behind it. If that reply needs one of those, only call_timeout ends the wait"
+            )
+            warn(self._launch, self._actor, text)

@@ -1,0 +1,263 @@
+"""Chooses the moments between calls at which an actor saves, and captures its state there."""
+
+import time
+from contextlib import nullcontext
+from functools import partial
+
+import ray
+
+from raykeep.actor.checking.fingerprinter import Fingerprinter
+from raykeep.actor.process.control import Snapshot
+from raykeep.actor.process.gone_callers import GoneCallers
+from raykeep.actor.process.user_object import UserObject
+from raykeep.actor.saving.checkpointer import Checkpointer
+from raykeep.actor.saving.copier import Copier
+from raykeep.actor.saving.saved_state import Saved, capture_whole, part_of, require_whole
+from raykeep.calls.outbox import Outbox
+from raykeep.calls.serialization import has_pending_refs
+from raykeep.check.plan import Plan
+from raykeep.distributed.coordinator import Coordinator, RankFailed
+from raykeep.replay.records import Record
+from raykeep.replay.writer import JournalWriter
+from raykeep.state.capture import Unsaveable
+from raykeep.state.proof import prove
+from raykeep.store.pulse import PulseWriter
+
+_REPLY_TIMEOUT = 1.0
+
+
+class SaveScheduler:
+    """For a lone actor, which can save after any call. It runs on the user's thread."""
+
+    _save_is_urgent = False
+
+    def __init__(
+        self,
+        user_object: UserObject,
+        writer: JournalWriter,
+        checkpointer: Checkpointer,
+        *,
+        copier: Copier,
+        fingerprinter: Fingerprinter,
+        outbox: Outbox,
+        coordinator: Coordinator,
+        pulse: PulseWriter,
+        budget: int,
+        is_rehearsal: bool,
+        gone_callers: GoneCallers,
+    ) -> None:
+        self._gone_callers = gone_callers
+        self._user_object = user_object
+        self._writer = writer
+        self._checkpointer = checkpointer
+        self._copier = copier
+        self._fingerprinter = fingerprinter
+        self._outbox = outbox
+        self._coordinator = coordinator
+        self._pulse = pulse
+        self._budget = budget
+        self._is_rehearsal = is_rehearsal
+        self._is_unproven = False  # that the state would load
+        self.waits_for = ""  # what has kept the last save from starting
+
+    def before_call(self) -> None:
+        if self._setup_is_unsaved() and self._checkpointer.can_start():
+            self.save_soon()
+
+    def after_call(self) -> None:
+        if self._is_due(at_step_end=False):
+            self._try_to_start(may_copy=True)
+
+    def _is_due(self, *, at_step_end: bool) -> bool:
+        """A rehearsal's state is about to be replaced, so only a full journal has it saved."""
+        checkpointer, copier = self._checkpointer, self._copier
+        is_due = checkpointer.is_urgent()
+        if not is_due and not self._is_rehearsal:
+            is_due = checkpointer.is_overdue(at_step_end=at_step_end, has_copies=copier.has_copies)
+            is_due |= at_step_end and copier.is_lacking and checkpointer.hides_behind_a_step()
+        return is_due and checkpointer.can_start()
+
+    def before_change(self) -> None:
+        if self._checkpointer.reads_the_actor():
+            self.wait()
+
+    def before_read(self) -> None:
+        if self._checkpointer.reads_the_actor():
+            with self._pulse.held_by_a_save():
+                self._checkpointer.before_read()
+
+    def at_step_end(self, snapshot: Snapshot | None) -> bool | None:
+        """Save if that is due. Returns whether this position has a checkpoint, or soon will.
+
+        None if the save for a snapshot must first wait for something.
+        """
+        checkpointer, for_snapshot = self._checkpointer, snapshot is not None
+
+        def vote() -> tuple[bool, ...]:
+            urgent = self._save_is_urgent or self._setup_is_unsaved()
+            busy, due = not checkpointer.can_start(), self._is_due(at_step_end=True)
+            pins, position = self._writer.state.version_pins, self._writer.position
+            due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
+            from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
+            losses, actor = self._user_object.losses, self._user_object.actor
+            self._is_unproven |= losses.has_news_at_step_end(actor)
+            return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
+
+        unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(
+            vote, lambda votes: [any(column) for column in zip(*votes, strict=True)]
+        )
+        if unproven:
+            self._prove()
+        if snapshot is Snapshot.NEEDED and from_a_copy:  # which may yet fail
+            self.wait()
+            unsaved = self._coordinator.agree(lambda: not self._is_saved(), any)
+        if unsaved and (for_snapshot or ((urgent or due) and not busy)):
+            has_started = self._try_to_start(may_copy=snapshot is not Snapshot.NEEDED)
+            self._save_is_urgent &= not has_started
+            if urgent:
+                self.wait()
+            if has_started is None and for_snapshot:
+                return None
+        return self._is_saved()
+
+    def replay_versions(self) -> frozenset[str]:
+        """Return the versions that a replay from any of its checkpoints would load."""
+        pins = self._writer.state.version_pins
+        from_newest = pins.needed(self._checkpointer.newest)
+        # A run that has gone back to a snapshot may lack those that were used before it.
+        older = filter(self._checkpointer.version_store.has, pins.needed(0) - from_newest)
+        return frozenset(from_newest.union(older))
+
+    def _is_saved(self) -> bool:
+        return self._checkpointer.covers(self._writer.position)
+
+    @property
+    def save_seconds(self) -> float:
+        return self._checkpointer.save_seconds
+
+    def wait(self) -> None:
+        """Wait for a background save."""
+        with self._pulse.held_by_a_save() if self._checkpointer.is_saving() else nullcontext():
+            self._checkpointer.wait()
+
+    def save_soon(self) -> None:
+        """Save at the first moment that allows it. For a lone actor that is now."""
+        self._save_and_wait()
+
+    def check_state(self) -> Unsaveable | None:
+        """Find an attribute that would not load when it first appears, and not hours later.
+
+        The step's end raises the error again, as nobody may be waiting for this call.
+        """
+        self._is_unproven = True
+        try:
+            self._prove()
+        except Unsaveable as error:
+            return error
+        return None
+
+    def _prove(self) -> None:
+        actor, live_objects = self._user_object.actor, self._user_object.live_objects
+        coordinator = self._coordinator
+
+        def plan() -> Plan | None:
+            captured, plan = prove(actor, live_objects, self._budget, is_rank=coordinator.size > 0)
+            require_whole(captured, coordinator)
+            return plan
+
+        losses = self._user_object.losses
+        with self._pulse.held_by_a_save():  # all ranks or none, as a `state_dict` may gather
+            if coordinator.agree(partial(losses.suspects_a_loss, actor, plan), any):
+                coordinator.on_each_rank(partial(losses.confirm, actor, plan))
+        self._is_unproven = False
+
+    def save_now(self) -> bool | None:
+        """Save, and say whether that succeeded. None if it must first wait for replies."""
+        self.wait()
+        self._writer.align(self._coordinator)
+        if self._checkpointer.newest != self._writer.position:
+            try:
+                if not self._start(may_copy=False):
+                    return None
+            except OSError as error:
+                self._checkpointer.back_off(error)
+            self.wait()
+        return self._checkpointer.newest == self._writer.position
+
+    def _setup_is_unsaved(self) -> bool:
+        """`__init__` and the setup calls might build something else if they ran again."""
+        last_setup = next(reversed(self._writer.state.setup_calls.setups))
+        return last_setup >= self._checkpointer.newest and not self._is_rehearsal
+
+    def _save_and_wait(self) -> None:
+        self._try_to_start(may_copy=False)
+        self.wait()
+
+    def _try_to_start(self, *, may_copy: bool) -> bool | None:
+        """Say whether a save has started. None if it must first wait for something."""
+        try:
+            if self._start(may_copy=may_copy):
+                return True
+            self._checkpointer.back_off()
+        except (Unsaveable, OSError, RankFailed) as error:
+            self._checkpointer.back_off(error)
+            return False
+        return None
+
+    def _start(self, *, may_copy: bool) -> bool:
+        """Start a background save. False while a reply, or a ref in the state, is not here."""
+        coordinator, writer, outbox = self._coordinator, self._writer, self._outbox
+        self.wait()
+        # Replay makes an unanswered call again, which a checkpoint could not.
+        if unanswered := outbox.unanswered():
+            ray.wait(unanswered, num_returns=len(unanswered), timeout=_REPLY_TIMEOUT)
+            if replies := outbox.arrived():
+                writer.append(Record("note", replies=replies))
+        if coordinator.agree(lambda: bool(outbox.unanswered()), any):
+            self.waits_for = f"a reply from {', '.join(outbox.awaited()) or 'another actor'}"
+            return False
+        began, user_object = time.monotonic(), self._user_object
+        if coordinator.agree(partial(user_object.losses.has_news, user_object.actor), any):
+            self._is_unproven = True  # a replay would bring back what this save is about to miss
+            self._prove()
+        self._gone_callers.look(now=True)
+        writer.align(coordinator)
+        with self._pulse.held_by_a_save():
+            coordinator.on_each_rank(writer.start_segment)
+            saved = (self._copier.for_a_checkpoint() if may_copy else None) or self._as_it_is()
+            if saved is None:
+                self.waits_for = "an ObjectRef in its state, whose task has not ended"
+                return False
+            has_threads = self._user_object.has_threads()
+            self._checkpointer.start(
+                writer.position, writer.state, saved, has_threads=has_threads, began=began
+            )
+        return True
+
+    def _as_it_is(self) -> Saved | None:
+        coordinator, user_object = self._coordinator, self._user_object
+        captured = coordinator.on_each_rank(partial(capture_whole, user_object, coordinator))
+        # Its task may need this actor, so waiting here could be waiting for ever.
+        if coordinator.agree(partial(has_pending_refs, captured.skeleton, _REPLY_TIMEOUT), any):
+            return None
+        part = part_of(user_object, self._writer, captured, self._fingerprinter.as_saved({}))
+        return Saved(part, captured.frozen, captured.sources)
+
+
+class GroupSaveScheduler(SaveScheduler):
+    """For a rank, which can save only at a barrier with its peers, as at a step's end.
+
+    Even a check of the state waits for that, since a `state_dict` may hold collectives.
+    """
+
+    def before_call(self) -> None:
+        pass
+
+    def after_call(self) -> None:
+        pass
+
+    def save_soon(self) -> None:
+        self._save_is_urgent = True
+
+    def check_state(self) -> None:
+        self._is_unproven = True

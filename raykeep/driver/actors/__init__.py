@@ -1,0 +1,1 @@
+"""Creates, finds, messages and kills a run's actors."""

@@ -1,0 +1,261 @@
+"""Has a run's actors commit, save and rewind."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from ray.exceptions import RayActorError
+
+from raykeep.actor.process import control
+from raykeep.actor.process.control import MemoryUsage, PrepareResult
+from raykeep.context import Launch
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.distributed.pace import Pace
+from raykeep.driver.actors.messenger import Messenger, Wait
+from raykeep.driver.actors.ray_actors import RayActors
+from raykeep.driver.actors.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
+from raykeep.driver.actors.roster import Roster, is_publisher
+from raykeep.driver.console import say
+from raykeep.errors import ActorLost, RaykeepError
+from raykeep.store.drill import Fingerprints
+from raykeep.store.mark import Mark
+from raykeep.store.states import Check
+from raykeep.util.log import ignoring
+from raykeep.weights import versions
+
+R = TypeVar("R")
+logger = logging.getLogger(__name__)
+
+_LONGEST_ROUND = 1.0  # that counts towards the wait of a step's end
+
+
+class ActorManager:
+    """A name is a lone actor's or a group's, and `first` is that actor or the group's rank 0."""
+
+    def __init__(self, launch: Launch, mark: Mark | None, ray_actors: RayActors) -> None:
+        self._launch = launch
+        self._ray_actors = ray_actors
+        self._messenger = Messenger(launch, ray_actors)
+        self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
+        self._server_calls: Mapping[str, bytes] | None = None  # of the mark, once it is rewound to
+        self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
+        self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
+
+    @property
+    def _mark(self) -> Mark | None:
+        return self.roster.mark
+
+    @property
+    def _firsts(self) -> dict[str, ActorIdentity]:
+        return self.roster.journalled
+
+    @property
+    def names(self) -> list[str]:
+        """Those that have a journal, which leaves out the servers."""
+        return list(self._firsts)
+
+    @property
+    def groups(self) -> dict[str, int]:
+        """The size of each group."""
+        return {name: first.size for name, first in self._firsts.items() if first.size}
+
+    def _catch_up(self, first: ActorIdentity) -> None:
+        """Take an actor of a resumed run to the mark, unless the others have yet to get there."""
+        if self._server_calls is None and not first.is_temporary:
+            return
+        if first.name in self.roster.servers:
+            warnings = self._restore_servers([first])
+        else:
+            rewound = self._rewind_or_lose([first])
+            warnings = rewound.warnings + [rewound.verdict] * (rewound.check != Check.IDENTICAL)
+        for text in warnings:
+            say(text)
+
+    def _restore_servers(self, servers: Iterable[ActorIdentity]) -> list[str]:
+        calls, warnings = self._server_calls or {}, []
+        for each in servers:
+            message = control.Restore(calls.get(each.name), list(self._firsts.values()))
+            (texts,) = self._messenger.ask([each], message, "the resume")
+            warnings += [f"{each.name}: {text}" for text in texts]
+        return warnings
+
+    def _ask_everyone(
+        self, message: control.ControlMessage[R], what: str
+    ) -> dict[ActorIdentity, list[R]] | None:
+        """Broadcast a message. None if another process has created or killed an actor meanwhile."""
+        everyone = self.roster.everyone()
+        try:
+            results = self._messenger.broadcast(everyone, message, what)
+        except RayActorError:
+            if self.roster.everyone() == everyone:
+                raise
+            return None
+        return results if self.roster.everyone() == everyone else None
+
+    def prepare_commit(
+        self, step: int, *, snapshot_timeout: float | None = None, is_routine: bool = False
+    ) -> dict[str, PrepareResult]:
+        """Have every actor sync its journal, after the calls so far and those that they led to.
+
+        With `snapshot_timeout` each starts a save too, unless it cannot within those seconds.
+        """
+        what = f"the end of step {step - 1}" if step else "the start of the loop"
+        wait, for_snapshot = Wait(what), Wait("no snapshot is taken, as it")
+        asked_at, waited = time.monotonic(), 0.0
+        kind = control.Snapshot.ROUTINE if is_routine else control.Snapshot.NEEDED
+        for barrier in self._messenger.barriers():
+            message = control.PrepareCommit(
+                step, barrier, None if snapshot_timeout is None else kind
+            )
+            if (answers := self._ask_everyone(message, what)) is None:
+                continue
+            results = answers
+            waiting = {f.name: r for f, ranks in results.items() for r in ranks if r.waits_for}
+            if not waiting:
+                break
+            # A long round is one long call or a recovery, which have their own limits.
+            waited += min(time.monotonic() - asked_at, _LONGEST_ROUND)
+            asked_at = time.monotonic()
+            name = min(waiting, key=self._messenger.call_timeouts.__getitem__)
+            waits_for = f"{name}, which waits for {waiting[name].waits_for}"
+            limit = self._messenger.call_timeouts[name]
+            logger.debug("%s waits for %s", what, waits_for)
+            if all(each.quiet for each in waiting.values()):
+                if for_snapshot.seconds >= min(limit, snapshot_timeout or 0.0):
+                    self._messenger.report(for_snapshot, waits_for)
+                    break
+            elif waited >= limit + _LONGEST_ROUND:
+                raise RaykeepError(
+                    f"{what} still waits for {waits_for}, and its call_timeout is {limit:g} s"
+                )
+            elif waited >= self._messenger.seconds_to_warn:
+                self._messenger.report(wait, waits_for)
+        self.usages = {
+            identity: result.usage
+            for first, ranks in results.items()
+            for identity, result in zip(first.all(), ranks, strict=True)
+        }
+        self.paces = {f: [r.pace for r in ranks] for f, ranks in results.items() if f.size > 1}
+        return {
+            first.name: ranks[0]._replace(
+                versions=set().union(*(each.versions for each in ranks)),
+                replay_versions=frozenset().union(*(each.replay_versions for each in ranks)),
+                stateless=all(each.stateless for each in ranks),
+                saved=all(each.saved for each in ranks),
+                nan_weight=max(each.nan_weight for each in ranks),
+            )
+            for first, ranks in results.items()
+        }
+
+    def wait_for(self, what: str, is_pending: Callable[[float], bool]) -> None:
+        """Wait at a step's end, and say so if that takes long. `is_pending` takes a timeout."""
+        wait = Wait("the end of a step")
+        while is_pending(self._messenger.seconds_to_warn):
+            self._messenger.report(wait, what)
+
+    def save(self, names: Iterable[str]) -> bool:
+        """Checkpoint these now, and say whether all succeeded."""
+        return self._save([self._firsts[name] for name in names if name in self._firsts])
+
+    def _save(self, pending: list[ActorIdentity]) -> bool:
+        saved: dict[ActorIdentity, list[bool | None]] = {}
+        wait = Wait("a checkpoint")
+        for barrier in self._messenger.barriers():
+            saved |= self._messenger.broadcast(pending, control.SaveNow(barrier), wait.what)
+            if not (pending := [first for first, ranks in saved.items() if None in ranks]):
+                break
+            name, waited = pending[0].name, wait.seconds
+            if waited >= self._messenger.seconds_to_warn:
+                self._messenger.report(wait, f"a reply to {name}, or an ObjectRef that it holds")
+            if waited >= self._messenger.call_timeouts.get(name, math.inf):
+                break
+        return all(map(all, saved.values()))
+
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        results = self._messenger.broadcast(
+            self.roster.everyone(), control.FingerprintState(), "the drill"
+        )
+        return {
+            identity.label: result
+            for first, ranks in results.items()
+            for identity, result in zip(first.all(), ranks, strict=True)
+        }
+
+    def trim(self, identity: ActorIdentity) -> int:
+        """Have one process return its freed heap to the system, and return how many bytes."""
+        return self._messenger.ask([identity], control.TrimHeap(), "a trim")[0]
+
+    def restart(self, identity: ActorIdentity, worker_id: str) -> bool:
+        """Save the actor and replace its process, or its group's. False if it cannot be saved."""
+        if saved := self.save([identity.name]):
+            self._messenger.ask([identity], control.RestartProcess(worker_id), "a restart")
+        return saved
+
+    def can_switch_to(self, mark: Mark) -> bool:
+        """Say whether the actors, which were started for one mark, can take `mark` instead."""
+        then = self._mark.positions if self._mark else {}
+        if self._mark is not None and self._mark.lives != mark.lives:
+            return False
+        return all((name in then) == (name in mark.positions) for name in self._firsts)
+
+    def has_published(self, version: str) -> bool:
+        """Say, before the loop, whether a version is from this launch."""
+        marked = self._mark.positions if self._mark else {}
+        new = (first for name, first in self._firsts.items() if name not in marked)
+        is_rehearsed = f".r{self._launch.number}." in version
+        return is_rehearsed or any(is_publisher(first, version) for first in new)
+
+    def rewind(self, mark: Mark, server_calls: Mapping[str, bytes] | None = None) -> Rewound:
+        """Put every actor back to `mark`: first on trial, and then with its `server_calls`."""
+        launch, self.roster.mark = self._launch, mark
+        marked = [first for name, first in self._firsts.items() if name in mark.positions]
+        if server_calls is not None:
+            self._server_calls = server_calls
+            self.roster.names.unnamed |= Counter(mark.unnamed)
+            self.roster.kill_those_that_had_ended()
+            new = [
+                f"{name} is new to this run" for name in self._firsts if name not in mark.positions
+            ]
+            rewound = self._rewind_or_lose(marked)
+            restored = self._restore_servers(self.roster.servers.values())
+            return rewound._replace(warnings=new + rewound.warnings + restored)
+        # Publishing does not wait for the disk, so a power cut may have taken a version. Its
+        # publisher's replay writes it again, and must come before its readers'.
+        bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
+        versions.remove(launch.folder.versions, bad)
+        self._rewind([f for f in marked if any(is_publisher(f, n) for n in bad)], commit=False)
+        return self._rewind(marked, commit=False)
+
+    def _rewind(self, firsts: list[ActorIdentity], *, commit: bool) -> Rewound:
+        assert self._mark is not None
+        for first in firsts if not commit else ():
+            logger.info("rewinding %s to record %d", first.name, self._mark.positions[first.name])
+        results = self._messenger.broadcast(
+            firsts, control.Rewind(self._mark, commit), "the resume"
+        )
+        return summed_up({first.name: ranks for first, ranks in results.items()}, self._mark.step)
+
+    def _rewind_or_lose(self, firsts: list[ActorIdentity]) -> Rewound:
+        """Rewind for good, where it is too late for this launch to go back to a snapshot."""
+        try:
+            return self._rewind(firsts, commit=True)
+        except CannotReach as failure:
+            launch = self._launch
+            raise lost_until_next_launch(launch.folder, launch.number, failure) from None
+
+    def drain(self) -> None:
+        """Wait for calls that nobody awaited, and for background saves."""
+        everyone = [each for first in self._firsts.values() for each in first.all()]
+        wait = partial(
+            self._messenger.ask, message=control.WaitForSave(), what="the end of the run"
+        )
+        with ignoring(ActorLost, RayActorError):
+            wait(everyone)
+            return
+        for each in everyone:  # one is lost, and the others may still be busy
+            with ignoring(ActorLost, RayActorError):
+                wait([each])

@@ -1,0 +1,211 @@
+"""Creates, finds and kills a run's actors, for the driver's own thread and for other processes."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ray import cloudpickle
+
+from raykeep.actor.api.kept import KeptActor
+from raykeep.actor.process.spec import ActorSpec
+from raykeep.calls.directory import Create, Find, Kill, Request
+from raykeep.calls.handle import GroupHandle, Handle
+from raykeep.calls.messages import Arguments
+from raykeep.calls.methods import Kind, Method, methods_of
+from raykeep.context import Launch
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.driver.actors.messenger import Messenger
+from raykeep.driver.actors.names import Names
+from raykeep.driver.actors.ray_actors import RayActors
+from raykeep.driver.cluster import placement
+from raykeep.driver.console import say
+from raykeep.errors import RaykeepError
+from raykeep.state import adapters
+from raykeep.store.folder import file_name, publisher_of
+from raykeep.store.mark import Mark
+from raykeep.util import disk, secret_references
+from raykeep.weights import versions
+
+
+class Roster:
+    """`first` is a lone actor or a group's rank 0. The tables of those are replaced, not changed.
+
+    `catch_up` takes a new actor to the mark of a resumed run, and `save` checkpoints some.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        mark: Mark | None,
+        ray_actors: RayActors,
+        messenger: Messenger,
+        catch_up: Callable[[ActorIdentity], None],
+        save: Callable[[list[ActorIdentity]], bool],
+    ) -> None:
+        self._launch = launch
+        self._ray_actors = ray_actors
+        self._messenger = messenger
+        self._catch_up = catch_up
+        self._save = save
+        self._lock = threading.RLock()
+        self._handles: dict[str, Any] = {}
+        self.mark = mark
+        self.names = Names(mark)
+        self.journalled: dict[str, ActorIdentity] = {}  # by stored name
+        self.servers: dict[str, ActorIdentity] = {}
+
+    def everyone(self) -> list[ActorIdentity]:
+        return [*self.journalled.values(), *self.servers.values()]
+
+    def handle(self, request: Request) -> Any:
+        match request:
+            case Find(name):
+                return self._find(name)
+            case Kill(label, no_restart):
+                return self._kill(label, no_restart=no_restart)
+        return self._create(request)
+
+    def _create(self, request: Create) -> Handle | GroupHandle:
+        cls, given, size = request.cls, dict(request.options), request.size
+        is_server = given.get("recovery") == placement.RESTART
+        if not is_server and hasattr(cls, "state_dict") != hasattr(cls, "load_state_dict"):
+            raise RaykeepError(f"{cls.__name__} must define both state_dict and load_state_dict")
+        methods = methods_of(cls, KeptActor, served=is_server)
+        _require_servable(cls, methods)
+        pickled, name = cloudpickle.dumps((cls, adapters.registered)), given.pop("name", None)
+        with self._lock:
+            name = self.names.choose(name, cls.__name__, request.default_name)
+            first = ActorIdentity(self.names.next_life(name), 0, size)
+            for each in {first.name, *(rank.label for rank in first.all())}:
+                if each in self._handles or self._ray_actors.has(each):
+                    raise RaykeepError(f"this run already has an actor named {each!r}")
+            resuming = self._is_resumed(first, is_server=is_server)
+
+            def start(identity: ActorIdentity) -> None:
+                options = placement.checked(name, identity.size, given)
+                each = Arguments.for_ranks(request.args, request.kwargs, identity.size)
+                secret_references.learn_from_arguments(each[0].packed.data, name)
+                overlap = max(options[0].get("max_concurrency", 0 if is_server else 1000), 0)
+                overlap = overlap or not is_server
+                spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap))
+                specs = [spec if own is each[0] else replace(spec, arguments=own) for own in each]
+                self._ray_actors.start(identity, cls.__name__, specs, options)
+
+            placement.checked(name, size, given)  # before anything stored is changed
+            if not resuming:
+                self._clear_later_life(first)
+            elif not is_server:
+                self._prepare_to_resize(first, start)
+            start(first)
+            handle = self._add(name, first, methods, given.get("call_timeout"), is_server=is_server)
+        if resuming:
+            self._catch_up(first)
+        return handle
+
+    def _is_resumed(self, first: ActorIdentity, *, is_server: bool) -> bool:
+        if self.mark is None:
+            return False
+        if is_server and first.name in self.mark.positions.keys() - {*self.mark.stateless}:
+            raise RaykeepError(
+                f'this run holds the state of {first.name}, which recovery="restart" would drop; '
+                "leave that option out, or choose a new run folder"
+            )
+        return first.name in (self.mark.servers if is_server else self.mark.positions)
+
+    def _add(
+        self,
+        name: str,
+        first: ActorIdentity,
+        methods: dict[str, Method],
+        call_timeout: float | None,
+        *,
+        is_server: bool,
+    ) -> Handle | GroupHandle:
+        self.names.add(name, first.name)
+        self._messenger.call_timeouts = self._messenger.call_timeouts | {
+            first.name: call_timeout or math.inf
+        }
+        if is_server:
+            self.servers = self.servers | {first.name: first}
+        else:
+            self.journalled = self.journalled | {first.name: first}
+        ranks = [Handle(self._ray_actors.address(each), methods) for each in first.all()]
+        handle = self._handles[first.name] = GroupHandle(ranks) if first.size else ranks[0]
+        return handle
+
+    def _find(self, name: str) -> Any:
+        if (handle := self._handles.get(self.names.living.get(name, name))) is not None:
+            return handle
+        group_name, _, rank = name.rpartition("/")
+        group = self._find(group_name) if rank.isdecimal() else None
+        return (
+            group[int(rank)] if isinstance(group, GroupHandle) and int(rank) < len(group) else None
+        )
+
+    def _kill(self, label: str, *, no_restart: bool) -> None:
+        """End an actor and its whole group for good, or only its process."""
+        with self._lock:
+            owners = (f for f in self.everyone() if label in (each.label for each in f.all()))
+            if (first := next(owners, None)) is None:
+                return
+            if not no_restart:
+                self._ray_actors.restart(label)
+                return
+            self.journalled = {n: each for n, each in self.journalled.items() if each != first}
+            self.servers = {n: each for n, each in self.servers.items() if each != first}
+            del self._handles[first.name]
+            self.names.remove(first.name)
+            self._ray_actors.kill(first)
+
+    def kill_those_that_had_ended(self) -> None:
+        """Kill what a resumed script has made before its loop, and had killed by the mark."""
+        for first in self.everyone():
+            if first.name in self.names.killed_earlier:
+                self._kill(first.label, no_restart=True)
+
+    def _clear_later_life(self, first: ActorIdentity) -> None:
+        """Remove what an actor has stored that was created after the snapshot that is resumed."""
+        folder = self._launch.folder
+        if self.mark and first.name in self.mark.positions:  # which has become a server
+            return
+        if (path := folder.actor(first.name).path).exists():
+            disk.remove_tree(path)
+            stored = versions.names_in(folder.versions)
+            versions.remove(folder.versions, [n for n in stored if is_publisher(first, n)])
+
+    def _prepare_to_resize(
+        self, first: ActorIdentity, start: Callable[[ActorIdentity], None]
+    ) -> None:
+        """Checkpoint the last step at the old size, since a journal replays only at its own."""
+        assert self.mark is not None
+        name, position = first.name, self.mark.positions[first.name]
+        old = ActorIdentity(name, 0, self.mark.ranks.get(name, 0), is_temporary=True)
+        history = self._launch.folder.actor(name).history
+        if old.size == first.size or position in history.checkpoints():
+            return
+        ranks = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
+        say(f"{name} has no checkpoint of its last step; replaying it at {ranks} to save one")
+        try:
+            start(old)
+        except RaykeepError as error:
+            raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
+        self._catch_up(old)
+        if not self._save([old]):
+            raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
+        self._ray_actors.kill(old)
+
+
+def _require_servable(cls: type, methods: dict[str, Method]) -> None:
+    for name, each in methods.items():
+        if each.is_served and each.pushes:
+            raise RaykeepError(f"{cls.__name__}.{name} is @push, and a server keeps no weights")
+        if each.is_served and each.is_generator and each.kind in (Kind.SETUP, Kind.LATEST):
+            raise RaykeepError(f"{cls.__name__}.{name} is a generator, so it can only be a request")
+
+
+def is_publisher(first: ActorIdentity, version: str) -> bool:
+    names = (first.name, *(rank.actor for rank in first.all()))
+    return publisher_of(version) in map(file_name, names)

@@ -1,0 +1,40 @@
+"""Defines the hooks through which a side concern follows a run."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Loop(NamedTuple):
+    """The loop that `run.steps` begins."""
+
+    first: int  # how many steps earlier launches have finished
+    total: int
+    show_progress: bool
+
+
+class RunHook:
+    """The driver calls these on its own thread, in the order in which they stand here."""
+
+    def on_launch(self) -> None:
+        """Ray is connected and the watchdog created. The user's block is about to run."""
+
+    def on_loop_start(self, loop: Loop) -> None:
+        """`run.steps` has been called, and a resume has restored the state."""
+
+    def between_steps(self, finished: int) -> None:
+        """The next step is about to begin, or the last one is finished."""
+
+    def before_commit(self) -> None:
+        """A step has ended and is about to be committed, or the block has raised an error."""
+
+    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+        """A step's mark is written. `row` has what it logged."""
+
+    def on_loop_end(self) -> None:
+        """The loop is left, in any way. This may be called twice, or with no loop at all."""
+
+    def on_block_end(self, kept: Mapping[str, Any]) -> None:
+        """The user's block has ended with no error. `kept` has what `run.keep` was given."""
+
+    def on_shutdown(self, *, loss_was_raised: bool) -> None:
+        """The actors have been killed, and Ray is still connected."""

@@ -1,0 +1,165 @@
+"""Ends a launch whose loop has deadlocked, with the driver's stacks on record.
+
+A driver that holds the GIL cannot see that itself, so its supervisor watches the pulse from here.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection
+
+import psutil
+
+from raykeep.context import Launch
+from raykeep.driver.hooks.background import PeriodicCallback
+from raykeep.driver.hooks.base import Loop
+from raykeep.probe import processes
+from raykeep.probe.activity import Activity, is_still
+from raykeep.probe.stacks import LONGEST
+from raykeep.rules.hangs import time_allowed
+from raykeep.store.folder import DRIVER
+from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.pulse import PulseWriter, driver_pulse_path
+from raykeep.store.states import ActorState, Ending, RunState
+from raykeep.store.status import read_current_status
+from raykeep.store.timings import read_step_times
+from raykeep.store.warnings import alert_paths, read_alerts, write_warning
+from raykeep.util.daemons import is_ours
+from raykeep.util.log import ignoring
+
+_TICK = 1.0
+_LEAST_TICKS = 3  # of one step, before anything is read
+_KIND = "deadlock"
+_NOT_THE_USERS = "raykeep", "ray_", "Dummy-"  # threads, which wake whatever the loop does
+
+
+class DeadlockWatch(PeriodicCallback):
+    """It counts ticks, so that time in which the job is suspended does not count."""
+
+    def __init__(
+        self, launch: Launch, rays_pids: Collection[int], fail: Callable[[Ending], None]
+    ) -> None:
+        super().__init__("watching the loop", _TICK)
+        self._launch = launch
+        self._rays_pids = rays_pids
+        self._fail = fail
+        self._path = driver_pulse_path(launch.folder, launch.number)
+        self._lock = threading.Lock()
+        self._pulse: PulseWriter | None = None  # while the loop runs
+        self._thread = threading.current_thread()
+        self._step, self._began, self._ticks, self._tries = -1, 0.0, 0, 0
+        self._longest: float | None = None  # of the steps so far
+        self._limit: float | None = None
+        self._activity: Activity | None = None
+        self._still = 0.0
+
+    def on_loop_start(self, loop: Loop) -> None:
+        folder = self._launch.folder
+        if loop.first:
+            times = read_step_times(folder).values()
+            self._longest = max((ended - began for began, ended in times), default=None)
+            # A bare script leaves only a warning, and one that held the GIL only an incident.
+            alerts, deaths = (
+                read_alerts(alert_paths(folder)),
+                read_incidents(incident_paths(folder)),
+            )
+            self._tries = max(
+                sum((each.kind, each.step) == (_KIND, loop.first) for each in alerts),
+                sum((i.actor, i.cause, i.step) == (DRIVER, "hang", loop.first) for i in deaths),
+            )
+        self._thread = threading.current_thread()
+        with ignoring(OSError):  # the run itself reports a folder that fails
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._pulse = PulseWriter(self._path)
+
+    def between_steps(self, finished: int) -> None:
+        now = time.monotonic()
+        if self._began and finished > self._step:
+            self._longest, self._tries = max(self._longest or 0.0, now - self._began), 0
+        if self._limit is None:  # from then on, each tick does
+            with ignoring(OSError):
+                self._beat()
+        self._step, self._began, self._ticks = finished, now, 0
+
+    def on_loop_end(self) -> None:
+        with self._lock, ignoring(OSError):
+            if (pulse := self._pulse) is not None:
+                self._pulse = None
+                pulse.close()
+                self._path.unlink()
+
+    def _beat(self) -> None:
+        with self._lock:
+            self._limit = None
+            if self._pulse is not None and self._longest is not None:
+                least = self._launch.timeouts.stalled
+                self._limit = time_allowed(least, self._longest, self._tries)
+                self._pulse.beat(self._limit)
+
+    def tick(self) -> None:
+        self._beat()
+        if (limit := self._limit) is None:
+            return
+        self._ticks += 1
+        now = self._read_activity() if self._ticks >= _LEAST_TICKS else None
+        then = self._activity
+        if now and then and is_still(then, now, self._still + _TICK) and self._actors_are_idle():
+            self._still += _TICK
+        else:
+            self._activity, self._still = now, 0.0
+        if self._still >= limit:
+            self._still = 0.0
+            self._end_the_launch(limit)
+
+    def _read_activity(self) -> Activity:
+        pid, own = os.getpid(), self._thread.native_id or 0
+        threads = {t.native_id or 0: t.name for t in threading.enumerate() if t.native_id != own}
+        ours = [thread for thread, name in threads.items() if name.startswith(_NOT_THE_USERS)]
+        children = self._users_children(psutil.Process())
+        helpers = [(pid, each) for each in threads if each not in ours] + [(c, c) for c in children]
+
+        def cpu(pid: int, thread: int | None = None) -> float:
+            return stat.cpu_seconds if (stat := processes.stat_of(pid, thread)) else 0.0
+
+        return Activity(
+            str(self._step),
+            processes.wakeups(pid, own),
+            # A sleep ends by itself.
+            processes.waits_for_io(pid, own) or "nanosleep" in processes.wait_channel(pid, own),
+            sum(map(cpu, [pid, *children])) - sum(cpu(pid, each) for each in ours),
+            sum(processes.wakeups(*each) for each in helpers),
+            sum(map(processes.bytes_moved, children)),
+        )
+
+    def _users_children(self, parent: psutil.Process) -> list[int]:
+        found = []
+        for child in parent.children():
+            with ignoring(psutil.Error):
+                if child.pid not in self._rays_pids and not is_ours(child.cmdline()):
+                    found += [child.pid, *(each.pid for each in child.children(recursive=True))]
+        return found
+
+    def _actors_are_idle(self) -> bool:
+        """Say whether the loop cannot be waiting for one, as with `ref.future().result()`."""
+        actors = read_current_status(self._launch.folder)["actors"]
+        return all(each["state"] == ActorState.READY and not each["doing"] for each in actors)
+
+    def _end_the_launch(self, seconds: float) -> None:
+        frames, folder = sys._current_frames(), self._launch.folder
+        threads = sorted(threading.enumerate(), key=lambda each: each is not self._thread)
+        stacks = "\n".join(
+            f"Thread {each.name}\n{''.join(traceback.format_stack(frames[each.ident]))}"
+            for each in threads
+            if each.ident in frames and not each.name.startswith(_NOT_THE_USERS)
+        )
+        evidence = (
+            f"for {seconds:.0f} s its loop has waited for a lock or a child while no thread, child "
+            f"or kept actor worked, where its longest step took {self._longest:.2g} s"
+        )
+        text = f"the driver has deadlocked: {evidence}. Its stacks are recorded"
+        with ignoring(OSError):
+            write_warning(folder, self._launch.number, DRIVER, _KIND, text, stacks=stacks[:LONGEST])
+        error = f"the driver has deadlocked: {evidence}. The same command goes on"
+        self._fail(Ending(RunState.FAILED, "hang", [evidence], DRIVER, error))

@@ -1,0 +1,1 @@
+"""What one launch holds from its start to its end: the run folder, the signals and its helpers."""

@@ -1,0 +1,1 @@
+"""Commits each finished step, and puts a resumed job back at the last one."""

@@ -1,0 +1,1 @@
+"""Decisions as pure functions: they take readings and return a verdict."""

@@ -1,1 +1,0 @@
-"""Runs a server, an actor with `recovery="restart"`, whose calls overlap and are not journalled."""

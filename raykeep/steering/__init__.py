@@ -1,1 +1,0 @@
-"""Steers a run that is not running: rolls it back, or forks it, from a snapshot."""
