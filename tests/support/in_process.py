@@ -14,7 +14,7 @@ from unittest.mock import patch
 from ray import cloudpickle
 
 from raykeep import KeptActor, context
-from raykeep.actor.hosts import kept_host
+from raykeep.actor.hosts import host, kept_host
 from raykeep.actor.process.spec import ActorSpec
 from raykeep.calls.messages import Arguments, encode_call
 from raykeep.calls.methods import methods_of
@@ -71,6 +71,7 @@ class Admitted:
 
     exit_on_error = exit_with_a_linked = monitor = None
     is_first_process, deaths_in_a_row = False, 0
+    enrolment = Enrolment()
 
     def __init__(self, lease, pulse):
         self.take_lease, self.join_group = lambda: lease, Coordinator
@@ -106,7 +107,7 @@ class ActorProcess(ExitStack):
         lease = Lease.for_actor(launch.folder, launch.number, IDENTITY.label, number)
         pulse = PulseWriter(launch.folder.watch(launch.number) / f"{number}.pulse")
         self.watchdog = Admitted(lease, pulse)
-        self.enter_context(patch.object(kept_host, "WatchdogClient", lambda *_: self.watchdog))
+        self.enter_context(patch.object(host, "WatchdogClient", lambda *_: self.watchdog))
         self.enter_context(patch.object(kept_host, "UserThread", SteppedThread))
         self.enter_context(patch.object(context, "_current", None))  # which an actor sets
         self.enter_context(patch.object(kept_host, "keep_arrivals_packed", lambda: None))
@@ -158,7 +159,7 @@ class ActorProcess(ExitStack):
         with suppress(AttributeError):  # it had not started
             self.services.writer.journal.close()
         with suppress(AttributeError):
-            self._server._lifecycle._space.close()
+            self._server._lifecycle._context._space.close()
         self._server._thread.jobs.clear()
         self._on_the_loop(lambda: [task.cancel() for task in self._others()])
         self._loop.close()

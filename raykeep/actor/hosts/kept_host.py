@@ -1,4 +1,4 @@
-"""Receives a kept actor's calls. This is the Ray actor, which Ray restarts after a death."""
+"""Receives a kept actor's calls, and hands them in order to the user's thread."""
 
 import asyncio
 import logging
@@ -10,72 +10,55 @@ from typing import Any
 from ray import cloudpickle
 
 from raykeep import context
-from raykeep._ray import runtime
+from raykeep.actor.hosts.host import Host
 from raykeep.actor.hosts.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.process import control
+from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.audit import Audit, kept_fingerprints
 from raykeep.actor.process.gone_callers import GoneCallers
-from raykeep.actor.process.incarnation import Incarnation
 from raykeep.actor.process.links import Links
 from raykeep.actor.process.server_calls import ServerCalls
 from raykeep.actor.process.spec import ActorSpec, RayArguments
 from raykeep.actor.process.user_object import INIT, UserObject
 from raykeep.actor.process.user_thread import UserThread
-from raykeep.actor.process.waits import CycleWatch, warn_once
-from raykeep.actor.process.watchdog_client import WatchdogClient
+from raykeep.actor.process.waits import CycleWatch
 from raykeep.actor.recovery.recovered import Recovered
-from raykeep.actor.running.read_keeper import ReadKeeper
 from raykeep.actor.running.runs_alone import RunsAlone
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
 from raykeep.calls.ordering import CallSequencer, PendingCall
-from raykeep.calls.outbox import Outbox
 from raykeep.calls.payload import Payload
 from raykeep.calls.serialization import keep_arrivals_packed
 from raykeep.context import Launch, RunContext
-from raykeep.diagnose.errors import cause_of_exception
 from raykeep.distributed.broken_links import LinkBroken, watch_collectives
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallKey, PeerStatus
-from raykeep.errors import ActorLost, RaykeepError, Refused
-from raykeep.redaction import known
+from raykeep.errors import RaykeepError, Refused
+from raykeep.replay.effects import PlainCalls
 from raykeep.state import adapters
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.pulse import IMPORTING
 from raykeep.store.states import Check
-from raykeep.util import log, memory, secret_references
+from raykeep.util import secret_references
 from raykeep.util.log import ignoring
 
 logger = logging.getLogger(__name__)
 
 
-class KeptHost(Incarnation):
-    """Its coroutines run on Ray's event loop, and hand the rest to the user's thread."""
+class KeptHost(Host):
+    """Its coroutines run on Ray's event loop, and its plain methods on the user's thread."""
 
     def __init__(
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
-        log.configure(launch.log_level)
-        known.adopt(launch.secrets)
-        self._launch = launch
-        self._identity = identity
-        self._outbox = Outbox(identity.actor)
+        super().__init__(launch, identity, enrolment, held)
         context.set_current(RunContext(launch, None, self._outbox.sent_so_far, self._next_child))
-        self._watchdog = WatchdogClient(launch, identity, enrolment, self._outbox)
-        self._lost: ActorLost | None = None
-        self._admitted = asyncio.Event()
         self._pending: Counter[str] = Counter()  # calls that have arrived, by method
         self._gone_callers = GoneCallers()
-        self._call_timeout = enrolment.call_timeout
-        self._cycles = CycleWatch(launch, identity.label, self._call_timeout, self._awaited)
+        self._plain_calls = PlainCalls()
+        self._cycles = CycleWatch(launch, identity.label, enrolment.call_timeout, self._awaited)
         self._runs_alone = RunsAlone(launch, identity, self._count_behind)
-        self._starting = asyncio.ensure_future(self._start(held))
-        # Plain methods run on a thread of their own, where a blocking `ray.get` harms nothing.
-        runtime.allow_blocking_calls()
-
-    def __repr__(self) -> str:
-        return self._identity.label if hasattr(self, "_identity") else type(self).__name__
 
     async def call(self, message: Any, *inputs: Any, payload: Payload | None = None) -> Any:
         """Take a call of a user's method, or a control message."""
@@ -100,7 +83,7 @@ class KeptHost(Incarnation):
     async def peer_status(self, key: CallKey | None) -> PeerStatus:
         """Tell another rank how far this one is, whatever the user's thread is stuck in."""
         # The watchdog answers all ranks at once, so a peer may be ahead of this one by a moment.
-        await self._admitted.wait()
+        await self._can_answer.wait()
         has_arrived = key is not None and self._pending[key.method] > 0
         return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
 
@@ -117,16 +100,13 @@ class KeptHost(Incarnation):
         return self._identity.actor, next(self._user_object.children)
 
     def _awaited(self) -> list[str]:
-        return self._outbox.awaited() + self._lifecycle.plain_calls.names()
+        return self._outbox.awaited() + self._plain_calls.names()
 
     async def _outcome_of(self, header: Header, arguments: Arguments) -> Outcome:
-        await self._admitted.wait()
+        await self._can_answer.wait()
         if abandoned := self._watchdog.peers.abandoned.get(header.call_id):
             return abandoned.outcome
-        if not self._starting.done():
-            await asyncio.shield(self._starting)
-        if self._lost is not None:
-            raise self._lost.with_traceback(None)
+        await self._wait_until_built()
         if self._sequencer.is_past(header):
             return await self._thread.submit(
                 lambda: self._lifecycle.services.executor.recorded_outcome(header)
@@ -182,8 +162,9 @@ class KeptHost(Incarnation):
                 services.executor.answers.drop_acknowledged(header)
                 self._gone_callers.look()
                 services.executor.reads.at_step_end()
-                self._pass_on_a_warning(services.executor.reads)
-                return services.step_end.prepare_commit(message, self._watchdog.memory_usage)
+                return services.step_end.prepare_commit(message)
+            case control.TakeReadings():
+                return services.step_end.readings()
             case control.SaveNow(barrier):
                 return services.saves.save_now() if self._coordinator.barrier(barrier) else None
             case control.PushAgain(barrier):
@@ -192,42 +173,21 @@ class KeptHost(Incarnation):
                 return are_all_here
             case control.WaitForSave():
                 services.saves.wait()
-            case control.TrimHeap():
-                return memory.trim()
-            case control.RestartProcess(worker_id):
-                self._watchdog.exit_as_planned(worker_id)
+                return None
             case control.FingerprintState():
                 return kept_fingerprints(self._user_object.actor)
-            case _:
-                raise TypeError(f"{message!r} is not a control message")
-        return None
+        return self._answer(message)
 
-    def _pass_on_a_warning(self, reads: ReadKeeper) -> None:
-        if reads.warning is not None:
-            name, text, reads.warning = self._identity.group, reads.warning, None
-            warn_once(self._launch, name, f"{name}: {text}", "readonly")
+    async def _build(self, held: RayArguments) -> tuple[str, Check | None]:
+        self._loop = asyncio.get_running_loop()
+        keep_arrivals_packed()
+        self._can_answer.set()
+        self._thread = UserThread(self._watchdog.exit_on_error)
+        recovered = await self._thread.submit(partial(self._build_or_recover, held))
+        return recovered.summary(), recovered.check
 
-    async def _start(self, held: RayArguments) -> None:
-        label = self._identity.label
-        try:
-            self._loop = asyncio.get_running_loop()
-            keep_arrivals_packed()
-            await self._watchdog.wait_for_permission()
-            self._admitted.set()
-            self._thread = UserThread(self._watchdog.exit_on_error)
-            summary, check = await self._thread.submit(partial(self._build, held))
-            logger.info("%s is ready: %s", label, summary)
-            await self._watchdog.report_ready(summary, check)
-        except ActorLost as lost:
-            self._lost = lost
-        except Exception as error:  # the watchdog could not write its record, say
-            message = f"{label} could not start: {error}"
-            self._lost = ActorLost(label, cause_of_exception(error), message)
-        finally:
-            self._admitted.set()
-
-    def _build(self, held: RayArguments) -> tuple[str, Check | None]:
-        """Import the user's class, and build or recover its object. Returns what was done."""
+    def _build_or_recover(self, held: RayArguments) -> Recovered:
+        """Import the user's class, and build its object or recover it."""
         launch, identity, watchdog = self._launch, self._identity, self._watchdog
         self._lease = watchdog.take_lease()
         self._coordinator = watchdog.join_group()
@@ -252,21 +212,20 @@ class KeptHost(Incarnation):
             spec, cls, self._thread, servers, audit, hold=rehearsal, budget=launch.budget
         )
         self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
-        self._lifecycle = ActorLifecycle(
-            launch,
-            identity,
-            self._user_object,
-            outbox=self._outbox,
-            coordinator=self._coordinator,
-            lease=self._lease,
+        shared = ActorContext(
+            launch=launch,
+            identity=identity,
+            user_object=self._user_object,
             watchdog=watchdog,
-            call_timeout=self._call_timeout,
-            is_rehearsal=rehearsal,
+            lease=self._lease,
+            coordinator=self._coordinator,
+            outbox=self._outbox,
+            plain_calls=self._plain_calls,
             gone_callers=self._gone_callers,
-            on_recovered=self._restore_sequencer,
         )
-        recovered = self._lifecycle.start(is_new=watchdog.is_first_process and not spec.resuming)
-        return recovered.summary(), recovered.check
+        self._lifecycle = ActorLifecycle(shared, self._restore_sequencer)
+        is_new = watchdog.is_first_process and not spec.resuming
+        return self._lifecycle.start(is_new=is_new, is_rehearsal=rehearsal)
 
     def _require_peers(self) -> None:
         with scope.suspended():

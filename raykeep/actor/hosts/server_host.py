@@ -1,7 +1,6 @@
-"""Receives a server's calls. This is the Ray actor, and Ray retries those in flight at a death."""
+"""Receives a server's calls, which overlap and are not journalled."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
@@ -9,12 +8,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from raykeep import context
-from raykeep._ray import runtime
+from raykeep.actor.hosts.host import Host
 from raykeep.actor.process import control
-from raykeep.actor.process.incarnation import Incarnation
 from raykeep.actor.process.links import Process
 from raykeep.actor.process.spec import ActorSpec, RayArguments
-from raykeep.actor.process.watchdog_client import WatchdogClient
 from raykeep.actor.serving.call_log import Entry, StoredLog, from_mark
 from raykeep.actor.serving.pushers import Pushers
 from raykeep.actor.serving.served_object import ServedObject
@@ -23,50 +20,35 @@ from raykeep.actor.serving.user_loop import ExitRequested
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import READY, Kind
 from raykeep.calls.ordering import numbers_between
-from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import Packed, has_dead_handle, in_transit, pack_error, unpack
 from raykeep.calls.server_stream import RequestHeader, RequestId
 from raykeep.context import Launch, RunContext
-from raykeep.diagnose.errors import cause_of_exception, poisons_the_process
+from raykeep.diagnose.errors import poisons_the_process
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.redaction import known
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.folder import file_name
 from raykeep.store.pulse import IDLE, IMPORTING, SETTING_UP
-from raykeep.util import log, memory
+from raykeep.store.states import Check
 from raykeep.util.log import ignoring
 from raykeep.weights import versions
 
-logger = logging.getLogger(__name__)
 
-
-class ServerHost(Incarnation):
+class ServerHost(Host):
     _served: ServedObject
     _streams: StreamNotes
 
     def __init__(
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
-        log.configure(launch.log_level)
-        known.adopt(launch.secrets)
-        self._launch = launch
-        self._identity = identity
+        super().__init__(launch, identity, enrolment, held)
         context.set_current(RunContext(launch))
-        self._watchdog = WatchdogClient(launch, identity, enrolment, Outbox(identity.actor))
         self._pushers = Pushers(identity.label, launch.namespace, self._watchdog.exit_with_a_linked)
-        self._lost: ActorLost | None = None
-        self._has_log = asyncio.Event()
         # The setup and `latest` calls that have begun, by caller and number.
         self._begun: dict[str, dict[int, asyncio.Event]] = defaultdict(
             lambda: defaultdict(asyncio.Event)
         )
         self._acked: dict[str, int] = {}  # by caller, as in `RequestHeader`
-        self._starting = asyncio.ensure_future(self._start(held))
-        runtime.allow_blocking_calls()
-
-    def __repr__(self) -> str:
-        return self._identity.label if hasattr(self, "_identity") else type(self).__name__
 
     async def call(self, request: RequestHeader, packed: Packed, *inputs: Any) -> Any:
         """Take a call of a user's method, or a control message."""
@@ -135,12 +117,6 @@ class ServerHost(Incarnation):
         """Never answer a call on a link to an earlier process. Its caller is about to restart."""
         if worker_id not in (None, await self.worker_id()):
             await asyncio.Future()
-
-    async def _wait_until_built(self) -> None:
-        if not self._starting.done():
-            await asyncio.shield(self._starting)
-        if self._lost is not None:
-            raise self._lost.with_traceback(None)
 
     async def _wait_for_turn(self, request: RequestHeader) -> None:
         await self._require_worker(request.linked_to)
@@ -237,7 +213,7 @@ class ServerHost(Incarnation):
 
     async def _control(self, request: RequestHeader, arguments: Arguments) -> object:
         (message,), _ = arguments.open()
-        await self._has_log.wait()
+        await self._can_answer.wait()
         if self._lost or self._watchdog.is_first_process or isinstance(message, control.Restore):
             await self._wait_until_built()
         await self._wait_for_earlier(request)
@@ -246,23 +222,18 @@ class ServerHost(Incarnation):
                 return await self._prepare_commit()
             case control.Restore():
                 return await self._restore(message)
-            case control.TrimHeap():
-                return memory.trim()
-            case control.RestartProcess(worker_id):
-                self._watchdog.exit_as_planned(worker_id)
             case control.FingerprintState():
                 return {}
-        return None
+        return self._answer(message)
 
-    async def _prepare_commit(self) -> control.PrepareResult:
+    async def _prepare_commit(self) -> control.ServerEnd:
         served = self._served
         if not served.log.in_loop:
             await self._log(Entry(begins_loop=True))
         running = list(served.running.values())
         held = (each.arguments.versions for each in (*served.log.calls.values(), *running))
-        needed, usage = versions.held_in_this_process().union(*held), self._watchdog.memory_usage()
-        calls = served.log.for_mark(running)
-        return control.PrepareResult(0, True, needed, True, usage, True, server_calls=calls)
+        needed = versions.held_in_this_process().union(*held)
+        return control.ServerEnd(served.log.for_mark(running), needed)
 
     async def _restore(self, message: control.Restore) -> list[str]:
         """Repeat the calls that an earlier launch made in its loop. Returns warnings."""
@@ -285,31 +256,18 @@ class ServerHost(Incarnation):
         self._pushers.expect(served.log.pushers.values())
         return warnings
 
-    async def _start(self, held: RayArguments) -> None:
-        label, watchdog = self._identity.label, self._watchdog
+    async def _build(self, held: RayArguments) -> tuple[str, Check | None]:
         try:
-            await watchdog.wait_for_permission()
-            try:
-                await self._build(held)
-            except Exception as error:
-                self._exit(error)
-            count = len(self._served.log.calls)
-            summary = (
-                f"started it anew and repeated {count} setup or latest call{'s' * (count != 1)}"
-            )
-            if pushers := ", ".join(self._served.log.pushers):
-                summary += f"; it gets the weights of {pushers} before it serves"
-            logger.info("%s is ready: %s", label, summary)
-            await watchdog.report_ready(f"{summary}; a server keeps no state to compare", None)
-        except ActorLost as lost:
-            self._lost = lost
-        except Exception as error:  # the watchdog could not write its record, say
-            message = f"{label} could not start: {error}"
-            self._lost = ActorLost(label, cause_of_exception(error), message)
-        finally:
-            self._has_log.set()
+            await self._repeat_the_log(held)
+        except Exception as error:
+            self._exit(error)
+        count = len(self._served.log.calls)
+        summary = f"started it anew and repeated {count} setup or latest call{'s' * (count != 1)}"
+        if pushers := ", ".join(self._served.log.pushers):
+            summary += f"; it gets the weights of {pushers} before it serves"
+        return f"{summary}; a server keeps no state to compare", None
 
-    async def _build(self, held: RayArguments) -> None:
+    async def _repeat_the_log(self, held: RayArguments) -> None:
         launch, label, pulse = self._launch, self._identity.label, self._watchdog.pulse
         lease = self._watchdog.take_lease()
         path, syncs = (
@@ -320,7 +278,7 @@ class ServerHost(Incarnation):
         self._served = ServedObject(ActorSpec.read(launch, self._identity, held), stored)
         self._streams = StreamNotes(Path(f"{path}.streams"), label, syncs=syncs)
         self._pushers.expect(self._served.log.pushers.values())
-        self._has_log.set()
+        self._can_answer.set()
         pulse.between_calls(IMPORTING)
         await self._served.import_class()
         pulse.between_calls(SETTING_UP)

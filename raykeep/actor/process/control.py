@@ -25,21 +25,37 @@ class MemoryUsage(NamedTuple):
     headroom: int  # on its node, until the first kill
 
 
-class PrepareResult(NamedTuple):
-    """An actor's part of a step's mark."""
+class Readings(NamedTuple):
+    """How an actor is doing after a step. None of it goes into the mark."""
 
-    position: int
-    quiet: bool  # it has had no calls of its own under way since it was last asked
-    versions: set[str]  # that it needs kept, even if it has a checkpoint at this position
-    stateless: bool
     usage: MemoryUsage
-    saved: bool | None = False  # at this position, or being so. None if it must be asked again
-    save_seconds: float = 0.0  # that its last save took
-    waits_for: str = ""  # in words, if it is not quiet or cannot save yet
-    server_calls: bytes | None = None  # of a server, which has no position: those to make again
     nan_weight: str = ""  # the name of a trained one that has turned NaN
     pace: Pace | None = None  # of a rank
-    replay_versions: frozenset[str] = frozenset()  # those too that a replay up to here needs
+
+
+class JournalEnd(NamedTuple):
+    """A kept actor's part of a step's mark."""
+
+    position: int
+    versions: set[str]  # that it needs kept, even if it has a checkpoint at this position
+    replay_versions: frozenset[str]  # those too that a replay up to here needs
+    stateless: bool
+    saved: bool  # at this position, or being so
+    save_seconds: float  # that its last save took
+    save_waits_for: str  # in words, if a snapshot's save cannot start yet
+
+
+class ServerEnd(NamedTuple):
+    """A server's part of a step's mark."""
+
+    calls: bytes  # that a resume makes again
+    versions: set[str]  # that it needs kept
+
+
+class NotYet(NamedTuple):
+    """The actor must be asked again, as it has had calls of its own under way, say."""
+
+    waits_for: str
 
 
 class RewindResult(NamedTuple):
@@ -65,12 +81,17 @@ class ControlMessage(Generic[R]):
 
 
 @dataclass(frozen=True)
-class PrepareCommit(ControlMessage[PrepareResult]):
+class PrepareCommit(ControlMessage[JournalEnd | ServerEnd | NotYet]):
     """Make the journal durable, for the mark that will say that `step` steps are finished."""
 
     step: int
     barrier: Barrier
     snapshot: Snapshot | None = None  # with one, it saves even if that is not due
+
+
+@dataclass(frozen=True)
+class TakeReadings(ControlMessage[Readings]):
+    """Report on the step whose commit has just been prepared."""
 
 
 @dataclass(frozen=True)

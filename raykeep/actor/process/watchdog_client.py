@@ -58,7 +58,7 @@ class WatchdogClient:
         self._launch = launch
         self._identity = identity
         self._label = identity.label
-        self._enrolment = enrolment
+        self.enrolment = enrolment
         self._outbox = outbox
         self._lease: Lease | None = None
         self._exiting = threading.Lock()
@@ -74,7 +74,7 @@ class WatchdogClient:
         if self._sees_the_folder:
             self._attach_to_the_probe()
         logger.info("%s asks the watchdog for permission to start", self._label)
-        await self._watchdog.enrol.remote(self._label, worker.get_actor_id(), self._enrolment)
+        await self._watchdog.enrol.remote(self._label, worker.get_actor_id(), self.enrolment)
         gpus = [*map(str, ray.get_gpu_ids())]
         self._record = await self._watchdog.admit.remote(
             self._label, self._worker_id, os.getpid(), self._node_id, gpus, runtime.stderr_path()
@@ -99,7 +99,7 @@ class WatchdogClient:
             self._label,
             path,
             self.monitor,
-            call_timeout=self._enrolment.call_timeout,
+            call_timeout=self.enrolment.call_timeout,
             progress=lambda: self.peers.progress(),
         )
 
@@ -158,7 +158,7 @@ class WatchdogClient:
             return Coordinator()
         host, port = self._membership.host, self._membership.port
         logger.info("%s joins its process group at %s:%d", self._label, host, port)
-        return self._rendezvous.join(self._membership, self._enrolment.collective_timeout)
+        return self._rendezvous.join(self._membership, self.enrolment.collective_timeout)
 
     def spans_nodes(self) -> bool:
         """Say whether the run has several nodes, so that this one may be lost by itself."""

@@ -1,13 +1,11 @@
 """Has a recovery start again in a new process, and tells that one what the last has found."""
 
 import marshal
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 
-from raykeep.distributed.coordinator import Barrier, Coordinator
+from raykeep.actor.process.actor_context import ActorContext
+from raykeep.distributed.coordinator import Barrier
 from raykeep.state.trees import Fingerprint
-from raykeep.store.lease import Lease
+from raykeep.store.folder import file_name
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
@@ -16,14 +14,13 @@ _MID_STEP_FAILED = "a copy from the middle of a step"
 _WAIT_FOR_PEERS = 2.0  # seconds
 
 
-@dataclass(frozen=True)
 class EarlierReplays:
-    """The file lasts for one launch, and so is no stored format. `restart` ends the process."""
+    """Its file lasts for one launch, and so is no stored format."""
 
-    path: Path
-    lease: Lease
-    coordinator: Coordinator
-    restart: Callable[[], object]
+    def __init__(self, context: ActorContext) -> None:
+        self._context = context
+        name = f"{file_name(context.identity.label)}.replays"
+        self._path = context.launch.folder.watch(context.launch.number) / name
 
     def of(self, point: str) -> list[Fingerprint]:
         """Return the entries in which each replay that reached `point` has differed there."""
@@ -37,13 +34,14 @@ class EarlierReplays:
 
     def restart_with(self, found: dict[str, Fingerprint], seconds: float) -> None:
         """Record what a replay of these seconds has found, and end the process."""
-        self.lease.write(self.path, marshal.dumps([*self._all(), *found.items()][-_KEPT:]))
+        context = self._context
+        context.lease.write(self._path, marshal.dumps([*self._all(), *found.items()][-_KEPT:]))
         # The other ranks restart too, so those that also differ must first have said how.
-        name = f"replayed/{self.coordinator.exchanges}"
-        self.coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
-        self.restart()
+        name = f"replayed/{context.coordinator.exchanges}"
+        context.coordinator.barrier(Barrier(name, _WAIT_FOR_PEERS + seconds / 10))
+        context.watchdog.exit_as_planned()
 
     def _all(self) -> list[tuple[str, Fingerprint]]:
         with ignoring(FileNotFoundError):
-            return list(marshal.loads(disk.read_bytes(self.path)))
+            return list(marshal.loads(disk.read_bytes(self._path)))
         return []

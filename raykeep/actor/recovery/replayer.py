@@ -5,19 +5,19 @@ from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any
 
-from raykeep.actor.process.user_object import UserObject
+from raykeep.actor.process.actor_context import ActorContext
+from raykeep.actor.process.waits import ReplayWatch
 from raykeep.calls.messages import Arguments, Outcome
 from raykeep.calls.methods import Kind
-from raykeep.calls.outbox import Outbox, Replies, refs_for
+from raykeep.calls.outbox import Replies, refs_for
 from raykeep.calls.scope import CallScope
 from raykeep.calls.serialization import are_equal, unpack
 from raykeep.calls.stream import Address, CallRequest
 from raykeep.checkpoint.errors import Damaged
 from raykeep.diagnose.causes import DEEP
 from raykeep.diagnose.errors import cause_of_exception, chain
-from raykeep.distributed.peers import Peers
 from raykeep.errors import Diverged, RaykeepError
-from raykeep.replay.effects import CallEffects, PlainCalls
+from raykeep.replay.effects import CallEffects
 from raykeep.replay.lookahead import Lookahead
 from raykeep.replay.records import Record
 from raykeep.state import rng
@@ -25,6 +25,8 @@ from raykeep.util import disk
 from raykeep.weights.store import VersionStore
 
 logger = logging.getLogger(__name__)
+
+_RETRIES = 4  # of a replay that lacks memory or space
 
 
 class ReplayFailed(Exception):
@@ -38,33 +40,23 @@ class Replayed(Enum):
 
 
 class CallReplayer:
-    """Of the versions that a replayed call publishes, only `needed_versions` are written again.
-
-    `may_retry` says whether a lack of memory or space is worth another start.
-    """
+    """Of the versions that a replayed call publishes, only `needed_versions` are written again."""
 
     def __init__(
         self,
-        user_object: UserObject,
+        context: ActorContext,
         version_store: VersionStore,
         needed_versions: Collection[str],
-        *,
-        outbox: Outbox,
-        plain_calls: PlainCalls,
-        peers: Peers,
-        may_retry: bool,
+        watch: ReplayWatch,
     ) -> None:
-        self.user_object = user_object
-        self._outbox = outbox
-        self._plain_calls = plain_calls
+        self.user_object = context.user_object
+        self.watch = watch
+        self._outbox = context.outbox
+        self._plain_calls = context.plain_calls
+        self._peers = context.peers
         self._version_store = version_store
-        self._peers = peers
         self._needed_versions = needed_versions
-        self._may_retry = may_retry
-
-    def start_over(self) -> None:
-        """Forget the calls that an earlier pass has sent."""
-        self._outbox.clear()
+        self._may_retry = context.watchdog.deaths_in_a_row < _RETRIES
 
     def replay(
         self,

@@ -7,29 +7,26 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from raykeep.actor.checking.fingerprinter import Fingerprinter
 from raykeep.actor.checking.read_check import Keep
-from raykeep.actor.process.user_object import INIT, UserObject
+from raykeep.actor.process.actor_context import ActorContext
+from raykeep.actor.process.user_object import INIT
+from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.running.read_answers import ReadAnswers
 from raykeep.actor.running.read_keeper import ReadKeeper, marked
 from raykeep.actor.saving.copier import Copier
+from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_scheduler import SaveScheduler
 from raykeep.calls.effects import Effects
 from raykeep.calls.messages import Arguments, Header, Outcome
 from raykeep.calls.methods import READY, Kind
-from raykeep.calls.outbox import Outbox
 from raykeep.calls.scope import CallScope
 from raykeep.calls.serialization import Packed
 from raykeep.calls.stream import Address, CallRequest, stream_to
-from raykeep.distributed.peers import Peers
 from raykeep.errors import RaykeepError
-from raykeep.replay.effects import CallEffects, PlainCalls, UnrecordedEffects
+from raykeep.replay.effects import CallEffects, UnrecordedEffects
 from raykeep.replay.records import Record
-from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
-from raykeep.store.pulse import PulseWriter
 from raykeep.util.log import ignoring
-from raykeep.weights.store import VersionStore
 from raykeep.weights.versions import Version
 
 
@@ -40,45 +37,29 @@ class PushFailed(Exception):
 class CallExecutor:
     def __init__(
         self,
-        user_object: UserObject,
-        writer: JournalWriter,
+        context: ActorContext,
+        journal: OpenJournal,
         saves: SaveScheduler,
-        *,
-        fingerprinter: Fingerprinter,
         copier: Copier,
-        outbox: Outbox,
-        plain_calls: PlainCalls,
-        version_store: VersionStore,
-        peers: Peers,
-        pulse: PulseWriter,
-        several_nodes: bool,
-        earlier_effects: Effects,
-        unmade: dict[str, str],
+        recovered: Recovered,
     ) -> None:
-        self._user_object = user_object
-        self._writer = writer
-        self._state = writer.state
+        self._user_object = context.user_object
+        self._outbox = context.outbox
+        self._plain_calls = context.plain_calls
+        self._peers = context.peers
+        self._pulse = context.pulse
+        self._writer = journal.writer
+        self._state = journal.writer.state
+        self._fingerprinter = journal.fingerprinter
+        self._version_store = journal.version_store
         self._saves = saves
-        self._fingerprinter = fingerprinter
         self._copier = copier
-        self._outbox = outbox
-        self._plain_calls = plain_calls
-        self._earlier_effects = earlier_effects  # of the call that was running at the last death
-        self._unmade = unmade  # as in `Recovered`
-        self.answers = ReadAnswers(writer, several_nodes=several_nodes)
-        self.reads = ReadKeeper(
-            user_object,
-            writer,
-            saves,
-            fingerprinter=fingerprinter,
-            answers=self.answers,
-            check_state=self._check_state,
-        )
+        self._earlier_effects = recovered.effects
+        self._unmade = recovered.unmade
+        self.answers = ReadAnswers(journal.writer, several_nodes=context.watchdog.spans_nodes())
+        self.reads = ReadKeeper(context, journal, saves, self.answers, self._check_state)
         self._overlap = self.reads.overlap
         self._has_intent = False  # the running call has a record that holds its arguments
-        self._version_store = version_store
-        self._peers = peers
-        self._pulse = pulse
         self._checked_methods: set[str] = set()
 
     def run_init(self) -> None:

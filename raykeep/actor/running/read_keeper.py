@@ -7,15 +7,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from raykeep.actor.checking.fingerprinter import Fingerprinter
 from raykeep.actor.checking.read_check import Depth, Keep, Plan, ReadCheck
-from raykeep.actor.process.user_object import UserObject
+from raykeep.actor.process.actor_context import ActorContext
+from raykeep.actor.process.waits import warn_once
 from raykeep.actor.running.overlap import Call, Overlap
 from raykeep.actor.running.read_answers import ReadAnswers
+from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_scheduler import SaveScheduler
 from raykeep.calls.messages import Outcome
 from raykeep.replay.records import Record
-from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
 
 _SAVES_BEFORE_A_WORD = 3
@@ -26,23 +26,21 @@ class ReadKeeper:
 
     def __init__(
         self,
-        user_object: UserObject,
-        writer: JournalWriter,
+        context: ActorContext,
+        journal: OpenJournal,
         saves: SaveScheduler,
-        *,
-        fingerprinter: Fingerprinter,
         answers: ReadAnswers,
         check_state: Callable[[Record, Collection[str]], Exception | None],
     ) -> None:
-        self._writer = writer
+        self._context = context
+        self._writer = journal.writer
+        self._fingerprinter = journal.fingerprinter
         self._saves = saves
-        self._fingerprinter = fingerprinter
         self._answers = answers
         self._check_state = check_state
-        self.check = ReadCheck(user_object, writer.state, fingerprinter)
+        self.check = ReadCheck(context.user_object, journal.writer.state, journal.fingerprinter)
         self.overlap = Overlap(self.check, self._journal_overlapped, self._answer_overlapped)
         self._saves_by_change: Counter[str] = Counter()
-        self.warning: str | None = None  # that has yet to be recorded
 
     def before_a_call(self, method: str, *, can_replay: bool, may_journal: bool = True) -> Plan:
         plan = self.check.plan(method, can_replay=can_replay)
@@ -81,10 +79,13 @@ class ReadKeeper:
     def save(self) -> None:
         self._saves_by_change[change := self.check.last_large_change] += 1
         if self._saves_by_change[change] == _SAVES_BEFORE_A_WORD:
-            self.warning = (
-                f"{change} again and again, and as no replay can repeat that, the actor saves a "
-                "checkpoint each time. Make it transient, or change it in an undecorated method"
+            name = self._context.identity.group
+            text = (
+                f"{name}: {change} again and again, and as no replay can repeat that, the actor "
+                "saves a checkpoint each time. Make it transient, or change it in an undecorated "
+                "method"
             )
+            warn_once(self._context.launch, name, text, "readonly")
         self._saves.wait()  # or a group would put it off at the step's end
         self._saves.save_soon()
 

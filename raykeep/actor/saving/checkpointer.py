@@ -12,28 +12,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.saving import retention
+from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_guard import ChangedDuringSave, SaveGuard
 from raykeep.actor.saving.saved_state import Saved
 from raykeep.checkpoint.commit import WriteOptions
 from raykeep.checkpoint.joint import write_and_commit
 from raykeep.checkpoint.writer import Written
-from raykeep.context import Launch
 from raykeep.distributed.broken_links import is_broken_link
-from raykeep.distributed.coordinator import Coordinator
 from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
-from raykeep.replay.cost import ReplayCost
 from raykeep.replay.state import ReplayState
 from raykeep.rules import save_interval
 from raykeep.store import documents, payloads, snapshots
-from raykeep.store.folder import History, LastSave
-from raykeep.store.lease import Fenced, Lease
-from raykeep.store.pulse import PulseWriter
+from raykeep.store.folder import LastSave
+from raykeep.store.lease import Fenced
 from raykeep.store.timings import SaveStats, add_save, read_saves
 from raykeep.util.log import ignoring, reporting
 from raykeep.util.memory import Peak
-from raykeep.weights.store import VersionStore
 
 logger = logging.getLogger(__name__)
 
@@ -45,37 +42,26 @@ _LEFT_FOR_JOURNALS = 16 << 20  # a save that filled the disk would take the run 
 class Checkpointer:
     """`newest` is the position of the checkpoint that the actor has been recovered from."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        name: str,
-        history: History,
-        *,
-        newest: int,
-        cost: ReplayCost,
-        version_store: VersionStore,
-        coordinator: Coordinator,
-        lease: Lease,
-        pulse: PulseWriter,
-    ) -> None:
-        cost.start = newest
+    def __init__(self, context: ActorContext, journal: OpenJournal, newest: int) -> None:
+        launch, name, coordinator = context.launch, context.identity.name, context.coordinator
         self.error: Exception | None = None  # of the last save that was put off
         self._launch = launch
         self._name = name
-        self._history = history
-        self._cost = cost
-        self.version_store = version_store
+        self._history = journal.history
+        self._cost = journal.writer.cost
+        self._cost.start = newest
+        self.version_store = journal.version_store
         self._coordinator = coordinator.for_thread("save")
-        self._lease = lease
-        self._pulse = pulse
+        self._lease = context.lease
+        self._pulse = context.pulse
         self._thread = ThreadPoolExecutor(1, "raykeep-save", _lower_priority)
         self._saving: Future[None] | None = None
-        earlier = read_saves(history.saves)
+        earlier = read_saves(self._history.saves)
         self.save_seconds = earlier.recent[-1].seconds if earlier else 0.0
         self._learn_from(earlier.recent if earlier else [])
         # Rank 0 weighs the costs for its group.
         self._deaths = None if coordinator.rank else save_interval.Deaths(launch.folder, name)
-        self._saved_at = time.monotonic() - cost.seconds
+        self._saved_at = time.monotonic() - self._cost.seconds
         self._failures = 0
         self._retry_at = 0.0
         self._waited_since = math.inf  # when a call began to wait for the save

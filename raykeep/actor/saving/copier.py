@@ -12,15 +12,14 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from raykeep.actor.checking.fingerprinter import Fingerprinter
-from raykeep.actor.process.user_object import UserObject
+from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.saving import checkpoint_format
 from raykeep.actor.saving.arena import MID_STEP, Copy, CopySource, Draft, NoRoom
 from raykeep.actor.saving.mid_step import MidStep
+from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_guard import ChangedDuringSave
 from raykeep.actor.saving.saved_state import Saved, capture_whole, part_of
 from raykeep.calls.methods import Kind
-from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import has_pending_refs
 from raykeep.checkpoint.errors import Damaged
 from raykeep.checkpoint.joint import RankPart
@@ -28,15 +27,11 @@ from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.scanner import place_of
 from raykeep.checkpoint.writer import Written, size_of
 from raykeep.distributed.broken_links import is_broken_link
-from raykeep.distributed.coordinator import Coordinator, highest
-from raykeep.distributed.peers import Peers
+from raykeep.distributed.coordinator import highest
 from raykeep.errors import RaykeepError
-from raykeep.fast_tier.client import Space
 from raykeep.replay.records import Record
-from raykeep.replay.writer import JournalWriter
 from raykeep.state.capture import Capture
 from raykeep.state.gc_pause import GcPaused
-from raykeep.store.pulse import PulseWriter
 
 logger = logging.getLogger(__name__)
 
@@ -47,37 +42,24 @@ _LONGEST_PAUSE = 60.0  # after a copy that failed
 
 
 class Copier:
-    """It runs on the user's thread. `space` is None where no copy is to be made.
+    """It runs on the user's thread. `copies` are those that a recovery has found sound.
 
-    `copies` are those that a recovery has found sound. With no `mid_step` it copies only at a
-    step's end.
+    Without `mid_step` it copies only at a step's end.
     """
 
     def __init__(
-        self,
-        user_object: UserObject,
-        writer: JournalWriter,
-        space: Space | None,
-        copies: list[Copy],
-        *,
-        fingerprinter: Fingerprinter,
-        outbox: Outbox,
-        coordinator: Coordinator,
-        peers: Peers,
-        pulse: PulseWriter,
-        least_seconds: float,
-        mid_step: MidStep | None,
+        self, context: ActorContext, journal: OpenJournal, copies: list[Copy], *, mid_step: bool
     ) -> None:
-        self._mid_step = mid_step
-        self._least_seconds = least_seconds  # of a dear call
-        self._user_object = user_object
-        self._writer = writer
-        self._space = space
-        self._fingerprinter = fingerprinter
-        self._outbox = outbox
-        self._coordinator = coordinator
-        self._peers = peers
-        self._pulse = pulse
+        self._mid_step = MidStep(context.user_object) if mid_step else None
+        self._least_seconds = context.launch.timeouts.dear
+        self._user_object = context.user_object
+        self._writer = journal.writer
+        self._space = context.space(journal.history)  # None where no copy is to be made
+        self._fingerprinter = journal.fingerprinter
+        self._outbox = context.outbox
+        self._coordinator = context.coordinator
+        self._peers = context.peers
+        self._pulse = context.pulse
         self._copies = sorted(copies, key=lambda each: each.position)
         self._being_saved: Copy | None = None
         self._seconds = deque(self._copies[-1].manifest.layout["seconds"] if copies else (), 3)

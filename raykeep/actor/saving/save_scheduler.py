@@ -6,22 +6,18 @@ from functools import partial
 
 import ray
 
-from raykeep.actor.checking.fingerprinter import Fingerprinter
+from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.control import Snapshot
-from raykeep.actor.process.gone_callers import GoneCallers
-from raykeep.actor.process.user_object import UserObject
 from raykeep.actor.saving.checkpointer import Checkpointer
 from raykeep.actor.saving.copier import Copier
+from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.saved_state import Saved, capture_whole, part_of, require_whole
-from raykeep.calls.outbox import Outbox
 from raykeep.calls.serialization import has_pending_refs
 from raykeep.check.plan import Plan
-from raykeep.distributed.coordinator import Coordinator, RankFailed
+from raykeep.distributed.coordinator import RankFailed
 from raykeep.replay.records import Record
-from raykeep.replay.writer import JournalWriter
 from raykeep.state.capture import Unsaveable
 from raykeep.state.proof import prove
-from raykeep.store.pulse import PulseWriter
 
 _REPLY_TIMEOUT = 1.0
 
@@ -33,30 +29,22 @@ class SaveScheduler:
 
     def __init__(
         self,
-        user_object: UserObject,
-        writer: JournalWriter,
+        context: ActorContext,
+        journal: OpenJournal,
         checkpointer: Checkpointer,
-        *,
         copier: Copier,
-        fingerprinter: Fingerprinter,
-        outbox: Outbox,
-        coordinator: Coordinator,
-        pulse: PulseWriter,
-        budget: int,
-        is_rehearsal: bool,
-        gone_callers: GoneCallers,
     ) -> None:
-        self._gone_callers = gone_callers
-        self._user_object = user_object
-        self._writer = writer
+        self._gone_callers = context.gone_callers
+        self._user_object = context.user_object
+        self._writer = journal.writer
         self._checkpointer = checkpointer
         self._copier = copier
-        self._fingerprinter = fingerprinter
-        self._outbox = outbox
-        self._coordinator = coordinator
-        self._pulse = pulse
-        self._budget = budget
-        self._is_rehearsal = is_rehearsal
+        self._fingerprinter = journal.fingerprinter
+        self._outbox = context.outbox
+        self._coordinator = context.coordinator
+        self._pulse = context.pulse
+        self._budget = context.launch.budget
+        self._is_rehearsal = context.is_rehearsal(journal.history)
         self._is_unproven = False  # that the state would load
         self.waits_for = ""  # what has kept the last save from starting
 

@@ -6,12 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ray.exceptions import RayActorError
 
 from raykeep.actor.process import control
-from raykeep.actor.process.control import MemoryUsage, PrepareResult
+from raykeep.actor.process.control import JournalEnd, MemoryUsage, NotYet, ServerEnd
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace
@@ -33,6 +33,17 @@ logger = logging.getLogger(__name__)
 _LONGEST_ROUND = 1.0  # that counts towards the wait of a step's end
 
 
+class Prepared(NamedTuple):
+    """The actors' parts of a mark, by name. A group has one for all its ranks."""
+
+    journals: dict[str, JournalEnd]
+    servers: dict[str, ServerEnd]
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.journals, *self.servers}
+
+
 class ActorManager:
     """A name is a lone actor's or a group's, and `first` is that actor or the group's rank 0."""
 
@@ -42,7 +53,7 @@ class ActorManager:
         self._messenger = Messenger(launch, ray_actors)
         self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
         self._server_calls: Mapping[str, bytes] | None = None  # of the mark, once it is rewound to
-        self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `prepare_commit`
+        self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `take_readings`
         self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
 
     @property
@@ -98,7 +109,7 @@ class ActorManager:
 
     def prepare_commit(
         self, step: int, *, snapshot_timeout: float | None = None, is_routine: bool = False
-    ) -> dict[str, PrepareResult]:
+    ) -> Prepared:
         """Have every actor sync its journal, after the calls so far and those that they led to.
 
         With `snapshot_timeout` each starts a save too, unless it cannot within those seconds.
@@ -113,18 +124,20 @@ class ActorManager:
             )
             if (answers := self._ask_everyone(message, what)) is None:
                 continue
-            results = answers
-            waiting = {f.name: r for f, ranks in results.items() for r in ranks if r.waits_for}
-            if not waiting:
+            prepared, busy = _sorted_out(answers)
+            unsaved = {
+                n: e.save_waits_for for n, e in prepared.journals.items() if e.save_waits_for
+            }
+            if not (waiting := unsaved | busy):
                 break
             # A long round is one long call or a recovery, which have their own limits.
             waited += min(time.monotonic() - asked_at, _LONGEST_ROUND)
             asked_at = time.monotonic()
             name = min(waiting, key=self._messenger.call_timeouts.__getitem__)
-            waits_for = f"{name}, which waits for {waiting[name].waits_for}"
+            waits_for = f"{name}, which waits for {waiting[name]}"
             limit = self._messenger.call_timeouts[name]
             logger.debug("%s waits for %s", what, waits_for)
-            if all(each.quiet for each in waiting.values()):
+            if not busy:
                 if for_snapshot.seconds >= min(limit, snapshot_timeout or 0.0):
                     self._messenger.report(for_snapshot, waits_for)
                     break
@@ -134,22 +147,20 @@ class ActorManager:
                 )
             elif waited >= self._messenger.seconds_to_warn:
                 self._messenger.report(wait, waits_for)
+        return prepared
+
+    def take_readings(self) -> dict[str, str]:
+        """Update `usages` and `paces`. Returns a weight that is NaN, for each actor with any."""
+        while (results := self._ask_everyone(control.TakeReadings(), "the end of a step")) is None:
+            pass
         self.usages = {
             identity: result.usage
             for first, ranks in results.items()
             for identity, result in zip(first.all(), ranks, strict=True)
         }
         self.paces = {f: [r.pace for r in ranks] for f, ranks in results.items() if f.size > 1}
-        return {
-            first.name: ranks[0]._replace(
-                versions=set().union(*(each.versions for each in ranks)),
-                replay_versions=frozenset().union(*(each.replay_versions for each in ranks)),
-                stateless=all(each.stateless for each in ranks),
-                saved=all(each.saved for each in ranks),
-                nan_weight=max(each.nan_weight for each in ranks),
-            )
-            for first, ranks in results.items()
-        }
+        nans = {f.name: max(r.nan_weight for r in ranks) for f, ranks in results.items()}
+        return {name: weight for name, weight in nans.items() if weight}
 
     def wait_for(self, what: str, is_pending: Callable[[float], bool]) -> None:
         """Wait at a step's end, and say so if that takes long. `is_pending` takes a timeout."""
@@ -259,3 +270,25 @@ class ActorManager:
         for each in everyone:  # one is lost, and the others may still be busy
             with ignoring(ActorLost, RayActorError):
                 wait([each])
+
+
+def _sorted_out(
+    answers: Mapping[ActorIdentity, list[JournalEnd | ServerEnd | NotYet]],
+) -> tuple[Prepared, dict[str, str]]:
+    """Return the parts of the actors that are ready, and what each of the others waits for."""
+    prepared, busy = Prepared({}, {}), {}
+    for first, ranks in answers.items():
+        if waits := [each.waits_for for each in ranks if isinstance(each, NotYet)]:
+            busy[first.name] = waits[-1]
+        elif isinstance(ranks[0], ServerEnd):
+            prepared.servers[first.name] = ranks[0]
+        else:
+            ends = [each for each in ranks if isinstance(each, JournalEnd)]
+            prepared.journals[first.name] = ends[0]._replace(
+                versions=set().union(*(each.versions for each in ends)),
+                replay_versions=frozenset().union(*(each.replay_versions for each in ends)),
+                stateless=all(each.stateless for each in ends),
+                saved=all(each.saved for each in ends),
+                save_waits_for=max(each.save_waits_for for each in ends),
+            )
+    return prepared, busy

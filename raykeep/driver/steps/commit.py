@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raykeep.actor.process.control import PrepareResult
+from raykeep.actor.process.control import JournalEnd
 from raykeep.calls.serialization import (
     Packed,
     has_pending_refs,
@@ -16,7 +16,7 @@ from raykeep.calls.serialization import (
     storable,
     unpack,
 )
-from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.driver.actors.actor_manager import ActorManager, Prepared
 from raykeep.driver.launch.claim import Claim
 from raykeep.driver.steps import driver_state
 from raykeep.driver.steps.carried_refs import CarriedRefs
@@ -38,8 +38,6 @@ from raykeep.weights import versions
 _LONGEST_GAP, _GAP_IN_SAVES = 60.0, 40
 _CHEAP_SAVE = 0.25
 _LEAST_TIMEOUT = 10.0  # for a ref in an actor's state; a step's own time, if that is longer
-
-Results = Mapping[str, PrepareResult]
 
 
 class StepCommitter:
@@ -79,11 +77,11 @@ class StepCommitter:
         if mark is None:
             jsonl.truncate(self._folder.metrics, 0)
             results = self._prepare(0, self._timeout)
-            self._early = list(results)
+            self._early = list(results.journals)
             self._write(0, results, 0, Tags())
             self._carried.begin(0, ())
         else:
-            self._early = list(self._prepare(mark.step))
+            self._early = list(self._prepare(mark.step).journals)
             resumed = resume(self._claim, self._actors, self._kept, total)
             self._last = self._claim.mark
             assert self._claim.resume is not None
@@ -112,9 +110,9 @@ class StepCommitter:
         stored = versions.names_in(self._folder.versions)
         results = self._prepare(step + 1)
         guard = self._guard
-        guard.judge(step, log, {name: r.nan_weight for name, r in results.items() if r.nan_weight})
+        guard.judge(step, log, self._actors.take_readings())
         tags = self._snapshots.tags(step + 1, log, is_healthy=not guard.health.trouble)
-        if is_snapshot := bool(tags) or self._snapshot_is_due(results):
+        if is_snapshot := bool(tags) or self._snapshot_is_due(results.journals):
             results = self._prepare(step + 1, self._timeout, is_routine=not tags)
         is_confirmed = guard.confirm(self._snapshots.marks)
         size = jsonl.append(self._folder.metrics, [{"step": step, **log.row}], sync=True)
@@ -141,7 +139,7 @@ class StepCommitter:
     def _take_again(self, point: ResumePoint) -> bool:
         """Take a kept snapshot that a death has cut short, now that the job stands there again."""
         mark, results = point.mark, self._prepare(point.mark.step, self._timeout)
-        own = {name: each for name, each in results.items() if name in mark.positions}
+        own = {name: each for name, each in results.journals.items() if name in mark.positions}
         if not all(each.saved for each in own.values()):
             return False
         ranks = {name: size for name, size in mark.ranks.items() if name not in own}
@@ -159,17 +157,16 @@ class StepCommitter:
 
     def _prepare(
         self, step: int, snapshot_timeout: float | None = None, *, is_routine: bool = False
-    ) -> Results:
+    ) -> Prepared:
         results = self._actors.prepare_commit(
             step, snapshot_timeout=snapshot_timeout, is_routine=is_routine
         )
-        self.save_seconds = max((each.save_seconds for each in results.values()), default=0.0)
+        self.save_seconds = max((e.save_seconds for e in results.journals.values()), default=0.0)
         return results
 
-    def _snapshot_is_due(self, results: Results) -> bool:
+    def _snapshot_is_due(self, results: Mapping[str, JournalEnd]) -> bool:
         """Say whether the dearest actor is saving, so that the others' saves add little."""
         before = self._last.positions if self._last else {}
-        results = {name: r for name, r in results.items() if r.server_calls is None}  # no server
         saving = [
             r.save_seconds for n, r in results.items() if r.saved and r.position != before.get(n)
         ]
@@ -181,34 +178,35 @@ class StepCommitter:
         gap = max(_LONGEST_GAP, _GAP_IN_SAVES * self.save_seconds)
         return time.monotonic() - self._snapshot_at >= gap
 
-    def _write(self, step: int, results: Results, metrics_bytes: int, tags: Tags | None) -> Mark:
+    def _write(self, step: int, results: Prepared, metrics_bytes: int, tags: Tags | None) -> Mark:
         """Write the mark, and with `tags`, which may be empty, the snapshot."""
-        folder, earlier = self._folder, self._claim.mark
-        if is_snapshot := tags is not None and all(each.saved for each in results.values()):
+        folder, earlier, (journals, servers) = self._folder, self._claim.mark, results
+        if is_snapshot := tags is not None and all(each.saved for each in journals.values()):
             self._guard.on_snapshot(step)
-        needed = versions.held_in_this_process().union(*(r.versions for r in results.values()))
+        needed = versions.held_in_this_process().union(*(r.versions for r in journals.values()))
+        needed = needed.union(*(each.versions for each in servers.values()))
         states = {
             name: packed_state(name, each, self._on_wait) for name, each in self._kept.items()
         }
         needed = needed.union(*(each.versions for each in states.values()))
         needed.update(self.variables.contents.versions if self.variables else ())
-        positions = {name: r.position for name, r in results.items() if r.server_calls is None}
+        positions = {name: r.position for name, r in journals.items()}
         ranks, names = self._actors.groups, self._actors.roster.names
         self._server_calls = {
             name: calls
             for name, calls in self._server_calls.items()
             if name not in names.killed and name not in positions
-        } | {name: r.server_calls for name, r in results.items() if r.server_calls is not None}
+        } | {name: each.calls for name, each in servers.items()}
         early = [name for name in self._early if name in positions]
         if earlier is not None:
             # An actor that this launch has not created yet keeps its place, and what it needs.
-            for name in earlier.positions.keys() - {*results, *earlier.early, *names.killed}:
+            for name in earlier.positions.keys() - {*results.names, *earlier.early, *names.killed}:
                 positions[name], needed = earlier.positions[name], needed.union(earlier.versions)
                 if name in earlier.ranks:
                     ranks[name] = earlier.ranks[name]
-            if self._server_calls.keys() - results.keys():
+            if self._server_calls.keys() - results.names:
                 needed.update(earlier.versions)
-        for_replay = needed.union(*(each.replay_versions for each in results.values()))
+        for_replay = needed.union(*(each.replay_versions for each in journals.values()))
         mark = self._last = Mark(
             step=step,
             positions=positions,
@@ -217,7 +215,7 @@ class StepCommitter:
             versions=sorted(for_replay),
             metrics_bytes=metrics_bytes,
             ranks=ranks,
-            stateless=[name for name in early if results[name].stateless],
+            stateless=[name for name in early if journals[name].stateless],
             servers=list(self._server_calls),
             lives=names.for_mark(),
             changes=len(self._claim.info.changes),

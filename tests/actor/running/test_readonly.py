@@ -17,7 +17,7 @@ from raykeep.actor.checking import fingerprinter, read_check
 from raykeep.actor.process.control import Snapshot
 from raykeep.actor.process.links import Links
 from raykeep.actor.process.user_object import UserObject
-from raykeep.actor.recovery import replay_pass
+from raykeep.actor.recovery import journal_replay
 from raykeep.checkpoint import commit
 from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
@@ -132,7 +132,7 @@ def undisturbed(kind, calls):
 def ample_allowance(monkeypatch):
     RAN.clear()
     monkeypatch.setattr(fingerprinter, "_MOST_CREDIT", math.inf)  # however slow the machine
-    for module in (read_check, replay_pass):
+    for module in (read_check, journal_replay):
         monkeypatch.setattr(module, "DEAR_SECONDS", math.inf)
 
 
@@ -151,7 +151,7 @@ def no_allowance(monkeypatch):
 
 @pytest.fixture
 def dear(monkeypatch):
-    for module in (read_check, replay_pass):
+    for module in (read_check, journal_replay):
         monkeypatch.setattr(module, "DEAR_SECONDS", 0.0)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from raykeep.actor.checking.read_check import DEAR_SECONDS
 from raykeep.actor.checking.state_check import Recorded, StateCheck, is_exhaustive
-from raykeep.actor.process.waits import ReplayWatch
 from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.recovery.replayer import CallReplayer, Replayed, ReplayFailed
 from raykeep.calls.methods import Kind
@@ -36,7 +35,7 @@ class SucceededInReplay(Exception):
         self.method = method
 
 
-class ReplayPass:
+class JournalReplay:
     """It leaves out the positions in `skipped`, and harmless failures of the `failing` methods."""
 
     def __init__(
@@ -45,7 +44,6 @@ class ReplayPass:
         ahead: Lookahead,
         result: Recovered,
         check: StateCheck,
-        watch: ReplayWatch,
         skipped: Collection[int],
         failing: Collection[str],
     ) -> None:
@@ -54,7 +52,7 @@ class ReplayPass:
         self._result = result
         self._state = result.state
         self._check = check
-        self._watch = watch
+        self._watch = replayer.watch
         self._skipped = skipped
         self._failing = failing
         self._owed: set[str] = set()  # the slots of skipped `latest` calls, until one is made
