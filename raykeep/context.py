@@ -11,7 +11,6 @@ from typing import Any
 
 from raykeep.fast_tier.client import TierSettings
 from raykeep.redaction.recognising import Secret
-from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
 from raykeep.store.lineage import Change
 from raykeep.timeouts import DEFAULT, Timeouts
@@ -29,7 +28,7 @@ class Launch:
     journal_limit: int
     several_nodes: bool  # at its start
     driver_node: str
-    audit: TrialFolder | None = None  # in a drill's undisturbed run
+    observer: Callable[[Any], Any] | None = None  # makes a kept actor's `ActorObserver`
     timeouts: Timeouts = DEFAULT
     log_level: str | None = None
     # Checkpoints that it does not prune: those that it found beside a damaged mark.

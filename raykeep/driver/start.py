@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from ray.exceptions import RayActorError
 from raykeep import context
 from raykeep._ray import embedded, gcs, runtime, submissions
 from raykeep._ray.log_filter import without_rays_death_messages
+from raykeep.actor.process.audit import Audit
 from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
 from raykeep.context import Launch, RunContext
@@ -281,7 +283,7 @@ def _launched(
         limits.journal_limit,
         several_nodes=sum(node["Alive"] for node in ray.nodes()) > 1,
         driver_node=ray.get_runtime_context().get_node_id(),
-        audit=trial if trial and not trial.permission.exists() else None,
+        observer=partial(Audit, trial) if trial else None,
         timeouts=Timeouts.from_environment(),
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),

@@ -20,7 +20,6 @@ from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.sharded import is_dtensor, local_of
 from raykeep.state import fsdp, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
-from raykeep.store.drill import Fingerprints
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
 
@@ -28,9 +27,12 @@ _ATOMS = type(None), bool, int, float, complex, str, bytes
 _DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22
 
 
-def fingerprints_of(values: Mapping[Any, Any]) -> Fingerprints:
-    """Hash each value, and each tensor of a model apart. It runs no collective."""
-    found: Fingerprints = {}
+def fingerprints_of(values: Mapping[Any, Any]) -> dict[str, str | None]:
+    """Hash each value, and each tensor of a model apart. It runs no collective.
+
+    A value that cannot be read has None.
+    """
+    found: dict[str, str | None] = {}
     for name, value in values.items():
         parts = _parts_of(value) if kind_of(value) is ObjectKind.MODULE else {"": value}
         for part, each in parts.items():

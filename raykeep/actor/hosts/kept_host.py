@@ -14,9 +14,9 @@ from raykeep.actor.hosts.host import Host
 from raykeep.actor.hosts.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.process import control
 from raykeep.actor.process.actor_context import ActorContext
-from raykeep.actor.process.audit import Audit, kept_fingerprints
 from raykeep.actor.process.gone_callers import GoneCallers
 from raykeep.actor.process.links import Links
+from raykeep.actor.process.observer import ActorObserver
 from raykeep.actor.process.server_calls import ServerCalls
 from raykeep.actor.process.spec import ActorSpec, RayArguments
 from raykeep.actor.process.user_object import INIT, UserObject
@@ -174,8 +174,8 @@ class KeptHost(Host):
             case control.WaitForSave():
                 services.saves.wait()
                 return None
-            case control.FingerprintState():
-                return kept_fingerprints(self._user_object.actor)
+            case control.AskObserver():
+                return self._user_object.observer.report(self._user_object.actor)
         return self._answer(message)
 
     async def _build(self, held: RayArguments) -> tuple[str, Check | None]:
@@ -206,10 +206,10 @@ class KeptHost(Host):
             cls, registered = cloudpickle.loads(spec.cls)
         adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
-        audit = Audit(launch.audit, identity) if launch.audit else None
+        observer = (launch.observer or ActorObserver)(identity)
         servers = ServerCalls(identity.name, links)
         self._user_object = UserObject(
-            spec, cls, self._thread, servers, audit, hold=rehearsal, budget=launch.budget
+            spec, cls, self._thread, servers, observer, hold=rehearsal, budget=launch.budget
         )
         self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
         shared = ActorContext(

@@ -222,8 +222,6 @@ class ServerHost(Host):
                 return await self._prepare_commit()
             case control.Restore():
                 return await self._restore(message)
-            case control.FingerprintState():
-                return {}
         return self._answer(message)
 
     async def _prepare_commit(self) -> control.ServerEnd:

@@ -5,13 +5,12 @@ They travel as calls, so they keep their place among the driver's calls of the u
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from raykeep.actor.process.given import ArgumentHashes
 from raykeep.distributed.coordinator import Barrier
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace
-from raykeep.store.drill import Fingerprints
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
 
@@ -145,5 +144,5 @@ class RestartProcess(ControlMessage[None]):
 
 
 @dataclass(frozen=True)
-class FingerprintState(ControlMessage[Fingerprints]):
-    """Hash each kept attribute, for a drill to compare."""
+class AskObserver(ControlMessage[Any]):
+    """Return the report of the process's `ActorObserver`."""

@@ -6,16 +6,16 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import ray
 
 from raykeep.actor.process import given, mkl
-from raykeep.actor.process.audit import Audit
 from raykeep.actor.process.file_watch import FileWatch
 from raykeep.actor.process.loss_check import LossCheck
+from raykeep.actor.process.observer import ActorObserver
 from raykeep.actor.process.self_wait import unless_stuck
 from raykeep.actor.process.server_calls import ServerCalls
 from raykeep.actor.process.spec import ActorSpec
@@ -55,13 +55,13 @@ class UserObject:
         cls: type,
         thread: UserThread,
         servers: ServerCalls,
-        audit: Audit | None,
+        observer: ActorObserver,
         *,
         hold: bool,
         budget: int,
     ) -> None:
         self.scanner = Scanner(budget)
-        self._audit = audit
+        self.observer = observer
         self._cls = cls
         self._init = spec.arguments
         self._servers = servers
@@ -103,7 +103,7 @@ class UserObject:
             if kind == Kind.SETUP:
                 outcome, error = self._set_up(header, arguments, running)
             else:
-                with self._audited(header, kind):
+                with self.observer.during_call(self.actor, header.method, kind):
                     outcome, error = self._invoke(header, kind, arguments, running)
             errors += [error] if error else []
         return outcome, error
@@ -207,9 +207,6 @@ class UserObject:
                 taken.fingerprint,
             )
 
-    def _audited(self, header: Header, kind: Kind) -> AbstractContextManager[None]:
-        return self._audit.during(self.actor, header.method, kind) if self._audit else nullcontext()
-
     def _invoke(
         self, header: Header, kind: Kind, arguments: Arguments | None, running: scope.CallScope
     ) -> tuple[Outcome, BaseException | None]:
@@ -243,7 +240,8 @@ class UserObject:
         try:
             args, kwargs = arguments.open()
             self.losses.note_a_call()
-            with self._audited(header, Kind.READONLY), self._settings.during_an_overlapping_call():
+            observed = self.observer.during_call(self.actor, header.method, Kind.READONLY)
+            with observed, self._settings.during_an_overlapping_call():
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value, pack_in_place)
         except Exception as error:

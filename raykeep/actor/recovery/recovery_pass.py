@@ -9,7 +9,6 @@ from typing import NamedTuple
 from raykeep.actor.checking.noise_check import ReplayAgain
 from raykeep.actor.checking.state_check import Recorded, StateCheck
 from raykeep.actor.process.actor_context import ActorContext
-from raykeep.actor.process.audit import diverge_if_asked
 from raykeep.actor.process.user_object import setup_key
 from raykeep.actor.recovery.earlier_replays import EarlierReplays
 from raykeep.actor.recovery.file_recovery import FileRecovery
@@ -120,15 +119,15 @@ class RecoveryPass:
         return set(list(setups)[: len(user_object.setups)])
 
     def _load_and_compare(self, base: Base, files: FileRecovery, *, is_snapshot: bool) -> None:
-        state, saved = self.result.state, None
+        user_object, state, saved = self._context.user_object, self.result.state, None
         if state.as_saved is not None and not base.is_of_another_size:
             saved = Recorded(state.as_saved, state.digest_as_saved)
         state.as_saved = state.digest_as_saved = None
         rng.restore(state.generators)  # for the process-wide settings under which it was saved
         self._load(base, files)
         self._check.leave_out(files.before_replay())
-        if diverge_if_asked(self._context.user_object.actor, self._context.identity.label):
-            self.is_from_mid_step = False  # as the drill wants to see the job go back
+        if user_object.observer.after_load(user_object.actor):
+            self.is_from_mid_step = False  # what differs now is no fault of such a copy
         self._check.after_load(
             saved,
             state.in_state_dicts,

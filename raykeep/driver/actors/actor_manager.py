@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ray.exceptions import RayActorError
 
@@ -21,7 +21,6 @@ from raykeep.driver.actors.rewinding import CannotReach, Rewound, lost_until_nex
 from raykeep.driver.actors.roster import Roster, is_publisher
 from raykeep.driver.console import say
 from raykeep.errors import ActorLost, RaykeepError
-from raykeep.store.drill import Fingerprints
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
 from raykeep.util.log import ignoring
@@ -186,9 +185,10 @@ class ActorManager:
                 break
         return all(map(all, saved.values()))
 
-    def fingerprints(self) -> dict[str, Fingerprints]:
+    def reports(self) -> dict[str, Any]:
+        """Return what each process's `ActorObserver` reports, by label."""
         results = self._messenger.broadcast(
-            self.roster.everyone(), control.FingerprintState(), "the drill"
+            self._firsts.values(), control.AskObserver(), "a report"
         )
         return {
             identity.label: result

@@ -37,5 +37,6 @@ class DrillControl(RunHook):
             raise RaykeepError("a drill takes a script with one `raykeep.start`")
         self.between_steps(math.inf)
         states = {name: each.state_dict() for name, each in kept.items()}
-        everyone = self._actors.fingerprints() | {DRIVER: fingerprints_of(states)}
+        actors = {label: found or {} for label, found in self._actors.reports().items()}
+        everyone = actors | {DRIVER: fingerprints_of(states)}
         documents.write(self._trial.final_state, FinalState(everyone))
