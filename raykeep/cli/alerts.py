@@ -10,16 +10,16 @@ from raykeep.events import sidecar
 from raykeep.events.sidecar import Sidecar
 from raykeep.events.sources import Subject, old_records
 from raykeep.integrations import Alerts
-from raykeep.store.drill import TrialFolder
 from raykeep.store.folder import RunFolder
+from raykeep.util import plugin
 
 VARIABLE = "RAYKEEP_ALERTS"
 
 
 def observer_for(folder: RunFolder, given: Sequence[str]) -> Callable[[], Sidecar] | None:
     """Check the URLs of `--alert`, or else of the variable, and return what starts that process."""
-    urls = given or os.environ.get(VARIABLE, "").split()
-    if not urls or TrialFolder.of_this_process():
+    urls = plugin.amended("alert_urls", given or os.environ.get(VARIABLE, "").split())
+    if not urls:
         return None
     callbacks = sidecar.pickled([Alerts(urls)], pickle.dumps)
     return partial(Sidecar, callbacks, Subject(folder, None, old_records(folder), time.time()))

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.drill import tier_faults
+from raykeep.drill.folder import Pause
 from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Trial
 from raykeep.store import journal, snapshots
-from raykeep.store.drill import Pause
 from raykeep.store.folder import DRIVER, History
 from raykeep.util.log import ignoring
 

@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from raykeep.drill.folder import Changes, FinalState, TrialFolder, differing
 from raykeep.drill.trial import Trial
 from raykeep.store import documents, snapshots
-from raykeep.store.drill import Changes, FinalState, TrialFolder, differing
 from raykeep.store.folder import DRIVER
 from raykeep.store.mark import read_mark
 from raykeep.store.warnings import alert_paths, read_alerts

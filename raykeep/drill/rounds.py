@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep.drill.faults import FaultInjector, Injection, NotPossible
+from raykeep.drill.folder import Pause
 from raykeep.drill.results import Baseline, differences, leftovers
 from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Ended, Stuck, Trial
 from raykeep.probe.processes import is_running
-from raykeep.store.drill import Pause
 from raykeep.store.folder import JOB
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.states import ActorState, IncidentOutcome

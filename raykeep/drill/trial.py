@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from raykeep.drill.folder import Pause, Permission, TrialFolder
+from raykeep.drill.plugin import environment_for
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
-from raykeep.store.drill import TRIAL_VARIABLE, Pause, Permission, TrialFolder
 from raykeep.store.status import read_current_status
 from raykeep.supervisor import descendants
 from raykeep.util import disk
@@ -69,7 +70,7 @@ class Trial:
     def start(self, restarts: int = 1_000_000) -> None:
         # A cluster of its own, since only processes that were started here may be harmed.
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-        environment |= {TRIAL_VARIABLE: str(self.folder.path), "TMPDIR": str(self.scratch)}
+        environment |= environment_for(self.folder) | {"TMPDIR": str(self.scratch)}
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{self.folder.path.parent}/inductor")
         with self.folder.output.open("ab") as output:
             self.process = subprocess.Popen(

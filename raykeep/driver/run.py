@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from raykeep.checkpoint.stateful import is_stateful
-from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.hooks.base import Loop, RunHook
-from raykeep.driver.launch.claim import Claim
-from raykeep.driver.launch.stop_handler import LoopPhase, StopHandler, Stopped
+from raykeep.driver.launch.parts import LaunchParts
+from raykeep.driver.launch.stop_handler import LoopPhase, Stopped
 from raykeep.driver.steps.carried_refs import CarriedRefs
 from raykeep.driver.steps.commit import StepCommitter, packed_state
 from raykeep.driver.steps.divergence import DivergenceGuard
@@ -33,23 +32,14 @@ _SAVE_MARGIN = 1.5
 class Run:
     """One job's steps, its metrics, and the driver's own state. `raykeep.start` makes it."""
 
-    def __init__(
-        self,
-        claim: Claim,
-        actors: ActorManager,
-        stop_handler: StopHandler,
-        callbacks: Sequence[RunHook],
-        carried: CarriedRefs,
-        snapshots: KeptSnapshots,
-        guard: DivergenceGuard,
-    ) -> None:
+    def __init__(self, parts: LaunchParts, hooks: Sequence[RunHook], carried: CarriedRefs) -> None:
+        claim = self._claim = parts.claim
+        self._actors = parts.actors
+        self._stop_handler = parts.stop_handler
+        self._hooks = hooks
         self._carried = carried
-        self._claim = claim
-        self._actors = actors
-        self._stop_handler = stop_handler
-        self._callbacks = callbacks
-        self._snapshots = snapshots
-        self._guard = guard
+        self._snapshots = KeptSnapshots(claim, parts.plan.snapshots, parts.plan.keep)
+        self._guard = DivergenceGuard(claim, parts.plan.divergence)
         self._kept: dict[str, Any] = {}
         self._variables = VariableKeeper(
             claim.folder.versions, self._kept, carried.calls_of_this_thread
@@ -144,19 +134,9 @@ class Run:
         committer = StepCommitter(
             self._claim, self._actors, self._kept, self._carried, self._snapshots, self._guard
         )
-        self._variables.before_resume()
-        resumed = committer.begin(total) or Resumed(None, "no step lost")
-        point = self._claim.resume
-        has_new_settings = point is not None and point.mark.changes < len(self._claim.info.changes)
-        self._variables.after_resume(committer.variables, has_new_settings=has_new_settings)
-        self._step = self._claim.mark.step if self._claim.mark else 0
-        self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
-        folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
-        close_earlier_incidents(folder, launch, self._step, resumed.check, resumed.verdict, lost)
-        if resumed.went_back:
-            charge_going_back(folder, range(self._step, self._step + lost))
-        for callback in self._callbacks:
-            callback.on_loop_start(Loop(self._step, total, progress))
+        self._resume(committer, total)
+        for hook in self._hooks:
+            hook.on_loop_start(Loop(self._step, total, progress))
         return self._loop(total, committer, skip)
 
     def log(self, **values: Any) -> None:
@@ -193,6 +173,20 @@ class Run:
         """
         return self._actors.save(self._actors.names)
 
+    def _resume(self, committer: StepCommitter, total: int) -> None:
+        """Restore the actors and the script's variables if there is a mark, and record that."""
+        self._variables.before_resume()
+        resumed = committer.begin(total) or Resumed(None, "no step lost")
+        point = self._claim.resume
+        has_new_settings = point is not None and point.mark.changes < len(self._claim.info.changes)
+        self._variables.after_resume(committer.variables, has_new_settings=has_new_settings)
+        self._step = self._claim.mark.step if self._claim.mark else 0
+        self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
+        folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
+        close_earlier_incidents(folder, launch, self._step, resumed.check, resumed.verdict, lost)
+        if resumed.went_back:
+            charge_going_back(folder, range(self._step, self._step + lost))
+
     def _loop(
         self, total: int, committer: StepCommitter, skip: Callable[[int], object] | None
     ) -> Iterator[int]:
@@ -201,8 +195,8 @@ class Run:
             early = (rank.label for each in self._actors.roster.everyone() for rank in each.all())
             self._variables.begin(committer.with_values_of_refs, frozenset(early))
             while True:
-                for callback in self._callbacks:
-                    callback.between_steps(self._step)
+                for hook in self._hooks:
+                    hook.between_steps(self._step)
                 if self._step >= total:
                     break
                 self._begin_step(committer)
@@ -243,8 +237,8 @@ class Run:
                 versions.retire(self._claim.folder, committer.end_on_a_snapshot(spare))
 
     def _finish_step(self, committer: StepCommitter, log: StepLog) -> None:
-        for callback in self._callbacks:
-            callback.before_commit()
+        for hook in self._hooks:
+            hook.before_commit()
         self._stop_handler.raise_if_failed()
         with self._writing():
             is_last = self._step + 1 == self._total
@@ -252,19 +246,19 @@ class Run:
             unneeded = committer.commit(self._step, log)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
-        for callback in self._callbacks:
-            callback.after_step(self._step, log.row)
+        for hook in self._hooks:
+            hook.after_step(self._step, log.row)
         with self._writing():
             self._guard.act(self._step)
 
     def _leave_loop(self) -> None:
         self._log = None
-        for callback in self._callbacks:
-            callback.on_loop_end()
+        for hook in self._hooks:
+            hook.on_loop_end()
 
     def _end_block(self) -> None:
-        for callback in self._callbacks:
-            callback.on_block_end(self._kept)
+        for hook in self._hooks:
+            hook.on_block_end(self._kept)
 
     def _close(self) -> RunState:
         """Leave the loop, and return the state that the run is in if its block has ended well."""

@@ -54,7 +54,8 @@ def test_a_job_of_cheap_calls_has_no_fast_tier_to_spoil(tmp_path, no_copies):
 
 @pytest.mark.slow
 def test_a_users_mistakes_are_named_with_the_actor_and_the_attribute(tmp_path):
-    arguments = "--kinds=damaged_checkpoint,two", "--faults=3", *JOB, 6, "mistakes"
+    job = "--", "env", f"PYTHONPATH={BARE_RAY['PYTHONPATH']}", *JOB[1:]  # as a shell script may
+    arguments = "--kinds=damaged_checkpoint,two", "--faults=3", *job, 6, "mistakes"
     report, said = drill(tmp_path, *arguments, code=1, env=BARE_RAY)
     assert report["mistakes"][0].startswith("careless: look is @readonly, but changes looks.")
     problems = "\n".join(report["rounds"][0]["problems"])

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from raykeep.drill.faults import Injection
+from raykeep.drill.folder import differing
 from raykeep.drill.rounds import judged
 from raykeep.drill.schedule import KINDS, Fault, schedule
 from raykeep.state.full_hashes import fingerprints_of
-from raykeep.store.drill import differing
 from raykeep.store.incidents import Incident
 
 

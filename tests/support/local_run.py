@@ -6,11 +6,10 @@ from types import SimpleNamespace
 from raykeep.context import Launch
 from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.launch.claim import claimed
+from raykeep.driver.launch.parts import LaunchParts
 from raykeep.driver.launch.stop_handler import StopHandler
 from raykeep.driver.run import Run
 from raykeep.driver.steps.carried_refs import CarriedRefs
-from raykeep.driver.steps.divergence import DivergenceGuard
-from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.history.settings import Settings
 from raykeep.options import Divergence, Snapshots
 from raykeep.store.folder import RunFolder
@@ -23,9 +22,8 @@ def local_run(path, config=None, snapshots=None):
         launch = Launch(folder, claim.info.launch, "", 1 << 22, 2, 1 << 28, False, "")
         actors = ActorManager(launch, claim.mark, SimpleNamespace(size=1))
         actors._messenger.ask = lambda actors, message, what: []
-        kept = KeptSnapshots(claim, snapshots or Snapshots(), 2)
-        guard = DivergenceGuard(claim, Divergence())
-        run = Run(claim, actors, stops, [], CarriedRefs(launch), kept, guard)
+        plan = SimpleNamespace(snapshots=snapshots or Snapshots(), keep=2, divergence=Divergence())
+        run = Run(LaunchParts(plan, claim, stops, None, launch, actors), [], CarriedRefs(launch))
         try:
             yield run
         finally:

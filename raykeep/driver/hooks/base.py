@@ -25,7 +25,7 @@ class RunHook:
         """The next step is about to begin, or the last one is finished."""
 
     def before_commit(self) -> None:
-        """A step has ended and is about to be committed, or the block has raised an error."""
+        """A step has ended and is about to be committed."""
 
     def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
         """A step's mark is written. `row` has what it logged."""
@@ -35,6 +35,9 @@ class RunHook:
 
     def on_block_end(self, kept: Mapping[str, Any]) -> None:
         """The user's block has ended with no error. `kept` has what `run.keep` was given."""
+
+    def on_block_error(self, error: Exception) -> None:
+        """The user's block has raised this, and the actors are still alive."""
 
     def on_shutdown(self, *, loss_was_raised: bool) -> None:
         """The actors have been killed, and Ray is still connected."""

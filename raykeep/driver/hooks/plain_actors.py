@@ -36,6 +36,11 @@ class PlainActorWatch(PeriodicCallback):
     def before_commit(self) -> None:
         self.tick()
 
+    def on_block_error(self, error: Exception) -> None:
+        self.tick()
+        if death := _dead_loader_worker(error):
+            self._fail(death)
+
     def tick(self) -> None:
         with self._lock:
             for each in (entry for entry in self._dead() if entry.actor_id not in self._judged):
@@ -64,7 +69,7 @@ class PlainActorWatch(PeriodicCallback):
                 self._fail(_ending(each.name, str(each.failures.lost_cause), lost.splitlines()[:1]))
 
 
-def dead_loader_worker(error: Exception) -> Ending | None:
+def _dead_loader_worker(error: Exception) -> Ending | None:
     """Return the ending for torch's report that a worker of the driver's DataLoader has died."""
     texts = [str(each) for each in chain(error) if str(each).startswith("DataLoader worker (pid")]
     if not texts:

@@ -1,12 +1,10 @@
 """Stores what `raykeep drill` and the job under it tell each other, in a trial's folder."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep.store.folder import RunFolder, file_name
 
-TRIAL_VARIABLE = "RAYKEEP_DRILL"
 Fingerprints = dict[str, str | None]  # a hash of each attribute; None for one that cannot be read
 
 
@@ -46,10 +44,6 @@ class Changes:
 @dataclass(frozen=True)
 class TrialFolder:
     path: Path
-
-    @classmethod
-    def of_this_process(cls) -> "TrialFolder | None":
-        return cls(Path(path)) if (path := os.environ.get(TRIAL_VARIABLE)) else None
 
     @property
     def run(self) -> RunFolder:

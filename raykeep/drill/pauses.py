@@ -1,4 +1,4 @@
-"""Pauses the driver between steps for `raykeep drill`, and leaves hashes of the final state."""
+"""Pauses the driver between steps for the drill, and leaves hashes of the final state."""
 
 import math
 import os
@@ -6,18 +6,18 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from raykeep.drill.folder import FinalState, Pause, Permission, TrialFolder
 from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.hooks.base import RunHook
 from raykeep.errors import RaykeepError
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
-from raykeep.store.drill import FinalState, Pause, Permission, TrialFolder
 from raykeep.store.folder import DRIVER
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
 
-class DrillControl(RunHook):
+class Pauses(RunHook):
     def __init__(self, trial: TrialFolder, actors: ActorManager, raylet: int | None) -> None:
         self._trial, self._actors, self._raylet = trial, actors, raylet
 

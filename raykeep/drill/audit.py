@@ -10,11 +10,11 @@ from raykeep.actor.process.observer import ActorObserver
 from raykeep.calls.methods import Kind
 from raykeep.checkpoint.sharded import local_of
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.drill.folder import Changes, Fingerprints, TrialFolder, differing
 from raykeep.state import adapters, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, has_own_state, kept_attributes, walk
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
-from raykeep.store.drill import Changes, Fingerprints, TrialFolder, differing
 
 _FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
 

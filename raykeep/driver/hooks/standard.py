@@ -1,0 +1,34 @@
+"""Lists the hooks that follow a launch, in the order in which they are called."""
+
+from raykeep._ray import embedded
+from raykeep.driver.console import say
+from raykeep.driver.hooks.background import PrometheusGauges, WatchdogMonitor
+from raykeep.driver.hooks.base import RunHook
+from raykeep.driver.hooks.deadlock import DeadlockWatch
+from raykeep.driver.hooks.memory_creep import MemoryCreep
+from raykeep.driver.hooks.notices import Notices
+from raykeep.driver.hooks.plain_actors import PlainActorWatch
+from raykeep.driver.hooks.progress import Progress
+from raykeep.driver.hooks.slow_ranks import SlowRanks
+from raykeep.driver.hooks.steering import MissingMetrics, PreviousModel
+from raykeep.driver.hooks.step_times import StepTimes
+from raykeep.driver.launch.parts import LaunchParts
+
+
+def standard_hooks(parts: LaunchParts) -> list[RunHook]:
+    plan, claim, stop_handler, _, launch, actors = parts
+    hooks: list[RunHook] = [
+        MemoryCreep(launch, actors),
+        StepTimes(launch),
+        Progress(),
+        Notices(launch.folder, launch.number, say),
+        WatchdogMonitor(launch),
+        DeadlockWatch(launch, embedded.process_ids().values(), stop_handler.fail),
+        SlowRanks(launch, actors),
+        PrometheusGauges(launch),
+        PreviousModel(claim),
+        MissingMetrics(claim, plan.snapshots, plan.divergence),
+    ]
+    if plan.watch_plain_actors:
+        hooks.append(PlainActorWatch(launch, actors.roster, stop_handler.fail))
+    return hooks

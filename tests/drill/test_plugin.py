@@ -1,0 +1,58 @@
+"""What a drill changes inside its job."""
+
+import numpy
+import pytest
+
+import raykeep
+from raykeep.calls.methods import Kind
+from raykeep.cli.alerts import observer_for
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.drill.audit import Audit
+from raykeep.drill.folder import Changes, TrialFolder
+from raykeep.drill.plugin import environment_for
+from raykeep.store import documents
+
+IDENTITY = ActorIdentity("peeking")
+
+
+@pytest.fixture
+def trial(tmp_path, monkeypatch):
+    for name, value in environment_for(TrialFolder(tmp_path)).items():
+        monkeypatch.setenv(name, value)
+    return TrialFolder(tmp_path)
+
+
+def test_a_launch_leaves_the_scripts_own_folder_mirror_and_callbacks_alone(trial, monkeypatch):
+    monkeypatch.setattr("raykeep.driver.start._launch", lambda plan: iter([plan]))
+    given = {"mirror": trial.path / "mirror", "callbacks": [raykeep.Callback()]}
+    with raykeep.start(trial.path / "real", keep=5, **given) as plan:
+        assert (plan.folder, plan.mirror, plan.callbacks._here) == (trial.run, None, [])
+        assert plan.keep == 5
+
+
+def test_a_supervisor_sends_no_alert(trial):
+    assert observer_for(trial.run, ["json://127.0.0.1"]) is None
+
+
+class Peeking:
+    def __init__(self):
+        self.looks, self.weights = 0, numpy.zeros(2)
+
+
+@pytest.mark.parametrize("has_faults", [False, True])
+def test_only_the_undisturbed_run_looks_for_changes(trial, has_faults):
+    if has_faults:
+        trial.permission.touch()
+    actor, audit = Peeking(), Audit(trial, IDENTITY)
+    with audit.during_call(actor, "look", Kind.READONLY):
+        actor.looks += 1
+    found = [documents.read(Changes, path).in_readonly for path in trial.all_changes()]
+    assert found == ([] if has_faults else [{"looks": "look"}])
+
+
+def test_one_recovery_diverges_for_one_request(trial):
+    actor, audit = Peeking(), Audit(trial, IDENTITY)
+    assert not audit.after_load(actor)
+    trial.divergence(IDENTITY.label).touch()
+    assert [audit.after_load(actor), audit.after_load(actor)] == [True, False]
+    assert actor.weights.tolist() == [1, 1]
