@@ -1,12 +1,6 @@
-"""Holds the long waits of the rules for hangs and restarts, so that tests can shorten them."""
+"""Holds the long waits of the rules for hangs and restarts."""
 
-import json
-import os
 from typing import NamedTuple
-
-from raykeep.errors import RaykeepError
-
-VARIABLE = "RAYKEEP_TEST_TIMEOUTS"  # a JSON object of fields; no part of the public interface
 
 
 class Timeouts(NamedTuple):
@@ -24,12 +18,6 @@ class Timeouts(NamedTuple):
     mirror: float = 30.0  # of silence, after which its store is reported. A new run waits twice
     dear: float = 0.2  # the shortest call after which the state is copied to the fast tier
 
-    @classmethod
-    def from_environment(cls) -> "Timeouts":
-        try:
-            return cls(**json.loads(os.environ.get(VARIABLE, "{}")))
-        except (ValueError, TypeError) as error:
-            raise RaykeepError(f"{VARIABLE} is not a JSON object of timeouts: {error}") from error
-
 
 DEFAULT = Timeouts()
+current = DEFAULT  # of this process. Read it as `timeouts.current`, since a test may replace it

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.timeouts"]
 
 # For every process of every test, so that a test behaves the same alone as in a lane.
 BESIDE_OTHER_TESTS = {
@@ -70,7 +71,7 @@ def cluster():
             patch.setenv(PRELOAD_VARIABLE, f"{HEAVY_MODULES} {ALSO_PRELOADED}")
             for name, value in FRUGAL.items():
                 patch.setenv(name, value)
-            stack.enter_context(connected(dashboard=False))
+            stack.enter_context(connected(ray_init={"include_dashboard": False}))
         yield ray.get_runtime_context().gcs_address
 
 
@@ -85,26 +86,6 @@ def no_earlier_secrets(monkeypatch):
 def no_other_modules(monkeypatch):
     """An actor in pytest's own process sees only the modules that its class leads to."""
     monkeypatch.setattr("raykeep.util.ownership._imported_modules", list)
-
-
-@pytest.fixture
-def timeouts(monkeypatch):
-    """Shortens the named timeouts, for the runs that this test starts in any process."""
-    import json
-
-    from raykeep.timeouts import VARIABLE
-
-    def shorten(**seconds):
-        others = json.loads(os.environ.get(VARIABLE, "{}"))
-        monkeypatch.setenv(VARIABLE, json.dumps(others | seconds))
-
-    return shorten
-
-
-@pytest.fixture
-def no_copies(timeouts):
-    """No call is dear, however slow the machine, for a test of checkpoints and replay."""
-    timeouts(dear=1e9)
 
 
 def pytest_runtest_setup(item):

@@ -47,12 +47,7 @@ def on_shutdown(kill: Callable[[], None]) -> None:
 
 
 def start(
-    hook: str | None,
-    given: Mapping[str, Any],
-    *,
-    dashboard: bool,
-    preload: str,
-    blocked: Iterable[int],
+    hook: str | None, given: Mapping[str, Any], *, preload: str, blocked: Iterable[int]
 ) -> None:
     """Start Ray and connect to it, with the `given` arguments of `ray.init`.
 
@@ -66,7 +61,7 @@ def start(
     options: dict[str, Any] = {"logging_level": logging.ERROR, **given, "address": "local"}
     if private.DASHBOARD_HOOK.find():
         options["proxy_server_url"] = hook
-    if not dashboard or not private.START_DASHBOARD.find():
+    if not private.START_DASHBOARD.find():
         options["include_dashboard"] = False
     with ExitStack() as stack:
         # Only raykeep's own worker unblocks the signals again, and only a kill ends the others.

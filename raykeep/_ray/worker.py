@@ -27,8 +27,7 @@ WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one
 _RAYS_LATE_IMPORTS = "pydantic.main", "pydantic.fields", "pydantic.v1"
 _RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
 # How long a worker waits for the template before it imports Ray itself, and how long in all.
-_FIRST_WAIT = float(os.environ.get("RAYKEEP_TEST_FIRST_FORK_WAIT") or _RAYLET_WAITS / 3)
-_WHOLE_WAIT = float(os.environ.get("RAYKEEP_TEST_FORK_WAIT") or _RAYLET_WAITS * 5 / 6)
+_FIRST_WAIT, _WHOLE_WAIT = _RAYLET_WAITS / 3, _RAYLET_WAITS * 5 / 6
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError
 
-from raykeep import context
+from raykeep import context, timeouts
 from raykeep._ray import submissions
 from raykeep.calls import directory
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget, parse_size
@@ -46,7 +46,6 @@ from raykeep.store.supervision import (
     GRACE_VARIABLE,
     RESTARTS_VARIABLE,
 )
-from raykeep.timeouts import Timeouts
 from raykeep.util import disk, log, plugin
 
 
@@ -164,7 +163,7 @@ def _for_every_process(plan: LaunchPlan, claim: Claim) -> Launch:
         several_nodes=sum(node["Alive"] for node in ray.nodes()) > 1,
         driver_node=ray.get_runtime_context().get_node_id(),
         observer=plan.observer,
-        timeouts=Timeouts.from_environment(),
+        timeouts=timeouts.current,
         log_level=log.level_from_environment(),
         spared=claim.resume.spared(claim.folder) if claim.resume else frozenset(),
         settings=claim.settings,

@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Sequence
 
+from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback, RunView
 from raykeep.events.sources import Event, Source, Subject
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.timeouts import Timeouts
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
 
@@ -73,7 +73,7 @@ class Dispatcher:
     def __init__(self, callbacks: Sequence[Callback], subject: Subject) -> None:
         self._ended = threading.Event()
         self._followers = [_Follower(each, subject, self._ended) for each in callbacks]
-        self._timeout = Timeouts.from_environment().callback
+        self._timeout = timeouts.current.callback
         self._watch = Periodic("watching the callbacks", self._timeout / 4, self._find_hangs)
         for each in self._followers:
             each.start()

@@ -8,6 +8,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
 from raykeep.mirror.address import Address
@@ -18,7 +19,6 @@ from raykeep.redaction.recognising import Secret
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.lease import Lease
 from raykeep.store.warnings import Alert, write_alert
-from raykeep.timeouts import Timeouts
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
 
@@ -87,7 +87,7 @@ class _Loop:
     def __init__(self, job: Job, uploader: Uploader) -> None:
         self._job = job
         self._uploader = uploader
-        self._timeout = Timeouts.from_environment().mirror
+        self._timeout = timeouts.current.mirror
         self._began: float | None = None  # the upload that is under way
         self._trouble = ""  # of the kind that was last reported
         self._has_been_slow = False

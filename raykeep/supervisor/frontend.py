@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.history.postmortem import status_with_cause
 from raykeep.store import documents
@@ -18,7 +19,6 @@ from raykeep.supervisor import descendants, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.main import Supervisor
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
-from raykeep.timeouts import Timeouts
 from raykeep.util.log import ignoring
 
 
@@ -98,7 +98,7 @@ def _forward_signals(config: SupervisorConfig, started: Callable[[], object]) ->
     if (code := os.waitstatus_to_exitcode(status)) < 0:
         descendants.kill_all(but=[*inherited, observer.pid] if observer else inherited)
     if observer is not None:  # as a container or a Slurm job ends with this process
-        observer.wait(time.monotonic() + Timeouts.from_environment().last_events)
+        observer.wait(time.monotonic() + timeouts.current.last_events)
     if code >= 0:
         return code
     evidence = "; ".join(status_with_cause(config.folder)["evidence"])

@@ -6,6 +6,7 @@ Both count the supervisor's samples and not the clock, so a job that is suspende
 import time
 from typing import NamedTuple
 
+from raykeep import timeouts
 from raykeep.diagnose.log_progress import Novelty
 from raykeep.errors import RaykeepError
 from raykeep.probe.processes import stat_of
@@ -17,7 +18,6 @@ from raykeep.supervisor import checkpoints
 from raykeep.supervisor.config import ResumeConfig
 from raykeep.supervisor.job_processes import JobProcess, JobProcesses
 from raykeep.supervisor.output import Output
-from raykeep.timeouts import Timeouts
 from raykeep.util.log import ignoring
 
 SAMPLE_SECONDS = 1.0
@@ -33,7 +33,7 @@ class Hung(NamedTuple):
 
 class DriverWatch:
     def __init__(self) -> None:
-        self._timeouts = Timeouts.from_environment()
+        self._timeouts = timeouts.current
         self._stopped = self._silent = 0.0
         self._pulse = Pulse()
 

@@ -4,6 +4,7 @@ from tests.support.runs import BARE_RAY, run_python
 
 pytestmark = pytest.mark.slow
 
+THE_WORKER = "from raykeep._ray import worker"
 DRAWS = """
 import sys, ray
 from raykeep.driver.cluster.connection import connected
@@ -12,7 +13,7 @@ class Fresh:
     def draw(self):
         if "torch" in sys.modules:
             return sys.modules["torch"].rand(1).item(), sys.modules["numpy"].random.rand()
-with connected(dashboard=False):
+with connected(ray_init={"include_dashboard": False}):
     actors = [Fresh.remote() for _ in range(4)]
     draws = [*filter(None, ray.get([each.draw.remote() for each in actors]))]
 print(len(draws), len({number for pair in draws for number in pair}))
@@ -20,7 +21,7 @@ print(len(draws), len({number for pair in draws for number in pair}))
 ANSWERS = """
 import sys, ray
 from raykeep.driver.cluster.connection import connected
-with connected(dashboard=False):
+with connected(ray_init={"include_dashboard": False}):
     print(ray.get(ray.remote(lambda: "slow" in sys.modules).remote()))
 """
 FORKS = """
@@ -54,6 +55,15 @@ def preloading(folder, others, until):
     return {"PYTHONPATH": f"{folder}:{BARE_RAY['PYTHONPATH']}", "RAYKEEP_PRELOAD": f"{others} slow"}
 
 
+def with_waits(folder, script, waits):
+    """Return a script whose raylet starts each worker through a program that sets these waits."""
+    if not waits:
+        return script
+    program = folder / "worker_with_waits.py"
+    program.write_text(f"{THE_WORKER}\nvars(worker).update({waits})\nworker.main()")
+    return f"{THE_WORKER}\nworker.__file__ = {str(program)!r}\n{script}"
+
+
 def shortened_and_real(shortened, real):
     return [
         pytest.param(*shortened, id="shortened"),
@@ -62,23 +72,24 @@ def shortened_and_real(shortened, real):
 
 
 @pytest.mark.parametrize(
-    ("waits", "until"), shortened_and_real([{"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5"}, 6], [{}, 30])
+    ("waits", "until"), shortened_and_real([{"_FIRST_WAIT": 0.5}, 6], [{}, 30])
 )
 def test_workers_wait_for_slow_imports_and_are_forked_with_random_streams_of_their_own(
     tmp_path, waits, until
 ):
     modules = "numpy.random numpy.absent absent.absent torch pyarrow"  # the last has a thread
-    env = preloading(tmp_path, modules, until) | waits
-    job = run_python(tmp_path, "-c", DRAWS, env=env)
+    env = preloading(tmp_path, modules, until)
+    job = run_python(tmp_path, "-c", with_waits(tmp_path, DRAWS, waits), env=env)
     forked, distinct = map(int, job.stdout.split())
     assert (forked >= 3, distinct) == (True, 2 * forked)
 
 
-BRIEF = {"RAYKEEP_TEST_FIRST_FORK_WAIT": "0.5", "RAYKEEP_TEST_FORK_WAIT": "2"}
+BRIEF = {"_FIRST_WAIT": 0.5, "_WHOLE_WAIT": 2}
 
 
 @pytest.mark.parametrize("waits", shortened_and_real([BRIEF], [{}]))
 def test_workers_start_in_the_raylets_time_though_an_import_hangs(tmp_path, waits):
-    job = run_python(tmp_path, "-c", ANSWERS, env=preloading(tmp_path, "", until=3600) | waits)
+    env = preloading(tmp_path, "", until=3600)
+    job = run_python(tmp_path, "-c", with_waits(tmp_path, ANSWERS, waits), env=env)
     assert job.stdout.split() == ["False"]
     assert "not registered" not in job.stderr

@@ -84,7 +84,7 @@ def test_a_restarted_driver_repeats_no_dear_call_and_nothing_is_left_after(
 
 
 UNDER_RAYS_MONITOR = """
-import json, os, pathlib, sys, ray, raykeep, raykeep.driver.cluster.connection
+import json, pathlib, sys, ray, raykeep, raykeep.driver.cluster.connection
 from raykeep import timeouts
 from raykeep.util import memory
 from raykeep._ray import runtime
@@ -109,7 +109,7 @@ def play(name):
 
 with raykeep.driver.cluster.connection.connected():
     play("run")
-    os.environ[timeouts.VARIABLE] = '{"dear": 1e9}'
+    timeouts.current = timeouts.Timeouts(dear=1e9)
     play("without")
 print(json.dumps(seen))
 """

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from raykeep.store.incidents import Incident
-from raykeep.timeouts import VARIABLE
 from raykeep.watchdog.bad_nodes import bad_place
 from raykeep.watchdog.capacity import all_fit
 from tests.support.nodes import Nodes
 from tests.support.runs import incidents, metrics, run_python, status
+from tests.support.timeouts import VARIABLE
 
 FAULT = Incident("a", 1, 0, 1e5, 0, 1, "", "gpu_fault", "", [], "", node="n1", gpus=["3"])
 

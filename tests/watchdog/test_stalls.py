@@ -15,10 +15,10 @@ import ray
 import raykeep
 from raykeep.store.folder import RunFolder
 from raykeep.store.nodes import read_reports
-from raykeep.timeouts import VARIABLE
 from tests.support.faults import wait_for
 from tests.support.nodes import Nodes
 from tests.support.runs import BARE_RAY, Job, actor_status, incidents, metrics, run_python, status
+from tests.support.timeouts import VARIABLE
 
 
 class Spinner(raykeep.KeptActor):

@@ -56,9 +56,7 @@ class Cluster:
 
 
 @contextmanager
-def connected(
-    hook: str | None = None, *, dashboard: bool = True, ray_init: Mapping[str, Any] = {}
-) -> Iterator[Cluster]:
+def connected(hook: str | None = None, *, ray_init: Mapping[str, Any] = {}) -> Iterator[Cluster]:
     """Join `RAY_ADDRESS` or start an embedded cluster, unless Ray is connected already.
 
     An embedded cluster's dashboard asks the server at `hook` first for each of its paths.
@@ -75,9 +73,7 @@ def connected(
         with runtime.without_sigterm_handler():
             if is_embedded := address in ("", "local"):
                 blocked = *STOP_SIGNALS, signal.SIGHUP
-                embedded.start(
-                    hook, ray_init, dashboard=dashboard, preload=_PRELOADED, blocked=blocked
-                )
+                embedded.start(hook, ray_init, preload=_PRELOADED, blocked=blocked)
             else:
                 _join(address, ray_init)
         yield _embedded() if is_embedded else _joined()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from raykeep import timeouts
 from raykeep.driver.console import say
 from raykeep.driver.hooks.base import Loop, RunHook
 from raykeep.driver.launch.claim import Claim, lock_folder
@@ -26,7 +27,6 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.mark import finished_steps
 from raykeep.store.mirror_state import read_mirror_state
-from raykeep.timeouts import Timeouts
 from raykeep.util.log import ignoring
 
 _SECONDS_TO_SAY = 3.0
@@ -70,7 +70,7 @@ class Mirroring(RunHook):
     def _restore(self, lease: Lease, settings: Settings | None, *, adopt: bool) -> None:
         address = self._address
         try:
-            contents = download.look(address, 2 * Timeouts.from_environment().mirror, say)
+            contents = download.look(address, 2 * timeouts.current.mirror, say)
         except (OSError, ValueError) as error:
             raise RaykeepError(
                 f"the mirror {address} cannot be read: {address.explain(error)}. It may hold this "

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from ray import cloudpickle
 
+from raykeep import timeouts
 from raykeep.driver.launch.claim import Claim
 from raykeep.errors import RaykeepError
 from raykeep.events import sidecar
@@ -14,7 +15,6 @@ from raykeep.events.dispatcher import Dispatcher
 from raykeep.events.sidecar import Sidecar
 from raykeep.events.sources import Subject, old_records
 from raykeep.store.states import RunState
-from raykeep.timeouts import Timeouts
 from raykeep.util.periodic import Periodic
 
 _LONGER_AT_THE_END = 6
@@ -47,7 +47,7 @@ class UserCallbacks:
             yield
         finally:
             watch.stop()
-            now, seconds = time.monotonic(), Timeouts.from_environment().last_events
+            now, seconds = time.monotonic(), timeouts.current.last_events
             latest = now + max(seconds_left(), 1.0)
             dispatcher.close(min(now + seconds, latest))
             if helper is not None:
