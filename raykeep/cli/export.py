@@ -14,9 +14,10 @@ from raykeep.checkpoint.stored_models import StoredModel, model_in
 from raykeep.cli import export_adapter, export_base
 from raykeep.cli.export_steps import Step, actor_in
 from raykeep.errors import RaykeepError
-from raykeep.store import documents, snapshots
+from raykeep.history.request import read_request
+from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder, RunInfo
-from raykeep.store.lineage import Rollback
+from raykeep.store.lineage import RECOVERY
 from raykeep.store.mark import read_mark
 from raykeep.util import disk
 
@@ -53,7 +54,7 @@ def _write_last_step(
 ) -> Step:
     if (mark := read_mark(folder)) is None or not mark.step:
         raise RaykeepError(f"{folder.path} has finished no step, so it has no trained weights")
-    if (rollback := documents.read(Rollback, folder.rollback)) is not None:
+    if (rollback := read_request(folder)) and rollback.by != RECOVERY:
         raise RaykeepError(f"the run is being {rollback.describe()}; give --step {rollback.step}")
     if mark.health.trouble and mark.health.kind == "weights":
         listed = ", ".join(map(snapshots.describe, snapshots.listing(folder, mark)))

@@ -9,6 +9,7 @@ from raykeep.errors import RaykeepError
 from raykeep.history import copies, rollback
 from raykeep.history.fork import fork
 from raykeep.history.postmortem import record_silent_end
+from raykeep.history.request import Request, write_request
 from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
@@ -51,7 +52,7 @@ def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -
     if snapshot.step == finished and folder.mark.exists():
         return earlier
     copies.verify(folder, snapshot, _BUDGET)
-    rollback.request(folder, lease, Rollback(snapshot.step, finished, time.time(), USER, launch))
+    write_request(folder, Request(snapshot.step, finished, time.time(), USER, launch), lease)
     return rollback.complete(folder, lease)
 
 

@@ -1,10 +1,9 @@
-"""Takes a run back to a snapshot, and sets its later history aside as a run folder of its own.
+"""Carries out a rollback, and sets the later history aside as a run folder of its own.
 
 Writing the request is the commit. Each step after it can be repeated and leaves a whole run, and
 whoever next takes the folder's lock finishes them.
 """
 
-import itertools
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -13,11 +12,13 @@ from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.history import copies
+from raykeep.history.request import read_request
+from raykeep.history.truncation import truncate
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease
-from raykeep.store.lineage import Rollback
-from raykeep.store.mark import Mark, read_whole, write_mark
+from raykeep.store.lineage import RECOVERY, Rollback
+from raykeep.store.mark import Mark, read_whole
 from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.states import RunState
 from raykeep.util import disk, jsonl
@@ -26,46 +27,33 @@ from raykeep.util.log import ignoring
 _RESULTS = "model", "adapter"
 
 
-def request(folder: RunFolder, lease: Lease, rollback: Rollback) -> None:
-    """Commit to a rollback, and name the folder for the later history."""
-    names = (f"set-aside/{n}-step-{rollback.from_step}" for n in itertools.count(1))
-    taken = {path.name.partition("-")[0] for path in folder.path.glob("set-aside/*")}
-    free = next(name for name in names if Path(name).name.partition("-")[0] not in taken)
-    lease.write(folder.rollback, documents.encode(replace(rollback, set_aside=free)))
-
-
 def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
     """Carry out the requested rollback, if there is one. No launch may be running."""
-    rollback, info = documents.read(Rollback, folder.rollback), folder.read_info()
-    if rollback is None or info is None:
+    request, info = read_request(folder), folder.read_info()
+    if request is None or request.by == RECOVERY or info is None:
         return None
     try:
-        snapshot, driver_state = read_whole(folder.snapshot(rollback.step))
+        snapshot, _ = read_whole(folder.snapshot(request.step))
     except (FileNotFoundError, documents.UnreadableFile) as error:
         raise RaykeepError(
-            f"{folder.path} cannot be rolled back to step {rollback.step}: {error}. "
+            f"{folder.path} cannot be rolled back to step {request.step}: {error}. "
             f"Delete {folder.rollback} to go on without that"
         ) from error
-    aside = folder.path / str(rollback.set_aside)
+    aside = folder.path / str(request.set_aside)
     if not aside.exists():
         _set_aside(folder, info, snapshot, RunFolder(lease.scratch("aside")), aside)
-    if rollback not in info.rollbacks:
+    if (rollback := request.record()) not in info.rollbacks:
         info = replace(info, rollbacks=[*info.rollbacks, rollback])
         lease.write(folder.info, documents.encode(copies.info_at(info, snapshot)) + b"\n")
     if (mirror := read_mirror_state(folder)) and (mirror.step or 0) > snapshot.step:
         note = "holds the history from before the rollback, until the next launch uploads"
         lease.write(folder.mirror, documents.encode(replace(mirror, step=None, error=note)))
+    # The script writes these, so they are touched only here, where a copy has been set aside.
     for name in _RESULTS:
         lease.remove(folder.path / name)
-    write_mark(folder, lease, snapshot, driver_state)
-    for step in snapshots.stored_steps(folder):
-        if step > snapshot.step:
-            lease.remove(folder.snapshot(step))
-    for path, size in copies.log_sizes(folder, snapshot).items():
-        jsonl.truncate(path, size)
-    lease.remove(folder.fallback)
-    lease.remove(folder.rollback)
-    disk.sync(folder.path)
+    if folder.samples.exists():
+        jsonl.truncate(folder.samples, copies.log_sizes(folder, snapshot)[folder.samples])
+    truncate(folder, lease, snapshot, is_snapshot=True)
     return rollback
 
 

@@ -190,6 +190,7 @@ class RunFolder:
 
     @property
     def fallback(self) -> Path:
+        """A failed recovery's request to go back. The next resume meets it."""
         return self.path / "fallback.json"
 
     @property

@@ -34,7 +34,7 @@ def undone(config: Mapping[str, Any], changes: Sequence[Change]) -> dict[str, An
 
 @dataclass(frozen=True)
 class Rollback:
-    """The run went back to its snapshot of `step`. As a file, it is a request for that."""
+    """The run went back to its snapshot of `step`."""
 
     step: int
     from_step: int | None  # None if it is not known, as after a machine was lost

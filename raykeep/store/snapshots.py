@@ -1,4 +1,4 @@
-"""Stores snapshots, and the request to go back to one.
+"""Finds a run's snapshots, and says which of them are kept.
 
 A snapshot is the whole job at the end of one step, and needs no replay. Its file is a copy of that
 step's mark, written while the actors still save. It is whole once each actor has a checkpoint at
@@ -6,11 +6,9 @@ the position that it names, so nothing has to report that the last save is over.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark, read_mark, read_whole
@@ -122,26 +120,3 @@ def find(folder: RunFolder, wanted: str | None) -> Mark:
         what = f"of step {wanted}" if wanted.isdecimal() else f"named {wanted!r}"
     others = f"--step takes {', '.join(map(describe, listed))}" if listed else "it has none at all"
     raise RaykeepError(f"{folder.path} has no snapshot {what}; {others}")
-
-
-@dataclass(frozen=True)
-class Fallback:
-    """A launch has found that the job must go back to its newest snapshot `before` that step."""
-
-    launch: int
-    before: int
-    actor: str
-    reason: str
-
-
-def read_fallback(folder: RunFolder) -> Fallback | None:
-    with ignoring(UnreadableFile):  # the resume finds the reason again
-        return documents.read(Fallback, folder.fallback)
-    return None
-
-
-def describe_going_back(finished: int, snapshot: Mark) -> str:
-    lost = finished - snapshot.step
-    steps = "1 step is" if lost == 1 else f"{lost} steps are"
-    cost = f"{steps} lost, and done again" if lost > 0 else "no finished step is lost"
-    return f"its snapshot of step {snapshot.step}; {cost}"

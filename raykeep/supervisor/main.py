@@ -10,12 +10,13 @@ from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
 from raykeep.history import postmortem
+from raykeep.history.request import read_request
 from raykeep.redaction import known
-from raykeep.store import documents, snapshots
+from raykeep.store import documents
 from raykeep.store.bad_nodes import read_avoided
 from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident, add_incident
-from raykeep.store.lineage import Rollback
+from raykeep.store.lineage import RECOVERY
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
@@ -125,7 +126,7 @@ class Supervisor:
                 result = of_a_hang(attempt.hang, tail)
             code = own.code if own.code >= 0 else 128 - own.code
             run, has_failed = attempt.announced, result.state == RunState.FAILED
-            if has_failed and run is not None and (self._rolls_back(run) or self._restarts(run)):
+            if has_failed and run is not None and self._ended_to_start_again(run):
                 continue
             if result.state == RunState.FINISHED and self._run is None:
                 self._warn_if_it_did_nothing(tail)
@@ -142,21 +143,24 @@ class Supervisor:
             with ignoring(OSError):
                 write_alert(self._folder, 0, Alert(JOB, "no_step", time.time(), None, text))
 
-    def _rolls_back(self, run: Announcement) -> bool:
-        """Say whether the launch has ended for a divergence, which has a bound of its own."""
-        request = None
+    def _ended_to_start_again(self, run: Announcement) -> bool:
+        """Say whether the launch has ended in order to have another, and may. It has said why."""
+        folder, request = run.folder, None
         with ignoring(RaykeepError):  # the next launch says that it is damaged
-            request = documents.read(Rollback, run.folder.rollback)
-        if request is None or request.launch != run.launch:
-            return False
-        self._steps_at_deaths.clear()
-        self._output.say(f"raykeep: starting again, to roll back to step {request.step}")
-        return True
+            if (found := read_request(folder)) and found.launch == run.launch:
+                request = found
+        if request and request.by != RECOVERY:  # a divergence, which has a bound of its own
+            self._steps_at_deaths.clear()
+            self._output.say(f"raykeep: starting again, to roll back to step {request.step}")
+            return True
+        if read_avoided(folder).ended_launch == run.launch:
+            return self._restarts(run, "move off a bad node")
+        if request and (not finished_steps(folder) or request.snapshot(folder)):
+            return self._restarts(run, "go back to a snapshot")
+        return False
 
-    def _restarts(self, run: Announcement) -> bool:
-        """Count a restart if the launch has ended in order to have one. It has said why."""
-        if (purpose := _purpose_of_a_restart(run)) is None:
-            return False
+    def _restarts(self, run: Announcement, purpose: str) -> bool:
+        """Count a restart, and say whether one is left."""
         self._steps_at_deaths.append(finished_steps(run.folder))
         restarts, budget = self._record.restarts, self._config.restarts
         if reason_to_give_up(restarts, budget, self._steps_at_deaths) is not None:
@@ -257,17 +261,6 @@ class Supervisor:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")
         return code
-
-
-def _purpose_of_a_restart(run: Announcement) -> str | None:
-    if read_avoided(run.folder).ended_launch == run.launch:
-        return "move off a bad node"
-    request = snapshots.read_fallback(run.folder)
-    if request is None or request.launch != run.launch:
-        return None
-    if finished_steps(run.folder) and snapshots.newest_before(run.folder, request.before) is None:
-        return None
-    return "go back to a snapshot"
 
 
 def _ending(state: RunState, finding: Finding) -> Ending:

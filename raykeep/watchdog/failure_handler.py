@@ -10,8 +10,8 @@ import ray
 
 from raykeep._ray import gcs
 from raykeep.context import Launch
+from raykeep.history.request import Request, describe_going_back, read_request, write_request
 from raykeep.rules import restart_policy
-from raykeep.store import documents, snapshots
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.incidents import Incident
@@ -71,7 +71,7 @@ class FailureHandler:
         ranks = self._registry.ranks_of(actor)
         if actor.failures.lost is not None:
             return
-        plan, steps_lost = self._request_fallback(actor, reason)
+        plan, steps_lost = self._ask_to_go_back(actor, reason)
         done, incidents = f"gave up: {reason}. {plan}", self._incidents.open_incidents(ranks)
         cause, message = "exception", f"{actor.name} could not be restarted; {done}"
         if incidents:
@@ -80,18 +80,18 @@ class FailureHandler:
         self._close(ranks, IncidentOutcome.LOST, done, Check.DIFFERS, steps_lost)
         self._give_up(ranks, cause, message, done)
 
-    def _request_fallback(self, actor: ActorRecord, reason: str) -> tuple[str, int]:
+    def _ask_to_go_back(self, actor: ActorRecord, reason: str) -> tuple[str, int]:
         """Return what the next launch will do, and how many steps that loses."""
         folder, finished = self._launch.folder, finished_steps(self._launch.folder)
-        request = snapshots.read_fallback(folder)
+        request = read_request(folder)
         if request is None or request.launch != self._launch.number:
-            request = snapshots.Fallback(self._launch.number, finished + 1, actor.name, reason)
-            documents.write(folder.fallback, request)
+            request = Request.after_failure(self._launch.number, actor.name, finished + 1, reason)
+            write_request(folder, request)
         if not finished:
             return "The same command starts the job over, as no step is finished", 0
-        if (snapshot := snapshots.newest_before(folder, request.before)) is None:
+        if (snapshot := request.snapshot(folder)) is None:
             return "The job has no snapshot to go back to", 0
-        going_back = snapshots.describe_going_back(finished, snapshot)
+        going_back = describe_going_back(finished, snapshot)
         return f"The same command takes the job back to {going_back}", finished - snapshot.step
 
     def on_move(self, actor: ActorRecord, reason: str) -> None:
@@ -176,7 +176,7 @@ class FailureHandler:
         else:
             done = f"gave up: {decision.reason}"
             if incident.doing == REPLAYING and len(failures.streak) > 1:  # as a resume would
-                done += f". {self._request_fallback(actor, 'its replay kept dying')[0]}"
+                done += f". {self._ask_to_go_back(actor, 'its replay kept dying')[0]}"
             self._give_up(ranks, incident.cause, replace(incident, done=done).report(), done)
 
     def _give_up(self, ranks: list[ActorRecord], cause: str, message: str, done: str) -> None:

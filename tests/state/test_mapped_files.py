@@ -16,8 +16,7 @@ from raykeep.actor.recovery.replayer import ReplayFailed
 from raykeep.actor.saving.checkpointer import Checkpointer
 from raykeep.driver.steps.mapped_state import with_live_mappings
 from raykeep.errors import Diverged, Refused
-from raykeep.history import rollback
-from raykeep.store.lineage import Rollback
+from raykeep.history.request import Request, write_request
 from tests.support.in_process import Killed
 from tests.support.local_job import LocalJob
 
@@ -241,7 +240,7 @@ def test_a_writer_recovers_exactly_wherever_it_dies(data, way, opened_by):
 def test_a_rollback_takes_a_writers_file_back(data):
     run(data, "memmap", ["add", 0], ["add", 0])
     with LocalJob(data.parent / "run", Mapper, data, "memmap") as job:
-        rollback.request(job.folder, job.claim.lease, Rollback(0, 2, 0.0, "user", 1, ""))
+        write_request(job.folder, Request(0, 2, 0.0, "user", 1), job.claim.lease)
     with launch(data, "memmap") as job:
         assert (job.claim.mark.step, contents(data)) == (0, [0] * SIZE)
 

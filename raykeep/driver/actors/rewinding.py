@@ -6,7 +6,7 @@ from typing import NamedTuple
 from raykeep.actor.process.control import RewindResult
 from raykeep.actor.process.given import ArgumentHashes
 from raykeep.errors import ActorLost
-from raykeep.store import documents, snapshots
+from raykeep.history.request import Request, describe_going_back, write_request
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Check
@@ -52,12 +52,12 @@ def _of_all_ranks(ranks: Sequence[RewindResult]) -> ArgumentHashes:
 def lost_until_next_launch(folder: RunFolder, launch: int, failure: CannotReach) -> ActorLost:
     """Ask the next launch to go back to a snapshot, and return the error that ends this one."""
     text = f"{failure.actor} cannot be brought back to step {failure.step}: {failure.reason}. "
-    if (snapshot := snapshots.newest_before(folder, failure.step)) is None:
+    request = Request.after_failure(launch, failure.actor, failure.step, failure.reason)
+    if (snapshot := request.snapshot(folder)) is None:
         folder.fallback.unlink(missing_ok=True)
         text += "There is no earlier snapshot; nothing was changed, so undo the cause and resume"
     else:
-        request = snapshots.Fallback(launch, failure.step, failure.actor, failure.reason)
-        documents.write(folder.fallback, request)
-        going_back = snapshots.describe_going_back(finished_steps(folder), snapshot)
+        write_request(folder, request)
+        going_back = describe_going_back(finished_steps(folder), snapshot)
         text += f"The same command takes the job back to {going_back}"
     return ActorLost(failure.actor, "exception", text)

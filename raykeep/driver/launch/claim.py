@@ -1,6 +1,5 @@
 """Takes a run folder for one driver, and refuses one that is not its to take."""
 
-import math
 import os
 import threading
 import time
@@ -13,12 +12,12 @@ from typing import Any
 
 from raykeep.change.chance import ChanceWatch
 from raykeep.driver.console import say
-from raykeep.errors import RaykeepError
 from raykeep.history import rollback
 from raykeep.history.postmortem import record_silent_end
-from raykeep.history.resume_point import ResumePoint, clear_leftovers, resume_point
+from raykeep.history.resume_point import ResumePoint, resume_point
 from raykeep.history.settings import Settings
-from raykeep.store import documents, snapshots
+from raykeep.history.truncation import clear_leftovers
+from raykeep.store import documents
 from raykeep.store.folder import DRIVER, RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.lineage import Change
@@ -118,12 +117,6 @@ def claimed(folder: RunFolder, settings: Settings | None) -> Iterator[Claim]:
         yield claim
 
 
-def _end_leases(folder: RunFolder, lease: Lease) -> None:
-    with ignoring(OSError):
-        if lease.is_held():  # otherwise they are a later driver's
-            revoke(folder.leases)
-
-
 def lock_folder(folder: RunFolder) -> lock.Lock:
     folder.require_free_of_others()
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -134,6 +127,47 @@ def lock_folder(folder: RunFolder) -> lock.Lock:
     raise folder.in_use(info.driver_pid if info else None)
 
 
+def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) -> Claim:
+    """Finish what the last launch has left, choose where to go on, and record the new launch."""
+    supervisor_is_gone = not lock.is_held(folder.supervisor_lock)
+    if death := record_silent_end(folder, supervisor_is_gone=supervisor_is_gone):
+        say(f"last time, {death.report()}")
+    if done := rollback.complete(folder, lease):
+        say(f"the run is {done.describe()}; its later history is in {done.set_aside}")
+
+    earlier, resume = folder.read_info(), resume_point(folder)
+    if earlier is None:
+        folder.make_private()
+    elif resume is not None and settings is not None:
+        mark = resume.last or resume.mark
+        settings.require_allowed(folder.path, earlier.after_changes(mark.changes).config)
+
+    claim = Claim(folder, lease, _new_info(earlier, resume, settings), resume, settings)
+    claim.update()
+    _announce(claim)
+    # An actor of the last launch may have started since, and found its launch still current.
+    revoke(folder.leases / str(claim.info.launch - 1))
+    clear_leftovers(folder, resume)
+    with ignoring(OSError):
+        folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system compresses
+    for path in (folder.watch(claim.info.launch), folder.actors, folder.versions, folder.snapshots):
+        path.mkdir(parents=True, exist_ok=True)
+    return claim
+
+
+def _new_info(
+    earlier: RunInfo | None, resume: ResumePoint | None, settings: Settings | None
+) -> RunInfo:
+    """Return this launch's `run.json`. A run that starts over keeps only its id."""
+    launch, run_id = (earlier.launch + 1, earlier.id) if earlier else (1, "")
+    info = RunInfo(
+        launch, RunState.RUNNING, os.getpid(), config=settings.config if settings else {}
+    )
+    if earlier is not None and resume is not None:
+        info = replace(info.going_on_from(earlier), summary=earlier.summary)
+    return replace(info, id=run_id or uuid.uuid4().hex)
+
+
 def _announce(claim: Claim) -> None:
     if supervisor := os.environ.get(FOLDER_VARIABLE):
         job_secrets.tell_the_supervisor()
@@ -142,53 +176,7 @@ def _announce(claim: Claim) -> None:
             documents.write(RunFolder(Path(supervisor)).announcement, announcement)
 
 
-def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) -> Claim:
-    if death := record_silent_end(
-        folder, supervisor_is_gone=not lock.is_held(folder.supervisor_lock)
-    ):
-        say(f"last time, {death.report()}")
-    if done := rollback.complete(folder, lease):
-        say(f"the run is {done.describe()}; its later history is in {done.set_aside}")
-    earlier, resume = folder.read_info(), resume_point(folder)
-    info = RunInfo(
-        earlier.launch + 1 if earlier else 1,
-        RunState.RUNNING,
-        os.getpid(),
-        config=settings.config if settings else {},
-        id=(earlier.id if earlier else "") or uuid.uuid4().hex,
-    )
-    if earlier is not None and resume is not None:
-        if settings is not None:
-            mark = resume.last or resume.mark
-            settings.require_allowed(folder.path, earlier.after_changes(mark.changes).config)
-        info = replace(info.going_on_from(earlier), id=info.id, summary=earlier.summary)
-    elif _has_rows_of_several_steps(folder):
-        way = ""
-        if snapshot := snapshots.newest_before(folder, math.inf):
-            way = (
-                f"; to go on from step {snapshot.step}, copy {folder.snapshot(snapshot.step)} there"
-            )
-        raise RaykeepError(
-            f"{folder.mark} is missing, and the run cannot be resumed without it{way}"
-        )
-    if earlier is None:
-        folder.make_private()
-    claim = Claim(folder, lease, info, resume, settings)
-    claim.update()
-    _announce(claim)
-    # An actor of the last launch may have started since, and found its launch still current.
-    revoke(folder.leases / str(info.launch - 1))
-    clear_leftovers(folder, resume)
+def _end_leases(folder: RunFolder, lease: Lease) -> None:
     with ignoring(OSError):
-        folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system compresses
-    for path in (folder.watch(info.launch), folder.actors, folder.versions, folder.snapshots):
-        path.mkdir(parents=True, exist_ok=True)
-    return claim
-
-
-def _has_rows_of_several_steps(folder: RunFolder) -> bool:
-    """Say whether the metrics show finished steps. A single row may be of an uncommitted one."""
-    if not folder.metrics.exists():
-        return False
-    with folder.metrics.open("rb") as file:
-        return bool(file.readline() and file.readline())
+        if lease.is_held():  # otherwise they are a later driver's
+            revoke(folder.leases)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from raykeep.driver.launch.claim import Claim
 from raykeep.errors import TrainingDiverged
-from raykeep.history import rollback
+from raykeep.history.request import Request, write_request
 from raykeep.options import Divergence
 from raykeep.rules import health as rules
 from raykeep.rules.health import StepLog
@@ -107,8 +107,8 @@ class DivergenceGuard:
         claim, healthy = self._claim, self.health.healthy
         assert healthy is not None
         skipped, what = self._to_skip(healthy, finished), self._what()
-        request = Rollback(healthy, finished, time.time(), DIVERGENCE, claim.info.launch, what)
-        rollback.request(claim.folder, claim.lease, replace(request, skipped=list(skipped)))
+        request = Request(healthy, finished, time.time(), DIVERGENCE, claim.info.launch, what)
+        write_request(claim.folder, replace(request, skipped=list(skipped)), claim.lease)
         steps = f"steps {skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else f"step {skipped[0]}"
         plan = (
             f"goes back to its snapshot of step {healthy} and skips the batch of {steps} "

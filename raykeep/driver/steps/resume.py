@@ -1,6 +1,5 @@
 """Puts a resumed job back to its last finished step, or to a snapshot if that cannot be reached."""
 
-import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,16 +16,13 @@ from raykeep.driver.steps.driver_state import DriverState
 from raykeep.driver.steps.mapped_state import with_live_mappings
 from raykeep.driver.steps.new_values import NewValues
 from raykeep.errors import RaykeepError
+from raykeep.history.request import describe_going_back
 from raykeep.history.resume_point import ResumePoint
+from raykeep.history.truncation import truncate
 from raykeep.state import rng
 from raykeep.store import snapshots
-from raykeep.store.folder import DRIVER, RunFolder
-from raykeep.store.lineage import RECOVERY, Rollback
-from raykeep.store.mark import write_mark
+from raykeep.store.folder import RunFolder
 from raykeep.store.states import Check
-from raykeep.store.warnings import Alert, write_alert
-from raykeep.util import jsonl
-from raykeep.weights import versions
 
 
 class Resumed(NamedTuple):
@@ -46,51 +42,33 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
         say(f"resuming {folder.path} after step {point.mark.step} of {total}")
     elif point.reason is None:
         say(f"{folder.path} has already finished {point.mark.step} steps; nothing to train")
+
+    # The actors and the driver recover in memory, and either may still refuse.
     point = claim.resume = _reachable(claim, actors, point)
-    stored = driver_state.decode(point.driver_state)
-    new_values.begin(NewSettings(claim.settings, claim.changes_to_take(point.mark)), stored.built)
+    mark, stored = point.mark, driver_state.decode(point.driver_state)
+    new_values.begin(NewSettings(claim.settings, claim.changes_to_take(mark)), stored.built)
     notes = _load(folder, stored, kept, new_values)
-    if point.reason is not None:
-        _record_going_back(claim, point)
-    _drop_what_came_later(claim, actors, point)
-    folder.fallback.unlink(missing_ok=True)
-    info = claim.info_from(point.mark)
+
+    # Then the folder is cut there, and last each actor's journal.
+    went_back = point.reason is not None
+    if went_back and (record := point.report(folder, claim.info.launch)):
+        claim.update(rollbacks=[*claim.info.rollbacks, record])
+    truncate(folder, claim.lease, mark, is_snapshot=went_back, is_new=actors.has_published)
+    info = claim.info_from(mark)
     claim.update(config=info.config, changes=info.changes)
-    for change in info.changes[point.mark.changes :]:
+    for change in info.changes[mark.changes :]:
         say(f"a change of course after step {change.step}: {change.describe()}")
-    results = actors.rewind(point.mark, stored.server_calls)
-    jsonl.truncate(folder.metrics, point.mark.metrics_bytes)
+    results = actors.rewind(mark, stored.server_calls)
     rng.restore(stored.generators)
 
     for warning in (*notes, *results.warnings):
         say(warning)
-    if lost := max(point.finished - point.mark.step, 0):
-        going_back = snapshots.describe_going_back(point.finished, point.mark)
-        return Resumed(Check.DIFFERS, f"it went back to {going_back}", lost, went_back=True)
+    if point.steps_lost:
+        verdict = f"it went back to {describe_going_back(point.finished, mark)}"
+        return Resumed(Check.DIFFERS, verdict, point.steps_lost, went_back)
     if actors.names:
         say(f"check of the resume: {results.check or 'none'}; {results.verdict}")
-    return Resumed(results.check, results.verdict, went_back=point.reason is not None)
-
-
-def _load(
-    folder: RunFolder, stored: DriverState, kept: Mapping[str, Any], new_values: NewValues
-) -> list[str]:
-    """Load the driver's objects, and give them any new settings. Returns what to say of that."""
-    consent = folder.path / "overwrite-mapped-files"
-
-    def load(name: str, state: Any) -> None:
-        built = kept[name].state_dict()
-        kept[name].load_state_dict(with_live_mappings(state, built, name, consent))
-
-    names = [name for name in stored.kept if name in kept]
-    for name in names:
-        new_values.set_aside(name, kept[name], partial(load, name))
-    for name in names:
-        with new_values.loading(name):
-            load(name, unpack(stored.kept[name]))
-    notes = new_values.apply()
-    consent.unlink(missing_ok=True)
-    return notes
+    return Resumed(results.check, results.verdict, 0, went_back)
 
 
 def _require_everyone(
@@ -130,28 +108,22 @@ def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> Resume
             return point
 
 
-def _record_going_back(claim: Claim, point: ResumePoint) -> None:
-    folder, mark = claim.folder, point.mark
-    going_back = snapshots.describe_going_back(point.finished, mark)
-    text = f"{point.reason}. The job goes back to {going_back}"
-    lost = max(point.finished - mark.step, 0)
-    alert = Alert(DRIVER, "went_back", time.time(), mark.step, text, steps_lost=lost)
-    write_alert(folder, claim.info.launch, alert)
-    if lost:
-        back = Rollback(
-            mark.step, point.finished, alert.time, RECOVERY, claim.info.launch - 1, text
-        )
-        claim.update(rollbacks=[*claim.info.rollbacks, back])
+def _load(
+    folder: RunFolder, stored: DriverState, kept: Mapping[str, Any], new_values: NewValues
+) -> list[str]:
+    """Load the driver's objects, and give them any new settings. Returns what to say of that."""
+    consent = folder.path / "overwrite-mapped-files"
 
+    def load(name: str, state: Any) -> None:
+        built = kept[name].state_dict()
+        kept[name].load_state_dict(with_live_mappings(state, built, name, consent))
 
-def _drop_what_came_later(claim: Claim, actors: ActorManager, point: ResumePoint) -> None:
-    folder, mark = claim.folder, point.mark
-    for step in snapshots.stored_steps(folder):
-        if step > mark.step:
-            claim.lease.remove(folder.snapshot(step))
-    if mark != point.last:
-        write_mark(folder, claim.lease, mark, point.driver_state)
-    # A later version would be taken for the one that the same step publishes again.
-    needed = {name for each in (mark, *snapshots.newest_first(folder)) for name in each.versions}
-    later = versions.names_in(folder.versions) - needed
-    versions.remove(folder.versions, [n for n in later if not actors.has_published(n)])
+    names = [name for name in stored.kept if name in kept]
+    for name in names:
+        new_values.set_aside(name, kept[name], partial(load, name))
+    for name in names:
+        with new_values.loading(name):
+            load(name, unpack(stored.kept[name]))
+    notes = new_values.apply()
+    consent.unlink(missing_ok=True)
+    return notes
