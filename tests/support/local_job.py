@@ -17,10 +17,10 @@ from raykeep.driver.steps.commit import StepCommitter
 from raykeep.driver.steps.divergence import DivergenceGuard
 from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.errors import Diverged
+from raykeep.history.request import Request, write_request
 from raykeep.history.settings import Settings
 from raykeep.options import Divergence, Snapshots
 from raykeep.rules.health import StepLog
-from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import finished_steps
 from tests.support.in_process import IDENTITY, ActorProcess, PlannedExit, write_spec
@@ -109,8 +109,8 @@ class LocalJob(ExitStack):
             self._replace_the_process()
         except Diverged as error:
             before = finished_steps(self.folder) + 1
-            request = snapshots.Fallback(self.launch.number, before, IDENTITY.name, str(error))
-            documents.write(self.folder.fallback, request)
+            request = Request.after_failure(self.launch.number, IDENTITY.name, before, str(error))
+            write_request(self.folder, request)
             raise
         self.recoveries.append((self.process.watchdog.check, self.process.watchdog.summary))
         return self.process.watchdog.check

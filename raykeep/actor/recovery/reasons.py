@@ -1,5 +1,6 @@
 """Defines each reason to recover an actor, with what a pass does for it."""
 
+from functools import partial
 from itertools import islice
 
 from raykeep.actor.process.actor_context import ActorContext
@@ -11,16 +12,16 @@ from raykeep.actor.saving.checkpoint_format import read_replay_state
 from raykeep.change.values import NewSettings
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import Diverged
+from raykeep.history.request import Request, known_reason, write_request
 from raykeep.replay.records import Record
 from raykeep.replay.resize import Resize
 from raykeep.replay.state import ReplayState
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
-from raykeep.store import documents
 from raykeep.store.folder import History
 from raykeep.store.journal import Journal
 from raykeep.store.mark import Mark
-from raykeep.store.snapshots import Fallback, read_fallback, whole
+from raykeep.store.snapshots import whole
 
 
 class AfterDeath(Recovery):
@@ -59,6 +60,7 @@ class AtResume(Recovery):
         space = context.space(history) if has_versions else None
         super().__init__(context, Goal(history, position, position, set(mark.versions), space))
         self.mark = mark
+        self._who_and_when = context.launch.number, context.identity.name, mark.step
         self._rehearsed = rehearsed_setups(rehearsal)
         self._is_oldest = context.coordinator.on_rank_zero(self._has_no_snapshot_before)
 
@@ -70,7 +72,8 @@ class AtResume(Recovery):
         )
 
     def run(self) -> Recovered:
-        if reason := self._context.coordinator.on_rank_zero(self._why_it_gave_up):
+        why_it_gave_up = partial(known_reason, self._context.launch.folder, *self._who_and_when)
+        if reason := self._context.coordinator.on_rank_zero(why_it_gave_up):
             raise Diverged(reason)
         try:
             return super().run()
@@ -112,15 +115,9 @@ class AtResume(Recovery):
     def _give_up(self, error: Diverged) -> None:
         """Start a new process, as this one or a peer may be stuck. That one finds the reason."""
         context = self._context
-        request = Fallback(context.launch.number, self.mark.step, context.identity.name, str(error))
-        context.lease.write(context.launch.folder.fallback, documents.encode(request))
+        request = Request.after_failure(*self._who_and_when, str(error))
+        write_request(context.launch.folder, request, context.lease)
         context.watchdog.exit_as_planned()
-
-    def _why_it_gave_up(self) -> str | None:
-        launch = self._context.launch
-        found = read_fallback(launch.folder)
-        key = launch.number, self.mark.step, self._context.identity.name
-        return found.reason if found and (found.launch, found.before, found.actor) == key else None
 
 
 class AtNewSize(AtResume):
