@@ -20,7 +20,7 @@ class UserThread:
     def __init__(self, on_failure: Callable[[BaseException], NoReturn]) -> None:
         self._on_failure = on_failure
         self._home = asyncio.get_running_loop()
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.SelectorEventLoop()  # `AsyncWatch` cannot see into uvloop's
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake = asyncio.Event()
         self._turning = False
