@@ -6,6 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.sets import MARKS, SLOW_MARKS
+
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.timeouts"]
 
@@ -24,17 +26,17 @@ FRUGAL = {
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
 )
-SLOW_MARKS = "alone", "drills", "steering", "long", "pretrained", "vllm", "trainer", "gpu"
-SLOW_MARKS += "clusters", "guest", "guarded"
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("history", "watchdog", "drill", "supervisor", "panel"),
 )
 
 
-def pytest_configure():
+def pytest_configure(config):
     from tests.support.runs import SITE
 
+    for name, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
     runpy.run_path(SITE / "sitecustomize.py")
     os.environ["PYTHONPATH"] = ":".join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
     os.environ.pop("RAY_ADDRESS", None)  # never the developer's own cluster
