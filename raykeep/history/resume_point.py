@@ -9,10 +9,9 @@ from raykeep.errors import RaykeepError
 from raykeep.history.request import describe_going_back, read_request
 from raykeep.store import snapshots
 from raykeep.store.documents import UnreadableFile
-from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.folder import RunFolder
 from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import Mark, read_whole
-from raykeep.store.warnings import Alert, write_alert
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,11 @@ class ResumePoint:
         """Return the checkpoints not to prune yet. A disk that damaged the mark may do so again."""
         return frozenset(() if self.last else folder.actors.glob("*/checkpoints/*"))
 
-    def report(self, folder: RunFolder, launch: int) -> Rollback | None:
-        """Warn that the job goes back, and return the record for `run.json` if steps are lost."""
-        step, going_back = self.mark.step, describe_going_back(self.finished, self.mark)
-        now, text = time.time(), f"{self.reason}. The job goes back to {going_back}"
-        alert = Alert(DRIVER, "went_back", now, step, text, steps_lost=self.steps_lost)
-        write_alert(folder, launch, alert)
-        record = Rollback(step, self.finished, now, RECOVERY, launch - 1, text)
-        return record if self.steps_lost else None
+    def record(self, launch: int) -> Rollback:
+        """Return what `run.json` keeps of this launch's going back."""
+        going_back = describe_going_back(self.finished, self.mark)
+        text = f"{self.reason}. The job goes back to {going_back}"
+        return Rollback(self.mark.step, self.finished, time.time(), RECOVERY, launch - 1, text)
 
 
 def resume_point(folder: RunFolder) -> ResumePoint | None:

@@ -98,6 +98,16 @@ class LastSave:
     error: str | None = None
 
 
+class _At:
+    """An attribute that gives the path of that name, below its object's `path`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "History | ActorFolder | RunFolder", _: type) -> Path:
+        return folder.path / self._name
+
+
 @dataclass(frozen=True)
 class History:
     """One actor's journal and checkpoints. Both are named by positions in the journal.
@@ -108,6 +118,9 @@ class History:
     path: Path
     rank: int = 0
 
+    last_save = _At("last-save.json")
+    saves = _At("saves.json")
+
     @property
     def journal(self) -> Path:
         return self.path / (f"journal-{self.rank}" if self.rank else "journal")
@@ -115,14 +128,6 @@ class History:
     def ranks(self) -> list[int]:
         """Return the ranks that have a journal."""
         return [0, *sorted(int(p.name.partition("-")[2]) for p in self.path.glob("journal-*"))]
-
-    @property
-    def last_save(self) -> Path:
-        return self.path / "last-save.json"
-
-    @property
-    def saves(self) -> Path:
-        return self.path / "saves.json"
 
     def checkpoint(self, position: int) -> Path:
         return self.path / "checkpoints" / f"{position:012d}"
@@ -136,6 +141,8 @@ class ActorFolder:
     path: Path
     rank: int = 0
 
+    owner = _At("owner.json")  # names the launch that has taken up the real history
+
     @property
     def history(self) -> History:
         return History(self.path, self.rank)
@@ -145,143 +152,52 @@ class ActorFolder:
         """The calls that a resumed driver makes before `run.steps`, apart from the real ones."""
         return History(self.path / "rehearsal", self.rank)
 
-    @property
-    def owner(self) -> Path:
-        """Names the launch that has taken up the real history."""
-        return self.path / "owner.json"
-
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def info(self) -> Path:
-        return self.path / "run.json"
+    info = _At("run.json")
+    lock = _At(".raykeep.lock")
+    stop = _At(".stop")
 
-    @property
-    def lock(self) -> Path:
-        return self.path / ".raykeep.lock"
+    # What a resume goes on from.
+    mark = _At("mark")
+    snapshots = _At("snapshots")
+    actors = _At("actors")
+    versions = _At("versions")
+    fallback = _At("fallback.json")  # a failed recovery's request to go back
+    rollback = _At("rollback.json")  # the user's, or the one for a divergence
+    bad_nodes = _At("bad-nodes.json")
+    mirror = _At("mirror.json")
 
-    @property
-    def leases(self) -> Path:
-        return self.path / ".leases"
+    # What the run has produced and recorded.
+    model = _At("model")
+    metrics = _At("metrics.jsonl")
+    samples = _At("samples.jsonl")
+    step_times = _At("step-times.jsonl")
+    memory_histories = _At("memory")
+    incidents = _At("incidents")
+    warnings = _At("warnings")
 
-    @property
-    def retired(self) -> Path:
-        """Versions that are about to be deleted. It is among the leases, and cleared with them."""
-        return self.leases / "retired"
+    # The leases, and what is cleared with them.
+    leases = _At(".leases")
+    retired = _At(".leases/retired")  # versions that are about to be deleted
+    payload_pool = _At(".leases/payloads")  # links to the journals' large values, by checksum
+    reserve = _At(".leases/reserve")  # disk space that is held for the record of a full disk
 
-    @property
-    def payload_pool(self) -> Path:
-        """Links to the journals' large values, by checksum. It is cleared with the leases."""
-        return self.leases / "payloads"
-
-    @property
-    def mark(self) -> Path:
-        return self.path / "mark"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.path / "snapshots"
+    # What a supervisor writes.
+    log = _At("output.log")
+    supervisor = _At("supervisor")
+    supervisor_lock = _At("supervisor/lock")
+    supervision = _At("supervisor/state.json")
+    heartbeat = _At("supervisor/heartbeat.json")
+    announcement = _At("supervisor/run.json")
+    signals = _At("supervisor/signals.jsonl")
+    memory_curves = _At("supervisor/memory.jsonl")
 
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"{step:012d}"
-
-    @property
-    def fallback(self) -> Path:
-        """A failed recovery's request to go back. The next resume meets it."""
-        return self.path / "fallback.json"
-
-    @property
-    def rollback(self) -> Path:
-        """A rollback that has been decided. Whoever next takes the lock carries it out."""
-        return self.path / "rollback.json"
-
-    @property
-    def bad_nodes(self) -> Path:
-        return self.path / "bad-nodes.json"
-
-    @property
-    def mirror(self) -> Path:
-        return self.path / "mirror.json"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def reserve(self) -> Path:
-        """Disk space that is held for the record of a full disk. It is cleared with the leases."""
-        return self.leases / "reserve"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def step_times(self) -> Path:
-        return self.path / "step-times.jsonl"
-
-    @property
-    def memory_histories(self) -> Path:
-        return self.path / "memory"
-
-    @property
-    def versions(self) -> Path:
-        return self.path / "versions"
-
-    @property
-    def incidents(self) -> Path:
-        return self.path / "incidents"
-
-    @property
-    def warnings(self) -> Path:
-        return self.path / "warnings"
-
-    @property
-    def actors(self) -> Path:
-        return self.path / "actors"
-
-    @property
-    def stop(self) -> Path:
-        return self.path / ".stop"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "output.log"
-
-    @property
-    def supervisor(self) -> Path:
-        return self.path / "supervisor"
-
-    @property
-    def supervisor_lock(self) -> Path:
-        return self.supervisor / "lock"
-
-    @property
-    def supervision(self) -> Path:
-        return self.supervisor / "state.json"
-
-    @property
-    def heartbeat(self) -> Path:
-        return self.supervisor / "heartbeat.json"
-
-    @property
-    def announcement(self) -> Path:
-        return self.supervisor / "run.json"
-
-    @property
-    def signals(self) -> Path:
-        return self.supervisor / "signals.jsonl"
-
-    @property
-    def memory_curves(self) -> Path:
-        return self.supervisor / "memory.jsonl"
 
     def actor(self, name: str, rank: int = 0) -> ActorFolder:
         """`name` is that of a lone actor, or of a group."""

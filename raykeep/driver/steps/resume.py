@@ -50,9 +50,11 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     notes = _load(folder, stored, kept, new_values)
 
     # Then the folder is cut there, and last each actor's journal.
-    went_back = point.reason is not None
-    if went_back and (record := point.report(folder, claim.info.launch)):
-        claim.update(rollbacks=[*claim.info.rollbacks, record])
+    if went_back := point.reason is not None:
+        record = point.record(claim.info.launch)
+        claim.warn("went_back", mark.step, record.reason, steps_lost=point.steps_lost)
+        if point.steps_lost:
+            claim.update(rollbacks=[*claim.info.rollbacks, record])
     truncate(folder, claim.lease, mark, is_snapshot=went_back, is_new=actors.has_published)
     info = claim.info_from(mark)
     claim.update(config=info.config, changes=info.changes)
