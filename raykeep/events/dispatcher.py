@@ -9,7 +9,7 @@ from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback, RunView
 from raykeep.events.sources import Event, Source, Subject
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
 
@@ -23,8 +23,7 @@ def report(subject: Subject, name: str, text: str, *, is_late: bool = False) -> 
         if is_late or subject.launch is None:
             with ignoring(OSError, ValueError):  # the terminal or the stream is closed
                 print(f"warning: {text}", file=sys.stderr, flush=True)
-        alert = Alert(name, "callback", time.time(), None, text)
-        write_alert(subject.folder, subject.launch or 0, alert)
+        write_warning(subject.folder, subject.launch or 0, name, "callback", text, step=None)
 
 
 class _Follower(threading.Thread):

@@ -18,7 +18,7 @@ from raykeep.redaction import known
 from raykeep.redaction.recognising import Secret
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.lease import Lease
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
 
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     def warn(self, text: str) -> None:
         with ignoring(OSError):
             text = f"the mirror {self.address.shown} {text}"
-            write_alert(self.folder, self.launch, Alert(DRIVER, "mirror", time.time(), None, text))
+            write_warning(self.folder, self.launch, DRIVER, "mirror", text, step=None)
 
 
 class MirrorProcess:

@@ -36,9 +36,9 @@ def write_alert(folder: RunFolder, launch: int, alert: Alert) -> None:
 def write_warning(
     folder: RunFolder, launch: int, actor: str, kind: str, text: str, **more: Any
 ) -> None:
-    """Write an alert of now, at the step that is under way."""
-    alert = Alert(actor, kind, time.time(), finished_steps(folder), text, **more)
-    write_alert(folder, launch, alert)
+    """Write a warning of now. Its `step` is the one that is under way, unless that is given."""
+    step = more.pop("step") if "step" in more else finished_steps(folder)
+    write_alert(folder, launch, Alert(actor, kind, time.time(), step, text, **more))
 
 
 def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, text: str) -> None:
