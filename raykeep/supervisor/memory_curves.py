@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
-from raykeep.rules.creep import HISTORY, Growth, growth_of, is_news, is_worth_a_warning
+from raykeep.rules.creep import HISTORY, Trend, is_news, is_worth_a_warning
 from raykeep.util import jsonl
 from raykeep.util.memory import amount
 
@@ -19,10 +19,9 @@ class MemoryCurve:
 
     def __init__(self) -> None:
         self.recent: deque[tuple[float, int, int]] = deque(maxlen=120)  # time, its own, the node's
-        self._series: list[int] = []
+        self._trend = Trend()
         self._pending: list[int] = []
         self._span = 1
-        self._growth: Growth | None = None
         self._rate_when_warned: float | None = None  # bytes a second
 
     @property
@@ -34,15 +33,14 @@ class MemoryCurve:
         self._pending.append(size)
         if len(self._pending) < self._span:
             return
-        self._series.append(min(self._pending))
-        self._pending.clear()
-        if len(self._series) >= HISTORY:
-            self._series = list(map(min, self._series[::2], self._series[1::2]))
+        if len(series := self._trend.series) == HISTORY:
+            self._trend = Trend(min(series[n], series[n + 1]) for n in range(0, HISTORY, 2))
             self._span *= 2
-        self._growth = growth_of(self._series)
+        self._trend.add(min(self._pending))
+        self._pending.clear()
 
     def growth(self) -> str | None:
-        growth = self._growth
+        growth = self._trend.growth
         if not growth or growth.steps * self._span < _LEAST_SECONDS or growth.grown < _LEAST_GROWTH:
             return None
         rate, seen = growth.rate / self._span * 60, duration(growth.steps * self._span)
@@ -50,12 +48,10 @@ class MemoryCurve:
 
     def warning(self, headroom: int) -> str | None:
         """Return a warning if the growth calls for one now."""
-        if (text := self.growth()) is None or self._growth is None:
+        if (text := self.growth()) is None or (growth := self._trend.growth) is None:
             return None
-        rate = self._growth.rate / self._span
-        if not (
-            is_news(rate, self._rate_when_warned) and is_worth_a_warning(self._growth, headroom)
-        ):
+        rate = growth.rate / self._span
+        if not (is_news(rate, self._rate_when_warned) and is_worth_a_warning(growth, headroom)):
             return None
         self._rate_when_warned, seconds_left = rate, max(headroom, 0) / rate
         return f"{text}; at that rate memory runs out in {duration(seconds_left)}"

@@ -4,7 +4,7 @@ It acts at the end of each step, since a leak can fill a node between two polls 
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,18 +14,10 @@ from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.hooks.base import Loop, RunHook
-from raykeep.rules.creep import (
-    HISTORY,
-    LEAST_STEPS,
-    Action,
-    Growth,
-    action_for,
-    growth_of,
-    is_news,
-)
+from raykeep.rules.creep import LEAST_STEPS, Action, Growth, Trend, action_for, is_news
 from raykeep.store import documents
 from raykeep.store.memory_history import Forecast, forecast_path
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import write_warning
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
@@ -34,13 +26,12 @@ from raykeep.util.memory import amount
 @dataclass
 class _Track:
     worker_id: str = ""
-    series: deque[int] = field(default_factory=lambda: deque(maxlen=HISTORY))
+    trend: Trend = field(default_factory=Trend)
     told_of_a_trim: bool = False
     rate_when_warned: float | None = None
     trimmed: bool = False  # in this stretch of growth, to no avail
     before_restart: tuple[int, Growth] | None = None
     restarts_help: bool = True
-    trend: tuple[Growth, int] | None = None  # and the step at which it was last seen
 
 
 class MemoryCreep(RunHook):
@@ -80,16 +71,12 @@ class MemoryCreep(RunHook):
                     relieved |= {usage.node_id, identity.name}
 
     def _write_forecast(self, growing: dict[ActorIdentity, Growth]) -> None:
-        """Write the growth rates for the panel. One shows only at a new high, so it is held."""
+        """Write the growth rates for the panel."""
         forecast = Forecast(self._step)
-        for identity, usage in self._actors.usages.items():
-            track = self._tracks[identity]
-            if identity in growing and growing[identity].steps >= LEAST_STEPS:
-                track.trend = growing[identity], self._step
-            if track.trend is not None and self._step - track.trend[1] <= track.trend[0].steps // 3:
-                forecast.rates.setdefault(usage.node_id, {})[identity.label] = int(
-                    track.trend[0].rate
-                )
+        for identity, growth in growing.items():
+            if growth.steps >= LEAST_STEPS:
+                usage = self._actors.usages[identity]
+                forecast.rates.setdefault(usage.node_id, {})[identity.label] = int(growth.rate)
                 forecast.rooms[usage.node_id] = usage.headroom
         if (forecast.rates or self._forecast.rates) and time.monotonic() >= self._forecast_due:
             self._forecast, self._forecast_due = forecast, time.monotonic() + 1.0
@@ -100,8 +87,7 @@ class MemoryCreep(RunHook):
     def _growth(self, identity: ActorIdentity, usage: MemoryUsage) -> Growth | None:
         track = self._tracks.setdefault(identity, _Track())
         if track.worker_id != usage.worker_id:
-            track.worker_id, track.trimmed, track.trend = usage.worker_id, False, None
-            track.series.clear()
+            track.worker_id, track.trimmed, track.trend = usage.worker_id, False, Trend()
         if track.before_restart is not None:
             (before, growth), track.before_restart = track.before_restart, None
             if before - usage.size < growth.grown / 4:
@@ -109,8 +95,8 @@ class MemoryCreep(RunHook):
                 self._warn(
                     identity, "creep", "grows in its kept state, which a restart brings back"
                 )
-        track.series.append(usage.size)
-        return growth_of(list(track.series))
+        track.trend.add(usage.size)
+        return track.trend.growth
 
     def _act(
         self,
@@ -148,7 +134,6 @@ class MemoryCreep(RunHook):
         return True
 
     def _warn(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
-        alert = Alert(
-            identity.label, kind, time.time(), self._step, f"{identity.label} {text}", **more
-        )
-        write_alert(self._launch.folder, self._launch.number, alert)
+        launch, label = self._launch, identity.label
+        text = f"{label} {text}"
+        write_warning(launch.folder, launch.number, label, kind, text, step=self._step, **more)
