@@ -1,5 +1,6 @@
 """Fills an empty run folder from the newest snapshot in its mirror that is whole and sound."""
 
+import math
 import os
 import threading
 import time
@@ -22,7 +23,8 @@ from raykeep.store.lineage import MIRROR, Rollback
 from raykeep.store.mark import read_whole
 from raykeep.store.mirror_state import MirrorState
 from raykeep.util import disk
-from raykeep.util.log import ignored, ignoring
+from raykeep.util.log import ignoring
+from raykeep.util.retries import retried
 
 _PAUSES = 1.0, 4.0  # between the tries of a piece
 
@@ -40,18 +42,15 @@ class Contents:
 
 def look(address: Address, patience: float, say: Callable[[str], None]) -> Contents:
     """Read what the mirror holds. Raises OSError if it has failed for `patience` seconds."""
-    deadline, has_failed = time.monotonic() + patience, False
-    while True:
-        try:
-            return _look_once(address, max(deadline - time.monotonic(), patience / 2))
-        except OSError as error:
-            if time.monotonic() + _PAUSES[0] >= deadline:
-                raise
-            if not has_failed:
-                why = address.explain(error)
-                say(f"waiting up to {patience:g} s for the mirror {address}: {why}")
-            has_failed = True
-        time.sleep(_PAUSES[0])
+    deadline, pause = time.monotonic() + patience, _PAUSES[0]
+    return retried(
+        lambda: _look_once(address, max(deadline - time.monotonic(), patience / 2)),
+        [pause] * math.ceil(patience / pause),
+        lambda error: isinstance(error, OSError) and time.monotonic() + pause < deadline,
+        lambda error: say(
+            f"waiting up to {patience:g} s for the mirror {address}: {address.explain(error)}"
+        ),
+    )()
 
 
 def _look_once(address: Address, timeout: float) -> Contents:
@@ -140,6 +139,7 @@ def _install(
 class _Fetcher:
     def __init__(self, store: Store, budget: int) -> None:
         self._store = store
+        self._get = retried(store.get, _PAUSES, lambda error: isinstance(error, OSError))
         self._budget = budget
         self._made: dict[tuple[tuple[str, int], ...], Path] = {}  # to link an equal file to
 
@@ -178,12 +178,3 @@ class _Fetcher:
         with ignoring(OSError):  # or a later upload of the same bytes would count on it
             self._store.delete(path)
         raise Damaged(f"{path} is damaged: its checksum does not match")
-
-    def _get(self, path: str) -> bytes | None:
-        for pause in _PAUSES:
-            try:
-                return self._store.get(path)
-            except OSError as error:
-                ignored(error)
-                time.sleep(pause)
-        return self._store.get(path)

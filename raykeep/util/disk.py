@@ -5,14 +5,13 @@ import errno
 import os
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from raykeep.errors import RaykeepError
+from raykeep.util import retries
 from raykeep.util.log import ignored
 
 P = ParamSpec("P")
@@ -44,20 +43,7 @@ def retried(function: Callable[P, T]) -> Callable[P, T]:
 
     Not for a bare `fsync`, which reports a lost write only once.
     """
-
-    @wraps(function)
-    def with_retries(*args: P.args, **kwargs: P.kwargs) -> T:
-        for pause in _PAUSES:
-            try:
-                return function(*args, **kwargs)
-            except OSError as error:
-                if not is_transient(error):
-                    raise
-                ignored(error)
-                time.sleep(pause)
-        return function(*args, **kwargs)
-
-    return with_retries
+    return retries.retried(function, _PAUSES, is_transient)
 
 
 @retried

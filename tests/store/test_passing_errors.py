@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ import raykeep
 from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.tensors import TensorSource
-from raykeep.util import disk
 from tests.support.local_job import LocalJob
 
 
@@ -40,7 +40,8 @@ def failing(monkeypatch, owner, name, number, fails):
 
 @pytest.fixture
 def job(run_dir, monkeypatch):
-    monkeypatch.setattr(disk, "_PAUSES", (0,) * 5)
+    for module in ("raykeep.util.retries", "tenacity.nap"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(sleep=lambda _: None))
     with LocalJob(run_dir, Adder) as job:
         job.begin()
         job.call("add")
