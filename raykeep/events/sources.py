@@ -4,7 +4,7 @@ The files are the queue. So a slow callback costs no memory and misses nothing, 
 than the driver can follow the run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -42,16 +42,46 @@ class Subject:
         return info is None or (info.launch, info.state) != (self.launch, RunState.RUNNING)
 
 
+def _read(folder: RunFolder, path: Path) -> Incident | Alert | None:
+    with ignoring(documents.UnreadableFile):
+        if path.parent == folder.incidents:
+            return documents.read(Incident, path)
+        return documents.read(Alert, path)
+    return None
+
+
 def old_records(folder: RunFolder) -> frozenset[Path]:
     """Return the warnings so far, and the incidents that no launch has yet to recover from."""
     known = set(alert_paths(folder))
     for path in incident_paths(folder):
-        incident = None
-        with ignoring(documents.UnreadableFile):
-            incident = documents.read(Incident, path)
-        if incident is None or incident.outcome != IncidentOutcome.RECOVERING:
+        record = _read(folder, path)
+        if not (isinstance(record, Incident) and record.outcome == IncidentOutcome.RECOVERING):
             known.add(path)
     return frozenset(known)
+
+
+class Records:
+    """One reader's place among the incidents and warnings: of one launch, or with none of all."""
+
+    def __init__(self, launch: int | None = None, known: Iterable[Path] = ()) -> None:
+        self._launch = launch
+        self._seen = set(known)
+
+    def news(
+        self, *folders: RunFolder, not_yet: Collection[IncidentOutcome] = ()
+    ) -> Iterator[tuple[RunFolder, Incident | Alert]]:
+        """Yield each once, oldest first. An incident waits while its outcome is in `not_yet`."""
+        found: list[tuple[Incident | Alert, RunFolder, Path]] = []
+        for folder in folders:
+            paths = {*incident_paths(folder, self._launch), *alert_paths(folder, self._launch)}
+            for path in paths - self._seen:
+                if (record := _read(folder, path)) is None:
+                    self._seen.add(path)
+                elif not (isinstance(record, Incident) and record.outcome in not_yet):
+                    found.append((record, folder, path))
+        for record, folder, path in sorted(found, key=lambda each: each[0].time):
+            self._seen.add(path)
+            yield folder, record
 
 
 class Source:
@@ -60,12 +90,12 @@ class Source:
     def __init__(self, subject: Subject) -> None:
         self._view = RunView(subject.folder)
         self._subject = subject
-        self._seen = set(subject.known)
+        self._records = Records(known=subject.known)
         self._deaths: set[tuple[str, float]] = set()
         self._step: int | None = None  # the next, once the loop has begun
 
     def news(self) -> Iterator[Event]:
-        yield from self._records()
+        yield from self._deaths_and_warnings()
         if self._subject.launch is not None:
             yield from self._steps()
 
@@ -87,24 +117,11 @@ class Source:
                 announced = documents.read(Announcement, own.announcement)
         return {own, announced.folder if announced else own}
 
-    def _records(self) -> Iterator[Event]:
-        found: list[tuple[Incident | Alert, Path]] = []
-        for folder in self._folders():
-            for path in {*incident_paths(folder), *alert_paths(folder)} - self._seen:
-                record: Incident | Alert | None = None
-                with ignoring(documents.UnreadableFile):
-                    if path.parent == folder.incidents:
-                        record = documents.read(Incident, path)
-                    else:
-                        record = documents.read(Alert, path)
-                is_ours = folder == self._subject.folder
-                if record is not None and (is_ours or record.time >= self._subject.since):
-                    found.append((record, path))
-                else:
-                    self._seen.add(path)
-        for record, path in sorted(found, key=lambda pair: pair[0].time):
+    def _deaths_and_warnings(self) -> Iterator[Event]:
+        for folder, record in self._records.news(*self._folders()):
+            if folder != self._subject.folder and record.time < self._subject.since:
+                continue
             shown = self._view.redact(asdict(record))
-            self._seen.add(path)
             if isinstance(record, Alert):
                 yield "on_warning", (shown,)
             elif (record.actor, record.time) not in self._deaths:  # it may be in both folders

@@ -1,17 +1,16 @@
 """Prints one short notice for each incident, warning, or wait for a node."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from raykeep.driver.hooks.background import PeriodicCallback
 from raykeep.errors import RaykeepError
+from raykeep.events.sources import Records
 from raykeep.store import documents
 from raykeep.store.actor_records import Waits, waits_path
 from raykeep.store.folder import RunFolder
-from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome
-from raykeep.store.warnings import alert_paths, read_alerts
-from raykeep.util.log import ignored
+from raykeep.util.log import ignoring
 
 _POLL_SECONDS = 0.25
 
@@ -22,17 +21,17 @@ class Notices(PeriodicCallback):
         self._folder = folder
         self._launch = launch
         self._say = say
-        self._printed: set[Path] = set()
+        self._records = Records(launch)
         self._waits_printed: dict[str, tuple[float, str]] = {}
 
     def tick(self) -> None:
         # The user learns of a lost actor from ActorLost.
-        self._print_news(skip=(IncidentOutcome.RECOVERING, IncidentOutcome.LOST))
+        self._print_news(not_yet=(IncidentOutcome.RECOVERING, IncidentOutcome.LOST))
         self._print_waits()
 
     def on_shutdown(self, *, loss_was_raised: bool) -> None:
         self._periodic.stop(timeout=None)
-        self._print_news(skip=(IncidentOutcome.LOST,) if loss_was_raised else ())
+        self._print_news(not_yet=(IncidentOutcome.LOST,) if loss_was_raised else ())
 
     def _print_waits(self) -> None:
         waits = documents.read(Waits, waits_path(self._folder, self._launch))
@@ -46,19 +45,7 @@ class Notices(PeriodicCallback):
                     f"and otherwise stops, resumable, after {waits.timeout:g} s"
                 )
 
-    def _print_news(self, skip: tuple[IncidentOutcome, ...]) -> None:
-        try:
-            paths = set(incident_paths(self._folder, self._launch)) - self._printed
-            news = [(each, path) for path in paths for each in read_incidents([path])]
-            new_alerts = set(alert_paths(self._folder, self._launch)) - self._printed
-            alerts = read_alerts(list(new_alerts))
-        except (OSError, RaykeepError) as error:  # the run itself reports a folder that fails
-            ignored(error)
-            return
-        self._printed |= new_alerts
-        for alert in alerts:
-            self._say(f"warning: {alert.text}")
-        for incident, path in sorted(news, key=lambda pair: pair[0].time):
-            if incident.outcome not in skip:
-                self._printed.add(path)
-                self._say(incident.report())
+    def _print_news(self, not_yet: tuple[IncidentOutcome, ...]) -> None:
+        with ignoring(OSError, RaykeepError):  # the run itself reports a folder that fails
+            for _, each in self._records.news(self._folder, not_yet=not_yet):
+                self._say(each.report() if isinstance(each, Incident) else f"warning: {each.text}")
