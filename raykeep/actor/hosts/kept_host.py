@@ -89,7 +89,8 @@ class KeptHost(Host):
 
     def _behind(self) -> list[str]:
         """Name the methods whose calls have arrived, unless the running one awaits a reply."""
-        return [] if self._awaited() else [name for name, n in dict(self._pending).items() if n]
+        arrived = [m for m, n in dict(self._pending).items() if n and m in self._spec.methods]
+        return [] if self._awaited() else arrived
 
     def _count_behind(self) -> int:
         """Count the user's calls that Ray would have begun beside the running one."""
@@ -211,7 +212,7 @@ class KeptHost(Host):
         self._user_object = UserObject(
             spec, cls, self._thread, servers, observer, hold=rehearsal, budget=launch.budget
         )
-        self._user_object.watch_for_self_waits(self._behind, launch.timeouts.overdue / 2)
+        self._user_object.watch_async_calls(self._behind, launch.timeouts.still)
         shared = ActorContext(
             launch=launch,
             identity=identity,

@@ -13,10 +13,10 @@ from typing import Any
 import ray
 
 from raykeep.actor.process import given, mkl
+from raykeep.actor.process.async_watch import AsyncWatch
 from raykeep.actor.process.file_watch import FileWatch
 from raykeep.actor.process.loss_check import LossCheck
 from raykeep.actor.process.observer import ActorObserver
-from raykeep.actor.process.self_wait import unless_stuck
 from raykeep.actor.process.server_calls import ServerCalls
 from raykeep.actor.process.spec import ActorSpec
 from raykeep.actor.process.user_thread import UserThread
@@ -32,7 +32,7 @@ from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
 from raykeep.replay.records import Record
 from raykeep.state import digest, fingerprint, process_settings
-from raykeep.state.attributes import attributes_of, kept_attributes, walk
+from raykeep.state.attributes import kept_attributes, walk
 from raykeep.state.capture import notice_changes
 from raykeep.state.digest import Digest
 from raykeep.state.fingerprint import Taken
@@ -41,7 +41,7 @@ from raykeep.state.live_objects import LiveObjects
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.surroundings import Surroundings
 from raykeep.state.trees import Path
-from raykeep.state.user_code import code_hash, names_of
+from raykeep.state.user_code import code_hash
 
 INIT = Header("", 0, "__init__")
 
@@ -169,17 +169,12 @@ class UserObject:
         for path, value in values.items():
             places.put(self.actor, path, value)
 
-    def watch_for_self_waits(self, behind: Callable[[], list[str]], seconds: float) -> None:
-        """`behind` names the methods that wait for their turn."""
-        self._behind, self._seconds_between_looks = behind, seconds
+    def watch_async_calls(self, arrived: Callable[[], list[str]], limit: float) -> None:
+        """`arrived` names the methods whose calls have arrived, or none while a reply is due."""
+        self._arrived, self._still_limit = arrived, limit
 
-    def _sharing_an_attribute(self, running: str, names: set[str]) -> str | None:
-        shared = names & attributes_of(self.actor).keys()
-        for method in self._behind() if not self.has_threads() else ():
-            found = inspect.getattr_static(self.actor, method, None)
-            if method != running and shared & names_of([found]):
-                return method
-        return None
+    def _behind(self, running: str) -> list[str]:
+        return [] if self.has_threads() else [m for m in self._arrived() if m != running]
 
     def is_stateless(self) -> bool:
         return not kept_attributes(self.actor) and not is_stateful(self.actor)
@@ -225,10 +220,9 @@ class UserObject:
             with self._watching_for_chance(running) if running.built else nullcontext():
                 value = method(*args, **kwargs)
                 if inspect.iscoroutine(value):
-                    find_behind = partial(self._sharing_an_attribute, header.method)
-                    value = self._thread.wait_for(
-                        unless_stuck(value, header.method, find_behind, self._seconds_between_looks)
-                    )
+                    behind = partial(self._behind, header.method)
+                    watch = AsyncWatch(value, behind, self._still_limit)
+                    value = self._thread.wait_for(watch.run(header.method))
             return Outcome.returning(header, value, pack_in_place), None
         except (Exception, asyncio.CancelledError) as error:
             return _failure(header, error), error
