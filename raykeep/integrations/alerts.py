@@ -10,6 +10,7 @@ from typing import Any
 
 import raykeep
 from raykeep.util.log import reporting
+from raykeep.util.retries import retried
 
 # By a warning's kind.
 _TITLES = {
@@ -114,14 +115,15 @@ class Alerts(raykeep.Callback):
         text = "\n".join(filter(None, lines))[:_LONGEST_TEXT]
         body = _inert(f"{text}\n{path} on {socket.gethostname()}".strip())
         title = _inert(" ".join(f"{path.name}: {title}".split()))
-        left = self._targets
-        for pause in (0.0, *_PAUSES):
-            time.sleep(pause)
-            left = [each for each in left if not each.notify(body, title, kind, body_format="text")]
-            if not left:
-                return
-        services = ", ".join(str(each[0].service_name) for each in left)
-        raise raykeep.RaykeepError(f"an alert could not be delivered through {services}")
+        left = list(self._targets)
+
+        def deliver() -> None:
+            left[:] = [to for to in left if not to.notify(body, title, kind, body_format="text")]
+            if left:
+                services = ", ".join(str(to[0].service_name) for to in left)
+                raise raykeep.RaykeepError(f"an alert could not be delivered through {services}")
+
+        retried(deliver, _PAUSES, lambda error: isinstance(error, raykeep.RaykeepError))()
 
 
 def _inert(text: str) -> str:
