@@ -1,13 +1,13 @@
 """Reads and sets what a connected process can reach only through Ray's private parts."""
 
 import os
-import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ray.actor import ActorClass
 
 from raykeep._ray import private
+from raykeep.util.imported import imported
 from raykeep.util.log import ignoring
 from raykeep.util.memory import Monitor
 
@@ -78,7 +78,7 @@ def allow_blocking_calls() -> None:
     """Keeps Ray from warning of `ray.get` and `ray.wait` in an async actor."""
     os.environ.setdefault("RAY_WARN_BLOCKING_GET_INSIDE_ASYNC", "0")
     # An older Ray has no such setting, and warns once.
-    if worker := sys.modules.get("ray._private.worker"):
+    if worker := imported("ray._private.worker"):
         vars(worker).update(
             blocking_get_inside_async_warned=True, blocking_wait_inside_async_warned=True
         )

@@ -18,8 +18,8 @@ VARIABLE = "RAYKEEP_ALERTS"
 
 def observer_for(folder: RunFolder, given: Sequence[str]) -> Callable[[], Sidecar] | None:
     """Check the URLs of `--alert`, or else of the variable, and return what starts that process."""
-    urls = plugin.amended("alert_urls", given or os.environ.get(VARIABLE, "").split())
-    if not urls:
+    urls = given or os.environ.get(VARIABLE, "").split()
+    if not (urls := plugin.amended("in_supervisor:alert_urls", urls)):
         return None
     callbacks = sidecar.pickled([Alerts(urls)], pickle.dumps)
     return partial(Sidecar, callbacks, Subject(folder, None, old_records(folder), time.time()))

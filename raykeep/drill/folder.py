@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from raykeep.store.folder import RunFolder, file_name
+from raykeep.util import plugin
 
+VARIABLE = "RAYKEEP_DRILL"
 Fingerprints = dict[str, str | None]  # a hash of each attribute; None for one that cannot be read
 
 
@@ -44,6 +46,10 @@ class Changes:
 @dataclass(frozen=True)
 class TrialFolder:
     path: Path
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables under which a job calls the modules `in_*.py` for this trial."""
+        return {plugin.VARIABLE: __package__, VARIABLE: str(self.path)}
 
     @property
     def run(self) -> RunFolder:

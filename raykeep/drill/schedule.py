@@ -66,9 +66,7 @@ def _targets(kind: str, actors: Sequence[str], draw: random.Random) -> list[str]
             return []
         case "damaged_mark":
             return [DRIVER]
-        case "damaged_checkpoint" | "damaged_journal" | "divergence":
-            return [draw.choice(actors)]
-        case "lost_tier" | "damaged_tier":  # another takes its place if it has no copy
+        case "damaged_checkpoint" | "damaged_journal" | "divergence" | "lost_tier" | "damaged_tier":
             return [draw.choice(actors)]
         case "two":
             return draw.sample(workers, 2)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from raykeep.drill.folder import Pause, Permission, TrialFolder
-from raykeep.drill.plugin import environment_for
 from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.status import read_current_status
@@ -70,7 +69,7 @@ class Trial:
     def start(self, restarts: int = 1_000_000) -> None:
         # A cluster of its own, since only processes that were started here may be harmed.
         environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-        environment |= environment_for(self.folder) | {"TMPDIR": str(self.scratch)}
+        environment |= self.folder.environment() | {"TMPDIR": str(self.scratch)}
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{self.folder.path.parent}/inductor")
         with self.folder.output.open("ab") as output:
             self.process = subprocess.Popen(

@@ -98,7 +98,8 @@ def start(
     log.configure(log.level_from_environment())
     folder = RunFolder(disk.local_path(run_dir).resolve())
     address = None if mirror is None else Address.of(mirror, folder.path)
-    known.learn({"ray_init": ray_init, "mirror": address and address.uri}, os.environ, sys.argv)
+    given = {"ray_init": ray_init, "mirror": address.uri if address else None}
+    known.learn(given, os.environ, sys.argv)
     plan = LaunchPlan(
         folder=folder,
         settings=Settings.of(config, defaults, allow_change, record_only),
@@ -116,7 +117,7 @@ def start(
         adopt_mirror=adopt_mirror,
         callbacks=UserCallbacks(callbacks),
     )
-    yield from _launch(plugin.amended("launch_plan", plan))
+    yield from _launch(plugin.amended("in_driver:launch_plan", plan))
 
 
 def _launch(plan: LaunchPlan) -> Iterator[Run]:
@@ -141,7 +142,7 @@ def _launch(plan: LaunchPlan) -> Iterator[Run]:
             actors = ActorManager(launch, claim.mark, ray_actors)
             parts = LaunchParts(plan, claim, stop_handler, cluster, launch, actors)
             hooks = standard_hooks(parts) + ([mirroring] if mirroring else [])
-            hooks = plugin.amended("run_hooks", hooks, parts)
+            hooks = plugin.amended("in_driver:run_hooks", hooks, parts)
             with _with_actors(parts, ray_actors, hooks), _running(parts, hooks) as run:
                 try:
                     yield run

@@ -7,9 +7,8 @@ import raykeep
 from raykeep.calls.methods import Kind
 from raykeep.cli.alerts import observer_for
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.drill.audit import Audit
 from raykeep.drill.folder import Changes, TrialFolder
-from raykeep.drill.plugin import environment_for
+from raykeep.drill.in_actor import Audit
 from raykeep.store import documents
 
 IDENTITY = ActorIdentity("peeking")
@@ -17,7 +16,7 @@ IDENTITY = ActorIdentity("peeking")
 
 @pytest.fixture
 def trial(tmp_path, monkeypatch):
-    for name, value in environment_for(TrialFolder(tmp_path)).items():
+    for name, value in TrialFolder(tmp_path).environment().items():
         monkeypatch.setenv(name, value)
     return TrialFolder(tmp_path)
 

@@ -1,14 +1,20 @@
-"""Pauses the driver between steps for the drill, and leaves hashes of the final state."""
+"""Does the driver's part of a drill: it runs in the trial's folder, and pauses between steps."""
 
 import math
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from raykeep.drill.folder import FinalState, Pause, Permission, TrialFolder
-from raykeep.driver.actors.actor_manager import ActorManager
+from raykeep.drill.folder import VARIABLE, FinalState, Pause, Permission, TrialFolder
+from raykeep.drill.in_actor import Audit
 from raykeep.driver.hooks.base import RunHook
+from raykeep.driver.launch.parts import LaunchParts
+from raykeep.driver.launch.plan import LaunchPlan
+from raykeep.driver.launch.user_callbacks import UserCallbacks
 from raykeep.errors import RaykeepError
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
@@ -17,9 +23,30 @@ from raykeep.util import disk
 from raykeep.util.log import ignoring
 
 
-class Pauses(RunHook):
-    def __init__(self, trial: TrialFolder, actors: ActorManager, raylet: int | None) -> None:
-        self._trial, self._actors, self._raylet = trial, actors, raylet
+def launch_plan(plan: LaunchPlan) -> LaunchPlan:
+    """Keep the launch away from the script's own folder, mirror and callbacks."""
+    return replace(
+        plan,
+        folder=_trial().run,
+        mirror=None,
+        callbacks=UserCallbacks([]),
+        ray_init={**plan.ray_init, "include_dashboard": False},
+        observer=partial(Audit, _trial()),
+    )
+
+
+def run_hooks(hooks: list[RunHook], parts: LaunchParts) -> list[RunHook]:
+    return [*hooks, _Pauses(parts)]
+
+
+def _trial() -> TrialFolder:
+    return TrialFolder(Path(os.environ[VARIABLE]))
+
+
+class _Pauses(RunHook):
+    def __init__(self, parts: LaunchParts) -> None:
+        self._trial, self._actors = _trial(), parts.actors
+        self._raylet = parts.cluster.vitals.get("raylet")
 
     def between_steps(self, finished: float) -> None:
         """Wait until the drill permits the next step, so that it can hit even a very short one."""
@@ -33,6 +60,7 @@ class Pauses(RunHook):
             time.sleep(0.002)
 
     def on_block_end(self, kept: Mapping[str, Any]) -> None:
+        """Wait for the last fault's end, and leave hashes of the final state."""
         if self._trial.final_state.exists():
             raise RaykeepError("a drill takes a script with one `raykeep.start`")
         self.between_steps(math.inf)
