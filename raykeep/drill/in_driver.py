@@ -65,6 +65,7 @@ class _Pauses(RunHook):
             raise RaykeepError("a drill takes a script with one `raykeep.start`")
         self.between_steps(math.inf)
         states = {name: each.state_dict() for name, each in kept.items()}
-        actors = {label: found or {} for label, found in self._actors.reports().items()}
-        everyone = actors | {DRIVER: fingerprints_of(states)}
-        documents.write(self._trial.final_state, FinalState(everyone))
+        found = self._actors.reports() | {DRIVER: fingerprints_of(states)}
+        for each in self._actors.roster.everyone():
+            found.setdefault(each.label, {})  # a server has no state, but is a target of faults
+        documents.write(self._trial.final_state, FinalState(found))

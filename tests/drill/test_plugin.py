@@ -1,5 +1,7 @@
 """What a drill changes inside its job."""
 
+from types import SimpleNamespace
+
 import numpy
 import pytest
 
@@ -7,9 +9,12 @@ import raykeep
 from raykeep.calls.methods import Kind
 from raykeep.cli.alerts import observer_for
 from raykeep.distributed.identity import ActorIdentity
-from raykeep.drill.folder import Changes, TrialFolder
+from raykeep.drill.folder import Changes, FinalState, TrialFolder
 from raykeep.drill.in_actor import Audit
+from raykeep.drill.in_driver import run_hooks
+from raykeep.driver.cluster.connection import Cluster
 from raykeep.store import documents
+from raykeep.store.folder import DRIVER
 
 IDENTITY = ActorIdentity("peeking")
 
@@ -31,6 +36,15 @@ def test_a_launch_leaves_the_scripts_own_folder_mirror_and_callbacks_alone(trial
 
 def test_a_supervisor_sends_no_alert(trial):
     assert observer_for(trial.run, ["json://127.0.0.1"]) is None
+
+
+def test_the_final_state_names_the_servers_too(trial):
+    roster = SimpleNamespace(everyone=lambda: [ActorIdentity("kept"), ActorIdentity("server")])
+    actors = SimpleNamespace(roster=roster, reports=lambda: {"kept": {"total": "0f"}})
+    [hook] = run_hooks([], SimpleNamespace(actors=actors, cluster=Cluster()))
+    hook.on_block_end({})
+    found = documents.read(FinalState, trial.final_state).actors
+    assert found == {"kept": {"total": "0f"}, "server": {}, DRIVER: {}}
 
 
 class Peeking:
