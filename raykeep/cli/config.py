@@ -14,17 +14,19 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from yaml.reader import ReaderError
 
 from raykeep.errors import RaykeepError
 from raykeep.redaction import known
 from raykeep.redaction.hiding import redact
+from raykeep.util.allowed import Allowed
+from raykeep.util.text import sound_text
 
 T = TypeVar("T")
 _PACKAGE = Path(__file__).parents[1]
 _MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 1 << 20, 10_000, 32
 _LONGEST_SHOWN = 300
 _NOT_YAML = re.compile(r"\*|\[-?\d+\][.\[]")  # *.parquet, or [0].value
+_SINGLE = str | int | float | bool | None
 _FLAT_LISTS = list[str], list[int], list[float]
 
 # Where each part of a config came from, with what it says.
@@ -50,20 +52,14 @@ def locate(name: str) -> Path:
 def read_layers(path: Path, overrides: Sequence[str]) -> Layers:
     with _errors_from(str(path)):
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)  # the YAML reader follows a byte-order mark
+            data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise RaykeepError(f"{path} is larger than {_MOST_BYTES >> 20} MiB, too large a config")
-        try:
-            _require_small(str(path), data)
-            is_mapping = isinstance(yaml.compose(data), yaml.MappingNode)
-        except ReaderError as error:
-            if error.encoding == "unicode":  # a control character, and not a wrong encoding
-                raise
-            line = data[: error.position].count(b"\n") + 1
-            raise RaykeepError(f"{path}, line {line}: not UTF-8; save it as that") from error
-        if not is_mapping:
+        text = "".join(sound_text(str(path), [data]))
+        _require_small(str(path), text)
+        if not isinstance(yaml.compose(text), yaml.MappingNode):
             raise RaykeepError(f"{path} must hold lines of the form `key: value`")
-        base = OmegaConf.load(io.BytesIO(data))
+        base = OmegaConf.load(io.StringIO(text))
         assert isinstance(base, DictConfig)
     known.learn(OmegaConf.to_container(base))
     return [(str(path), base), *layers_of(overrides)]
@@ -86,7 +82,7 @@ def layers_of(overrides: Sequence[str]) -> Layers:
     return layers
 
 
-def _require_small(source: str, text: bytes | str, depth: int = 0) -> None:
+def _require_small(source: str, text: str, depth: int = 0) -> None:
     """Refuse deep nesting, and aliases that multiply. The parser's events need no recursion."""
     count, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
     for event in yaml.parse(text):
@@ -138,25 +134,24 @@ def _check_keys(schema: Any, values: Any, source: str, prefix: str) -> None:
             close = difflib.get_close_matches(str(key).lower(), known, n=1)
             hint = f"did you mean {prefix}{close[0]}?" if close else f"known: {', '.join(known)}"
             raise RaykeepError(f"{source}: unknown key {name}; {hint}")
+        if not (shape := _shape_of(known[key])).admits(value):
+            raise RaykeepError(f"{source}: {name} {shape.words}, not {value!r}")
         if is_dataclass(known[key]):
-            if not isinstance(value, dict):
-                raise RaykeepError(f"{source}: {name} is a section of keys, not {value!r}")
             _check_keys(known[key], value, source, f"{name}.")
-        elif get_origin(known[key]) is dict:
-            if not isinstance(value, dict):
-                raise RaykeepError(f"{source}: {name} takes names with values, not {value!r}")
-        elif get_origin(known[key]) is list:
-            if not isinstance(value, list) or (
-                known[key] in _FLAT_LISTS and any(isinstance(v, dict | list) for v in value)
-            ):
-                raise RaykeepError(f"{source}: {name} takes a list such as [a, b], not {value!r}")
-        elif _is_single(known[key]) and isinstance(value, dict | list):
-            raise RaykeepError(f"{source}: {name} takes a single value, not {value!r}")
 
 
-def _is_single(hint: Any) -> bool:
+def _shape_of(hint: Any) -> Allowed:
+    """Return the shape that a key's value must have before OmegaConf converts it to `hint`."""
+    if is_dataclass(hint):
+        return Allowed("is a section of keys", dict)
+    if get_origin(hint) is dict:
+        return Allowed("takes names with values", dict)
+    if get_origin(hint) is list:
+        return Allowed(
+            "takes a list such as [a, b]", list[_SINGLE] if hint in _FLAT_LISTS else list
+        )
     choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-    return all(each in (str, int, float, bool, type(None)) for each in choices)
+    return Allowed("takes a single value", _SINGLE if {*choices} <= {*get_args(_SINGLE)} else Any)
 
 
 @contextmanager

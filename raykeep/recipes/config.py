@@ -1,73 +1,92 @@
-"""Defines the config keys that every recipe has, and checks their values."""
+"""Defines the config keys that every recipe has, and the values that each allows."""
 
 import dataclasses
 import math
 import re
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
-from functools import reduce
 from importlib.util import find_spec
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from omegaconf import MISSING
 
 import raykeep
 from raykeep import RaykeepError
+from raykeep.util.allowed import Allowed, Name, Positive, at_least, below, check_fields, one_of
+
+_POSITIVE = Allowed("above 0", Positive)
+_NAME = Allowed("a name", Name)
+_COLUMNS = Allowed("a column's name, or a list of them", Name | int | bool, list[Name | int | bool])
+_PATHS = Allowed(
+    "a file's or a dataset's name, or a list of them",
+    Name,
+    Annotated[list[Name], Meta(min_length=1)],
+)
+_GPUS = Allowed(
+    "a fraction of one GPU, or a whole number",
+    Annotated[float, Meta(lt=1)],
+    Annotated[float, Meta(multiple_of=1)],
+)
+_RESOURCES = Allowed(
+    "amounts above 0, of resources other than CPU and GPU",
+    dict[Annotated[str, Meta(pattern="^(?![CG]PU$)")], Positive],
+)
 
 
 @dataclass(frozen=True)
 class Role:
     """The resources are those of each rank or replica."""
 
-    micro_batch: int = 16
-    num_cpus: float = 0
-    num_gpus: float | None = None
-    threads: int | None = None
-    call_timeout: float | None = None
-    resources: dict[str, float] = field(default_factory=dict)
+    micro_batch: Annotated[int, at_least(1)] = 16
+    num_cpus: Annotated[float, at_least(0)] = 0
+    num_gpus: Annotated[float | None, at_least(0), _GPUS] = None
+    threads: Annotated[int | None, at_least(1)] = None
+    call_timeout: Annotated[float | None, at_least(1)] = None
+    resources: Annotated[dict[str, float], _RESOURCES] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Sharded(Role):
-    ranks: int = 1
-    collective_timeout: float | None = None
+    ranks: Annotated[int, at_least(1)] = 1
+    collective_timeout: Annotated[float | None, at_least(1)] = None
 
 
 @dataclass(frozen=True)
 class Replicated(Role):
     micro_batch: int = 32
-    replicas: int = 1
-    engine: str = "transformers"
-    tensor_parallel: int = 1
+    replicas: Annotated[int, at_least(1)] = 1
+    engine: Annotated[str, one_of("transformers", "vllm")] = "transformers"
+    tensor_parallel: Annotated[int, at_least(1)] = 1
     colocate: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Task:
-    largest: int = 9
-    held_out: int = 32
+    largest: Annotated[int, at_least(1), below(1000)] = 9
+    held_out: Annotated[int, at_least(0)] = 32
     system: str | None = None
 
 
 @dataclass(frozen=True)
 class Data:
-    path: Any = None  # a text, or a list of them
+    path: Annotated[Any, _PATHS] = None
     subset: str | None = None
     split: str = "train"
-    eval_path: Any = None
+    eval_path: Annotated[Any, _PATHS] = None
     eval_split: str | None = None
     prompt: str = "prompt"
     answer: str = "answer"
     chat: bool = True
-    max_prompt_tokens: int = 1024
+    max_prompt_tokens: Annotated[int, at_least(1)] = 1024
     input: str | None = None
     system: str | None = None
     history: str | None = None
-    last_reply: str | None = None
-    context: Any = None  # a column, or a list of them; and so are the next two
-    choices: Any = None
-    ignore: Any = None
-    first_label: str = "A"
+    last_reply: Annotated[str | None, one_of("continue", "drop")] = None
+    context: Annotated[Any, _COLUMNS] = None
+    choices: Annotated[Any, _COLUMNS] = None
+    ignore: Annotated[Any, _COLUMNS] = None
+    first_label: Annotated[str, one_of("A", "0", "1")] = "A"
     templated: bool | None = None
     strip: bool = False
     train_on_held_out: bool = False
@@ -89,23 +108,23 @@ class Reward:
     functions: list[str] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     pattern: str = r"<think>.*?</think>\s*<answer>.*?</answer>"
-    timeout: float = 120.0
+    timeout: Annotated[float, _POSITIVE] = 120.0
     strict: bool = False
-    completions: str | None = None
+    completions: Annotated[str | None, one_of("text", "messages")] = None
 
 
 @dataclass(frozen=True)
 class Lora:
-    rank: int = 0
-    alpha: int | None = None
+    rank: Annotated[int, at_least(0)] = 0
+    alpha: Annotated[int | None, at_least(1)] = None
     targets: list[str] = field(default_factory=list)
     merge: bool = True
 
 
 @dataclass(frozen=True)
 class Log:
-    evaluate_every: int = 0
-    samples: int = 4
+    evaluate_every: Annotated[int, at_least(0)] = 0
+    samples: Annotated[int, at_least(0)] = 4
     tensorboard: bool = True
     wandb: str | None = None  # a project
     mlflow: str | None = None  # an experiment
@@ -119,109 +138,52 @@ class Snapshots(raykeep.Snapshots):
 
 @dataclass(frozen=True)
 class Sampling:
-    prompts: int = 2
-    group_size: int = 8
-    max_new_tokens: int = 10
-    temperature: float = 1.0
+    prompts: Annotated[int, at_least(1)] = 2
+    group_size: Annotated[int, at_least(2)] = 8
+    max_new_tokens: Annotated[int, at_least(1)] = 10
+    temperature: Annotated[float, _POSITIVE] = 1.0
 
 
 @dataclass(frozen=True)
 class Training:
-    learning_rate: float = 2e-5
-    weight_decay: float = 0.0
-    updates: int = 1
-    clip: float = 0.2
-    kl_weight: float = 0.01
-    max_grad_norm: float = 1.0
-    importance_cap: float = 2.0
-    schedule: str = "constant"
-    warmup_steps: int = 0
-    decay_steps: int | None = None
+    learning_rate: Annotated[float, _POSITIVE] = 2e-5
+    weight_decay: Annotated[float, at_least(0)] = 0.0
+    updates: Annotated[int, at_least(1)] = 1
+    clip: Annotated[float, _POSITIVE] = 0.2
+    kl_weight: Annotated[float, at_least(0)] = 0.01
+    max_grad_norm: Annotated[float, _POSITIVE] = 1.0
+    importance_cap: Annotated[float, at_least(0)] = 2.0
+    schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
+    warmup_steps: Annotated[int, at_least(0)] = 0
+    decay_steps: Annotated[int | None, at_least(1)] = None
     bf16: bool = False
     gradient_checkpointing: bool = False
     overlap: bool = False
-    loss_type: str = "grpo"
-    clip_high: float | None = None
-    importance_sampling_level: str = "token"
+    loss_type: Annotated[str, one_of("grpo", "dapo", "dr_grpo")] = "grpo"
+    clip_high: Annotated[float | None, _POSITIVE] = None
+    importance_sampling_level: Annotated[str, one_of("token", "sequence")] = "token"
     scale_rewards: bool = True
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     budget: str = "64MiB"
-    keep: int = 2
+    keep: Annotated[int, at_least(1)] = 2
     local_dir: str | None = None
 
 
 @dataclass(frozen=True)
 class Capacity:
-    room_timeout: float = 1800.0
+    room_timeout: Annotated[float, at_least(0)] = 1800.0
 
 
 LOGITS_AT_ONCE = 1 << 26  # in one chunk of the log-probabilities: 256 MiB in float32
-_ROLES = "policy", "reference", "rollout"
-_AT_LEAST = {
-    "policy.ranks": 1,
-    "reference.ranks": 1,
-    "policy.collective_timeout": 1,
-    "reference.collective_timeout": 1,
-    "rollout.replicas": 1,
-    "cluster.room_timeout": 0,
-    "steps": 1,
-    "seed": 0,
-    "task.largest": 1,
-    "task.held_out": 0,
-    "sampling.prompts": 1,
-    "sampling.group_size": 2,
-    "sampling.max_new_tokens": 1,
-    "training.weight_decay": 0,
-    "training.updates": 1,
-    "training.kl_weight": 0,
-    "training.importance_cap": 0,
-    "training.warmup_steps": 0,
-    "training.decay_steps": 1,
-    "checkpoint.keep": 1,
-    "rollout.tensor_parallel": 1,
-    "data.max_prompt_tokens": 1,
-    "lora.rank": 0,
-    "lora.alpha": 1,
-    "log.evaluate_every": 0,
-    "log.samples": 0,
-} | {
-    f"{role}.{key}": least
-    for role in _ROLES
-    for key, least in (
-        ("micro_batch", 1),
-        ("num_cpus", 0),
-        ("num_gpus", 0),
-        ("threads", 1),
-        ("call_timeout", 1),
-    )
-}
-_POSITIVE = (
-    "sampling.temperature",
-    "training.learning_rate",
-    "training.clip",
-    "training.clip_high",
-    "training.max_grad_norm",
-    "reward.timeout",
-)
-_CHOICES = {
-    "rollout.engine": ("transformers", "vllm"),
-    "training.schedule": ("constant", "linear", "cosine"),
-    "training.loss_type": ("grpo", "dapo", "dr_grpo"),
-    "training.importance_sampling_level": ("token", "sequence"),
-    "data.last_reply": ("continue", "drop"),
-    "data.first_label": ("A", "0", "1"),
-    "reward.completions": ("text", "messages"),
-}
-
 
 # Hashes, which the driver adds to the settings.
 ROWS_KEY, REWARD_KEY, RECIPE_KEY = "data_rows", "reward_code", "recipe_code"
 SCORING_KEY = "scoring_version"  # of the built-in rewards, which it adds too
-_MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox", *_ROLES}
-_MAY_CHANGE |= {"snapshots", "divergence", "allow_change"}
+_MAY_CHANGE = {"run_dir", "steps", "log", "cluster", "checkpoint", "sandbox"}
+_MAY_CHANGE |= {"policy", "reference", "rollout", "snapshots", "divergence", "allow_change"}
 # The rest would not fit the stored weights, optimizer or generators.
 _MAY_CHANGE_ON_PURPOSE = (
     *("task.*", "data.*", "reward.*", "sampling.*", ROWS_KEY, REWARD_KEY, RECIPE_KEY),
@@ -240,30 +202,15 @@ _MAY_CHANGE_WITHIN = {
 }
 
 
-def _are_custom(resources: dict[str, float]) -> bool:
-    amounts_fit = all(0 < amount < math.inf for amount in resources.values())
-    return amounts_fit and resources.keys().isdisjoint({"CPU", "GPU"})
-
-
-def _are_names(value: Any) -> bool:
-    names = value if isinstance(value, list) else [value]
-    return all(isinstance(each, str | int) and str(each).strip() for each in names)
-
-
-def _are_paths(value: Any) -> bool:
-    paths = value if isinstance(value, list) else [value]
-    return bool(paths) and all(isinstance(each, str) and each.strip() for each in paths)
-
-
 @dataclass(frozen=True)
 class RecipeConfig:
     """The keys of every recipe. A subclass adds those of its own."""
 
     recipe: str = MISSING
-    run_dir: str = MISSING
-    steps: int = MISSING
-    seed: int = 0
-    model: str = MISSING
+    run_dir: Annotated[str, _NAME] = MISSING
+    steps: Annotated[int, at_least(1)] = MISSING
+    seed: Annotated[int, at_least(0), below(2**32)] = 0
+    model: Annotated[str, _NAME] = MISSING
     task: Task = field(default_factory=Task)
     data: Data = field(default_factory=Data)
     reward: Reward = field(default_factory=Reward)
@@ -281,36 +228,18 @@ class RecipeConfig:
     allow_change: bool = False
 
     def __post_init__(self) -> None:
-        self._require_at_least(_AT_LEAST)
-        for key in _POSITIVE:
-            self._require(key, "above 0", lambda value: 0 < value < math.inf)
-        for key in ("run_dir", "model"):
-            self._require(key, "a name", str.strip)
-        for key in ("policy.num_gpus", "reference.num_gpus", "rollout.num_gpus"):
-            self._require(
-                key, "a fraction of one GPU, or a whole number", lambda v: v < 1 or v % 1 == 0
-            )
-        for key in ("policy.resources", "reference.resources", "rollout.resources"):
-            self._require(key, "amounts above 0, of resources other than CPU and GPU", _are_custom)
-        self._require("seed", "below 2**32", lambda value: value < 2**32)
-        self._require("task.largest", "below 1000", lambda value: value < 1000)
-        for key, choices in _CHOICES.items():
-            self._require(key, " or ".join(choices), choices.__contains__)
-        for key in ("data.path", "data.eval_path"):
-            self._require(key, "a file's or a dataset's name, or a list of them", _are_paths)
-        for key in ("data.context", "data.choices", "data.ignore"):
-            self._require(key, "a column's name, or a list of them", _are_names)
+        """Check each key, and then those that depend on one another."""
+        check_fields(self)
         self._check_engine()
-        self._check_task()
         self._check_reward()
 
     def _check_reward(self) -> None:
-        reward = self.reward
-        self._require(
-            "reward.weights",
-            "one finite number for each of reward.functions",
-            lambda some: len(some) in (0, len(reward.functions)) and all(map(math.isfinite, some)),
-        )
+        reward, weights = self.reward, self.reward.weights
+        if len(weights) not in (0, len(reward.functions)) or not all(map(math.isfinite, weights)):
+            raise RaykeepError(
+                "reward.weights must be one finite number for each of reward.functions, "
+                f"not {weights}"
+            )
         try:
             re.compile(reward.pattern)
         except re.error as error:
@@ -320,9 +249,9 @@ class RecipeConfig:
         rollout = self.rollout
         if rollout.engine == "vllm" and find_spec("vllm") is None:
             raise RaykeepError('rollout.engine=vllm needs vLLM: pip install ".[vllm]" in the clone')
-        if rollout.engine != "vllm" or rollout.colocate:
+        if (gpus := rollout.tensor_parallel) > 1 and (rollout.engine != "vllm" or rollout.colocate):
             why = "with rollout.colocate" if rollout.colocate else "unless rollout.engine is vllm"
-            self._require("rollout.tensor_parallel", f"1 {why}", lambda value: value == 1)
+            raise RaykeepError(f"rollout.tensor_parallel must be 1 {why}, not {gpus}")
         if rollout.colocate and self.training.overlap:
             raise RaykeepError(
                 "training.overlap needs GPUs of its own for the rollouts, so not rollout.colocate"
@@ -337,18 +266,6 @@ class RecipeConfig:
         return {"bfloat16": "bfloat16", "float16": "float16", "half": "float16"}.get(
             asked, "float32"
         )
-
-    def _check_task(self) -> None:
-        """Check the keys that belong to one recipe."""
-
-    def _require_at_least(self, minimums: dict[str, int]) -> None:
-        for key, least in minimums.items():
-            self._require(key, f"at least {least}", lambda v, n=least: n <= v < math.inf)
-
-    def _require(self, key: str, what: str, holds: Any) -> None:
-        value = reduce(getattr, key.split("."), self)
-        if value is not None and not holds(value):
-            raise RaykeepError(f"{key} must be {what}, not {value!r}")
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return what a resume may not change. The rest says where and how long it runs."""

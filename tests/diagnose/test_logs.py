@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from raykeep import RaykeepError
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import events_of, explain
 from tests.support.runs import ROOT, cli
@@ -55,6 +56,8 @@ FORMS = {
     "wrapped at spaces": each_line(lambda s: textwrap.fill(s, 72, break_on_hyphens=False)),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-16 appended to UTF-8": lambda text: steps(1, 9).encode() + text.encode("utf-16-le"),
     "GBK": lambda text: f"开始训练\n{text}".encode("gbk"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
@@ -354,6 +357,29 @@ def test_a_file_that_is_no_log_is_refused_and_a_cut_one_is_read(tmp_path):
     assert (report["cause"], "only in part" in report["notes"][0]) == ("host_oom", True)
     assert report["evidence"]
     assert report["advice"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_progress_bars_do_not_make_a_wide_log_binary(encoding):
+    bars = "".join(
+        f"{n}%|{'█' * (n // 10):10}| {n}/100 [00:09<00:10, 1.2it/s]\r" for n in range(99)
+    )
+    found = finding(f"{bars}\n{TRACEBACK}KeyError: 1\n".encode(encoding))
+    assert (found.cause, found.step) == ("exception", 98)
+
+
+def test_a_table_of_names_and_offsets_is_no_log():
+    with pytest.raises(RaykeepError, match="binary file"):
+        finding(b"a name\0\xc8\0\0\0" * 100)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_evidence_keeps_its_characters_far_from_the_end(encoding):
+    error, padding = "KeyError: '答案 İ'", "İİİ 完了\n" * 200_000
+    pieces = passages(
+        io.BytesIO(f"{padding}{TRACEBACK}{error}\n{padding}".encode(encoding)), "", []
+    )
+    assert any(TRACEBACK + error in each for each in pieces)
 
 
 def test_lines_that_are_only_suspect_are_not_called_a_death(tmp_path):

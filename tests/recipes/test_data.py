@@ -9,7 +9,7 @@ import pytest
 from raykeep import RaykeepError
 from raykeep.cli.recipe import read_config
 from raykeep.recipes.grpo.task import read_problems
-from raykeep.recipes.tasks import json_rows, problems, rows
+from raykeep.recipes.tasks import problems, rows, tables
 from raykeep.recipes.tasks.sampler import PromptSampler
 
 ROWS = [{"prompt": "Is 1, or 2; café?", "answer": 7}, {"prompt": 'Say "a"\nor b', "answer": 0.5}]
@@ -76,6 +76,11 @@ def test_parquet_and_datasets_read_the_same(tmp_path, monkeypatch):
         ("a.csv", b"prompt,answer\n ,1", "line 2: prompt is empty"),
         ("a.csv", b"prompt,answer,Answer\na,1,2", "two columns are named 'answer'"),
         ("a.csv", b"prompt,answer\ncaf\xe9,1", "line 2: not UTF-8"),
+        ("a.csv", b"prompt,answer\ra,1\rcaf\x8e,1", "line 3: not UTF-8"),
+        ("a.csv", "prompt,answer\n\ufffd,1\n".encode() + b"caf\xe9,1", "line 3: not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16")[:-1], "line 2: not UTF-8"),
+        ("a.jsonl", LINES.encode("utf-16-le"), "line 1: it has a NUL byte; save it as UTF-8"),
+        ("a.jsonl", LINES.encode("utf-32"), "line 1: it has a NUL byte; save it as UTF-8"),
         ("a.csv", b"prompt;answer\na;0,5", "line 2: the comma in 0,5 is ambiguous"),
         (
             "a.csv",
@@ -144,9 +149,19 @@ def test_where_a_piece_of_the_file_ends_changes_no_row(tmp_path, monkeypatch, in
     monkeypatch.setattr(problems, "_BATCH_BYTES", 500)
     monkeypatch.setattr(problems, "_MOST_IN_MEMORY", 1000)
     for piece in (1, 2, 3, 7, 50):
-        monkeypatch.setattr(json_rows, "PIECE", piece)
+        monkeypatch.setattr(tables, "_BYTES_AT_ONCE", piece)
         found, _ = read(path, "task.held_out=0")
         assert [found[n] for n in reversed(range(60))] == whole[::-1]
+
+
+@pytest.mark.parametrize("piece", [1, 2, 3, 7])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_piece_may_end_inside_a_mark_a_character_or_a_line_end(
+    tmp_path, monkeypatch, encoding, piece
+):
+    monkeypatch.setattr(tables, "_BYTES_AT_ONCE", piece)
+    (tmp_path / "a.csv").write_bytes(f"\ufeff{CSV}".replace("\n", "\r\n").encode(encoding))
+    assert_clean(tmp_path / "a.csv")
 
 
 def test_no_room_for_the_rows_is_named(tmp_path, monkeypatch):
@@ -183,7 +198,7 @@ def test_deep_nesting_is_refused(tmp_path, name, text, depth):
 )
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name, text):
     monkeypatch.setattr(rows, "MOST_BYTES", 1000)
-    monkeypatch.setattr(json_rows, "PIECE", 100)
+    monkeypatch.setattr(tables, "_BYTES_AT_ONCE", 100)
     (tmp_path / name).write_text(text.format("a" * 2000))
     with pytest.raises(RaykeepError, match="line 2: the row is larger than"):
         read(tmp_path / name)

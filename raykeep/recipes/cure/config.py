@@ -1,36 +1,27 @@
 """Defines the schema of `conf/cure.yaml`."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig, Reward, Sampling
+from raykeep.util.allowed import at_least
 
 
 @dataclass(frozen=True)
 class Cure:
-    programs: int = 16
-    tests: int = 16
-    true_tests: int = 8
+    programs: Annotated[int, at_least(2)] = 16
+    tests: Annotated[int, at_least(2)] = 16
+    true_tests: Annotated[int, at_least(1)] = 8
 
 
 @dataclass(frozen=True)
 class SandboxLimits:
     isolate: bool = True
-    memory_mib: int = 512
-    processes: int = 8
-    output_mib: int = 4
-    parallel: int | None = None
-
-
-_AT_LEAST = {
-    "cure.programs": 2,
-    "cure.tests": 2,
-    "cure.true_tests": 1,
-    "sandbox.memory_mib": 64,
-    "sandbox.processes": 2,
-    "sandbox.output_mib": 1,
-    "sandbox.parallel": 1,
-}
+    memory_mib: Annotated[int, at_least(64)] = 512
+    processes: Annotated[int, at_least(2)] = 8
+    output_mib: Annotated[int, at_least(1)] = 4
+    parallel: Annotated[int | None, at_least(1)] = None
 
 
 @dataclass(frozen=True)
@@ -39,8 +30,8 @@ class CureConfig(RecipeConfig):
     cure: Cure = field(default_factory=Cure)
     sandbox: SandboxLimits = field(default_factory=SandboxLimits)
 
-    def _check_task(self) -> None:
-        self._require_at_least(_AT_LEAST)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.reward != Reward():
             raise RaykeepError("CURE has rewards of its own, and takes no `reward` section")
         if self.sampling.group_size != Sampling().group_size:

@@ -10,9 +10,12 @@ from raykeep.recipes.config import RecipeConfig
 class GrpoConfig(RecipeConfig):
     recipe: str = "grpo"
 
-    def _check_task(self) -> None:
-        if self.data.path is None:
-            half = (self.task.largest + 1) ** 2 // 2
-            self._require("task.held_out", f"at most {half}, half the sums", lambda v: v <= half)
-        elif not self.reward.functions:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        held_out, half = self.task.held_out, (self.task.largest + 1) ** 2 // 2
+        if self.data.path is None and held_out > half:
+            raise RaykeepError(
+                f"task.held_out must be at most {half}, half the sums, not {held_out}"
+            )
+        if self.data.path is not None and not self.reward.functions:
             raise RaykeepError("data.path needs reward.functions, such as [exact_match] or [math]")

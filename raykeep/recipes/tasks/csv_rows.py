@@ -1,21 +1,23 @@
 """Reads the rows of a table that is text, as spreadsheets and people write it."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, tee
-from typing import TextIO
 
 from raykeep import RaykeepError
 from raykeep.recipes.tasks import rows
 from raykeep.recipes.tasks.rows import Row, folded
-from raykeep.recipes.tasks.text_files import require_text
 
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 20  # for the header
 
 
 def read_csv(
-    source: str, file: TextIO, column: str, texts: Sequence[str] | None, warn: Callable[[str], None]
+    source: str,
+    pieces: Iterable[str],
+    column: str,
+    texts: Sequence[str] | None,
+    warn: Callable[[str], None],
 ) -> Iterator[Row]:
     """The header is the first line that has `column`, which also shows the separator.
 
@@ -23,7 +25,7 @@ def read_csv(
     the header shows that the file pads its cells. With None for those, every cell is stripped.
     """
     csv.field_size_limit(rows.MOST_BYTES)
-    lines, top = _lines(source, file), list[str]()
+    lines, top = _lines(source, pieces), list[str]()
     for line in lines:  # any number of blank ones
         top.append(line)
         if _has_content(line):
@@ -51,7 +53,7 @@ def read_csv(
         if cells is None:
             return
         record = "".join(islice(as_written, reader.line_num - before))
-        written, cells = _as_written(record, cells), [cell.strip() for cell in cells]
+        written, cells = _as_written(record, cells, separator), [cell.strip() for cell in cells]
         if not names:
             names, wanted = _distinct(where, cells), {*map(folded, texts or ())}
             if [text for text, _ in written] == names:
@@ -63,25 +65,26 @@ def read_csv(
             yield _of_cells(where, names, cells, separator)
 
 
-def _as_written(record: str, cells: Sequence[str]) -> Iterator[tuple[str, bool]]:
+def _as_written(record: str, cells: Sequence[str], separator: str) -> Iterator[tuple[str, bool]]:
     """Yield each cell with the spaces that the parser skipped, and whether it was quoted."""
-    start = 0
+    parts = iter(record.removesuffix("\n").split(separator))
     for cell in cells:
-        at = start
-        while record.startswith(" ", at):
-            at += 1
-        is_quoted = record.startswith('"', at)
-        end = at + len(cell) + (cell.count('"') + 2) * is_quoted
-        yield (cell if is_quoted else record[start:end]), is_quoted
-        start = end + 1
+        start, *_ = islice(parts, cell.count(separator) + 1)
+        is_quoted = start.lstrip(" ").startswith('"')
+        yield (cell if is_quoted else start), is_quoted
 
 
-def _lines(source: str, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(rows.MOST_BYTES), ""), 1):
-        if len(line) == rows.MOST_BYTES:
-            raise rows.too_large(f"{source}, line {number}")
-        require_text(source, number, line)
-        yield line
+def _lines(source: str, pieces: Iterable[str]) -> Iterator[str]:
+    count, rest = 0, ""
+    for piece in pieces:
+        *lines, last = piece.split("\n")
+        for line in lines:
+            yield f"{rest}{line}\n"
+            count, rest = count + 1, ""
+        rest += last
+        if len(rest) >= rows.MOST_BYTES:
+            raise rows.too_large(f"{source}, line {count + 1}")
+    yield rest
 
 
 def _has_content(line: str) -> bool:

@@ -7,16 +7,16 @@ from typing import Any
 
 from raykeep import RaykeepError
 from raykeep.recipes.config import Data
-from raykeep.recipes.tasks import text_files
 from raykeep.recipes.tasks.csv_rows import read_csv
 from raykeep.recipes.tasks.json_rows import read_json
 from raykeep.recipes.tasks.rows import Row, require_shallow
+from raykeep.util.text import sound_text
 
 Warn = Callable[[str], None]
 
 _JSON, _CSV = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _KINDS = ".jsonl, .json, .csv, .tsv or .parquet"
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 20
 
 
 def read_rows(
@@ -54,15 +54,18 @@ def _rows_of(source: str, column: str, data: Data, split: str, warn: Warn) -> It
         yield from _numbered(source, _of_a_dataset(source, path, data.subset, split))
     elif suffix == ".parquet":
         yield from _numbered(source, _of_parquet(source, path))
-    elif suffix in (*_JSON, *_CSV):
-        with text_files.opened(source, path) as file:
-            if suffix in _JSON:
-                yield from read_json(source, file)
-            else:
-                texts = None if data.strip else [column, *data.added_columns]
-                yield from read_csv(source, file, column, texts, warn)
+    elif suffix in _JSON:
+        yield from read_json(source, _text_of(source, path))
+    elif suffix in _CSV:
+        texts = None if data.strip else [column, *data.added_columns]
+        yield from read_csv(source, _text_of(source, path), column, texts, warn)
     else:
         raise RaykeepError(f"{source} must be a {_KINDS} file")
+
+
+def _text_of(source: str, path: Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        yield from sound_text(source, iter(lambda: file.read(_BYTES_AT_ONCE), b""))
 
 
 def _numbered(source: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
@@ -75,7 +78,7 @@ def _of_parquet(source: str, path: Path) -> Iterator[dict[str, Any]]:
     try:
         with path.open("rb") as file:
             # With a buffer, it holds a page of each column and not a whole row group.
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BYTES_AT_ONCE, pre_buffer=False)
             require_shallow(source, pyarrow.struct(table.schema_arrow), _types_in)
             for batch in table.iter_batches(_ROWS_AT_ONCE, use_threads=False):
                 yield from batch.to_pylist()
