@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
-from raykeep.history import copies, rollback
+from raykeep.history import rollback, snapshot_files
 from raykeep.history.fork import fork
 from raykeep.history.postmortem import record_silent_end
 from raykeep.history.request import Request, write_request
@@ -51,7 +51,7 @@ def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -
     snapshot, finished = snapshots.find(folder, step), finished_steps(folder)
     if snapshot.step == finished and folder.mark.exists():
         return earlier
-    copies.verify(folder, snapshot, _BUDGET)
+    snapshot_files.verify(folder, snapshot, _BUDGET)
     write_request(folder, Request(snapshot.step, finished, time.time(), USER, launch), lease)
     return rollback.complete(folder, lease)
 

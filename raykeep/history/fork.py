@@ -5,7 +5,7 @@ import uuid
 from dataclasses import replace
 
 from raykeep.errors import RaykeepError
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lineage import Origin
@@ -25,16 +25,16 @@ def fork(parent: RunFolder, info: RunInfo, snapshot: Mark, new: RunFolder, budge
     draft = RunFolder(new.path.with_name(prefix + uuid.uuid4().hex[:8]))
     draft.path.mkdir(mode=0o700, parents=True)
     try:
-        copies.link_snapshot(parent, draft, snapshot)
-        copies.verify(draft, snapshot, budget)
-        for path, size in copies.log_sizes(parent, snapshot).items():
-            copies.copy_start(path, draft.path / path.name, size)
+        snapshot_files.link_snapshot(parent, draft, snapshot)
+        snapshot_files.verify(draft, snapshot, budget)
+        for path, size in snapshot_files.log_sizes(parent, snapshot).items():
+            snapshot_files.copy_start(path, draft.path / path.name, size)
         disk.replace_file(draft.mark, draft.snapshot(snapshot.step).read_bytes())
-        info = copies.info_at(info, snapshot)
+        info = snapshot_files.info_at(info, snapshot)
         origin = Origin(str(parent.path), snapshot.step)
         documents.write(
             draft.info, replace(info, id=uuid.uuid4().hex, rollbacks=[], forked_from=origin)
         )
-        copies.put_in_place(draft.path, new.path)
+        snapshot_files.put_in_place(draft.path, new.path)
     finally:
         disk.remove_tree(draft.path)

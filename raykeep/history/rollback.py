@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raykeep.errors import RaykeepError
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.history.request import read_request
 from raykeep.history.truncation import truncate
 from raykeep.store import documents, snapshots
@@ -44,7 +44,7 @@ def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
         _set_aside(folder, info, snapshot, RunFolder(lease.scratch("aside")), aside)
     if (rollback := request.record()) not in info.rollbacks:
         info = replace(info, rollbacks=[*info.rollbacks, rollback])
-        lease.write(folder.info, documents.encode(copies.info_at(info, snapshot)) + b"\n")
+        lease.write(folder.info, documents.encode(snapshot_files.info_at(info, snapshot)) + b"\n")
     if (mirror := read_mirror_state(folder)) and (mirror.step or 0) > snapshot.step:
         note = "holds the history from before the rollback, until the next launch uploads"
         lease.write(folder.mirror, documents.encode(replace(mirror, step=None, error=note)))
@@ -52,7 +52,7 @@ def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
     for name in _RESULTS:
         lease.remove(folder.path / name)
     if folder.samples.exists():
-        jsonl.truncate(folder.samples, copies.log_sizes(folder, snapshot)[folder.samples])
+        jsonl.truncate(folder.samples, snapshot_files.log_sizes(folder, snapshot)[folder.samples])
     truncate(folder, lease, snapshot, is_snapshot=True)
     return rollback
 
@@ -60,15 +60,17 @@ def complete(folder: RunFolder, lease: Lease) -> Rollback | None:
 def _set_aside(
     folder: RunFolder, info: RunInfo, snapshot: Mark, draft: RunFolder, path: Path
 ) -> None:
-    later = (file for each in _history_from(folder, snapshot) for file in copies.files_in(each))
-    copies.link(folder.path, draft.path, later)
+    later = (
+        file for each in _history_from(folder, snapshot) for file in snapshot_files.files_in(each)
+    )
+    snapshot_files.link(folder.path, draft.path, later)
     for log in (folder.metrics, folder.samples, folder.step_times):
         with ignoring(FileNotFoundError):
             shutil.copy(log, draft.path)
     state = RunState.STOPPED if info.state == RunState.RUNNING else info.state
     documents.write(draft.info, replace(info, id=uuid.uuid4().hex, state=state))
     path.parent.mkdir(exist_ok=True)
-    copies.put_in_place(draft.path, path)
+    snapshot_files.put_in_place(draft.path, path)
     disk.sync(folder.path)
 
 
@@ -79,10 +81,10 @@ def _history_from(folder: RunFolder, snapshot: Mark) -> Iterator[Path]:
     marks = list(snapshots.newest_first(folder))
     later = [each for each in marks if each.step >= snapshot.step]
     yield from (folder.snapshot(each.step) for each in later)
-    earlier = {path for each in marks for path in copies.checkpoints_of(folder, each)}
+    earlier = {path for each in marks for path in snapshot_files.checkpoints_of(folder, each)}
     with ignoring(FileNotFoundError, documents.UnreadableFile):
         later.append(read_whole(folder.mark)[0])
-    earlier -= {path for each in later for path in copies.checkpoints_of(folder, each)}
+    earlier -= {path for each in later for path in snapshot_files.checkpoints_of(folder, each)}
     stored = *folder.actors.glob("*/checkpoints/*"), *folder.versions.glob("[!.]*")
     yield from (path for path in stored if path not in earlier)
     yield from folder.actors.glob("*/journal*")

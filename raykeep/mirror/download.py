@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykeep.checkpoint.errors import Damaged
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.mirror import layout
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import PIECES, Index, Owner
@@ -96,13 +96,15 @@ def restore(
         draft = RunFolder(lease.scratch("snapshot"))
         try:
             fetcher.fetch(index, draft, with_logs=newest is None)
-            copies.verify(draft, read_whole(draft.snapshot(index.step))[0], budget)
+            snapshot_files.verify(draft, read_whole(draft.snapshot(index.step))[0], budget)
         except (Damaged, UnreadableFile) as error:
             reason = str(error).replace(f"{draft.path}/", "")
             contents.damage.append(f"the snapshot of step {index.step} is passed over: {reason}")
             continue
-        new = [f for f in copies.files_in(draft.path) if not _twin(f, draft, stage).exists()]
-        copies.link(draft.path, stage.path, new)
+        new = [
+            f for f in snapshot_files.files_in(draft.path) if not _twin(f, draft, stage).exists()
+        ]
+        snapshot_files.link(draft.path, stage.path, new)
         newest = newest or index
     if newest is not None:
         _install(contents, newest, stage, folder, lease)
@@ -131,7 +133,7 @@ def _install(
     mark = stage.snapshot(newest.step).read_bytes()
     for path in list(stage.path.iterdir()):
         lease.remove(folder.path / path.name)
-        copies.put_in_place(path, folder.path / path.name)
+        snapshot_files.put_in_place(path, folder.path / path.name)
     lease.write(folder.mark, mark)
     lease.write(folder.mirror, documents.encode(replace(state, restoring=False)))
 

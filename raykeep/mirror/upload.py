@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raykeep.errors import RaykeepError
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.mirror import layout
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import INDEXES, OWNER, PIECES, Index, Owner
@@ -140,7 +140,7 @@ class Uploader:
         stage = RunFolder(self._lease.scratch("mirror"))
         try:
             try:
-                copies.link_snapshot(self._folder, stage, snapshot)
+                snapshot_files.link_snapshot(self._folder, stage, snapshot)
             except (FileNotFoundError, RaykeepError):
                 if snapshot in self.wanted():
                     raise
@@ -148,15 +148,15 @@ class Uploader:
             mark = layout.checksum(stage.snapshot(snapshot.step).read_bytes())
             if name := self._whole_index(info, mark, kept if is_newest else None):
                 return name
-            sizes = {path: path.stat().st_size for path in copies.files_in(stage.path)}
+            sizes = {path: path.stat().st_size for path in snapshot_files.files_in(stage.path)}
             files = {
                 str(p.relative_to(stage.path)): self._send(store, p, n) for p, n in sizes.items()
             }
         finally:
             disk.remove_tree(stage.path)
-        for path, size in copies.log_sizes(self._folder, snapshot).items():
+        for path, size in snapshot_files.log_sizes(self._folder, snapshot).items():
             files[path.name] = self._send(store, path, size, is_a_log=True)
-        run = documents.encode(copies.info_at(info, snapshot))
+        run = documents.encode(snapshot_files.info_at(info, snapshot))
         newest = max(map(layout.number_of, layout.index_names(store)), default=0)
         name = layout.index_name(newest + 1 if is_newest else 0, snapshot.step)
         self._take(store)

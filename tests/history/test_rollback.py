@@ -13,7 +13,7 @@ import pytest
 import raykeep
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.rules.health import StepLog
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark
@@ -219,7 +219,7 @@ def test_the_samples_are_cut_at_a_steps_first_row(run_dir, torn):
     rows = [json.dumps({"step": n // 2 * 2, "text": "x" * n}).encode() + b"\n" for n in range(8)]
     run_dir.mkdir(), (folder := RunFolder(run_dir)).samples.write_bytes(b"".join(rows) + torn)
     for step in range(9):
-        size = copies.log_sizes(folder, Mark(step, {}, [], {}, [], 0))[folder.samples]
+        size = snapshot_files.log_sizes(folder, Mark(step, {}, [], {}, [], 0))[folder.samples]
         assert size == len(b"".join(rows[: (step + 1) // 2 * 2]))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from raykeep.driver.hooks.base import Loop, RunHook
 from raykeep.driver.launch.claim import Claim
-from raykeep.history import copies
+from raykeep.history import snapshot_files
 from raykeep.options import Divergence, Snapshots
 from raykeep.store.metrics import number
 from raykeep.util.log import reporting
@@ -29,7 +29,7 @@ class PreviousModel(RunHook):
         if loop.first < loop.total and folder.model.is_dir() and not is_the_base:
             with reporting("keeping the previous model"):
                 draft = lease.scratch("model")
-                copies.link(folder.model, draft, copies.files_in(folder.model))
+                snapshot_files.link(folder.model, draft, snapshot_files.files_in(folder.model))
                 lease.remove(path)
                 lease.put(draft, path)
 
