@@ -47,8 +47,8 @@ def growth_of(series: Sequence[int]) -> Growth | None:
     # The highest eighth of those steps is left out, as they may have held a save's buffers.
     if before and floor[0] - before[len(before) * 7 // 8] < grown / 2:
         return None
-    # A stretch may take in a few calm steps at its start, so its later half gives the rate.
-    rate = (floor[0] - floor[span // 2]) / (span // 2)
+    later = span * 3 // 4  # a stretch may take in a few calm steps at its start
+    rate = (floor[0] - floor[later]) / later
     steps = min(round(grown / rate), span)
     is_sure = steps >= _SURE_STEPS and len(series) - steps / 2 > _START_UP
     return Growth(rate, grown, steps, is_sure)

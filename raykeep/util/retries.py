@@ -36,7 +36,7 @@ def retried(
         time.sleep(pauses[0])
         return Retrying(
             retry=retry_if_exception(may_pass),
-            wait=wait_chain(*map(wait_fixed, [*pauses[1:], 0])),
+            wait=wait_chain(*map(wait_fixed, [*pauses[1:], 0])),  # a chain may not be empty
             stop=stop_after_attempt(len(pauses)),
             reraise=True,
         )(function, *args, **kwargs)
