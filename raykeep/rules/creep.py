@@ -45,7 +45,7 @@ def growth_of(series: Sequence[int]) -> Growth | None:
         return None
     grown, before = floor[0] - floor[span], sorted(series[-2 * _START_UP : -span - 1])
     # The highest eighth of those steps is left out, as they may have held a save's buffers.
-    if before and floor[0] - before[len(before) * 7 // 8] < grown / 2:
+    if before and floor[0] - before[len(before) * 7 // 8] < grown * 3 / 4:
         return None
     later = span * 3 // 4  # a stretch may take in a few calm steps at its start
     rate = (floor[0] - floor[later]) / later
