@@ -1,75 +1,50 @@
-"""Tells a call that is getting nowhere from one that is slow, by its threads' activity."""
+"""Reads a thread's activity from /proc, for the rule of stillness."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from raykeep.probe import processes
+from raykeep.rules.stillness import Activity, Stillness
 
-# What Ray's own threads do in an idle worker, and libraries' housekeeping, is below these.
-_CPU_SHARE, _CPU_SLACK = 0.03, 0.2
-_WAKEUPS_A_SECOND, _WAKEUPS_SLACK = 0.5, 3
-_BYTES = 1 << 20
 _PLACES = 3  # a loop that polls shows no more, and real work soon does
+_BYTES_A_TICK = 1 << 18
 _BUSY_SHARE = 0.05  # of a core, which a spinning thread gets even on a crowded node
 
 
-class Activity(NamedTuple):
-    call: str
-    own_wakeups: int  # of the thread that runs the call
-    waits_for_io: bool
-    cpu_seconds: float
-    wakeups: int  # of the user's other threads, and of child processes
-    bytes_moved: int
-
-
 def read_activity(
-    call: str, tree_pids: Sequence[int], thread: int, helpers: Sequence[int]
+    work: object, tree_pids: Sequence[int], thread: int, helpers: Sequence[int]
 ) -> Activity:
+    """Read a thread that does `work`, and what it could wait for: its `helpers` and children.
+
+    Any wake-up of the thread itself is progress.
+    """
     pid, *children = tree_pids
     threads = [*((pid, each) for each in helpers if each != thread), *((c, c) for c in children)]
     return Activity(
-        call,
-        processes.wakeups(pid, thread),
-        processes.waits_for_io(pid, thread),
-        sum(stat.cpu_seconds for stat in map(processes.stat_of, tree_pids) if stat),
+        (work, processes.wakeups(pid, thread)),
+        sum(map(processes.cpu_seconds, tree_pids)),
         sum(processes.wakeups(*each) for each in threads),
         sum(map(processes.bytes_moved, tree_pids)),
-    )
-
-
-def is_still(then: Activity, now: Activity, seconds: float) -> bool:
-    """Say whether the call's thread has not run, and nothing that it could wait for has worked."""
-    return (
-        (now.call, now.own_wakeups) == (then.call, then.own_wakeups)
-        and not now.waits_for_io
-        and abs(now.cpu_seconds - then.cpu_seconds) <= _CPU_SLACK + _CPU_SHARE * seconds
-        and abs(now.wakeups - then.wakeups) <= _WAKEUPS_SLACK + _WAKEUPS_A_SECOND * seconds
-        and abs(now.bytes_moved - then.bytes_moved) <= _BYTES
     )
 
 
 class Stall:
     """Times a call that begins no collective, moves no data and stays at the same few lines.
 
-    CUDA and NCCL spin while they wait, so a call that is stuck in them is never still.
+    CUDA and NCCL spin while they wait, so a call that is stuck in them uses CPU all the same.
     """
 
     def __init__(self) -> None:
-        self.seconds, self.is_busy = 0.0, False
-        self._progress: tuple[str, int | None] | None = None
+        self.stillness, self.is_busy = Stillness(), False
         self._places: set[int | None] = set()
         self._bytes, self._cpu_at_start = 0, 0.0
 
     def add(
-        self, now: Activity, collectives: int | None, place: int | None, cpu: float, tick: float
+        self, collectives: int | None, place: int | None, moved: int, cpu: float, tick: float
     ) -> None:
         """Take a sample. `place` stands for the thread's stack, and `cpu` is its own time."""
         self._places.add(place)
-        moved, self._bytes = now.bytes_moved - self._bytes, now.bytes_moved
-        progress = now.call, collectives
-        if progress != self._progress or len(self._places) > _PLACES or moved > _BYTES / 4:
-            self.seconds, self._cpu_at_start = 0.0, cpu
-            self._progress, self._places = progress, {place}
-        else:
-            self.seconds += tick
-        self.is_busy = cpu - self._cpu_at_start > _BUSY_SHARE * self.seconds
+        is_working = len(self._places) > _PLACES or moved - self._bytes > _BYTES_A_TICK
+        self._bytes = moved
+        if not self.stillness.add(None if is_working else Activity(collectives), tick):
+            self._places, self._cpu_at_start = {place}, cpu
+        self.is_busy = cpu - self._cpu_at_start > _BUSY_SHARE * self.stillness.seconds

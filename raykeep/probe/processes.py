@@ -107,6 +107,10 @@ def proportional(pid: int) -> tuple[int, int] | None:
     return None
 
 
+def cpu_seconds(pid: int, thread: int | None = None) -> float:
+    return stat.cpu_seconds if (stat := stat_of(pid, thread)) else 0.0
+
+
 def wakeups(pid: int, thread: int) -> int:
     with ignoring(OSError, ValueError):
         path = Path(f"/proc/{pid}/task/{thread}/status")

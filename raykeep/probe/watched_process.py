@@ -12,17 +12,21 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from raykeep.probe import activity, gpus, orphans, processes
+from raykeep.probe import gpus, orphans, processes
+from raykeep.probe.activity import Stall, read_activity
 from raykeep.probe.client import ProcessInfo
 from raykeep.probe.stacks import UNREAD, stacks_of
 from raykeep.probe.wait_status import ExitWatch
+from raykeep.rules.hangs import is_overdue
+from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store.nodes import ProcessSample
-from raykeep.store.pulse import IDLE, Pulse, is_overdue, read_pulse
+from raykeep.store.pulse import IDLE, Pulse, read_pulse
 from raykeep.util import memory
 from raykeep.util.log import ignored, ignoring
 
 _CURVE = 120  # samples
 _ACTIVITY_AFTER_SECONDS = 2.0
+_MOST_UNANSWERED = 5  # questions, before it counts as holding the GIL. A busy node delays answers
 _STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
 _STACKS_TIMEOUT = 0.2
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
@@ -45,10 +49,8 @@ class WatchedProcess:
         self._corrections = 0, 0
         self._walk_at = 0.0
         self._children_reported = 0
-        self._pulse, self._pulse_age = Pulse(), 0.0
-        self._activity: activity.Activity | None = None
-        self._still = self._stopped = 0.0
-        self._stall = activity.Stall()
+        self._stopped, self._same_pulse, self._still = Stillness(), Stillness(), Stillness()
+        self._stall = Stall()
         self._answer: dict[str, Any] = {}
         self._unanswered = 0
         self._stacks: Future[str] = Future()
@@ -87,28 +89,27 @@ class WatchedProcess:
         size = self._memory(among)
         self.curve.append((round(time.time(), 1), size, node_used))
         self._stderr_sizes.append(self._stderr_size())
-        self._stopped = self._stopped + tick if stats and stats[0].state == "T" else 0.0
+        self._stopped.add(Activity("T") if stats and stats[0].state == "T" else None, tick)
         if not self._ready_at and (pulse.call or pulse.doing == IDLE):
             self._ready_at = self.curve[-1][0]
-        self._pulse_age = self._pulse_age + tick if pulse == self._pulse else 0.0
-        self._pulse = pulse
-        self._sample_activity(tick)
+        age = self._same_pulse.add(Activity(pulse), tick)
+        self._sample_activity(pulse, age, tick)
         return ProcessSample(
             self.info.worker_id,
             self.pid,
             size,
             sum(stat.threads for stat in stats),
             gpus.held_by(tree_pids, gpu),
-            self._stopped,
+            self._stopped.seconds,
             pulse.call,
             pulse.doing,
-            self._pulse_age if pulse.call else 0.0,
+            age if pulse.call else 0.0,
             pulse.usual,
-            self._still,
-            self._answer.get("collectives") if self._unanswered < 2 else None,
-            self._current_stacks(),
+            self._still.seconds,
+            self._answer.get("collectives") if self._unanswered <= _MOST_UNANSWERED else None,
+            self._current_stacks(pulse, age),
             self._answer.get("in_collectives", False),
-            self._stall.seconds if pulse.call else self._pulse_age,
+            self._stall.stillness.seconds if pulse.call else age,
             self._stall.is_busy,
         )
 
@@ -139,32 +140,27 @@ class WatchedProcess:
             self._children_reported = children
         return max(sum(rough) + self._corrections[0], rough[0])
 
-    def _sample_activity(self, tick: float) -> None:
-        pulse = self._pulse
-        if self._pulse_age < _ACTIVITY_AFTER_SECONDS:
-            self._activity, self._still, self._answer, self._unanswered = None, 0.0, {}, 0
-            self._stall = activity.Stall()
+    def _sample_activity(self, pulse: Pulse, age: float, tick: float) -> None:
+        if age < _ACTIVITY_AFTER_SECONDS:
+            self._still, self._stall, self._answer, self._unanswered = Stillness(), Stall(), {}, 0
             return
         if pulse.call or not self._answer:
             self.send(ask=pulse.thread)
             self._unanswered += 1
         if pulse.call:
-            helpers = self._answer.get("threads", ())
-            now = activity.read_activity(pulse.call, self.tree_pids, pulse.thread, helpers)
-            if self._activity and activity.is_still(self._activity, now, self._still + tick):
-                self._still += tick
-            else:
-                self._activity, self._still = now, 0.0
-            if thread := processes.stat_of(self.pid, pulse.thread):
-                collectives, place = map(self._answer.get, ("collectives", "place"))
-                self._stall.add(now, collectives, place, thread.cpu_seconds, tick)
+            pid, thread, answer = self.pid, pulse.thread, self._answer
+            now = read_activity(pulse.call, self.tree_pids, thread, answer.get("threads", ()))
+            self._still.add(None if processes.waits_for_io(pid, thread) else now, tick)
+            collectives, place = map(answer.get, ("collectives", "place"))
+            cpu = processes.cpu_seconds(pid, thread)
+            self._stall.add(collectives, place, now.bytes_moved, cpu, tick)
 
-    def _current_stacks(self) -> str:
-        pulse, limit, least = self._pulse, self.info.call_timeout, self.info.overdue_timeout
+    def _current_stacks(self, pulse: Pulse, age: float) -> str:
+        limit = self.info.call_timeout
         reasons = {
-            "stopped": self._stopped >= _STACKS_AT * self.info.stopped_timeout,
-            "overdue": pulse.call and is_overdue(self._pulse_age, pulse.usual, least),
-            "past its limit": pulse.call and limit is not None and self._pulse_age >= limit,
+            "stopped": self._stopped.seconds >= _STACKS_AT * self.info.stopped_timeout,
+            "overdue": pulse.call and is_overdue(age, pulse.usual, self.info.overdue_timeout),
+            "past its limit": pulse.call and limit is not None and age >= limit,
         }
         if not any(reasons.values()):
             return ""

@@ -3,12 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from raykeep.rules.stillness import time_allowed
 from raykeep.store.nodes import ProcessSample
-from raykeep.store.pulse import is_overdue
 from raykeep.timeouts import DEFAULT, Timeouts
-
-_STILL_TIMES_USUAL = 20.0
-_TIMEOUT_FACTOR_PER_RETRY = 4  # in case it was only waiting, for something that cannot be seen
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,9 @@ def stopped_too_long(seconds: float, timeouts: Timeouts) -> str | None:
     return f"it has been stopped, as by SIGSTOP, for {seconds:.0f} s"
 
 
-def time_allowed(least: float, usual: float, tries: int) -> float:
-    """Return the seconds without progress that make a hang, after `tries` earlier verdicts."""
-    return float(max(least, _STILL_TIMES_USUAL * usual) * _TIMEOUT_FACTOR_PER_RETRY**tries)
+def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
+    """Say whether a call lasts far longer than `usual`. A method's first call never does."""
+    return usual is not None and seconds >= max(least, 10 * usual)
 
 
 def find_hang(

@@ -27,11 +27,6 @@ class Pulse:
     thread: int = 0
 
 
-def is_overdue(seconds: float, usual: float | None, least: float) -> bool:
-    """Say whether a call lasts far longer than `usual`. A method's first call never does."""
-    return usual is not None and seconds >= max(least, 10 * usual)
-
-
 WAITING_FOR_MEMORY = "while waiting for memory"
 IDLE, SAVING = "while idle", "while saving"
 SAVE_CALL = "save"  # in place of a call's id

@@ -1,7 +1,4 @@
-"""Finds a driver that no longer runs, and a guarded job that has stalled.
-
-Both count the supervisor's samples and not the clock, so a job that is suspended whole is spared.
-"""
+"""Finds a driver that no longer runs, and a guarded job that has stalled."""
 
 import time
 from typing import NamedTuple
@@ -11,8 +8,9 @@ from raykeep.diagnose.log_progress import Novelty
 from raykeep.errors import RaykeepError
 from raykeep.probe.processes import stat_of
 from raykeep.rules.hangs import stopped_too_long
+from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store.folder import DRIVER
-from raykeep.store.pulse import Pulse, driver_pulse_path, read_pulse
+from raykeep.store.pulse import driver_pulse_path, read_pulse
 from raykeep.store.supervision import Announcement
 from raykeep.supervisor import checkpoints
 from raykeep.supervisor.config import ResumeConfig
@@ -34,8 +32,7 @@ class Hung(NamedTuple):
 class DriverWatch:
     def __init__(self) -> None:
         self._timeouts = timeouts.current
-        self._stopped = self._silent = 0.0
-        self._pulse = Pulse()
+        self._stopped, self._silent = Stillness(), Stillness()
 
     def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
         pid = None
@@ -43,17 +40,16 @@ class DriverWatch:
             pid = info.driver_pid if run and (info := run.folder.read_info()) else None
         member, stat = processes.members.get(pid or 0), stat_of(pid or 0)
         if run is None or member is None or stat is None:
-            self._stopped = self._silent = 0.0
+            self._stopped, self._silent = Stillness(), Stillness()
             return None
         # A debugger's stop is "t", as is any stop of a process that is traced from here.
         is_stopped = stat.state == ("t" if member.traced else "T")
-        self._stopped = self._stopped + SAMPLE_SECONDS if is_stopped else 0.0
-        before, self._pulse = self._pulse, read_pulse(driver_pulse_path(run.folder, run.launch))
-        is_silent = self._pulse == before and stat.state not in "tT"
-        self._silent = self._silent + SAMPLE_SECONDS if is_silent else 0.0
-        evidence = stopped_too_long(self._stopped, self._timeouts)
-        if self._pulse.usual is not None and self._silent >= self._pulse.usual:
-            evidence = f"for {self._silent:.0f} s one of its threads has held the GIL"
+        stopped = self._stopped.add(Activity(pid) if is_stopped else None, SAMPLE_SECONDS)
+        pulse = read_pulse(driver_pulse_path(run.folder, run.launch))
+        silent = self._silent.add(None if stat.state in "tT" else Activity(pulse), SAMPLE_SECONDS)
+        evidence = stopped_too_long(stopped, self._timeouts)
+        if pulse.usual is not None and silent >= pulse.usual:
+            evidence = f"for {silent:.0f} s one of its threads has held the GIL"
         return Hung([evidence], [member], DRIVER) if evidence else None
 
 
@@ -67,23 +63,23 @@ class StallWatch:
         self._novelty = Novelty()
         self._read = self._read_at_progress = output.count
         self._sampled_at = time.monotonic()
-        self._seconds = 0.0
+        self._stillness = Stillness()
         self._written = 0.0
 
     def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
-        now, before = time.monotonic(), self._sampled_at
-        self._sampled_at = now
-        self._seconds += min(now - before, 2 * SAMPLE_SECONDS)
+        before, self._sampled_at = self._sampled_at, time.monotonic()
+        tick = min(self._sampled_at - before, 2 * SAMPLE_SECONDS)  # or the job was suspended
         text, self._read = self._output.since(self._read, _MOST_READ)
         if self._novelty.has_news(text):
-            self._seconds, self._read_at_progress = 0.0, self._read
-        if self._seconds >= self._limit and (written := self._last_written(run)) > self._written:
+            self._read_at_progress = self._read
+        seconds = self._stillness.add(Activity(self._read_at_progress), tick)
+        if seconds >= self._limit and (written := self._last_written(run)) > self._written:
             self._written = written  # by the file server's clock, so it counts once at most
-            self._seconds = min(max(time.time() - written, 0.0), self._seconds)
-        if self._seconds < self._limit:
+            seconds = self._stillness.seconds = min(max(time.time() - written, 0.0), seconds)
+        if seconds < self._limit:
             return None
         said = "only repeated itself" if self._read > self._read_at_progress else "printed nothing"
-        evidence = f"for {self._seconds:.0f} s it has {said}, and --stall is {self._limit:g} s"
+        evidence = f"for {seconds:.0f} s it has {said}, and --stall is {self._limit:g} s"
         return Hung([evidence], list(processes.members.values()))
 
     def _last_written(self, run: Announcement | None) -> float:

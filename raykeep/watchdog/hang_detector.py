@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from dataclasses import replace
 
 import ray
@@ -10,6 +11,7 @@ from raykeep._ray import gcs
 from raykeep.context import Launch
 from raykeep.probe.stacks import UNREAD
 from raykeep.rules.hangs import Hang, find_hang, stopped_too_long
+from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store import documents
 from raykeep.store.actor_records import (
     ActorRecord,
@@ -19,7 +21,7 @@ from raykeep.store.actor_records import (
 )
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.nodes import NodeReport, ProcessSample, report_path
-from raykeep.store.pulse import Pulse, pulse_path, read_pulse
+from raykeep.store.pulse import pulse_path, read_pulse
 from raykeep.store.warnings import write_warning
 from raykeep.watchdog.probe_reports import ProbeReports
 from raykeep.watchdog.registry import Registry
@@ -36,7 +38,7 @@ class HangDetector:
         self._due = 0.0
         self._reports = ProbeReports(launch.folder, launch.number)
         self._silent: set[str] = set()  # nodes
-        self._pulses: dict[str, tuple[Pulse, int]] = {}  # of their actors, and the polls unchanged
+        self._pulses: dict[str, Stillness] = defaultdict(Stillness)  # of their actors
         self._warned: dict[str, str | None] = {}  # the last slow call, by lone actor or first rank
 
     def on_new_process(self, actor: ActorRecord) -> None:
@@ -46,7 +48,7 @@ class HangDetector:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + _EVERY_SECONDS
-        self._reports.poll()
+        self._reports.poll(_EVERY_SECONDS)
         self._warn_of_silent_probes()
         for actor in self._registry.actors.values():
             if actor.enrolment.rank == 0 and not actor.failures.lost and actor.name != WATCHDOG:
@@ -81,9 +83,7 @@ class HangDetector:
         if process.node_id not in self._silent or process.worker_id is None:
             return None
         pulse = read_pulse(pulse_path(launch.folder, launch.number, actor.name, process.worker_id))
-        before, polls = self._pulses.get(actor.name, (None, 0))
-        self._pulses[actor.name] = pulse, (polls := polls + 1 if pulse == before else 0)
-        seconds = polls * _EVERY_SECONDS
+        seconds = self._pulses[actor.name].add(Activity(pulse), _EVERY_SECONDS)
         if not pulse.call or seconds < (actor.enrolment.call_timeout or 0) + launch.timeouts.still:
             return None
         blank = ProcessSample(process.worker_id, process.pid or 0, 0, 0, stacks=UNREAD)
@@ -91,7 +91,7 @@ class HangDetector:
 
     def _warn_of_silent_probes(self) -> None:
         seconds = self._launch.timeouts.silent
-        before, self._silent = self._silent, self._reports.silent_nodes(seconds / _EVERY_SECONDS)
+        before, self._silent = self._silent, self._reports.silent_nodes(seconds)
         for node in self._silent - before:
             actors = self._registry.actors.values()
             there = [a.name for a in actors if a.is_alive and a.process.node_id == node]

@@ -1,30 +1,26 @@
 """Follows the probes' reports, and tells which have fallen silent."""
 
+from collections import defaultdict
+
+from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store.folder import RunFolder
 from raykeep.store.nodes import ProcessSample, read_reports
 
-_FRESH_POLLS = 2
+_FRESH_SECONDS = 2.0
 
 
 class ProbeReports:
-    """It counts polls, as the nodes' clocks need not agree and the whole job may be suspended."""
-
     def __init__(self, folder: RunFolder, launch: int) -> None:
         self._folder = folder
         self._launch = launch
-        self._times: dict[str, float] = {}
-        self._silences: dict[str, int] = {}
+        self._silences: dict[str, Stillness] = defaultdict(Stillness)  # by node
         self.samples: dict[str, ProcessSample] = {}  # the fresh ones, by worker id
 
-    def poll(self) -> None:
+    def poll(self, tick: float) -> None:
         self.samples = {}
         for report in read_reports(self._folder, self._launch):
-            node = report.node_id
-            is_new = self._times.get(node) != report.time
-            self._times[node] = report.time
-            self._silences[node] = 0 if is_new else self._silences[node] + 1
-            if self._silences[node] <= _FRESH_POLLS:
+            if self._silences[report.node_id].add(Activity(report.time), tick) <= _FRESH_SECONDS:
                 self.samples |= {each.worker_id: each for each in report.actors.values()}
 
-    def silent_nodes(self, polls: float) -> set[str]:
-        return {node for node, count in self._silences.items() if count >= polls}
+    def silent_nodes(self, seconds: float) -> set[str]:
+        return {node for node, silence in self._silences.items() if silence.seconds >= seconds}

@@ -7,8 +7,7 @@ from types import SimpleNamespace as value
 import pytest
 
 from raykeep.cli.recipe import checks_for, read_config
-from raykeep.probe import gpus, watched_process
-from raykeep.probe.client import ProcessInfo
+from raykeep.probe import gpus
 from raykeep.supervisor import gpu_checks
 from tests.support.faults import wait_for
 from tests.support.runs import ROOT
@@ -51,17 +50,6 @@ def test_a_driver_that_hangs_is_an_error_and_stalls_nothing(nvml, monkeypatch):
     assert "NVML has not answered" in error
     answer.set()
     wait_for(lambda: reader.latest()[7].readings["used"] == GIB, "a new reading")
-
-
-def test_stacks_that_are_slow_to_read_stall_nothing(monkeypatch, tmp_path):
-    answer = threading.Event()
-    monkeypatch.setattr(watched_process, "stacks_of", lambda *_: answer.wait() and "in train")
-    watched = watched_process.WatchedProcess(os.getpid(), ProcessInfo("a", "", "", ""), None)
-    watched.exit_watch.close()
-    watched._stopped = 100.0
-    assert watched._current_stacks() == ""
-    answer.set()
-    assert wait_for(watched._current_stacks, "the stacks") == "in train"
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Says what a stuck replay or a cycle of calls waits for, and ends a replay that blocks."""
 
 import asyncio
+import os
 import sys
 import threading
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -15,13 +15,14 @@ import psutil
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
 from raykeep.errors import Diverged
+from raykeep.probe.processes import cpu_seconds
+from raykeep.rules.stillness import Activity, Stillness, time_allowed
 from raykeep.store.warnings import write_warning, write_warning_once
-from raykeep.util.log import ignoring, reporting
+from raykeep.util.log import reporting
 from raykeep.util.periodic import Periodic
 
 _POLL_SECONDS = 0.5
-_IDLE_CPU_SHARE = 0.1
-_TIMES_RECORDED = 20
+_POLLING_CPU_SHARE = 0.1  # a replay that polls for what is gone is still too
 _FOR_A_RANK = 4  # which may wait for a peer that is busy, as with compiling
 
 
@@ -58,25 +59,13 @@ class ReportedWaits:
         return wait is not last
 
 
-def _stack(thread: int) -> traceback.StackSummary:
-    return traceback.extract_stack(sys._current_frames()[thread])
-
-
 def _line_in(method: str, thread: int) -> str:
     """Name the line of `method` that a thread is at, and the function that it has called there."""
-    stack = _stack(thread)
+    stack = traceback.extract_stack(sys._current_frames()[thread])
     for frame, inner in zip(stack, [*stack[1:], None], strict=True):
         if frame.name == method:
             return f"at {frame.filename}:{frame.lineno}" + (f", in {inner.name}" if inner else "")
     return f"in {stack[-1].name}"
-
-
-def _cpu_seconds() -> float:
-    total = time.process_time()
-    for child in psutil.Process().children(recursive=True):
-        with ignoring(psutil.Error):
-            total += sum(child.cpu_times()[:2])
-    return total
 
 
 class _Replayed(NamedTuple):
@@ -88,7 +77,7 @@ class _Replayed(NamedTuple):
 class ReplayWatch:
     """Calls `on_blocked`, from a thread of its own, if a replayed call does not return.
 
-    That is after `call_timeout`, or once the process has been idle for long. Time in which it
+    That is after `call_timeout`, or once the process has been still for long. Time in which it
     `is_excused`, as while it waits for another kept actor's recovery, does not count.
     """
 
@@ -109,8 +98,8 @@ class ReplayWatch:
         self._is_excused = is_excused
         self._on_blocked = on_blocked
         self._call: _Replayed | None = None
-        self._polled: _Replayed | None = None
-        self._seconds = self._idle = self._cpu = 0.0
+        self._begun = 0  # calls
+        self._lasted, self._still = Stillness(), Stillness(_POLLING_CPU_SHARE)
         self._reported = ReportedWaits()
 
     @contextmanager
@@ -123,6 +112,7 @@ class ReplayWatch:
 
     @contextmanager
     def over(self, method: str, seconds: float) -> Iterator[None]:
+        self._begun += 1
         self._call = _Replayed(method, seconds, threading.get_ident())
         try:
             yield
@@ -130,23 +120,25 @@ class ReplayWatch:
             self._call = None
 
     def _poll(self) -> None:
-        call, before, self._cpu = self._call, self._cpu, _cpu_seconds()
-        if call is None or call is not self._polled or self._is_excused():
-            self._polled, self._seconds, self._idle = call, 0.0, 0.0
+        begun, call = self._begun, self._call
+        now = None
+        if call is not None and not self._is_excused():
+            children = [each.pid for each in psutil.Process().children(recursive=True)]
+            now = Activity(begun, sum(map(cpu_seconds, [os.getpid(), *children])))
+        seconds = self._lasted.add(now and Activity(begun), _POLL_SECONDS)
+        still = self._still.add(now, _POLL_SECONDS)
+        if call is None or not seconds:
             return
-        self._seconds += _POLL_SECONDS
-        is_idle = self._cpu - before < _IDLE_CPU_SHARE * _POLL_SECONDS
-        self._idle = self._idle + _POLL_SECONDS if is_idle else max(self._idle - 1, 0.0)
-        overdue = self._seconds - 2 * call.seconds
+        overdue = seconds - 2 * call.seconds
         is_late = overdue >= seconds_to_warn(self._launch, self._call_timeout)
         text = (
-            f"the replay of {call.method} has waited {self._seconds:.0f} s "
+            f"the replay of {call.method} has waited {seconds:.0f} s "
             f"{_line_in(call.method, call.thread)}, where the call took {call.seconds:.2g} s"
         )
-        still = max(self._launch.timeouts.still, _TIMES_RECORDED * call.seconds) * self._factor
-        if overdue >= (self._call_timeout or float("inf")) or self._idle >= still:
+        allowed = time_allowed(self._launch.timeouts.still, call.seconds) * self._factor
+        if overdue >= (self._call_timeout or float("inf")) or still >= allowed:
             self._on_blocked(Diverged(text))
-        elif is_late and self._reported.is_news(call.method, call, self._seconds):
+        elif is_late and self._reported.is_news(call.method, call, seconds):
             warn(self._launch, self._actor, f"{self._actor}: {text}")
 
 

@@ -16,9 +16,9 @@ from raykeep.context import Launch
 from raykeep.driver.hooks.background import PeriodicCallback
 from raykeep.driver.hooks.base import Loop
 from raykeep.probe import processes
-from raykeep.probe.activity import Activity, is_still
+from raykeep.probe.activity import read_activity
 from raykeep.probe.stacks import LONGEST
-from raykeep.rules.hangs import time_allowed
+from raykeep.rules.stillness import Activity, Stillness, time_allowed
 from raykeep.store.folder import DRIVER
 from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.pulse import PulseWriter, driver_pulse_path
@@ -36,8 +36,6 @@ _NOT_THE_USERS = "raykeep", "ray_", "Dummy-"  # threads, which wake whatever the
 
 
 class DeadlockWatch(PeriodicCallback):
-    """It counts ticks, so that time in which the job is suspended does not count."""
-
     def __init__(
         self, launch: Launch, rays_pids: Collection[int], fail: Callable[[Ending], None]
     ) -> None:
@@ -52,8 +50,7 @@ class DeadlockWatch(PeriodicCallback):
         self._step, self._began, self._ticks, self._tries = -1, 0.0, 0, 0
         self._longest: float | None = None  # of the steps so far
         self._limit: float | None = None
-        self._activity: Activity | None = None
-        self._still = 0.0
+        self._stillness = Stillness()
 
     def on_loop_start(self, loop: Loop) -> None:
         folder = self._launch.folder
@@ -104,33 +101,25 @@ class DeadlockWatch(PeriodicCallback):
             return
         self._ticks += 1
         now = self._read_activity() if self._ticks >= _LEAST_TICKS else None
-        then = self._activity
-        if now and then and is_still(then, now, self._still + _TICK) and self._actors_are_idle():
-            self._still += _TICK
-        else:
-            self._activity, self._still = now, 0.0
-        if self._still >= limit:
-            self._still = 0.0
+        # The actors are looked at only while the loop is still, as that reads the run folder.
+        if self._stillness.add(now, _TICK) and not self._actors_are_idle():
+            self._stillness.add(None, _TICK)
+        if self._stillness.seconds >= limit:
+            self._stillness = Stillness()
             self._end_the_launch(limit)
 
-    def _read_activity(self) -> Activity:
+    def _read_activity(self) -> Activity | None:
         pid, own = os.getpid(), self._thread.native_id or 0
+        if processes.waits_for_io(pid, own) or "nanosleep" in processes.wait_channel(pid, own):
+            return None  # a sleep ends by itself
         threads = {t.native_id or 0: t.name for t in threading.enumerate() if t.native_id != own}
-        ours = [thread for thread, name in threads.items() if name.startswith(_NOT_THE_USERS)]
+        ours = {thread for thread, name in threads.items() if name.startswith(_NOT_THE_USERS)}
         children = self._users_children(psutil.Process())
-        helpers = [(pid, each) for each in threads if each not in ours] + [(c, c) for c in children]
-
-        def cpu(pid: int, thread: int | None = None) -> float:
-            return stat.cpu_seconds if (stat := processes.stat_of(pid, thread)) else 0.0
-
-        return Activity(
-            str(self._step),
-            processes.wakeups(pid, own),
-            # A sleep ends by itself.
-            processes.waits_for_io(pid, own) or "nanosleep" in processes.wait_channel(pid, own),
-            sum(map(cpu, [pid, *children])) - sum(cpu(pid, each) for each in ours),
-            sum(processes.wakeups(*each) for each in helpers),
-            sum(map(processes.bytes_moved, children)),
+        now = read_activity(self._step, [pid, *children], own, [*threads.keys() - ours])
+        # raykeep's own threads compute, and read the run folder, whatever the loop does.
+        return now._replace(
+            cpu_seconds=now.cpu_seconds - sum(processes.cpu_seconds(pid, each) for each in ours),
+            bytes_moved=sum(map(processes.bytes_moved, children)),
         )
 
     def _users_children(self, parent: psutil.Process) -> list[int]:
