@@ -22,8 +22,9 @@ from raykeep.state.digest import Entry
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.samples import ELEMENTS, Sample
 from raykeep.state.trees import Fingerprint, Path
-from raykeep.state.user_code import cells_of, is_user_code
+from raykeep.state.user_code import cells_of
 from raykeep.util.imported import imported
+from raykeep.util.ownership import is_user_code
 
 _PRIVATE_SETTINGS = "_schedulers", "_milestones", "_schedule_phases", "_last_lr"
 _NO_ATTRIBUTES = "pickled", "holds", "..."  # in the path of a digest's entry
@@ -31,7 +32,7 @@ _CACHES = ("_original_object_hash",)  # transformers', which each process salts 
 
 
 class Description(NamedTuple):
-    """What is stored of a state. Release 0282e6c took only the fingerprint."""
+    """What is stored of a state. With no digest, only its samples are known."""
 
     fingerprint: Fingerprint
     digest: Fingerprint | None = None

@@ -10,13 +10,13 @@ import xxhash
 
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
+from raykeep.upgrades.documents import MANIFEST
 from raykeep.util import disk
 from raykeep.util.formats import Format
 from raykeep.util.log import ignored
 
 NAME = "manifest.json"
-# An upgrade takes the body. Version 2 only adds patches.
-FORMAT: Format[dict[str, Any]] = Format(lambda body: body, error=CheckpointError)
+FORMAT: Format[dict[str, Any]] = Format(*MANIFEST, error=CheckpointError)
 _KIND = "raykeep-checkpoint"
 SEGMENT = 1 << 20  # each run of this many bytes of an array has a checksum of its own
 

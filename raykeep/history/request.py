@@ -7,30 +7,23 @@ A rollback is certain, and lies in `rollback.json`. The request of a failed reco
 import itertools
 import time
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
 from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import Mark
+from raykeep.upgrades.documents import REQUEST
 from raykeep.util import disk
-from raykeep.util.formats import Format
 from raykeep.util.log import ignoring
-
-
-def _with_a_rollbacks_fields(values: dict[str, Any]) -> dict[str, Any]:
-    """In version 1, a failed recovery gave only its launch, actor, reason and a step `before`."""
-    if "before" not in values:
-        return values
-    return values | {"step": values["before"] - 1, "from_step": None, "time": 0.0, "by": RECOVERY}
 
 
 @dataclass(frozen=True)
 class Request(Rollback):
     """Asks for the newest whole snapshot up to `step`. `by` says who asks, and `reason` why."""
 
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(_with_a_rollbacks_fields)
+    FORMAT: ClassVar = REQUEST
 
     actor: str = ""  # whose recovery has failed
 

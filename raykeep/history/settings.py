@@ -14,6 +14,8 @@ from raykeep.store.folder import RunInfo
 from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
 from raykeep.store.metrics import plain
+from raykeep.upgrades import code_hashes
+from raykeep.util.source_hash import SourceHash
 
 Config = Mapping[str, Any] | None
 
@@ -41,6 +43,7 @@ class Settings:
     changeable: Sequence[str]  # glob patterns of keys
     record_only: Sequence[str]  # keys
     given: dict[str, Any] = field(repr=False)
+    code: dict[str, SourceHash] = field(default_factory=dict)  # the settings that are such hashes
 
     @classmethod
     def of(
@@ -63,7 +66,21 @@ class Settings:
             return None
         known.learn(given := flat(config))
         stored = stored_settings(given), stored_settings(flat(defaults))
-        return cls(*stored, patterns, record_only, given)
+        code = {key: each for key, each in given.items() if isinstance(each, SourceHash)}
+        return cls(*stored, patterns, record_only, given, code).spelt_as_in()
+
+    def spelt_as_in(self, *stored: Mapping[str, Any]) -> "Settings":
+        """Give each hash of code the value that these settings have for that same code, if any."""
+        values = {}
+        for key, now in self.code.items():
+            earlier = code_hashes.of_sources(now.trees) if stored else None
+            found = (str(each[key]) for each in stored if key in each)
+            values[key] = next((e for e in found if now.is_like(e) or e == earlier), str(now))
+        config, defaults, given = (
+            {key: values.get(key, value) for key, value in each.items()}
+            for each in (self.config, self.defaults, self.given)
+        )
+        return replace(self, config=config, defaults=defaults, given=given)
 
     def for_the_state(self, change: Change) -> Change:
         """Return the part of a change that kept state may hold copies of, with its real values."""
@@ -89,7 +106,7 @@ class Settings:
     def require_allowed(
         self, where: object, stored: dict[str, Any], instead: str = "run folder"
     ) -> None:
-        if (change := self._change_from(stored, 0)) is None:
+        if (change := self.spelt_as_in(stored)._change_from(stored, 0)) is None:
             return
         free = *self.changeable, *self.record_only
         old, new = (

@@ -14,11 +14,10 @@ from typing import Any, ClassVar, TypeVar
 import xxhash
 
 from raykeep.mirror.store import Store
-from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunInfo
-from raykeep.util.formats import Format
+from raykeep.upgrades.documents import MIRROR_OWNER
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,10 +51,7 @@ def checksum(data: bytes) -> str:
 class Owner:
     """Each launch writes a new token, so a copy of the run folder soon holds only stale ones."""
 
-    # Version 2 hides the secrets among the settings, and adds the last two fields.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(
-        lambda values: values | {"config": upgraded_settings(values["config"])}
-    )
+    FORMAT: ClassVar = MIRROR_OWNER
 
     writer: str
     config: dict[str, Any]  # for as long as there is no snapshot to tell the run by

@@ -126,12 +126,6 @@ def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: stored_setting(key, value) for key, value in config.items()}
 
 
-def upgraded_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the stored form of settings that an earlier format held in the clear."""
-    known.also_hide(config)
-    return stored_settings(config)
-
-
 def without_credentials(text: str) -> str:
     """Drop the key and secret of each URI in the text."""
     return _USER_IN_A_URI.sub("", text)

@@ -25,7 +25,7 @@ class Lookahead:
         # A reply may be recorded long after the call that asked for it.
         self.replies: Replies = {}
         self.effects: Effects = {}
-        self.first_with_effects = span.start  # records of version 1 have none
+        self.first_with_effects = span.start  # they are recorded from the first `code` on
         self.last_barrier = span.start  # the position after the last step's end
         self.last_digest = span.start  # and after the last record that has every byte's hash
         self.skips = SkipPlan(state, cut)

@@ -50,24 +50,20 @@ class Record:
     step: int | None = None
     abandons: str | None = None  # the id of a call that was undone on every rank
     resized: bool = False  # the records before it are from another number of ranks
-    # From version 2 on:
     effects: Effects = field(default_factory=dict)  # of this call or of earlier ones
     key: str | None = None  # of a `latest` call that has one
     fingerprint: Changes | None = None  # of the state after it; None if none was taken
-    refused: bool = (
-        False  # it returned, but its state could not be saved, so its outcome is an error
-    )
-    given: dict[str, Fingerprint] | None = None  # each argument of a setup call
-    built: dict[str, Any] | None = None  # from version 6 on, more of that call: see `SetupNotes`
+    refused: bool = False  # it returned, but its state could not be saved: its outcome is an error
+    given: dict[str, Fingerprint] | None = None  # each argument of a setup call, if recorded
+    built: dict[str, Any] | None = None  # more of that call: see `SetupNotes`
     changed: bool = False  # a resume has changed the state here, in a way that no replay repeats
     code: str | None = None  # the hash of the code that makes the records from here on
     # The setup calls of a resumed script, which take the place of those at these positions.
     setups: "dict[float, Record]" = field(default_factory=dict)
     pushes: bool = False  # it is a read-only call that has sent weights to servers
-    # From version 5 on:
     digest: Changes | None = None  # beside the fingerprint; None if none was taken
     copy: str | None = None  # names the copy of the state after it, in the fast tier
-    # From version 6 on, of read-only calls:
+    # Of read-only calls:
     unchecked: bool = False  # it may have changed more than its fingerprint, if any, says
     drawn: dict[StatePath, Any] = field(default_factory=dict)  # states of the actor's generators
     answers: list[tuple[Header, Outcome]] = field(default_factory=list)  # of overlapping calls
@@ -100,10 +96,6 @@ class Record:
     @property
     def method(self) -> str:
         return self.header.method if self.header else ""
-
-    def __setstate__(self, stored: dict[str, Any]) -> None:
-        """Give one from a checkpoint of version 1 the fields that it lacks."""
-        vars(self).update(vars(Record(**stored)))
 
     @property
     def slot(self) -> str:

@@ -16,10 +16,10 @@ from raykeep.checkpoint.sharded import is_dtensor, is_sharded
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.state import adapters, compiled, fsdp, held_gradients, hooks, libraries
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
-from raykeep.state.user_code import cells_of, is_user_code, names_in, saved_names
+from raykeep.state.user_code import cells_of, names_in, saved_names
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
-from raykeep.util.ownership import by_class, is_a_namespace, is_of_the_process
+from raykeep.util.ownership import by_class, is_a_namespace, is_of_the_process, is_user_code
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
 LOCKS = type(threading.Lock()), type(threading.RLock())

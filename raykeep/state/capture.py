@@ -105,7 +105,7 @@ def capture(
 
     try:
         names = sorted(live_objects.attributes)
-        stored: Any = own, state, names, index.unchanged, more, own_hooks, {}, variables, left_out
+        stored: Any = own, state, names, index.unchanged, more, own_hooks, variables, left_out
         return pack((*stored, _generators(live_objects)), is_whole=True)
     except Exception as error:
         if own and (path := _culprit(state, pack, index)) is not None:

@@ -21,9 +21,9 @@ from raykeep.state.mappings import Mappings
 from raykeep.state.styles import Style, has_native_state, held_aside, style_of
 from raykeep.state.transient import transient_names
 from raykeep.state.trees import Path
-from raykeep.state.user_code import is_user_code
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
+from raykeep.util.ownership import is_user_code
 
 # A difference under LOOSE is in something that read-only calls may change, such as a cache.
 STRICT, LOOSE = "digest", "loose"

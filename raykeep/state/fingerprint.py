@@ -40,10 +40,9 @@ from raykeep.state.styles import (
 )
 from raykeep.state.transient import MODULE_MEMBERS, omitted, transient_names
 from raykeep.state.trees import Fingerprint, Path
-from raykeep.state.user_code import is_user_code
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
-from raykeep.util.ownership import is_a_namespace
+from raykeep.util.ownership import is_a_namespace, is_user_code
 
 _NUMBERS = ATOMS - {str, bytes}
 # These are unpickled as the iterator of a list.

@@ -13,11 +13,7 @@ from raykeep.state.user_code import code_hash
 from raykeep.util.ownership import by_class
 
 Sign = Callable[[Any], Signature]
-
-
-@by_class
-def _code_of(cls: Any) -> str:
-    return code_hash(cls).partition("-")[0]  # the rest is of values, which calls may change
+_hash_of = by_class(code_hash)
 
 
 class LeftOut(NamedTuple):
@@ -25,7 +21,7 @@ class LeftOut(NamedTuple):
     plain: dict[str, Any]  # the other numbers and text, in case the load sets them wrongly
     removed: list[str]
     unsaved: list[str]  # they cannot be saved or read, so only `load_state_dict` can restore them
-    code: str  # the hash of the object's class
+    code: str  # the hash of its class's functions, without the values, which calls may change
     is_inner: bool  # it lies in another such object, whose `load_state_dict` may load it
 
 
@@ -63,13 +59,13 @@ class AsBuilt:
         unsaved = ((changed.keys() | opaque) & attributes.keys()) - saved.keys()
         removed = sorted(self._changed - attributes.keys())
         plain = {n: e for n, e in attributes.items() if type(e) in ATOMS and n not in changed}
-        return LeftOut(saved, plain, removed, sorted(unsaved), _code_of(type(value)), is_inner)
+        return LeftOut(saved, plain, removed, sorted(unsaved), _hash_of(type(value)).code, is_inner)
 
 
 class Loading:
     """One object's part in a restore. It is made before any `load_state_dict` has run.
 
-    `left_out` is None in a checkpoint from before version 6.
+    `left_out` is None if it was not recorded.
     """
 
     def __init__(
@@ -85,7 +81,7 @@ class Loading:
         self._before, self.is_inner = attributes_of(value), left_out.is_inner
         # Otherwise the load may have rebuilt something, or have converted an old state for new
         # code, and so what it sets must stay.
-        self.is_exact = not left_out.unsaved and left_out.code == _code_of(type(value))
+        self.is_exact = not left_out.unsaved and _hash_of(type(value)).is_of(left_out.code)
         names = () if self.is_exact else left_out.changed.keys() & self._before.keys()
         self._signatures = {name: sign(self._before[name]) for name in names}
 

@@ -17,8 +17,8 @@ from raykeep.state.fingerprint import Walker, top_level
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.surroundings import is_key
 from raykeep.state.trees import ABSENT, Fingerprint, Node, Path
-from raykeep.state.user_code import is_user_code
 from raykeep.util.log import ignoring
+from raykeep.util.ownership import is_user_code
 
 _BUILT_IN = {cls.__name__: cls for cls in (list, tuple, dict, set, frozenset, deque, OrderedDict)}
 _NOTHING = object()

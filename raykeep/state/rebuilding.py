@@ -26,7 +26,7 @@ from raykeep.util import pickling
 
 
 class Members(NamedTuple):
-    """The attributes of an object that is restored in place. Version 1 stored the first three."""
+    """The attributes of an object that is restored in place."""
 
     kept: dict[str, Any]
     present: list[str] | None  # the names of all, kept or not
@@ -199,19 +199,16 @@ def _is_of_a_file(view: View) -> bool:
     return not isinstance(view.block, str) or _restoring.get().loaded.blocks[view.block].unmoved
 
 
-def set_attributes(value: Any, state: tuple[tuple[Any, ...], tuple[Any] | None]) -> None:
-    job, members, extra = _restoring.get(), Members(*state[0]), state[1]
+def set_attributes(value: Any, state: tuple[Members, tuple[Any] | None]) -> None:
+    job, (members, extra) = _restoring.get(), state
     kept, built, gone = members.kept, job.live.get(id(value)), set(members.removed or ())
     if job.loaded.resized and built is not None:
         kept = {name: member for name, member in kept.items() if name not in members.unchanged}
         gone = set()
-    elif members.present is not None and not isinstance(value, FunctionType):
-        for name in attributes_of(value).keys() - {*members.present}:
-            if members.removed is None:
-                is_gone = not name.startswith("_")
-            else:  # what only the present code builds stays
-                is_gone = built is None or name not in built.members
-            gone |= {name} if is_gone else set()
+    elif members.present is not None:
+        absent = attributes_of(value).keys() - {*members.present}
+        # What only the present code builds stays.
+        gone |= {name for name in absent if built is None or name in built.members}
     job.set(value, kept, () if isinstance(value, FunctionType) else gone)
     if members.hooks is not None:
         job.set_hooks(value, built.hooks if built else {}, members.hooks)
@@ -377,10 +374,9 @@ def compiled(compiler: type, options: dict[str, Any], original: Any) -> Any:
     return compiler(**options)(original)
 
 
-def set_own_state(value: Any, state: tuple[Any, ...]) -> None:
-    """Version 1 stored only the first of the three, and versions up to 5 the first two."""
-    job, (own, more, left_out, *_) = _restoring.get(), [*state, None, None]
-    job.set(value, more or {})
+def set_own_state(value: Any, state: tuple[Any, dict[str, Any], LeftOut | None]) -> None:
+    job, (own, more, left_out) = _restoring.get(), state
+    job.set(value, more)
     job.own_states.append((value, own, left_out))
 
 

@@ -16,8 +16,9 @@ from raykeep.state.attributes import (
     pickles_by_attributes,
 )
 from raykeep.state.scopes import Scopes, is_code
-from raykeep.state.user_code import is_user_code, names_of
+from raykeep.state.user_code import names_of
 from raykeep.util.log import ignored, ignoring
+from raykeep.util.ownership import is_user_code
 
 _OF_A_FUNCTION = "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
 _DROPPING_ATTRIBUTES = numpy.ndarray, random.Random, Counter, defaultdict

@@ -59,17 +59,13 @@ def _set_the_actor(
     state: Any,
     built_then: list[str],
     unchanged: list[str],
-    more: dict[str, Any] | None = None,  # from version 2 on
-    own_hooks: HookChanges | None = None,
-    of_classes: dict[str, Any] | None = None,  # up to version 5
-    variables: dict[str, Any] | None = None,  # from version 6 on
-    left_out: LeftOut | None = None,
-    generators: dict[str, Any] | None = None,
+    more: dict[str, Any],
+    own_hooks: HookChanges | None,
+    variables: dict[str, Any],
+    left_out: LeftOut | None,
+    generators: dict[str, Any],
 ) -> None:
-    actor, live_objects, job.generators = job.actor, job.loaded.live_objects, generators or {}
-    for name, value in (of_classes or {}).items():
-        owners = (cls for cls in type(actor).__mro__ if name in vars(cls))
-        setattr(next(owners, type(actor)), name, value)
+    actor, live_objects, job.generators = job.actor, job.loaded.live_objects, generators
     if variables and (surroundings := live_objects.surroundings):
         if job.plan is None:
             surroundings.restore(variables)
@@ -78,7 +74,7 @@ def _set_the_actor(
             holder, name = surroundings.scopes.place(key)
             job.plan.write(holder, {name: GONE if value is ABSENT else value})
     if own:
-        job.set(actor, more or {})
+        job.set(actor, more)
         job.own_states.append((actor, state, left_out))
         return
     # What only the present code builds is not one that the actor deleted.

@@ -15,7 +15,7 @@ from raykeep.util.imported import imported
 
 # By generator. The values compare with ==.
 RngStates = dict[str, Any]
-SETTINGS = "settings"  # the one key that is no generator's. Older records lack it.
+SETTINGS = "settings"  # the one key that is no generator's
 _TWISTER_BYTES = 624 * 4 + 4  # its key and its position
 
 

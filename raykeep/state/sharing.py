@@ -33,8 +33,7 @@ from raykeep.state.attributes import (
     shared_dict_name,
 )
 from raykeep.state.transient import omitted, transient_names
-from raykeep.state.user_code import is_user_code
-from raykeep.util.ownership import is_a_namespace, is_of_the_process
+from raykeep.util.ownership import is_a_namespace, is_of_the_process, is_user_code
 
 _DEEPEST, _MOST_UNSHARED = 12, 4096
 _DEEPEST_GENERATOR = 3  # in an object that saves itself

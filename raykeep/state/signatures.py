@@ -26,10 +26,9 @@ from raykeep.state.attributes import (
     kind_of,
 )
 from raykeep.state.mappings import Mappings
-from raykeep.state.user_code import is_user_code
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
-from raykeep.util.ownership import is_of_the_process, module_of
+from raykeep.util.ownership import is_of_the_process, is_user_code, module_of
 
 _UNCHANGING = "pyarrow."  # its tables are immutable, and may be larger than memory
 _CODE = type, FunctionType, ModuleType, MappingProxyType, property, staticmethod, classmethod

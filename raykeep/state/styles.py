@@ -16,9 +16,9 @@ from raykeep.calls.serialization import VersionRef
 from raykeep.state import compiled, fsdp, libraries
 from raykeep.state.attributes import pickles_by_attributes
 from raykeep.state.transient import MODULE_MEMBERS
-from raykeep.state.user_code import is_user_code, names_in
+from raykeep.state.user_code import names_in
 from raykeep.util.imported import imported
-from raykeep.util.ownership import by_class
+from raykeep.util.ownership import by_class, is_user_code
 
 # Modules whose objects mean something only in one process, as the id in a hook's handle does.
 _OF_THE_PROCESS = (

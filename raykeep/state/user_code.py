@@ -1,8 +1,6 @@
-"""Tells the user's code from libraries', and hashes it so that an edit is noticed."""
+"""Reads the user's classes and functions: the names that they mention, and their hash."""
 
 import inspect
-import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
@@ -10,30 +8,12 @@ from typing import Any
 
 import xxhash
 
+from raykeep.upgrades import code_hashes
+from raykeep.util.code_hash import hash_of
 from raykeep.util.log import ignoring
+from raykeep.util.ownership import is_user_code, module_name
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CONSTANTS = {type(None), bool, int, float, complex, str, bytes, type(...)}
-
-
-@cache
-def _is_user_module(name: str) -> bool:
-    if name == "__main__" or name not in sys.modules:  # it came here pickled by value
-        return True
-    file = getattr(sys.modules[name], "__file__", None) or _STANDARD_LIBRARY
-    is_installed = "-packages/" in file or file.startswith(_STANDARD_LIBRARY)
-    return not is_installed and name.partition(".")[0] != "raykeep"
-
-
-def is_user_code(value: type | FunctionType) -> bool:
-    """Say whether a class or function is from a script or a checkout, and no installed package."""
-    return _is_user_module(_module_of(value))
-
-
-def _module_of(value: Any) -> str:
-    if isinstance(value, FunctionType):  # whose `__module__` may be that of a function it wraps
-        return str(value.__globals__.get("__name__"))
-    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:
@@ -73,15 +53,31 @@ def names_of(members: Iterable[Any]) -> set[str]:
     return {name for code in codes for name in code.co_names}
 
 
-def code_hash(cls: type) -> str:
-    """Hash the bytecode of a class, and of the user's functions and classes that it refers to.
+class ClassHash(str):
+    """The hash of a class's `functions`, a dash, and the hash of its values."""
 
-    Comments, docstrings and line numbers do not count. Nor do the values of globals, which often
-    differ between launches; the check of the state catches a replay that one of them changes.
-    The second half covers defaults, class attributes and numbers in closures.
+    functions: list[FunctionType]
+
+    @property
+    def code(self) -> str:
+        return self.partition("-")[0]
+
+    def is_of(self, code: str) -> bool:
+        """Say whether the first half of a stored hash is of these same functions."""
+        return code == self.code or code == code_hashes.of_functions(self.functions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def code_hash(cls: type) -> ClassHash:
+    """Hash a class, and the user's functions and classes that it refers to.
+
+    Its values are the defaults, the class attributes and the numbers in closures. Those of globals
+    often differ between launches; the check of the state catches a replay that one of them changes.
     """
     package = cls.__module__.partition(".")[0]
-    code: set[str] = set()
+    functions: list[FunctionType] = []
     values: set[str] = set()
     pending: list[Any] = [cls]
     seen = set()
@@ -89,12 +85,11 @@ def code_hash(cls: type) -> str:
         if id(value := pending.pop()) in seen:
             continue
         seen.add(id(value))
-        module = _module_of(value)
-        is_followed = _is_user_module(module) or module.partition(".")[0] == package
+        is_followed = is_user_code(value) or module_name(value).partition(".")[0] == package
         if isinstance(value, FunctionType):
             pending += _code_among(cells_of(value).values())  # what a decorator has wrapped
             if is_followed:
-                code.add(_bytecode_of(value))
+                functions.append(value)
                 values.add(_values_of(value))
                 pending += _referred_to(value)
         elif is_followed:
@@ -105,14 +100,16 @@ def code_hash(cls: type) -> str:
             members = (each for name, each in vars(value).items() if name != "on_change")
             pending += [f for member in members for f in _functions_in(member)]
             pending += value.__bases__
-    return "-".join(
-        xxhash.xxh3_64_hexdigest(ascii(sorted(each)).encode()) for each in (code, values)
-    )
+    code = hash_of(frozenset(each.__code__ for each in functions))
+    found = ClassHash(f"{code}-{xxhash.xxh3_64_hexdigest(ascii(sorted(values)).encode())}")
+    found.functions = functions
+    return found
 
 
-def is_edited(then: str, now: str, *, is_new_launch: bool) -> bool:
+def is_edited(then: str, now: ClassHash, *, is_new_launch: bool) -> bool:
     """Compare two hashes. Within a launch a value that differs, such as a time, is no edit."""
-    return then != now if is_new_launch else then.partition("-")[0] != now.partition("-")[0]
+    code, _, values = then.partition("-")
+    return not now.is_of(code) or (is_new_launch and values != now.partition("-")[2])
 
 
 def _code_among(values: Iterable[Any]) -> list[Any]:
@@ -122,7 +119,7 @@ def _code_among(values: Iterable[Any]) -> list[Any]:
 def _referred_to(function: FunctionType) -> list[Any]:
     names = {name for code in _codes(function.__code__) for name in code.co_names}
     found = [function.__globals__.get(name) for name in names]
-    modules = [m for m in found if isinstance(m, ModuleType) and _is_user_module(m.__name__)]
+    modules = [m for m in found if isinstance(m, ModuleType) and is_user_code(m)]
     return _code_among([*found, *(vars(module).get(name) for module in modules for name in names)])
 
 
@@ -130,14 +127,6 @@ def _values_of(function: FunctionType) -> str:
     numbers = [each for each in cells_of(function).values() if type(each) in (int, float)]
     defaults = function.__defaults__, sorted((function.__kwdefaults__ or {}).items())
     return _constants([function.__name__, defaults, numbers])
-
-
-def _bytecode_of(function: FunctionType) -> str:
-    parts = []
-    for code in _codes(function.__code__):
-        constants = [None if each is function.__doc__ else each for each in code.co_consts]
-        parts.append((code.co_name, code.co_code, code.co_names, constants))
-    return _constants(parts)
 
 
 def _constants(value: Any) -> str:

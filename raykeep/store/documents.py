@@ -1,6 +1,6 @@
 """Reads and writes small JSON files that each hold one dataclass, with a format version.
 
-A dataclass whose stored form has changed has a `FORMAT` of its own, with the upgrades.
+A dataclass whose stored form has changed names its `FORMAT`, from `upgrades.documents`.
 """
 
 import json

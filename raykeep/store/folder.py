@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 from urllib.parse import quote
 
 from raykeep.errors import RaykeepError
-from raykeep.redaction.hiding import upgraded_settings
 from raykeep.store import documents
 from raykeep.store.lineage import Change, Origin, Rollback, undone
 from raykeep.store.states import Check, RunState
+from raykeep.upgrades.documents import RUN
 from raykeep.util import disk
-from raykeep.util.formats import Format
 
 WATCHDOG, DRIVER = "watchdog", "driver"
 JOB = "the job"  # who died, where a supervisor knows no actor or rank
@@ -32,20 +31,11 @@ def publisher_of(version: str) -> str:
     return version.partition(".")[0]
 
 
-def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    changes = [
-        each | {side: upgraded_settings(each[side]) for side in ("old", "new")}
-        for each in values.get("changes", [])
-    ]
-    return values | {"config": upgraded_settings(values.get("config", {})), "changes": changes}
-
-
 @dataclass(frozen=True)
 class RunInfo:
     """`run.json`, which the holder of the lock writes. A launch is one start of the driver."""
 
-    # Version 2 only adds the fields from `id` on. Version 3 hides the secrets among the settings.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(lambda values: values, _without_secrets)
+    FORMAT: ClassVar = RUN
 
     launch: int
     state: RunState

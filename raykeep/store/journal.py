@@ -20,12 +20,9 @@ import xxhash
 
 from raykeep.store.documents import UnreadableFile
 from raykeep.store.lease import Lease
+from raykeep.upgrades.journal import FORMAT, head
 from raykeep.util import disk
-from raykeep.util.formats import Format
 
-# An upgrade takes one record. Version 2 only adds fields to them, 3 payloads, 4 secrets by name,
-# 5 digests, and 6 the variables of modules in fingerprints.
-FORMAT: Format[bytes] = Format(*[lambda record: record] * 5)
 _MAGIC, _MAGIC_OF_SEVERAL_NODES = b"RKJL", b"RKJS"
 _HEAD = struct.Struct("<4sI")
 _FRAME = struct.Struct("<QQI")
@@ -41,8 +38,8 @@ def segment_path(folder: Path, first: int) -> Path:
 
 
 def _version_word(version: int) -> int:
-    """From version 2 its complement goes with it, so that a flipped bit is no later release."""
-    return version if version == 1 else version | (version ^ 0xFFFF) << 16
+    """Return a version with its complement, so that a flipped bit is no later version."""
+    return version | (version ^ 0xFFFF) << 16
 
 
 def _frame(length: int, checksum: int) -> bytes:
@@ -51,19 +48,19 @@ def _frame(length: int, checksum: int) -> bytes:
     )
 
 
-def _scan(path: Path, *, holes: bool = False) -> Iterator[bytes]:
+def _scan(path: Path, *, several_nodes: bool = False) -> Iterator[bytes]:
     """Yield a segment's records, up to a write that a kill cut short.
 
     If its writer's node could be lost alone, it also stops at one of which some pages never came.
-    Version 1 does not say who wrote it, and `holes` decides.
     """
     with closing(_SegmentFile(path)) as file:
-        magic, word = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
+        stored = _HEAD.unpack(file.read(_HEAD.size).ljust(_HEAD.size, b"\0"))
+        magic, word = head(*stored, several_nodes=several_nodes)
         version = word & 0xFFFF
         if magic not in (_MAGIC, _MAGIC_OF_SEVERAL_NODES) or word != _version_word(version):
             raise UnreadableFile(f"{path} is damaged: it does not start as a journal does")
         FORMAT.check(version, path)
-        holes = holes if version == 1 else magic == _MAGIC_OF_SEVERAL_NODES
+        holes = magic == _MAGIC_OF_SEVERAL_NODES
         offset = _HEAD.size
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             length, checksum, _ = _FRAME.unpack(frame)
@@ -171,7 +168,7 @@ class Journal:
 
     def _find_end(self, first: int, limit: int | None) -> int:
         path = segment_path(self.folder, first)
-        records = _scan(path, holes=self.several_nodes)
+        records = _scan(path, several_nodes=self.several_nodes)
         # Never looks past the limit, where a power cut may have left anything.
         count = sum(1 for _ in islice(records, None if limit is None else limit - first))
         disk.sync(path)

@@ -6,7 +6,7 @@ state.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import xxhash
 
@@ -14,8 +14,8 @@ from raykeep.errors import RaykeepError
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Lease
+from raykeep.upgrades.documents import MARK
 from raykeep.util import disk
-from raykeep.util.formats import Format
 from raykeep.util.log import ignoring
 
 
@@ -48,14 +48,7 @@ class Health:
 
 @dataclass(frozen=True)
 class Mark:
-    # Versions 2 and 3 only add: here, and to the driver's state. Version 4 has secrets in that
-    # by their names, and lacks a state that the GRPO recipe kept. Version 5 adds the script's
-    # variables to the driver's state.
-    FORMAT: ClassVar[Format[dict[str, Any]]] = Format(
-        *[lambda values: values] * 2,
-        lambda values: values | {"retired": ["scoring rules"]},
-        lambda values: values,
-    )
+    FORMAT: ClassVar = MARK
 
     step: int  # how many are finished
     positions: dict[str, int]  # of each lone actor's journal, and of each group's journals

@@ -10,13 +10,15 @@ T = TypeVar("T")
 
 
 class Format(Generic[T]):
-    """One stored format, given by its upgrades: from version 1 to 2, from 2 to 3, and so on.
+    """One stored format, given by what each version after the first has changed.
 
-    The version is counted from them, so it cannot be raised without a way up from each earlier one.
-    An upgrade works on what was read and never rewrites the file, which may be read-only.
+    That is a function that upgrades from the version before, or else, if today's code reads that
+    version as it is, a few words on what is new. An upgrade never rewrites the file.
     """
 
-    def __init__(self, *upgrades: Callable[[T], T], error: type[Exception] = RaykeepError) -> None:
+    def __init__(
+        self, *upgrades: Callable[[T], T] | str, error: type[Exception] = RaykeepError
+    ) -> None:
         self._upgrades = upgrades
         self._error = error
         self.version = len(upgrades) + 1
@@ -33,5 +35,5 @@ class Format(Generic[T]):
 
     def upgrade(self, stored: T, found: object, path: Path) -> T:
         for step in self._upgrades[self.check(found, path) - 1 :]:
-            stored = step(stored)
+            stored = stored if isinstance(step, str) else step(stored)
         return stored

@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import weakref
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
@@ -15,7 +15,7 @@ from raykeep.util.imported import imported
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-# These are libraries even when they run from a checkout, as trainers often do.
+# Their variables are no actor's state even when they run from a checkout, as trainers often do.
 _LIBRARIES = {
     *("raykeep", "ray", "torch", "numpy", "triton", "flash_attn", "tensordict", "transfer_queue"),
     *("transformers", "transformers_modules", "peft", "accelerate", "datasets", "trl", "swift"),
@@ -88,50 +88,56 @@ def is_a_namespace(value: Any) -> bool:
     return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is value
 
 
+def module_name(value: Any) -> str:
+    """Return the name of a module, or of the one that a class or a function is from."""
+    if type(value) is FunctionType:  # whose `__module__` may be that of a function it wraps
+        return str(value.__globals__.get("__name__"))
+    if isinstance(value, ModuleType):
+        return str(vars(value).get("__name__"))
+    return module_of(value)[:-1]
+
+
+def _is_installed(file: object) -> bool:
+    return not isinstance(file, str) or "-packages/" in file or file.startswith(_STANDARD_LIBRARY)
+
+
+@cache
+def is_user_module(name: str) -> bool:
+    """Say whether it is a script or from a checkout, and so no installed package."""
+    if name == "__main__" or name not in sys.modules:  # its code came here pickled by value
+        return name != "" and name not in sys.stdlib_module_names
+    file = getattr(sys.modules[name], "__file__", None)
+    return not _is_installed(file) and name.partition(".")[0] != "raykeep"
+
+
+def is_user_code(value: type | FunctionType | ModuleType) -> bool:
+    return is_user_module(module_name(value))
+
+
 def _imported_modules() -> list[tuple[str, Any]]:
     return list(sys.modules.items())
 
 
 class Ownership:
-    """The user's code is what is not installed, and the package of the actor's class `cls`."""
+    """Says whose variables an actor keeps: the user's modules', and those of its own package."""
 
     def __init__(self, cls: type) -> None:
-        self._package = cls.__module__.partition(".")[0]
-        self._known: dict[str, bool] = {}
+        self._packages = {cls.__module__.partition(".")[0]} - {"__main__", *sys.stdlib_module_names}
 
     def owns(self, value: type | FunctionType | ModuleType) -> bool:
-        if type(value) is FunctionType:  # whose `__module__` may be that of a function it wraps
-            return self._owns(str(value.__globals__.get("__name__")))
-        if isinstance(value, ModuleType):
-            return self._owns_module(value)
-        return (name := module_of(value)[:-1]) != "" and self._owns(name)
+        package = (name := module_name(value)).partition(".")[0]
+        if package in _LIBRARIES:
+            return False
+        if not isinstance(value, ModuleType):
+            return package in self._packages or is_user_module(name)
+        file = vars(value).get("__file__")  # not by its name: a worker's `__main__` is Ray's
+        return file is not None and (package in self._packages or not _is_installed(file))
 
     def modules(self) -> Iterator[ModuleType]:
         """Yield the user's modules that this process has imported."""
         for name, module in sorted(_imported_modules(), key=lambda item: item[0]):
-            is_module = name.partition(".")[0] not in _LIBRARIES and type(module) is ModuleType
-            if is_module and module.__name__ == name and self._owns_module(module):
+            if type(module) is ModuleType and module_name(module) == name and self.owns(module):
                 yield module
-
-    def _owns(self, name: str) -> bool:
-        if name not in self._known:
-            module = sys.modules.get(name)
-            # A script's code comes to a worker by value, with no module behind it.
-            is_by_value = name == "__main__" or not isinstance(module, ModuleType)
-            is_known = name.partition(".")[0] in _LIBRARIES or name in sys.stdlib_module_names
-            self._known[name] = name == "__main__" or (
-                not is_known and (is_by_value or self._owns_module(module))
-            )
-        return self._known[name]
-
-    def _owns_module(self, module: Any) -> bool:
-        names = vars(module)
-        package, file = str(names.get("__name__")).partition(".")[0], names.get("__file__")
-        if package in _LIBRARIES or not isinstance(file, str):
-            return False
-        if "-packages/" in file or file.startswith(_STANDARD_LIBRARY):
-            return package == self._package != "__main__"
-        return True
 
 
 _listeners: list[weakref.WeakMethod[Callable[[ModuleType], None]]] = []

@@ -1,58 +1,78 @@
-"""Hashes the code of the user's reward functions, so that a resume notices an edit.
+"""Hashes the files of the user's rewards or recipe, so that a resume notices an edit.
 
-It imports none of it. Comments and layout do not count. What a file imports from its own folder and
-below does, unless that is installed there.
+It imports none of them. What a file imports from its own folder and below counts too, unless that
+is installed there.
 """
 
 import ast
-import hashlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
 
+import xxhash
+
+from raykeep.util import code_hash
 from raykeep.util.log import ignoring
 
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def source_hash(sources: Iterable[str]) -> str:
-    """Take files or names of modules, and return each one's name and hash in one line."""
-    roots, found = [Path(each).resolve() for each in (os.getcwd(), *sys.path)], set()
-    for where in sources:
-        files = [Path(where).expanduser()] if where.endswith(".py") else _files_of(where, roots)
-        for first in list(files)[-1:]:
-            digest = hashlib.sha256()
-            for shape in _shapes(first.resolve(), [*roots, first.resolve().parent]):
-                digest.update(shape)
-            found.add(f"{first.name} {digest.hexdigest()[:12]}")
-    return ", ".join(sorted(found))
+class SourceHash(str):
+    """A setting that names some files, and ends with the hash of their code and that of their text.
+
+    Either shows that the code is the same: the first after a new comment, and the second under
+    another version of Python.
+    """
+
+    trees: dict[Path, list[ast.Module]]  # of each named file, and of what that imports
+
+    def is_like(self, other: str) -> bool:
+        ours, theirs = (each.rpartition(" ")[2].split("-") for each in (self, other))
+        return any(one == another for one, another in zip(ours, theirs, strict=False))
 
 
-def _shapes(first: Path, roots: Sequence[Path]) -> Iterator[bytes]:
+class _File(NamedTuple):
+    text: bytes
+    tree: ast.Module
+    code: CodeType
+
+
+def source_hash(sources: Iterable[str]) -> SourceHash:
+    """Take files or names of modules. The result is empty if there are none."""
+    roots, found = [Path(each).resolve() for each in (os.getcwd(), *sys.path)], {}
+    for where in sorted(sources):
+        named = [Path(where).expanduser()] if where.endswith(".py") else _files_of(where, roots)
+        for first in list(named)[-1:]:
+            found[first] = [*_read(first.resolve(), [*roots, first.resolve().parent])]
+    files = [file for each in found.values() for file in each]
+    code = code_hash.hash_of(tuple(file.code for file in files))
+    text = xxhash.xxh3_64_hexdigest(b"\0".join(file.text for file in files))
+    names = ", ".join(each.name for each in found)
+    result = SourceHash(f"{names} {code[:12]}-{text[:12]}" if found else "")
+    result.trees = {first: [file.tree for file in each] for first, each in found.items()}
+    return result
+
+
+def _read(first: Path, roots: Sequence[Path]) -> Iterator[_File]:
     pending = [first]
     for path in pending:
         with ignoring(OSError, SyntaxError, ValueError):  # which its import will report
-            tree = ast.parse(path.read_bytes(), path.name)
-            yield from (_shape(node).encode() for node in ast.walk(tree))
+            tree = ast.parse(text := path.read_bytes(), path.name)
+            yield _File(text, tree, _compiled(tree))
             for each in map(Path.resolve, _imported(tree, path, roots)):
                 is_below = each.is_relative_to(first.parent) and each not in pending
                 if is_below and _INSTALLED.isdisjoint(each.relative_to(first.parent).parts):
                     pending.append(each)
 
 
-def _shape(node: ast.AST) -> str:
-    """Spell one node without its children, and without the empty fields that each Python adds."""
-
-    def spelt(value: object) -> object:
-        return type(value).__name__ if isinstance(value, ast.AST) else value
-
-    fields = [
-        (name, [*map(spelt, value)] if isinstance(value, list) else spelt(value))
-        for name, value in ast.iter_fields(node)
-        if value not in (None, [])
-    ]
-    return ascii((spelt(node), fields))
+def _compiled(tree: ast.Module) -> CodeType:
+    """Compile it as if it were all on one line, since the ends of lines can change the bytecode."""
+    for node in ast.walk(tree):
+        vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    return compile(tree, "", "exec", dont_inherit=True, optimize=0)
 
 
 def _imported(tree: ast.Module, path: Path, roots: Sequence[Path]) -> Iterator[Path]:

@@ -8,7 +8,6 @@ import raykeep
 from raykeep import RaykeepError, Snapshots
 from raykeep.cli.main import main
 from raykeep.driver.steps import commit
-from raykeep.util.source_hash import source_hash
 from tests.support.runs import metrics, status
 from tests.support.steered import decay, train, warm_up
 
@@ -105,23 +104,3 @@ def test_a_setting_that_is_no_argument_takes_effect_or_is_refused(cluster, run_d
     assert changes(run_dir) == []
     job(2, **SETTINGS | {"rate": 0.3})
     assert [row["rates"] for row in metrics(run_dir)] == [[0.1, 0.1], [0.3, 0.3]]
-
-
-def test_an_edit_of_reward_code_counts_and_one_of_its_layout_does_not(tmp_path, monkeypatch):
-    reward, helper = tmp_path / "reward.py", tmp_path / "judges/exact.py"
-    helper.parent.mkdir()
-    helper.write_text("LIMIT = 0\n")
-    reward.write_text("import json\nfrom judges import exact\ndef f(x):\n    return x\n")
-    first = source_hash([str(reward)])
-    assert first.split()[0] == "reward.py"
-    text = "# é\r\nimport json\r\nfrom judges import exact\r\n\r\ndef f( x ):\r\n\treturn x"
-    reward.write_bytes(text.encode("utf-8-sig"))
-    monkeypatch.chdir(tmp_path)
-    assert source_hash([str(reward)]) == source_hash(["reward"]) == first
-    helper.write_text("LIMIT = 0.0\n")
-    assert source_hash([str(reward)]) != first
-    seen = set()
-    for text in ("def f(:", "if a:\n b\n c", "if a:\n b\nc", "x = " + "1 + " * 400 + "1"):
-        reward.write_text(text)
-        seen.add(source_hash([str(reward)]))
-    assert len(seen) == 4

@@ -12,11 +12,16 @@ from raykeep import RaykeepError
 from raykeep.history.settings import Settings
 from raykeep.recipes.models import pretrained as pretrained_module
 from raykeep.recipes.models.building import build
-from raykeep.recipes.models.model_files import fingerprint
+from raykeep.recipes.models.model_files import weight_files
 from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.upgrades import model_sample
 from tests.support.grpo import GRPO, train_here
 from tests.support.runs import metrics, run_python, status
 from tests.support.tiny_model import tiny_overrides
+
+
+def fingerprint(folder):
+    return model_sample.of_weights(weight_files(folder))
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model-00002-of-00002.safetensors"])

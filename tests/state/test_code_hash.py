@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from raykeep.state.user_code import code_hash
@@ -45,6 +47,7 @@ def hash_of(script):
         ("+ 3", "+ 9"),
         ("=4", "=9"),
         ("= 7", "= 9"),
+        ("scale=4", "factor=4"),
     ],
 )
 def test_an_edit_of_what_the_actor_runs_changes_it(edit):
@@ -56,9 +59,16 @@ def test_an_edit_of_what_the_actor_runs_changes_it(edit):
     [
         ("a comment", "another"),
         ("Trains.", "Learns."),
+        ("def helper(self):", 'def helper(self):\n        "Helps."'),
+        ("*args):", '*args):\n        "Wraps."'),
         ("class ", "\n\nclass "),
         ("return 5", "return 9"),
     ],
 )
 def test_any_other_edit_does_not(edit):
     assert hash_of(SCRIPT.replace(*edit)) == hash_of(SCRIPT)
+
+
+def test_it_is_stored_as_plain_text():
+    stored = pickle.loads(pickle.dumps(hash_of(SCRIPT)))
+    assert (type(stored), stored) == (str, hash_of(SCRIPT))

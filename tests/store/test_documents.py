@@ -49,7 +49,7 @@ def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
             again = documents.encode(documents.decode(kind, data, path))
             # As text, in which 1 and 1.0 differ.
             both = json.loads(data), json.loads(again, object_hook=as_released)
-            both[0]["version"] = {Mark: 5, RunInfo: 3}.get(kind, 1)
+            both[0]["version"] = {Mark: 6, RunInfo: 3}.get(kind, 1)
             both[0].update({"retired": ["scoring rules"]} if kind is Mark else {})
             then, now = (json.dumps(each, sort_keys=True) for each in both)
             assert now == then, path

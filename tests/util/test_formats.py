@@ -23,6 +23,11 @@ def test_upgrades_run_in_order_from_the_version_that_was_found():
     assert [third.upgrade("", found, Path()) for found in (1, 2, 3)] == ["23", "3", ""]
 
 
+def test_a_version_that_only_adds_counts_and_changes_nothing():
+    third = Format("2 adds a field", str.upper)
+    assert [third.upgrade("a", found, Path()) for found in (1, 2, 3)] == ["A", "A", "a"]
+
+
 @pytest.mark.parametrize("found", [0, 3, -1, "1", 1.5, None])
 def test_a_version_that_is_not_known_is_refused(found):
     with pytest.raises(RaykeepError, match=f"a.json has format version {found!r}.*versions 1 to 2"):
@@ -51,11 +56,11 @@ def test_a_journal_goes_on_with_segments_of_two_versions(tmp_path, monkeypatch):
     (old := open_journal(tmp_path)).append(b"old")
     old.close()
     with monkeypatch.context() as later:
-        later.setattr(journal, "FORMAT", Format(*[bytes] * 5, bytes.upper))
+        later.setattr(journal, "FORMAT", Format(*[bytes] * 6, bytes.upper))
         (new := open_journal(tmp_path)).append(b"new")
         assert list(new.read(0)) == [(0, b"OLD"), (1, b"new")]
         new.close()
-    with pytest.raises(RaykeepError, match="format version 7"):
+    with pytest.raises(RaykeepError, match="format version 8"):
         open_journal(tmp_path)
 
 

@@ -9,6 +9,7 @@ import raykeep
 from raykeep import checkpoint, recipes, rewards
 from raykeep.checkpoint import tree
 from raykeep.stored_names import LOCATIONS, lookup
+from raykeep.upgrades.pickled_names import OLD_NAMES
 from raykeep.util import pickling
 from tests.releases import jobs
 from tests.releases.freeze import SCRIPTS
@@ -35,7 +36,7 @@ def test_every_public_class_and_function_has_a_stored_name():
 
 
 def test_every_name_that_the_release_wrote_loads():
-    for module, names in pickling.OLD_NAMES.items():
+    for module, names in OLD_NAMES.items():
         for name, stored_name in names.items():
             assert pickling.loads(f"c{module}\n{name}\n.".encode()) is lookup(stored_name)
 
@@ -46,7 +47,7 @@ def test_the_table_has_every_module_that_the_released_folders_name(tmp_path):
         path.unlink()
     named = modules_named_in(home)
     assert "raykeep.actor.book" in named
-    assert named <= pickling.OLD_NAMES.keys()
+    assert named <= OLD_NAMES.keys()
 
 
 def test_a_function_that_mentioned_a_module_which_has_gone_still_loads():

@@ -17,8 +17,8 @@ from raykeep.state.noise import Difference
 from raykeep.state.samples import ELEMENTS, Sample, contents
 from raykeep.state.surroundings import is_key
 from raykeep.state.trees import Fingerprint, Path, named
-from raykeep.state.user_code import is_user_code
 from raykeep.store.states import Check
+from raykeep.util.ownership import is_user_code
 
 _MENDS = 3  # a thread of the user's may change a value again
 

@@ -88,7 +88,7 @@ def variable_hashes(surroundings: Surroundings) -> dict[str, int]:
 
 
 def described(given: Mapping[str, Fingerprint] | None, built: Any) -> dict[str, Description]:
-    """Undo `noted`. An earlier release's record has only `given`, and the first's not even that."""
+    """Undo `noted`. Either may be None, if it was not recorded."""
     rest = built["arguments"] if built else {}
     return {name: Description(each, *rest.get(name, ())) for name, each in (given or {}).items()}
 

@@ -83,7 +83,7 @@ class NewSetup:
         self._merge: Merge | None = None
         self._changes = list(settings.in_words())
         self._unchanged_calls = 0  # that come before any change
-        self._is_in_doubt = False  # an earlier release has only sampled a large argument
+        self._is_in_doubt = False  # only samples of a large argument were recorded
         self.arguments = given.ArgumentHashes({}, {})
         self.substitutes = self._matched(stored)
 

@@ -18,6 +18,7 @@ from raykeep.replay.resize import Resize
 from raykeep.replay.state import ReplayState
 from raykeep.replay.writer import JournalWriter
 from raykeep.state import rng
+from raykeep.state.user_code import is_edited
 from raykeep.store.folder import History
 from raykeep.store.journal import Journal
 from raykeep.store.mark import Mark
@@ -94,12 +95,13 @@ class AtResume(Recovery):
         self, one: RecoveryPass, stored: dict[float, Record], *, is_resized: bool
     ) -> NewSetup:
         launch, user_object = self._context.launch, self._context.user_object
+        last_code = one.source.ahead.code or user_object.code
         return NewSetup(
             user_object,
             stored,
             self._rehearsed,
             NewSettings(launch.settings, launch.changes, self.mark.changes),
-            is_new_code=one.source.ahead.code not in (None, user_object.code),
+            is_new_code=is_edited(last_code, user_object.code, is_new_launch=True),
             is_resized=is_resized,
         )
 

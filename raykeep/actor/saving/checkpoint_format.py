@@ -1,7 +1,5 @@
 """Lays out an actor's checkpoint: the state's blocks, and one pickle that says how they fit."""
 
-from typing import Any
-
 from raykeep.actor.saving import stored_values
 from raykeep.calls.serialization import Packed
 from raykeep.checkpoint.errors import Damaged
@@ -13,14 +11,9 @@ from raykeep.replay.state import ReplayState
 from raykeep.state.capture import Capture
 from raykeep.state.rng import RngStates
 from raykeep.store.folder import History
-from raykeep.util.formats import Format
+from raykeep.upgrades.actor_checkpoint import FORMAT
 from raykeep.util.log import ignoring
 
-# An upgrade takes the fields of the replay state, and the skeleton of the user's. Version 2
-# only adds to both, and version 3 has large values and those of refs in arrays of their own.
-# Version 4 has secrets by their names, and in its layout what an export needs. Version 5 adds
-# digests, and version 6 the variables of modules, and what a `state_dict` leaves out.
-FORMAT: Format[tuple[dict[str, Any], Packed]] = Format(*[lambda stored: stored] * 5)
 _PICKLE_KEY = "@book"
 COPY = "copy"  # in a layout, the token of the copy in the fast tier that it was written from
 

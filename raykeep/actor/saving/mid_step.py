@@ -14,7 +14,7 @@ from raykeep.state.attributes import ATOMS
 from raykeep.state.capture import may_come_back
 from raykeep.state.fingerprint import Taken
 from raykeep.state.transient import transient_names
-from raykeep.state.user_code import is_user_code
+from raykeep.util.ownership import is_user_code
 
 
 class MidStep:

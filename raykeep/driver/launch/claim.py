@@ -139,6 +139,7 @@ def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) ->
     if earlier is None:
         folder.make_private()
     elif resume is not None and settings is not None:
+        settings = settings.spelt_as_in(earlier.config, *(each.old for each in earlier.changes))
         mark = resume.last or resume.mark
         settings.require_allowed(folder.path, earlier.after_changes(mark.changes).config)
 

@@ -1,6 +1,6 @@
 """Finds a ref that the loop carries from step to step where no resume restores it.
 
-That is a place which `variables` does not see, or any variable in a run of an earlier release.
+That is a place which `variables` does not see, or any variable if the mark has recorded none.
 A resumed script has there what it put there before the loop, such as a rollout from the
 first weights. The mark lists those early refs that the script had let go of, so a resumed loop that
 uses one is refused. The first launch warns as soon as a step uses an earlier step's result.

@@ -22,8 +22,8 @@ from raykeep.errors import Refused
 from raykeep.state import rng
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.trees import Path, named
-from raykeep.state.user_code import is_user_code
 from raykeep.util.imported import imported
+from raykeep.util.ownership import is_user_code
 
 # By each kept object's name: the three parts of its description, and where the generators stood.
 AsBuilt = Mapping[str, tuple[Any, ...]]
@@ -149,7 +149,7 @@ class NewValues:
         return notes
 
     def _require_as_built(self, name: str, kept: Any, found: Merge) -> None:
-        """An earlier release's mark cannot show if a difference is the loop's or the change's."""
+        """With no record of the first build, a difference may be the loop's or the change's."""
         built = found.built
         differing = differences(built, parts_of(_describe(name, kept)))
         if paths := [p for p in differing if built.at(p).tree is not None]:

@@ -35,8 +35,8 @@ from raykeep.driver.variables import flow, parts, stamps
 from raykeep.driver.variables.outside import ATOMS, attributes_of, is_file, is_outside
 from raykeep.driver.variables.parts import Global, Lines, Part
 from raykeep.driver.variables.paths import Path, refusal
-from raykeep.state import user_code
 from raykeep.state.mappings import Mappings
+from raykeep.util.ownership import is_user_module
 
 COLLECTIONS = list, set, deque, queue.Queue
 
@@ -98,7 +98,7 @@ class Limits:
 
     def is_own_module(self, name: object) -> bool:
         name = str(name)
-        return name.partition(".")[0] in self.packages or user_code._is_user_module(name)
+        return name.partition(".")[0] in self.packages or is_user_module(name)
 
     def is_own(self, cls: type) -> bool:
         return bool(cls.__flags__ & _HEAP_TYPE) and self.is_own_module(cls.__module__)

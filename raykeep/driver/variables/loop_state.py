@@ -15,6 +15,7 @@ from raykeep.driver.variables.outside import is_loader, is_mutable
 from raykeep.driver.variables.replayed import Generators, States
 from raykeep.errors import RaykeepError, Refused
 from raykeep.state import adapters, fingerprint, rng
+from raykeep.upgrades import driver_state
 from raykeep.util.imported import imported
 
 
@@ -107,7 +108,7 @@ class Epochs:
         # accelerate's loaders have a `state_dict` that works only with this option.
         self._has_state = is_stateful(loader) and getattr(loader, "use_stateful_dataloader", True)
         self._epoch = self._taken = 0
-        self._start: tuple[States, list[Any]] = {}, []  # the list is an earlier release's
+        self._start: States = {}  # as this epoch began
         self._last: object = None  # the fingerprint of the last batch
         self._states: dict[str, States] = {}  # as the first epoch and the last batch began, and now
         self._batches: Iterator[Any] | None = None
@@ -123,8 +124,9 @@ class Epochs:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = driver_state.epochs(state, self._generators(), self._random.capture_own)
         self._epoch, self._taken, self._start, self._last = state["place"]
-        self._states = dict(state.get("states", {}))
+        self._states = dict(state["states"])
         if state["loader"] is not None:
             self._loader.load_state_dict(state["loader"])
 
@@ -169,9 +171,9 @@ class Epochs:
         return is_loader(self._loader) and bool(self._loader.persistent_workers)
 
     def _begin(self) -> Iterator[Any]:
-        self._start = self._random.capture(), []
+        self._start = self._random.capture()
         if self._is_persistent and not self._epoch:
-            self._states["first"] = self._start[0]
+            self._states["first"] = self._start
         return self._iterate(self._epoch)
 
     def _resume(self) -> Iterator[Any]:
@@ -196,12 +198,10 @@ class Epochs:
         if every_epoch:
             self._loader._iterator = None  # which ends its workers
         if self._is_persistent and self._epoch:
-            self._random.restore(self._states.get("first", self._start[0]))
+            self._random.restore(self._states.get("first", self._start))
             for epoch in range(self._epoch if every_epoch else 1):
                 deque(itertools.islice(self._iterate(epoch), None if every_epoch else 0), maxlen=0)
-        self._random.restore(self._start[0])
-        for each, state in zip(self._generators(), self._start[1], strict=False):
-            each.set_state(state)
+        self._random.restore(self._start)
         batches = self._iterate(self._epoch)
         deque(itertools.islice(batches, self._taken - 1), maxlen=0)
         self._random.restore(self._states.get("last", {}))

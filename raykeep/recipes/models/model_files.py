@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, without importing torch."""
 
-import hashlib
 import json
 import math
 import os
@@ -8,12 +7,11 @@ from pathlib import Path
 
 from raykeep import RaykeepError
 from raykeep.recipes.models import hub
+from raykeep.upgrades import model_sample
 from raykeep.util import model_hash
 from raykeep.util.log import ignoring
 
-SAMPLE_KEY = "model_weights"
-HASH_KEYS = SAMPLE_KEY, model_hash.WEIGHTS_KEY, model_hash.FILES_KEY  # beside a run's config
-_BLOCKS, _BLOCK_BYTES = 1024, 4096
+HASH_KEYS = model_sample.KEY, model_hash.WEIGHTS_KEY, model_hash.FILES_KEY  # beside a run's config
 
 
 def local(name: str) -> Path | None:
@@ -45,17 +43,6 @@ def hashes(folder: Path, *, weights: bool = True) -> dict[str, str]:
     if weights:
         found[model_hash.WEIGHTS_KEY] = model_hash.of_weights(weight_files(folder))
     return found
-
-
-def fingerprint(folder: Path) -> str:
-    """Hash blocks that are spread over the weights. A run of release 0282e6c has only this."""
-    digest = hashlib.sha256()
-    for path in weight_files(folder):
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as file:
-            for start in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
-                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, start))
-    return digest.hexdigest()[:16]
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -14,11 +14,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raykeep import RaykeepError
 from raykeep.recipes.models import model_files
+from raykeep.upgrades import model_sample
 from raykeep.util import model_hash
 from raykeep.util.log import ignoring
 
-# The hashes of each model as the driver found it. They travel in its pickle, and are no field: an
-# actor that keeps its `Pretrained` would then be built differently than in an earlier release.
+# The hashes of each model as the driver found it. They travel in its pickle, and are no field:
+# runs have stored its fields, as a part of how their actors were built.
 _found: dict["Pretrained", dict[str, str]] = {}
 
 
@@ -46,7 +47,8 @@ class Pretrained:
         """Return its hashes, as checkpoints leave out the reference and LoRA's base."""
         hashes = _found.get(self) or model_files.hashes(self.folder)
         try:
-            return hashes | {model_files.SAMPLE_KEY: model_files.fingerprint(self.folder)}
+            files = model_files.weight_files(self.folder)
+            return hashes | {model_sample.KEY: model_sample.of_weights(files)}
         except OSError as error:
             raise RaykeepError(f"model: {self.name} cannot be loaded: {error}") from error
 
