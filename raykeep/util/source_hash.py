@@ -61,18 +61,11 @@ def _read(first: Path, roots: Sequence[Path]) -> Iterator[_File]:
     for path in pending:
         with ignoring(OSError, SyntaxError, ValueError):  # which its import will report
             tree = ast.parse(text := path.read_bytes(), path.name)
-            yield _File(text, tree, _compiled(tree))
+            yield _File(text, tree, compile(text, path.name, "exec", dont_inherit=True, optimize=0))
             for each in map(Path.resolve, _imported(tree, path, roots)):
                 is_below = each.is_relative_to(first.parent) and each not in pending
                 if is_below and _INSTALLED.isdisjoint(each.relative_to(first.parent).parts):
                     pending.append(each)
-
-
-def _compiled(tree: ast.Module) -> CodeType:
-    """Compile it as if it were all on one line, since the ends of lines can change the bytecode."""
-    for node in ast.walk(tree):
-        vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
-    return compile(tree, "", "exec", dont_inherit=True, optimize=0)
 
 
 def _imported(tree: ast.Module, path: Path, roots: Sequence[Path]) -> Iterator[Path]:

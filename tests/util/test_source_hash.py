@@ -61,7 +61,7 @@ def test_the_same_text_resumes_under_a_python_with_other_bytecode(reward, monkey
 
 def test_odd_files_have_hashes_of_their_own(reward):
     seen = set()
-    for text in ("def f(:", "if a:\n b\n c", "if a:\n b\nc", "x = " + "1 + " * 400 + "1"):
+    for text in ("def f(:", "if a:\n b\n c", "if a:\n b\nc", "x = " + "a + " * 1200 + "1"):
         reward.write_text(text)
         seen.add(source_hash([str(reward)]).partition("-")[0])
     assert len(seen) == 4
