@@ -73,7 +73,7 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class Owner:
-    """The launch that has rewound an actor, and its number of ranks then."""
+    """The launch that has resumed an actor, and its number of ranks then."""
 
     launch: int
     ranks: int = 0

@@ -133,13 +133,13 @@ class Journal:
         folder: Path,
         lease: Lease,
         *,
-        rewind_to: int | None = None,
+        cut_at: int | None = None,
         may_be_new: bool = False,
         several_nodes: bool = False,
     ) -> None:
-        """Opens after the last whole record, or drops all after `rewind_to`.
+        """Opens after the last whole record, or drops all after `cut_at`.
 
-        With `may_be_new` it need not hold the records before `rewind_to`.
+        With `may_be_new` it need not hold the records before `cut_at`.
         """
         self.folder = folder
         self._lease = lease
@@ -148,12 +148,12 @@ class Journal:
         self._unsynced = False
         folder.mkdir(parents=True, exist_ok=True)
         firsts = segments(folder)
-        earlier = [first for first in firsts if rewind_to is None or first <= rewind_to]
-        if rewind_to is not None and may_be_new:
-            self.position: int = rewind_to
+        earlier = [first for first in firsts if cut_at is None or first <= cut_at]
+        if cut_at is not None and may_be_new:
+            self.position: int = cut_at
         else:
-            self.position = self._find_end(earlier[-1], rewind_to) if earlier else 0
-            self.require(rewind_to or 0)
+            self.position = self._find_end(earlier[-1], cut_at) if earlier else 0
+            self.require(cut_at or 0)
         for first in reversed(firsts[len(earlier) :]):
             lease.remove(segment_path(folder, first))
         self.start_segment()

@@ -22,7 +22,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from ray.exceptions import RayTaskError
 
 import raykeep
-from raykeep.actor.process.control import PrepareCommit, Rewind, SaveNow
+from raykeep.actor.process.control import CommitResume, PrepareCommit, SaveNow
 from raykeep.actor.running.executor import CallExecutor
 from raykeep.calls.messages import Header
 from raykeep.context import Launch
@@ -134,7 +134,7 @@ class OneActor(RuleBasedStateMachine):
         self.start_a_process()
         if self.claim.mark is not None:
             rehearsed = self.send("driver", "add", "before run.steps, so it leaves no trace")
-            assert self.control(Rewind(self.claim.mark, commit=True))[:2] == ([], "identical")
+            assert self.control(CommitResume(self.claim.mark))[:2] == ([], "identical")
             rehearsed.ran_at, rehearsed.state = None, "cancelled"
 
     @rule()

@@ -51,18 +51,18 @@ def test_a_flipped_bit_is_never_taken_for_a_torn_tail(tmp_path):
 
 
 @pytest.mark.parametrize("position", range(5))
-def test_a_rewind_drops_what_follows_even_if_it_is_garbage(tmp_path, position):
+def test_a_cut_drops_what_follows_even_if_it_is_garbage(tmp_path, position):
     filled(tmp_path, split=2)
     with segment_path(tmp_path, 2).open("ab") as file:
         file.write(bytes(100))
-    assert contents(open_journal(tmp_path, rewind_to=position)) == RECORDS[:position]
+    assert contents(open_journal(tmp_path, cut_at=position)) == RECORDS[:position]
     assert contents(open_journal(tmp_path)) == RECORDS[:position]
 
 
-def test_a_rewind_past_the_end_changes_nothing(tmp_path):
+def test_a_cut_past_the_end_changes_nothing(tmp_path):
     filled(tmp_path, split=2)
     with pytest.raises(RaykeepError, match=r"ends at record 4.*needs 9"):
-        open_journal(tmp_path, rewind_to=9)
+        open_journal(tmp_path, cut_at=9)
     assert segments(tmp_path) == [0, 2]
 
 

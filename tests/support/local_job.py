@@ -87,7 +87,7 @@ class LocalJob(ExitStack):
         while True:
             task = self.process.call(header, *args)
             with suppress(PlannedExit):
-                self._work(is_recovery=method == "@Rewind")
+                self._work(is_recovery=method.endswith("Resume"))
                 break
             self.restarts += 1
             self._replace_the_process()

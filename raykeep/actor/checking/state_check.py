@@ -236,7 +236,7 @@ class StateCheck:
         if self._not_loaded:
             return f"{named(self._not_loaded)} did not come back as saved"
         if self._left_out:
-            return f"{named(self._left_out)} had changed, and is left out of what its owner saves"
+            return self.warnings()[0]
         if not self._is_compared:
             return "its state was not compared with the one that died"
         if count := self._unchecked_calls:

@@ -144,9 +144,10 @@ class KeptHost(Host):
 
     def _run_control(self, header: Header, arguments: Arguments) -> Outcome:
         (message,), _ = arguments.open()
-        if isinstance(message, control.Rewind):
+        if isinstance(message, control.TryResume):
+            commit = isinstance(message, control.CommitResume)
             try:
-                result = self._lifecycle.rewind(message.mark, commit=message.commit)
+                result = self._lifecycle.resume(message.mark, commit=commit)
             except Refused as error:  # any other ends the process
                 return Outcome.raising(header, Refused(f"{self._identity.name}: {error}"))
             return Outcome.returning(header, result)

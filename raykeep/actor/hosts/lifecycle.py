@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raykeep.actor.hosts.phases import OnTrial, Phase, Rehearsing, Training, TrialFailed
 from raykeep.actor.process.actor_context import ActorContext
-from raykeep.actor.process.control import RewindResult
+from raykeep.actor.process.control import Reached, Unreachable
 from raykeep.actor.recovery.reasons import AfterDeath, AtNewSize, resume_for
 from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.running.services import Services
@@ -69,22 +69,22 @@ class ActorLifecycle:
         self._on_recovered(recovered)
         return recovered
 
-    def rewind(self, mark: Mark, *, commit: bool) -> RewindResult:
+    def resume(self, mark: Mark, *, commit: bool) -> Reached | Unreachable:
         """Recover the object as it was at `mark`, and with `commit` cut the real journal there."""
         phase = self.phase
         if isinstance(phase, Training):  # the process that committed it has died since
             recovered = phase.services.recovered
-            return RewindResult([], recovered.check, recovered.verdict)
+            return Reached([], recovered.check, recovered.verdict)
         if not isinstance(phase, OnTrial) or phase.resume.mark != mark:
             try:
                 phase = self.phase = self._try(mark)
             except Diverged as error:
-                return RewindResult([], divergence=str(error))
+                return Unreachable(str(error))
             finally:
                 self._context.pulse.between_calls(IDLE)
         recovered = phase.recovered
         warnings = recovered.warnings() + (self._commit(phase) if commit else [])
-        return RewindResult(warnings, recovered.check, recovered.verdict, None, recovered.arguments)
+        return Reached(warnings, recovered.check, recovered.verdict, recovered.arguments)
 
     def _try(self, mark: Mark) -> OnTrial:
         rehearsal, user_object = self.services, self._context.user_object
@@ -104,7 +104,7 @@ class ActorLifecycle:
         """Cut the real journal at the mark, and go on in it. Returns what to warn of."""
         context, recovered, position = self._context, trial.recovered, trial.resume.goal.position
         trial.services.writer.journal.close()
-        journal = self._open(history := context.folder.history, rewind_to=position)
+        journal = self._open(history := context.folder.history, cut_at=position)
         for later in history.checkpoints() if history.rank == 0 else ():
             if later > position:
                 context.lease.remove(history.checkpoint(later))
@@ -121,11 +121,11 @@ class ActorLifecycle:
         self._on_recovered(recovered)
         return warnings
 
-    def _open(self, history: History, rewind_to: int | None = None) -> Journal:
+    def _open(self, history: History, cut_at: int | None = None) -> Journal:
         return Journal(
             history.journal,
             self._context.lease,
-            rewind_to=rewind_to,
+            cut_at=cut_at,
             may_be_new=True,  # a recovery reads the records that it needs
             several_nodes=self._context.watchdog.spans_nodes(),
         )

@@ -57,12 +57,17 @@ class NotYet(NamedTuple):
     waits_for: str
 
 
-class RewindResult(NamedTuple):
+class Reached(NamedTuple):
+    """The actor has recovered to the mark."""
+
     warnings: list[str]
-    check: Check | None = None
-    verdict: str = ""  # the check in words
-    divergence: str | None = None  # why the mark cannot be reached
+    check: Check | None
+    verdict: str  # the check in words
     arguments: ArgumentHashes | None = None
+
+
+class Unreachable(NamedTuple):
+    reason: str
 
 
 class Snapshot(Enum):
@@ -101,14 +106,14 @@ class SaveNow(ControlMessage[bool | None]):
 
 
 @dataclass(frozen=True)
-class Rewind(ControlMessage[RewindResult]):
-    """Go back to `mark`. Nothing stored changes until the same message comes with `commit`.
-
-    So a resume that one actor refuses has cost the others nothing.
-    """
+class TryResume(ControlMessage[Reached | Unreachable]):
+    """Recover to `mark` in memory, and change nothing that is stored."""
 
     mark: Mark
-    commit: bool
+
+
+class CommitResume(TryResume):
+    """Recover to `mark`, unless that has been done, and cut the journal there."""
 
 
 @dataclass(frozen=True)

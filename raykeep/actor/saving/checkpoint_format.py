@@ -49,7 +49,7 @@ def read_replay_state(
 def initial_rng_states(history: History, budget: int) -> RngStates:
     """Return the RNG states that the first `__init__` began with, if a checkpoint has them."""
     for position in history.checkpoints():
-        with ignoring(Damaged, Refused):  # which the rewind then reports
+        with ignoring(Damaged, Refused):  # which the resume then reports
             path = history.checkpoint(position)
             if history.rank < read_manifest(path).layout.get("parts", 1):
                 state, _ = read_replay_state(Checkpoint(path, history.rank, whole=False), budget)

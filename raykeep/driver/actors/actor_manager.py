@@ -1,9 +1,8 @@
-"""Has a run's actors commit, save and rewind."""
+"""Has a run's actors prepare a step's commit, report on it, and save."""
 
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,14 +16,11 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace
 from raykeep.driver.actors.messenger import Messenger, Wait
 from raykeep.driver.actors.ray_actors import RayActors
-from raykeep.driver.actors.rewinding import CannotReach, Rewound, lost_until_next_launch, summed_up
-from raykeep.driver.actors.roster import Roster, is_publisher
-from raykeep.driver.console import say
+from raykeep.driver.actors.resumer import Resumer
+from raykeep.driver.actors.roster import Roster
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.store.mark import Mark
-from raykeep.store.states import Check
 from raykeep.util.log import ignoring
-from raykeep.weights import versions
 
 R = TypeVar("R")
 logger = logging.getLogger(__name__)
@@ -47,17 +43,11 @@ class ActorManager:
     """A name is a lone actor's or a group's, and `first` is that actor or the group's rank 0."""
 
     def __init__(self, launch: Launch, mark: Mark | None, ray_actors: RayActors) -> None:
-        self._launch = launch
-        self._ray_actors = ray_actors
         self._messenger = Messenger(launch, ray_actors)
         self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
-        self._server_calls: Mapping[str, bytes] | None = None  # of the mark, once it is rewound to
+        self.resumer = Resumer(launch, self.roster, self._messenger)
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `take_readings`
         self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
-
-    @property
-    def _mark(self) -> Mark | None:
-        return self.roster.mark
 
     @property
     def _firsts(self) -> dict[str, ActorIdentity]:
@@ -74,24 +64,7 @@ class ActorManager:
         return {name: first.size for name, first in self._firsts.items() if first.size}
 
     def _catch_up(self, first: ActorIdentity) -> None:
-        """Take an actor of a resumed run to the mark, unless the others have yet to get there."""
-        if self._server_calls is None and not first.is_temporary:
-            return
-        if first.name in self.roster.servers:
-            warnings = self._restore_servers([first])
-        else:
-            rewound = self._rewind_or_lose([first])
-            warnings = rewound.warnings + [rewound.verdict] * (rewound.check != Check.IDENTICAL)
-        for text in warnings:
-            say(text)
-
-    def _restore_servers(self, servers: Iterable[ActorIdentity]) -> list[str]:
-        calls, warnings = self._server_calls or {}, []
-        for each in servers:
-            message = control.Restore(calls.get(each.name), list(self._firsts.values()))
-            (texts,) = self._messenger.ask([each], message, "the resume")
-            warnings += [f"{each.name}: {text}" for text in texts]
-        return warnings
+        self.resumer.catch_up(first)
 
     def _ask_everyone(
         self, message: control.ControlMessage[R], what: str
@@ -205,58 +178,6 @@ class ActorManager:
         if saved := self.save([identity.name]):
             self._messenger.ask([identity], control.RestartProcess(worker_id), "a restart")
         return saved
-
-    def can_switch_to(self, mark: Mark) -> bool:
-        """Say whether the actors, which were started for one mark, can take `mark` instead."""
-        then = self._mark.positions if self._mark else {}
-        if self._mark is not None and self._mark.lives != mark.lives:
-            return False
-        return all((name in then) == (name in mark.positions) for name in self._firsts)
-
-    def has_published(self, version: str) -> bool:
-        """Say, before the loop, whether a version is from this launch."""
-        marked = self._mark.positions if self._mark else {}
-        new = (first for name, first in self._firsts.items() if name not in marked)
-        is_rehearsed = f".r{self._launch.number}." in version
-        return is_rehearsed or any(is_publisher(first, version) for first in new)
-
-    def rewind(self, mark: Mark, server_calls: Mapping[str, bytes] | None = None) -> Rewound:
-        """Put every actor back to `mark`: first on trial, and then with its `server_calls`."""
-        launch, self.roster.mark = self._launch, mark
-        marked = [first for name, first in self._firsts.items() if name in mark.positions]
-        if server_calls is not None:
-            self._server_calls = server_calls
-            self.roster.names.unnamed |= Counter(mark.unnamed)
-            self.roster.kill_those_that_had_ended()
-            new = [
-                f"{name} is new to this run" for name in self._firsts if name not in mark.positions
-            ]
-            rewound = self._rewind_or_lose(marked)
-            restored = self._restore_servers(self.roster.servers.values())
-            return rewound._replace(warnings=new + rewound.warnings + restored)
-        # Publishing does not wait for the disk, so a power cut may have taken a version. Its
-        # publisher's replay writes it again, and must come before its readers'.
-        bad = versions.unusable(launch.folder.versions, mark.versions, launch.budget)
-        versions.remove(launch.folder.versions, bad)
-        self._rewind([f for f in marked if any(is_publisher(f, n) for n in bad)], commit=False)
-        return self._rewind(marked, commit=False)
-
-    def _rewind(self, firsts: list[ActorIdentity], *, commit: bool) -> Rewound:
-        assert self._mark is not None
-        for first in firsts if not commit else ():
-            logger.info("rewinding %s to record %d", first.name, self._mark.positions[first.name])
-        results = self._messenger.broadcast(
-            firsts, control.Rewind(self._mark, commit), "the resume"
-        )
-        return summed_up({first.name: ranks for first, ranks in results.items()}, self._mark.step)
-
-    def _rewind_or_lose(self, firsts: list[ActorIdentity]) -> Rewound:
-        """Rewind for good, where it is too late for this launch to go back to a snapshot."""
-        try:
-            return self._rewind(firsts, commit=True)
-        except CannotReach as failure:
-            launch = self._launch
-            raise lost_until_next_launch(launch.folder, launch.number, failure) from None
 
     def drain(self) -> None:
         """Wait for calls that nobody awaited, and for background saves."""

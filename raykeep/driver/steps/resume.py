@@ -8,7 +8,7 @@ from raykeep.calls.serialization import unpack
 from raykeep.change.values import NewSettings
 from raykeep.driver.actors import unnamed
 from raykeep.driver.actors.actor_manager import ActorManager
-from raykeep.driver.actors.rewinding import CannotReach, lost_until_next_launch
+from raykeep.driver.actors.resumer import CannotReach, lost_until_next_launch
 from raykeep.driver.console import say
 from raykeep.driver.launch.claim import Claim
 from raykeep.driver.steps import driver_state
@@ -55,12 +55,12 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
         claim.warn("went_back", mark.step, record.reason, steps_lost=point.steps_lost)
         if point.steps_lost:
             claim.update(rollbacks=[*claim.info.rollbacks, record])
-    truncate(folder, claim.lease, mark, is_snapshot=went_back, is_new=actors.has_published)
+    truncate(folder, claim.lease, mark, is_snapshot=went_back, is_new=actors.resumer.has_published)
     info = claim.info_from(mark)
     claim.update(config=info.config, changes=info.changes)
     for change in info.changes[mark.changes :]:
         say(f"a change of course after step {change.step}: {change.describe()}")
-    results = actors.rewind(mark, stored.server_calls)
+    results = actors.resumer.commit(mark, stored.server_calls)
     rng.restore(stored.generators)
 
     for warning in (*notes, *results.warnings):
@@ -94,16 +94,16 @@ def _reachable(claim: Claim, actors: ActorManager, point: ResumePoint) -> Resume
         replays = not snapshots.is_whole(claim.folder, point.mark)
         is_strict = replays and bool(claim.changes_to_take(point.mark))
         try:
-            rewound = actors.rewind(point.mark)
-            unnamed.require_certain(actors.roster.names, point.mark, rewound.arguments)
-            if is_strict and rewound.check != Check.IDENTICAL:
-                raise CannotReach("the job", point.mark.step, rewound.verdict)
+            reached = actors.resumer.try_mark(point.mark)
+            unnamed.require_certain(actors.roster.names, point.mark, reached.arguments)
+            if is_strict and reached.check != Check.IDENTICAL:
+                raise CannotReach("the job", point.mark.step, reached.verdict)
         except CannotReach as failure:
             reason = f"{failure.actor}: {failure.reason}"
             if is_strict:
                 reason = f"the new settings must not compute finished steps again ({reason})"
             earlier = point.going_back(claim.folder, point.mark.step, reason)
-            if earlier is None or not actors.can_switch_to(earlier.mark):
+            if earlier is None or not actors.resumer.can_switch_to(earlier.mark):
                 raise lost_until_next_launch(claim.folder, claim.info.launch, failure) from None
             point = earlier
         else:
