@@ -120,6 +120,9 @@ class LossCheck:
         return [(each, top) for each in (actor, *self._walker.namespaces())] + found
 
     def _picture(self, actor: Any, bounds: Bounds) -> Picture:
+        # A call may be the first to import torch, which begins with these tables empty.
+        unused = [table for table in global_hooks().values() if not table]
+        self._built.add(self._walker.picture(unused, bounds))
         picture = self._walker.picture([each for each, _ in self._roots(actor)], bounds)
         self._built.add_cached(picture)
         return picture
