@@ -100,9 +100,6 @@ class Space:
         """Replace a file's index, whose entries each have a `position`. False if it is gone."""
         return "recorded" in self._ask("record", id=held_id, index=index)[0]
 
-    def drop(self) -> None:
-        self._ask("drop")
-
     def close(self) -> None:
         """Close the connection. The file stays, for the actor's next process."""
         with self._lock:

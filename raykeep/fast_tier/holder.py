@@ -142,8 +142,6 @@ class Holder:
             case "record" if is_owner and file is not None and file.id == request["id"]:
                 file.index = request["index"]
                 return {"recorded": True}
-            case "drop" if is_owner:
-                self._tier.drop(label)
             case "usage":
                 files = {
                     label: [each.taken(), each.directory and str(each.directory)]

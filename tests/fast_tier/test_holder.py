@@ -32,7 +32,7 @@ def labels(run):
 
 def test_only_a_reserve_starts_a_holder(run):
     space = run.space()
-    assert (space.open(), space.record("id", []), space.drop()) == (None, False, None)
+    assert (space.open(), space.record("id", [])) == (None, False)
     assert (client.usage(run.folder), client.holder_pid(run.folder)) == (None, None)
     assert client.files(run.folder) == {}
 
@@ -80,7 +80,7 @@ def test_an_older_process_is_refused_even_if_it_connects_again_or_late(run):
     with new.open():
         old.close()
     for each in (old, late):
-        assert (each.reserve(1, 1), each.record(held.id, []), each.drop()) == (None, False, None)
+        assert (each.reserve(1, 1), each.record(held.id, [])) == (None, False)
     with client.files(run.folder)["policy"] as seen:  # which takes no ownership
         assert seen.index == [{"position": 5}]
     assert (new.record(held.id, []), new.record("another", [])) == (True, False)
