@@ -24,7 +24,8 @@ from raykeep.checkpoint.tree import Flattened
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.store.lease import Lease
 from raykeep.util import disk
-from raykeep.weights.folder_transport import FolderReceiver, FolderSender
+from raykeep.weights.sender import FolderSender
+from raykeep.weights.versions import Version
 
 BUDGET = 64 << 20
 
@@ -44,7 +45,7 @@ def update(model, optimizer):
 class AsVersions:
     def __init__(self, folder, durable):
         (folder / "lease").mkdir(parents=True)
-        self.folder, self.receiver = folder, FolderReceiver(folder, BUDGET)
+        self.folder = folder
         self.sender = FolderSender(
             folder, folder / "retired", BUDGET, Lease(folder / "lease"), durable=False
         )
@@ -58,7 +59,7 @@ class AsVersions:
             disk.sync(path)
 
     def load(self, step, engine):
-        self.receiver.load(str(step), engine)
+        Version(str(step), str(self.folder), BUDGET).load(engine)
 
     def remove(self, step):
         disk.remove_tree(self.folder / str(step))

@@ -12,8 +12,7 @@ from raykeep.store.lease import Lease
 from raykeep.store.mark import finished_steps
 from raykeep.util import disk
 from raykeep.util.log import ignoring
-from raykeep.weights.folder_transport import FolderSender
-from raykeep.weights.transport import Sender
+from raykeep.weights.sender import FolderSender
 from raykeep.weights.versions import Version
 
 
@@ -34,7 +33,7 @@ class VersionStore:
         self._coordinator = coordinator
         self._rehearsal = rehearsal
         # No journal will be there to publish a rehearsal's version again after a power cut.
-        self._sender: Sender = FolderSender(
+        self._sender = FolderSender(
             launch.folder.versions, launch.folder.retired, launch.budget, lease, rehearsal
         )
         infix = f".r{launch.number}." if rehearsal else "."

@@ -1,9 +1,9 @@
 """Defines `publish` and `Version`: weights are written once, and passed on by name."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raykeep import context
 from raykeep.calls import scope
@@ -15,9 +15,11 @@ from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.util import disk
 from raykeep.util.log import ignored
-from raykeep.weights.folder_transport import FolderReceiver
-from raykeep.weights.transport import Changes, Receiver
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Changes = Iterator[tuple[str, "Tensor", "Tensor"]]  # a name, flat positions, and their new values
 _alive: "weakref.WeakValueDictionary[int, Version]" = weakref.WeakValueDictionary()
 
 
@@ -36,11 +38,15 @@ class Version(VersionRef):
 
         Where `state` holds the version before, only what has changed is read.
         """
-        return self._receiver().load(self.name, state)
+        from raykeep.checkpoint import load
+
+        return load(state, self._use(), self._budget)
 
     def checksum(self) -> str:
         """Return a hash of its tensors, for a later version's `changes`."""
-        return self._receiver().checksum(self.name)
+        from raykeep.checkpoint import delta
+
+        return delta.content_checksum(Checkpoint(self._use()).manifest)
 
     def changes(self, since: str) -> Changes | None:
         """Return each tensor's name, with the flat positions that have changed and their values.
@@ -48,12 +54,23 @@ class Version(VersionRef):
         It is for a reader that lays the weights out in its own way. `since` is the `checksum` of
         the version that it holds. None unless this one is stored as a patch to that.
         """
-        return self._receiver().changes(self.name, since)
+        from raykeep.checkpoint import delta
 
-    def _receiver(self) -> Receiver:
+        manifest = (checkpoint := Checkpoint(self._use())).manifest
+        if manifest.layout.get("follows") != since or not delta.is_delta(manifest):
+            return None
+        return delta.last_changes(checkpoint)
+
+    def _use(self) -> Path:
+        """Note that the running call reads it, and return its folder."""
         if (running := scope.current()) is not None:
             running.loaded.add(self.name)
-        return FolderReceiver(Path(self._folder), self._budget)
+        if not disk.exists(path := Path(self._folder, self.name)):
+            raise Damaged(
+                f"version {self.name} is no longer stored; "
+                "publish with a larger `keep` if it is used this long after"
+            )
+        return path
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Version, (self.name, self._folder, self._budget)

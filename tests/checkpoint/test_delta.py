@@ -1,4 +1,4 @@
-"""Versions as patches, through the real transport and without Ray."""
+"""Versions as patches, through the real sender and without Ray."""
 
 import os
 import random
@@ -13,7 +13,8 @@ from raykeep.checkpoint.tree import Flattened
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.store.lease import Lease
 from raykeep.util import disk
-from raykeep.weights.folder_transport import FolderReceiver, FolderSender
+from raykeep.weights.sender import FolderSender
+from raykeep.weights.versions import Version
 from tests.support.states import assert_same
 
 BUDGET = 8 << 20
@@ -28,7 +29,6 @@ class Versions:
         self.sender = FolderSender(
             folder, folder / "retired", BUDGET, Lease(folder / "lease"), durable=False
         )
-        self.receiver = FolderReceiver(folder, BUDGET)
 
     def publish(self, state):
         flat, previous = Flattened(state, dtype=self.dtype), self.name if self.count else None
@@ -44,8 +44,11 @@ class Versions:
     def files(self, pattern):
         return sorted((self.folder / self.name).glob(pattern), key=os.path.getmtime)
 
+    def newest(self):
+        return Version(self.name, str(self.folder), BUDGET)
+
     def load(self, state):
-        return self.receiver.load(self.name, state)
+        return self.newest().load(state)
 
 
 def weights(device="cpu"):
@@ -165,9 +168,9 @@ def test_changes_are_listed_only_for_the_version_just_before(tmp_path):
         held = cast(state)
         nudge(state)
         versions.publish(state)
-        checksums.append(versions.receiver.checksum(versions.name))
-    assert versions.receiver.changes(versions.name, checksums[0]) is None
-    for name, positions, values in versions.receiver.changes(versions.name, checksums[1]):
+        checksums.append(versions.newest().checksum())
+    assert versions.newest().changes(checksums[0]) is None
+    for name, positions, values in versions.newest().changes(checksums[1]):
         assert len(positions) < 0.02 * held[name].numel() + 3
         held[name].view(-1)[positions] = values
     assert_same(held, cast(state))
@@ -192,7 +195,7 @@ def test_a_whole_version_is_written_over_a_retired_one_that_nothing_else_links(t
     for n, size in enumerate([9000, 5000, 7000]):
         flat, path = Flattened(state := {"w": torch.randn(size)}), tmp_path / f"a.{n}"
         sender.send(path.name, None, RankPart(flat.sources, {}, flat.layout()), Coordinator(), {})
-        assert_same(FolderReceiver(tmp_path, BUDGET).load(path.name, {}), state)
+        assert_same(Version(path.name, str(tmp_path), BUDGET).load({}), state)
         (shard,) = path.glob("*.safetensors")
         inodes.append(shard.stat().st_ino)
         if n == 1:

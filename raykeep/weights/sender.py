@@ -1,4 +1,4 @@
-"""Carries versions through the run folder: each is a checkpoint, and most are only a patch."""
+"""Puts versions into the run folder: each is a checkpoint, and most are only a patch."""
 
 import logging
 from dataclasses import dataclass
@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.checkpoint.commit import WriteOptions
-from raykeep.checkpoint.errors import CheckpointError, Damaged
+from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.joint import RankAgreement, RankPart, write_and_commit
 from raykeep.checkpoint.parts import part_name
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.store.lease import Lease
 from raykeep.util import disk
 from raykeep.util.log import ignoring
-from raykeep.weights.transport import Changes
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +33,11 @@ class FolderSender:
         ranks: RankAgreement,
         notes: dict[str, Any],
     ) -> None:
+        """Make this rank's part of a version readable. All of `ranks` call this.
+
+        The tensors may change once it returns. Readers are likely to hold `previous`, so only the
+        difference need be written; but one that holds nothing can load the version too.
+        """
         earlier = [self.folder / previous] if previous else []
         follows = ranks.agree(lambda: None, lambda _: _as_a_base(earlier[0]) if earlier else None)
         base, draft = earlier[0] if follows else None, self.lease.scratch(name)
@@ -107,35 +111,3 @@ def _as_a_base(path: Path) -> str | None:
         logger.info("the next version is written whole: %s", error)
         return None
     return delta.content_checksum(manifest) if delta.may_grow(manifest) else None
-
-
-@dataclass(frozen=True)
-class FolderReceiver:
-    folder: Path
-    budget: int
-
-    def load(self, name: str, state: Any) -> Any:
-        from raykeep.checkpoint import load
-
-        return load(state, self._path(name), self.budget)
-
-    def checksum(self, name: str) -> str:
-        from raykeep.checkpoint import delta
-
-        return delta.content_checksum(Checkpoint(self._path(name)).manifest)
-
-    def changes(self, name: str, since: str) -> Changes | None:
-        from raykeep.checkpoint import delta
-
-        manifest = (checkpoint := Checkpoint(self._path(name))).manifest
-        if manifest.layout.get("follows") != since or not delta.is_delta(manifest):
-            return None
-        return delta.last_changes(checkpoint)
-
-    def _path(self, name: str) -> Path:
-        if not disk.exists(path := self.folder / name):
-            raise Damaged(
-                f"version {name} is no longer stored; "
-                "publish with a larger `keep` if it is used this long after"
-            )
-        return path
