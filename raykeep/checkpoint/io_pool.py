@@ -2,12 +2,15 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from raykeep.util.log import ignoring
+
+T = TypeVar("T")
 
 
 class IOPool:
@@ -39,6 +42,30 @@ class IOPool:
     def _work(self) -> None:
         for job in iter(self._jobs.get, None):
             job()
+
+
+def share_out(
+    items: Iterable[T], work: Callable[[Iterator[T]], None], count: int, name: str
+) -> None:
+    """Run `work` on `count` threads, which take the items in order. Any error stops them all."""
+    pending, lock, stopped = iter(items), threading.Lock(), threading.Event()
+
+    def take() -> T | None:
+        with lock:
+            return None if stopped.is_set() else next(pending, None)
+
+    def run() -> None:
+        try:
+            work(iter(take, None))
+        finally:
+            stopped.set()
+
+    with closing(IOPool(count, name)) as threads:
+        try:
+            for future in [threads.submit(run) for _ in range(count)]:
+                future.result()
+        finally:
+            stopped.set()
 
 
 def _run(future: "Future[None]", job: Callable[..., None], args: tuple[Any, ...]) -> None:

@@ -1,7 +1,6 @@
 """Opens a checkpoint and streams its arrays into their targets, checking every byte first."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from raykeep.checkpoint import dtypes, patches
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
-from raykeep.checkpoint.io_pool import IOPool
+from raykeep.checkpoint.io_pool import share_out
 from raykeep.checkpoint.manifest import SEGMENT, Chunk, checksum, read_manifest
 from raykeep.checkpoint.parts import joined
 from raykeep.checkpoint.shard_file import read_range
@@ -33,6 +32,9 @@ class ReadRequest:
     stop: int
     target: Target | None
     present: "TensorSource | None" = None  # what the target holds; it may lack only the last patch
+
+
+_Piece = tuple[ReadRequest, int, int]  # with the start and stop of some of its segments
 
 
 @disk.retried
@@ -137,35 +139,19 @@ class Checkpoint:
         if not ordered:
             return
         pieces = (piece for request in ordered for piece in self._pieces(request, size))
-        lock = threading.Lock()
-        failed = threading.Event()
 
-        def work(buffer: Buffer) -> None:
-            try:
-                with self.chains() as chain_of:
-                    while not failed.is_set():
-                        with lock:
-                            piece = next(pieces, None)
-                        if piece is None:
-                            return
-                        chain = chain_of(piece[0].chunk)
-                        if not self._patch_in_place(*piece, buffer, chain):
-                            self._read_piece(*piece, buffer, chain)
-            except BaseException:
-                failed.set()
-                raise
+        def work(own: Iterator[_Piece]) -> None:
+            buffer = staging.take()
+            with self.chains() as chain_of:
+                for request, start, stop in own:
+                    chain = chain_of(request.chunk)
+                    if not self._patch_in_place(request, start, stop, buffer, chain):
+                        self._read_piece(request, start, stop, buffer, chain)
 
-        with (
-            closing(Staging(count, size + 2 * PAGE)) as staging,
-            closing(IOPool(count, "raykeep-read")) as threads,
-        ):
-            try:
-                for future in [threads.submit(work, staging.take()) for _ in range(count)]:
-                    future.result()
-            finally:
-                failed.set()
+        with closing(Staging(count, size + 2 * PAGE)) as staging:
+            share_out(pieces, work, count, "raykeep-read")
 
-    def _pieces(self, request: ReadRequest, size: int) -> Iterator[tuple[ReadRequest, int, int]]:
+    def _pieces(self, request: ReadRequest, size: int) -> Iterator[_Piece]:
         """Yield the whole segments that cover a request, in runs of at most `size` bytes."""
         total = dtypes.nbytes(self.manifest.arrays[request.key].dtype, request.chunk.shape)
         end = min(-(-request.stop // SEGMENT) * SEGMENT, total)

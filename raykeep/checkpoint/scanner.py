@@ -1,15 +1,13 @@
 """Reads every byte of many arrays once, on a few threads, for their checksums and sketches."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy
 
 from raykeep.checkpoint import sketch
-from raykeep.checkpoint.io_pool import IOPool
+from raykeep.checkpoint.io_pool import share_out
 from raykeep.checkpoint.manifest import SEGMENT, checksum
 from raykeep.checkpoint.staging import Buffer, Source, host_bytes
 from raykeep.checkpoint.writer import size_of
@@ -78,17 +76,12 @@ class Scanner:
     ) -> None:
         """Pass each of these segments, given by its source's index and its number, to `visit`."""
         own, sizes = [host_bytes(each) for each in sources], [size_of(each) for each in sources]
-        pending, lock, failed = iter(segments), threading.Lock(), threading.Event()
 
-        def take() -> tuple[int, int] | None:
-            with lock:
-                return None if failed.is_set() else next(pending, None)
-
-        def work() -> None:
+        def work(its_segments: Iterable[tuple[int, int]]) -> None:
             buffer = None
             try:
                 with numpy.errstate(all="ignore"):
-                    for index, number in iter(take, None):
+                    for index, number in its_segments:
                         start, stop = number * SEGMENT, min((number + 1) * SEGMENT, sizes[index])
                         if (memory := own[index]) is not None:
                             visit(index, number, memory[start:stop])
@@ -97,16 +90,11 @@ class Scanner:
                         sources[index].copy_out(start, stop, buffer, 0)
                         buffer.settle()
                         visit(index, number, buffer.view[: stop - start])
-            except BaseException:
-                failed.set()
-                raise
             finally:
                 if buffer is not None:
                     buffer.close()
 
         if (count := min(self._threads, sum(sizes) // (_SEGMENTS_A_THREAD * SEGMENT))) < 2:
-            work()
-            return
-        with closing(IOPool(count, "raykeep-scan")) as threads:
-            for each in [threads.submit(work) for _ in range(count)]:
-                each.result()
+            work(segments)
+        else:
+            share_out(segments, work, count, "raykeep-scan")
