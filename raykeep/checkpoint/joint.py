@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -54,29 +55,9 @@ def write_and_commit(
     """Write a checkpoint at `draft`, alone or with the other ranks, and run `commit` once.
 
     `notes` go into the top manifest's layout. What `commit` has not moved away is removed.
-    """
-    try:
-        if coordinator.size:
-            return _write_jointly(coordinator, draft, part, notes, budget, options, commit)
-        write_checkpoint(draft, part.sources, part.layout | notes, budget, options)
-        return commit()
-    finally:
-        disk.remove_tree(draft)
 
-
-def _write_jointly(
-    coordinator: RankAgreement,
-    draft: Path,
-    part: RankPart,
-    notes: dict[str, Any],
-    budget: int,
-    options: WriteOptions,
-    commit: Callable[[], R],
-) -> R:
-    """Write this rank's part. Rank 0's `draft` is the folder, and its `commit` is run.
-
-    Every rank calls this. An array that equals rank 0's of the same name is written by that rank
-    alone.
+    With several ranks, rank 0's `draft` is the folder, and its `commit` is run. An array that
+    equals rank 0's of the same name is written by that rank alone.
     """
     rank = coordinator.rank
     unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}
@@ -85,9 +66,7 @@ def _write_jointly(
         draft.mkdir()
         return str(draft), _digests(unsharded)
 
-    folder, theirs = coordinator.agree(lambda: None, begin)
-
-    def write() -> None:
+    def write(folder: str, theirs: dict[str, str]) -> None:
         ours = _digests({key: s for key, s in unsharded.items() if rank and key in theirs})
         borrowed = {key: 0 for key, digest in ours.items() if digest == theirs[key]}
         borrowed |= {key: at.writer for key, at in part.placed.items() if at.writer != rank}
@@ -103,7 +82,14 @@ def _write_jointly(
         disk.replace_file(draft / manifest.NAME, top.encode(), durable=options.durable)
         return commit()
 
-    return coordinator.agree(write, finish)
+    try:
+        if not coordinator.size:
+            write_checkpoint(draft, part.sources, part.layout | notes, budget, options)
+            return commit()
+        folder, theirs = coordinator.agree(lambda: None, begin)
+        return coordinator.agree(partial(write, folder, theirs), finish)
+    finally:
+        disk.remove_tree(draft)
 
 
 def _digests(sources: Mapping[str, Source]) -> dict[str, str]:
