@@ -1,7 +1,6 @@
 """Divides one memory budget among the ranks on a node."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +11,6 @@ from raykeep.util import lock, memory
 from raykeep.util.log import ignoring
 
 _TURN_TIMEOUT = 600.0  # then go ahead: a rank that is stuck must not fail the others
-
-
-def node_name() -> str:
-    return socket.gethostname()
 
 
 def ranks_by_environment() -> int:

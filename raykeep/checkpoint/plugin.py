@@ -2,6 +2,7 @@
 
 import io
 import os
+import socket
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.filling import fill
 from raykeep.checkpoint.manifest import Array, Chunk, Manifest, Shard
 from raykeep.checkpoint.nested import tree_in
-from raykeep.checkpoint.node_budget import node_name, rank_budget
+from raykeep.checkpoint.node_budget import rank_budget
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, Blob, Source, parse_budget
 from raykeep.checkpoint.tensors import TensorSource, TensorTarget, dtype_named, require_stageable
@@ -85,7 +86,7 @@ class StagedWriter(StorageWriter):
             raise CheckpointError("StagedWriter commits once for all ranks: keep use_collectives")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return replace(plan, storage_data=node_name())
+        return replace(plan, storage_data=socket.gethostname())
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         draft = self._draft = Draft.begin(self._path)
@@ -192,7 +193,7 @@ class StagedReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=node_name())
+        return replace(plan, storage_data=socket.gethostname())
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         counts = _ranks_on_each_node(plans)

@@ -21,13 +21,9 @@ def layers_of(model: Any) -> list[Any]:
     return [model] if inner is None else [model, *layers_of(inner)]
 
 
-def plain_name(name: str) -> str:
-    return _IN_A_NAME.sub("", name)
-
-
 def by_plain_names(weights: Mapping[str, T]) -> dict[str, T]:
     """Strip what the wrappers add to the weights' names."""
-    names = list(map(plain_name, weights))
+    names = [_IN_A_NAME.sub("", name) for name in weights]
     while names and all(name.startswith("module.") for name in names):
         names = [name.removeprefix("module.") for name in names]
     return dict(zip(names, weights.values(), strict=True))

@@ -60,13 +60,13 @@ def write_shards(
     # Without O_DIRECT a buffer's bytes stand in the page cache too, until they are synced.
     count = _BUFFERS if direct else 2 * _BUFFERS
     every = [source for sources in shards.values() for source in sources.values()]
-    size = buffer_size(budget, count, for_a_device=any(map(_is_on_a_device, every)))
+    for_a_device = any(getattr(each, "is_on_a_device", False) for each in every)
+    size = buffer_size(budget, count, for_a_device=for_a_device)
     # Pinning touches all of a buffer, and one that took everything would overlap with nothing.
     size = min(size, max(round_up(sum(map(size_of, every)) // (4 * _BUFFERS)), 4 * MIB))
     written = Written()
     with ExitStack() as stack:
-        staging = Staging(_BUFFERS, size)
-        stack.callback(staging.close)
+        staging = stack.enter_context(closing(Staging(_BUFFERS, size)))
         files = stack.enter_context(ExitStack())
         threads = stack.enter_context(closing(IOPool(_BUFFERS - 1, "raykeep-write")))
         pipeline = _Pipeline(staging, threads)
@@ -109,10 +109,6 @@ def _write_in_place(
     ]
     writing.result()
     return sums
-
-
-def _is_on_a_device(source: Source) -> bool:
-    return bool(getattr(source, "is_on_a_device", False))
 
 
 def _header(sources: Mapping[str, Source]) -> bytes:

@@ -123,7 +123,7 @@ class RankPeers(Peers):
         self._launch = launch
         self._identity = identity
         self._rendezvous = rendezvous
-        self._count_collectives = count_collectives
+        self._collectives = count_collectives
         self._outbox = outbox
         self._handles: dict[str, Any] = {}
         self._lock = threading.Lock()
@@ -159,7 +159,7 @@ class RankPeers(Peers):
             calls.call_ids[self._last] = header.call_id
             if len(calls.call_ids) > _REMEMBERED:
                 del calls.call_ids[next(iter(calls.call_ids))]
-            self._live, self._collectives_before = not replayed, self.collectives()
+            self._live, self._collectives_before = not replayed, self._collectives()
         try:
             yield
             require_none_given_up()
@@ -207,16 +207,13 @@ class RankPeers(Peers):
             self._to_skip[key.method] = 2 ** (self._missed[key.method] - 1) - 1
         return has_met
 
-    def collectives(self) -> int:
-        return self._count_collectives()
-
     def _collectives_in_call(self) -> int | None:
         before = self._collectives_before
-        return None if before is None else self.collectives() - before
+        return None if before is None else self._collectives() - before
 
     def progress(self) -> tuple[int | None, bool]:
         """Return how many collectives it has begun, and whether its running call began any."""
-        return self.collectives(), bool(self._collectives_in_call())
+        return self._collectives(), bool(self._collectives_in_call())
 
     def pace(self, step: int) -> Pace | None:
         """Return how far it was during the step. Call it as the ranks leave an agreement."""
@@ -227,7 +224,7 @@ class RankPeers(Peers):
         if key is None:
             return PeerStatus(self._rendezvous)
         with self._lock:
-            calls, collectives = self._calls, self.collectives()
+            calls, collectives = self._calls, self._collectives()
             stage: Any = "coming" if expected else "absent"
             if self._live and key == self._last:
                 stage = "inside"
@@ -296,7 +293,7 @@ class RankPeers(Peers):
             time.sleep(pause := min(2 * pause, 0.25))
 
     def _is_stuck(self, peer: PeerStatus, seconds_still: float) -> bool:
-        ahead = peer.collectives > self.collectives()
+        ahead = peer.collectives > self._collectives()
         limit = _STUCK_SECONDS if ahead or peer.resolving else _STUCK_SECONDS_IF_BEHIND
         return (peer.in_collectives or peer.resolving) and seconds_still >= limit
 
