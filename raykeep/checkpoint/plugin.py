@@ -223,9 +223,7 @@ class StagedReader(StorageReader):
         assert item.storage_index.index is not None
         chunk = array.chunks[item.storage_index.index]
         target = TensorTarget(tensor, array.dtype, chunk.shape, tuple(item.storage_offsets))
-        start, stop = target.box.run_within(chunk.shape)
-        size = dtype_named(array.dtype).itemsize
-        return ReadRequest(key, chunk, start * size, stop * size, target)
+        return ReadRequest(key, chunk, *target.span(), target)
 
     def _value_bytes(self, key: str, budget: int) -> bytes | bytearray:
         kind, stored = kind_of(self._leaves[key])

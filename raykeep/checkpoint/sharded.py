@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.parts import Placed
@@ -66,17 +65,16 @@ def requests_for(checkpoint: Checkpoint, key: str, tensor: Any) -> Iterator[Read
     from raykeep.checkpoint.tensors import TensorSource, TensorTarget
 
     array, local = checkpoint.manifest.arrays[key], local_of(tensor)
-    wanted, size = Box(_origin(tensor), tuple(local.shape)), dtypes.itemsize(array.dtype)
+    wanted = Box(_origin(tensor), tuple(local.shape))
     missing = wanted.numel
     for chunk in array.chunks:
         if (common := wanted.overlap(Box(chunk.origin, chunk.shape))) is not None:
             origin = tuple(a - b for a, b in zip(common.origin, chunk.origin, strict=True))
             part = local[common.index_within(wanted.origin)]
             target = TensorTarget(part, array.dtype, chunk.shape, origin)
-            start, stop = target.box.run_within(chunk.shape)
             missing -= common.numel
             is_patched = common.shape == chunk.shape and checkpoint.is_patched(chunk)
             present = TensorSource(part, array.dtype) if is_patched else None
-            yield ReadRequest(key, chunk, start * size, stop * size, target, present)
+            yield ReadRequest(key, chunk, *target.span(), target, present)
     if missing:
         raise CheckpointError(f"{checkpoint.folder} holds {key} sharded in another way")

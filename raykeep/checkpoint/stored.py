@@ -9,7 +9,6 @@ import torch
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.boxes import Box
 from raykeep.checkpoint.errors import CheckpointError
-from raykeep.checkpoint.manifest import Chunk
 from raykeep.checkpoint.reader import Checkpoint, ReadRequest
 from raykeep.checkpoint.staging import Buffer, Target
 from raykeep.checkpoint.tensors import TensorTarget, dtype_named, staged_boxes
@@ -72,7 +71,8 @@ class StoredSource:
         self._checkpoint.read(requests, self._budget)
 
     def _requests(self, box: Box, staged: torch.Tensor) -> Iterator[ReadRequest]:
-        tensor, size = self._tensor, dtypes.itemsize(self._tensor.dtype)
+        tensor = self._tensor
+        shift = tensor.offset * dtypes.itemsize(tensor.dtype)
         wanted = Box(*(tuple(part[dim] for dim in self._order) for part in box))
         for chunk, held in self._chunks:
             if (common := wanted.overlap(held)) is not None:
@@ -81,13 +81,9 @@ class StoredSource:
                     at - first for at, first in zip(common.origin, held.origin, strict=True)
                 )
                 target = TensorTarget(part, tensor.dtype, held.shape, origin)
-                first, last = target.box.run_within(held.shape)
-                yield self._request(chunk, target, first * size, last * size)
-
-    def _request(self, chunk: Chunk, target: Target, start: int, stop: int) -> ReadRequest:
-        shift = self._tensor.offset * dtypes.itemsize(self._tensor.dtype)
-        window = _Window(target, shift, start + shift, stop + shift)
-        return ReadRequest(self._tensor.key, chunk, window.start, window.stop, window)
+                start, stop = (shift + each for each in target.span())
+                window = _Window(target, shift, start, stop)
+                yield ReadRequest(tensor.key, chunk, start, stop, window)
 
 
 @dataclass(frozen=True)

@@ -160,16 +160,21 @@ class TensorTarget:
         self._tensor = tensor.detach()
         self._dtype = dtype_named(dtype)
         self._chunk_shape = tuple(tensor.shape) if chunk_shape is None else chunk_shape
-        self.box = Box(origin or (0,) * tensor.dim(), tuple(tensor.shape))
+        self._box = Box(origin or (0,) * tensor.dim(), tuple(tensor.shape))
         self._same_bytes = (
             _is_host_bytes(tensor)
             and tensor.dtype == self._dtype
-            and self.box.shape == self._chunk_shape
+            and self._box.shape == self._chunk_shape
         )
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()
         else:
             _await_transfers(tensor)
+
+    def span(self) -> tuple[int, int]:
+        """Return the start and stop of the chunk's bytes that it needs."""
+        first, last = self._box.run_within(self._chunk_shape)
+        return first * self._dtype.itemsize, last * self._dtype.itemsize
 
     def copy_in(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
         tensor = self._tensor
@@ -182,9 +187,9 @@ class TensorTarget:
             for box, staged in staged_boxes(
                 self._dtype, self._chunk_shape, start, stop, buffer, at
             ):
-                if (common := box.overlap(self.box)) is not None:
+                if (common := box.overlap(self._box)) is not None:
                     part = staged[common.index_within(box.origin)]
-                    place = tensor[common.index_within(self.box.origin)]
+                    place = tensor[common.index_within(self._box.origin)]
                     # An expanded dimension has one element's memory, and torch will not fill it.
                     once = tuple(slice(None if stride else 1) for stride in place.stride())
                     place[once].copy_(part[once])
