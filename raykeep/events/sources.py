@@ -16,7 +16,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, incident_paths
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement
-from raykeep.store.warnings import Alert, alert_paths
+from raykeep.store.warnings import RunWarning, warning_paths
 from raykeep.util import lock
 from raykeep.util.log import ignoring
 
@@ -42,17 +42,17 @@ class Subject:
         return info is None or (info.launch, info.state) != (self.launch, RunState.RUNNING)
 
 
-def _read(folder: RunFolder, path: Path) -> Incident | Alert | None:
+def _read(folder: RunFolder, path: Path) -> Incident | RunWarning | None:
     with ignoring(documents.UnreadableFile):
         if path.parent == folder.incidents:
             return documents.read(Incident, path)
-        return documents.read(Alert, path)
+        return documents.read(RunWarning, path)
     return None
 
 
 def old_records(folder: RunFolder) -> frozenset[Path]:
     """Return the warnings so far, and the incidents that no launch has yet to recover from."""
-    known = set(alert_paths(folder))
+    known = set(warning_paths(folder))
     for path in incident_paths(folder):
         record = _read(folder, path)
         if not (isinstance(record, Incident) and record.outcome == IncidentOutcome.RECOVERING):
@@ -69,11 +69,11 @@ class Records:
 
     def news(
         self, *folders: RunFolder, not_yet: Collection[IncidentOutcome] = ()
-    ) -> Iterator[tuple[RunFolder, Incident | Alert]]:
+    ) -> Iterator[tuple[RunFolder, Incident | RunWarning]]:
         """Yield each once, oldest first. An incident waits while its outcome is in `not_yet`."""
-        found: list[tuple[Incident | Alert, RunFolder, Path]] = []
+        found: list[tuple[Incident | RunWarning, RunFolder, Path]] = []
         for folder in folders:
-            paths = {*incident_paths(folder, self._launch), *alert_paths(folder, self._launch)}
+            paths = {*incident_paths(folder, self._launch), *warning_paths(folder, self._launch)}
             for path in paths - self._seen:
                 if (record := _read(folder, path)) is None:
                     self._seen.add(path)
@@ -122,7 +122,7 @@ class Source:
             if folder != self._subject.folder and record.time < self._subject.since:
                 continue
             shown = self._view.redact(asdict(record))
-            if isinstance(record, Alert):
+            if isinstance(record, RunWarning):
                 yield "on_warning", (shown,)
             elif (record.actor, record.time) not in self._deaths:  # it may be in both folders
                 self._deaths.add((record.actor, record.time))

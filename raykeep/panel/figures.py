@@ -26,7 +26,7 @@ from raykeep.store.pulse import driver_pulse_path, read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
-from raykeep.store.warnings import Alert
+from raykeep.store.warnings import RunWarning
 
 _SAVES, _WARNINGS, _TEXT = 200, 20, 4000
 _OF_AN_INCIDENT = (
@@ -56,7 +56,7 @@ class Figures:
         self._histories, self._guarded = Histories(self.folder), GuardedJob(self.folder)
         self._run_id = ""
         self._incidents = Documents(partial(documents.read, Incident))
-        self._alerts = Documents(partial(documents.read, Alert))
+        self._warnings = Documents(partial(documents.read, RunWarning))
         self._saves = Documents(read_saves)
         self._revisions, self._saves_revision = (-1, -1), -1
         self._config: dict[str, Any] = {}
@@ -70,7 +70,7 @@ class Figures:
         status, mark = with_cause(folder, read_current_status(folder)), mark_to_show(folder)
         end = mark.metrics_bytes if mark else 0
         self._catch_up_with_incidents()
-        lost_steps = sum(each.steps_lost for each in self._alerts.values())
+        lost_steps = sum(each.steps_lost for each in self._warnings.values())
         has_gone_back = end < self._curves.rows.offset or lost_steps != self._steps_lost
         has_gone_back |= len(status["rollbacks"]) != self._rollbacks
         info = folder.read_info()
@@ -186,7 +186,7 @@ class Figures:
         host = next((each for each in (options.host, *hosts) if each in hosts), None)
         epoch, _, revision = options.seen.partition(".")
         seen = int(revision[:9]) if epoch == self._epoch and revision.isdecimal() else -1
-        problems = self._incidents.problems | self._alerts.problems
+        problems = self._incidents.problems | self._warnings.problems
         return summary | {
             "config": self._config,
             "snapshots": self._listed_snapshots(),
@@ -231,12 +231,12 @@ class Figures:
 
     def _catch_up_with_incidents(self) -> None:
         self._incidents.follow_folder(self.folder.incidents)
-        self._alerts.follow_folder(self.folder.warnings)
-        if self._revisions == (revisions := (self._incidents.revision, self._alerts.revision)):
+        self._warnings.follow_folder(self.folder.warnings)
+        if self._revisions == (revisions := (self._incidents.revision, self._warnings.revision)):
             return
         self._revisions = revisions
-        incidents, alerts = self._incidents.values(), self._alerts.values()
-        self._restarts = count_restarts(incidents, alerts)
+        incidents, warnings = self._incidents.values(), self._warnings.values()
+        self._restarts = count_restarts(incidents, warnings)
         self._causes = Counter(each.cause for each in incidents)
         costly = [each for each in incidents if each.actor != WATCHDOG]  # no call waits for it
         self._open = [
@@ -245,7 +245,7 @@ class Figures:
         self._lost = union(map(_span_of, costly))
         self._warnings = [
             redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
-            for each in heapq.nlargest(_WARNINGS, alerts, key=lambda each: each.time)
+            for each in heapq.nlargest(_WARNINGS, warnings, key=lambda each: each.time)
         ]
 
     def _catch_up_with_saves(self, roles: set[str]) -> None:

@@ -18,29 +18,32 @@ from raykeep.store.pulse import pulse_path, read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Supervision, read_heartbeat, read_signals, read_supervision
-from raykeep.store.warnings import Alert, alert_paths, read_alerts
+from raykeep.store.warnings import RunWarning, read_warnings, warning_paths
 from raykeep.util import lock
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """Return the document that `raykeep status --json` prints."""
     status = read_current_status(folder)
-    incidents, alerts = read_incidents(incident_paths(folder)), read_alerts(alert_paths(folder))
-    restarts = count_restarts(incidents, alerts)
+    incidents, warnings = (
+        read_incidents(incident_paths(folder)),
+        read_warnings(warning_paths(folder)),
+    )
+    restarts = count_restarts(incidents, warnings)
     for actor in status["actors"]:
         actor["restarts"] = restarts[actor["name"]]
     return status | {
-        "warnings": [*map(asdict, alerts)],
+        "warnings": [*map(asdict, warnings)],
         "incidents": [*map(asdict, incidents)],
         "snapshots": snapshots.listing(folder, mark_to_show(folder)),
-        "steps_lost": sum(each.steps_lost for each in alerts),
+        "steps_lost": sum(each.steps_lost for each in warnings),
     }
 
 
-def count_restarts(incidents: Iterable[Incident], alerts: Iterable[Alert]) -> Counter[str]:
+def count_restarts(incidents: Iterable[Incident], warnings: Iterable[RunWarning]) -> Counter[str]:
     survived = (each for each in incidents if each.outcome != IncidentOutcome.LOST)
     restarts = Counter(name for each in survived for name in (each.actor, *each.peers))
-    restarts.update(name for alert in alerts for name in alert.restarted)
+    restarts.update(name for warning in warnings for name in warning.restarted)
     return restarts
 
 

@@ -13,7 +13,7 @@ from raykeep.store.mark import finished_steps
 
 
 @dataclass(frozen=True)
-class Alert:
+class RunWarning:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
     # "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
@@ -28,9 +28,9 @@ class Alert:
     steps_lost: int = 0  # by going back to a snapshot
 
 
-def write_alert(folder: RunFolder, launch: int, alert: Alert) -> None:
+def add_warning(folder: RunFolder, launch: int, warning: RunWarning) -> None:
     folder.warnings.mkdir(exist_ok=True)
-    documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", alert)
+    documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", warning)
 
 
 def write_warning(
@@ -38,7 +38,7 @@ def write_warning(
 ) -> None:
     """Write a warning of now. Its `step` is the one that is under way, unless that is given."""
     step = more.pop("step") if "step" in more else finished_steps(folder)
-    write_alert(folder, launch, Alert(actor, kind, time.time(), step, text, **more))
+    add_warning(folder, launch, RunWarning(actor, kind, time.time(), step, text, **more))
 
 
 def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, text: str) -> None:
@@ -46,13 +46,13 @@ def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, te
     path = folder.warnings / f"{launch}-{zlib.crc32(text.encode()):08x}.json"
     if not path.exists():
         folder.warnings.mkdir(exist_ok=True)
-        documents.write(path, Alert(actor, kind, time.time(), finished_steps(folder), text))
+        documents.write(path, RunWarning(actor, kind, time.time(), finished_steps(folder), text))
 
 
-def alert_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:
+def warning_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:
     return list(folder.warnings.glob(f"{'[0-9]*' if launch is None else launch}-*.json"))
 
 
-def read_alerts(paths: list[Path]) -> list[Alert]:
-    found = (documents.read(Alert, path) for path in paths)
+def read_warnings(paths: list[Path]) -> list[RunWarning]:
+    found = (documents.read(RunWarning, path) for path in paths)
     return sorted(filter(None, found), key=lambda each: each.time)

@@ -7,7 +7,7 @@ import time
 
 from playwright.sync_api import expect
 
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import RunWarning, add_warning
 from raykeep.util import lock
 from tests.support.browser import new_page
 from tests.support.made_run import STEP_SECONDS, MadeRun
@@ -55,8 +55,10 @@ def test_odd_numbers_and_names_are_shown_as_they_are(browser, run_dir, tmp_path)
         run.add_steps(25, **{name: pair[end] for name, pair in RANGES.items()}, **{LONG: end})
     run.add_steps(3, loss=None, never=None)
     run.add_incident(5, outcome="recovering", summary="the prompt was too long")
-    write_alert(run.folder, 1, Alert("role0/1", "slow_rank", 1.0, 4, "role0/1 is slow"))
-    write_alert(run.folder, 1, Alert("driver", "deadlock", 2.0, None, "it waits", stacks="in get"))
+    add_warning(run.folder, 1, RunWarning("role0/1", "slow_rank", 1.0, 4, "role0/1 is slow"))
+    add_warning(
+        run.folder, 1, RunWarning("driver", "deadlock", 2.0, None, "it waits", stacks="in get")
+    )
     page, errors = new_page(browser, width=1100)
     page.add_init_script(LABELS)
     with served(tmp_path, run_dir) as url:

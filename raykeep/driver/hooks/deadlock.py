@@ -25,7 +25,7 @@ from raykeep.store.pulse import PulseWriter, driver_pulse_path
 from raykeep.store.states import ActorState, Ending, RunState
 from raykeep.store.status import read_current_status
 from raykeep.store.timings import read_step_times
-from raykeep.store.warnings import alert_paths, read_alerts, write_warning
+from raykeep.store.warnings import read_warnings, warning_paths, write_warning
 from raykeep.util.daemons import is_ours
 from raykeep.util.log import ignoring
 
@@ -58,12 +58,12 @@ class DeadlockWatch(PeriodicCallback):
             times = read_step_times(folder).values()
             self._longest = max((ended - began for began, ended in times), default=None)
             # A bare script leaves only a warning, and one that held the GIL only an incident.
-            alerts, deaths = (
-                read_alerts(alert_paths(folder)),
+            warnings, deaths = (
+                read_warnings(warning_paths(folder)),
                 read_incidents(incident_paths(folder)),
             )
             self._tries = max(
-                sum((each.kind, each.step) == (_KIND, loop.first) for each in alerts),
+                sum((each.kind, each.step) == (_KIND, loop.first) for each in warnings),
                 sum((i.actor, i.cause, i.step) == (DRIVER, "hang", loop.first) for i in deaths),
             )
         self._thread = threading.current_thread()

@@ -24,7 +24,7 @@ from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
-from raykeep.store.warnings import Alert, write_alert
+from raykeep.store.warnings import RunWarning, add_warning
 from raykeep.supervisor import job_secrets
 from raykeep.util import lock
 from raykeep.util.log import ignoring
@@ -82,8 +82,8 @@ class Claim:
 
     def warn(self, kind: str, step: int, text: str, *, steps_lost: int = 0) -> None:
         """Record a warning of the driver's own."""
-        alert = Alert(DRIVER, kind, time.time(), step, text, steps_lost=steps_lost)
-        write_alert(self.folder, self.info.launch, alert)
+        warning = RunWarning(DRIVER, kind, time.time(), step, text, steps_lost=steps_lost)
+        add_warning(self.folder, self.info.launch, warning)
 
     def update(self, **changes: Any) -> None:
         with self._lock:

@@ -21,7 +21,7 @@ from raykeep.actor.recovery import journal_replay
 from raykeep.checkpoint import commit
 from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
-from raykeep.store.warnings import alert_paths, read_alerts
+from raykeep.store.warnings import read_warnings, warning_paths
 
 RAN = []
 ROWS = 1 << 13  # of 64 floats, which is more than a fingerprint hashes
@@ -321,7 +321,7 @@ def test_a_change_that_costs_a_save_each_time_is_warned_of_once(job_of):
     job = job_of(Holder, "array row")
     for step in range(5):
         job.call("push"), job.commit(step)
-    (warning,) = read_alerts(alert_paths(job.folder))
+    (warning,) = read_warnings(warning_paths(job.folder))
     assert warning.text.startswith("actor: read-only calls of push change held again and again")
 
 
