@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from raykeep.errors import ActorLost, RaykeepError
+from raykeep.stored_names import exported
 
 if TYPE_CHECKING:
     from raykeep import checkpoint, rewards
@@ -49,34 +50,9 @@ __all__ = [
     "wrap",
 ]
 
-# Imported on first use: `raykeep.checkpoint` and `raykeep status` work without importing Ray.
-_MODULES = {
-    "KeptActor": "actor.api.kept",
-    "latest": "calls.methods",
-    "readonly": "calls.methods",
-    "setup": "calls.methods",
-    "push": "calls.methods",
-    "per_rank": "calls.per_rank",
-    "get_actor": "calls.lookup",
-    "wrap": "actor.api.wrapping",
-    "once": "calls.effects",
-    "register_type": "state.adapters",
-    "Version": "weights.versions",
-    "publish": "weights.versions",
-    "restoring": "calls.scope",
-    "cluster_resources": "driver.cluster.resources",
-    "Run": "driver.run",
-    "start": "driver.start",
-    "Callback": "events.callback",
-    "RunView": "events.callback",
-    "Divergence": "options",
-    "Snapshots": "options",
-}
-
 
 def __getattr__(name: str) -> Any:
+    """Import on first use, so that `raykeep.checkpoint` and `raykeep status` need no Ray."""
     if name in ("checkpoint", "rewards"):
         return importlib.import_module(f"raykeep.{name}")
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"raykeep.{_MODULES[name]}"), name)
+    return exported(__name__, __all__, name)

@@ -115,6 +115,7 @@ LOCATIONS = {
     "transient": "raykeep.state.rebuilding:transient",
     "view": "raykeep.state.rebuilding:View",
     # What the recipes pass between their actors
+    "Samples": "raykeep.recipes.engines.samples:Samples",
     "samples": "raykeep.recipes.engines.samples:Samples",
     "row": "raykeep.recipes.tasks.rows:Row",
     # What a recipe of the user's own may refer to
@@ -138,3 +139,10 @@ LOCATIONS = {
 def lookup(name: str) -> Any:
     """Import and return the class or function that is stored under `name`."""
     return pkgutil.resolve_name(LOCATIONS[name])
+
+
+def exported(package: str, public: list[str], name: str) -> Any:
+    """Import one of a package's `public` names, each of which is a stored name too."""
+    if name not in public:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return lookup(name)

@@ -1,9 +1,9 @@
 """Saves and loads tensors within a fixed budget of host memory. It needs no Ray."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.stored_names import exported
 
 if TYPE_CHECKING:
     from raykeep.checkpoint.exporting import export
@@ -12,17 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CheckpointError", "StagedReader", "StagedWriter", "export", "load", "save"]
 
-# Imported on first use, so that an actor with no tensors never pays for importing torch.
-_MODULES = {
-    "export": "exporting",
-    "save": "nested",
-    "load": "nested",
-    "StagedWriter": "plugin",
-    "StagedReader": "plugin",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    """Import on first use, so that an actor with no tensors never pays for importing torch."""
+    return exported(__name__, __all__, name)

@@ -1,7 +1,8 @@
 """Holds the training recipes, and offers their roles and data to a recipe of the user's own."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from raykeep.stored_names import exported
 
 if TYPE_CHECKING:
     from raykeep.recipes.config import RecipeConfig
@@ -32,26 +33,7 @@ __all__ = [
     "training_steps",
 ]
 
-# Imported on first use: the command line and the supervisor do without torch.
-_MODULES = {
-    "Learner": "roles.clients",
-    "Pretrained": "models.pretrained",
-    "Problem": "tasks.problems",
-    "PromptSampler": "tasks.sampler",
-    "RecipeConfig": "config",
-    "Rollouts": "roles.clients",
-    "Samples": "engines.samples",
-    "Scorer": "grpo.task",
-    "drop_long_prompts": "training",
-    "group_advantages": "roles.objective",
-    "learning_rate": "roles.schedule",
-    "read_problems": "grpo.task",
-    "start_run": "training",
-    "training_steps": "training",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    """Import on first use, as the command line and the supervisor do without torch."""
+    return exported(__name__, __all__, name)

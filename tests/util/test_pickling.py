@@ -31,7 +31,7 @@ def test_each_stored_name_is_written_as_that_and_read_back(name):
 
 def test_every_public_class_and_function_has_a_stored_name():
     names = {*raykeep.__all__, *checkpoint.__all__, *rewards.__all__, *recipes.__all__}
-    assert names - LOCATIONS.keys() == {"checkpoint", "rewards", "Samples"}
+    assert names - LOCATIONS.keys() == {"checkpoint", "rewards"}
     assert lookup("samples") is recipes.Samples
 
 
