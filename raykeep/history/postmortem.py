@@ -33,8 +33,6 @@ from raykeep.util import lock, memory
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
 
-_WHOLE_LAUNCH = DRIVER, "raylet", "gcs_server"  # for incidents that have no `ended_launch`
-
 
 def slurm_end() -> float | None:
     text = os.environ.get("SLURM_JOB_END_TIME", "")
@@ -178,7 +176,7 @@ def close_earlier_incidents(
         for each in incidents
         if each.launch != launch and each.outcome == IncidentOutcome.RECOVERING
     ]
-    of_launches = [each for each in left_open if each.ended_launch or each.actor in _WHOLE_LAUNCH]
+    of_launches = [each for each in left_open if each.ended_launch]
     for each in left_open:
         if each not in of_launches:
             ended = "the launch ended before it was back"

@@ -5,15 +5,19 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
 from raykeep.store.states import Check, IncidentOutcome
 from raykeep.store.timings import read_step_times
+from raykeep.upgrades.documents import INCIDENT
 
 
 @dataclass(frozen=True)
 class Incident:
+    FORMAT: ClassVar = INCIDENT
+
     actor: str
     launch: int
     incarnation: int  # the one that died, counted from 0 in each launch

@@ -33,6 +33,11 @@ def _mirror_2(owner: Fields) -> Fields:
     return owner | {"config": _hidden(owner["config"])}
 
 
+def _incident_2(incident: Fields) -> Fields:
+    """Version 2 always has `ended_launch`. Without it, who died says whether the launch did."""
+    return {"ended_launch": incident["actor"] in ("driver", "raylet", "gcs_server")} | incident
+
+
 def _request_2(request: Fields) -> Fields:
     """Version 2 gives a failed recovery's request a rollback's fields, in place of `before`."""
     if "before" not in request:
@@ -50,5 +55,6 @@ MARK = Format(
     "6 has all of a loader's generators in one dict: see `driver_state`",
 )
 MIRROR_OWNER = Format(_mirror_2)
+INCIDENT = Format(_incident_2)
 REQUEST = Format(_request_2)
 MANIFEST = ["2 adds patches"]  # for a `Format` that raises the errors of checkpoints

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from raykeep.history.postmortem import record_silent_end
+from raykeep.history.postmortem import close_earlier_incidents, record_silent_end
 from tests.support.made_run import START, MadeRun
 from tests.support.runs import incidents
 
@@ -15,3 +17,24 @@ def test_a_silent_death_comes_after_one_that_the_launch_recorded(run_dir, closed
         closed_at or START + 10.5, abs=0.01
     )
     assert incidents(run_dir, "actor") == [run.names[0], "driver"]
+
+
+@pytest.mark.parametrize(
+    ("actor", "outcome"),
+    [("driver", "recovered"), ("raylet", "recovered"), ("policy", "unfinished")],
+)
+def test_a_resume_recovers_from_a_launchs_death_of_version_1(run_dir, actor, outcome):
+    run = MadeRun(run_dir, state="running")
+    stored = {"version": 1, "actor": actor, "launch": 1, "incarnation": 0, "time": START, "step": 0}
+    stored |= {
+        "pid": 1,
+        "doing": "",
+        "cause": "killed",
+        "summary": "",
+        "evidence": [],
+        "advice": "",
+    }
+    run.folder.incidents.mkdir(exist_ok=True)
+    (run.folder.incidents / f"1-{actor}-0.json").write_text(json.dumps(stored))
+    close_earlier_incidents(run.folder, 2, 0, None, "no step lost", 0)
+    assert incidents(run_dir, "outcome") == [outcome]
