@@ -203,7 +203,7 @@ class Figures:
                 for each in hosts
                 if everything or each == host
             ],
-            "warnings": self._warnings,
+            "warnings": self._newest_warnings,
             "problems": list(problems.values())[:_WARNINGS],
             "seen": f"{self._epoch}.{self._incidents.revision}",
             "all_incidents": seen < 0,
@@ -243,7 +243,7 @@ class Figures:
             e.time - e.seconds_lost for e in costly if e.outcome == IncidentOutcome.RECOVERING
         ]
         self._lost = union(map(_span_of, costly))
-        self._warnings = [
+        self._newest_warnings = [
             redact({key: getattr(each, key) for key in ("time", "step", "text", "stacks")})
             for each in heapq.nlargest(_WARNINGS, warnings, key=lambda each: each.time)
         ]
