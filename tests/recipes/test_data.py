@@ -47,6 +47,31 @@ def test_a_file_reads_as_the_clean_one(tmp_path, name, text, encoding):
     assert_clean(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "answer", "words"),
+    [
+        ("Total", "19.5", "label of a table's totals"),
+        ("Grand total: ", "19.5", "label of a table's totals"),
+        ("Total of 1 and 2?", "3", None),
+        ("b", "0,5", "never taken for a decimal point"),
+        ("b", "0,125", "never taken for a decimal point"),
+        ("b", "-1 234,5", "never taken for a decimal point"),
+        ("b", "1,000", None),
+        ("b", "4, 9", None),
+    ],
+)
+def test_a_doubtful_row_is_kept_as_it_is_and_named(tmp_path, capsys, prompt, answer, words):
+    (path := tmp_path / "a.tsv").write_text(f"prompt\tanswer\na\t1\n{prompt}\t{answer}\n")
+    last = read(path)[0][1]
+    assert (last.prompt, last.row.values) == (prompt, {"answer": answer})
+    printed = capsys.readouterr().err
+    if words is None:
+        assert not printed
+    else:
+        assert f"in 1 of 2 rows, first in {path}, line 3, " in printed
+        assert words in printed
+
+
 def test_parquet_and_datasets_read_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     import datasets

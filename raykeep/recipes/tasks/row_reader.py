@@ -19,6 +19,8 @@ from raykeep.rewards import final_answer
 
 _MEDIA = re.compile(r"(?:\w+_)?(?:image|img|video|audio)s?(?:_\w+)?")
 _PLACEHOLDER = re.compile(r"<\|?(?:image|video|audio)")
+_TOTALS = re.compile(r"(?i)\s*(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|合计|总计):?\s*")
+_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)[\d.\s]+,\d+")  # and not 1,000
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _OF_A_REPLY = "assistant", "gpt", "bot", "model", "ai"
 _LONGEST_ANSWER = 200  # characters
@@ -76,6 +78,8 @@ class RowReader:
     def _prompt(self, row: Row) -> Prompt:
         data = self._data
         prompt = prompt_in(row, data.prompt)
+        if isinstance(prompt, str) and _TOTALS.fullmatch(prompt):
+            self._note(row, f"{data.prompt} looks like the label of a table's totals")
         if self._added:
             prompt = self._with_other_columns(row, prompt)
         if isinstance(prompt, str):
@@ -149,6 +153,8 @@ class RowReader:
             found.append(final := text if text.isalnum() else final_answer(text))  # most are
             if not final:
                 raise row.error(f"{name} has no final answer: {text!r:.60}")
+            if "," in final and _DECIMAL_COMMA.fullmatch(final):
+                self._note(row, f"{name} has a comma, which is never taken for a decimal point")
             if len(final) > _LONGEST_ANSWER:
                 self._note(
                     row,
