@@ -1,8 +1,6 @@
 """Sets the device, threads, seed and deterministic mode of a role's process."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -53,14 +51,8 @@ def backward(loss: Tensor) -> None:
     torch uses that only in its strict mode, in which any operation with no deterministic form
     raises. So the mode is strict for attention's nodes of the graph alone.
     """
-    with _strict_in_attention(loss):
-        loss.backward()
-
-
-@contextmanager
-def _strict_in_attention(loss: Tensor) -> Iterator[None]:
     if not torch.is_deterministic_algorithms_warn_only_enabled():
-        yield
+        loss.backward()
         return
 
     def relax(*_: object) -> None:
@@ -75,6 +67,6 @@ def _strict_in_attention(loss: Tensor) -> Iterator[None]:
         nodes += (new := {each for each, _ in node.next_functions} - seen)
         seen |= new
     try:
-        yield
+        loss.backward()
     finally:
         relax()
