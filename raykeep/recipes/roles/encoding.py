@@ -8,6 +8,7 @@ from typing import Any
 from raykeep import RaykeepError
 from raykeep.recipes.config import RecipeConfig, names_in
 from raykeep.recipes.models.pretrained import Pretrained
+from raykeep.recipes.tasks.messages import as_chat
 from raykeep.recipes.tasks.problems import Prompt
 from raykeep.util.log import ignoring
 
@@ -47,9 +48,7 @@ class PromptEncoder:
         """Return the tokens, and the roles of the messages that they leave out."""
         tokenizer, system = self.tokenizer, self._system
         has_template = tokenizer.chat_template is not None
-        chat: list[Any] = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        )
+        chat = as_chat(prompt)
         is_plain = isinstance(prompt, str) and not (has_template and self._wraps_text)
         if is_plain or (self._is_templated and len(chat) == 1):
             return self._as_it_is(chat[0]["content"]), ["system"] * bool(system)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from raykeep.recipes.tasks.problems import Problem, Prompt
+from raykeep.recipes.tasks.messages import as_chat
+from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.rows import Row
 
 GROUND_TRUTH = "reward_model.ground_truth"
@@ -100,13 +101,13 @@ class RewardFunction:
         prompts = [each.problem.prompt for each in attempts]
         replies = [[{"role": "assistant", "content": each.text}] for each in attempts]
         of_swift = {
-            "messages": [_as_chat(p) + reply for p, reply in zip(prompts, replies, strict=True)],
+            "messages": [as_chat(p) + reply for p, reply in zip(prompts, replies, strict=True)],
             "response_token_ids": [each.tokens for each in attempts],
             "finish_reason": ["stop" if each.is_finished else "length" for each in attempts],
             "is_truncated": [not each.is_finished for each in attempts],
         }
         if self._completions == "messages":
-            prompts = list(map(_as_chat, prompts))
+            prompts = list(map(as_chat, prompts))
         completions = [
             each.text if self._completions == "text" or isinstance(prompt, str) else reply
             for each, prompt, reply in zip(attempts, prompts, replies, strict=True)
@@ -119,10 +120,6 @@ class RewardFunction:
 def _named(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
-def _as_chat(prompt: Prompt) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 async def _gathered(awaitables: list[Any]) -> list[Any]:

@@ -28,6 +28,10 @@ def as_text(value: Any) -> Any:
     return value
 
 
+def as_chat(prompt: Prompt) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def prompt_in(row: Row, column: str) -> Prompt:
     value = as_text(row.require(column))
     if isinstance(value, str):

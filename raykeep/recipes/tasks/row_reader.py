@@ -11,7 +11,7 @@ from typing import Any
 from raykeep.recipes.config import Data, names_in
 from raykeep.recipes.tasks.choices import choices_in
 from raykeep.recipes.tasks.left_out import LeftOut
-from raykeep.recipes.tasks.messages import as_text, history_in, not_text, prompt_in
+from raykeep.recipes.tasks.messages import as_chat, as_text, history_in, not_text, prompt_in
 from raykeep.recipes.tasks.problems import Problem, Problems, Prompt
 from raykeep.recipes.tasks.rows import Row, folded, is_empty
 from raykeep.recipes.tasks.tables import Warn
@@ -82,10 +82,9 @@ class RowReader:
             self._note(row, f"{data.prompt} looks like the label of a table's totals")
         if self._added:
             prompt = self._with_other_columns(row, prompt)
-        if isinstance(prompt, str):
-            if not (data.system or data.history):
-                return prompt
-            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str) and not (data.system or data.history):
+            return prompt
+        prompt = as_chat(prompt)
         self._look_at_the_messages(row, prompt)
         ends_with_a_reply = folded(prompt[-1]["role"]) in _OF_A_REPLY
         if ends_with_a_reply and data.last_reply is None:
