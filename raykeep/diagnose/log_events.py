@@ -1,9 +1,7 @@
 """Picks out of a log's lines the events that may be part of a death, and the job's progress."""
 
 import re
-from collections import deque
 from dataclasses import replace
-from itertools import islice
 
 from raykeep.diagnose import log_sources
 from raykeep.diagnose.log_lines import Line, lines_of
@@ -68,20 +66,16 @@ class EventReader:
         self._open: dict[str | None, Traceback] = {}  # by process
 
     def read(self, passage: str) -> None:
-        window: deque[Line] = deque()
-        for line in lines_of(passage):
-            window.append(line)
-            if len(window) == 3:
-                self._see(window.popleft(), window)
-        while window:
-            self._see(window.popleft(), window)
+        lines = list(lines_of(passage))
+        for n, line in enumerate(lines):
+            self._see(line, following=lines[n + 1 : n + 3])
 
-    def _see(self, line: Line, following: deque[Line]) -> None:
+    def _see(self, line: Line, following: list[Line]) -> None:
         self.story.lines += 1
         line = self._without_margin(line)
         progressed = self._follow_progress(line)
         is_code = self._follow_traceback(line)
-        self.story.last_lines.append(line.whole)
+        self.story.last_line = line.whole
         if not self._follow_structure(line, is_code) and (sign := self._sign(line, following)):
             self._add(sign, line)
         elif (finished := _FINISHED.search(line.text)) and not is_quoted(line, finished.start()):
@@ -108,10 +102,10 @@ class EventReader:
             return False
         process = log_sources.process_of(line)
         self._open = {p: t for p, t in self._open.items() if number - t.last_line < RECENT_LINES}
-        current, before = self._open.get(process), [*self.story.last_lines][-1:]
+        current, before = self._open.get(process), self.story.last_line
         if begins:
-            is_chained = _CHAINED.search("".join(before))
-            current = Traceback.begun(" ".join([*before, text]), current if is_chained else None)
+            chained_to = current if _CHAINED.search(before) else None
+            current = Traceback.begun(f"{before} {text}", chained_to)
         elif current is None and (text.startswith('File "') or "ray::" in text):
             current = Traceback()  # whose beginning is cut off
         if current is None or len(self._open) > _MOST_PROCESSES:
@@ -183,11 +177,9 @@ class EventReader:
             return is_code or self._in_other_failures
         return True
 
-    def _sign(self, line: Line, following: deque[Line]) -> Sign | None:
+    def _sign(self, line: Line, following: list[Line]) -> Sign | None:
         # Most lines differ from earlier ones only in their numbers.
-        outline = _NUMBERS.sub(
-            "1", " ".join([line.text, *(each.whole for each in islice(following, 1))])
-        )
+        outline = _NUMBERS.sub("1", " ".join([line.text, *(each.whole for each in following[:1])]))
         is_exception, sign = bool(_EXCEPTION.match(line.text)), None
         if outline not in self._harmless and _MAY_MATTER.search(outline):
             sign = _wrapped_sign(line, following, is_exception)
@@ -243,7 +235,7 @@ class EventReader:
         return replace(event, fate=traceback.fate) if is_raised and event.may_be_survived else event
 
 
-def _wrapped_sign(line: Line, following: deque[Line], is_exception: bool) -> Sign | None:
+def _wrapped_sign(line: Line, following: list[Line], is_exception: bool) -> Sign | None:
     rest = [each.whole.lstrip() for each in following]
     sign = _first_sign(line, line.text, is_exception)
     if sign is None or sign.weight is Weight.EFFECT:

@@ -58,7 +58,7 @@ class LogEvents:
     lines: int = 0
     # For a log with no event: by number, the last lines that sound like trouble, and the very last.
     suspects: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=3))
-    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=3))
+    last_line: str = ""
 
     def add(self, event: Event) -> None:
         if any(map(event.repeats, self.events)):

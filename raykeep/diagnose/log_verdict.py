@@ -214,7 +214,7 @@ def _no_death(logs: list[LogEvents]) -> Finding:
         return Finding(
             "unknown", [SUSPECTS, *suspects[1 - _EVIDENCE_LINES :]], step=step, doing=doing
         )
-    last = [f"it ends with: {_quoted(story.last_lines[-1])}" for story in logs if story.last_lines]
+    last = [f"it ends with: {_quoted(story.last_line)}" for story in logs if story.last_line]
     return Finding(
         "none", [SILENCE, *last[:2], *survived][:_EVIDENCE_LINES], step=step, doing=doing
     )
