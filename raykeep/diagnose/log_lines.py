@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from raykeep.util.log import ignored
+from raykeep.util.log import ignoring
 
 LONGEST = 2000
 
@@ -85,14 +85,11 @@ def lines_of(text: str) -> Iterator[Line]:
 def _unboxed(line: str) -> list[str]:
     """Return the lines in a log collector's JSON record. Other JSON stays as it is."""
     if line.startswith("{") and line.rstrip().endswith("}"):
-        try:
+        with ignoring(ValueError, RecursionError):
             record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            ignored(error)
-            return [line]
-        keys = "log", "message", "msg", "MESSAGE", "textPayload", "exc_info", "exception"
-        if texts := [record[key] for key in keys if isinstance(record.get(key), str)]:
-            return [each for text in texts for each in re.split(r"[\r\n]+", text)]
+            keys = "log", "message", "msg", "MESSAGE", "textPayload", "exc_info", "exception"
+            if texts := [record[key] for key in keys if isinstance(record.get(key), str)]:
+                return [each for text in texts for each in re.split(r"[\r\n]+", text)]
     return [line]
 
 

@@ -19,7 +19,7 @@ from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 
 from raykeep.rewards.prose import WORD
-from raykeep.util.log import ignored
+from raykeep.util.log import ignored, ignoring
 
 _NORMALIZATION = NormalizationConfig(malformed_operators=True, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
@@ -209,11 +209,8 @@ def have_one_value(given: str, right: str, ratio: Fraction = Fraction(1)) -> boo
 
 def factor_between(given: str, right: str) -> int:
     """Return the sign of the constant by which one formula is a multiple of the other, or 0."""
-    try:
+    with ignoring(Exception):
         ratios = [mine / theirs for mine, theirs in _values(_parsed(given), _parsed(right))]
         if len(ratios) > 1 and all(_are_equal(each, ratios[0]) for each in ratios):
             return int(sympy.sign(ratios[0].evalf()))
-    except Exception as error:
-        ignored(error)
-        return 0
     return 0
