@@ -11,18 +11,7 @@ from raykeep import RaykeepError
 from raykeep.recipes import user_code
 from raykeep.recipes.config import RECIPE_KEY, REWARD_KEY, ROWS_KEY, SCORING_KEY, RecipeConfig
 from raykeep.recipes.models.model_files import HASH_KEYS
-from raykeep.recipes.needs import needs
-
-__all__ = [
-    "DEFAULT",
-    "SLOW_IMPORTS",
-    "config_class",
-    "is_own",
-    "needs",
-    "preview",
-    "settings_to_compare",
-    "train",
-]
+from raykeep.recipes.needs import needs as needs  # for the command line
 
 
 class _Recipe(NamedTuple):
