@@ -20,15 +20,15 @@ from raykeep.store.actor_records import (
     write_actor_record,
 )
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.nodes import NodeReport, ProcessSample, report_path
+from raykeep.store.nodes import NodeReport, ProcessSample, read_reports, report_path
 from raykeep.store.pulse import pulse_path, read_pulse
 from raykeep.store.warnings import write_warning
-from raykeep.watchdog.probe_reports import ProbeReports
 from raykeep.watchdog.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
+_FRESH_SECONDS = 2.0  # for which a probe's last report is believed
 
 
 class HangDetector:
@@ -36,7 +36,7 @@ class HangDetector:
         self._launch = launch
         self._registry = registry
         self._due = 0.0
-        self._reports = ProbeReports(launch.folder, launch.number)
+        self._reports: dict[str, Stillness] = defaultdict(Stillness)  # by node
         self._silent: set[str] = set()  # nodes
         self._pulses: dict[str, Stillness] = defaultdict(Stillness)  # of their actors
         self._warned: dict[str, str | None] = {}  # the last slow call, by lone actor or first rank
@@ -48,14 +48,21 @@ class HangDetector:
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + _EVERY_SECONDS
-        self._reports.poll(_EVERY_SECONDS)
-        self._warn_of_silent_probes()
+        samples: dict[str, ProcessSample] = {}  # by worker id
+        for report in read_reports(self._launch.folder, self._launch.number):
+            age = self._reports[report.node_id].add(Activity(report.time), _EVERY_SECONDS)
+            if age <= _FRESH_SECONDS:
+                self._silent.discard(report.node_id)
+                samples |= {each.worker_id: each for each in report.actors.values()}
+            elif age >= self._launch.timeouts.silent and report.node_id not in self._silent:
+                self._silent.add(report.node_id)
+                self._warn_of_a_silent_probe(report.node_id, age)
         for actor in self._registry.actors.values():
             if actor.enrolment.rank == 0 and not actor.failures.lost and actor.name != WATCHDOG:
-                self._check(self._registry.ranks_of(actor))
+                self._check(self._registry.ranks_of(actor), samples)
 
-    def _check(self, ranks: list[ActorRecord]) -> None:
-        samples, limit = self._reports.samples, ranks[0].enrolment.call_timeout
+    def _check(self, ranks: list[ActorRecord], samples: dict[str, ProcessSample]) -> None:
+        limit = ranks[0].enrolment.call_timeout
         sampled = [each for each in ranks if each.process.worker_id in samples]
         seen = {each.name: samples[str(each.process.worker_id)] for each in sampled}
         if limit is not None:
@@ -89,18 +96,15 @@ class HangDetector:
         blank = ProcessSample(process.worker_id, process.pid or 0, 0, 0, stacks=UNREAD)
         return replace(blank, call=pulse.call, doing=pulse.doing, seconds=seconds)
 
-    def _warn_of_silent_probes(self) -> None:
-        seconds = self._launch.timeouts.silent
-        before, self._silent = self._silent, self._reports.silent_nodes(seconds)
-        for node in self._silent - before:
-            actors = self._registry.actors.values()
-            there = [a.name for a in actors if a.is_alive and a.process.node_id == node]
-            if there and gcs.node_death(node) is None:
-                text = (
-                    f"the probe on {gcs.node_label(node)} has been silent for {seconds:g} s. If "
-                    f"the node is not down, only call_timeout ends a hang of {', '.join(there[:8])}"
-                )
-                self._warn(there[0], "silent_probe", text)
+    def _warn_of_a_silent_probe(self, node: str, seconds: float) -> None:
+        actors = self._registry.actors.values()
+        there = [a.name for a in actors if a.is_alive and a.process.node_id == node]
+        if there and gcs.node_death(node) is None:
+            text = (
+                f"the probe on {gcs.node_label(node)} has been silent for {seconds:g} s. If "
+                f"the node is not down, only call_timeout ends a hang of {', '.join(there[:8])}"
+            )
+            self._warn(there[0], "silent_probe", text)
 
     def _restart(self, hang: Hang, stacks: str) -> None:
         actor = self._registry.actors[hang.actor]
