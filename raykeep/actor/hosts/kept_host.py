@@ -213,7 +213,7 @@ class KeptHost(Host):
         self._user_object = UserObject(
             spec, cls, self._thread, servers, observer, hold=rehearsal, budget=launch.budget
         )
-        self._user_object.watch_async_calls(self._behind, launch.timeouts.still)
+        self._user_object.watch_async_calls(self._behind, launch.timeouts.overdue)
         shared = ActorContext(
             launch=launch,
             identity=identity,

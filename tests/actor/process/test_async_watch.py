@@ -124,7 +124,7 @@ def test_a_still_call_that_holds_up_no_other_is_left_alone():
 
 
 def test_the_actor_goes_on_after_that_error(cluster, run_dir, timeouts):
-    timeouts(still=1.5)
+    timeouts(overdue=1.5)
     with raykeep.start(run_dir):
         queue = raykeep.wrap(Waits, transient=("queue", "event")).remote()
         got = queue.polls.remote()
