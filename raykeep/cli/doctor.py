@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,31 +15,31 @@ from raykeep.supervisor.preflight import Check, Needs, check_all
 from raykeep.supervisor.tier_check import check_fast_tier
 
 
-def doctor(name: str | None, overrides: Sequence[str], *, as_json: bool) -> bool:
-    """Print the checks and a config's first problem, and say whether no check is a problem."""
+def doctor(arguments: Namespace) -> int:
+    """Print the checks and a config's first problem, and return 1 if any check is a problem."""
     example = None
-    if name is None:
+    if arguments.config is None:
         checks = [*check_all(Path.cwd(), Needs()), check_fast_tier(Path.cwd(), Needs())]
         checks += check_gpus(read_gpus(), Needs())
     else:
         from raykeep.cli import recipe
         from raykeep.recipes import registry
 
-        config = recipe.read_config(name, overrides)
+        config = recipe.read_config(arguments.config, arguments.overrides)
         checks = recipe.checks_for(config)
         findings, example = registry.preview(config)
         checks += [Check(kind, level, redact(text)) for kind, level, text in findings]
     ok = all(check.level != "problem" for check in checks)
-    if as_json:
+    if arguments.json:
         report = {"ok": ok, "checks": [*map(asdict, checks)], "example": example}
         print(json.dumps(report, indent=2, default=str))
-        return ok
+        return 0 if ok else 1
     if isinstance(sys.stdout, io.TextIOWrapper):  # the data may have what the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     print("\n".join(f"{check.level:<8} {check.name:<8} {check}" for check in checks))
     if example is not None:
         _print_example(example)
-    return ok
+    return 0 if ok else 1
 
 
 def _print_example(example: dict[str, Any]) -> None:

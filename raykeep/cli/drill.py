@@ -25,8 +25,8 @@ from raykeep.util import disk
 _VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
 
 
-def drill(arguments: Namespace, command: Sequence[str]) -> bool:
-    job, kinds = _job(arguments, command), _kinds(arguments.kinds)
+def drill(arguments: Namespace) -> int:
+    job, kinds = _job(arguments), _kinds(arguments.kinds)
     home = _home(arguments.dir)
 
     def say(text: str) -> None:
@@ -55,7 +55,7 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
         if passed:
             shutil.rmtree(trial.folder.path)
         else:
-            say(f"  its folder is {trial.folder.path}. Again: {_again(arguments, command, seed)}")
+            say(f"  its folder is {trial.folder.path}. Again: {_again(arguments, seed)}")
     if ok := all(map(_passed, rounds)):
         shutil.rmtree(home)
     if arguments.json:
@@ -65,10 +65,11 @@ def drill(arguments: Namespace, command: Sequence[str]) -> bool:
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     lost = sum(result.seconds_lost for each in rounds for result in each.results)
     say(f"{'PASSED' if ok else 'FAILED'}. Faults: {counts or 'none'}; {lost:.0f} s lost")
-    return ok
+    return 0 if ok else 1
 
 
-def _job(arguments: Namespace, command: Sequence[str]) -> DrillJob:
+def _job(arguments: Namespace) -> DrillJob:
+    command = arguments.words
     if bool(arguments.config) == bool(command):
         raise RaykeepError("drill takes a config, or a command: raykeep drill -- python train.py")
     if arguments.config == "verl":
@@ -137,9 +138,9 @@ def _line(result: FaultResult) -> str:
     )
 
 
-def _again(arguments: Namespace, command: Sequence[str], seed: int) -> str:
+def _again(arguments: Namespace, seed: int) -> str:
     flags = [f"--seed={seed}", f"--faults={arguments.faults}"]
     flags += [f"--kinds={arguments.kinds}"] * bool(arguments.kinds)
     flags += [f"--ignore={name}" for name in arguments.ignore]
-    job = ["--", *command] if command else [arguments.config, *arguments.overrides]
+    job = ["--", *arguments.words] if arguments.words else [arguments.config, *arguments.overrides]
     return shlex.join(["raykeep", "drill", *flags, *job])

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -25,13 +26,14 @@ _LOG_SUFFIXES = {".log", ".out", ".err", ".txt"}
 _EARLIER_SHOWN = 5
 
 
-def explain(sources: Sequence[str], *, as_json: bool) -> None:
+def explain(arguments: Namespace) -> None:
+    sources = arguments.sources
     folder = RunFolder(Path(sources[0]).expanduser())
     runs = list(filter(_is_a_run, sources))
     if runs and len(sources) > 1:
         raise RaykeepError(f"{printable(runs[0])} is a run folder, which is explained on its own")
     document = redact_quotes(_of_run(folder) if runs else _of_logs(sources))
-    if as_json:
+    if arguments.json:
         print(json.dumps(document, indent=2))
         return
     text = "\n".join(map(printable, _lines(document)))

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +10,24 @@ from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
 from raykeep.cli.exiting import run_command
 from raykeep.store.supervision import DEFAULT_GRACE
 from raykeep.util.log import ignoring
+
+# Each takes the parsed arguments, and may return an exit status. Only the one that is run is
+# imported, as some need Ray or torch.
+_FUNCTIONS = {
+    "run": "train:train",
+    "guard": "guard:guard",
+    "verl": "verl:verl",
+    "rollback": "steer:roll_back",
+    "fork": "steer:fork_run",
+    "stop": "stop:stop",
+    "doctor": "doctor:doctor",
+    "status": "status:show_status",
+    "explain": "explain:explain",
+    "verify": "verify:verify",
+    "export": "export:export",
+    "panel": "panel:panel",
+    "drill": "drill:drill",
+}
 
 
 def _seconds(text: str) -> float:
@@ -195,60 +214,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
-    match arguments.command:
-        case "run":
-            from raykeep.cli.train import train
-
-            return train(arguments)
-        case "guard":
-            from raykeep.cli.guard import guard
-
-            return guard(arguments)
-        case "verl":
-            from raykeep.cli.verl import verl
-
-            return verl(arguments)
-        case "rollback":
-            from raykeep.cli.steer import roll_back
-
-            roll_back(arguments.run, arguments.step)
-        case "fork":
-            from raykeep.cli.steer import fork_run
-
-            fork_run(arguments.run, arguments.new, arguments.step)
-        case "stop":
-            from raykeep.cli.stop import stop
-
-            stop(arguments.run, arguments.grace)
-        case "doctor":
-            from raykeep.cli.doctor import doctor
-
-            return 0 if doctor(arguments.config, arguments.overrides, as_json=arguments.json) else 1
-        case "status":
-            from raykeep.cli.status import show_status
-
-            show_status(arguments.run, as_json=arguments.json, following=arguments.follow)
-        case "explain":
-            from raykeep.cli.explain import explain
-
-            explain(arguments.sources, as_json=arguments.json)
-        case "verify":
-            from raykeep.cli.verify import verify
-
-            return 0 if verify(arguments.path, as_json=arguments.json) else 1
-        case "export":
-            from raykeep.cli.export import export
-
-            export(arguments)
-        case "panel":
-            from raykeep.cli.panel import panel
-
-            panel(arguments)
-        case "drill":
-            from raykeep.cli.drill import drill
-
-            return 0 if drill(arguments, arguments.words) else 1
-    return 0
+    function = pkgutil.resolve_name(f"raykeep.cli.{_FUNCTIONS[arguments.command]}")
+    return function(arguments) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,8 @@ from raykeep.util.memory import amount
 _INCIDENTS_SHOWN = 10
 
 
-def show_status(run: str, *, as_json: bool, following: bool) -> None:
+def show_status(arguments: Namespace) -> None:
+    run, as_json, following = arguments.run, arguments.json, arguments.follow
     folder = RunFolder(disk.local_path(run))
     if as_json and following:
         follow_json(folder)

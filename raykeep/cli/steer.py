@@ -1,6 +1,7 @@
 """Implements `raykeep rollback` and `raykeep fork`."""
 
 import time
+from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def _open(run: str) -> tuple[RunFolder, RunInfo]:
     return folder, info
 
 
-def roll_back(run: str, step: str | None) -> None:
-    folder, info = _open(run)
+def roll_back(arguments: Namespace) -> None:
+    folder, info = _open(run := arguments.run)
     try:
         with ExitStack() as stack:
             if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
@@ -36,7 +37,7 @@ def roll_back(run: str, step: str | None) -> None:
             stack.callback(held.release)
             stack.callback(revoke, folder.leases)
             record_silent_end(folder, supervisor_is_gone=True)
-            done = _roll_back(folder, Lease.for_driver(folder), step, info.launch)
+            done = _roll_back(folder, Lease.for_driver(folder), arguments.step, info.launch)
     except OSError as error:
         raise folder.unwritable(error) from error
     if done is None:
@@ -56,9 +57,10 @@ def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -
     return rollback.complete(folder, lease)
 
 
-def fork_run(run: str, new: str, step: str | None) -> None:
+def fork_run(arguments: Namespace) -> None:
+    run, new = arguments.run, arguments.new
     (parent, info), target = _open(run), RunFolder(disk.local_path(new).resolve())
-    snapshot = snapshots.find(parent, step)
+    snapshot = snapshots.find(parent, arguments.step)
     try:
         fork(parent, info, snapshot, target, _BUDGET)
     except OSError as error:

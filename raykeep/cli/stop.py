@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from argparse import Namespace
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
@@ -15,7 +16,8 @@ from raykeep.util import disk
 _TAKES_LONG = 60.0
 
 
-def stop(run: str, grace: float | None) -> None:
+def stop(arguments: Namespace) -> None:
+    run, grace = arguments.run, arguments.grace
     folder = RunFolder(disk.local_path(run))
     if (state := read_status(folder)["state"]) != RunState.RUNNING:
         print(f"{run} is not running: it is {state}")

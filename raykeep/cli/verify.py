@@ -1,6 +1,7 @@
 """Implements `raykeep verify`, which checks every stored byte and unpickles nothing."""
 
 import json
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,8 +19,8 @@ from raykeep.util.log import ignoring
 _Check = tuple[Path, Callable[[], object]]
 
 
-def verify(where: str, *, as_json: bool) -> bool:
-    folder = RunFolder(disk.local_path(where))
+def verify(arguments: Namespace) -> int:
+    folder = RunFolder(disk.local_path(arguments.path))
     if not folder.path.exists():
         raise RaykeepError(f"{folder.path} does not exist")
     is_run = folder.read_info() is not None
@@ -32,13 +33,13 @@ def verify(where: str, *, as_json: bool) -> bool:
                 continue
             problems.append({"path": str(path), "problem": str(error)})
         checked.append(str(path))
-    if as_json:
+    if arguments.json:
         print(json.dumps({"ok": not problems, "checked": checked, "problems": problems}, indent=2))
     else:
         for each in problems:
             print(each["problem"])
-        print(f"{where}: {len(checked)} checked, {len(problems) or 'none'} damaged")
-    return not problems
+        print(f"{arguments.path}: {len(checked)} checked, {len(problems) or 'none'} damaged")
+    return 1 if problems else 0
 
 
 def _is_still_needed(folder: RunFolder, path: Path) -> bool:
