@@ -145,12 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_step(fork, "the last healthy one")
     stop = commands.add_parser("stop", help="finish the step, and leave the run resumable")
     stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
-    stop.add_argument(
-        "--grace",
-        type=_seconds,
-        metavar="SECONDS",
-        help="of an adapter that was saved without its config",
-    )
+    stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
     doctor = commands.add_parser("doctor", help="find what would kill the job before it starts")
     doctor.add_argument("config", metavar="CONFIG", nargs="?")
     doctor.add_argument("overrides", metavar="key=value", nargs="*", default=[])
@@ -172,7 +167,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="the folder to write")
     _add_step(export, "the last finished step")
     export.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
-    export.add_argument("--lora-alpha", type=float, metavar="A", help="(default: the run's own)")
+    export.add_argument(
+        "--lora-alpha",
+        type=float,
+        metavar="A",
+        help="of an adapter that was saved without its config",
+    )
     export.add_argument("--base", metavar="MODEL", help="has the config and the tokenizer")
     export.add_argument("--actor", help="whose weights (default: policy, or the only actor)")
     export.add_argument("--key", help="where in the state the weights are (default: model)")
