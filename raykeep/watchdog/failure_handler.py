@@ -42,7 +42,7 @@ class FailureHandler:
         self._announce = on_incident
         self._launch = launch
         self._registry = registry
-        self._incidents = IncidentLog(launch.folder, launch.number)
+        self._incidents = IncidentLog(launch.folder, launch.number, registry)
         self.memory_timeout = min(room_timeout, _MEMORY_TIMEOUT)
 
     def catch_up(self, actor: ActorRecord, entry: gcs.ActorEntry) -> None:
@@ -64,7 +64,8 @@ class FailureHandler:
         group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
         if all(each.process.ready_at for each in ranks) and (group is None or group.is_whole()):
             check = Check.worst(each.process.check for each in ranks)
-            self._close(ranks, IncidentOutcome.RECOVERED, _what_was_done(ranks, check), check)
+            done = _what_was_done(ranks, check)
+            self._incidents.close(ranks, IncidentOutcome.RECOVERED, done, check)
 
     def on_divergence(self, actor: ActorRecord, reason: str) -> None:
         """Give up on an actor whose recovery cannot be trusted, and send the job to a snapshot."""
@@ -77,7 +78,7 @@ class FailureHandler:
         if incidents:
             last = replace(incidents[-1], done=done, check=Check.DIFFERS)
             cause, message = last.cause, last.report()
-        self._close(ranks, IncidentOutcome.LOST, done, Check.DIFFERS, steps_lost)
+        self._incidents.close(ranks, IncidentOutcome.LOST, done, Check.DIFFERS, steps_lost)
         self._give_up(ranks, cause, message, done)
 
     def _ask_to_go_back(self, actor: ActorRecord, reason: str) -> tuple[str, int]:
@@ -104,8 +105,9 @@ class FailureHandler:
         self._give_up(ranks, cause, message, done)
 
     def on_run_end(self) -> None:
+        done = "the run ended before it was back"
         for actor in self._registry.actors.values():
-            self._close([actor], IncidentOutcome.UNFINISHED, "the run ended before it was back")
+            self._incidents.close([actor], IncidentOutcome.UNFINISHED, done)
 
     def on_no_capacity(self, unplaced: list[ActorRecord], name: str, reason: str) -> None:
         """Give up on a lone actor or a group that has waited too long for a node."""
@@ -180,7 +182,7 @@ class FailureHandler:
             self._give_up(ranks, incident.cause, replace(incident, done=done).report(), done)
 
     def _give_up(self, ranks: list[ActorRecord], cause: str, message: str, done: str) -> None:
-        self._close(ranks, IncidentOutcome.LOST, done)
+        self._incidents.close(ranks, IncidentOutcome.LOST, done)
         for actor in ranks:
             actor.failures.lost, actor.failures.lost_cause = message, cause
             self._registry.save(actor)
@@ -188,17 +190,6 @@ class FailureHandler:
     def _kill_for_good(self, actor: ActorRecord) -> None:
         with ignoring(ValueError):  # it is gone already
             ray.kill(ray.get_actor(actor.name, self._launch.namespace))
-
-    def _close(
-        self,
-        ranks: list[ActorRecord],
-        outcome: IncidentOutcome,
-        done: str,
-        check: Check | None = None,
-        steps_lost: int = 0,
-    ) -> None:
-        for actor in self._incidents.close(ranks, outcome, done, check, steps_lost):
-            self._registry.save(actor)
 
 
 def _first_to_die(group: RankGroup) -> ActorRecord:

@@ -11,12 +11,14 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, close_in_turn, incident_path, write_incident
 from raykeep.store.states import Check, IncidentOutcome
 from raykeep.watchdog.evidence import last_reading
+from raykeep.watchdog.registry import Registry
 
 
 class IncidentLog:
-    def __init__(self, folder: RunFolder, launch: int) -> None:
+    def __init__(self, folder: RunFolder, launch: int, registry: Registry) -> None:
         self._folder = folder
         self._launch = launch
+        self._registry = registry
 
     def open(self, actor: ActorRecord, found: Incident) -> Incident:
         # An earlier watchdog may have written it, with more evidence, just before it was killed.
@@ -38,8 +40,8 @@ class IncidentLog:
         done: str,
         check: Check | None = None,
         steps_lost: int = 0,
-    ) -> list[ActorRecord]:
-        """Close the open incidents of these actors, and return the records that have changed."""
+    ) -> None:
+        """Close the open incidents of these actors, and save the records that have changed."""
         changed = {actor.name: actor for actor in ranks if actor.open_incidents}
         incidents = self.open_incidents(changed.values())
         for before, closed in close_in_turn(incidents, outcome, done, _died_again):
@@ -51,7 +53,8 @@ class IncidentLog:
             write_incident(self._folder, closed)
         for actor in changed.values():
             actor.open_incidents = []
-        return list(changed.values())
+        for actor in changed.values():  # apart, as a full disk may fail the first
+            self._registry.save(actor)
 
     def pass_to_next_launch(self, ranks: list[ActorRecord], done: str) -> list[Incident]:
         """Leave the open incidents for the next launch to close, and return them."""
