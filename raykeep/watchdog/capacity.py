@@ -1,21 +1,12 @@
 """Tells an actor for which the cluster has no capacity from one that Ray is merely starting."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 Resources = Mapping[str, float]
 
 SETTLE_SECONDS = 3.0
 _UNEXPLAINED_SECONDS = 60.0
 SLACK = 1e-4  # Ray counts resources in ten-thousandths
-
-
-@dataclass(frozen=True)
-class PendingActor:
-    asks: Resources
-    ranks: int  # how many of a group's ranks are not placed; 0 for a lone actor
-    seconds: float
-    has_capacity: bool  # as far as can be told: labels and affinities are not looked at
 
 
 def fits(asks: Resources, nodes: Sequence[Resources]) -> bool:
@@ -32,13 +23,17 @@ def all_fit(needs: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     return True
 
 
-def waiting_for(actor: PendingActor) -> str | None:
-    """Say what an actor is waiting for, once it has waited long enough to be sure."""
-    if actor.seconds < (_UNEXPLAINED_SECONDS if actor.has_capacity else SETTLE_SECONDS):
+def waiting_for(asks: Resources, ranks: int, seconds: float, *, has_capacity: bool) -> str | None:
+    """Say what an actor is waiting for, once it has waited long enough to be sure.
+
+    `ranks` counts a group's that are not placed, and is 0 for a lone actor. `has_capacity` is as
+    far as can be told: labels and affinities are not looked at.
+    """
+    if seconds < (_UNEXPLAINED_SECONDS if has_capacity else SETTLE_SECONDS):
         return None
-    what = ", ".join(f"{amount:g} {resource}" for resource, amount in actor.asks.items())
-    if actor.has_capacity or not what:
+    what = ", ".join(f"{amount:g} {resource}" for resource, amount in asks.items())
+    if has_capacity or not what:
         return f"Ray to find it a node{f' with {what}' if what else ''} and start it"
-    if actor.ranks:
-        return f"a node with room for {actor.ranks} of its ranks, each of which needs {what}"
+    if ranks:
+        return f"a node with room for {ranks} of its ranks, each of which needs {what}"
     return f"a node with {what} free"

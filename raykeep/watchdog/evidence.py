@@ -2,7 +2,7 @@
 
 import re
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from raykeep._ray import gcs
@@ -22,15 +22,9 @@ _EVIDENCE_TIMEOUT = 0.6
 _LONGEST_TEXT = 16_000
 
 
-@dataclass(frozen=True)
-class DeathReport:
-    incident: Incident
-    death: Death
-
-
 def investigate(
     folder: RunFolder, launch: int, actor: ActorRecord, worker_id: str | None
-) -> DeathReport:
+) -> tuple[Incident, Death]:
     """Diagnose the actor's first death that is not yet counted."""
     # One that died before it could ask to start has left nothing but Ray's record.
     admitted = actor.is_alive
@@ -91,7 +85,7 @@ def investigate(
     )
     # Saves share one id, so only those that hang count as the same call.
     call = None if pulse.call == SAVE_CALL and not evidence.hang else pulse.call
-    return DeathReport(incident, Death(call, pulse.finished, seconds_ready, is_final))
+    return incident, Death(call, pulse.finished, seconds_ready, is_final)
 
 
 def last_reading(folder: RunFolder, launch: int, node_id: str) -> LastReading | None:

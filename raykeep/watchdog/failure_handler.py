@@ -149,18 +149,18 @@ class FailureHandler:
 
     def _on_incident(self, actor: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
         group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
-        report = investigate(self._launch.folder, self._launch.number, actor, worker_id)
-        logger.info("%s", report.incident.headline())
-        if restart_policy.is_same_shortage(report.incident, actor, time.time()):
+        found, death = investigate(self._launch.folder, self._launch.number, actor, worker_id)
+        logger.info("%s", found.headline())
+        if restart_policy.is_same_shortage(found, actor, time.time()):
             return
         peers = []
         if group is not None and group.is_whole():
             peers = [each.name for each in ranks if each is not actor]
-        incident = self._incidents.open(actor, replace(report.incident, peers=peers))
+        incident = self._incidents.open(actor, replace(found, peers=peers))
         self._announce(incident)
 
         failures, restarts = actor.failures, sum(each.failures.incidents for each in ranks)
-        failures.streak = restart_policy.streak_after(report.death, failures.streak)
+        failures.streak = restart_policy.streak_after(death, failures.streak)
         if incident.cause in restart_policy.MEMORY_CAUSES:
             failures.memory_needed = restart_policy.memory_to_restore(incident, actor, ranks)
             failures.memory_deadline = time.time() + self.memory_timeout
@@ -169,7 +169,7 @@ class FailureHandler:
             return
 
         limits = actor.enrolment.max_restarts, self._launch.timeouts.back_off
-        decision = restart_policy.after_death(report.death, failures.streak, restarts, *limits)
+        decision = restart_policy.after_death(death, failures.streak, restarts, *limits)
         if refusal is not None:
             decision = restart_policy.GiveUp(refusal)
         logger.info("decided for %s: %s", actor.name, decision)

@@ -31,9 +31,7 @@ class PendingActors:
                 actor, entry = actors[0]
                 ranks = len(actors) if actor.enrolment.size else 0
                 asks, has_capacity = actor.enrolment.asks, _has_capacity(actor, entry, placed)
-                if reason := capacity.waiting_for(
-                    capacity.PendingActor(asks, ranks, seconds, has_capacity)
-                ):
+                if reason := capacity.waiting_for(asks, ranks, seconds, has_capacity=has_capacity):
                     reasons[name] = reason
         waits = Waits(reasons, {name: self._since[name] for name in reasons}, self._timeout)
         if waits != self._stored:
