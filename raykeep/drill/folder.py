@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raykeep.store.folder import RunFolder, file_name
+from raykeep.store.folder import At, RunFolder, file_name
 from raykeep.util import plugin
 
 VARIABLE = "RAYKEEP_DRILL"
@@ -47,6 +47,11 @@ class Changes:
 class TrialFolder:
     path: Path
 
+    permission = At("leave.json")  # how far the driver may go; only a trial with faults has it
+    pause = At("halt.json")
+    final_state = At("endstate.json")
+    output = At("output.log")
+
     def environment(self) -> dict[str, str]:
         """Return the variables under which a job calls the modules `in_*.py` for this trial."""
         return {plugin.VARIABLE: __package__, VARIABLE: str(self.path)}
@@ -54,23 +59,6 @@ class TrialFolder:
     @property
     def run(self) -> RunFolder:
         return RunFolder(self.path / "run")
-
-    @property
-    def permission(self) -> Path:
-        """How far the driver may go. Only a trial with faults has this file."""
-        return self.path / "leave.json"
-
-    @property
-    def pause(self) -> Path:
-        return self.path / "halt.json"
-
-    @property
-    def final_state(self) -> Path:
-        return self.path / "endstate.json"
-
-    @property
-    def output(self) -> Path:
-        return self.path / "output.log"
 
     def divergence(self, actor: str) -> Path:
         """If it exists, that actor's next recovery gets a tensor wrong and then deletes it."""

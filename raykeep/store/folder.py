@@ -88,14 +88,15 @@ class LastSave:
     error: str | None = None
 
 
-class _At:
+class At:
     """An attribute that gives the path of that name, below its object's `path`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, folder: "History | ActorFolder | RunFolder", _: type) -> Path:
-        return folder.path / self._name
+    def __get__(self, folder: Any, _: type) -> Path:
+        path: Path = folder.path
+        return path / self._name
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,8 @@ class History:
     path: Path
     rank: int = 0
 
-    last_save = _At("last-save.json")
-    saves = _At("saves.json")
+    last_save = At("last-save.json")
+    saves = At("saves.json")
 
     @property
     def journal(self) -> Path:
@@ -131,7 +132,7 @@ class ActorFolder:
     path: Path
     rank: int = 0
 
-    owner = _At("owner.json")  # names the launch that has taken up the real history
+    owner = At("owner.json")  # names the launch that has taken up the real history
 
     @property
     def history(self) -> History:
@@ -147,44 +148,44 @@ class ActorFolder:
 class RunFolder:
     path: Path
 
-    info = _At("run.json")
-    lock = _At(".raykeep.lock")
-    stop = _At(".stop")
+    info = At("run.json")
+    lock = At(".raykeep.lock")
+    stop = At(".stop")
 
     # What a resume goes on from.
-    mark = _At("mark")
-    snapshots = _At("snapshots")
-    actors = _At("actors")
-    versions = _At("versions")
-    fallback = _At("fallback.json")  # a failed recovery's request to go back
-    rollback = _At("rollback.json")  # the user's, or the one for a divergence
-    bad_nodes = _At("bad-nodes.json")
-    mirror = _At("mirror.json")
+    mark = At("mark")
+    snapshots = At("snapshots")
+    actors = At("actors")
+    versions = At("versions")
+    fallback = At("fallback.json")  # a failed recovery's request to go back
+    rollback = At("rollback.json")  # the user's, or the one for a divergence
+    bad_nodes = At("bad-nodes.json")
+    mirror = At("mirror.json")
 
     # What the run has produced and recorded.
-    model = _At("model")
-    metrics = _At("metrics.jsonl")
-    samples = _At("samples.jsonl")
-    step_times = _At("step-times.jsonl")
-    memory_histories = _At("memory")
-    incidents = _At("incidents")
-    warnings = _At("warnings")
+    model = At("model")
+    metrics = At("metrics.jsonl")
+    samples = At("samples.jsonl")
+    step_times = At("step-times.jsonl")
+    memory_histories = At("memory")
+    incidents = At("incidents")
+    warnings = At("warnings")
 
     # The leases, and what is cleared with them.
-    leases = _At(".leases")
-    retired = _At(".leases/retired")  # versions that are about to be deleted
-    payload_pool = _At(".leases/payloads")  # links to the journals' large values, by checksum
-    reserve = _At(".leases/reserve")  # disk space that is held for the record of a full disk
+    leases = At(".leases")
+    retired = At(".leases/retired")  # versions that are about to be deleted
+    payload_pool = At(".leases/payloads")  # links to the journals' large values, by checksum
+    reserve = At(".leases/reserve")  # disk space that is held for the record of a full disk
 
     # What a supervisor writes.
-    log = _At("output.log")
-    supervisor = _At("supervisor")
-    supervisor_lock = _At("supervisor/lock")
-    supervision = _At("supervisor/state.json")
-    heartbeat = _At("supervisor/heartbeat.json")
-    announcement = _At("supervisor/run.json")
-    signals = _At("supervisor/signals.jsonl")
-    memory_curves = _At("supervisor/memory.jsonl")
+    log = At("output.log")
+    supervisor = At("supervisor")
+    supervisor_lock = At("supervisor/lock")
+    supervision = At("supervisor/state.json")
+    heartbeat = At("supervisor/heartbeat.json")
+    announcement = At("supervisor/run.json")
+    signals = At("supervisor/signals.jsonl")
+    memory_curves = At("supervisor/memory.jsonl")
 
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"{step:012d}"
