@@ -31,12 +31,12 @@ class RunView:
 
     @property
     def config(self) -> dict[str, Any]:
-        config: dict[str, Any] = self.redact(self._info().config)
+        config: dict[str, Any] = redact(self._info().config)
         return config
 
     def status(self) -> dict[str, Any]:
         """Return what `raykeep status --json` prints."""
-        status: dict[str, Any] = self.redact(read_status(self._folder))
+        status: dict[str, Any] = redact(read_status(self._folder))
         return status
 
     def rows(self, first: int = 0) -> Iterator[dict[str, Any]]:
@@ -53,9 +53,6 @@ class RunView:
                 if row is not None and row["step"] >= first:
                     self._place = row["step"] + 1, file.tell()
                     yield row
-
-    def redact(self, value: Any) -> Any:
-        return redact(value)
 
     def _info(self) -> RunInfo:
         return self._folder.read_info() or RunInfo(0, RunState.RUNNING, 0)

@@ -9,6 +9,7 @@ from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.events.callback import Callback, RunView
 from raykeep.events.sources import Event, Source, Subject
+from raykeep.redaction.hiding import redact
 from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
@@ -19,7 +20,7 @@ _POLL_SECONDS = 0.2
 def report(subject: Subject, name: str, text: str, *, is_late: bool = False) -> None:
     """Record a warning about a callback. A driver prints those of its launch, until it ends."""
     with ignoring(OSError, RaykeepError):
-        text = RunView(subject.folder).redact(f"the callback {name} {text}")
+        text = redact(f"the callback {name} {text}")
         if is_late or subject.launch is None:
             with ignoring(OSError, ValueError):  # the terminal or the stream is closed
                 print(f"warning: {text}", file=sys.stderr, flush=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from raykeep.events.callback import RunView
 from raykeep.history.postmortem import status_with_cause
+from raykeep.redaction.hiding import redact
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, incident_paths
@@ -107,7 +108,7 @@ class Source:
             has_said = info.launch == subject.launch and info.state != RunState.RUNNING
             said = {key: getattr(info, key) for key in ("state", "cause", "evidence", "error")}
             status |= said if has_said else {"state": RunState.DEAD, "cause": "unknown"}
-        return "on_end", (self._view.redact(status),)
+        return "on_end", (redact(status),)
 
     def _folders(self) -> set[RunFolder]:
         """A guarded script has a run folder beside guard's own."""
@@ -121,7 +122,7 @@ class Source:
         for folder, record in self._records.news(*self._folders()):
             if folder != self._subject.folder and record.time < self._subject.since:
                 continue
-            shown = self._view.redact(asdict(record))
+            shown = redact(asdict(record))
             if isinstance(record, RunWarning):
                 yield "on_warning", (shown,)
             elif (record.actor, record.time) not in self._deaths:  # it may be in both folders
