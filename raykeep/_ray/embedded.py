@@ -3,7 +3,6 @@
 import inspect
 import logging
 import os
-import signal
 import site
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ import ray
 
 from raykeep._ray import private, worker
 from raykeep._ray.worker import PRELOAD_VARIABLE, WORKER_VARIABLE
+from raykeep.util.daemons import blocking
 
 # Ray's own limits let its GCS grow by hundreds of MiB. Its dashboard lists no more than these.
 _DEFAULTS = {
@@ -66,7 +66,7 @@ def start(
     with ExitStack() as stack:
         # Only raykeep's own worker unblocks the signals again, and only a kill ends the others.
         if has_our_worker := private.START_RAYLET.find() and private.END_NODE.find():
-            stack.enter_context(_blocked(*blocked))
+            stack.enter_context(blocking(*blocked))
             stack.enter_context(private.START_RAYLET.replaced(_with_our_worker))
         stack.enter_context(_environment(variables))
         stack.enter_context(private.CLUSTER_MODE.replaced(lambda _: False))
@@ -104,16 +104,6 @@ def _with_our_worker(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
             return start_raylet(*given.args, **given.kwargs)
 
     return wrapped
-
-
-@contextmanager
-def _blocked(*numbers: int) -> Iterator[None]:
-    """Block signals in this thread, and so in the processes that it starts meanwhile."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager

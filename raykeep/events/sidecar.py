@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ from raykeep.events.sources import Subject
 from raykeep.redaction import known
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS
 from raykeep.util import disk
-from raykeep.util.daemons import module_command
+from raykeep.util.daemons import blocking, module_command
 from raykeep.util.log import ignoring
 
 _POLL_SECONDS = 0.2
@@ -27,17 +26,12 @@ def start_helper(module: str, message: bytes, *also_blocked: int) -> subprocess.
 
     A stop signal is often sent to every process of a job, so it starts with those blocked.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*HANDLED_SIGNALS, *also_blocked})
-    stdin = os.memfd_create("stdin")
-    try:
-        disk.write_all(stdin, message, 0)
+    with blocking(*HANDLED_SIGNALS, *also_blocked), open(os.memfd_create("stdin"), "rb") as stdin:
+        disk.write_all(stdin.fileno(), message, 0)
         command, environment = module_command(module)
         return subprocess.Popen(
             command, stdin=stdin, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
         )
-    finally:
-        os.close(stdin)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def pickled(callbacks: Sequence[Callback], dumps: Callable[[object], bytes]) -> dict[str, bytes]:

@@ -6,7 +6,8 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from raykeep.util.log import ignored
@@ -29,6 +30,16 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
 def is_ours(command: list[str]) -> bool:
     """Say whether a command line comes from `module_command`."""
     return _RUN_MODULE in command
+
+
+@contextmanager
+def blocking(*numbers: int) -> Iterator[None]:
+    """Block signals in this thread, and so in the processes that it starts meanwhile."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def peer_of(connection: socket.socket) -> int:
