@@ -1,7 +1,6 @@
 """Finds out whether the login manager will kill this process when its user logs out."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -47,14 +46,9 @@ def _settings(root: Path) -> dict[str, str]:
 
 
 def _ask_logind() -> str | None:
-    if (busctl := shutil.which("busctl")) is not None:
-        where = (
-            "org.freedesktop.login1",
-            "/org/freedesktop/login1",
-            "org.freedesktop.login1.Manager",
-        )
-        with ignoring(OSError, subprocess.SubprocessError):
-            command = [busctl, "get-property", *where, "KillUserProcesses"]
-            reply = subprocess.run(command, capture_output=True, text=True, timeout=2, check=True)
-            return reply.stdout.strip().rpartition(" ")[2]
+    where = "org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"
+    with ignoring(OSError, subprocess.SubprocessError):
+        command = ["busctl", "get-property", *where, "KillUserProcesses"]
+        reply = subprocess.run(command, capture_output=True, text=True, timeout=2, check=True)
+        return reply.stdout.strip().rpartition(" ")[2]
     return None
