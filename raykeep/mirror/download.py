@@ -101,18 +101,13 @@ def restore(
             reason = str(error).replace(f"{draft.path}/", "")
             contents.damage.append(f"the snapshot of step {index.step} is passed over: {reason}")
             continue
-        new = [
-            f for f in snapshot_files.files_in(draft.path) if not _twin(f, draft, stage).exists()
-        ]
+        files = snapshot_files.files_in(draft.path)
+        new = [f for f in files if not (stage.path / f.relative_to(draft.path)).exists()]
         snapshot_files.link(draft.path, stage.path, new)
         newest = newest or index
     if newest is not None:
         _install(contents, newest, stage, folder, lease)
     return newest.step if newest else None
-
-
-def _twin(path: Path, own: RunFolder, other: RunFolder) -> Path:
-    return other.path / path.relative_to(own.path)
 
 
 def _install(
