@@ -28,17 +28,14 @@ class RunWarning:
     steps_lost: int = 0  # by going back to a snapshot
 
 
-def add_warning(folder: RunFolder, launch: int, warning: RunWarning) -> None:
-    folder.warnings.mkdir(exist_ok=True)
-    documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", warning)
-
-
 def write_warning(
     folder: RunFolder, launch: int, actor: str, kind: str, text: str, **more: Any
 ) -> None:
     """Write a warning of now. Its `step` is the one that is under way, unless that is given."""
     step = more.pop("step") if "step" in more else finished_steps(folder)
-    add_warning(folder, launch, RunWarning(actor, kind, time.time(), step, text, **more))
+    warning = RunWarning(actor, kind, time.time(), step, text, **more)
+    folder.warnings.mkdir(exist_ok=True)
+    documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", warning)
 
 
 def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, text: str) -> None:

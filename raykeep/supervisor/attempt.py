@@ -22,7 +22,7 @@ from raykeep.store.supervision import (
     RESTARTS_VARIABLE,
     Announcement,
 )
-from raykeep.store.warnings import RunWarning, add_warning
+from raykeep.store.warnings import write_warning
 from raykeep.supervisor import descendants, job_secrets, job_stacks, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
@@ -267,11 +267,9 @@ class Attempt:
         # The driver itself looks after kept actors.
         for member in (each for each in members if not (each.of_ray and self.announced)):
             if text := member.curve.warning(node.room):
-                self._output.say(f"warning: {member.name} {text}")
-                warning = RunWarning(
-                    member.name, "creep", time.time(), None, f"{member.name} {text}"
-                )
-                add_warning(self._config.folder, 0, warning)
+                text = f"{member.name} {text}"
+                self._output.say(f"warning: {text}")
+                write_warning(self._config.folder, 0, member.name, "creep", text, step=None)
         shown = [
             {"name": each.name, "pid": each.pid, "rank": each.rank, "memory": each.curve.size}
             for each in members[:_PROCESSES_SHOWN]

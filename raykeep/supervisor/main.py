@@ -20,7 +20,7 @@ from raykeep.store.lineage import RECOVERY
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
-from raykeep.store.warnings import RunWarning, add_warning
+from raykeep.store.warnings import write_warning
 from raykeep.supervisor import descendants, resuming
 from raykeep.supervisor.attempt import Attempt
 from raykeep.supervisor.attempt_result import (
@@ -141,7 +141,7 @@ class Supervisor:
         if text := resuming.did_nothing(output, self._last_step):
             self._output.say(f"warning: {text}")
             with ignoring(OSError):
-                add_warning(self._folder, 0, RunWarning(JOB, "no_step", time.time(), None, text))
+                write_warning(self._folder, 0, JOB, "no_step", text, step=None)
 
     def _ended_to_start_again(self, run: Announcement) -> bool:
         """Say whether the launch has ended in order to have another, and may. It has said why."""

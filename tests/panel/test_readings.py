@@ -7,7 +7,7 @@ import time
 
 from playwright.sync_api import expect
 
-from raykeep.store.warnings import RunWarning, add_warning
+from raykeep.store.warnings import write_warning
 from raykeep.util import lock
 from tests.support.browser import new_page
 from tests.support.made_run import STEP_SECONDS, MadeRun
@@ -55,10 +55,8 @@ def test_odd_numbers_and_names_are_shown_as_they_are(browser, run_dir, tmp_path)
         run.add_steps(25, **{name: pair[end] for name, pair in RANGES.items()}, **{LONG: end})
     run.add_steps(3, loss=None, never=None)
     run.add_incident(5, outcome="recovering", summary="the prompt was too long")
-    add_warning(run.folder, 1, RunWarning("role0/1", "slow_rank", 1.0, 4, "role0/1 is slow"))
-    add_warning(
-        run.folder, 1, RunWarning("driver", "deadlock", 2.0, None, "it waits", stacks="in get")
-    )
+    write_warning(run.folder, 1, "role0/1", "slow_rank", "role0/1 is slow", step=4)
+    write_warning(run.folder, 1, "driver", "deadlock", "it waits", step=None, stacks="in get")
     page, errors = new_page(browser, width=1100)
     page.add_init_script(LABELS)
     with served(tmp_path, run_dir) as url:

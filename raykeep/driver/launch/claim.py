@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,7 +23,7 @@ from raykeep.store.lineage import Change
 from raykeep.store.mark import Mark
 from raykeep.store.states import Ending, RunState
 from raykeep.store.supervision import FOLDER_VARIABLE, Announcement
-from raykeep.store.warnings import RunWarning, add_warning
+from raykeep.store.warnings import write_warning
 from raykeep.supervisor import job_secrets
 from raykeep.util import lock
 from raykeep.util.log import ignoring
@@ -82,8 +81,8 @@ class Claim:
 
     def warn(self, kind: str, step: int, text: str, *, steps_lost: int = 0) -> None:
         """Record a warning of the driver's own."""
-        warning = RunWarning(DRIVER, kind, time.time(), step, text, steps_lost=steps_lost)
-        add_warning(self.folder, self.info.launch, warning)
+        launch = self.info.launch
+        write_warning(self.folder, launch, DRIVER, kind, text, step=step, steps_lost=steps_lost)
 
     def update(self, **changes: Any) -> None:
         with self._lock:
