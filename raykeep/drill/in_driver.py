@@ -19,7 +19,6 @@ from raykeep.errors import RaykeepError
 from raykeep.state.full_hashes import fingerprints_of
 from raykeep.store import documents
 from raykeep.store.folder import DRIVER
-from raykeep.util import disk
 from raykeep.util.log import ignoring
 
 
@@ -53,9 +52,9 @@ class _Pauses(RunHook):
         said, path = False, self._trial.permission
         while (permission := documents.read(Permission, path)) and permission.step < finished:
             if not said:
-                pause = documents.encode(Pause(finished, os.getpid(), self._raylet))
+                pause = Pause(finished, os.getpid(), self._raylet)
                 with ignoring(OSError):  # the drill has filled the disk, and will clear it
-                    disk.replace_file(self._trial.pause, pause, durable=False)
+                    documents.write(self._trial.pause, pause, durable=False)
                     said = True
             time.sleep(0.002)
 

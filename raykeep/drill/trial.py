@@ -84,7 +84,7 @@ class Trial:
 
     def allow(self, step: float) -> None:
         """Let the driver begin every step up to this one."""
-        disk.replace_file(self.folder.permission, documents.encode(Permission(step)), durable=False)
+        documents.write(self.folder.permission, Permission(step), durable=False)
 
     def paused_at(self, step: int) -> Pause | None:
         """Return the pause of a living driver that waits before that step, or after the last."""

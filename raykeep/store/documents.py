@@ -62,8 +62,8 @@ def decode(kind: type[T], data: bytes, path: Path) -> T:
         raise UnreadableFile(f"{path} is damaged: {error!r}") from error
 
 
-def write(path: Path, document: "DataclassInstance") -> None:
-    disk.replace_file(path, encode(document) + b"\n")
+def write(path: Path, document: "DataclassInstance", *, durable: bool = True) -> None:
+    disk.replace_file(path, encode(document) + b"\n", durable=durable)
 
 
 def read(kind: type[T], path: Path) -> T | None:

@@ -37,7 +37,7 @@ def read_stop(folder: RunFolder) -> StopRequest | None:
 
 
 def write_stop(folder: RunFolder, stop: StopRequest) -> None:
-    disk.replace_file(folder.stop, documents.encode(stop), durable=False)
+    documents.write(folder.stop, stop, durable=False)
 
 
 class StopArbiter:

@@ -276,6 +276,6 @@ class Attempt:
         ]
         rise, self._node_used = node.used - (self._node_used or node.used), node.used
         progress = self._progress.update() if self._progress else None
-        data = documents.encode(replace(heartbeat(node, shown, rise), progress=progress))
-        disk.replace_file(self._config.folder.heartbeat, data, durable=False)
+        beat = replace(heartbeat(node, shown, rise), progress=progress)
+        documents.write(self._config.folder.heartbeat, beat, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

@@ -18,7 +18,6 @@ from raykeep.rules.creep import LEAST_STEPS, Action, Growth, Trend, action_for, 
 from raykeep.store import documents
 from raykeep.store.memory_history import Forecast, forecast_path
 from raykeep.store.warnings import write_warning
-from raykeep.util import disk
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
 
@@ -82,7 +81,7 @@ class MemoryCreep(RunHook):
             self._forecast, self._forecast_due = forecast, time.monotonic() + 1.0
             path = forecast_path(self._launch.folder, self._launch.number)
             with ignoring(OSError):
-                disk.replace_file(path, documents.encode(forecast), durable=False)
+                documents.write(path, forecast, durable=False)
 
     def _growth(self, identity: ActorIdentity, usage: MemoryUsage) -> Growth | None:
         track = self._tracks.setdefault(identity, _Track())
