@@ -136,3 +136,13 @@ def test_the_command_stops_before_training(cluster, tiny_model, tmp_path, run_di
     assert (job.stdout + job.stderr).count(words) == 1
     assert "Traceback" not in job.stdout + job.stderr
     assert status(run_dir)["step"] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("stop", "SECONDS (default: the run's own)"), ("export", "A of an adapter")],
+)
+def test_the_help_of_a_flag_is_its_own(command, words, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert words in " ".join(capsys.readouterr().out.split())
