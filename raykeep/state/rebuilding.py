@@ -208,7 +208,7 @@ def set_attributes(value: Any, state: tuple[Members, tuple[Any] | None]) -> None
     elif members.present is not None:
         absent = attributes_of(value).keys() - {*members.present}
         # What only the present code builds stays.
-        gone |= {name for name in absent if built is None or name in built.members}
+        gone |= {name for name in absent if built is None or name not in built.members}
     job.set(value, kept, () if isinstance(value, FunctionType) else gone)
     if members.hooks is not None:
         job.set_hooks(value, built.hooks if built else {}, members.hooks)
