@@ -209,3 +209,16 @@ def test_changed_code_keeps_its_new_attributes_and_is_told_of_lost_ones(revive):
     assert revive(Learner, Learner.step, into=Later)[1].added == "new"
     with pytest.raises(RaykeepError, match="holds model, which __init__"):
         revive(Learner, Learner.step, into=Data)
+
+
+def test_a_module_keeps_what_only_new_code_builds_and_loses_what_was_added_since(revive):
+    class Later(Learner):
+        def __init__(self):
+            super().__init__()
+            self.model.built = "new"
+
+    def add(actor):
+        actor.model.added = "since"
+
+    _, new = revive(Learner, Learner.step, into=Later, before_restore=add)
+    assert (new.model.built, hasattr(new.model, "added")) == ("new", False)
