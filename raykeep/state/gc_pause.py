@@ -1,4 +1,4 @@
-"""Keeps the garbage collector from running during a walk of the state."""
+"""Keeps the garbage collector from running for a while."""
 
 import gc
 
@@ -6,7 +6,7 @@ import gc
 class GcPaused:
     """Pauses it for a block.
 
-    A walk makes many objects that it soon drops. Collections on the way would age them, and so
+    A walk of the state makes many objects that it soon drops. Collections would age them, and so
     bring on a full one, which takes longer than the walk in a process that has imported torch.
     """
 

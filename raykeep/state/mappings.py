@@ -4,7 +4,6 @@ It goes by address, so it does not matter whether NumPy, torch or `mmap` made th
 """
 
 import ctypes
-import gc
 import mmap
 import os
 import re
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from raykeep.state.attributes import is_stageable
+from raykeep.state.gc_pause import GcPaused
 from raykeep.state.overlaps import Span
 
 _LINE = re.compile(r"^(\w+)-(\w+) .(.).(.) (\w+) \S+ \d+ +(/.*)$", re.MULTILINE)
@@ -81,12 +81,13 @@ class Mappings:
 class PrivateCopy:
     """Makes this process's writable mappings of a file copy-on-write, until `close`.
 
-    Their addresses stay, so every array and tensor over them works as before.
+    Their addresses stay, so every array and tensor over them works as before. The garbage collector
+    is paused while they are listed and used, or it might free one in between.
     """
 
     def __init__(self, path: str) -> None:
         self._path = path
-        with _nothing_unmapped():
+        with GcPaused():
             self._taken = [each for each in self._mappings() if each.is_shared]
             for each in self._taken:
                 self._map_again(each, mmap.MAP_PRIVATE | _NO_RESERVE)
@@ -94,7 +95,7 @@ class PrivateCopy:
     @contextmanager
     def windows(self) -> Iterator[list[tuple[int, Any]]]:
         """Yield the bytes of each mapping that is still there, after its offset in the file."""
-        with _nothing_unmapped():
+        with GcPaused():
             yield [(e.offset, numpy.frombuffer(_memory(e), numpy.uint8)) for e in self._left()]
 
     def is_written(self) -> bool:
@@ -107,7 +108,7 @@ class PrivateCopy:
 
     def close(self) -> None:
         """Drop what was written meanwhile, and show the file again."""
-        with _nothing_unmapped():
+        with GcPaused():
             for each in self._left():
                 self._map_again(each, mmap.MAP_SHARED)
 
@@ -131,18 +132,6 @@ class PrivateCopy:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), self._path)
         finally:
             os.close(fd)
-
-
-@contextmanager
-def _nothing_unmapped() -> Iterator[None]:
-    """Keep the garbage collector from freeing a mapping that has just been listed."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _memory(mapping: Mapping) -> Any:
