@@ -8,8 +8,8 @@ import os
 import random
 import sys
 import time
-from collections.abc import Iterator
 from datetime import date, datetime
+from traceback import walk_stack
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -78,11 +78,11 @@ class ChanceWatch:
         while _package(frame) in _ON_BEHALF and frame.f_back is not None:
             frame = frame.f_back
         if not self._is_the_users(frame):
-            if not is_a_seed or any(_package(each) == "importlib" for each in _callers(frame)):
+            if not is_a_seed or any(_package(e) == "importlib" for e, _ in walk_stack(frame)):
                 return
             source = IN_A_LIBRARY
         self.sources.add(source)
-        constructors = (each for each in _callers(frame) if each.f_code.co_name == "__init__")
+        constructors = (each for each, _ in walk_stack(frame) if each.f_code.co_name == "__init__")
         owners = [
             each.f_locals.get(name) for each in constructors for name in each.f_code.co_varnames[:1]
         ]
@@ -93,12 +93,6 @@ class ChanceWatch:
     def _is_the_users(self, frame: FrameType) -> bool:
         code: Any = SimpleNamespace(__module__=frame.f_globals.get("__name__"))
         return self._ownership.owns(code)
-
-
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _package(frame: FrameType) -> str:

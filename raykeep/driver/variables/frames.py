@@ -10,6 +10,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator
+from traceback import walk_stack
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
@@ -21,11 +22,7 @@ _DEEPEST = 8
 
 def stack() -> list[FrameType]:
     """Return the frames of the callers, the innermost first."""
-    frames, frame = [], sys._getframe(1).f_back
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [each for each, _ in walk_stack(sys._getframe(2))]
 
 
 def package_of(frame: FrameType) -> str:
