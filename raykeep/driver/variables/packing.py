@@ -291,7 +291,9 @@ class Packing:
                 stretch.pages, stretch.size = [], _MOST_IN_A_FILE + 1
 
 
-class _Unpickler(pickling.Unpickler):
+class Unpacker(pickling.Unpickler):
+    """`next` gives each of the contents in turn."""
+
     def __init__(
         self, packed: Packed, files: PageFiles | None, resolve: Callable[[Reference], Any]
     ) -> None:
@@ -313,21 +315,14 @@ class _Unpickler(pickling.Unpickler):
                 assert self._files is not None
                 pages = self._files.read(each) if isinstance(each, str) else pickling.loads(each)
                 for page in pages:
-                    entries += _Unpickler(page, self._files, self._resolve).next()
+                    entries += Unpacker(page, self._files, self._resolve).next()
             self._lists[id(reference)] = reference, [*entries, *reference[2]]
         return self._lists[id(reference)][1]
 
 
-def unpacker(
-    packed: Packed, files: PageFiles, resolve: Callable[[Reference], Any]
-) -> Callable[[], Any]:
-    """Return a function that gives each of the contents in turn."""
-    return _Unpickler(packed, files, resolve).next
-
-
 def try_unpacking(packed: Packed, count: int, resolve: Callable[[Reference], Any]) -> None:
     """Find now what pickles and cannot be unpickled. It reads no page, and puts no ref."""
-    unpickler = _Unpickler(packed, None, resolve)
+    unpickler = Unpacker(packed, None, resolve)
     for index in range(count):
         try:
             unpickler.next()

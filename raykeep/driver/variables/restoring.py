@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from raykeep.driver.variables import packing
 from raykeep.driver.variables.graph import Graph
 from raykeep.driver.variables.iterators import Iterators
 from raykeep.driver.variables.kept_objects import KeptObjects
 from raykeep.driver.variables.loop import Variables
-from raykeep.driver.variables.packing import PageFiles, Reference
+from raykeep.driver.variables.packing import PageFiles, Reference, Unpacker
 from raykeep.driver.variables.parts import ABSENT, Part
 from raykeep.driver.variables.paths import Path, Transient, advice, text_of
 from raykeep.driver.variables.stored import ITERATOR, LINK, Header, Stored, hash_of_first
@@ -53,11 +52,11 @@ class Restorer:
         headers = [Header(*each) for each in stored.headers]
         while headers and headers[-1].whole_path in self.transient:
             headers.pop()
-        unpack = packing.unpacker(stored.contents, files, self.resolve)
+        unpacker = Unpacker(stored.contents, files, self.resolve)
         for header in headers:
             self._missing = [header.whole_path] * self._lacks(header)
             with _naming(path := header.whole_path):
-                content = unpack()
+                content = unpacker.next()
             if path in self.transient or (self._missing and header.is_optional):
                 continue
             if self._missing:
