@@ -102,7 +102,7 @@ class Comparison:
         if look.kind is Kind.SCOPE:
             if restored is now and not self._built.has(now):
                 return  # nothing says how it was built
-            path = path.in_scope(label_of(now))
+            path = Path(None, label_of(now))
         if has_changed and restored is not now and self._is_split(now, restored, look):
             yield path, SPLIT
         copy = restored if restored is not now else self._plan.copies.get(id(now))

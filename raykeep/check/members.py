@@ -100,14 +100,12 @@ def bytes_of(tensor: Any) -> bytes:
 def of_tensor(tensor: Any) -> Look:
     torch, local, sample, slots = imported("torch"), local_part(tensor), None, dict(vars(tensor))
     with ignoring(RuntimeError, TypeError, ValueError):  # it has no plain memory
-        if (size := local.numel()) and local.untyped_storage().nbytes() and local.is_contiguous():
+        if (size := local.numel()) and local.untyped_storage().nbytes():
             step = size // _ELEMENTS | 1
-            taken = local.detach().as_strided(((size - 1) // step + 1,), (step,))
-            sample = hash(bytes_of(taken))
-        elif size and local.untyped_storage().nbytes():
-            taken = local.detach().take(
-                torch.arange(0, size, size // _ELEMENTS | 1).to(local.device)
-            )
+            if local.is_contiguous():
+                taken = local.detach().as_strided(((size - 1) // step + 1,), (step,))
+            else:
+                taken = local.detach().take(torch.arange(0, size, step).to(local.device))
             sample = hash(bytes_of(taken))
     slots.pop("_local_tensor", None)
     if tensor.is_leaf and tensor.requires_grad:

@@ -17,9 +17,6 @@ class Path(NamedTuple):
     def then(self, name: Any, owner: Kind) -> "Path":
         return Path(self, name, owner)
 
-    def in_scope(self, label: str) -> "Path":
-        return Path(None, label)
-
     def _steps(self) -> list["Path"]:
         steps, at = [self], self.above
         while at is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from raykeep.check import libraries
 from raykeep.check.libraries import decides_what_comes_next
-from raykeep.check.look import ATOMS, Kind, Look, address_of, version_of
+from raykeep.check.look import ATOMS, OPAQUE, Kind, Look, address_of, version_of
 from raykeep.check.looker import Looker
 from raykeep.util.ownership import Ownership
 
@@ -20,7 +20,6 @@ Picture = dict[int, tuple[Any, Look]]  # each object by its id. Empty containers
 
 
 ONLY_CACHED = 0  # in a picture, the key that precedes what only a cache holds
-_NOTHING = Look(Kind.OPAQUE, None, {})
 
 
 class Bounds(NamedTuple):
@@ -51,7 +50,7 @@ class Walker:
 
     def look(self, value: Any, bounds: Bounds) -> Look:
         if id(value) in bounds.objects or bounds.is_registered(value):
-            return Look(Kind.OPAQUE, None, {})
+            return OPAQUE
         look = self._look(value)
         slots = look.slots
         if look.kind is Kind.SCOPE:
@@ -70,7 +69,7 @@ class Walker:
         pending, cached = deque(roots), deque[Any]()
         while (pending or cached) and len(found) < _MOST_OBJECTS:
             if not pending:
-                found[ONLY_CACHED], pending = (None, _NOTHING), cached
+                found[ONLY_CACHED], pending = (None, OPAQUE), cached
             if id(value := pending.popleft()) not in found:
                 look = self.look(value, bounds)
                 found[id(value)] = value, look
