@@ -67,61 +67,55 @@ def _parts_of(module: Any) -> dict[str, Any]:
 
 def _fingerprint(value: Any) -> str | None:
     try:
-        return _Hasher().of(value).hex()
+        return _hash(value, ()).hex()
     except Exception as error:
         ignored(error)
         return None
 
 
-class _Hasher:
-    def __init__(self) -> None:
-        self._inside: list[int] = []
-
-    def of(self, value: Any) -> bytes:
-        digest = xxhash.xxh3_64()
-        if isinstance(value, _ATOMS):
-            digest.update(value if isinstance(value, bytes) else ascii(value).encode())
-        elif id(value) not in self._inside and len(self._inside) < _DEEPEST:
-            self._inside.append(id(value))
-            for part in self._contents(value, digest):
-                digest.update(self.of(part))
-            self._inside.pop()
-        return digest.digest()
-
-    def _contents(self, value: Any, digest: Any) -> Any:
-        torch = imported("torch")
-        if isinstance(value, Mapping):
-            return sorted(self.of(key) + self.of(each) for key, each in value.items())
-        if isinstance(value, set | frozenset):
-            return sorted(map(self.of, value))
-        if isinstance(value, list | tuple | deque):
-            return value
-        if isinstance(value, Handle | GroupHandle | VersionRef):
-            return [repr(value)]
-        if isinstance(value, ray.ObjectRef | ActorHandle) or fsdp.is_process_group(value):
-            return []
-        if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
-            return [getattr(value, "__name__", "")]
-        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
-            digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
-            return [str(value.dtype), value.shape]
-        if torch is not None and isinstance(value, torch.Tensor):
-            local = local_of(libraries.own_shard(value))
-            for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
-                digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
-            return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]
-        if kind_of(value) is ObjectKind.MODULE:
-            return [_parts_of(value)]
-        if libraries.holds_flat_shards(type(value)):
-            return [{n: each for n, each in attributes_of(value).items() if n[0] != "_"}]
-        if kind_of(value) in (ObjectKind.ATTRIBUTES, ObjectKind.STATEFUL):
-            return [{k: v for k, v in value.state_dict().items() if not str(k).startswith("_")}]
-        reduced = value.__reduce_ex__(4)
-        if isinstance(reduced, str):
-            return [reduced]
-        is_plain = len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...)
-        return [attributes_of(value)] if is_plain else [*reduced[:3], *map(_listed, reduced[3:5])]
+def _hash(value: Any, inside: tuple[int, ...]) -> bytes:
+    """`inside` has the ids of the objects that hold it."""
+    digest = xxhash.xxh3_64()
+    if isinstance(value, _ATOMS):
+        digest.update(value if isinstance(value, bytes) else ascii(value).encode())
+    elif id(value) not in inside and len(inside) < _DEEPEST:
+        inside = (*inside, id(value))
+        for part in _contents(value, digest, inside):
+            digest.update(_hash(part, inside))
+    return digest.digest()
 
 
-def _listed(items: Any) -> list[Any]:
-    return list(items or ())
+def _contents(value: Any, digest: Any, inside: tuple[int, ...]) -> Any:
+    torch = imported("torch")
+    if isinstance(value, Mapping):
+        return sorted(_hash(key, inside) + _hash(each, inside) for key, each in value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(_hash(each, inside) for each in value)
+    if isinstance(value, list | tuple | deque):
+        return value
+    if isinstance(value, Handle | GroupHandle | VersionRef):
+        return [repr(value)]
+    if isinstance(value, ray.ObjectRef | ActorHandle) or fsdp.is_process_group(value):
+        return []
+    if inspect.isclass(value) or inspect.isroutine(value) or inspect.ismodule(value):
+        return [getattr(value, "__name__", "")]
+    if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+        digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
+        return [str(value.dtype), value.shape]
+    if torch is not None and isinstance(value, torch.Tensor):
+        local = local_of(libraries.own_shard(value))
+        for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
+            digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+        return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]
+    if kind_of(value) is ObjectKind.MODULE:
+        return [_parts_of(value)]
+    if libraries.holds_flat_shards(type(value)):
+        return [{n: each for n, each in attributes_of(value).items() if n[0] != "_"}]
+    if kind_of(value) in (ObjectKind.ATTRIBUTES, ObjectKind.STATEFUL):
+        return [{k: v for k, v in value.state_dict().items() if not str(k).startswith("_")}]
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced]
+    if len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...):
+        return [attributes_of(value)]
+    return [*reduced[:3], *(list(each or ()) for each in reduced[3:5])]
