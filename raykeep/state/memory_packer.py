@@ -55,7 +55,6 @@ def _companions(values: list[Any]) -> Iterator[tuple[Any, Any]]:
     """Pair each parameter with its gradient and optimizer state, which are sharded as it is."""
     torch = imported("torch")
     for value in values if torch else ():
-        assert torch is not None
         pairs = []
         if isinstance(value, torch.optim.Optimizer):
             pairs = [(p, each) for p, state in value.state.items() for each in _values(state)]

@@ -89,14 +89,10 @@ def without_internals(owner: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def _optimizers(values: Iterable[Any]) -> list[Any]:
-    return [each for each in values if is_optimizer(type(each))]
-
-
 def release_gathered(values: Iterable[Any]) -> None:
     """Free the whole parameters that ZeRO-3 caches beside its shards."""
-    for optimizer in _optimizers(values):
-        if hasattr(optimizer, "empty_partition_cache"):
+    for optimizer in values:
+        if is_optimizer(type(optimizer)) and hasattr(optimizer, "empty_partition_cache"):
             optimizer.empty_partition_cache()
 
 

@@ -6,7 +6,6 @@ what the script gives it, and an object is never replaced by a copy.
 
 import itertools
 import operator
-import queue
 import re
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -566,7 +565,6 @@ class Waiting(Part):
     """A queue between threads. What its other end has done cannot be brought back."""
 
     def stamp(self) -> Any:
-        assert isinstance(self.value, queue.Queue)
         return self.value.unfinished_tasks, self.value.qsize()
 
     def content(self) -> Any:
