@@ -150,15 +150,7 @@ class ObjectPacker(MemoryPacker):
         if wrapping := compiled.wrapping_of(value):
             return self._reduce_compiled(value, wrapping)
         if name := shared_dict_name(value):
-            state = rebuilding.Members(attributes_of(value), None, []), None
-            return (
-                rebuilding.sharing,
-                (type(value), name),
-                state,
-                None,
-                None,
-                rebuilding.set_attributes,
-            )
+            return _with_attributes((rebuilding.sharing, (type(value), name)), attributes_of(value))
         is_plain = pickles_by_attributes(type(value)) or kind_of(value) is ObjectKind.MODULE
         if id(value) in index.omitted:
             return self._reduce_by_attributes(value) if is_plain else self._reduce_itself(value)
@@ -262,8 +254,7 @@ class ObjectPacker(MemoryPacker):
         start = rebuilding.compiled, tuple(wrapping)
         if not compiled.is_compiled_module(value):
             return start
-        state = rebuilding.Members(compiled.added_to(value), None, []), None
-        return *start, state, None, None, rebuilding.set_attributes
+        return _with_attributes(start, compiled.added_to(value))
 
     def _is_unchanged(self, key: str) -> bool:
         return key.partition(".")[0] in self._index.unchanged
@@ -292,8 +283,7 @@ class ObjectPacker(MemoryPacker):
 
     def _reduce_by_attributes(self, value: Any) -> Any:
         kept = attributes_of(value) | dict.fromkeys(self._index.omitted.get(id(value), ()))
-        start, state = (None, type(value), False), (rebuilding.Members(kept, None, []), None)
-        return rebuilding.built_or_new, start, state, None, None, rebuilding.set_attributes
+        return _with_attributes((rebuilding.built_or_new, (None, type(value), False)), kept)
 
     def _reduce_itself(self, value: Any) -> Any:
         """Reduce an object as it says itself, less the transient attributes in that."""
@@ -360,6 +350,12 @@ class ObjectPacker(MemoryPacker):
             return False
         # An iterator has a position, so one that cannot be saved is refused.
         return hasattr(type(member), "__next__") or index.can_pack(member)
+
+
+def _with_attributes(start: tuple[Any, ...], attributes: dict[str, Any]) -> tuple[Any, ...]:
+    """Complete the reduction of a copy, which is made empty and then given these attributes."""
+    state = rebuilding.Members(attributes, None, []), None
+    return *start, state, None, None, rebuilding.set_attributes
 
 
 def _has_extra_state(module: Any) -> bool:
