@@ -92,7 +92,7 @@ LOCATIONS = {
     "from_registered": "raykeep.state.rebuilding:from_registered",
     "function": "raykeep.state.rebuilding:function",
     "generator": "raykeep.state.rebuilding:generator",
-    "hook_table": "raykeep.state.rebuilding:hook_table",
+    "hook_table": "raykeep.state.hooks:table",
     "set_cell": "raykeep.state.rebuilding:set_cell",
     "set_registered": "raykeep.state.rebuilding:set_registered",
     "memory_map": "raykeep.state.rebuilding:memory_map",

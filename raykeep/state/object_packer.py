@@ -134,7 +134,7 @@ class ObjectPacker(MemoryPacker):
         if value is index.actor:
             return rebuilding.the_actor, ()
         if id(value) in index.hook_tables:  # which a handle of one of its hooks holds
-            return rebuilding.hook_table, index.hook_tables[id(value)]
+            return hooks.table, index.hook_tables[id(value)]
         live_object, _ = index.live.get(id(value), (None, None))
         is_optional = live_object is None or live_object.kind in OPTIONAL_KINDS
         if is_optional and id(value) in index.transient and not index.can_pack(value):

@@ -338,10 +338,6 @@ def generator(key: str, saved: Any) -> Any:
     return built
 
 
-def hook_table(owner: Any, name: str) -> Any:
-    return hooks.table(owner, name)
-
-
 def cell() -> CellType:
     return CellType()
 
