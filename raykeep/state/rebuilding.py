@@ -85,7 +85,7 @@ class Restoring:
 
     def holder_at(self, key: str) -> Any:
         surroundings = self.loaded.live_objects.surroundings
-        return surroundings and surroundings.scopes.holder_at(key)
+        return surroundings and surroundings.scopes.place(key)[0]
 
 
 _restoring: ContextVar[Restoring] = ContextVar("raykeep_restoring")

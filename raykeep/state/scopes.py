@@ -162,11 +162,6 @@ class Scopes:
         found = self._by_id.get(id(holder))
         return found if found is not None and found.holder() is holder else None
 
-    def holder_at(self, key: str) -> Any:
-        """Return the module's globals or the class whose scope gives `key` for an empty name."""
-        scope, _ = self._locate(key)
-        return scope and scope.holder()
-
     def _locate(self, key: str) -> tuple[Scope | None, str]:
         unmarked = key.rstrip("'")
         cut = max(unmarked.rfind("."), unmarked.rfind(":")) + 1
@@ -181,6 +176,7 @@ class Scopes:
         return ABSENT if scope is None else scope.get(name)
 
     def place(self, key: str) -> tuple[Any, str]:
+        """Return what holds a variable, such as a module's globals or a class, and its name."""
         scope, name = self._locate(key)
         return scope and scope.holder(), name
 
