@@ -199,7 +199,7 @@ class DigestWalker(Walker):
         return self._hashed(path, [(n, getattr(tensor, n)) for n in tensor.__tensor_flatten__()[0]])
 
     def _add_array(self, path: Path, array: Any) -> None:
-        if array.nbytes and not self._is_in_a_read_only_file(array):
+        if array.nbytes and not self._mappings.is_read_only(array, larger_than=SEGMENT):
             once = tuple(slice(None if stride else 1) for stride in array.strides)
             self._add(path, ArraySource(numpy.asarray(array)[(*once, ...)]))
 
@@ -211,13 +211,8 @@ class DigestWalker(Walker):
         elif tensor.numel() and tensor.untyped_storage().nbytes():  # FSDP frees some
             if 0 in tensor.stride():  # an expanded dimension has one element's memory
                 tensor = tensor[tuple(slice(None if each else 1) for each in tensor.stride())]
-            if not self._is_in_a_read_only_file(tensor):
+            if not self._mappings.is_read_only(tensor, larger_than=SEGMENT):
                 self._add(path, TensorSource(tensor))
-
-    def _is_in_a_read_only_file(self, value: Any) -> bool:
-        """Such a file is not kept, and may be a whole data set."""
-        found = self._mappings.of(value) if value.nbytes > SEGMENT else None
-        return found is not None and not found.is_writable
 
     def _add(self, path: Path, source: Source) -> None:
         self.arrays[(self._tag, *(self._shared or path))].append(source)
@@ -246,7 +241,6 @@ def _dense_parts(tensor: Any) -> list[Any]:
     if tensor.is_quantized:
         return [tensor.int_repr(), tensor.dequantize()]
     torch = imported("torch")
-    assert torch is not None
     if tensor.layout == torch.strided:
         return [tensor.detach().contiguous().view(torch.uint8)]
     sparse = tensor.detach().to_sparse_coo().coalesce()

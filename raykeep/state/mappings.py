@@ -77,6 +77,11 @@ class Mappings:
         found = (each for each in self._shared if each.start <= span.start < each.stop)
         return next((each.part(span.start, span.stop) for each in found), None)
 
+    def is_read_only(self, value: Any, *, larger_than: int) -> bool:
+        """Say whether it lies in a read-only file, which is not kept and may be a data set."""
+        found = self.of(value) if value.nbytes > larger_than else None
+        return found is not None and not found.is_writable
+
 
 class PrivateCopy:
     """Makes this process's writable mappings of a file copy-on-write, until `close`.

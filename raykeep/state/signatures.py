@@ -116,12 +116,8 @@ class _Signer(pickle.Pickler):
     def _attributes(self, value: Any) -> Any:
         return id(type(value)), attributes_but(value, self._omitted)
 
-    def _is_mapped_read_only(self, value: Any) -> bool:
-        found = self._mappings.of(value) if value.nbytes > _ELEMENTS_AT_ONCE else None
-        return found is not None and not found.is_writable
-
     def _of_array(self, array: Any) -> Any:
-        if not self._is_mapped_read_only(array):
+        if not self._mappings.is_read_only(array, larger_than=_ELEMENTS_AT_ONCE):
             plain = numpy.asarray(array)
             flat = plain.reshape(-1, order="A") if plain.flags.forc else plain.flat
             for at in range(0, plain.size, _ELEMENTS_AT_ONCE):
@@ -141,8 +137,9 @@ class _Signer(pickle.Pickler):
         if is_a_weight and self.samples_weights:
             flat, version = flat[:: len(flat) // _OF_A_PARAMETER | 1], tensor._version
         self._stream.size += local.nbytes - flat.nbytes
-        for piece in () if self._is_mapped_read_only(local) else flat.split(_ELEMENTS_AT_ONCE):
-            self._stream.write(memory_of(piece.cpu().contiguous()))
+        if not self._mappings.is_read_only(local, larger_than=_ELEMENTS_AT_ONCE):
+            for piece in flat.split(_ELEMENTS_AT_ONCE):
+                self._stream.write(memory_of(piece.cpu().contiguous()))
         form = str(tensor.dtype), str(tensor.device), tuple(tensor.shape), tensor.requires_grad
         return form, version, tensor.grad if tensor.is_leaf else None, self._attributes(tensor)
 
