@@ -13,7 +13,7 @@ from traceback import walk_stack
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from raykeep.util.ownership import Ownership
+from raykeep.util.ownership import Ownership, package_of
 
 CLOCK, PROCESS = "reads the clock", "reads its process's id"
 ENTROPY, GLOBAL = "draws a uuid or an unseeded random number", "draws random numbers"
@@ -75,10 +75,10 @@ class ChanceWatch:
 
     def _note(self, frame: FrameType, source: str) -> None:
         is_a_seed = frame.f_code is _OF_NUMPY
-        while _package(frame) in _ON_BEHALF and frame.f_back is not None:
+        while package_of(frame) in _ON_BEHALF and frame.f_back is not None:
             frame = frame.f_back
         if not self._is_the_users(frame):
-            if not is_a_seed or any(_package(e) == "importlib" for e, _ in walk_stack(frame)):
+            if not is_a_seed or any(package_of(e) == "importlib" for e, _ in walk_stack(frame)):
                 return
             source = IN_A_LIBRARY
         self.sources.add(source)
@@ -93,7 +93,3 @@ class ChanceWatch:
     def _is_the_users(self, frame: FrameType) -> bool:
         code: Any = SimpleNamespace(__module__=frame.f_globals.get("__name__"))
         return self._ownership.owns(code)
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from importlib.machinery import SourceFileLoader
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 from raykeep.util.imported import imported
@@ -95,6 +95,10 @@ def module_name(value: Any) -> str:
     if isinstance(value, ModuleType):
         return str(vars(value).get("__name__"))
     return module_of(value)[:-1]
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_installed(file: object) -> bool:

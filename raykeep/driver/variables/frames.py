@@ -25,10 +25,6 @@ def stack() -> list[FrameType]:
     return [each for each, _ in walk_stack(sys._getframe(2))]
 
 
-def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 class Scope:
     """A frame of the script that is asking for the next step."""
 

@@ -15,6 +15,7 @@ from raykeep.driver.variables.frames import Scope
 from raykeep.driver.variables.graph import COLLECTIONS, Limits
 from raykeep.driver.variables.outside import ATOMS
 from raykeep.driver.variables.parts import Change, IsLeft, Slots
+from raykeep.util.ownership import package_of
 
 _FEW = 256
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -36,7 +37,7 @@ class Script:
     def __init__(self) -> None:
         self._at_start = _offsets_of_callers()
         self._at_steps: dict[FrameType, int] = {}
-        self.packages = {frames.package_of(each) for each in [*self._at_start][:1]} - {"raykeep"}
+        self.packages = {package_of(each) for each in [*self._at_start][:1]} - {"raykeep"}
 
     def note_call_of_steps(self) -> None:
         self._at_steps = _offsets_of_callers()
