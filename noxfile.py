@@ -8,11 +8,14 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import nox
 from nox.command import CommandFailed
@@ -45,61 +48,78 @@ class Runner:
     """Runs one set. A step that fails does not keep the later ones from running."""
 
     def __init__(self, session: nox.Session) -> None:
-        self._session = session
+        self._session, self._set = session, SETS[session.name]
+        self._fence = [] if session.name == "quick" else _fence()  # those start no Ray
         self._problems: list[str] = []
         self._found_tests = False
 
     def run_set(self) -> None:
         session, began = self._session, time.monotonic()
-        for name in SETS[session.name].needs:
-            with self._going_on():
-                install(session, name)
-        for run in SETS[session.name].runs:
-            with self._going_on():
-                if run.environment:
-                    install(session, run.environment)
+        for name in self._set.needs:
+            self._install(name)
+        for run in self._set.runs:
+            if self._install(run.environment):
                 self._run(run)
-        print(f"The {session.name} tests took {time.monotonic() - began:.0f} s.")
+        print(f"The {session.name} tests took {time.monotonic() - began:.0f} s.", flush=True)
         if self._problems or not self._found_tests:
             session.error("; ".join(self._problems) or "no test was selected")
 
     def _run(self, run: Run) -> None:
-        python = [str(folder(run.environment) / "bin/python")]
-        if self._session.name != "quick":
-            python = [*_fence(), *python]
+        beside = run.beside if run.beside and self._install(run.beside.environment) else None
         if self._session.posargs or not run.in_lanes:
-            self._pytest(python, run.marks, *self._session.posargs)
+            for each in filter(None, [run, beside]):
+                self._pytest(each, *self._session.posargs)
         elif run.marks == QUICK:
-            self._pytest(python, run.marks, "-n", "2")
+            self._pytest(run, "-n", "2")
         else:
-            lanes = f"--tx={LANES}*popen//python={' '.join(python)}"  # each has its own network
+            # Each lane has a network of its own, and one cluster that its tests share.
+            lanes = f"--tx={LANES}*popen//python={' '.join(self._python(run))}"
             by_file = "--dist=loadfile", "--no-loadscope-reorder"
-            self._pytest(python, f"({run.marks}) and not alone", lanes, *by_file)
-            files = [
-                each for each in Path("tests").rglob("*.py") if "mark.alone" in each.read_text()
-            ]
-            self._pytest(python, f"({run.marks}) and alone", *map(str, sorted(files)))
+            with self._meanwhile(beside) if beside else nullcontext():
+                self._pytest(run.only("not alone"), lanes, *by_file)
+            self._pytest(run.only("alone"), *_files_that_mention("mark.alone"))
 
-    def _pytest(self, python: list[str], marks: str, *arguments: str) -> None:
+    @contextmanager
+    def _meanwhile(self, run: Run) -> Iterator[None]:
+        """Do a run during the block, and show its output afterwards."""
+        with tempfile.TemporaryFile("w+") as output, ThreadPoolExecutor() as pool:
+            running = pool.submit(self._pytest, run, output=output)
+            yield
+            running.result()
+            output.seek(0)
+            print(output.read(), end="", flush=True)
+
+    def _python(self, run: Run) -> list[str]:
+        return [*self._fence, str(folder(run.environment) / "bin/python")]
+
+    def _pytest(self, run: Run, *arguments: str, output: IO[str] | None = None) -> None:
         try:
             self._session.run(
-                *(*python, "-m", "pytest", "-m", marks, *arguments),
+                *(*self._python(run), "-m", "pytest", "-m", run.marks, *arguments),
                 env={"PYTHONDONTWRITEBYTECODE": None},  # or each process would compile anew
+                stdout=output,
                 interrupt_timeout=60,  # for pytest to stop its clusters
             )
         except CommandFailed as error:
             if error.return_code == NO_TESTS:
                 return
-            self._problems.append(f"pytest -m '{marks}' failed")
+            self._problems.append(f"pytest -m '{run.marks}' failed")
         self._found_tests = True
 
-    @contextmanager
-    def _going_on(self) -> Iterator[None]:
+    def _install(self, name: str | None) -> bool:
         try:
-            yield
+            if name:
+                install(self._session, name)
         except CommandFailed as error:
-            self._session.warn(f"An install failed: {error}")
-            self._problems.append(f"an install failed: {error}")
+            self._problems.append(f"cannot install {name}: {error}")
+            self._session.warn(self._problems[-1])
+            return False
+        return True
+
+
+def _files_that_mention(text: str) -> list[str]:
+    """Return the tests' files that have this text, which spares collecting the others."""
+    return sorted(str(path) for path in Path("tests").rglob("*.py") if text in path.read_text())
 
 
 for _name, _set in SETS.items():

@@ -23,8 +23,9 @@ FRUGAL = {
     "RAY_enable_metrics_collection": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
 }
+# An actor whose class is in a test's module imports that module, and so pytest.
 ALSO_PRELOADED = (
-    "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft"
+    "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft pytest"
 )
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),

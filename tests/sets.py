@@ -13,6 +13,10 @@ class Run(NamedTuple):
     marks: str
     environment: str | None = None
     in_lanes: bool = True  # or one test at a time
+    beside: "Run | None" = None  # goes on beside the lanes, as by itself it would leave a core idle
+
+    def only(self, marks: str) -> "Run":
+        return self._replace(marks=f"({self.marks}) and {marks}")
 
 
 class Set:
@@ -81,8 +85,7 @@ SETS = {
     "quick": Set("only the short tests, which start no Ray and load no model", Run(QUICK)),
     "standard": Set(
         "every promise, with real Ray, real kills, a real browser, verl and DeepSpeed",
-        Run(STANDARD),
-        Run("trainer and not (verl or deepspeed)", "verl-cpu", in_lanes=False),
+        Run(STANDARD, beside=Run("trainer and not (verl or deepspeed)", "verl-cpu")),
     ),
     "long": Set(
         "further layouts, engines and seeds of what the standard tests cover",
