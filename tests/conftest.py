@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import shutil
@@ -76,6 +77,16 @@ def cluster():
                 patch.setenv(name, value)
             stack.enter_context(connected(ray_init={"include_dashboard": False}))
         yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Frees the last file's garbage, and hides the rest from `gc.get_objects` and `gc.collect`.
+
+    A lane holds millions of objects, and raykeep's every search among them would take a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -122,7 +122,10 @@ def test_a_death_whose_replay_fails_sends_the_job_back(job, run_dir, size, conte
     assert "no step lost" not in said
 
 
-@pytest.mark.parametrize(("size", "content"), [(0, "9"), (0, "block"), (2, "no number")])
+@pytest.mark.parametrize(
+    ("size", "content"),
+    [(0, "9"), pytest.param(0, "block", marks=pytest.mark.long), (2, "no number")],
+)
 def test_a_resume_whose_replay_fails_goes_back_in_the_same_launch(job, run_dir, size, content):
     with pytest.raises(Cut):
         job(size=size, then=cut)
@@ -154,8 +157,15 @@ def test_new_code_never_computes_a_finished_step_and_a_refused_resume_deletes_no
     assert "its code has changed" in status(run_dir)["warnings"][0]["text"]
 
 
-@pytest.mark.parametrize("pattern", ["mark", "actors/reader/journal/*"])
-@pytest.mark.parametrize("damage", ["a flipped bit", "cut short"])
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("mark", "a flipped bit"),
+        ("actors/reader/journal/*", "cut short"),
+        pytest.param("mark", "cut short", marks=pytest.mark.long),
+        pytest.param("actors/reader/journal/*", "a flipped bit", marks=pytest.mark.long),
+    ],
+)
 def test_a_damaged_mark_or_journal_costs_only_the_steps_since_the_snapshot(
     job, run_dir, pattern, damage
 ):

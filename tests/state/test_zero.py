@@ -8,6 +8,7 @@ from tests.support.flat_sharded import Trainers, Zero, assert_survives_kills
 
 pytestmark = [
     pytest.mark.trainer,
+    pytest.mark.timeout(900),
     pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed"),
 ]
 STAGES = 1, 2, 3

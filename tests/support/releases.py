@@ -1,5 +1,7 @@
 import json
+import subprocess
 import tarfile
+import tempfile
 from functools import cache
 
 from tests.support.runs import ROOT
@@ -7,10 +9,18 @@ from tests.support.runs import ROOT
 FIRST, SECOND = ARCHIVES = [ROOT / f"tests/releases/{n}.tar.xz" for n in ("0d9e699", "0282e6c")]
 
 
-def unpack_release(folder, archive=FIRST):
+@cache
+def _unpacked(archive):
+    folder = tempfile.TemporaryDirectory()
     with tarfile.open(archive) as opened:
         opened.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
-        opened.extractall(folder / "home")
+        opened.extractall(folder.name)
+    return folder
+
+
+def unpack_release(folder, archive=FIRST):
+    """Copying is several times as quick as unpacking, and `cp -a` keeps the hard links."""
+    subprocess.run(["cp", "-a", _unpacked(archive).name, folder / "home"], check=True)
     return folder / "home"
 
 
