@@ -77,7 +77,7 @@ class Runner:
             by_file = "--dist=loadfile", "--no-loadscope-reorder"
             with self._meanwhile(beside) if beside else nullcontext():
                 self._pytest(run.only("not alone"), lanes, *by_file)
-            self._pytest(run.only("alone"), *_files_that_mention("mark.alone"))
+            self._pytest(run.only("alone"), *_files_that_mention("mark.alone"), is_optional=True)
 
     @contextmanager
     def _meanwhile(self, run: Run) -> Iterator[None]:
@@ -92,19 +92,22 @@ class Runner:
     def _python(self, run: Run) -> list[str]:
         return [*self._fence, str(folder(run.environment) / "bin/python")]
 
-    def _pytest(self, run: Run, *arguments: str, output: IO[str] | None = None) -> None:
+    def _pytest(
+        self, run: Run, *arguments: str, output: IO[str] | None = None, is_optional: bool = False
+    ) -> None:
         try:
             self._session.run(
                 *(*self._python(run), "-m", "pytest", "-m", run.marks, *arguments),
                 env={"PYTHONDONTWRITEBYTECODE": None},  # or each process would compile anew
                 stdout=output,
+                success_codes=[0, NO_TESTS] if is_optional else [0],
                 interrupt_timeout=60,  # for pytest to stop its clusters
             )
         except CommandFailed as error:
             if error.return_code == NO_TESTS:
                 return
             self._problems.append(f"pytest -m '{run.marks}' failed")
-        self._found_tests = True
+        self._found_tests |= not is_optional
 
     def _install(self, name: str | None) -> bool:
         try:
