@@ -27,6 +27,7 @@ from raykeep.store.actor_records import Enrolment
 from raykeep.store.journal import Journal
 from raykeep.store.lease import Lease
 from raykeep.store.pulse import PulseWriter
+from raykeep.util import ownership
 
 IDENTITY = ActorIdentity("actor")
 
@@ -91,6 +92,11 @@ class Admitted:
     def memory_usage(self): ...
 
 
+def _stop_listening(earlier):
+    """A dead incarnation lingers here as garbage, and would go on scanning each new module."""
+    ownership._listeners[:] = [e if e in earlier else lambda: None for e in ownership._listeners]
+
+
 def write_spec(launch, cls, resuming, args=()):
     pickled, methods = cloudpickle.dumps((cls, {})), methods_of(cls, KeptActor)
     ActorSpec(pickled, methods, Arguments.of(args, {}), [], resuming, 1000).write(
@@ -113,6 +119,7 @@ class ActorProcess(ExitStack):
         self.enter_context(patch.object(kept_host, "keep_arrivals_packed", lambda: None))
         self.enter_context(patch.dict(os.environ))
         self.enter_context(patch.object(surroundings, "declared", _with_the_world))
+        self.callback(_stop_listening, [*ownership._listeners])
         self.callback(os.close, pulse._fd)
         self.callback(self._end)
         self._server = self._on_the_loop(
