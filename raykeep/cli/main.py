@@ -5,29 +5,12 @@ import math
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, DEFAULT_SHARD_SIZE
 from raykeep.cli.exiting import run_command
 from raykeep.store.supervision import DEFAULT_GRACE
 from raykeep.util.log import ignoring
-
-# Each takes the parsed arguments, and may return an exit status. Only the one that is run is
-# imported, as some need Ray or torch.
-_FUNCTIONS = {
-    "run": "train:train",
-    "guard": "guard:guard",
-    "verl": "verl:verl",
-    "rollback": "steer:roll_back",
-    "fork": "steer:fork_run",
-    "stop": "stop:stop",
-    "doctor": "doctor:doctor",
-    "status": "status:show_status",
-    "explain": "explain:explain",
-    "verify": "verify:verify",
-    "export": "export:export",
-    "panel": "panel:panel",
-    "drill": "drill:drill",
-}
 
 
 def _seconds(text: str) -> float:
@@ -73,13 +56,10 @@ def _add_supervision(command: argparse.ArgumentParser, restarts: int) -> None:
     )
 
 
-def _add_allow_change(command: argparse.ArgumentParser) -> None:
+def _add_run_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--allow-change", action="store_true", help="go on with other settings, data or rewards"
     )
-
-
-def _add_local_dir(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--local-dir",
         metavar="DIR",
@@ -96,14 +76,20 @@ def _add_step(command: argparse.ArgumentParser, default: str) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("raykeep", description="Keeps RL fine-tuning jobs alive.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    run = commands.add_parser("run", help="train, or go on training")
+
+    def add(name: str, function: str, **options: Any) -> argparse.ArgumentParser:
+        """Add a command. Its function takes the parsed arguments, and may return an exit status."""
+        command = commands.add_parser(name, **options)
+        command.set_defaults(function=f"raykeep.cli.{function}")
+        return command
+
+    run = add("run", "train:train", help="train, or go on training")
     run.add_argument("config", metavar="CONFIG", help="a YAML file, such as conf/grpo.yaml")
     run.add_argument("overrides", metavar="key=value", nargs="*", default=[])
     _add_supervision(run, restarts=10)
     run.add_argument("--force", action="store_true", help="start in spite of doctor's problems")
-    _add_allow_change(run)
-    _add_local_dir(run)
-    guard = commands.add_parser("guard", help="protect and diagnose any command")
+    _add_run_options(run)
+    guard = add("guard", "guard:guard", help="protect and diagnose any command")
     guard.add_argument("--dir", help="for its log and records (default: runs/guard-DATE-TIME-PID)")
     _add_supervision(guard, restarts=0)
     guard.add_argument("--checkpoints", metavar="GLOB", help="matches each of its checkpoints")
@@ -123,46 +109,46 @@ def _parser() -> argparse.ArgumentParser:
         help="such as default,gpu_oom (default: those that another start may mend)",
     )
     guard.add_argument("words", metavar="-- COMMAND", nargs=argparse.REMAINDER)
-    verl = commands.add_parser(
+    verl = add(
         "verl",
+        "verl:verl",
         help="run verl's PPO trainer, kept",
         usage="raykeep verl --dir RUN [options] [verl's overrides]",
         allow_abbrev=False,
     )
     verl.add_argument("--dir", metavar="RUN", required=True, help="the run folder")
     _add_supervision(verl, restarts=10)
-    _add_allow_change(verl)
-    _add_local_dir(verl)
+    _add_run_options(verl)
     verl.add_argument(
         "--budget", default=DEFAULT_BUDGET, help="host memory for a save (default: %(default)s)"
     )
-    rollback = commands.add_parser("rollback", help="take a run back to a snapshot")
+    rollback = add("rollback", "steer:roll_back", help="take a run back to a snapshot")
     rollback.add_argument("run", metavar="RUN", help="the run folder")
     _add_step(rollback, "the last healthy one")
-    fork = commands.add_parser("fork", help="start another run from a snapshot")
+    fork = add("fork", "steer:fork_run", help="start another run from a snapshot")
     fork.add_argument("run", metavar="RUN", help="the run folder")
     fork.add_argument("new", metavar="NEW", help="the new run's folder")
     _add_step(fork, "the last healthy one")
-    stop = commands.add_parser("stop", help="finish the step, and leave the run resumable")
+    stop = add("stop", "stop:stop", help="finish the step, and leave the run resumable")
     stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
     stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
-    doctor = commands.add_parser("doctor", help="find what would kill the job before it starts")
+    doctor = add("doctor", "doctor:doctor", help="find what would kill the job before it starts")
     doctor.add_argument("config", metavar="CONFIG", nargs="?")
     doctor.add_argument("overrides", metavar="key=value", nargs="*", default=[])
     doctor.add_argument("--json", action="store_true", help="print one JSON document")
-    status = commands.add_parser("status", help="show a run's state, actors and incidents")
+    status = add("status", "status:show_status", help="show a run's state, actors and incidents")
     status.add_argument("run", metavar="RUN", help="the run folder")
     status.add_argument("--json", action="store_true", help="print one JSON document")
     status.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
-    explain = commands.add_parser("explain", help="say why a run, or the job behind a log, died")
+    explain = add("explain", "explain:explain", help="say why a run, or the job behind a log, died")
     explain.add_argument(
         "sources", metavar="RUN|LOG|-", nargs="+", help="a run folder; or logs, which may be .gz"
     )
     explain.add_argument("--json", action="store_true", help="print one JSON document")
-    verify = commands.add_parser("verify", help="check every checksum")
+    verify = add("verify", "verify:verify", help="check every checksum")
     verify.add_argument("path", metavar="PATH", help="a run folder, a checkpoint or an export")
     verify.add_argument("--json", action="store_true", help="print one JSON document")
-    export = commands.add_parser("export", help="write a Hugging Face model folder")
+    export = add("export", "export:export", help="write a Hugging Face model folder")
     export.add_argument("source", metavar="RUN", help="a run folder or a checkpoint")
     export.add_argument("out", metavar="OUT", help="the folder to write")
     _add_step(export, "the last finished step")
@@ -181,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
         "--budget", default=DEFAULT_BUDGET, help="host memory (default: %(default)s)"
     )
     export.add_argument("--shard-size", default=DEFAULT_SHARD_SIZE, help="(default: %(default)s)")
-    panel = commands.add_parser("panel", help="show a run, or a cluster's runs, in a browser")
+    panel = add("panel", "panel:panel", help="show a run, or a cluster's runs, in a browser")
     panel.add_argument("run", metavar="RUN", nargs="?", help="a run folder; needs no Ray")
     panel.add_argument("--html", metavar="FILE", help="write the page as one file, and exit")
     panel.add_argument("--dashboard", metavar="URL", help="Ray's (default: RAY_ADDRESS's head)")
@@ -190,8 +176,9 @@ def _parser() -> argparse.ArgumentParser:
     panel.add_argument(
         "--allow-host", action="append", default=[], metavar="NAME", help="that browsers may use"
     )
-    drill = commands.add_parser(
+    drill = add(
         "drill",
+        "drill:drill",
         help="run with injected faults, and compare with an undisturbed run",
         usage="raykeep drill [options] (CONFIG [key=value ...] | verl [overrides] | -- COMMAND...)",
     )
@@ -214,8 +201,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
-    function = pkgutil.resolve_name(f"raykeep.cli.{_FUNCTIONS[arguments.command]}")
-    return function(arguments) or 0
+    """Import only the command that is run, as some need Ray or torch."""
+    return pkgutil.resolve_name(arguments.function)(arguments) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
