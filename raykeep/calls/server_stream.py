@@ -5,16 +5,14 @@ request that is sent after new weights gets them, even if their ref is late or R
 """
 
 import itertools
-import threading
 import uuid
-from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import ray
 
 from raykeep.calls.methods import Kind, Method
-from raykeep.calls.stream import Address, CallRequest, is_done, look_up, stream_to
+from raykeep.calls.stream import Address, CallRequest, Stream, stream_to
 
 
 class RequestId(NamedTuple):
@@ -35,15 +33,11 @@ class RequestHeader(NamedTuple):
     continues: tuple[RequestId, ...] = ()
 
 
-class ServerStream:
+class ServerStream(Stream):
     def __init__(self, address: Address, actor: Any = None) -> None:
-        self.actor: Any = actor or look_up(address)
-        self._name = address.name
+        super().__init__(address, actor)
         self._caller = uuid.uuid4().hex
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
-        self._ordered: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
-        self._senders: dict[tuple[str, int | str], Any] = {}
 
     def new_id(self) -> RequestId:
         return RequestId(self._caller, next(self._numbers))
@@ -60,29 +54,17 @@ class ServerStream:
         method = request.served or Method(Kind.READONLY)  # a control message has none
         num_returns = "streaming" if method.is_generator else request.num_returns
         with self._lock:
-            while self._ordered and is_done(self._ordered[0][1]):
-                self._ordered.popleft()
             number = ids[-1].number if ids else next(self._numbers)
-            acked, after = (
-                (self._ordered[0][0], self._ordered[-1]) if self._ordered else (number, None)
-            )
+            acked = self._oldest_pending(default=number)
+            after = self._pending[-1] if self._pending else None
             header = RequestHeader(
                 self._caller, number, request.method, num_returns, acked, after, linked_to, group
             )._replace(continues=tuple(ids[:-1]))
             packed, inputs = request.arguments
             refs = self._sender(request, num_returns).remote(header, packed, *inputs)
             if method.kind in (Kind.SETUP, Kind.LATEST):
-                self._ordered.append((number, refs[0] if isinstance(refs, list) else refs))
+                self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
         return refs
-
-    def _sender(self, request: CallRequest, num_returns: int | str) -> Any:
-        key = request.task_name or f"{self._name}.{request.method}", num_returns
-        if (sender := self._senders.get(key)) is None:
-            entry = self.actor.stream if num_returns == "streaming" else self.actor.call
-            sender = entry.options(name=key[0], num_returns=num_returns)
-            if request.task_name is None:
-                self._senders[key] = sender
-        return sender
 
     def tick(self) -> bool:
         """A server waits for no number, so it need not be told of cancelled calls."""

@@ -4,7 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.actor import ActorHandle
@@ -14,7 +15,12 @@ from raykeep.calls.methods import Method
 from raykeep.errors import RaykeepError
 from raykeep.util.log import ignoring, reporting
 
+T = TypeVar("T")
 _TICK_SECONDS = 0.05
+_streams: dict[tuple["Address", str | None], "CallStream"] = {}  # by actor and caller
+_closed: set[str] = set()  # namespaces
+_streams_lock = threading.Lock()
+_busy = threading.Event()  # a call may be pending
 
 
 class Address(NamedTuple):
@@ -36,8 +42,33 @@ def is_done(ref: "ray.ObjectRef[Any]") -> bool:
     return bool(ray.wait([ref], timeout=0, fetch_local=False)[0])
 
 
-class CallStream:
-    """The caller's end. Ray reorders the calls that it retries, so each gets a number.
+class Stream:
+    """A caller's end of its calls to one actor."""
+
+    def __init__(self, address: Address, actor: "ActorHandle[Any] | None") -> None:
+        self.actor: Any = actor or look_up(address)
+        self._name = address.name
+        self._lock = threading.Lock()
+        self._pending: deque[tuple[int, ray.ObjectRef[Any]]] = deque()  # that no call may overtake
+        self._senders: dict[tuple[str, int | str], Any] = {}
+
+    def _sender(self, request: CallRequest, num_returns: int | str) -> Any:
+        key = request.task_name or f"{self._name}.{request.method}", num_returns
+        if (sender := self._senders.get(key)) is None:
+            entry = self.actor.stream if num_returns == "streaming" else self.actor.call
+            sender = entry.options(name=key[0], num_returns=num_returns)
+            if request.task_name is None:
+                self._senders[key] = sender
+        return sender
+
+    def _oldest_pending(self, default: T) -> int | T:
+        while self._pending and is_done(self._pending[0][1]):
+            self._pending.popleft()
+        return self._pending[0][0] if self._pending else default
+
+
+class CallStream(Stream):
+    """The stream to a kept actor. Ray reorders the calls that it retries, so each gets a number.
 
     Only the caller knows of a number that will never arrive: a call that was cancelled, one whose
     argument failed, or a read-only one that an earlier process answered. So the stream tells the
@@ -46,15 +77,11 @@ class CallStream:
     """
 
     def __init__(self, address: Address, caller: str, actor: "ActorHandle[Any] | None") -> None:
-        self._address = address
+        super().__init__(address, actor)
         self._caller = caller
-        self._actor = actor or look_up(address)
-        self._lock = threading.Lock()
         self._next = 0
-        self._pending: deque[tuple[int, ray.ObjectRef[Any]]] = deque()
         self._waiting_at_last_tick: int | None = None
         self._advanced: tuple[int, ray.ObjectRef[Any]] | None = None
-        self._senders: dict[tuple[str, int], Any] = {}
 
     def send(
         self,
@@ -66,42 +93,28 @@ class CallStream:
     ) -> Any:
         with self._lock:
             number = self._next if number is None else number
-            floor = self._oldest_pending()
-            floor = number if floor is None else floor
+            floor = self._oldest_pending(default=number)
             acked = floor if acked is None else acked
             header = Header(
                 self._caller, number, request.method, request.num_returns, floor, acked, after
             )
             packed, inputs = request.arguments
+            sender = self._sender(request, request.num_returns)
             if request.payload is None:
-                refs = self._sender(request).remote(encode_call(header, packed), *inputs)
+                refs = sender.remote(encode_call(header, packed), *inputs)
             else:
                 message = header, packed._replace(payload=None)
-                refs = self._sender(request).remote(message, *inputs, payload=request.payload)
+                refs = sender.remote(message, *inputs, payload=request.payload)
             self._next = number + 1
             self._pending.append((number, refs[0] if isinstance(refs, list) else refs))
-        if not _streams.busy.is_set():
-            _streams.busy.set()
+        if not _busy.is_set():
+            _busy.set()
         return refs
-
-    def _sender(self, request: CallRequest) -> Any:
-        if request.task_name is not None:
-            return self._actor.call.options(name=request.task_name, num_returns=request.num_returns)
-        key = (request.method, request.num_returns)
-        if key not in self._senders:
-            name = f"{self._address.name}.{request.method}"
-            self._senders[key] = self._sender(request._replace(task_name=name))
-        return self._senders[key]
-
-    def _oldest_pending(self) -> int | None:
-        while self._pending and is_done(self._pending[0][1]):
-            self._pending.popleft()
-        return self._pending[0][0] if self._pending else None
 
     def tick(self) -> bool:
         """Send `advance` if the oldest call waited through a whole tick. True if any is pending."""
         with self._lock:
-            oldest = self._oldest_pending()
+            oldest = self._oldest_pending(default=None)
             advanced = (
                 self._advanced is not None
                 and self._advanced[0] == oldest
@@ -109,7 +122,7 @@ class CallStream:
             )
             if oldest is not None and oldest == self._waiting_at_last_tick and not advanced:
                 # It stays in flight as long as that call, so Ray repeats it to a new incarnation.
-                advance: Any = self._actor.advance.options(enable_task_events=False)
+                advance = self.actor.advance.options(enable_task_events=False)
                 self._advanced = oldest, advance.remote(self._caller, oldest)
             self._waiting_at_last_tick = oldest
             return oldest is not None
@@ -127,51 +140,26 @@ def _no_such_actor(address: Address) -> RaykeepError:
     return RaykeepError(f"there is no actor {address.name!r}: its run has ended, or never made it")
 
 
-class _Streams:
-    """This process's streams, and the one thread that ticks them while any call is pending."""
+@cache
+def _start_ticking() -> None:
+    threading.Thread(target=_tick_while_busy, name="raykeep-calls", daemon=True).start()
 
-    def __init__(self) -> None:
-        self.busy = threading.Event()
-        self._lock = threading.Lock()
-        self._streams: dict[tuple[Address, str | None], CallStream] = {}
-        self._closed: set[str] = set()  # namespaces
-        self._thread: threading.Thread | None = None
 
-    def get(self, address: Address, caller: str | None, make: Callable[[], Any]) -> CallStream:
-        if stream := self._streams.get((address, caller)):
-            return stream
-        if address.namespace in self._closed:
-            raise _no_such_actor(address)
-        stream = make()
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="raykeep-calls", daemon=True)
-                self._thread.start()
-            return self._streams.setdefault((address, caller), stream)
-
-    def close(self, namespace: str) -> None:
-        with self._lock:
-            self._closed.add(namespace)
-            self._streams = {k: v for k, v in self._streams.items() if k[0].namespace != namespace}
-
-    def _run(self) -> None:
-        """Sleep while idle, unlike a `Periodic`: the probe takes a wake-up for progress."""
-        while True:
-            self.busy.wait()
-            time.sleep(_TICK_SECONDS)
-            self.busy.clear()
-            with self._lock:
-                if ray.is_initialized() and sum(map(_tick, self._streams.values())):
-                    self.busy.set()
+def _tick_while_busy() -> None:
+    """Sleep while idle, unlike a `Periodic`: the probe takes a wake-up for progress."""
+    while True:
+        _busy.wait()
+        time.sleep(_TICK_SECONDS)
+        _busy.clear()
+        with _streams_lock:
+            if ray.is_initialized() and sum(map(_tick, _streams.values())):
+                _busy.set()
 
 
 def _tick(stream: CallStream) -> bool:
     with reporting("telling an actor of cancelled calls"), ignoring(ValueError):  # a worker exits
         return stream.tick()
     return True
-
-
-_streams = _Streams()
 
 
 def stream_to(
@@ -181,11 +169,20 @@ def stream_to(
     make: Callable[[], Any] | None = None,
 ) -> CallStream:
     """Return this process's stream to an actor. All its handles share one, and so one order."""
-    # A new name for each stream: the journal may remember this process from an earlier launch.
-    make = make or (lambda: CallStream(address, caller or new_caller(), actor))
-    return _streams.get(address, caller, make)
+    if (stream := _streams.get((address, caller))) is None:
+        if address.namespace in _closed:
+            raise _no_such_actor(address)
+        # A new name for each stream: the journal may remember this process from an earlier launch.
+        stream = make() if make else CallStream(address, caller or new_caller(), actor)
+        with _streams_lock:
+            _start_ticking()
+            stream = _streams.setdefault((address, caller), stream)
+    return stream
 
 
 def close_streams(namespace: str) -> None:
     """Refuse further calls to the actors of a launch that has ended."""
-    _streams.close(namespace)
+    with _streams_lock:
+        _closed.add(namespace)
+        for key in [key for key in _streams if key[0].namespace == namespace]:
+            del _streams[key]
