@@ -1,7 +1,7 @@
 """Orders each caller's calls by their numbers, and lets each run once."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -41,7 +41,7 @@ class CallSequencer:
 
     def __init__(self, overlap: int) -> None:
         self._overlap = overlap
-        self._callers: dict[str, _Caller] = {}
+        self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
         self._held_back: set[str] = set()  # callers whose next call waits for another caller
         self._queue: deque[PendingCall] = deque()
         self._running: set[PendingCall] = set()
@@ -49,7 +49,8 @@ class CallSequencer:
 
     def restore(self, floors: Mapping[str, int], answers: Mapping[str, dict[int, Outcome]]) -> None:
         """Take up the answers in a recovered journal. Those of kept callers replace any here."""
-        self._callers = {name: c for name, c in self._callers.items() if not is_kept_caller(name)}
+        for name in list(filter(is_kept_caller, self._callers)):
+            del self._callers[name]
         for name, floor in floors.items():
             self._callers.setdefault(name, _Caller(floor, answers=dict(answers.get(name, {}))))
             self._admit(name)
@@ -68,13 +69,13 @@ class CallSequencer:
 
     def is_past(self, header: Header) -> bool:
         """Say whether this call is over, and its outcome no longer in memory."""
-        caller = self._caller(header.caller)
+        caller = self._callers[header.caller]
         known = header.number in caller.answers or header.number in caller.pending
         return not known and header.number < max(caller.floor, caller.turn)
 
     def resume(self, call: PendingCall) -> None:
         """Queue a call that was running at the last death, ahead of any other."""
-        self._caller(call.header.caller).pending[call.header.number] = call
+        self._callers[call.header.caller].pending[call.header.number] = call
         call.waiters += 1
         self._enqueue(call)
         self._raise_floor(call.header.caller, call.header.floor)
@@ -82,7 +83,7 @@ class CallSequencer:
     async def submit(self, call: PendingCall) -> Outcome:
         """Run a call in its turn and return its outcome. A repeat gets the first one's."""
         header = call.header
-        caller = self._caller(header.caller)
+        caller = self._callers[header.caller]
         if header.acked > caller.acked:
             for number in numbers_between(caller.answers, caller.acked, header.acked):
                 del caller.answers[number]
@@ -103,18 +104,13 @@ class CallSequencer:
     async def advance(self, name: str, floor: int) -> None:
         """Skip the caller's calls before number `floor`, and return when that one is over too."""
         self._raise_floor(name, floor)
-        caller = self._caller(name)
+        caller = self._callers[name]
         while caller.floor <= floor and (caller.turn <= floor or floor in caller.pending):
             caller.changed.clear()
             await caller.changed.wait()
 
-    def _caller(self, name: str) -> _Caller:
-        if name not in self._callers:
-            self._callers[name] = _Caller()
-        return self._callers[name]
-
     def _raise_floor(self, name: str, floor: int) -> None:
-        caller = self._caller(name)
+        caller = self._callers[name]
         if floor > caller.floor:
             # One that is over for its caller and has not begun here was cancelled on the way.
             for number in numbers_between(caller.pending, caller.turn, floor):
@@ -135,7 +131,7 @@ class CallSequencer:
             call = caller.pending.get(caller.turn)
             if call is not None and call.stage == "early":
                 after = call.header.after
-                if after is not None and self._caller(after[0]).turn < after[1]:
+                if after is not None and self._callers[after[0]].turn < after[1]:
                     self._held_back.add(name)
                     break
                 self._enqueue(call)
@@ -161,7 +157,7 @@ class CallSequencer:
     def _finish(self, call: PendingCall, work: "asyncio.Future[Outcome]") -> None:
         self._running.remove(call)
         header = call.header
-        caller = self._caller(header.caller)
+        caller = self._callers[header.caller]
         caller.pending.pop(header.number, None)
         if work.cancelled():
             call.outcome.cancel()
@@ -180,7 +176,7 @@ class CallSequencer:
             return
         if call.stage == "admitted":
             self._queue.remove(call)
-        caller = self._caller(call.header.caller)
+        caller = self._callers[call.header.caller]
         del caller.pending[call.header.number]
         caller.changed.set()
         self._start_runnable()
