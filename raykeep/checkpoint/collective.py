@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from raykeep.checkpoint.errors import CheckpointError
+from raykeep.checkpoint.joint import RankAgreement
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class DefaultGroup:
-    """A `RankAgreement` over the default process group."""
+class DefaultGroup(RankAgreement):
+    """The ranks of the default process group."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -173,17 +173,17 @@ def _export_sharded(state: dict[str, torch.Tensor], export: Export) -> None:
 
     from raykeep.checkpoint.plugin import StagedWriter
 
-    DefaultGroup().agree(lambda: None, lambda _: require_replaceable(export.path, export.origins))
+    DefaultGroup().on_rank_zero(lambda: require_replaceable(export.path, export.origins))
     writer = StagedWriter(export.scratch, export.budget)
     dcp.save(state, storage_writer=writer)  # type: ignore[attr-defined]
 
-    def join(_: object) -> None:
+    def join() -> None:
         try:
             export_stored(model_in(Checkpoint(export.scratch), ""), export)
         finally:
             disk.remove_tree(export.scratch)
 
-    DefaultGroup().agree(lambda: None, join)
+    DefaultGroup().on_rank_zero(join)
 
 
 def _export_flat_shards(held: dict[str, FlatShard], export: Export) -> None:

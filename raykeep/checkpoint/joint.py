@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from raykeep.checkpoint import manifest
 from raykeep.checkpoint.commit import WriteOptions, write_checkpoint
@@ -19,19 +19,22 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class RankAgreement(Protocol):
-    @property
-    def rank(self) -> int: ...
+class RankAgreement:
+    """That of a process which saves alone, and so agrees with itself. A group has a subclass."""
 
-    @property
-    def size(self) -> int:
-        """The number of ranks, or 0 for a process that saves alone."""
+    rank = 0
+    size = 0  # the number of ranks, in a group
 
     def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """Every rank does `work`, the first decides on the results, and all get its decision.
+        """Run `work` on every rank and `decide` on rank 0, and give each rank the decision.
 
         Results and decisions travel as JSON. If either step raises anywhere, all ranks raise.
         """
+        return decide([work()])
+
+    def on_rank_zero(self, decide: Callable[[], R]) -> R:
+        """Run `decide` on rank 0 once all ranks are here, and give each rank the result."""
+        return self.agree(lambda: None, lambda _: decide())
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def write_and_commit(
     rank = coordinator.rank
     unsharded = {key: source for key, source in part.sources.items() if key not in part.placed}
 
-    def begin(_: object) -> tuple[str, dict[str, str]]:
+    def begin() -> tuple[str, dict[str, str]]:
         draft.mkdir()
         return str(draft), _digests(unsharded)
 
@@ -86,7 +89,7 @@ def write_and_commit(
         if not coordinator.size:
             write_checkpoint(draft, part.sources, part.layout | notes, budget, options)
             return commit()
-        folder, theirs = coordinator.agree(lambda: None, begin)
+        folder, theirs = coordinator.on_rank_zero(begin)
         return coordinator.agree(partial(write, folder, theirs), finish)
     finally:
         disk.remove_tree(draft)

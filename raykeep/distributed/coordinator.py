@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from raykeep.checkpoint.errors import Damaged, Unreadable
+from raykeep.checkpoint.joint import RankAgreement
 from raykeep.errors import Diverged, RaykeepError, Refused
 
 T = TypeVar("T")
@@ -27,29 +28,16 @@ def highest(numbers: list[int | None]) -> int | None:
     return None if None in numbers else max(filter(None, numbers), default=0)
 
 
-class Coordinator:
+class Coordinator(RankAgreement):
     """The coordinator of a lone actor, which agrees with itself."""
 
-    rank = 0
-    size = 0
     exchanges = 0
-
-    def agree(self, work: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """Run `work` on every rank and `decide` on rank 0, and give each rank the decision.
-
-        Results and decisions travel as JSON. If either step raises anywhere, all ranks raise.
-        """
-        return decide([work()])
 
     def on_each_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank, and return this rank's result once all have succeeded."""
         results: list[T] = []
         self.agree(lambda: results.append(work()), len)
         return results[0]
-
-    def on_rank_zero(self, decide: Callable[[], R]) -> R:
-        """Run `decide` on rank 0 once all ranks are here, and give each rank the result."""
-        return self.agree(lambda: None, lambda _: decide())
 
     def barrier(self, barrier: Barrier) -> bool:
         """Say whether all ranks are between calls now, so that no collective is half done.

@@ -39,7 +39,7 @@ class FolderSender:
         difference need be written; but one that holds nothing can load the version too.
         """
         earlier = [self.folder / previous] if previous else []
-        follows = ranks.agree(lambda: None, lambda _: _as_a_base(earlier[0]) if earlier else None)
+        follows = ranks.on_rank_zero(lambda: _as_a_base(earlier[0]) if earlier else None)
         base, draft = earlier[0] if follows else None, self.lease.scratch(name)
         publisher = name.rpartition(".")[0]
         if not (spare := self._clear_retired(publisher, earlier, ranks)):
