@@ -54,20 +54,23 @@ class Export:
 
 
 @dataclass
-class Run:
-    """A source's elements from `start` on, as an array of another shape."""
+class Joined:
+    """An array that is made of the elements of other sources, which may reach beyond its ends."""
 
-    source: Source
-    start: int
+    runs: Mapping[int, Source]  # by the index in this array of their first element
+    dtype: str
     shape: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        self.dtype = self.source.dtype
-        self.is_on_a_device = getattr(self.source, "is_on_a_device", False)
+    @property
+    def is_on_a_device(self) -> bool:
+        return any(getattr(run, "is_on_a_device", False) for run in self.runs.values())
 
     def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
-        shift = self.start * dtypes.itemsize(self.dtype)
-        self.source.copy_out(start + shift, stop + shift, buffer, at)
+        for element, run in self.runs.items():
+            begin = element * dtypes.itemsize(self.dtype)
+            first, last = max(start, begin), min(stop, begin + size_of(run))
+            if first < last:
+                run.copy_out(first - begin, last - begin, buffer, at + first - start)
 
 
 def write_model_folder(export: Export, weights: Mapping[str, Source], budget: int) -> None:
@@ -164,7 +167,10 @@ def _as_stored(model: Any, weights: Mapping[str, Source]) -> Mapping[str, Source
     # In the weights' own order, which transformers has sorted away.
     order = {name: n for n, name in enumerate(weights)}
     listed = sorted(pieces.items(), key=lambda item: (order[item[1].weight], item[1].start))
-    return {name: Run(weights[each.weight], each.start, each.shape) for name, each in listed}
+    return {
+        name: Joined({-start: weights[weight]}, weights[weight].dtype, shape)
+        for name, (weight, start, shape) in listed
+    }
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError
 from raykeep.checkpoint.manifest import read_manifest
+from raykeep.checkpoint.model_folder import Joined
 from raykeep.checkpoint.model_notes import ModelNote, note_at
 from raykeep.checkpoint.parts import part_name
 from raykeep.checkpoint.reader import Checkpoint
-from raykeep.checkpoint.staging import Buffer, Source
+from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.stored import StoredSource, StoredTensor, stored_tensors
 from raykeep.checkpoint.tree import KeyPath
 from raykeep.checkpoint.wrappers import by_plain_names
@@ -45,22 +45,7 @@ class StoredModel:
         runs = {
             at: StoredSource(self.checkpoint, e, dtype, budget) for at, e in weight.runs.items()
         }
-        return _Joined(runs, dtype, weight.shape)
-
-
-@dataclass
-class _Joined:
-    runs: Mapping[int, Source]
-    dtype: str
-    shape: tuple[int, ...]
-
-    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
-        size = dtypes.itemsize(self.dtype)
-        for element, run in self.runs.items():
-            begin = element * size
-            first, last = max(start, begin), min(stop, begin + run.shape[0] * size)
-            if first < last:
-                run.copy_out(first - begin, last - begin, buffer, at + first - start)
+        return Joined(runs, dtype, weight.shape)
 
 
 def model_in(checkpoint: Checkpoint, key: str | None) -> StoredModel:
