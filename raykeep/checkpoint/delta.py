@@ -125,9 +125,8 @@ class _Comparison:
         try:
             for first in range(start, stop, SEGMENT):
                 size = min(SEGMENT, size_of(self.source) - first)
-                self.source.copy_out(first, first + size, own, 0)
-                own.settle()
-                old, new = buffer.view[at + first - start :][:size], own.view[:size]
+                old = buffer.view[at + first - start :][:size]
+                new = own.copy_of(self.source, first, first + size)
                 segment = self.chunk.first_segment + first // SEGMENT
                 self.sums[segment] = checksum(new)
                 if self.sums[segment] != self.chunk.sums[first // SEGMENT]:

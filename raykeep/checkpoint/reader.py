@@ -166,10 +166,8 @@ class Checkpoint:
             return False
         for first in range(start, stop, SEGMENT):
             last = min(first + SEGMENT, stop)
-            if (own := request.present.host_bytes()) is None:
-                request.present.copy_out(first, last, buffer, 0)
-                buffer.settle()
-            data = buffer.view[: last - first] if own is None else own[first:last]
+            own = request.present.host_bytes()
+            data = buffer.copy_of(request.present, first, last) if own is None else own[first:last]
             if not self._is_right(request, first, data, chain, True):
                 return False
             if own is None:

@@ -93,7 +93,4 @@ def segment_sums(source: Source, buffer: Buffer) -> Iterator[str]:
     own = host_bytes(source)
     for start in range(0, size, SEGMENT):
         stop = min(start + SEGMENT, size)
-        if own is None:
-            source.copy_out(start, stop, buffer, 0)
-            buffer.settle()
-        yield checksum(buffer.view[: stop - start] if own is None else own[start:stop])
+        yield checksum(buffer.copy_of(source, start, stop) if own is None else own[start:stop])

@@ -87,9 +87,7 @@ class Scanner:
                             visit(index, number, memory[start:stop])
                             continue
                         buffer = buffer or Buffer(SEGMENT)
-                        sources[index].copy_out(start, stop, buffer, 0)
-                        buffer.settle()
-                        visit(index, number, buffer.view[: stop - start])
+                        visit(index, number, buffer.copy_of(sources[index], start, stop))
             finally:
                 if buffer is not None:
                     buffer.close()

@@ -77,6 +77,12 @@ class Buffer:
         while self._arrivals:
             self._arrivals.pop()()
 
+    def copy_of(self, source: "Source", start: int, stop: int) -> memoryview:
+        """Bring a source's bytes `start:stop` to this buffer's beginning, and return them."""
+        source.copy_out(start, stop, self, 0)
+        self.settle()
+        return self.view[: stop - start]
+
     def close(self) -> None:
         self.settle()
         self.cleanup.close()
