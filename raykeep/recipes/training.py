@@ -101,11 +101,11 @@ def _short_enough(problems: Problems, rollout: Rollouts, *, may_be_empty: bool) 
     distinct = problems.distinct()
     if len(distinct) >= _MANY_PROMPTS:
         print(f"counting the tokens of {len(distinct)} prompts", file=sys.stderr)
-    measured = rollout.measure(distinct)
-    long = problems.like(distinct[numpy.array(measured.lengths) > measured.limit])
+    lengths, limit = rollout.measure(distinct)
+    long = problems.like(distinct[numpy.array(lengths) > limit])
     named = [each.row.where for each in long[:_ROWS_NAMED]] + ["..."] * (len(long) > _ROWS_NAMED)
     text = (
-        f"{len(long)} of {len(problems)} prompts have more than {measured.limit} tokens "
+        f"{len(long)} of {len(problems)} prompts have more than {limit} tokens "
         f"(data.max_prompt_tokens, or the model's context): {'; '.join(named)}"
     )
     if len(long) == len(problems) and not may_be_empty:

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,6 @@ from raykeep.recipes.roles.rollout import Rollout
 from raykeep.recipes.tasks.problems import Problem, Prompt
 
 _MEASURED_AT_ONCE = 4096
-
-
-@dataclass
-class Measured:
-    lengths: "array[int]" = field(default_factory=lambda: array("Q"))
-    limit: int = 0  # the most tokens that a prompt may have
 
 
 class Learner:
@@ -138,18 +131,18 @@ class Rollouts:
     def collect(self, refs: list[Any]) -> Samples:
         return Samples.joined(ray.get(refs))
 
-    def measure(self, problems: Sequence[Problem]) -> Measured:
-        """Count the prompts' tokens, some thousands at a time, and refuse one that has none."""
-        found = Measured()
+    def measure(self, problems: Sequence[Problem]) -> tuple[Sequence[int], int]:
+        """Return each prompt's count of tokens, and the limit. Refuse one that has none."""
+        found, limit = array("Q"), 0
         for start in range(0, len(problems), _MEASURED_AT_ONCE):
             some = list(problems[start : start + _MEASURED_AT_ONCE])
             measuring = self._replicas[0].measure.remote([each.prompt for each in some])
-            lengths, found.limit = ray.get(measuring)
+            lengths, limit = ray.get(measuring)
             for problem, length in zip(some, lengths, strict=True):
                 if isinstance(length, str):
                     raise problem.row.error(f"the prompt cannot be used: {length}")
-            found.lengths.extend(lengths)
-        return found
+            found.extend(lengths)
+        return found, limit
 
     def release_gpus(self) -> None:
         """Free the engines' GPU memory for the policy, if they share GPUs."""
