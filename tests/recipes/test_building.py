@@ -131,6 +131,17 @@ def test_a_role_takes_only_the_gpu_that_ray_gave_it(monkeypatch):
         process.own_device("policy", [6])
 
 
+def test_a_librarys_error_that_begins_with_a_blank_line_still_gives_its_reason(
+    tmp_path, monkeypatch
+):
+    def refuse(*_, **__):
+        raise ImportError("\nThis tokenizer needs the SentencePiece library.\nInstall it.")
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", refuse)
+    with pytest.raises(raykeep.RaykeepError, match=r"loaded: This tokenizer needs .* library\.$"):
+        Pretrained("mine", tmp_path).tokenizer()
+
+
 def test_only_attentions_backward_runs_in_strict_mode(device):
     values, seen = torch.randn(2, 4, 512, 64, device=device, requires_grad=True), {}
     attended = torch.nn.functional.scaled_dot_product_attention(*[inner := values * 2] * 3)

@@ -18,6 +18,7 @@ from raykeep.util.log import ignoring
 TIMEOUT = 5.0  # of a question that raykeep can do without
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CHANGED = "it changed during the download; try again"
+_NOT_GIVEN = "is not a folder, and the Hugging Face hub did not give it"
 _TOKENIZER = "tokenizer_config.json"
 _BESIDE_ANY_TOKENIZER = (
     "tokenizer.json",
@@ -36,7 +37,7 @@ _PROCESSORS = (
 
 def download_model(name: str) -> Path:
     """Download the config, the tokenizer and any safetensors weights, and return their folder."""
-    with _errors_from(f"model: {name}"):
+    with errors_as(f"model: {name} {_NOT_GIVEN}"):
         repository = _Repository(name)
         repository.fetch("generation_config.json")
         repository.fetch_tokenizer()
@@ -50,7 +51,7 @@ def download_model(name: str) -> Path:
 
 def download_description(name: str, called: str) -> Path:
     """Download what an export needs beside its weights. No downloaded code is run."""
-    with _errors_from(called):
+    with errors_as(f"{called} {_NOT_GIVEN}"):
         repository = _Repository(name)
         for file in ("generation_config.json", _TOKENIZER, *_PROCESSORS):
             repository.fetch(file)
@@ -87,6 +88,7 @@ def _is_reachable(name: str) -> bool:
 
 class _Repository:
     def __init__(self, name: str) -> None:
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         from transformers.utils import hub  # takes seconds
 
         self._name = name
@@ -148,14 +150,12 @@ def _own_modules(config: dict[str, Any]) -> set[str]:
 
 
 @contextmanager
-def _errors_from(called: str) -> Iterator[None]:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+def errors_as(complaint: str) -> Iterator[None]:
+    """Turn whatever a Hugging Face library raises into the complaint, with its first line."""
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise RaykeepError(
-            f"{called} is not a folder, and the Hugging Face hub did not give it: {reason}"
-        ) from error
+        raise RaykeepError(f"{complaint}: {reason}") from error

@@ -1,8 +1,7 @@
 """Finds a pretrained causal language model, and loads it."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +12,7 @@ from packaging.version import Version
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from raykeep import RaykeepError
-from raykeep.recipes.models import model_files
+from raykeep.recipes.models import hub, model_files
 from raykeep.upgrades import model_sample
 from raykeep.util import model_hash
 from raykeep.util.log import ignoring
@@ -121,15 +120,8 @@ class Pretrained:
             self._require_unchanged(self.folder, weights=False)
         return loaded
 
-    @contextmanager
-    def _naming_it(self) -> Iterator[None]:
-        try:
-            yield
-        except MemoryError:
-            raise
-        except Exception as error:
-            reason = str(error).partition("\n")[0]
-            raise RaykeepError(f"model: {self.name} cannot be loaded: {reason}") from error
+    def _naming_it(self) -> AbstractContextManager[None]:
+        return hub.errors_as(f"model: {self.name} cannot be loaded")
 
 
 def _folder_of(name: str) -> Path:
