@@ -22,12 +22,6 @@ class Weight(Enum):
     EFFECT = "something died, and this does not say why"
 
 
-class Signature(NamedTuple):
-    cause: str | None  # None if the pattern's `signal` or `code` says it
-    weight: Weight
-    pattern: re.Pattern[str]
-
-
 _SIGNAL = r"(?P<signal>sig[a-z]+|\d{1,2}\b)"
 _CODE = r"(?P<code>-?\d{1,3})\b"
 _NAMED = r"(?P<signal>killed|terminated|hangup|aborted|segmentation fault|bus error|illegal instruction|floating point exception)"
@@ -42,6 +36,7 @@ CUDA_FAULT = (
     r"|cu(?:blas|dnn)_status_execution_failed"
 )
 
+# The cause is None where the pattern's `signal` or `code` says it.
 _TABLE: dict[tuple[str | None, Weight], list[str]] = {
     ("host_oom", Weight.PROOF): [
         r"detected [1-9]\d* oom[-_]kill event",
@@ -276,7 +271,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\(\?P<(\w+)>", lambda m: f"(?P<{m[1]}{m.start()}>", pattern))
 
 
-_SIGNATURES = [Signature(*key, _compiled(each)) for key, some in _TABLE.items() for each in some]
+_SIGNATURES = [(*key, _compiled(each)) for key, some in _TABLE.items() for each in some]
 _NONE_BEFORE = re.compile(
     r"(?<![\w.])(?<!rank )(?:0|no|zero) (?:worker|process|task|actor|pod|job)[^.,;:]{0,40}$"
 )
