@@ -4,9 +4,10 @@ import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import xxhash
+from msgspec import Meta, ValidationError, convert
 
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.errors import CheckpointError, Damaged, Unreadable
@@ -19,6 +20,7 @@ NAME = "manifest.json"
 FORMAT: Format[dict[str, Any]] = Format(*MANIFEST, error=CheckpointError)
 _KIND = "raykeep-checkpoint"
 SEGMENT = 1 << 20  # each run of this many bytes of an array has a checksum of its own
+Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -30,8 +32,8 @@ class Patch:
     """A file of changes to the shards beside it. It ends with a table of its records."""
 
     file: str
-    size: int
-    table_size: int
+    size: Count
+    table_size: Count
     table_sum: str
 
 
@@ -39,8 +41,8 @@ class Patch:
 class Shard:
     """One safetensors file. Its header and its chunks account for every byte of it."""
 
-    size: int
-    header_size: int
+    size: Count
+    header_size: Count
     header_sum: str
     patches: tuple[Patch, ...] = ()  # oldest first; a chunk's checksums are of the result
 
@@ -49,18 +51,18 @@ class Shard:
 class Chunk:
     """A box of an array, stored in row-major order from byte `start` of `file`."""
 
-    origin: tuple[int, ...]
-    shape: tuple[int, ...]
+    origin: tuple[Count, ...]
+    shape: tuple[Count, ...]
     file: str
-    start: int
+    start: Count
     sums: tuple[str, ...]
-    first_segment: int = 0  # its place in the tables of the patches
+    first_segment: Count = 0  # its place in the tables of the patches
 
 
 @dataclass(frozen=True)
 class Array:
     dtype: str
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     chunks: tuple[Chunk, ...]
 
 
@@ -79,6 +81,7 @@ class Manifest:
         return head[:-1].encode() + _BODY + body + b"}"
 
 
+_MALFORMED = ValidationError, ValueError, TypeError, KeyError, AttributeError, RecursionError
 _BODY = b',\n"body":'
 
 
@@ -105,7 +108,7 @@ def read_manifest(folder: Path) -> Manifest:
 def decode_manifest(data: bytes, path: Path) -> Manifest:
     try:
         return _decode(data, path)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except _MALFORMED as error:
         raise Damaged(f"{path} is damaged: {error!r}") from error
 
 
@@ -117,47 +120,33 @@ def _decode(data: bytes, path: Path) -> Manifest:
     if checksum(data.partition(_BODY)[2][:-1]) != document["checksum"]:
         raise Damaged(f"{path} is damaged: its checksum does not match")
     body = FORMAT.upgrade(document["body"], version, path)
-    shards = {name: _decode_shard(name, shard) for name, shard in body["shards"].items()}
-    arrays = {key: _decode_array(array, shards) for key, array in body["arrays"].items()}
+    shards = convert(body["shards"], dict[str, Shard])
+    arrays = convert(body["arrays"], dict[str, Array])
+    for name, shard in shards.items():
+        _check_shard(name, shard)
+    for array in arrays.values():
+        _check_array(array, shards)
     return Manifest(shards, arrays, bool(body["synced"]), dict(body["layout"]))
 
 
-def _decode_shard(name: str, entry: dict[str, Any]) -> Shard:
-    patches = tuple(Patch(**each) for each in entry.pop("patches", ()))
-    shard = Shard(**entry, patches=patches)
-    _counts([shard.size, shard.header_size])
-    for each in shard.patches:
-        _counts([each.table_size, each.size - each.table_size])
+def _check_shard(name: str, shard: Shard) -> None:
+    if any(each.table_size > each.size for each in shard.patches):
+        raise ValueError("a patch is smaller than its table")
     for file in (name, *(each.file for each in shard.patches)):
         if "/" in file or file in ("", ".", "..") or not file.isprintable():
             raise ValueError("a shard lies outside the checkpoint")
-    return shard
 
 
-def _counts(values: list[Any]) -> tuple[int, ...]:
-    if not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
-        raise ValueError(f"{values!r:.80} are not all sizes")
-    return tuple(values)
-
-
-def _decode_chunk(entry: dict[str, Any]) -> Chunk:
-    box = _counts(entry["origin"]), _counts(entry["shape"])
-    (first,) = _counts([entry.get("first_segment", 0)])
-    return Chunk(*box, entry["file"], entry["start"], tuple(entry["sums"]), first)
-
-
-def _decode_array(entry: dict[str, Any], shards: dict[str, Shard]) -> Array:
-    chunks = tuple(map(_decode_chunk, entry["chunks"]))
-    array = Array(entry["dtype"], _counts(entry["shape"]), chunks)
-    for chunk in chunks:
+def _check_array(array: Array, shards: dict[str, Shard]) -> None:
+    for chunk in array.chunks:
         size = dtypes.nbytes(array.dtype, chunk.shape)
-        if sum(_counts([chunk.start, size])) > shards[chunk.file].size:
+        if chunk.start + size > shards[chunk.file].size:
             raise ValueError(f"a chunk lies outside {chunk.file}")
         extents = zip(chunk.origin, chunk.shape, array.shape, strict=True)
         if any(first + count > extent for first, count, extent in extents) and size:
             raise ValueError(f"a chunk of {chunk.file} lies outside its array")
         if len(chunk.sums) != -(-size // SEGMENT):
             raise ValueError(f"a chunk of {chunk.file} lacks checksums")
-    if not chunks or sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(array.shape):
+    held = sum(math.prod(chunk.shape) for chunk in array.chunks)
+    if not array.chunks or held != math.prod(array.shape):
         raise ValueError("an array's chunks do not fill it")
-    return array
