@@ -18,6 +18,7 @@ from raykeep.calls.serialization import (
     storable,
     unpack,
 )
+from raykeep.util.pickling import Reduced
 
 _NO_ARGUMENTS = pack(([], {}, []))
 _SMALL = 1 << 14
@@ -115,7 +116,8 @@ class Arguments(NamedTuple):
             parts = [Nested(self.packed)]
             parts += [e if isinstance(e, Nested) else Nested(pack_in_place(e)) for e in self.inputs]
             if any(each.value.payload for each in parts):
-                return storable(pack(_WithInputs(parts)))
+                # It unpickles as the arguments, and leaves each part's payload as it is.
+                return storable(pack(Reduced((_with_inputs, tuple(parts)))))
         return storable(pack((*self.open(), [])))
 
 
@@ -124,16 +126,6 @@ def _with_inputs(own: Any, *inputs: Any) -> tuple[list[Any], dict[str, Any], lis
     for slot, value in zip(slots, inputs, strict=True):
         (args if isinstance(slot, int) else kwargs)[slot] = value
     return args, kwargs, []
-
-
-class _WithInputs:
-    """Pickles as the arguments that its parts make, and leaves each part's payload as it is."""
-
-    def __init__(self, parts: Sequence[Nested]) -> None:
-        self._parts = parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _with_inputs, tuple(self._parts)
 
 
 def encode_call(header: Header, packed: Packed) -> bytes | tuple[Header, Packed]:

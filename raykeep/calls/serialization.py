@@ -293,18 +293,10 @@ def _without_sharing(packed: Packed) -> bytes:
 
 def in_transit(packed: Packed) -> Any:
     """Wrap a packed value so that Ray delivers it unpacked, without pickling it again."""
-    return None if packed == _NONE else _InTransit(packed)
+    return None if packed == _NONE else pickling.Reduced((_on_arrival, (from_storable(packed),)))
 
 
 _NONE = pack(None)
-
-
-class _InTransit:
-    def __init__(self, packed: Packed) -> None:
-        self._packed = from_storable(packed)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _on_arrival, (self._packed,)
 
 
 class _Thread(threading.local):

@@ -25,6 +25,16 @@ def reduce_by_name(value: object) -> Any:
     return NotImplemented
 
 
+class Reduced:
+    """Pickles as it is told to, and so is unpickled as the result of a call."""
+
+    def __init__(self, reduced: tuple[Any, ...]) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
 class Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         return reduce_by_name(value)
