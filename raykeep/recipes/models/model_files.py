@@ -4,6 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 from raykeep import RaykeepError
 from raykeep.recipes.models import hub
@@ -26,8 +27,9 @@ def local(name: str) -> Path | None:
     return None
 
 
-def download(name: str) -> Path:
-    return _complete(name, hub.download_model(name))
+def find(name: str) -> Path:
+    """Return the model's folder, after a download if it is on the hub."""
+    return (local(name) or _complete(name, hub.download_model(name))).absolute()
 
 
 def _complete(name: str, folder: Path) -> Path:
@@ -69,7 +71,8 @@ def parameters(name: str) -> int | None:
             if folder is None or not any(folder.glob("*.safetensors")):
                 counts = model_info(name, timeout=hub.TIMEOUT).safetensors
                 return counts.total if counts else None
-        return sum(map(_parameters_in, folder.glob("*.safetensors")))
+        headers = (header_of(path)[0] for path in folder.glob("*.safetensors"))
+        return sum(math.prod(each["shape"]) for header in headers for each in header.values())
     return None
 
 
@@ -83,7 +86,10 @@ def sizes(name: str) -> dict[str, int]:
     return {}
 
 
-def _parameters_in(path: Path) -> int:
+def header_of(path: Path) -> tuple[dict[str, Any], int]:
+    """Return a safetensors file's entry for each tensor, and where their bytes begin."""
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100 << 20)))
-    return sum(math.prod(each["shape"]) for key, each in header.items() if key != "__metadata__")
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(size, 100 << 20)))
+    header.pop("__metadata__", None)
+    return header, 8 + size

@@ -30,7 +30,7 @@ class Pretrained:
     @classmethod
     def find(cls, name: str) -> "Pretrained":
         """Find or download the model. The driver does this, so that no restart needs the hub."""
-        found = cls(name, _folder_of(name))
+        found = cls(name, model_files.find(name))
         _found[found] = model_files.hashes(found.folder)
         return found
 
@@ -53,7 +53,7 @@ class Pretrained:
 
     def on_this_node(self) -> Path:
         """Return its folder, which must be unchanged. Each node may have its own download cache."""
-        folder = self.folder if self.folder.is_dir() else _folder_of(self.name)
+        folder = self.folder if self.folder.is_dir() else model_files.find(self.name)
         self._require_unchanged(folder, weights=True)
         return folder
 
@@ -122,10 +122,6 @@ class Pretrained:
 
     def _naming_it(self) -> AbstractContextManager[None]:
         return hub.errors_as(f"model: {self.name} cannot be loaded")
-
-
-def _folder_of(name: str) -> Path:
-    return (model_files.local(name) or model_files.download(name)).absolute()
 
 
 def _as_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:

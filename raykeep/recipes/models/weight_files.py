@@ -1,6 +1,5 @@
 """Reads from a model's files only the elements that this rank holds, through one small buffer."""
 
-import json
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -54,12 +53,9 @@ def plan(model: Any, folder: Path) -> Plan | None:
 
 def _contents(path: Path) -> Iterator[tuple[str, Stored]]:
     try:
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(size, 100 << 20)))
-        header.pop("__metadata__", None)
+        header, start = model_files.header_of(path)
         for name, each in header.items():
-            offset, shape = 8 + size + each["data_offsets"][0], tuple(each["shape"])
+            offset, shape = start + each["data_offsets"][0], tuple(each["shape"])
             yield name, Stored(path, offset, _DTYPES.get(each["dtype"]), shape)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise RaykeepError(f"model: {path} cannot be loaded as safetensors: {error}") from error
