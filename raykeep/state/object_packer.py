@@ -35,7 +35,6 @@ from raykeep.state.memory_packer import MemoryIndex, MemoryPacker, autograd_of
 from raykeep.state.overlaps import Span
 from raykeep.state.plain_values import plain_hashes
 from raykeep.state.reductions import (
-    Reduced,
     reduce_closure,
     reduce_compiled_in_place,
     reduce_in_scope,
@@ -47,6 +46,7 @@ from raykeep.state.surroundings import signer_for
 from raykeep.state.transient import omitted, transient_names
 from raykeep.util.log import ignored
 from raykeep.util.ownership import is_a_namespace
+from raykeep.util.pickling import Reduced
 
 _ALWAYS_STATE = {"_parameters", "_buffers", "_modules", "state", "param_groups"}
 _WITH_HOOKS = ObjectKind.MODULE, ObjectKind.ATTRIBUTES, ObjectKind.TENSOR

@@ -25,16 +25,6 @@ _DROPPING_ATTRIBUTES = numpy.ndarray, random.Random, Counter, defaultdict
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
 
 
-class Reduced:
-    """Pickles as it is told to: for a list or a dict, which `reducer_override` is not offered."""
-
-    def __init__(self, reduced: tuple[Any, ...]) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 def reduce_closure(value: Any) -> Any:
     """Reduce a module's local function so that it still sees that module's globals.
 

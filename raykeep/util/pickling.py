@@ -26,7 +26,7 @@ def reduce_by_name(value: object) -> Any:
 
 
 class Reduced:
-    """Pickles as it is told to, and so is unpickled as the result of a call."""
+    """Pickles as it is told to: for a call, or a list or dict, which no override is offered."""
 
     def __init__(self, reduced: tuple[Any, ...]) -> None:
         self._reduced = reduced
