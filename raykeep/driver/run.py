@@ -11,8 +11,6 @@ from raykeep.driver.launch.parts import LaunchParts
 from raykeep.driver.launch.stop_handler import LoopPhase, Stopped
 from raykeep.driver.steps.carried_refs import CarriedRefs
 from raykeep.driver.steps.commit import StepCommitter, packed_state
-from raykeep.driver.steps.divergence import DivergenceGuard
-from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.driver.steps.resume import Resumed
 from raykeep.driver.variables.keeper import VariableKeeper
 from raykeep.driver.variables.loop_state import Epochs, Held, InPlace
@@ -37,10 +35,8 @@ class Run:
         self._actors = parts.actors
         self._stop_handler = parts.stop_handler
         self._hooks = hooks
-        self._carried = carried
-        self._snapshots = KeptSnapshots(claim, parts.plan.snapshots, parts.plan.keep)
-        self._guard = DivergenceGuard(claim, parts.plan.divergence)
         self._kept: dict[str, Any] = {}
+        self._committer = StepCommitter(parts, self._kept, carried)
         self._variables = VariableKeeper(
             claim.folder.versions, self._kept, carried.calls_of_this_thread
         )
@@ -131,13 +127,10 @@ class Run:
                 "a run has one loop: call run.steps once, with the total, or else run.epochs"
             )
         self._total = total
-        committer = StepCommitter(
-            self._claim, self._actors, self._kept, self._carried, self._snapshots, self._guard
-        )
-        self._resume(committer, total)
+        self._resume(total)
         for hook in self._hooks:
             hook.on_loop_start(Loop(self._step, total, progress))
-        return self._loop(total, committer, skip)
+        return self._loop(total, skip)
 
     def log(self, **values: Any) -> None:
         """Add to this step's row of `metrics.jsonl`, or outside the loop to the run's summary."""
@@ -162,7 +155,7 @@ class Run:
         self._variables.release_if_left()
         if self._log is None:
             raise RaykeepError("run.snapshot names a step, so call it inside the loop")
-        self._snapshots.require_name(name, self._log.names)
+        self._committer.snapshots.require_name(name, self._log.names)
         if name not in self._log.names:
             self._log.names.append(name)
 
@@ -173,13 +166,13 @@ class Run:
         """
         return self._actors.save(self._actors.names)
 
-    def _resume(self, committer: StepCommitter, total: int) -> None:
+    def _resume(self, total: int) -> None:
         """Restore the actors and the script's variables if there is a mark, and record that."""
         self._variables.before_resume()
-        resumed = committer.begin(total) or Resumed(None, "no step lost")
+        resumed = self._committer.begin(total) or Resumed(None, "no step lost")
         point = self._claim.resume
         has_new_settings = point is not None and point.mark.changes < len(self._claim.info.changes)
-        self._variables.after_resume(committer.variables, has_new_settings=has_new_settings)
+        self._variables.after_resume(self._committer.variables, has_new_settings=has_new_settings)
         self._step = self._claim.mark.step if self._claim.mark else 0
         self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
         folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
@@ -187,19 +180,17 @@ class Run:
         if resumed.went_back:
             charge_going_back(folder, range(self._step, self._step + lost))
 
-    def _loop(
-        self, total: int, committer: StepCommitter, skip: Callable[[int], object] | None
-    ) -> Iterator[int]:
-        skipped = self._guard.skipped_steps()
+    def _loop(self, total: int, skip: Callable[[int], object] | None) -> Iterator[int]:
+        skipped = self._committer.guard.skipped_steps()
         try:
             early = (rank.label for each in self._actors.roster.everyone() for rank in each.all())
-            self._variables.begin(committer.with_values_of_refs, frozenset(early))
+            self._variables.begin(self._committer.with_values_of_refs, frozenset(early))
             while True:
                 for hook in self._hooks:
                     hook.between_steps(self._step)
                 if self._step >= total:
                     break
-                self._begin_step(committer)
+                self._begin_step()
                 log = self._log = StepLog(is_skipped=self._step in skipped)
                 if not log.is_skipped:
                     yield self._step
@@ -207,10 +198,10 @@ class Run:
                     log.row["skipped"] = True
                     if skip is not None:
                         skip(self._step)
-                self._finish_step(committer, log)
+                self._finish_step(log)
             with self._writing():
-                self._guard.act(self._step, is_last=True)
-            self._end_on_a_snapshot(committer)
+                self._committer.guard.act(self._step, is_last=True)
+            self._end_on_a_snapshot()
         finally:
             self._leave_loop()
 
@@ -221,35 +212,36 @@ class Run:
         except OSError as error:
             raise self._claim.folder.unwritable(error) from error
 
-    def _begin_step(self, committer: StepCommitter) -> None:
+    def _begin_step(self) -> None:
         try:
             self._stop_handler.enter(LoopPhase.STEP)
         except Stopped:
-            self._end_on_a_snapshot(committer)
+            self._end_on_a_snapshot()
             raise
 
-    def _end_on_a_snapshot(self, committer: StepCommitter) -> None:
+    def _end_on_a_snapshot(self) -> None:
         """Leave the run so that it resumes with no replay, unless a stop has no time for that."""
         self._log = None
         self._stop_handler.enter(LoopPhase.FINISHING)
-        if (spare := self._stop_handler.seconds_left() - _SAVE_MARGIN * committer.save_seconds) > 0:
+        spare = self._stop_handler.seconds_left() - _SAVE_MARGIN * self._committer.save_seconds
+        if spare > 0:
             with self._writing():
-                versions.retire(self._claim.folder, committer.end_on_a_snapshot(spare))
+                versions.retire(self._claim.folder, self._committer.end_on_a_snapshot(spare))
 
-    def _finish_step(self, committer: StepCommitter, log: StepLog) -> None:
+    def _finish_step(self, log: StepLog) -> None:
         for hook in self._hooks:
             hook.before_commit()
         self._stop_handler.raise_if_failed()
         with self._writing():
             is_last = self._step + 1 == self._total
-            committer.variables = self._variables.end_step(is_last=is_last)
-            unneeded = committer.commit(self._step, log)
+            self._committer.variables = self._variables.end_step(is_last=is_last)
+            unneeded = self._committer.commit(self._step, log)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
         for hook in self._hooks:
             hook.after_step(self._step, log.row)
         with self._writing():
-            self._guard.act(self._step)
+            self._committer.guard.act(self._step)
 
     def _leave_loop(self) -> None:
         self._log = None

@@ -12,10 +12,9 @@ from raykeep.calls.messages import Header
 from raykeep.context import Launch
 from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.launch.claim import claimed
+from raykeep.driver.launch.parts import LaunchParts
 from raykeep.driver.steps.carried_refs import CarriedRefs
 from raykeep.driver.steps.commit import StepCommitter
-from raykeep.driver.steps.divergence import DivergenceGuard
-from raykeep.driver.steps.kept_snapshots import KeptSnapshots
 from raykeep.errors import Diverged
 from raykeep.history.request import Request, write_request
 from raykeep.history.settings import Settings
@@ -63,9 +62,9 @@ class LocalJob(ExitStack):
 
     def begin(self, **objects):
         """Does what `run.steps` does, and returns the first step that is not finished."""
-        kept = KeptSnapshots(self.claim, Snapshots(), 2)
-        guard, carried = DivergenceGuard(self.claim, Divergence()), CarriedRefs(self.launch)
-        self.committer = StepCommitter(self.claim, self.actors, objects, carried, kept, guard)
+        plan = SimpleNamespace(snapshots=Snapshots(), keep=2, divergence=Divergence())
+        parts = LaunchParts(plan, self.claim, None, None, self.launch, self.actors)
+        self.committer = StepCommitter(parts, objects, CarriedRefs(self.launch))
         self.resumed = self.committer.begin(1 << 30)
         return self.claim.mark.step if self.claim.mark else 0
 

@@ -16,13 +16,13 @@ from raykeep.calls.serialization import (
     storable,
     unpack,
 )
-from raykeep.driver.actors.actor_manager import ActorManager, Prepared
-from raykeep.driver.launch.claim import Claim
+from raykeep.driver.actors.actor_manager import Prepared
+from raykeep.driver.launch.parts import LaunchParts
 from raykeep.driver.steps import driver_state
 from raykeep.driver.steps.carried_refs import CarriedRefs
 from raykeep.driver.steps.divergence import DivergenceGuard
 from raykeep.driver.steps.kept_snapshots import KeptSnapshots
-from raykeep.driver.steps.new_values import as_built
+from raykeep.driver.steps.new_values import AsBuilt, as_built
 from raykeep.driver.steps.resume import Resumed, resume
 from raykeep.driver.variables.stored import Stored
 from raykeep.errors import RaykeepError
@@ -41,25 +41,17 @@ _LEAST_TIMEOUT = 10.0  # for a ref in an actor's state; a step's own time, if th
 
 
 class StepCommitter:
-    """It is made when the loop begins. `kept` has the driver's own stateful objects, by name."""
+    """`kept` has the driver's own stateful objects, by name."""
 
-    def __init__(
-        self,
-        claim: Claim,
-        actors: ActorManager,
-        kept: Mapping[str, Any],
-        carried: CarriedRefs,
-        snapshots: KeptSnapshots,
-        guard: DivergenceGuard,
-    ) -> None:
+    def __init__(self, parts: LaunchParts, kept: Mapping[str, Any], carried: CarriedRefs) -> None:
         self._carried = carried
-        self._claim = claim
-        self._folder = claim.folder
-        self._actors = actors
+        self._claim = parts.claim
+        self._folder = parts.claim.folder
+        self._actors = parts.actors
         self._kept = kept
-        self._built = as_built(kept)
-        self._snapshots = snapshots
-        self._guard = guard
+        self._built: AsBuilt = {}
+        self.snapshots = KeptSnapshots(parts.claim, parts.plan.snapshots, parts.plan.keep)
+        self.guard = DivergenceGuard(parts.claim, parts.plan.divergence)
         self._early: list[str] = []  # the actors that were created before the loop
         self._server_calls: dict[str, bytes] = {}  # the last of each server
         self._last: Mark | None = None
@@ -72,6 +64,7 @@ class StepCommitter:
 
     def begin(self, total: int) -> Resumed | None:
         """Wait for the calls before the loop. Then go back to the last mark, or take a snapshot."""
+        self._built = as_built(self._kept)
         process_settings.of_this_process.begin()
         resumed, mark = None, self._claim.mark
         if mark is None:
@@ -90,16 +83,16 @@ class StepCommitter:
             self.variables = Stored(*stored.variables) if stored.variables else None
             self._carried.begin(self._claim.resume.mark.step, stored.dropped_refs)
             mark = self._claim.resume.mark
-            self._guard.resume(mark)
+            self.guard.resume(mark)
             # After a change of settings, the first step is one that no replay has to cross.
             is_unchanged = mark.changes == len(self._claim.info.changes)
             if any(snapshots.whole(self._folder)) and is_unchanged:
                 self._snapshot_at = time.monotonic()
-            self._snapshots.resume(mark.step)
+            self.snapshots.resume(mark.step)
             is_cut_short = mark.tags and not self._has_a_snapshot_of(mark.step)
             if is_cut_short and not (is_unchanged and self._take_again(self._claim.resume)):
-                self._snapshots.warn_of_loss(mark)
-        self._snapshots.load()
+                self.snapshots.warn_of_loss(mark)
+        self.snapshots.load()
         self._committed_at, self._actors.roster.names.in_loop = time.monotonic(), True
         return resumed
 
@@ -109,12 +102,11 @@ class StepCommitter:
         # Listed first, so that what is published from now on is not judged by this mark.
         stored = versions.names_in(self._folder.versions)
         results = self._prepare(step + 1)
-        guard = self._guard
-        guard.judge(step, log, self._actors.take_readings())
-        tags = self._snapshots.tags(step + 1, log, is_healthy=not guard.health.trouble)
+        self.guard.judge(step, log, self._actors.take_readings())
+        tags = self.snapshots.tags(step + 1, log, is_healthy=not self.guard.health.trouble)
         if is_snapshot := bool(tags) or self._snapshot_is_due(results.journals):
             results = self._prepare(step + 1, self._timeout, is_routine=not tags)
-        is_confirmed = guard.confirm(self._snapshots.marks)
+        is_confirmed = self.guard.confirm(self.snapshots.marks)
         size = jsonl.append(self._folder.metrics, [{"step": step, **log.row}], sync=True)
         mark = self._write(step + 1, results, size, tags if is_snapshot else None)
         self._committed_at = time.monotonic()
@@ -152,7 +144,7 @@ class StepCommitter:
         self._claim.lease.write(
             self._folder.snapshot(mark.step), encode_mark(again, point.driver_state)
         )
-        self._snapshots.add(again)
+        self.snapshots.add(again)
         return True
 
     def _prepare(
@@ -182,7 +174,7 @@ class StepCommitter:
         """Write the mark, and with `tags`, which may be empty, the snapshot."""
         folder, earlier, (journals, servers) = self._folder, self._claim.mark, results
         if is_snapshot := tags is not None and all(each.saved for each in journals.values()):
-            self._guard.on_snapshot(step)
+            self.guard.on_snapshot(step)
         needed = versions.held_in_this_process().union(*(r.versions for r in journals.values()))
         needed = needed.union(*(each.versions for each in servers.values()))
         states = {
@@ -220,7 +212,7 @@ class StepCommitter:
             lives=names.for_mark(),
             changes=len(self._claim.info.changes),
             tags=tags or Tags(),
-            health=self._guard.health,
+            health=self.guard.health,
         )
         dropped = self._carried.end_step(step)
         variables = tuple(self.variables) if self.variables else None
@@ -234,9 +226,9 @@ class StepCommitter:
         if is_snapshot:
             snapshot = replace(mark, versions=sorted(needed))  # as it needs no replay
             self._claim.lease.write(folder.snapshot(step), encode_mark(snapshot, own))
-            self._snapshots.add(snapshot)
+            self.snapshots.add(snapshot)
         elif tags:
-            self._snapshots.warn_of_loss(mark)
+            self.snapshots.warn_of_loss(mark)
         return mark
 
     def with_values_of_refs(self, packed: Packed) -> Packed:
@@ -248,13 +240,13 @@ class StepCommitter:
 
     def _prune(self, *, anyway: bool) -> set[str]:
         """Remove the snapshots that are no longer kept, and return the versions of the others."""
-        self._snapshots.prune(anyway=anyway)
+        self.snapshots.prune(anyway=anyway)
         self._remove_the_killed()
-        return {name for each in self._snapshots.marks for name in each.versions}
+        return {name for each in self.snapshots.marks for name in each.versions}
 
     def _remove_the_killed(self) -> None:
         """Remove the folders of killed actors that no mark needs any more."""
-        marks = [*self._snapshots.marks, *filter(None, [self._last])]
+        marks = [*self.snapshots.marks, *filter(None, [self._last])]
         killed = self._actors.roster.names.killed - self._removed
         for name in killed.difference(*(each.positions for each in marks)):
             disk.remove_tree(self._folder.actor(name).path)
