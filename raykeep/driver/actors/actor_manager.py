@@ -1,7 +1,6 @@
 """Has a run's actors prepare a step's commit, report on it, and save."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -44,24 +43,20 @@ class ActorManager:
 
     def __init__(self, launch: Launch, mark: Mark | None, ray_actors: RayActors) -> None:
         self._messenger = Messenger(launch, ray_actors)
-        self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up, self._save)
+        self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up)
         self.resumer = Resumer(launch, self.roster, self._messenger)
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `take_readings`
         self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
 
     @property
-    def _firsts(self) -> dict[str, ActorIdentity]:
-        return self.roster.journalled
-
-    @property
     def names(self) -> list[str]:
         """Those that have a journal, which leaves out the servers."""
-        return list(self._firsts)
+        return list(self.roster.journalled)
 
     @property
     def groups(self) -> dict[str, int]:
         """The size of each group."""
-        return {name: first.size for name, first in self._firsts.items() if first.size}
+        return {name: first.size for name, first in self.roster.journalled.items() if first.size}
 
     def _catch_up(self, first: ActorIdentity) -> None:
         self.resumer.catch_up(first)
@@ -142,32 +137,17 @@ class ActorManager:
 
     def save(self, names: Iterable[str]) -> bool:
         """Checkpoint these now, and say whether all succeeded."""
-        return self._save([self._firsts[name] for name in names if name in self._firsts])
+        firsts = self.roster.journalled
+        return self._messenger.save([firsts[name] for name in names if name in firsts])
 
-    def _save(self, pending: list[ActorIdentity]) -> bool:
-        saved: dict[ActorIdentity, list[bool | None]] = {}
-        wait = Wait("a checkpoint")
-        for barrier in self._messenger.barriers():
-            saved |= self._messenger.broadcast(pending, control.SaveNow(barrier), wait.what)
-            if not (pending := [first for first, ranks in saved.items() if None in ranks]):
-                break
-            name, waited = pending[0].name, wait.seconds
-            if waited >= self._messenger.seconds_to_warn:
-                self._messenger.report(wait, f"a reply to {name}, or an ObjectRef that it holds")
-            if waited >= self._messenger.call_timeouts.get(name, math.inf):
-                break
-        return all(map(all, saved.values()))
+    def _ranks(self) -> list[ActorIdentity]:
+        return [each for first in self.roster.journalled.values() for each in first.all()]
 
     def reports(self) -> dict[str, Any]:
         """Return what each process's `ActorObserver` reports, by label."""
-        results = self._messenger.broadcast(
-            self._firsts.values(), control.AskObserver(), "a report"
-        )
-        return {
-            identity.label: result
-            for first, ranks in results.items()
-            for identity, result in zip(first.all(), ranks, strict=True)
-        }
+        everyone = self._ranks()
+        results = self._messenger.ask(everyone, control.AskObserver(), "a report")
+        return {each.label: result for each, result in zip(everyone, results, strict=True)}
 
     def trim(self, identity: ActorIdentity) -> int:
         """Have one process return its freed heap to the system, and return how many bytes."""
@@ -181,7 +161,7 @@ class ActorManager:
 
     def drain(self) -> None:
         """Wait for calls that nobody awaited, and for background saves."""
-        everyone = [each for first in self._firsts.values() for each in first.all()]
+        everyone = self._ranks()
         wait = partial(
             self._messenger.ask, message=control.WaitForSave(), what="the end of the run"
         )

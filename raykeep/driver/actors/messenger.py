@@ -1,5 +1,6 @@
 """Sends the driver's control messages, and says what it waits for when an answer takes long."""
 
+import math
 import string
 import time
 import uuid
@@ -9,7 +10,7 @@ from typing import TypeVar
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
-from raykeep.actor.process.control import ControlMessage
+from raykeep.actor.process.control import ControlMessage, SaveNow
 from raykeep.actor.process.waits import ReportedWaits, seconds_to_warn, warn
 from raykeep.calls.messages import Arguments
 from raykeep.calls.stream import CallRequest, is_done, stream_to
@@ -87,6 +88,21 @@ class Messenger:
             yield Barrier(uuid.uuid4().hex, timeout)
             time.sleep(pause)
             pause, timeout = min(2 * pause + 0.001, 0.1), min(1.5 * timeout, _LONGEST_TIMEOUT)
+
+    def save(self, pending: list[ActorIdentity]) -> bool:
+        """Ask these to checkpoint until each has tried, and say whether all succeeded."""
+        saved: dict[ActorIdentity, list[bool | None]] = {}
+        wait = Wait("a checkpoint")
+        for barrier in self.barriers():
+            saved |= self.broadcast(pending, SaveNow(barrier), wait.what)
+            if not (pending := [first for first, ranks in saved.items() if None in ranks]):
+                break
+            name, waited = pending[0].name, wait.seconds
+            if waited >= self.seconds_to_warn:
+                self.report(wait, f"a reply to {name}, or an ObjectRef that it holds")
+            if waited >= self.call_timeouts.get(name, math.inf):
+                break
+        return all(map(all, saved.values()))
 
     def report(self, wait: Wait, waits_for: str) -> None:
         kind = wait.what.rstrip(string.digits), waits_for  # the ends of all steps are one kind

@@ -33,7 +33,7 @@ from raykeep.weights import versions
 class Roster:
     """`first` is a lone actor or a group's rank 0. The tables of those are replaced, not changed.
 
-    `catch_up` takes a new actor to the mark of a resumed run, and `save` checkpoints some.
+    `catch_up` takes a new actor to the mark of a resumed run.
     """
 
     def __init__(
@@ -43,13 +43,11 @@ class Roster:
         ray_actors: RayActors,
         messenger: Messenger,
         catch_up: Callable[[ActorIdentity], None],
-        save: Callable[[list[ActorIdentity]], bool],
     ) -> None:
         self._launch = launch
         self._ray_actors = ray_actors
         self._messenger = messenger
         self._catch_up = catch_up
-        self._save = save
         self._lock = threading.RLock()
         self._handles: dict[str, Any] = {}
         self.mark = mark
@@ -193,7 +191,7 @@ class Roster:
         except RaykeepError as error:
             raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
         self._catch_up(old)
-        if not self._save([old]):
+        if not self._messenger.save([old]):
             raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
         self._ray_actors.kill(old)
 
