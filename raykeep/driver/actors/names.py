@@ -47,9 +47,7 @@ class Names:
             self.unnamed[base] += 1
             name = base if self.unnamed[base] == 1 else f"{base}-{self.unnamed[base]}"
             self._bases[name] = base
-        if not isinstance(name, str) or not name.isprintable():
-            raise RaykeepError(f"an actor's name must be a short line of text, not {name!r}")
-        if not 0 < len(file_name(name)) < 150:
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(file_name(name)) < 150):
             raise RaykeepError(f"an actor's name must be a short line of text, not {name!r}")
         if name in self.living:
             raise RaykeepError(f"this run already has an actor named {name!r}")
