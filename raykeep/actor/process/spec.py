@@ -48,9 +48,11 @@ class ActorSpec:
 
 def remove_all(launch: Launch) -> None:
     """Remove a finished launch's specs and its servers' files. No later launch reads them."""
-    for pattern in ("*.blueprint", "*.calls", ".*.stream"):
-        for path in launch.folder.watch(launch.number).glob(pattern):
-            path.unlink()
+    folder = launch.folder.watch(launch.number)
+    for path in folder.glob("*.blueprint"):
+        path.unlink()
+    for path in (*folder.glob("*.calls"), *folder.glob("*.streams")):
+        disk.remove_tree(path)
 
 
 def _path(launch: Launch, name: str) -> Path:
