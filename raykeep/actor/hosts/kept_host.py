@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import sys
-from collections import Counter
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from raykeep.actor.hosts.host import Host
 from raykeep.actor.hosts.lifecycle import ActorLifecycle, must_rehearse
 from raykeep.actor.process import control
 from raykeep.actor.process.actor_context import ActorContext
+from raykeep.actor.process.backlog import Backlog
 from raykeep.actor.process.gone_callers import GoneCallers
 from raykeep.actor.process.links import Links
 from raykeep.actor.process.observer import ActorObserver
@@ -21,9 +21,7 @@ from raykeep.actor.process.server_calls import ServerCalls
 from raykeep.actor.process.spec import ActorSpec, RayArguments
 from raykeep.actor.process.user_object import INIT, UserObject
 from raykeep.actor.process.user_thread import UserThread
-from raykeep.actor.process.waits import CycleWatch
 from raykeep.actor.recovery.recovered import Recovered
-from raykeep.actor.running.runs_alone import RunsAlone
 from raykeep.calls import scope
 from raykeep.calls.messages import Arguments, Header, Outcome, decode_call
 from raykeep.calls.methods import Kind
@@ -54,11 +52,9 @@ class KeptHost(Host):
     ) -> None:
         super().__init__(launch, identity, enrolment, held)
         context.set_current(RunContext(launch, None, self._outbox.sent_so_far, self._next_child))
-        self._pending: Counter[str] = Counter()  # calls that have arrived, by method
         self._gone_callers = GoneCallers()
         self._plain_calls = PlainCalls()
-        self._cycles = CycleWatch(launch, identity.label, enrolment.call_timeout, self._awaited)
-        self._runs_alone = RunsAlone(launch, identity, self._count_behind)
+        self._backlog = Backlog(launch, identity, enrolment.call_timeout, self._awaited)
 
     async def call(self, message: Any, *inputs: Any, payload: Payload | None = None) -> Any:
         """Take a call of a user's method, or a control message."""
@@ -66,12 +62,8 @@ class KeptHost(Host):
         if payload is not None:
             packed = packed._replace(payload=payload)
         self._gone_callers.add(header.caller)
-        self._pending[header.method] += 1
-        try:
-            with self._cycles.pending(header):
-                outcome = await self._outcome_of(header, Arguments(packed, inputs))
-        finally:
-            self._pending[header.method] -= 1
+        with self._backlog.pending(header):
+            outcome = await self._outcome_of(header, Arguments(packed, inputs))
         return outcome.for_ray(header.num_returns)
 
     async def advance(self, caller: str, floor: int) -> None:
@@ -84,18 +76,8 @@ class KeptHost(Host):
         """Tell another rank how far this one is, whatever the user's thread is stuck in."""
         # The watchdog answers all ranks at once, so a peer may be ahead of this one by a moment.
         await self._can_answer.wait()
-        has_arrived = key is not None and self._pending[key.method] > 0
+        has_arrived = key is not None and self._backlog.has(key.method)
         return self._watchdog.peers.status(key, expected=has_arrived or not self._starting.done())
-
-    def _behind(self) -> list[str]:
-        """Name the methods whose calls have arrived, unless the running one awaits a reply."""
-        arrived = [m for m, n in dict(self._pending).items() if n and m in self._spec.methods]
-        return [] if self._awaited() else arrived
-
-    def _count_behind(self) -> int:
-        """Count the user's calls that Ray would have begun beside the running one."""
-        arrived = sum(n for name, n in dict(self._pending).items() if name in self._spec.methods)
-        return max(min(arrived, self._spec.overlap) - 1, 0)
 
     def _next_child(self) -> tuple[str, int]:
         return self._identity.actor, next(self._user_object.children)
@@ -129,11 +111,11 @@ class KeptHost(Host):
         return PendingCall(header, partial(thread.submit, job), exclusive)
 
     def _run(self, header: Header, kind: Kind, args: Arguments, resumed: bool = False) -> Outcome:
-        self._cycles.running = header
-        if method := self._spec.methods.get(header.method):
-            self._thread.while_waiting = self._runs_alone.while_it_waits(header.method, method)
+        self._backlog.running = header
+        if self._spec.overlap > 1 and (method := self._spec.methods.get(header.method)):
+            self._thread.while_waiting = self._backlog.while_it_waits(header.method, method)
         outcome, error = self._lifecycle.services.executor.run(header, kind, args, resumed=resumed)
-        self._cycles.running = self._thread.while_waiting = None
+        self._backlog.running = self._thread.while_waiting = None
         if error is not None and self._identity.size:
             # As the thread's next job, so that the caller need not wait for it.
             self._thread.put(partial(self._watchdog.peers.resolve_error, outcome, repr(error)))
@@ -211,9 +193,8 @@ class KeptHost(Host):
         observer = (launch.observer or ActorObserver)(identity)
         servers = ServerCalls(identity.name, links)
         self._user_object = UserObject(
-            spec, cls, self._thread, servers, observer, hold=rehearsal, budget=launch.budget
+            launch, spec, cls, self._thread, servers, observer, self._backlog, hold=rehearsal
         )
-        self._user_object.watch_async_calls(self._behind, launch.timeouts.overdue)
         shared = ActorContext(
             launch=launch,
             identity=identity,

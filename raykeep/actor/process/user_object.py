@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import ray
 
 from raykeep.actor.process import given, mkl
 from raykeep.actor.process.async_watch import AsyncWatch
+from raykeep.actor.process.backlog import Backlog
 from raykeep.actor.process.file_watch import FileWatch
 from raykeep.actor.process.loss_check import LossCheck
 from raykeep.actor.process.observer import ActorObserver
@@ -28,6 +29,7 @@ from raykeep.change import places, whole
 from raykeep.change.chance import ChanceWatch
 from raykeep.checkpoint.scanner import Scan, Scanner
 from raykeep.checkpoint.stateful import is_stateful
+from raykeep.context import Launch
 from raykeep.diagnose.errors import poisons_the_process
 from raykeep.errors import RaykeepError
 from raykeep.replay.records import Record
@@ -51,20 +53,23 @@ class UserObject:
 
     def __init__(
         self,
+        launch: Launch,
         spec: ActorSpec,
         cls: type,
         thread: UserThread,
         servers: ServerCalls,
         observer: ActorObserver,
+        backlog: Backlog,
         *,
         hold: bool,
-        budget: int,
     ) -> None:
-        self.scanner = Scanner(budget)
+        self.scanner = Scanner(launch.budget)
+        self._still_limit = launch.timeouts.overdue
         self.observer = observer
         self._cls = cls
         self._init = spec.arguments
         self._servers = servers
+        self._backlog = backlog
         self.pushes = {name for name, each in spec.methods.items() if each.pushes}
         self._thread = thread
         self._hold = self.is_rehearsing = hold
@@ -169,12 +174,8 @@ class UserObject:
         for path, value in values.items():
             places.put(self.actor, path, value)
 
-    def watch_async_calls(self, arrived: Callable[[], list[str]], limit: float) -> None:
-        """`arrived` names the methods whose calls have arrived, or none while a reply is due."""
-        self._arrived, self._still_limit = arrived, limit
-
     def _behind(self, running: str) -> list[str]:
-        return [] if self.has_threads() else [m for m in self._arrived() if m != running]
+        return [] if self.has_threads() else self._backlog.behind(running)
 
     def is_stateless(self) -> bool:
         return not kept_attributes(self.actor) and not is_stateful(self.actor)

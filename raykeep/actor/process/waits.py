@@ -1,18 +1,15 @@
-"""Says what a stuck replay or a cycle of calls waits for, and ends a replay that blocks."""
+"""Says what a stuck replay waits for, and ends a replay that blocks."""
 
-import asyncio
 import os
 import sys
 import threading
 import traceback
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import psutil
 
-from raykeep.calls.messages import Header
 from raykeep.context import Launch
 from raykeep.errors import Diverged
 from raykeep.probe.processes import cpu_seconds
@@ -140,60 +137,3 @@ class ReplayWatch:
             self._on_blocked(Diverged(text))
         elif is_late and self._reported.is_news(call.method, call, seconds):
             warn(self._launch, self._actor, f"{self._actor}: {text}")
-
-
-class CycleWatch:
-    """Warns of a call that waits for a reply while other callers' calls wait behind it.
-
-    It lives on Ray's event loop. `awaited` names the replies that are outstanding.
-    """
-
-    def __init__(
-        self,
-        launch: Launch,
-        actor: str,
-        call_timeout: float | None,
-        awaited: Callable[[], list[str]],
-    ) -> None:
-        self._launch = launch
-        self._actor = actor
-        self._seconds = seconds_to_warn(launch, call_timeout)
-        self._awaited = awaited
-        self._arrived: Counter[tuple[str, str]] = Counter()  # by caller and method
-        self._timer: asyncio.TimerHandle | None = None
-        self._reported = ReportedWaits()
-        self.running: Header | None = None  # set by the user's thread
-
-    @contextmanager
-    def pending(self, header: Header) -> Iterator[None]:
-        self._arrived[key := (header.caller, header.method)] += 1
-        if self._timer is None and len(self._arrived) > 1:
-            self._look_later()
-        try:
-            yield
-        finally:
-            self._arrived[key] -= 1
-            if not self._arrived[key]:
-                del self._arrived[key]
-
-    def _look_later(self, waited: float = 0.0) -> None:
-        self._timer = asyncio.get_running_loop().call_later(
-            self._seconds, self._look, self.running, waited + self._seconds
-        )
-
-    def _look(self, then: Header | None, waited: float) -> None:
-        self._timer, running = None, self.running
-        if len(self._arrived) > 1:
-            self._look_later(waited if running is then else 0.0)
-        if running is None or running is not then:
-            return
-        behind = sorted({method for caller, method in self._arrived if caller != running.caller})
-        behind = [method for method in behind if not method.startswith("@")]
-        awaited = self._awaited() if behind else []
-        if awaited and self._reported.is_news(running.method, running, waited):
-            text = (
-                f"{self._actor} has been in {running.method} for {waited:g} s and waits for "
-                f"{', '.join(sorted(set(awaited)))}, while calls of {', '.join(behind)} wait "
-                "behind it. If that reply needs one of those, only call_timeout ends the wait"
-            )
-            warn(self._launch, self._actor, text)
