@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from raykeep.actor.process.actor_context import ActorContext
-from raykeep.actor.process.waits import ReplayWatch
 from raykeep.actor.recovery.earlier_replays import EarlierReplays
 from raykeep.actor.recovery.journal_replay import SucceededInReplay
 from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.recovery.recovery_pass import Base, RecoveryPass, Source
+from raykeep.actor.recovery.replay_watch import ReplayWatch
 from raykeep.actor.recovery.replayer import CallReplayer
 from raykeep.actor.recovery.sound_copies import SoundCopies
 from raykeep.actor.saving.checkpoint_format import read_replay_state
@@ -58,14 +58,7 @@ class Recovery(ABC):
     def __init__(self, context: ActorContext, goal: Goal) -> None:
         self._context = context
         self.goal = goal
-        watch = ReplayWatch(
-            context.launch,
-            context.identity.label,
-            context.watchdog.enrolment.call_timeout,
-            is_rank=context.identity.size > 0,
-            is_excused=lambda: bool(context.outbox.awaited()),
-            on_blocked=self._give_up,
-        )
+        watch = ReplayWatch(context, self._give_up)
         versions = context.version_store(goal.history)
         self._replayer = CallReplayer(context, versions, goal.versions, watch)
         self._earlier = EarlierReplays(context)

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from raykeep.actor.process.actor_context import ActorContext
-from raykeep.actor.process.waits import ReplayWatch
+from raykeep.actor.recovery.replay_watch import ReplayWatch
 from raykeep.calls.messages import Arguments, Outcome
 from raykeep.calls.methods import Kind
 from raykeep.calls.outbox import Replies, refs_for

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from raykeep.actor.process import waits
+from raykeep.actor.recovery import replay_watch
+from raykeep.distributed.identity import ActorIdentity
+from raykeep.store.actor_records import Enrolment
 from raykeep.timeouts import Timeouts
 
 
@@ -15,8 +17,8 @@ from raykeep.timeouts import Timeouts
         (0.0, {}, 40),
         (0.08, {}, 40),  # it polls
         (0.5, {}, None),
-        (0.0, {"is_rank": True}, 160),
-        (0.0, {"is_excused": lambda: True}, None),
+        (0.0, {"size": 2}, 160),
+        (0.0, {"awaited": ["another"]}, None),
         (0.5, {"call_timeout": 50}, 54),
     ],
 )
@@ -25,12 +27,16 @@ def test_a_replay_is_blocked_once_it_is_still_or_past_its_limit(
 ):
     cpu, blocked = itertools.count(step=cpu_share / 2), []
     childless = SimpleNamespace(children=lambda recursive: [])
-    monkeypatch.setattr(waits, "psutil", SimpleNamespace(Process=lambda: childless))
-    monkeypatch.setattr(waits, "cpu_seconds", lambda _: next(cpu))
-    monkeypatch.setattr(waits, "warn", lambda *_: None)
-    options = {"call_timeout": None, "is_rank": False, "is_excused": lambda: False} | options
-    launch = SimpleNamespace(timeouts=Timeouts())
-    watch = waits.ReplayWatch(launch, "a", on_blocked=blocked.append, **options)
+    monkeypatch.setattr(replay_watch, "psutil", SimpleNamespace(Process=lambda: childless))
+    monkeypatch.setattr(replay_watch, "cpu_seconds", lambda _: next(cpu))
+    monkeypatch.setattr(replay_watch, "warn", lambda *_: None)
+    context = SimpleNamespace(
+        launch=SimpleNamespace(timeouts=Timeouts()),
+        identity=ActorIdentity("a", size=options.get("size", 0)),
+        watchdog=SimpleNamespace(enrolment=Enrolment(call_timeout=options.get("call_timeout"))),
+        outbox=SimpleNamespace(awaited=lambda: options.get("awaited", [])),
+    )
+    watch = replay_watch.ReplayWatch(context, blocked.append)
     with watch.over("train", 2.0):
         for _ in range(400):
             if not blocked:
