@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ from raykeep.actor.checking.read_check import Keep
 from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.user_object import INIT
 from raykeep.actor.recovery.recovered import Recovered
-from raykeep.actor.running.read_answers import ReadAnswers
 from raykeep.actor.running.read_keeper import ReadKeeper, marked
 from raykeep.actor.saving.copier import Copier
 from raykeep.actor.saving.open_journal import OpenJournal
@@ -56,11 +55,10 @@ class CallExecutor:
         self._copier = copier
         self._earlier_effects = recovered.effects
         self._unmade = recovered.unmade
-        self.answers = ReadAnswers(journal.writer, several_nodes=context.watchdog.spans_nodes())
-        self.reads = ReadKeeper(context, journal, saves, self.answers, self._check_state)
+        self.reads = ReadKeeper(context, journal, saves)
+        self.answers = self.reads.answers
         self._overlap = self.reads.overlap
         self._has_intent = False  # the running call has a record that holds its arguments
-        self._checked_methods: set[str] = set()
 
     def run_init(self) -> None:
         """Run `__init__` for the first time, and raise its error if it has one."""
@@ -230,7 +228,7 @@ class CallExecutor:
         if record.digest is None:
             required = record.kind == Kind.SETUP or error is not None
             self._fingerprinter.after_call(record, required=required)
-        if error is None and (error := self._check_state(record)):
+        if error is None and (error := self._saves.check_if_due(record)):
             outcome, record.refused = Outcome.raising(header, error), True
         if header is not INIT or error is None:
             self._journal_call(record, outcome, replayable=True)
@@ -259,7 +257,7 @@ class CallExecutor:
         elif has_changed or is_due or can_replay:
             self._store_first(outcome)
             is_settled = error is None and not self._overlap.is_half_changed
-            if has_changed and is_settled and (error := self._check_state(record)):
+            if has_changed and is_settled and (error := self._saves.check_if_due(record)):
                 outcome, record.refused = Outcome.raising(header, error), True
             marked(record, keep)
             replayable = self._state.is_rank or record.pushes or (can_replay and record.unchecked)
@@ -329,16 +327,6 @@ class CallExecutor:
             intent.arguments, intent.before = record.arguments, record.before
         self._writer.append(intent)
         self._has_intent = True
-
-    def _check_state(self, record: Record, methods: Collection[str] = ()) -> Exception | None:
-        """Prove that the state loads: after a setup, a method's first change, or a new shape."""
-        has_changed = record.fingerprint != {} or bool(record.digest)
-        methods = methods or [record.method]
-        is_first = has_changed and not self._checked_methods.issuperset(methods)
-        if self._fingerprinter.take_new_shape() or is_first or record.kind == Kind.SETUP:
-            self._checked_methods.update(methods)
-            return self._saves.check_state()
-        return None
 
 
 def _for_a_replay(arguments: Arguments | None, outcome: Outcome, keep: Keep) -> Packed | None:

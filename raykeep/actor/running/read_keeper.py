@@ -5,7 +5,7 @@ That is so for calls that have overlapped, and for those that a later look has f
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from raykeep.actor.checking.read_check import Depth, Keep, Plan, ReadCheck
 from raykeep.actor.process.actor_context import ActorContext
@@ -22,22 +22,12 @@ _SAVES_BEFORE_A_WORD = 3
 
 
 class ReadKeeper:
-    """`check_state` proves that the state loads, if that is due after these methods' record."""
-
-    def __init__(
-        self,
-        context: ActorContext,
-        journal: OpenJournal,
-        saves: SaveScheduler,
-        answers: ReadAnswers,
-        check_state: Callable[[Record, Collection[str]], Exception | None],
-    ) -> None:
+    def __init__(self, context: ActorContext, journal: OpenJournal, saves: SaveScheduler) -> None:
         self._context = context
         self._writer = journal.writer
         self._fingerprinter = journal.fingerprinter
         self._saves = saves
-        self._answers = answers
-        self._check_state = check_state
+        self.answers = ReadAnswers(journal.writer, several_nodes=context.watchdog.spans_nodes())
         self.check = ReadCheck(context.user_object, journal.writer.state, journal.fingerprinter)
         self.overlap = Overlap(self.check, self._journal_overlapped, self._answer_overlapped)
         self._saves_by_change: Counter[str] = Counter()
@@ -68,7 +58,7 @@ class ReadKeeper:
         keep = self.check.between_calls(note := Record("note"), depth)
         note.unchecked = self.check.has_unchecked
         if note.fingerprint or note.digest:
-            self._answers.journal()
+            self.answers.journal()
         self._writer.append(note)
         if self._fingerprinter.take_new_shape() or keep is Keep.SAVE:
             self._saves.before_change()
@@ -104,7 +94,7 @@ class ReadKeeper:
             self.check.pass_over([call.header.method])
             self._writer.append(Record("note", unchecked=True))
         if call.outcome is not None:
-            self._answers.keep(call.header, call.outcome)
+            self.answers.keep(call.header, call.outcome)
 
     def _journal_overlapped(self, calls: list[Call]) -> None:
         """Journal what these calls have changed in one record, which has their outcomes too."""
@@ -120,8 +110,8 @@ class ReadKeeper:
         note.seconds, error = 0.0, None
         if has_changed := bool(note.fingerprint or note.digest):
             self._saves.before_change()
-            self._answers.journal()
-            error = None if is_half_changed else self._check_state(note, plans)
+            self.answers.journal()
+            error = None if is_half_changed else self._saves.check_if_due(note, plans)
             note.after = rng.changes(rng.capture(), self._writer.state.generators)
         for call in calls:
             if call.outcome is not None and has_changed:

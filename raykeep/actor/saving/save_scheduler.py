@@ -1,6 +1,7 @@
 """Chooses the moments between calls at which an actor saves, and captures its state there."""
 
 import time
+from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
 
@@ -12,6 +13,7 @@ from raykeep.actor.saving.checkpointer import Checkpointer
 from raykeep.actor.saving.copier import Copier
 from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.saved_state import Saved, capture_whole, part_of, require_whole
+from raykeep.calls.methods import Kind
 from raykeep.calls.serialization import has_pending_refs
 from raykeep.check.plan import Plan
 from raykeep.distributed.coordinator import RankFailed
@@ -46,6 +48,7 @@ class SaveScheduler:
         self._budget = context.launch.budget
         self._is_rehearsal = context.is_rehearsal(journal.history)
         self._is_unproven = False  # that the state would load
+        self._checked_methods: set[str] = set()
         self.waits_for = ""  # what has kept the last save from starting
 
     def before_call(self) -> None:
@@ -131,6 +134,16 @@ class SaveScheduler:
     def save_soon(self) -> None:
         """Save at the first moment that allows it. For a lone actor that is now."""
         self._save_and_wait()
+
+    def check_if_due(self, record: Record, methods: Collection[str] = ()) -> Unsaveable | None:
+        """Prove that the state loads: after a setup, a method's first change, or a new shape."""
+        has_changed = record.fingerprint != {} or bool(record.digest)
+        methods = methods or [record.method]
+        is_first = has_changed and not self._checked_methods.issuperset(methods)
+        if self._fingerprinter.take_new_shape() or is_first or record.kind == Kind.SETUP:
+            self._checked_methods.update(methods)
+            return self.check_state()
+        return None
 
     def check_state(self) -> Unsaveable | None:
         """Find an attribute that would not load when it first appears, and not hours later.
