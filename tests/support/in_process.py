@@ -141,7 +141,7 @@ class ActorProcess(ExitStack):
         self.finish_any_save()
 
     def finish_any_save(self):
-        self.services.saves.wait()
+        self.services.checkpointer.wait()
 
     def call(self, header, *args):
         message = encode_call(header, Arguments.of(args, {}).packed)

@@ -156,7 +156,7 @@ class KeptHost(Host):
                     services.executor.push_again(header)
                 return are_all_here
             case control.WaitForSave():
-                services.saves.wait()
+                services.checkpointer.wait()
                 return None
             case control.AskObserver():
                 return self._user_object.observer.report(self._user_object.actor)

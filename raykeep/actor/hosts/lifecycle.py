@@ -88,7 +88,7 @@ class ActorLifecycle:
 
     def _try(self, mark: Mark) -> OnTrial:
         rehearsal, user_object = self.services, self._context.user_object
-        rehearsal.saves.wait()
+        rehearsal.checkpointer.wait()
         user_object.is_rehearsing = False
         if not isinstance(self.phase, Rehearsing):
             self.phase = TrialFailed(rehearsal)

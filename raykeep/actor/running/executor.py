@@ -12,7 +12,6 @@ from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.user_object import INIT
 from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.running.read_keeper import ReadKeeper, marked
-from raykeep.actor.saving.copier import Copier
 from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_scheduler import SaveScheduler
 from raykeep.calls.effects import Effects
@@ -39,7 +38,6 @@ class CallExecutor:
         context: ActorContext,
         journal: OpenJournal,
         saves: SaveScheduler,
-        copier: Copier,
         recovered: Recovered,
     ) -> None:
         self._user_object = context.user_object
@@ -52,7 +50,6 @@ class CallExecutor:
         self._fingerprinter = journal.fingerprinter
         self._version_store = journal.version_store
         self._saves = saves
-        self._copier = copier
         self._earlier_effects = recovered.effects
         self._unmade = recovered.unmade
         self.reads = ReadKeeper(context, journal, saves)
@@ -105,7 +102,7 @@ class CallExecutor:
 
         An error ends the process, since a peer may be waiting in one of its collectives.
         """
-        self._saves.before_read()
+        self._saves.checkpointer.before_read()
         self._fingerprinter.forget_the_last()
         generators = rng.capture()
         for method, packed in self._state.pushes.items():
@@ -156,7 +153,7 @@ class CallExecutor:
         if kind == Kind.READONLY and can_replay and self._is_replayed(header.method):
             record.kind, replayable = Kind.CHANGING, True
         if record.kind != Kind.READONLY:
-            self._saves.before_change()
+            self._saves.checkpointer.before_change()
             self.reads.check.forget_unchecked()
         elif header.method != READY:
             plan = self.reads.before_a_call(
@@ -248,7 +245,7 @@ class CallExecutor:
         header, has_changed = record.header, bool(record.fingerprint or record.digest)
         assert header is not None
         if has_changed or keep is Keep.REPLAY:
-            self._saves.before_change()
+            self._saves.checkpointer.before_change()
             self.answers.journal()
         if keep in (Keep.REPLAY, Keep.SAVE) and can_replay:
             record.kind, record.drawn = Kind.CHANGING, {}
@@ -284,7 +281,7 @@ class CallExecutor:
         record.effects |= self._plain_calls.settled()
         if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
-        self._copier.append_call(record)
+        self._saves.copier.append_call(record)
         if record.replaces_earlier:
             self._unmade.pop(record.slot, None)
         if record.kind in (Kind.CHANGING, Kind.LATEST) and record.after.keys() - known.keys():

@@ -38,9 +38,9 @@ class ReadKeeper:
         if depth and may_journal and not self.overlap.under_way:
             self._look_between_calls(depth)
         if self.check.is_suspect(method):
-            self._saves.before_change()
+            self._saves.checkpointer.before_change()
         else:
-            self._saves.before_read()
+            self._saves.checkpointer.before_read()
         return plan
 
     def at_step_end(self) -> None:
@@ -61,7 +61,7 @@ class ReadKeeper:
             self.answers.journal()
         self._writer.append(note)
         if self._fingerprinter.take_new_shape() or keep is Keep.SAVE:
-            self._saves.before_change()
+            self._saves.checkpointer.before_change()
             self._saves.check_state()  # whose error the step's end raises
         if keep is Keep.SAVE:
             self.save()
@@ -76,7 +76,7 @@ class ReadKeeper:
                 "method"
             )
             warn_once(self._context.launch, name, text, "readonly")
-        self._saves.wait()  # or a group would put it off at the step's end
+        self._saves.checkpointer.wait()  # or a group would put it off at the step's end
         self._saves.save_soon()
 
     def judge_amid_others(self, record: Record, call: Call) -> Keep:
@@ -109,7 +109,7 @@ class ReadKeeper:
             keep = self.check.after(note, plans, can_replay=False)
         note.seconds, error = 0.0, None
         if has_changed := bool(note.fingerprint or note.digest):
-            self._saves.before_change()
+            self._saves.checkpointer.before_change()
             self.answers.journal()
             error = None if is_half_changed else self._saves.check_if_due(note, plans)
             note.after = rng.changes(rng.capture(), self._writer.state.generators)

@@ -39,8 +39,8 @@ class Services:
             copier.owe()
         scheduler = GroupSaveScheduler if context.identity.size else SaveScheduler
         self.saves = scheduler(context, opened, self.checkpointer, copier)
-        self.executor = CallExecutor(context, opened, self.saves, copier, recovered)
-        self.step_end = StepEnd(context, opened, self.saves, copier)
+        self.executor = CallExecutor(context, opened, self.saves, recovered)
+        self.step_end = StepEnd(context, opened, self.saves)
 
     def begin(self) -> None:
         """Undo what a call that was cut off has left, and run `__init__` if it has never run."""

@@ -2,7 +2,6 @@
 
 from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.control import JournalEnd, NotYet, PrepareCommit, Readings
-from raykeep.actor.saving.copier import Copier
 from raykeep.actor.saving.open_journal import OpenJournal
 from raykeep.actor.saving.save_scheduler import SaveScheduler
 from raykeep.distributed.pace import Pace
@@ -13,14 +12,11 @@ from raykeep.weights import versions
 
 
 class StepEnd:
-    def __init__(
-        self, context: ActorContext, journal: OpenJournal, saves: SaveScheduler, copier: Copier
-    ) -> None:
+    def __init__(self, context: ActorContext, journal: OpenJournal, saves: SaveScheduler) -> None:
         self._context = context
         self._writer = journal.writer
         self._fingerprinter = journal.fingerprinter
         self._saves = saves
-        self._copier = copier
         self._pace: Pace | None = None  # of a rank, in the last step
 
     def prepare_commit(self, message: PrepareCommit) -> JournalEnd | NotYet:
@@ -44,10 +40,10 @@ class StepEnd:
         return JournalEnd(
             position=writer.position,
             versions=needed,
-            replay_versions=self._saves.replay_versions(),
+            replay_versions=self._saves.checkpointer.replay_versions(),
             stateless=self._context.user_object.is_stateless(),
             saved=bool(saved),
-            save_seconds=self._saves.save_seconds,
+            save_seconds=self._saves.checkpointer.save_seconds,
             save_waits_for=self._saves.waits_for if saved is None else "",
         )
 
@@ -65,6 +61,6 @@ class StepEnd:
         self._pace = context.peers.pace(step)
         if has_news:
             writer.align(context.coordinator)
-            self._copier.append_step_end(note)
+            self._saves.copier.append_step_end(note)
             context.peers.passed_barrier(writer.position)
         writer.sync()

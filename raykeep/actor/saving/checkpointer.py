@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,6 @@ from raykeep.checkpoint.writer import Written
 from raykeep.distributed.broken_links import is_broken_link
 from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
-from raykeep.replay.state import ReplayState
 from raykeep.rules import save_interval
 from raykeep.store import documents, payloads, snapshots
 from raykeep.store.folder import LastSave
@@ -45,15 +45,15 @@ class Checkpointer:
     def __init__(self, context: ActorContext, journal: OpenJournal, newest: int) -> None:
         launch, name, coordinator = context.launch, context.identity.name, context.coordinator
         self.error: Exception | None = None  # of the last save that was put off
-        self._launch = launch
+        self._context = context
         self._name = name
         self._history = journal.history
+        self._writer = journal.writer
         self._cost = journal.writer.cost
         self._cost.start = newest
-        self.version_store = journal.version_store
+        self._version_store = journal.version_store
         self._coordinator = coordinator.for_thread("save")
         self._lease = context.lease
-        self._pulse = context.pulse
         self._thread = ThreadPoolExecutor(1, "raykeep-save", _lower_priority)
         self._saving: Future[None] | None = None
         earlier = read_saves(self._history.saves)
@@ -75,7 +75,7 @@ class Checkpointer:
 
     def is_urgent(self) -> bool:
         """Say whether the journal has reached its limit, or the last save has failed."""
-        cost, limit = self._cost, self._launch.journal_limit
+        cost, limit = self._cost, self._context.launch.journal_limit
         # A large model is not saved for the sake of fewer bytes of payloads than its own.
         is_full = cost.bytes >= limit or cost.bytes + cost.payload_bytes >= max(limit, self._size)
         return is_full or self._failures > 0
@@ -96,16 +96,26 @@ class Checkpointer:
         """Say whether the last saves have held training up for much less than one now spares."""
         return save_interval.is_hidden(self._recent, self._cost.since_a_copy)
 
-    def is_worth(self, versions: set[str]) -> bool:
+    def would_free_versions(self) -> bool:
         """Say whether to save for the sake of the versions that only a replay needs.
 
         A large state is not saved to free less than half its own size.
         """
+        pins = self._writer.state.version_pins
+        versions = pins.needed(self.newest) - pins.needed(self._writer.position)
         if len(versions) < _VERSIONS_WORTH_A_SAVE:
             return False
         saves = read_saves(self._history.saves)  # as only rank 0 knows the size otherwise
         size = saves.recent[-1].size if saves else 0
-        return 2 * sum(map(self.version_store.size, versions)) >= size
+        return 2 * sum(map(self._version_store.size, versions)) >= size
+
+    def replay_versions(self) -> frozenset[str]:
+        """Return the versions that a replay from any of its checkpoints would load."""
+        pins = self._writer.state.version_pins
+        from_newest = pins.needed(self.newest)
+        # A run that has gone back to a snapshot may lack those that were used before it.
+        older = filter(self._version_store.has, pins.needed(0) - from_newest)
+        return frozenset(from_newest.union(older))
 
     def can_start(self) -> bool:
         """Say whether no save is under way, and any back-off is over."""
@@ -114,20 +124,26 @@ class Checkpointer:
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    def reads_the_actor(self) -> bool:
-        """Say whether a save is under way for which the actor's memory must stay as it is."""
-        return self._guard is not None
+    def is_saving_a_copy(self) -> bool:
+        return self.is_saving() and self._guard is None
 
-    def covers(self, position: int) -> bool:
-        """Say whether there is a checkpoint at this position, or one is being written."""
+    def is_saved(self) -> bool:
+        """Say whether there is a checkpoint at the journal's end, or one is being written."""
+        position = self._writer.position
         return (self.is_saving() and self._position == position) or self.newest == position
+
+    def before_change(self) -> None:
+        """Wait for a save for which the actor's memory must stay as it is."""
+        if self._guard is not None:
+            self.wait()
 
     def before_read(self) -> None:
         """Protect a running save from code that may change tensors, if only for a moment."""
         if self._reads_must_wait:
-            self.wait()
+            self.before_change()
         elif (guard := self._guard) is not None:
-            guard.arm(self.is_saving)
+            with self._context.pulse.held_by_a_save():
+                guard.arm(self.is_saving)
 
     def back_off(self, error: Exception | None = None) -> None:
         """Put the next try off. That loses nothing: the journal still covers every call."""
@@ -141,30 +157,21 @@ class Checkpointer:
             print(redact(text), file=sys.stderr)
             self._update_last_save(error=str(error))
 
-    def start(
-        self,
-        position: int,
-        state: ReplayState,
-        saved: Saved,
-        *,
-        has_threads: bool,
-        began: float,
-    ) -> None:
-        """Start a save. `state` may change meanwhile."""
+    def start(self, saved: Saved, began: float) -> None:
+        """Start a save at the journal's end. Calls may go on meanwhile."""
+        position, state = self._writer.position, self._writer.state
         marks, published = list(state.marks.values()), state.version_pins.published
         covered = self._cost.seconds, self._cost.bytes, self._cost.payload_bytes
 
-        self._position, self._guard = (
-            position,
-            None if saved.live is None else SaveGuard(saved.live),
-        )
-        if has_threads and self._guard is not None:
+        self._position = position
+        self._guard = None if saved.live is None else SaveGuard(saved.live)
+        if self._guard is not None and self._context.user_object.has_threads():
             self._guard.arm(lambda: True)
 
         def save() -> None:
             started = time.monotonic()
             try:
-                with self._pulse.saving_in_the_background(), Peak() as peak:
+                with self._context.pulse.saving_in_the_background(), Peak() as peak:
                     checkpoints = self._write(position, saved, published)
             except Exception as error:
                 self._reads_must_wait |= isinstance(error, ChangedDuringSave)
@@ -196,14 +203,15 @@ class Checkpointer:
         """Wait for the save that is under way, if any. It does not raise if that fails."""
         if self._saving is not None:
             self._waited_since = time.monotonic()
-            with reporting(f"finishing a save of {self._name}"):
+            held = self._context.pulse.held_by_a_save() if self.is_saving() else nullcontext()
+            with held, reporting(f"finishing a save of {self._name}"):
                 self._saving.result()
             self._saving = None
 
     def _write(self, position: int, saved: Saved, published: int) -> list[int]:
         """Write and commit one checkpoint. Returns the positions of all that there are."""
         part, frozen = saved.part, saved.frozen
-        reuse = [self._history.checkpoint(self.newest), *self.version_store.newest()]
+        reuse = [self._history.checkpoint(self.newest), *self._version_store.newest()]
         options = WriteOptions(reuse, frozen, leave_free=_LEFT_FOR_JOURNALS, make_parents=False)
 
         def before_the_commit(written: Written) -> None:
@@ -211,18 +219,20 @@ class Checkpointer:
                 self._guard.check(written)
             saved.check(written)
             # Not at first, when it would hold up the `fsync` of the step's mark.
-            self.version_store.make_durable(published)
+            self._version_store.make_durable(published)
 
         options = replace(options, check=before_the_commit)
-        draft, budget = self._lease.scratch("checkpoint"), self._launch.budget
+        draft, budget = self._lease.scratch("checkpoint"), self._context.launch.budget
         notes, commit = {"step": part.layout["step"]}, partial(self._commit, draft, position)
         return write_and_commit(self._coordinator, draft, part, notes, budget, options, commit)
 
     def _prune(self, checkpoints: list[int], marks: list[int]) -> None:
-        folder, keep = self._launch.folder, self._launch.keep
+        folder, keep = self._context.launch.folder, self._context.launch.keep
         kept = [] if self._history.rank else snapshots.needed(folder, keep)
         pinned = {each.positions[self._name] for each in kept if self._name in each.positions}
-        pinned |= {at for at in checkpoints if self._history.checkpoint(at) in self._launch.spared}
+        pinned |= {
+            at for at in checkpoints if self._history.checkpoint(at) in self._context.launch.spared
+        }
         retention.prune(self._history, self._lease, checkpoints, marks, keep, pinned)
         payloads.prune(self._history.journal, folder.payload_pool, self._lease)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection
-from contextlib import nullcontext
 from functools import partial
 
 import ray
@@ -39,8 +38,8 @@ class SaveScheduler:
         self._gone_callers = context.gone_callers
         self._user_object = context.user_object
         self._writer = journal.writer
-        self._checkpointer = checkpointer
-        self._copier = copier
+        self.checkpointer = checkpointer
+        self.copier = copier
         self._fingerprinter = journal.fingerprinter
         self._outbox = context.outbox
         self._coordinator = context.coordinator
@@ -52,7 +51,7 @@ class SaveScheduler:
         self.waits_for = ""  # what has kept the last save from starting
 
     def before_call(self) -> None:
-        if self._setup_is_unsaved() and self._checkpointer.can_start():
+        if self._setup_is_unsaved() and self.checkpointer.can_start():
             self.save_soon()
 
     def after_call(self) -> None:
@@ -61,38 +60,28 @@ class SaveScheduler:
 
     def _is_due(self, *, at_step_end: bool) -> bool:
         """A rehearsal's state is about to be replaced, so only a full journal has it saved."""
-        checkpointer, copier = self._checkpointer, self._copier
+        checkpointer, copier = self.checkpointer, self.copier
         is_due = checkpointer.is_urgent()
         if not is_due and not self._is_rehearsal:
             is_due = checkpointer.is_overdue(at_step_end=at_step_end, has_copies=copier.has_copies)
             is_due |= at_step_end and copier.is_lacking and checkpointer.hides_behind_a_step()
         return is_due and checkpointer.can_start()
 
-    def before_change(self) -> None:
-        if self._checkpointer.reads_the_actor():
-            self.wait()
-
-    def before_read(self) -> None:
-        if self._checkpointer.reads_the_actor():
-            with self._pulse.held_by_a_save():
-                self._checkpointer.before_read()
-
     def at_step_end(self, snapshot: Snapshot | None) -> bool | None:
         """Save if that is due. Returns whether this position has a checkpoint, or soon will.
 
         None if the save for a snapshot must first wait for something.
         """
-        checkpointer, for_snapshot = self._checkpointer, snapshot is not None
+        checkpointer, for_snapshot = self.checkpointer, snapshot is not None
 
         def vote() -> tuple[bool, ...]:
             urgent = self._save_is_urgent or self._setup_is_unsaved()
             busy, due = not checkpointer.can_start(), self._is_due(at_step_end=True)
-            pins, position = self._writer.state.version_pins, self._writer.position
-            due |= checkpointer.is_worth(pins.needed(checkpointer.newest) - pins.needed(position))
-            from_a_copy = checkpointer.is_saving() and not checkpointer.reads_the_actor()
+            due |= checkpointer.would_free_versions()
+            from_a_copy = checkpointer.is_saving_a_copy()
             losses, actor = self._user_object.losses, self._user_object.actor
             self._is_unproven |= losses.has_news_at_step_end(actor)
-            return self._is_unproven, busy, urgent, due, not self._is_saved(), from_a_copy
+            return self._is_unproven, busy, urgent, due, not checkpointer.is_saved(), from_a_copy
 
         unproven, busy, urgent, due, unsaved, from_a_copy = self._coordinator.agree(
             vote, lambda votes: [any(column) for column in zip(*votes, strict=True)]
@@ -100,40 +89,21 @@ class SaveScheduler:
         if unproven:
             self._prove()
         if snapshot is Snapshot.NEEDED and from_a_copy:  # which may yet fail
-            self.wait()
-            unsaved = self._coordinator.agree(lambda: not self._is_saved(), any)
+            checkpointer.wait()
+            unsaved = self._coordinator.agree(lambda: not checkpointer.is_saved(), any)
         if unsaved and (for_snapshot or ((urgent or due) and not busy)):
             has_started = self._try_to_start(may_copy=snapshot is not Snapshot.NEEDED)
             self._save_is_urgent &= not has_started
             if urgent:
-                self.wait()
+                checkpointer.wait()
             if has_started is None and for_snapshot:
                 return None
-        return self._is_saved()
-
-    def replay_versions(self) -> frozenset[str]:
-        """Return the versions that a replay from any of its checkpoints would load."""
-        pins = self._writer.state.version_pins
-        from_newest = pins.needed(self._checkpointer.newest)
-        # A run that has gone back to a snapshot may lack those that were used before it.
-        older = filter(self._checkpointer.version_store.has, pins.needed(0) - from_newest)
-        return frozenset(from_newest.union(older))
-
-    def _is_saved(self) -> bool:
-        return self._checkpointer.covers(self._writer.position)
-
-    @property
-    def save_seconds(self) -> float:
-        return self._checkpointer.save_seconds
-
-    def wait(self) -> None:
-        """Wait for a background save."""
-        with self._pulse.held_by_a_save() if self._checkpointer.is_saving() else nullcontext():
-            self._checkpointer.wait()
+        return checkpointer.is_saved()
 
     def save_soon(self) -> None:
         """Save at the first moment that allows it. For a lone actor that is now."""
-        self._save_and_wait()
+        self._try_to_start(may_copy=False)
+        self.checkpointer.wait()
 
     def check_if_due(self, record: Record, methods: Collection[str] = ()) -> Unsaveable | None:
         """Prove that the state loads: after a setup, a method's first change, or a new shape."""
@@ -174,41 +144,37 @@ class SaveScheduler:
 
     def save_now(self) -> bool | None:
         """Save, and say whether that succeeded. None if it must first wait for replies."""
-        self.wait()
+        self.checkpointer.wait()
         self._writer.align(self._coordinator)
-        if self._checkpointer.newest != self._writer.position:
+        if self.checkpointer.newest != self._writer.position:
             try:
                 if not self._start(may_copy=False):
                     return None
             except OSError as error:
-                self._checkpointer.back_off(error)
-            self.wait()
-        return self._checkpointer.newest == self._writer.position
+                self.checkpointer.back_off(error)
+            self.checkpointer.wait()
+        return self.checkpointer.newest == self._writer.position
 
     def _setup_is_unsaved(self) -> bool:
         """`__init__` and the setup calls might build something else if they ran again."""
         last_setup = next(reversed(self._writer.state.setup_calls.setups))
-        return last_setup >= self._checkpointer.newest and not self._is_rehearsal
-
-    def _save_and_wait(self) -> None:
-        self._try_to_start(may_copy=False)
-        self.wait()
+        return last_setup >= self.checkpointer.newest and not self._is_rehearsal
 
     def _try_to_start(self, *, may_copy: bool) -> bool | None:
         """Say whether a save has started. None if it must first wait for something."""
         try:
             if self._start(may_copy=may_copy):
                 return True
-            self._checkpointer.back_off()
+            self.checkpointer.back_off()
         except (Unsaveable, OSError, RankFailed) as error:
-            self._checkpointer.back_off(error)
+            self.checkpointer.back_off(error)
             return False
         return None
 
     def _start(self, *, may_copy: bool) -> bool:
         """Start a background save. False while a reply, or a ref in the state, is not here."""
         coordinator, writer, outbox = self._coordinator, self._writer, self._outbox
-        self.wait()
+        self.checkpointer.wait()
         # Replay makes an unanswered call again, which a checkpoint could not.
         if unanswered := outbox.unanswered():
             ray.wait(unanswered, num_returns=len(unanswered), timeout=_REPLY_TIMEOUT)
@@ -225,14 +191,11 @@ class SaveScheduler:
         writer.align(coordinator)
         with self._pulse.held_by_a_save():
             coordinator.on_each_rank(writer.start_segment)
-            saved = (self._copier.for_a_checkpoint() if may_copy else None) or self._as_it_is()
+            saved = (self.copier.for_a_checkpoint() if may_copy else None) or self._as_it_is()
             if saved is None:
                 self.waits_for = "an ObjectRef in its state, whose task has not ended"
                 return False
-            has_threads = self._user_object.has_threads()
-            self._checkpointer.start(
-                writer.position, writer.state, saved, has_threads=has_threads, began=began
-            )
+            self.checkpointer.start(saved, began)
         return True
 
     def _as_it_is(self) -> Saved | None:

@@ -179,7 +179,7 @@ def test_an_impure_call_is_still_found_once_the_tier_is_gone(start):
 def test_a_checkpoint_is_written_from_the_copy_while_training_goes_on(start, monkeypatch):
     job, go, write = start(), threading.Event(), checkpointer.Checkpointer._write
     job.call("train")
-    finished, saves = job.call("look"), job.process.services.saves
+    finished, saves = job.call("look"), job.process.services.checkpointer
     monkeypatch.setattr(checkpointer.Checkpointer, "_write", lambda *a: go.wait(60) and write(*a))
     monkeypatch.setattr(job.committer, "_snapshot_is_due", lambda results: True)
     monkeypatch.setattr(job.process, "finish_any_save", lambda: None)
