@@ -25,7 +25,7 @@ from raykeep.distributed.broken_links import is_broken_link
 from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
 from raykeep.rules import save_interval
-from raykeep.store import documents, payloads, snapshots
+from raykeep.store import documents
 from raykeep.store.folder import LastSave
 from raykeep.store.lease import Fenced
 from raykeep.store.timings import SaveStats, add_save, read_saves
@@ -189,7 +189,7 @@ class Checkpointer:
             logger.info("%s saved checkpoint %d in %.1f s", self._name, position, seconds)
             self._update_last_save(step=step, seconds=seconds, error=None)
             with reporting(f"deleting old checkpoints of {self._name}"), ignoring(Fenced):
-                self._prune(checkpoints, marks)
+                retention.prune(self._context, self._history, checkpoints, marks)
             if not self._coordinator.rank:
                 held = min(max(time.monotonic() - self._waited_since, 0.0), seconds)
                 times = round(time.time() - seconds, 3), step, position, seconds, round(held, 3)
@@ -225,16 +225,6 @@ class Checkpointer:
         draft, budget = self._lease.scratch("checkpoint"), self._context.launch.budget
         notes, commit = {"step": part.layout["step"]}, partial(self._commit, draft, position)
         return write_and_commit(self._coordinator, draft, part, notes, budget, options, commit)
-
-    def _prune(self, checkpoints: list[int], marks: list[int]) -> None:
-        folder, keep = self._context.launch.folder, self._context.launch.keep
-        kept = [] if self._history.rank else snapshots.needed(folder, keep)
-        pinned = {each.positions[self._name] for each in kept if self._name in each.positions}
-        pinned |= {
-            at for at in checkpoints if self._history.checkpoint(at) in self._context.launch.spared
-        }
-        retention.prune(self._history, self._lease, checkpoints, marks, keep, pinned)
-        payloads.prune(self._history.journal, folder.payload_pool, self._lease)
 
     def _commit(self, draft: Path, position: int) -> list[int]:
         path = self._history.checkpoint(position)

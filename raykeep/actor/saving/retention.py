@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from raykeep.store import journal
+from raykeep.actor.process.actor_context import ActorContext
+from raykeep.store import journal, payloads, snapshots
 from raykeep.store.folder import History
 from raykeep.store.lease import Lease
 
@@ -32,21 +33,20 @@ def to_keep(
 
 
 def prune(
-    history: History,
-    lease: Lease,
-    checkpoints: Sequence[int],
-    marks: Collection[int],
-    keep: int,
-    pinned: set[int],
+    context: ActorContext, history: History, checkpoints: Sequence[int], marks: Collection[int]
 ) -> None:
-    """Each rank prunes its own journal, and rank 0 the checkpoints no snapshot has `pinned`."""
+    """Each rank prunes its own journal, and rank 0 the checkpoints that no snapshot needs."""
+    launch, lease, name = context.launch, context.lease, context.identity.name
     segments = journal.segments(history.journal)
-    kept, needed = to_keep(checkpoints, segments, marks, keep)
+    kept, needed = to_keep(checkpoints, segments, marks, launch.keep)
     if history.rank == 0:
+        pinned = {each.positions.get(name) for each in snapshots.needed(launch.folder, launch.keep)}
         for position in set(checkpoints) - kept - pinned:
-            _remove_checkpoint(history, lease, position)
+            if history.checkpoint(position) not in launch.spared:
+                _remove_checkpoint(history, lease, position)
     for first in set(segments) - needed:
         lease.remove(journal.segment_path(history.journal, first))
+    payloads.prune(history.journal, launch.folder.payload_pool, lease)
 
 
 def _remove_checkpoint(history: History, lease: Lease, position: int) -> None:
