@@ -2,11 +2,8 @@
 
 import asyncio
 import logging
-import sys
 from functools import partial
 from typing import Any
-
-from ray import cloudpickle
 
 from raykeep import context
 from raykeep.actor.hosts.host import Host
@@ -184,10 +181,9 @@ class KeptHost(Host):
         self._gone_callers.forgetters["sequencer"] = lambda gone: self._loop.call_soon_threadsafe(
             self._sequencer.forget, gone
         )
-        sys.path += [path for path in spec.sys_path if path not in sys.path]
         logger.info("%s imports its class", identity.label)
         with watchdog.pulse.meanwhile(IMPORTING):
-            cls, registered = cloudpickle.loads(spec.cls)
+            cls, registered = spec.import_class()
         adapters.registered.update(registered)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         observer = (launch.observer or ActorObserver)(identity)

@@ -4,9 +4,13 @@ They are in the run folder, and not in Ray's object store, which loses what a de
 """
 
 import pickle
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import ray
+from ray import cloudpickle
 
 from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Method
@@ -28,6 +32,14 @@ class ActorSpec:
     sys_path: list[str]
     resuming: bool
     overlap: int  # `max_concurrency`, or for a server 0 if none was given
+
+    def import_class(self) -> Any:
+        """Return the class, and the types that the driver has registered."""
+        sys.path += [path for path in self.sys_path if path not in sys.path]
+        return cloudpickle.loads(self.cls)
+
+    def fetch_arguments(self) -> Arguments:
+        return Arguments(self.arguments.packed, [*map(ray.get, self.arguments.inputs)])
 
     def write(self, launch: Launch, name: str) -> RayArguments:
         """Write the spec, and return the arguments that only Ray can carry."""

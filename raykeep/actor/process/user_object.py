@@ -10,8 +10,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import ray
-
 from raykeep.actor.process import given, mkl
 from raykeep.actor.process.async_watch import AsyncWatch
 from raykeep.actor.process.backlog import Backlog
@@ -67,7 +65,7 @@ class UserObject:
         self._still_limit = launch.timeouts.overdue
         self.observer = observer
         self._cls = cls
-        self._init = spec.arguments
+        self._spec = spec
         self._servers = servers
         self._backlog = backlog
         self.pushes = {name for name, each in spec.methods.items() if each.pushes}
@@ -131,13 +129,10 @@ class UserObject:
         self.setups.append(setup_key(header, arguments.packed if arguments else None))
         return result
 
-    def _arguments_of_init(self) -> Arguments:
-        return Arguments(self._init.packed, [*map(ray.get, self._init.inputs)])
-
     def _note_the_arguments(
         self, header: Header, arguments: dict[str, Any], running: scope.CallScope
     ) -> None:
-        size = math.inf if self._init.inputs else self._init.packed.size()
+        size = math.inf if self._spec.arguments.inputs else self._spec.arguments.packed.size()
         is_init = header.method == INIT.method
         running.given, notes = given.noted(arguments, self.scanner, size=size if is_init else None)
         running.built = dict(notes)
@@ -156,7 +151,7 @@ class UserObject:
 
     def arguments_of(self, setup: Record) -> dict[str, Any]:
         """Return a setup call's arguments by name. Those of `__init__` are this launch's."""
-        arguments = Arguments(setup.arguments) if setup.arguments else self._arguments_of_init()
+        arguments = Arguments(setup.arguments) if setup.arguments else self._spec.fetch_arguments()
         return given.by_name(getattr(self.actor, setup.method), *arguments.open())
 
     def call_on_change(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
@@ -209,7 +204,7 @@ class UserObject:
         token = scope.active.set(running)
         self.losses.note_a_call()
         try:
-            args, kwargs = (arguments or self._arguments_of_init()).open()
+            args, kwargs = (arguments or self._spec.fetch_arguments()).open()
             mkl.choose_kernels()
             if header.method == INIT.method:
                 self.actor = new_instance(self._cls, args, kwargs)

@@ -2,12 +2,8 @@
 
 import asyncio
 import inspect
-import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
-
-import ray
-from ray import cloudpickle
 
 from raykeep.actor.process import mkl
 from raykeep.actor.process.spec import ActorSpec
@@ -32,8 +28,7 @@ class ServedObject:
         self.running: dict[str, LoggedCall] = {}  # the setup and `latest` calls, by id
 
     async def import_class(self) -> None:
-        sys.path += [path for path in self._spec.sys_path if path not in sys.path]
-        self._cls, _ = await asyncio.to_thread(cloudpickle.loads, self._spec.cls)
+        self._cls, _ = await asyncio.to_thread(self._spec.import_class)
         is_async = inspect.iscoroutinefunction(self._cls.__init__) or any(
             each.is_async for each in self._spec.methods.values()
         )
@@ -44,8 +39,7 @@ class ServedObject:
         """Run `__init__`, and then each logged call."""
 
         def init() -> Any:
-            packed, inputs = self._spec.arguments
-            args, kwargs = Arguments(packed, [*map(ray.get, inputs)]).open()
+            args, kwargs = self._spec.fetch_arguments().open()
             mkl.choose_kernels()
             self._actor = new_instance(self._cls, args, kwargs)
             return self._actor.__init__(*args, **kwargs)
