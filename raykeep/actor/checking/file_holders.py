@@ -9,12 +9,6 @@ from raykeep.state.fingerprint import Walker, roots
 from raykeep.state.mappings import Mappings
 
 
-def mapped_paths(user_object: UserObject) -> set[trees.Path]:
-    """Return the paths of the arrays and tensors that lie in a file."""
-    (finder := HolderFinder(user_object)).of_all(roots(user_object.actor, user_object.live_objects))
-    return {path for paths in finder.holders.values() for path in paths}
-
-
 class HolderFinder(Walker):
     """Notes the paths that a fingerprint has for the arrays and tensors in each file."""
 
@@ -23,6 +17,7 @@ class HolderFinder(Walker):
         self._mappings = Mappings()
         self.holders: dict[str, list[trees.Path]] = defaultdict(list)
         self.writable: set[str] = set()
+        self.of_all(roots(user_object.actor, user_object.live_objects))
 
     def _of_array(self, array: Any, path: trees.Path) -> None:
         if found := self._mappings.of(array):

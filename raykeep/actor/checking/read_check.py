@@ -13,7 +13,7 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from raykeep import timeouts
-from raykeep.actor.checking.file_holders import mapped_paths
+from raykeep.actor.checking.file_holders import HolderFinder
 from raykeep.actor.checking.fingerprinter import Allowance, Fingerprinter
 from raykeep.actor.checking.state_check import Recorded
 from raykeep.actor.process.user_object import UserObject
@@ -259,7 +259,7 @@ class ReadCheck:
         ]
         record.drawn = mendable.drawn
         if any(found) and self._user_object.files.files:  # which outlive the process
-            mapped = mapped_paths(self._user_object)
+            mapped = set().union(*HolderFinder(self._user_object).holders.values())
             found = [[path for path in each if path not in mapped] for each in found]
         return found[0], found[1]
 

@@ -29,7 +29,6 @@ from raykeep.checkpoint.staging import Blob, Buffer
 from raykeep.errors import Diverged, Refused
 from raykeep.state import trees
 from raykeep.state.blocks import FilePart
-from raykeep.state.fingerprint import roots
 from raykeep.state.mappings import PrivateCopy
 from raykeep.util.log import ignoring
 
@@ -235,7 +234,6 @@ class FileRecovery(ExitStack):
 
     def _find_holders(self) -> dict[str, list[trees.Path]]:
         finder = HolderFinder(self._user_object)
-        finder.of_all(roots(self._user_object.actor, self._user_object.live_objects))
         self._names |= {file: paths[0] for file, paths in finder.holders.items()}
         self._writable = finder.writable
         return finder.holders
