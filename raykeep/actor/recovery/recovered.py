@@ -21,7 +21,6 @@ class Recovered:
     is_a_copy: bool = False  # in the fast tier
     newest: int = 0  # the position of the newest durable checkpoint that is sound
     copies: list[Copy] = field(default_factory=list)  # that a later recovery may use
-    trusts_mid_step: bool = True  # no copy from the middle of a step has failed in this launch
     unknown_from: int | None = None  # the first number of a version that no rank has handed out
     cost: ReplayCost = field(default_factory=ReplayCost)
     intent: Record | None = None  # the call that was running, if it had reached outside its actor

@@ -4,7 +4,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from raykeep.actor.process.actor_context import ActorContext
@@ -75,20 +75,14 @@ class Recovery(ABC):
 
     def run(self) -> Recovered:
         context, (history, position, *_, space) = self._context, self.goal
-        is_rehearsal = context.is_rehearsal(history)
-        own = history.path.parent if is_rehearsal else history.path
+        own = history.path.parent if context.is_rehearsal(history) else history.path
         with (
             context.user_object.files.recovering(own, history.rank, context.lease),
-            ExitStack() as stack,
+            (space and space.open()) or nullcontext() as held,
         ):
-            held = None if space is None else space.open()
             mid_step = self._earlier.trust_mid_step()
-            self._copies = SoundCopies(
-                held and stack.enter_context(held), history, position, mid_step=mid_step
-            )
-            recovered = self._from_the_newest()
-            recovered.trusts_mid_step = mid_step
-            return recovered
+            self._copies = SoundCopies(held, history, position, mid_step=mid_step)
+            return self._from_the_newest()
 
     def _starts(self) -> tuple[list[Start], int]:
         """Return the starts that every rank has, the newest first, and rank 0's `marked`."""

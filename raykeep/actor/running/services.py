@@ -2,6 +2,7 @@
 
 from raykeep.actor.checking.fingerprinter import Fingerprinter
 from raykeep.actor.process.actor_context import ActorContext
+from raykeep.actor.recovery.earlier_replays import EarlierReplays
 from raykeep.actor.recovery.recovered import Recovered
 from raykeep.actor.running.executor import CallExecutor
 from raykeep.actor.running.step_end import StepEnd
@@ -34,7 +35,8 @@ class Services:
         opened = OpenJournal(history, self.writer, fingerprinter, context.version_store(history))
         self._opened = opened
         self.checkpointer = Checkpointer(context, opened, recovered.newest)
-        copier = Copier(context, opened, recovered.copies, mid_step=recovered.trusts_mid_step)
+        mid_step = EarlierReplays(context).trust_mid_step()
+        copier = Copier(context, opened, recovered.copies, mid_step=mid_step)
         if recovered.check == Check.ROUNDING:
             copier.owe()
         scheduler = GroupSaveScheduler if context.identity.size else SaveScheduler
