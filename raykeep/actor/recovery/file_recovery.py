@@ -21,8 +21,8 @@ from typing import Any
 import numpy
 
 from raykeep.actor.checking.file_holders import HolderFinder
+from raykeep.actor.process.actor_context import ActorContext
 from raykeep.actor.process.file_watch import BUILT, FileWatch, WatchedFile
-from raykeep.actor.process.user_object import UserObject
 from raykeep.checkpoint.manifest import SEGMENT, checksum
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import Blob, Buffer
@@ -49,19 +49,12 @@ class FileRecovery(ExitStack):
 
     _checkpoint: Checkpoint  # from `before_load` on
 
-    def __init__(
-        self,
-        user_object: UserObject,
-        saved: trees.Fingerprint | None,
-        budget: int,
-        *,
-        is_resume: bool,
-    ) -> None:
+    def __init__(self, context: ActorContext, saved: trees.Fingerprint, *, is_resume: bool) -> None:
         super().__init__()
-        self._user_object = user_object
-        self._watch: FileWatch = user_object.files
-        self._saved = saved or {}
-        self._budget = budget
+        self._user_object = context.user_object
+        self._watch: FileWatch = context.user_object.files
+        self._saved = saved
+        self._budget = context.launch.budget
         self._is_resume = is_resume
         self._differing: list[_File] = []  # and left as they are
         self._shared: set[str] = set()

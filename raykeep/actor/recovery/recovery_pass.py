@@ -87,8 +87,7 @@ class RecoveryPass:
     def load_and_replay(self, *, is_resume: bool, is_snapshot: bool = False) -> None:
         """Load the base into the object, replay the calls after it, and check the state."""
         context, result = self._context, self.result
-        as_saved, budget = result.state.as_saved, context.launch.budget
-        files = FileRecovery(context.user_object, as_saved, budget, is_resume=is_resume)
+        files = FileRecovery(context, result.state.as_saved or {}, is_resume=is_resume)
         with files:
             if self.source.base is not None:
                 context.pulse.between_calls(LOADING)

@@ -51,9 +51,7 @@ class CallReplayer:
     ) -> None:
         self.user_object = context.user_object
         self.watch = watch
-        self._outbox = context.outbox
-        self._plain_calls = context.plain_calls
-        self._peers = context.peers
+        self._context = context
         self._version_store = version_store
         self._needed_versions = needed_versions
         self._may_retry = context.watchdog.deaths_in_a_row < _RETRIES
@@ -86,20 +84,20 @@ class CallReplayer:
             header,
             kind,
             ahead.effects,
-            self._plain_calls,
+            self._context.plain_calls,
             None,
             is_complete=position >= ahead.first_with_effects,
         )
         arguments = Arguments(record.arguments) if record.arguments else None
-        with self._peers.tracking(header, replayed=True):
+        with self._context.peers.tracking(header, replayed=True):
             outcome, error = self.user_object.call(header, kind, arguments, scope)
         had_raised = recorded.failed and not record.refused
         if error is not None:
-            self._peers.check_error(error)
+            self._context.peers.check_error(error)
             if not had_raised:
                 raise self._failure(record, error, builds=builds) from error
             if position >= ahead.last_barrier:
-                self._peers.resolve_error(recorded, repr(error))
+                self._context.peers.resolve_error(recorded, repr(error))
             is_judged = record.fingerprint is not None and kind != Kind.READONLY and not builds
             if is_judged and _kind(outcome) != _kind(recorded):
                 return Replayed.SUCCEEDED
@@ -128,7 +126,7 @@ class CallReplayer:
             unsent.remove(call)
             if reply := record.replies.get(call) or replies.get(call):
                 return refs_for(reply)
-            return self._outbox.send(address, request, call[1])
+            return self._context.outbox.send(address, request, call[1])
 
         return send
 

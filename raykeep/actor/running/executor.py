@@ -41,10 +41,8 @@ class CallExecutor:
         recovered: Recovered,
     ) -> None:
         self._user_object = context.user_object
-        self._outbox = context.outbox
+        self._context = context
         self._plain_calls = context.plain_calls
-        self._peers = context.peers
-        self._pulse = context.pulse
         self._writer = journal.writer
         self._state = journal.writer.state
         self._fingerprinter = journal.fingerprinter
@@ -71,7 +69,7 @@ class CallExecutor:
             return self._refusal(header), None
         if kind != Kind.SETUP and not resumed and not self._overlap.under_way:
             self._saves.before_call()
-        with self._in_flight(header), self._peers.until_journalled():
+        with self._in_flight(header), self._context.peers.until_journalled():
             self.answers.drop_acknowledged(header)
             outcome, error = self._run_and_journal(header, kind, arguments, resumed=resumed)
         if not self._overlap.under_way:
@@ -131,15 +129,15 @@ class CallExecutor:
     @contextmanager
     def _in_flight(self, header: Header) -> Iterator[None]:
         usual = self._state.longest.get(header.method)
-        self._pulse.begin(header.call_id, f"in {header.method}", usual)
+        self._context.pulse.begin(header.call_id, f"in {header.method}", usual)
         started = time.monotonic()
         try:
             yield
         except asyncio.CancelledError:  # any other ends the process, and the pulse tells where
-            self._pulse.end(header.call_id, progress=False)
+            self._context.pulse.end(header.call_id, progress=False)
             raise
         self._state.add_duration(header.method, time.monotonic() - started)
-        self._pulse.end(header.call_id, progress=True)
+        self._context.pulse.end(header.call_id, progress=True)
 
     def _run_and_journal(
         self, header: Header, kind: Kind, arguments: Arguments | None, *, resumed: bool = False
@@ -167,7 +165,7 @@ class CallExecutor:
                 record.arguments = arguments.for_journal(in_place=True) if arguments else None
             except Exception as unstorable:
                 outcome = Outcome.raising(header, unstorable)
-                with self._peers.tracking(header, replayed=False):
+                with self._context.peers.tracking(header, replayed=False):
                     self.answers.keep(header, outcome)
                 return outcome, unstorable
             self.answers.journal()
@@ -181,11 +179,11 @@ class CallExecutor:
             effects = CallEffects(header, kind, self._earlier_effects, self._plain_calls, journal)
             scope.effects = effects
         started = time.perf_counter()
-        with self._peers.tracking(header, replayed=False):
+        with self._context.peers.tracking(header, replayed=False):
             outcome, error = self._user_object.call(header, kind, arguments, scope)
         record.seconds = time.perf_counter() - started
         if error is not None:
-            self._peers.check_error(error)
+            self._context.peers.check_error(error)
         record.sent, record.published, record.loaded = scope.sent, scope.published, scope.loaded
         record.effects = effects.for_the_record if effects else {}
         record.key, record.given, record.built = scope.key, scope.given, scope.built
@@ -277,7 +275,7 @@ class CallExecutor:
         known = self._state.generators | record.before
         record.after = rng.changes(rng.capture(), known)
         record.outcome = outcome.for_journal()
-        record.replies = self._outbox.arrived()
+        record.replies = self._context.outbox.arrived()
         record.effects |= self._plain_calls.settled()
         if not replayable and all(call in record.replies for call in record.sent):
             record.type, record.arguments = "answer", None
@@ -299,8 +297,8 @@ class CallExecutor:
             self._plain_calls.pass_on(
                 [*request.arguments.inputs, *request.arguments.packed.outside]
             )
-            number = self._outbox.next_number(address.name, self._state.first_number)
-            refs = self._outbox.send(address, request, number)
+            number = self._context.outbox.next_number(address.name, self._state.first_number)
+            refs = self._context.outbox.send(address, request, number)
             scope.sent.append((address.name, number))
             return refs
 

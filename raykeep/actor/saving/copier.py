@@ -51,15 +51,12 @@ class Copier:
         self, context: ActorContext, journal: OpenJournal, copies: list[Copy], *, mid_step: bool
     ) -> None:
         self._mid_step = MidStep(context.user_object) if mid_step else None
-        self._least_seconds = context.launch.timeouts.dear
+        self._context = context
         self._user_object = context.user_object
         self._writer = journal.writer
         self._space = context.space(journal.history)  # None where no copy is to be made
         self._fingerprinter = journal.fingerprinter
-        self._outbox = context.outbox
         self._coordinator = context.coordinator
-        self._peers = context.peers
-        self._pulse = context.pulse
         self._copies = sorted(copies, key=lambda each: each.position)
         self._being_saved: Copy | None = None
         self._seconds = deque(self._copies[-1].manifest.layout["seconds"] if copies else (), 3)
@@ -85,7 +82,7 @@ class Copier:
             self._is_owed |= is_dear
             is_due = is_dear or (not self._coordinator.size and self._has_many_calls())
             is_due = is_due and self._may_try() and self._is_safe_mid_step()
-            if is_due and self._peers.meet(self._coordinator, record.seconds):
+            if is_due and self._context.peers.meet(self._coordinator, record.seconds):
                 self._append_with_a_copy(record)
                 return
         self._append(record)
@@ -141,7 +138,7 @@ class Copier:
         return self._outweighs_a_copy(self._writer.cost.since_a_copy / _FOR_MANY_CALLS)
 
     def _outweighs_a_copy(self, seconds: float) -> bool:
-        if seconds < self._least_seconds:
+        if seconds < self._context.launch.timeouts.dear:
             return False
         copy = min(self._seconds, default=_DIGESTS * self._fingerprinter.digest_seconds)
         return seconds >= _TIMES_A_COPY * copy
@@ -163,7 +160,7 @@ class Copier:
         """Every rank is here. Its record reaches the journal once all have made their copies."""
         writer, position = self._writer, self._writer.position
         # A replay makes an unanswered call again, which a copy could not.
-        is_waiting = len(self._outbox.unanswered()) > len(record.replies)
+        is_waiting = len(self._context.outbox.unanswered()) > len(record.replies)
         ends = self._coordinator.agree(lambda: None if is_waiting else position, highest)
         with writer.withholding():
             if ends is not None:
@@ -175,7 +172,7 @@ class Copier:
         """Make a copy on every rank: of the state after `records`, which it appends, if any."""
         made: list[Copy] = []
         try:
-            with self._pulse.held_by_a_save(), GcPaused():
+            with self._context.pulse.held_by_a_save(), GcPaused():
                 costs = self._coordinator.agree(partial(self._write, records, made), _dearest)
         except Exception as error:
             if is_broken_link(error):  # a peer has died, so the call is made again on every rank
@@ -210,7 +207,7 @@ class Copier:
         user_object, writer, token = self._user_object, self._writer, uuid.uuid4().hex
         blocks, scanner = list(captured.sources.values()), user_object.scanner
         size, self._copies = sum(map(size_of, blocks)), self._still_needed()
-        with Draft(self._space, self._copies, scanner, size, self._pulse.renew) as draft:
+        with Draft(self._space, self._copies, scanner, size, self._context.pulse.renew) as draft:
             scans = draft.add(captured.sources)
             if user_object.has_threads() and _sums(scanner.scan(blocks)) != _sums(scans):
                 raise ChangedDuringSave("a thread changed a tensor while it was being copied")

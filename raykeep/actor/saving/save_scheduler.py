@@ -35,16 +35,13 @@ class SaveScheduler:
         checkpointer: Checkpointer,
         copier: Copier,
     ) -> None:
-        self._gone_callers = context.gone_callers
+        self._context = context
         self._user_object = context.user_object
         self._writer = journal.writer
         self.checkpointer = checkpointer
         self.copier = copier
         self._fingerprinter = journal.fingerprinter
-        self._outbox = context.outbox
         self._coordinator = context.coordinator
-        self._pulse = context.pulse
-        self._budget = context.launch.budget
         self._is_rehearsal = context.is_rehearsal(journal.history)
         self._is_unproven = False  # that the state would load
         self._checked_methods: set[str] = set()
@@ -129,15 +126,16 @@ class SaveScheduler:
 
     def _prove(self) -> None:
         actor, live_objects = self._user_object.actor, self._user_object.live_objects
-        coordinator = self._coordinator
+        coordinator, budget = self._coordinator, self._context.launch.budget
 
         def plan() -> Plan | None:
-            captured, plan = prove(actor, live_objects, self._budget, is_rank=coordinator.size > 0)
+            captured, plan = prove(actor, live_objects, budget, is_rank=coordinator.size > 0)
             require_whole(captured, coordinator)
             return plan
 
         losses = self._user_object.losses
-        with self._pulse.held_by_a_save():  # all ranks or none, as a `state_dict` may gather
+        # All ranks or none, as a `state_dict` may gather.
+        with self._context.pulse.held_by_a_save():
             if coordinator.agree(partial(losses.suspects_a_loss, actor, plan), any):
                 coordinator.on_each_rank(partial(losses.confirm, actor, plan))
         self._is_unproven = False
@@ -173,7 +171,7 @@ class SaveScheduler:
 
     def _start(self, *, may_copy: bool) -> bool:
         """Start a background save. False while a reply, or a ref in the state, is not here."""
-        coordinator, writer, outbox = self._coordinator, self._writer, self._outbox
+        coordinator, writer, outbox = self._coordinator, self._writer, self._context.outbox
         self.checkpointer.wait()
         # Replay makes an unanswered call again, which a checkpoint could not.
         if unanswered := outbox.unanswered():
@@ -187,9 +185,9 @@ class SaveScheduler:
         if coordinator.agree(partial(user_object.losses.has_news, user_object.actor), any):
             self._is_unproven = True  # a replay would bring back what this save is about to miss
             self._prove()
-        self._gone_callers.look(now=True)
+        self._context.gone_callers.look(now=True)
         writer.align(coordinator)
-        with self._pulse.held_by_a_save():
+        with self._context.pulse.held_by_a_save():
             coordinator.on_each_rank(writer.start_segment)
             saved = (self.copier.for_a_checkpoint() if may_copy else None) or self._as_it_is()
             if saved is None:
