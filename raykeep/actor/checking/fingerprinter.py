@@ -46,8 +46,8 @@ class Fingerprinter:
     """`is_behind` says that a changing call has run since the journal's last digest."""
 
     def __init__(self, user_object: UserObject, state: ReplayState, *, is_behind: bool) -> None:
-        self._user_object = user_object
-        self._state = state
+        self.user_object = user_object
+        self.state = state
         self._allowance = Allowance()
         self._shape: set[object] = set()
         self._has_new_shape = False
@@ -69,12 +69,12 @@ class Fingerprinter:
         self.lacks_a_fingerprint = not (required or is_affordable)
         if not self.lacks_a_fingerprint:
             cpu_began = time.thread_time()
-            record.fingerprint = trees.changes(self.taken().fingerprint, self._state.fingerprint)
+            record.fingerprint = trees.changes(self.taken().fingerprint, self.state.fingerprint)
             self._allowance.spend(time.thread_time() - cpu_began)
 
     def compare_with_the_journal(self) -> None:
         """Note if a recovery has left the state otherwise, as in what no checkpoint brings back."""
-        if self.taken().fingerprint != self._state.fingerprint:
+        if self.taken().fingerprint != self.state.fingerprint:
             self.is_behind = self.lacks_a_fingerprint = True
 
     def give(self, record: Record, *, with_a_digest: bool) -> None:
@@ -95,15 +95,15 @@ class Fingerprinter:
         return now
 
     def _put(self, record: Record, now: Recorded) -> None:
-        record.fingerprint = trees.changes(now.fingerprint, self._state.fingerprint)
+        record.fingerprint = trees.changes(now.fingerprint, self.state.fingerprint)
         self.lacks_a_fingerprint = False
         if now.digest is not None:
-            record.digest = trees.changes(now.digest, self._state.digest)
+            record.digest = trees.changes(now.digest, self.state.digest)
             self.is_behind, self._is_digested = False, True
 
     def taken(self) -> Taken:
         if self._taken is None:
-            self._taken = self._user_object.fingerprint()
+            self._taken = self.user_object.fingerprint()
             if not self._taken.shape <= self._shape:
                 self._shape |= self._taken.shape
                 self._has_new_shape = True
@@ -130,8 +130,8 @@ class Fingerprinter:
 
     def as_saved(self, known: Mapping[object, Scan]) -> Recorded:
         """Describe the state that has just been captured."""
-        if self._is_digested and not self._user_object.has_threads():
-            return Recorded(self._state.fingerprint, self._state.digest)
+        if self._is_digested and not self.user_object.has_threads():
+            return Recorded(self.state.fingerprint, self.state.digest)
         self._taken = None
         return self._look(known)
 
@@ -140,8 +140,8 @@ class Fingerprinter:
         for _ in range(_TRIES):
             with ignoring(OSError, MemoryError, RuntimeError):  # the check then says less
                 taken = self.taken()
-                digest = self._user_object.digest(taken, known).entries
-                if digest and self._user_object.has_threads():
+                digest = self.user_object.digest(taken, known).entries
+                if digest and self.user_object.has_threads():
                     self._taken = None
                 if self.taken().fingerprint == taken.fingerprint:
                     return Recorded(taken.fingerprint, digest)

@@ -16,9 +16,7 @@ from raykeep import timeouts
 from raykeep.actor.checking.file_holders import HolderFinder
 from raykeep.actor.checking.fingerprinter import Allowance, Fingerprinter
 from raykeep.actor.checking.state_check import Recorded
-from raykeep.actor.process.user_object import UserObject
 from raykeep.replay.records import Record
-from raykeep.replay.state import ReplayState
 from raykeep.state import samples, trees
 from raykeep.state.mendable import Mendable
 from raykeep.state.trees import Path
@@ -69,14 +67,9 @@ class _Method:
 class ReadCheck:
     """It runs on the user's thread, and learns what each method changes."""
 
-    def __init__(
-        self,
-        user_object: UserObject,
-        state: ReplayState,
-        fingerprinter: Fingerprinter,
-    ) -> None:
-        self._user_object = user_object
-        self._state = state
+    def __init__(self, fingerprinter: Fingerprinter) -> None:
+        self._user_object = fingerprinter.user_object
+        self._state = fingerprinter.state
         self._fingerprinter = fingerprinter
         self._allowance = Allowance()
         self._methods: dict[str, _Method] = defaultdict(_Method)

@@ -28,7 +28,7 @@ class ReadKeeper:
         self._fingerprinter = journal.fingerprinter
         self._saves = saves
         self.answers = ReadAnswers(journal.writer, several_nodes=context.watchdog.spans_nodes())
-        self.check = ReadCheck(context.user_object, journal.writer.state, journal.fingerprinter)
+        self.check = ReadCheck(journal.fingerprinter)
         self.overlap = Overlap(self.check, self._journal_overlapped, self._answer_overlapped)
         self._saves_by_change: Counter[str] = Counter()
 
