@@ -6,8 +6,7 @@ the other, so if one dies the other restarts too, and they meet again in their s
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import ray
@@ -50,17 +49,15 @@ class Links:
         self._sent += [refs] if isinstance(refs, ray.ObjectRef) else []
         return refs
 
-    @contextmanager
-    def pushing(self, errors: list[BaseException]) -> Iterator[None]:
-        """Surround a push. Its servers are then up to date, unless it has added to `errors`."""
-        yield
-        if errors:
+    def end_push(self, *, succeeded: bool) -> None:
+        """Unlink the servers of a push, which are up to date if it has `succeeded`."""
+        if not succeeded:
             self.require_alive()
         sent, self._sent = self._sent, []
         if sent:
             ray.wait(sent, num_returns=len(sent), fetch_local=False)
         ends = [
-            server_stream(address).actor.end_push.remote(self._process(), worker, not errors)
+            server_stream(address).actor.end_push.remote(self._process(), worker, succeeded)
             for address, worker in self._pushing.items()
         ]
         with ignoring(RayActorError):  # it was killed on purpose

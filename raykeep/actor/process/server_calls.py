@@ -1,7 +1,5 @@
 """Decides what a kept actor's call to a server is: on a link, recorded, or made anew each time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,18 +17,15 @@ class ServerCalls:
         self._group = group
         self._links = links
 
-    @contextmanager
-    def during(
-        self, running: scope.CallScope, kind: Kind, *, pushes: bool
-    ) -> Iterator[list[BaseException]]:
-        """Surround a call of the user's. It adds its error, if any, to the list."""
+    def before_call(self, running: scope.CallScope, kind: Kind, *, pushes: bool) -> None:
         if pushes:
             running.effects = None  # all that it does outside is done again with it
         running.send_to_server = partial(self._send, running.effects, kind, pushes)
-        errors: list[BaseException] = []
-        with self._links.pushing(errors) if pushes else nullcontext():
-            yield errors
-        if errors:
+
+    def after_call(self, *, pushes: bool, succeeded: bool) -> None:
+        if pushes:
+            self._links.end_push(succeeded=succeeded)
+        if not succeeded:
             self._links.require_alive()
 
     def _send(

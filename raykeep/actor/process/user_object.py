@@ -102,13 +102,14 @@ class UserObject:
         pushes, running.builds = header.method in self.pushes, kind == Kind.SETUP
         watch = self.files.during(header.call_id, kind)
         settings = self._settings.during_a_call(builds=running.builds)
-        with self._servers.during(running, kind, pushes=pushes) as errors, watch, settings:
+        self._servers.before_call(running, kind, pushes=pushes)
+        with watch, settings:
             if kind == Kind.SETUP:
                 outcome, error = self._set_up(header, arguments, running)
             else:
                 with self.observer.during_call(self.actor, header.method, kind):
                     outcome, error = self._invoke(header, kind, arguments, running)
-            errors += [error] if error else []
+        self._servers.after_call(pushes=pushes, succeeded=error is None)
         return outcome, error
 
     def _set_up(

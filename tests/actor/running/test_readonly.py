@@ -6,7 +6,6 @@ import math
 import random
 import threading
 import time
-from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -139,7 +138,7 @@ def ample_allowance(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_servers(monkeypatch):
     """The end of a push asks Ray for its servers' replies, which would start a cluster."""
-    monkeypatch.setattr(Links, "pushing", lambda *_: nullcontext())
+    monkeypatch.setattr(Links, "end_push", lambda *_, **__: None)
 
 
 @pytest.fixture
