@@ -67,43 +67,35 @@ def start(
         # Only raykeep's own worker unblocks the signals again, and only a kill ends the others.
         if has_our_worker := private.START_RAYLET.find() and private.END_NODE.find():
             stack.enter_context(blocking(*blocked))
-            stack.enter_context(private.START_RAYLET.replaced(_with_our_worker))
+            stack.enter_context(private.START_RAYLET.wrapped(_with_our_worker))
         stack.enter_context(_environment(variables))
         stack.enter_context(private.CLUSTER_MODE.replaced(lambda _: False))
-        stack.enter_context(private.START_DASHBOARD.replaced(_without_metadata_requests))
+        stack.enter_context(private.START_DASHBOARD.wrapped(_without_metadata_requests))
         ray.init(**options)
     if has_our_worker and (node := private.NODE.find()):
         setattr(node, _OURS, True)
 
 
-def _without_metadata_requests(start_dashboard: Callable[..., Any]) -> Callable[..., Any]:
+def _without_metadata_requests(start_dashboard: Any, *args: Any, **kwargs: Any) -> Any:
     """Give the dashboard a home folder of its own, which has a bootstrap config.
 
     Without one it asks the cloud metadata addresses where it runs, even with usage stats off.
     """
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(start_dashboard).bind(*args, **kwargs)
-        (home := Path(given.arguments["session_dir"], "dashboard-home")).mkdir()
-        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        (home / ".ray").symlink_to(Path.home() / ".ray")
-        with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
-            return start_dashboard(*args, **kwargs)
-
-    return wrapped
+    given = inspect.signature(start_dashboard).bind(*args, **kwargs)
+    (home := Path(given.arguments["session_dir"], "dashboard-home")).mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").symlink_to(Path.home() / ".ray")
+    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+        return start_dashboard(*args, **kwargs)
 
 
-def _with_our_worker(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
+def _with_our_worker(start_raylet: Any, *args: Any, **kwargs: Any) -> Any:
     """Have the raylet start its workers through `worker.py`."""
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(start_raylet).bind(*args, **kwargs)
-        rays_worker = given.arguments["worker_path"]
-        given.arguments["worker_path"] = worker.__file__
-        with _environment({WORKER_VARIABLE: rays_worker}):
-            return start_raylet(*given.args, **given.kwargs)
-
-    return wrapped
+    given = inspect.signature(start_raylet).bind(*args, **kwargs)
+    rays_worker = given.arguments["worker_path"]
+    given.arguments["worker_path"] = worker.__file__
+    with _environment({WORKER_VARIABLE: rays_worker}):
+        return start_raylet(*given.args, **given.kwargs)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from raykeep._ray import private
@@ -26,7 +25,7 @@ def without_rays_death_messages() -> Iterator[None]:
     with ExitStack() as stack:
         # Ahead of the deduplicators, which hold lines back and would print them after the run.
         for each in private.DEDUPLICATORS:
-            stack.enter_context(each.replaced(lambda deduplicate: partial(_filter, deduplicate)))
+            stack.enter_context(each.wrapped(_filter))
         yield
 
 

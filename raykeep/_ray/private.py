@@ -48,6 +48,10 @@ class PrivateApi:
         owner, _, name = attributes.rpartition(".")
         return patch.object(pkgutil.resolve_name(f"{module}:{owner}"), name, replacement(original))
 
+    def wrapped(self, around: Callable[..., Any]) -> AbstractContextManager[Any]:
+        """Have each call of this function be `around(original, ...)`, for a `with` block."""
+        return self.replaced(lambda original: lambda *args, **kw: around(original, *args, **kw))
+
     def lack(self) -> str:
         """Return a sentence that names this part and what is lost without it."""
         name = self.path.replace(":", ".") + (f"({self.parameter}=)" if self.parameter else "")

@@ -35,40 +35,31 @@ def observe(current: Callable[[], Observer | None]) -> None:
     those calls can give its successor the same state.
     """
 
-    def call(original: Any) -> Any:
-        def replacement(handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
-            send = partial(original, handle, method_name, *rest, **options)
-            if (observer := current()) is None or vars(handle).get("_ray_original_handle"):
-                return send()
-            creation = vars(handle).get("_ray_actor_creation_function_descriptor")
-            if _is_rays_own(getattr(creation, "module_name", "")):
-                return send()
-            return observer.submit(method_name, _arguments(*rest, **options), send)
+    def call(original: Any, handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
+        send = partial(original, handle, method_name, *rest, **options)
+        if (observer := current()) is None or vars(handle).get("_ray_original_handle"):
+            return send()
+        creation = vars(handle).get("_ray_actor_creation_function_descriptor")
+        if _is_rays_own(getattr(creation, "module_name", "")):
+            return send()
+        return observer.submit(method_name, _arguments(*rest, **options), send)
 
-        return replacement
+    def task(original: Any, function: Any, *rest: Any, **options: Any) -> Any:
+        send = partial(original, function, *rest, **options)
+        name = str(getattr(function, "_function_name", "task"))
+        if (observer := current()) is None or _is_rays_own(name):
+            return send()
+        return observer.submit(name.rpartition(".")[2], _arguments(*rest, **options), send)
 
-    def task(original: Any) -> Any:
-        def replacement(function: Any, *rest: Any, **options: Any) -> Any:
-            send = partial(original, function, *rest, **options)
-            name = str(getattr(function, "_function_name", "task"))
-            if (observer := current()) is None or _is_rays_own(name):
-                return send()
-            return observer.submit(name.rpartition(".")[2], _arguments(*rest, **options), send)
+    def get(original: Any, *args: Any, **kwargs: Any) -> Any:
+        values = original(*args, **kwargs)
+        if (observer := current()) is not None:
+            observer.fetched()
+        return values
 
-        return replacement
-
-    def get(original: Any) -> Any:
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            values = original(*args, **kwargs)
-            if (observer := current()) is not None:
-                observer.fetched()
-            return values
-
-        return replacement
-
-    _patches.enter_context(private.SUBMIT_CALL.replaced(call))
-    _patches.enter_context(private.SUBMIT_TASK.replaced(task))
-    _patches.enter_context(private.GET_OBJECTS.replaced(get))
+    _patches.enter_context(private.SUBMIT_CALL.wrapped(call))
+    _patches.enter_context(private.SUBMIT_TASK.wrapped(task))
+    _patches.enter_context(private.GET_OBJECTS.wrapped(get))
 
 
 @contextmanager
@@ -80,36 +71,29 @@ def watched(
     What `on_fetch` returns takes the place of that value, for `ray.get` and `await` alike.
     """
 
-    def call(original: Any) -> Any:
-        def replacement(handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
-            refs = original(handle, method_name, *rest, **options)
-            creation = vars(handle).get("_ray_actor_creation_function_descriptor")
-            module, label = getattr(creation, "module_name", ""), options.get("name") or method_name
-            if not _is_rays_own(module) and ".watchdog." not in module and ".@" not in label:
-                on_submit(label, _arguments(*rest, **options), refs)
-            return refs
+    def call(original: Any, handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
+        refs = original(handle, method_name, *rest, **options)
+        creation = vars(handle).get("_ray_actor_creation_function_descriptor")
+        module, label = getattr(creation, "module_name", ""), options.get("name") or method_name
+        if not _is_rays_own(module) and ".watchdog." not in module and ".@" not in label:
+            on_submit(label, _arguments(*rest, **options), refs)
+        return refs
 
-        return replacement
+    def task(original: Any, function: Any, *rest: Any, **options: Any) -> Any:
+        refs = original(function, *rest, **options)
+        if not _is_rays_own(name := str(getattr(function, "_function_name", "task"))):
+            on_submit(name.rpartition(".")[2], _arguments(*rest, **options), refs)
+        return refs
 
-    def task(original: Any) -> Any:
-        def replacement(function: Any, *rest: Any, **options: Any) -> Any:
-            refs = original(function, *rest, **options)
-            if not _is_rays_own(name := str(getattr(function, "_function_name", "task"))):
-                on_submit(name.rpartition(".")[2], _arguments(*rest, **options), refs)
-            return refs
-
-        return replacement
-
-    def deserialize(original: Any) -> Any:
-        def replacement(worker: Any, serialized: Any, refs: Any, *rest: Any, **more: Any) -> Any:
-            values = original(worker, serialized, refs, *rest, **more)
-            return [on_fetch(ref, value) for ref, value in zip(refs, values, strict=True)]
-
-        return replacement
+    def deserialize(
+        original: Any, worker: Any, serialized: Any, refs: Any, *rest: Any, **more: Any
+    ) -> Any:
+        values = original(worker, serialized, refs, *rest, **more)
+        return [on_fetch(ref, value) for ref, value in zip(refs, values, strict=True)]
 
     with (
-        private.SUBMIT_CALL.replaced(call),
-        private.SUBMIT_TASK.replaced(task),
-        private.DESERIALIZE.replaced(deserialize),
+        private.SUBMIT_CALL.wrapped(call),
+        private.SUBMIT_TASK.wrapped(task),
+        private.DESERIALIZE.wrapped(deserialize),
     ):
         yield
