@@ -6,19 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from typing import NamedTuple
 
 from raykeep import timeouts
 from raykeep.errors import RaykeepError
 from raykeep.events.sidecar import start_helper
-from raykeep.mirror.address import Address
 from raykeep.mirror.screen import HoldsSecret
-from raykeep.mirror.upload import Foreign, Pruned, Uploader, Writer
+from raykeep.mirror.upload import Foreign, Job, Pruned, Uploader
 from raykeep.redaction import known
-from raykeep.redaction.recognising import Secret
-from raykeep.store.folder import DRIVER, RunFolder
-from raykeep.store.lease import Lease
-from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignored, ignoring
 from raykeep.util.periodic import Periodic
 
@@ -28,22 +22,6 @@ _POLL_SECONDS, _LONGEST_BACK_OFF = 0.5, 30.0
 _LAST_TRIES = 3
 _SLOW_SECONDS = 1800.0  # for one upload
 _FINISH = signal.SIGRTMIN  # which the process has blocked, and so sees as pending
-
-
-class Job(NamedTuple):
-    folder: RunFolder
-    launch: int
-    lease: Lease
-    address: Address
-    budget: int
-    driver: int  # its pid
-    writer: Writer
-    secrets: tuple[Secret, ...]
-
-    def warn(self, text: str) -> None:
-        with ignoring(OSError):
-            text = f"the mirror {self.address.shown} {text}"
-            write_warning(self.folder, self.launch, DRIVER, "mirror", text, step=None)
 
 
 class MirrorProcess:
@@ -84,9 +62,9 @@ class MirrorProcess:
 
 
 class _Loop:
-    def __init__(self, job: Job, uploader: Uploader) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._uploader = uploader
+        self._uploader = Uploader(job)
         self._timeout = timeouts.current.mirror
         self._began: float | None = None  # the upload that is under way
         self._trouble = ""  # of the kind that was last reported
@@ -163,7 +141,7 @@ def main() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Arrow's default pool holds on to freed buffers, beyond the budget.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    _Loop(job, Uploader(job.folder, job.lease, job.address, job.budget, job.writer)).run()
+    _Loop(job).run()
     os._exit(0)
 
 

@@ -14,11 +14,13 @@ from raykeep.mirror.address import Address
 from raykeep.mirror.layout import INDEXES, OWNER, PIECES, Index, Owner
 from raykeep.mirror.screen import HoldsSecret, Screen
 from raykeep.mirror.store import Store
+from raykeep.redaction.recognising import Secret
 from raykeep.store import documents, snapshots
-from raykeep.store.folder import RunFolder, RunInfo
+from raykeep.store.folder import DRIVER, RunFolder, RunInfo
 from raykeep.store.lease import Lease
 from raykeep.store.mark import Health, Mark, read_mark
 from raykeep.store.mirror_state import MirrorState, read_mirror_state
+from raykeep.store.warnings import write_warning
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
@@ -37,22 +39,32 @@ class Pruned(Exception):
     """The run has dropped a snapshot before it could be linked."""
 
 
-class Writer(NamedTuple):
+class Job(NamedTuple):
+    """What one launch's uploads are given."""
+
+    folder: RunFolder
+    launch: int
+    lease: Lease
+    address: Address
+    budget: int
+    driver: int  # its pid
     command: str | None = None  # as in `Owner`
     inherited: str | None = None  # the token of a run that was lost before its first snapshot
+    secrets: tuple[Secret, ...] = ()
+
+    def warn(self, text: str) -> None:
+        with ignoring(OSError):
+            text = f"the mirror {self.address.shown} {text}"
+            write_warning(self.folder, self.launch, DRIVER, "mirror", text, step=None)
 
 
 class Uploader:
-    def __init__(
-        self, folder: RunFolder, lease: Lease, address: Address, budget: int, writer: Writer
-    ) -> None:
-        self._writer = writer
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._screen = Screen()
-        self._folder = folder
-        self._lease = lease
-        self._address = address
-        self._size = layout.piece_size(budget)
-        self._threads = layout.threads(budget, self._size)
+        self._folder = job.folder
+        self._size = layout.piece_size(job.budget)
+        self._threads = layout.threads(job.budget, self._size)
         self._token = uuid.uuid4().hex
         self._indexes: dict[str, Index] = {}  # in the mirror, by name
         self._hashed: dict[tuple[int, ...], Pieces] = {}  # by a file's inode, size and time
@@ -60,13 +72,13 @@ class Uploader:
         self._stored: dict[str, int | None] = {}  # the mirror's pieces
         self.left_out: dict[int, str] = {}  # why a kept snapshot is not uploaded, by its step
         self.progress_at = time.monotonic()
-        earlier = read_mirror_state(folder) or MirrorState(address.shown)
-        is_same = earlier.uri == address.shown
-        self.state = earlier if is_same else MirrorState(address.shown, writers=earlier.writers)
+        uri = job.address.shown
+        earlier = read_mirror_state(job.folder) or MirrorState(uri)
+        self.state = earlier if earlier.uri == uri else MirrorState(uri, writers=earlier.writers)
 
     def record(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
-        self._lease.write(self._folder.mirror, documents.encode(self.state))
+        self._job.lease.write(self._folder.mirror, documents.encode(self.state))
 
     def wanted(self) -> list[Mark]:
         """Return the newest whole snapshot, and then the kept ones."""
@@ -85,7 +97,7 @@ class Uploader:
 
     def sync(self) -> None:
         """Upload what is missing, and then delete what nothing needs."""
-        store, wanted, info = Store(self._address), self.wanted(), self._folder.read_info()
+        store, wanted, info = Store(self._job.address), self.wanted(), self._folder.read_info()
         assert info is not None
         store.require_present()
         self._take(store)
@@ -108,11 +120,11 @@ class Uploader:
 
     def _take(self, store: Store) -> None:
         """Make sure that the mirror is this launch's, or raise."""
-        self._lease.check()
+        self._job.lease.check()
         owner = layout.read_owner(store)
         if owner is not None and owner.writer == self._token:
             return
-        if owner is not None and owner.writer not in (*self.state.writers, self._writer.inherited):
+        if owner is not None and owner.writer not in (*self.state.writers, self._job.inherited):
             raise Foreign(
                 "it belongs to another run, or to a copy of this one that has gone on elsewhere. "
                 "Name another mirror; or to go on from that one, start with an empty run folder "
@@ -123,7 +135,7 @@ class Uploader:
         writers = [*([owner.writer] if owner else self.state.writers), self._token]
         self.record(writers=writers[-_TOKENS_KEPT:])
         info = self._folder.read_info()
-        own = info.config if info else {}, str(self._folder.path), self._writer.command
+        own = info.config if info else {}, str(self._folder.path), self._job.command
         store.put(OWNER, documents.encode(Owner(self._token, *own)))
 
     def _list(self, store: Store) -> None:
@@ -137,7 +149,7 @@ class Uploader:
         self, store: Store, info: RunInfo, snapshot: Mark, kept: list[int], *, is_newest: bool
     ) -> str:
         """Return the name of the snapshot's index, once all that it needs is in the mirror."""
-        stage = RunFolder(self._lease.scratch("mirror"))
+        stage = RunFolder(self._job.lease.scratch("mirror"))
         try:
             try:
                 snapshot_files.link_snapshot(self._folder, stage, snapshot)

@@ -17,7 +17,7 @@ from raykeep.history.settings import Settings
 from raykeep.mirror.address import Address
 from raykeep.mirror.screen import HoldsSecret
 from raykeep.mirror.store import Store
-from raykeep.mirror.upload import Foreign, Uploader, Writer
+from raykeep.mirror.upload import Foreign, Job, Uploader
 from raykeep.redaction import known
 from raykeep.store.folder import RunFolder
 from tests.support.local_job import LocalJob
@@ -46,10 +46,8 @@ def mirror(tmp_path, run_dir, monkeypatch):
 def steps(path, mirror, until, amount=1.0, syncs=True):
     """Goes on to that step with an upload after each, and returns the total."""
     with LocalJob(path, Adder) as job:
-        first, uploader = (
-            job.begin(),
-            Uploader(job.folder, job.claim.lease, mirror, BUDGET, Writer()),
-        )
+        first = job.begin()
+        uploader = Uploader(Job(job.folder, 1, job.claim.lease, mirror, BUDGET, driver=0))
         for step in range(first, until):
             job.commit(step, total=job.call("add", amount))
             job.committer.end_on_a_snapshot()

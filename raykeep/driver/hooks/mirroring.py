@@ -17,8 +17,8 @@ from raykeep.history.settings import Settings
 from raykeep.mirror import download
 from raykeep.mirror.address import Address
 from raykeep.mirror.layout import Owner, checksum
-from raykeep.mirror.process import Job, MirrorProcess
-from raykeep.mirror.upload import Writer
+from raykeep.mirror.process import MirrorProcess
+from raykeep.mirror.upload import Job
 from raykeep.redaction import known
 from raykeep.redaction.hiding import redact
 from raykeep.redaction.recognising import Grade
@@ -125,8 +125,8 @@ class Mirroring(RunHook):
     def during(self, claim: Claim, stop_handler: StopHandler) -> Iterator[None]:
         """Serve a launch. One that finishes or is stopped then waits for its last upload."""
         where = claim.folder, claim.info.launch, claim.lease
-        writer = Writer(self._command, self._inherited)
-        self._job = Job(*where, self._address, self._budget, os.getpid(), writer, known.current())
+        writer = os.getpid(), self._command, self._inherited
+        self._job = Job(*where, self._address, self._budget, *writer, known.current())
         for text in self._warnings:
             self._job.warn(text)
         try:
