@@ -15,6 +15,7 @@ from raykeep.drill import tier_faults
 from raykeep.drill.folder import Pause
 from raykeep.drill.schedule import GOING_BACK, OF_THE_TIER, Fault
 from raykeep.drill.trial import Trial
+from raykeep.probe.processes import send
 from raykeep.store import journal, snapshots
 from raykeep.store.folder import DRIVER, History
 from raykeep.util.log import ignoring
@@ -85,16 +86,16 @@ class FaultInjector:
             return Injection("none", least=0, most=0)
         if kind == "node":
             assert pause.raylet is not None
-            _send([pause.raylet, *(each["pid"] for each in actors.values())], signal.SIGKILL)
+            send(signal.SIGKILL, pause.raylet, *(each["pid"] for each in actors.values()))
             return Injection("node_lost", {"raylet"}, victims=[pause.pid])
         if kind == "disk_full":
             return _fill_the_disk(injection.names, injection.victims[0])
         number, injection.cause = _SIGNALS.get(kind, (signal.SIGKILL, "killed"))
-        _send(injection.victims[: 1 if kind == "in_recovery" else None], number)
+        send(number, *injection.victims[: 1 if kind == "in_recovery" else None])
         trial.allow(until)
         if kind == "in_recovery":
             injection.victims[1] = self._second_victim(fault, pids)
-            _send(injection.victims[1:], signal.SIGKILL)
+            send(signal.SIGKILL, *injection.victims[1:])
         # The ranks of a group that die together are one incident.
         injection.least, injection.most = max(len(roles), 1), len(injection.victims)
         injection.least += kind == "in_recovery" and len(injection.names) == 1
@@ -167,12 +168,6 @@ def _flip_a_bit(path: Path) -> None:
         last = file.read(1)[0]
         file.seek(-1, os.SEEK_END)
         file.write(bytes([last ^ 0x10]))
-
-
-def _send(pids: list[int], number: int) -> None:
-    for pid in pids:
-        with ignoring(ProcessLookupError):
-            os.kill(pid, number)
 
 
 def _fill_the_disk(names: set[str], pid: int) -> Injection:

@@ -3,6 +3,7 @@
 import json
 import os
 import selectors
+import signal
 import socket
 import time
 from pathlib import Path
@@ -175,7 +176,7 @@ class Probe:
         self._recorder.add(report)
         for process in self._living:
             if actors[process.info.name].stopped_seconds and self._was_found_hung(process):
-                process.kill()
+                processes.send(signal.SIGKILL, process.pid)  # stopped, so the id is still its own
 
     def _was_found_hung(self, process: WatchedProcess) -> bool:
         """Say whether the watchdog wants it killed. An older Ray cannot kill a stopped process."""

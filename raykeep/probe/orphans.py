@@ -40,6 +40,4 @@ def kill_orphans(pid: int, worker_id: str, last_seen: Mapping[int, int]) -> None
 
     if orphans := list(filter(is_an_orphan, processes.all_pids())):
         (tree := processes.ProcessTree()).refresh()
-        for each in tree.with_descendants(*orphans):
-            with ignoring(ProcessLookupError, PermissionError):
-                os.kill(each, signal.SIGKILL)
+        processes.send(signal.SIGKILL, *tree.with_descendants(*orphans))

@@ -57,6 +57,13 @@ def is_running(pid: int) -> bool:
     return stat is not None and stat.state != "Z"
 
 
+def send(number: int, *pids: int) -> None:
+    """Signal each of these processes that is still there and may be signalled."""
+    for pid in pids:
+        with ignoring(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
 def age() -> float:
     """Return the seconds since this process began."""
     began = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]) / _TICKS

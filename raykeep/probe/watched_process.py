@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import threading
 import time
@@ -59,11 +58,6 @@ class WatchedProcess:
     def send(self, **message: int) -> None:
         with ignoring(OSError):  # it is stopped and its buffer is full, or it has died
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
-
-    def kill(self) -> None:
-        """Kill a stopped process, whose id therefore cannot have passed to another."""
-        with ignoring(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
 
     def kill_orphans(self) -> None:
         """Kill what it had started, unless it lives and has only closed its connection."""

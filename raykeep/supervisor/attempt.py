@@ -13,7 +13,7 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
 from raykeep.history.postmortem import heartbeat
-from raykeep.probe.processes import stat_of
+from raykeep.probe.processes import send, stat_of
 from raykeep.store import documents
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.supervision import (
@@ -168,8 +168,7 @@ class Attempt:
                     self._end_a_hang()
                 self._sample()
         if self._exit is None and now >= self._requests.deadline:
-            for pid in descendants.living():
-                descendants.send(pid, signal.SIGKILL)
+            send(signal.SIGKILL, *descendants.living())
         elif self._exit is None and now >= self._requests.since + _ECHO_SECONDS:
             self._pass_the_stop_on()
 
@@ -217,7 +216,7 @@ class Attempt:
                 return  # its driver reads the request
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
         # workers of a trainer that is trying to finish its batch.
-        descendants.send(-head if number == signal.SIGINT else head, number)
+        send(number, -head if number == signal.SIGINT else head)
 
     def _has_stopped(self, run: RunFolder) -> bool:
         """Say whether a quick driver has stopped as asked, and is about to exit."""
@@ -235,7 +234,7 @@ class Attempt:
             for pid in left:
                 is_an_orphan = (stat := stat_of(pid)) and stat.parent == os.getpid()
                 if is_an_orphan and self._is_first_signal(pid, min(began, requests.since)):
-                    descendants.send(pid, signal.SIGTERM)
+                    send(signal.SIGTERM, pid)
             self._poll()
 
     def _end_a_hang(self) -> None:
@@ -251,7 +250,7 @@ class Attempt:
         finally:
             for each in hung.processes:
                 if each.pid in self._processes.members:
-                    descendants.send(each.pid, signal.SIGKILL)
+                    send(signal.SIGKILL, each.pid)
 
     def _let_run(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

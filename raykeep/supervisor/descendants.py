@@ -6,9 +6,8 @@ import signal
 import time
 from collections.abc import Collection
 
-from raykeep.probe.processes import ProcessTree, stat_of
+from raykeep.probe.processes import ProcessTree, send, stat_of
 from raykeep.supervisor import tracer
-from raykeep.util.log import ignoring
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TIMEOUT = 10.0  # a process in a driver call or on a dead mount may never end
@@ -31,18 +30,12 @@ def living(but: Collection[int] = ()) -> list[int]:
     return [pid for pid, stat in stats.items() if stat and (stat.state != "Z" or stat.threads > 1)]
 
 
-def send(pid: int, number: int) -> None:
-    with ignoring(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
-
-
 def kill_all(but: Collection[int] = ()) -> list[int]:
     """Kill every descendant, and return those that would not end."""
     deadline = time.monotonic() + _TIMEOUT
     while True:
         left = living(but)
-        for pid in left:
-            send(pid, signal.SIGKILL)
+        send(signal.SIGKILL, *left)
         for _ in tracer.exits(lambda *_: None):
             pass
         if not left or time.monotonic() > deadline:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from raykeep.probe import stacks
-from raykeep.supervisor import descendants
+from raykeep.probe.processes import send
 from raykeep.supervisor.job_processes import JobProcess
 from raykeep.supervisor.output import Output
 from raykeep.util.log import ignoring
@@ -50,16 +50,15 @@ def _by_abort(
 
     All are stopped first, so that none reacts to another's end.
     """
-    for each in processes:
-        descendants.send(each.pid, signal.SIGSTOP)
+    send(signal.SIGSTOP, *(each.pid for each in processes))
     wait(_DUMP_SECONDS)
     dumps = []
     for each in processes:
         with ignoring(OSError):
             resource.prlimit(each.pid, resource.RLIMIT_CORE, (0, 0))
         count = output.count
-        descendants.send(each.pid, signal.SIGABRT)
-        descendants.send(each.pid, signal.SIGCONT)
+        send(signal.SIGABRT, each.pid)
+        send(signal.SIGCONT, each.pid)
         wait(_DUMP_SECONDS)
         dump = output.since(count, stacks.LONGEST)[0].partition("Fatal Python error: Aborted")[2]
         # It prints the main thread last.
