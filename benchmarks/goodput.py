@@ -34,7 +34,7 @@ from raykeep.cli.recipe import read_config
 from raykeep.recipes.roles import clients
 from raykeep.recipes.sample_log import SampleLog
 from raykeep.store.folder import RunFolder
-from raykeep.store.pulse import SAVING, pulse_path, read_pulse
+from raykeep.store.pulse import SAVING, read_pulse
 from raykeep.store.timings import read_saves
 from tests.support.runs import actor_status, metrics, status
 
@@ -93,7 +93,7 @@ class Turns:
         """Wait until no save is running, and return the time since which that is so."""
         since, run = time.monotonic(), RunFolder(Path(self.config.run_dir))
         now = status(run.path)
-        pulses = [pulse_path(run, now["launch"], e["name"], e["worker_id"]) for e in now["actors"]]
+        pulses = [run.watch(now["launch"]).pulse(e["name"], e["worker_id"]) for e in now["actors"]]
         assert all(each.exists() for each in pulses)
         while any(read_pulse(each).doing == SAVING for each in pulses):
             time.sleep(0.005)

@@ -11,7 +11,7 @@ from typing import Any
 
 from raykeep.fast_tier.client import TierSettings
 from raykeep.redaction.recognising import Secret
-from raykeep.store.folder import RunFolder
+from raykeep.store.folder import RunFolder, WatchFolder
 from raykeep.store.lineage import Change
 from raykeep.timeouts import DEFAULT, Timeouts
 
@@ -39,6 +39,10 @@ class Launch:
     will_be_restarted: bool = False  # by a supervisor, if it ends in order to move
     secrets: tuple[Secret, ...] = field(default=(), repr=False)  # that the driver knows of
     fast_tier: TierSettings | None = None  # None for no fast tier
+
+    @property
+    def watch(self) -> WatchFolder:
+        return self.folder.watch(self.number)
 
 
 @dataclass(frozen=True)

@@ -141,8 +141,7 @@ class RankPeers(Peers):
 
     @property
     def _folder(self) -> Path:
-        watch = self._launch.folder.watch(self._launch.number)
-        return watch / "abandoned" / file_name(self._identity.group)
+        return self._launch.watch.path / "abandoned" / file_name(self._identity.group)
 
     def passed_barrier(self, position: int) -> None:
         """Count calls anew from a step's end, at which all ranks had finished the same calls."""

@@ -45,7 +45,7 @@ def clear_leftovers(folder: RunFolder, resume: ResumePoint | None) -> None:
 
     It leaves what the mark or any snapshot needs, as this launch may yet be refused.
     """
-    stale = {folder.watch(0).parent, *folder.actors.glob("*/rehearsal")}
+    stale = {folder.watch(0).path.parent, *folder.actors.glob("*/rehearsal")}
     if resume is None:
         stale |= {folder.actors, folder.versions, folder.snapshots}
         for path in (folder.step_times, folder.fallback):

@@ -22,7 +22,7 @@ from raykeep.store.incidents import Incident
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.mark import mark_to_show
 from raykeep.store.memory_history import MIB
-from raykeep.store.pulse import driver_pulse_path, read_pulse
+from raykeep.store.pulse import read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.status import count_restarts, read_current_status
 from raykeep.store.timings import read_saves
@@ -153,7 +153,7 @@ class Figures:
             a["state"] == ActorState.READY and a["role"] != WATCHDOG for a in status["actors"]
         ):
             return signs | {"phase": "starting"}
-        pulse = read_pulse(driver_pulse_path(self.folder, info.launch))
+        pulse = read_pulse(self.folder.watch(info.launch).driver_pulse)
         reported = max((node["time"] for node in status["nodes"]), default=None)
         return signs | {"phase": None, "alive_at": pulse.since or reported}
 

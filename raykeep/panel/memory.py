@@ -7,15 +7,7 @@ from raykeep.errors import RaykeepError
 from raykeep.panel.files import Documents
 from raykeep.store import documents, fast_tier
 from raykeep.store.folder import RunFolder
-from raykeep.store.memory_history import (
-    MIB,
-    Forecast,
-    MemoryHistory,
-    Row,
-    forecast_path,
-    read_history,
-    thinned,
-)
+from raykeep.store.memory_history import MIB, Forecast, MemoryHistory, Row, read_history, thinned
 from raykeep.util.log import ignoring
 
 _LINES, _CHOICES = 6, 200
@@ -25,7 +17,7 @@ def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each host's memory and forecast, the one that will run out soonest first."""
     forecast = Forecast()
     with ignoring(OSError, RaykeepError):
-        forecast = documents.read(Forecast, forecast_path(folder, status["launch"])) or forecast
+        forecast = documents.read(Forecast, folder.watch(status["launch"]).forecast) or forecast
     by_host: dict[str, dict[str, Any]] = {}
     for node in sorted(status["nodes"], key=lambda node: node["time"]):  # raylets may share one
         shown = by_host.setdefault(node["host"], {"growth": {}, "limit_step": None})

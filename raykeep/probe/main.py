@@ -17,7 +17,7 @@ from raykeep.probe.watched_process import WatchedProcess
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
 from raykeep.store import documents, nodes
-from raykeep.store.actor_records import ActorRecord, actor_record_path
+from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced, Lease
 from raykeep.store.pulse import STOP_SIGNALS
@@ -37,9 +37,8 @@ class Probe:
         self._lease = Lease.for_actor(
             self._folder, config.launch, f"probe@{config.node_id}", time.time_ns()
         )
-        nodes.node_folder(self._folder, config.launch, config.node_id).mkdir(
-            parents=True, exist_ok=True
-        )
+        self._watch = self._folder.watch(config.launch)
+        self._watch.report(config.node_id).parent.mkdir(parents=True, exist_ok=True)
         self._recorder = MemoryRecorder(self._folder, config.launch, config.node_id, self._lease)
         self._monitor = config.monitor and memory.Monitor(*config.monitor)
         self._selector = selectors.DefaultSelector()
@@ -119,10 +118,7 @@ class Probe:
             process.exit_watch.close()
             self._dying.remove(process)
             self._dead.append(process)
-            config = self._config
-            path = nodes.exit_path(
-                self._folder, config.launch, config.node_id, process.info.worker_id
-            )
+            path = self._watch.exit_report(self._config.node_id, process.info.worker_id)
             try:
                 self._write(path, self._exit(process, process.died_at, status))
             finally:
@@ -172,7 +168,7 @@ class Probe:
         report = nodes.NodeReport(
             config.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors
         )
-        self._write(nodes.report_path(self._folder, config.launch, config.node_id), report)
+        self._write(self._watch.report(config.node_id), report)
         self._recorder.add(report)
         for process in self._living:
             if actors[process.info.name].stopped_seconds and self._was_found_hung(process):
@@ -180,7 +176,7 @@ class Probe:
 
     def _was_found_hung(self, process: WatchedProcess) -> bool:
         """Say whether the watchdog wants it killed. An older Ray cannot kill a stopped process."""
-        path = actor_record_path(self._folder, self._config.launch, process.info.name)
+        path = self._watch.record(process.info.name)
         with ignoring(RaykeepError):
             if actor := documents.read(ActorRecord, path):
                 return (

@@ -1,10 +1,9 @@
 """Stores what the watchdog knows of each actor and group in one launch."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from raykeep.store import documents
-from raykeep.store.folder import RunFolder, file_name
+from raykeep.store.folder import RunFolder
 from raykeep.store.states import ActorState, Check
 
 
@@ -117,22 +116,6 @@ class Waits:
     timeout: float
 
 
-def membership_path(folder: RunFolder, launch: int, group: str) -> Path:
-    return folder.watch(launch) / "groups" / f"{file_name(group)}.json"
-
-
-def waits_path(folder: RunFolder, launch: int) -> Path:
-    return folder.watch(launch) / "waits"
-
-
-def actor_record_path(folder: RunFolder, launch: int, actor: str) -> Path:
-    return folder.watch(launch) / f"{file_name(actor)}.json"
-
-
-def write_actor_record(folder: RunFolder, launch: int, record: ActorRecord) -> None:
-    documents.write(actor_record_path(folder, launch, record.name), record)
-
-
 def read_actor_records(folder: RunFolder, launch: int) -> list[ActorRecord]:
-    paths = sorted(folder.watch(launch).glob("[!.]*.json"))
+    paths = sorted(folder.watch(launch).path.glob("[!.]*.json"))
     return list(filter(None, (documents.read(ActorRecord, path) for path in paths)))

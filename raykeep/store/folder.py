@@ -145,6 +145,32 @@ class ActorFolder:
 
 
 @dataclass(frozen=True)
+class WatchFolder:
+    """What is known of one launch's processes."""
+
+    path: Path
+
+    waits = At("waits")
+    forecast = At("forecast")
+    driver_pulse = At("driver.pulse")  # which is there while the driver is in its loop
+
+    def record(self, actor: str) -> Path:
+        return self.path / f"{file_name(actor)}.json"
+
+    def membership(self, group: str) -> Path:
+        return self.path / "groups" / f"{file_name(group)}.json"
+
+    def pulse(self, actor: str, worker_id: str) -> Path:
+        return self.path / f"{file_name(actor)}.{worker_id[:12]}.pulse"
+
+    def report(self, node_id: str) -> Path:
+        return self.path / "nodes" / node_id / "report.json"
+
+    def exit_report(self, node_id: str, worker_id: str) -> Path:
+        return self.report(node_id).with_name(f"exit-{worker_id[:12]}.json")
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
@@ -194,9 +220,8 @@ class RunFolder:
         """`name` is that of a lone actor, or of a group."""
         return ActorFolder(self.actors / file_name(name), rank)
 
-    def watch(self, launch: int) -> Path:
-        """Return the folder of what is known of one launch's processes."""
-        return self.path / "watch" / str(launch)
+    def watch(self, launch: int) -> WatchFolder:
+        return WatchFolder(self.path / "watch" / str(launch))
 
     def require_free_of_others(self) -> None:
         """Refuses a path that is neither a run folder nor fit to become one."""

@@ -59,7 +59,3 @@ class Forecast:
     step: int = 0
     rates: dict[str, dict[str, int]] = field(default_factory=dict)  # a step, by node and actor
     rooms: dict[str, int] = field(default_factory=dict)  # by node, until the first kill
-
-
-def forecast_path(folder: RunFolder, launch: int) -> Path:
-    return folder.watch(launch) / "forecast"

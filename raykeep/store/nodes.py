@@ -1,7 +1,6 @@
 """Stores what each node's probe reports: the node as it is now, and the evidence of each exit."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from raykeep.store import documents
@@ -60,18 +59,6 @@ class ExitReport:
     fast_tier: int = 0  # the memory that it last held, which the curve leaves out
 
 
-def node_folder(folder: RunFolder, launch: int, node_id: str) -> Path:
-    return folder.watch(launch) / "nodes" / node_id
-
-
-def report_path(folder: RunFolder, launch: int, node_id: str) -> Path:
-    return node_folder(folder, launch, node_id) / "report.json"
-
-
-def exit_path(folder: RunFolder, launch: int, node_id: str, worker_id: str) -> Path:
-    return node_folder(folder, launch, node_id) / f"exit-{worker_id[:12]}.json"
-
-
 def read_reports(folder: RunFolder, launch: int) -> list[NodeReport]:
-    paths = sorted(folder.watch(launch).glob("nodes/*/report.json"))
+    paths = sorted(folder.watch(launch).path.glob("nodes/*/report.json"))
     return list(filter(None, (documents.read(NodeReport, path) for path in paths)))

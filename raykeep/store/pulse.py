@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykeep.store.folder import RunFolder, file_name
 from raykeep.util.formats import Format
 from raykeep.util.log import ignored
 
@@ -41,15 +40,6 @@ _BEAT = "beat"
 _PULSE_SIZE = 512
 _RENEWED_AFTER = 0.1  # seconds
 PULSE_FORMAT: Format[list[str]] = Format()  # of the fields that follow the version
-
-
-def pulse_path(folder: RunFolder, launch: int, actor: str, worker_id: str) -> Path:
-    return folder.watch(launch) / f"{file_name(actor)}.{worker_id[:12]}.pulse"
-
-
-def driver_pulse_path(folder: RunFolder, launch: int) -> Path:
-    """Return the driver's pulse, which is there while it is in its loop."""
-    return folder.watch(launch) / "driver.pulse"
 
 
 def signal_path(pulse: Path, number: int) -> Path:

@@ -8,13 +8,13 @@ from typing import Any
 
 from raykeep.errors import RaykeepError
 from raykeep.store import documents, snapshots
-from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records, waits_path
+from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import mark_to_show
 from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.nodes import read_reports
-from raykeep.store.pulse import pulse_path, read_pulse
+from raykeep.store.pulse import read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Supervision, read_heartbeat, read_signals, read_supervision
@@ -75,7 +75,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     reports = read_reports(folder, info.launch)
     current = reports if launched else []
     samples = {each.worker_id: each for report in current for each in report.actors.values()}
-    waits = documents.read(Waits, waits_path(folder, info.launch)) if launched else None
+    waits = documents.read(Waits, folder.watch(info.launch).waits) if launched else None
     actors = [
         {
             "name": actor.name,
@@ -158,7 +158,7 @@ def lock_holders(folder: RunFolder) -> tuple[bool, bool]:
 def _activity(folder: RunFolder, launch: int, actor: ActorRecord, running: bool) -> dict[str, Any]:
     state = actor.state(run_is_alive=running)
     if state in (ActorState.STARTING, ActorState.READY):
-        pulse = read_pulse(pulse_path(folder, launch, actor.name, str(actor.process.worker_id)))
+        pulse = read_pulse(folder.watch(launch).pulse(actor.name, str(actor.process.worker_id)))
         if pulse.call and pulse.doing:
             return {"state": state, "doing": pulse.doing, "since": pulse.since}
     return {"state": state, "doing": None, "since": None}

@@ -10,7 +10,7 @@ from raykeep.probe.processes import stat_of
 from raykeep.rules.hangs import stopped_too_long
 from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store.folder import DRIVER
-from raykeep.store.pulse import driver_pulse_path, read_pulse
+from raykeep.store.pulse import read_pulse
 from raykeep.store.supervision import Announcement
 from raykeep.supervisor import checkpoints
 from raykeep.supervisor.config import ResumeConfig
@@ -45,7 +45,7 @@ class DriverWatch:
         # A debugger's stop is "t", as is any stop of a process that is traced from here.
         is_stopped = stat.state == ("t" if member.traced else "T")
         stopped = self._stopped.add(Activity(pid) if is_stopped else None, SAMPLE_SECONDS)
-        pulse = read_pulse(driver_pulse_path(run.folder, run.launch))
+        pulse = read_pulse(run.folder.watch(run.launch).driver_pulse)
         silent = self._silent.add(None if stat.state in "tT" else Activity(pulse), SAMPLE_SECONDS)
         evidence = stopped_too_long(stopped, self._timeouts)
         if pulse.usual is not None and silent >= pulse.usual:

@@ -6,15 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from raykeep._ray import gcs
+from raykeep.context import Launch
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.rules.restart_policy import Death
 from raykeep.store import documents, nodes
 from raykeep.store.actor_records import ActorRecord
-from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
-from raykeep.store.pulse import FATAL_SIGNALS, SAVE_CALL, Pulse, pulse_path, read_pulse, signal_path
+from raykeep.store.pulse import FATAL_SIGNALS, SAVE_CALL, Pulse, read_pulse, signal_path
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
@@ -23,7 +23,7 @@ _LONGEST_TEXT = 16_000
 
 
 def investigate(
-    folder: RunFolder, launch: int, actor: ActorRecord, worker_id: str | None
+    launch: Launch, actor: ActorRecord, worker_id: str | None
 ) -> tuple[Incident, Death]:
     """Diagnose the actor's first death that is not yet counted."""
     # One that died before it could ask to start has left nothing but Ray's record.
@@ -31,9 +31,9 @@ def investigate(
     pulse, recorded_signal, stacks, report_path = Pulse(), None, "", None
     node_id = actor.process.node_id if admitted else (worker_id and gcs.node_of(worker_id))
     if admitted and node_id and (worker_id := actor.process.worker_id):
-        path = pulse_path(folder, launch, actor.name, worker_id)
+        path = launch.watch.pulse(actor.name, worker_id)
         pulse, (recorded_signal, stacks) = read_pulse(path), _recorded_signal(path)
-        report_path = nodes.exit_path(folder, launch, node_id, worker_id)
+        report_path = launch.watch.exit_report(node_id, worker_id)
     node_death = gcs.node_death(node_id) if node_id else None
     # A dead node reports no exit.
     exit_, seen = _await_exit(worker_id, report_path, 0.0 if node_death else _EVIDENCE_TIMEOUT)
@@ -43,7 +43,7 @@ def investigate(
         ray_exit_detail=exit_.detail if exit_ else None,
         recorded_signal=recorded_signal,
         node_death=node_death,
-        container=last_reading(folder, launch, node_id) if node_id and node_death else None,
+        container=last_reading(launch, node_id) if node_id and node_death else None,
         hang=actor.detected.hang if admitted else (),
         error=error,
         error_cause=actor.process.error_cause,
@@ -57,10 +57,10 @@ def investigate(
         began = min(began, actor.detected.hung_at)
     incident = Incident(
         actor=actor.name,
-        launch=launch,
+        launch=launch.number,
         incarnation=actor.failures.deaths,
         time=died_at,
-        step=finished_steps(folder),
+        step=finished_steps(launch.folder),
         pid=actor.process.pid if admitted else (exit_.pid if exit_ else None),
         doing=pulse.doing,
         cause=verdict.cause,
@@ -88,10 +88,10 @@ def investigate(
     return incident, Death(call, pulse.finished, seconds_ready, is_final)
 
 
-def last_reading(folder: RunFolder, launch: int, node_id: str) -> LastReading | None:
+def last_reading(launch: Launch, node_id: str) -> LastReading | None:
     """Return a dead node's last memory, if it was a container that the kernel kills whole."""
     with ignoring(documents.UnreadableFile):  # it is written without waiting for the disk
-        report = documents.read(nodes.NodeReport, nodes.report_path(folder, launch, node_id))
+        report = documents.read(nodes.NodeReport, launch.watch.report(node_id))
         if report is not None and report.readings.get("oom_group") is not None:
             memory = report.readings["memory"]
             return LastReading(memory["used"], memory["limit"], memory["rise"])

@@ -16,8 +16,7 @@ from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.incidents import Incident
 from raykeep.store.mark import finished_steps
-from raykeep.store.nodes import exit_path
-from raykeep.store.pulse import REPLAYING, pulse_path, read_pulse, remove_pulse
+from raykeep.store.pulse import REPLAYING, read_pulse, remove_pulse
 from raykeep.store.states import Check, IncidentOutcome
 from raykeep.util.log import ignoring
 from raykeep.watchdog.evidence import investigate
@@ -42,7 +41,7 @@ class FailureHandler:
         self._announce = on_incident
         self._launch = launch
         self._registry = registry
-        self._incidents = IncidentLog(launch.folder, launch.number, registry)
+        self._incidents = IncidentLog(launch, registry)
         self.memory_timeout = min(room_timeout, _MEMORY_TIMEOUT)
 
     def catch_up(self, actor: ActorRecord, entry: gcs.ActorEntry) -> None:
@@ -122,7 +121,7 @@ class FailureHandler:
 
     def _on_death(self, actor: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
         """Count one death. `refusal` says why Ray will not restart the actor, if it will not."""
-        folder, launch = self._launch.folder, self._launch.number
+        watch = self._launch.watch
         process, failures = actor.process, actor.failures
         if failures.lost is not None:
             # A lost actor's process lives only to answer ActorLost. If it cannot, let Ray answer.
@@ -130,16 +129,16 @@ class FailureHandler:
             if failures.deaths_since_lost == _DEATHS_OF_A_LOST_ACTOR:
                 self._kill_for_good(actor)
         elif refusal is None and self._was_expected(actor, worker_id):
-            if read_pulse(pulse_path(folder, launch, actor.name, process.worker_id or "")).finished:
+            if read_pulse(watch.pulse(actor.name, process.worker_id or "")).finished:
                 failures.streak = []
         else:
             self._on_incident(actor, worker_id, refusal)
         failures.deaths += 1
         self._registry.save(actor)
         for dead in filter(None, {process.worker_id, worker_id}):  # it may not have been admitted
-            remove_pulse(pulse_path(folder, launch, actor.name, dead))
+            remove_pulse(watch.pulse(actor.name, dead))
             if process.node_id:
-                exit_path(folder, launch, process.node_id, dead).unlink(missing_ok=True)
+                watch.exit_report(process.node_id, dead).unlink(missing_ok=True)
 
     def _was_expected(self, actor: ActorRecord, worker_id: str | None) -> bool:
         """Say whether the driver asked for this exit, or it only follows from a peer's death."""
@@ -149,7 +148,7 @@ class FailureHandler:
 
     def _on_incident(self, actor: ActorRecord, worker_id: str | None, refusal: str | None) -> None:
         group, ranks = self._registry.group_of(actor), self._registry.ranks_of(actor)
-        found, death = investigate(self._launch.folder, self._launch.number, actor, worker_id)
+        found, death = investigate(self._launch, actor, worker_id)
         logger.info("%s", found.headline())
         if restart_policy.is_same_shortage(found, actor, time.time()):
             return

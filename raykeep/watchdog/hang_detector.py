@@ -13,15 +13,10 @@ from raykeep.probe.stacks import UNREAD
 from raykeep.rules.hangs import Hang, find_hang, stopped_too_long
 from raykeep.rules.stillness import Activity, Stillness
 from raykeep.store import documents
-from raykeep.store.actor_records import (
-    ActorRecord,
-    HangRecord,
-    actor_record_path,
-    write_actor_record,
-)
+from raykeep.store.actor_records import ActorRecord, HangRecord
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.nodes import NodeReport, ProcessSample, read_reports, report_path
-from raykeep.store.pulse import pulse_path, read_pulse
+from raykeep.store.nodes import NodeReport, ProcessSample, read_reports
+from raykeep.store.pulse import read_pulse
 from raykeep.store.warnings import write_warning
 from raykeep.watchdog.registry import Registry
 
@@ -89,7 +84,7 @@ class HangDetector:
         launch, process = self._launch, actor.process
         if process.node_id not in self._silent or process.worker_id is None:
             return None
-        pulse = read_pulse(pulse_path(launch.folder, launch.number, actor.name, process.worker_id))
+        pulse = read_pulse(launch.watch.pulse(actor.name, process.worker_id))
         seconds = self._pulses[actor.name].add(Activity(pulse), _EVERY_SECONDS)
         if not pulse.call or seconds < (actor.enrolment.call_timeout or 0) + launch.timeouts.still:
             return None
@@ -121,8 +116,7 @@ class HangDetector:
 
 def restart_a_hung_watchdog(launch: Launch) -> None:
     """Do for the watchdog, from the driver, what it does for an actor that has hung."""
-    folder, number = launch.folder, launch.number
-    report = documents.read(NodeReport, report_path(folder, number, launch.driver_node))
+    report = documents.read(NodeReport, launch.watch.report(launch.driver_node))
     if (sample := report.actors.get(WATCHDOG) if report else None) is None:
         return
     evidence = stopped_too_long(sample.stopped_seconds, launch.timeouts)
@@ -130,11 +124,11 @@ def restart_a_hung_watchdog(launch: Launch) -> None:
         evidence = f"it has not finished a poll for {sample.seconds:.0f} s"
     if evidence is None:
         return
-    actor = documents.read(ActorRecord, actor_record_path(folder, number, WATCHDOG))
+    actor = documents.read(ActorRecord, path := launch.watch.record(WATCHDOG))
     if actor and actor.process.worker_id == sample.worker_id and not actor.detected.hang:
         seconds = max(sample.seconds, sample.stopped_seconds)
         _record_hang(actor, Hang(WATCHDOG, None, True, [evidence], seconds), sample.stacks)
-        write_actor_record(folder, number, actor)  # first, since its successor reads it
+        documents.write(path, actor)  # first, since its successor reads it
         ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from raykeep._ray import gcs
+from raykeep.context import Launch
 from raykeep.diagnose.exits import with_node_lost
 from raykeep.store import documents
 from raykeep.store.actor_records import ActorRecord, ProcessRecord
-from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, close_in_turn, incident_path, write_incident
 from raykeep.store.states import Check, IncidentOutcome
 from raykeep.watchdog.evidence import last_reading
@@ -15,15 +15,14 @@ from raykeep.watchdog.registry import Registry
 
 
 class IncidentLog:
-    def __init__(self, folder: RunFolder, launch: int, registry: Registry) -> None:
-        self._folder = folder
+    def __init__(self, launch: Launch, registry: Registry) -> None:
         self._launch = launch
         self._registry = registry
 
     def open(self, actor: ActorRecord, found: Incident) -> Incident:
         # An earlier watchdog may have written it, with more evidence, just before it was killed.
         incident = self._read(actor, found.incarnation) or found
-        write_incident(self._folder, incident)
+        write_incident(self._launch.folder, incident)
         actor.open_incidents.append(found.incarnation)
         return incident
 
@@ -50,7 +49,7 @@ class IncidentLog:
             if closed.outcome == IncidentOutcome.RECOVERED:
                 phases = _phases(before, changed[closed.actor].process, closed.closed_at or 0.0)
                 closed = replace(closed, phases=phases)
-            write_incident(self._folder, closed)
+            write_incident(self._launch.folder, closed)
         for actor in changed.values():
             actor.open_incidents = []
         for actor in changed.values():  # apart, as a full disk may fail the first
@@ -60,13 +59,13 @@ class IncidentLog:
         """Leave the open incidents for the next launch to close, and return them."""
         passed = [replace(i, ended_launch=True, done=done) for i in self.open_incidents(ranks)]
         for incident in passed:
-            write_incident(self._folder, incident)
+            write_incident(self._launch.folder, incident)
         for actor in ranks:
             actor.open_incidents = []
         return passed
 
     def _read(self, actor: ActorRecord, incarnation: int) -> Incident | None:
-        path = incident_path(self._folder, self._launch, actor.name, incarnation)
+        path = incident_path(self._launch.folder, self._launch.number, actor.name, incarnation)
         return documents.read(Incident, path)
 
     def _with_node_death(self, actor: ActorRecord, incident: Incident) -> Incident:
@@ -77,7 +76,7 @@ class IncidentLog:
         )
         if node is None or started_there_since or (death := gcs.node_death(node)) is None:
             return incident
-        container = last_reading(self._folder, self._launch, node)
+        container = last_reading(self._launch, node)
         verdict = with_node_lost(incident.cause, incident.evidence, death, container)
         texts = {"summary": verdict.summary, "advice": verdict.advice}
         return replace(incident, cause=verdict.cause, evidence=verdict.evidence, **texts)  # type: ignore[arg-type]

@@ -4,15 +4,15 @@ import time
 from collections.abc import Mapping, Sequence
 
 from raykeep._ray import gcs
+from raykeep.context import Launch
 from raykeep.store import documents
-from raykeep.store.actor_records import ActorRecord, Waits, waits_path
-from raykeep.store.folder import RunFolder
+from raykeep.store.actor_records import ActorRecord, Waits
 from raykeep.watchdog import capacity
 
 
 class PendingActors:
-    def __init__(self, folder: RunFolder, launch: int, timeout: float) -> None:
-        self._path = waits_path(folder, launch)
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        self._path = launch.watch.waits
         self._timeout = timeout
         self._stored = documents.read(Waits, self._path) or Waits({}, {}, timeout)
         self._since = dict(self._stored.since)

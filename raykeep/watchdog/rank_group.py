@@ -8,7 +8,7 @@ import ray
 from raykeep._ray import gcs
 from raykeep.context import Launch
 from raykeep.store import documents
-from raykeep.store.actor_records import ActorRecord, Membership, membership_path
+from raykeep.store.actor_records import ActorRecord, Membership
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _KILL_AGAIN_SECONDS = 5.0
 
 class RankGroup:
     def __init__(self, launch: Launch, name: str) -> None:
-        self._path = membership_path(launch.folder, launch.number, name)
+        self._path = launch.watch.membership(name)
         self._namespace = launch.namespace
         self.ranks: dict[int, ActorRecord] = {}
         self.membership = documents.read(Membership, self._path)

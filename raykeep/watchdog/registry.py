@@ -1,12 +1,8 @@
 """Holds the watchdog's record of each actor in one launch, and its groups."""
 
 from raykeep.context import Launch
-from raykeep.store.actor_records import (
-    ActorRecord,
-    actor_record_path,
-    read_actor_records,
-    write_actor_record,
-)
+from raykeep.store import documents
+from raykeep.store.actor_records import ActorRecord, read_actor_records
 from raykeep.watchdog.rank_group import RankGroup
 
 
@@ -35,9 +31,9 @@ class Registry:
         return list(group.ranks.values()) if (group := self.group_of(actor)) else [actor]
 
     def save(self, actor: ActorRecord) -> None:
-        write_actor_record(self._launch.folder, self._launch.number, actor)
+        documents.write(self._launch.watch.record(actor.name), actor)
 
     def remove(self, name: str) -> None:
         if actor := self.actors.pop(name, None):
             self.groups.pop(actor.enrolment.group or "", None)
-        actor_record_path(self._launch.folder, self._launch.number, name).unlink(missing_ok=True)
+        self._launch.watch.record(name).unlink(missing_ok=True)

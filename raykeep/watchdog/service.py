@@ -20,7 +20,7 @@ from raykeep.probe.processes import age
 from raykeep.redaction import known
 from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.pulse import PulseWriter, pulse_path
+from raykeep.store.pulse import PulseWriter
 from raykeep.store.states import Check
 from raykeep.store.warnings import write_warning
 from raykeep.util import log
@@ -53,13 +53,13 @@ class Watchdog(Relay):
         self._failures = FailureHandler(
             launch, self._registry, room_timeout, self._bad_nodes.on_incident
         )
-        self._pending = PendingActors(launch.folder, launch.number, room_timeout)
+        self._pending = PendingActors(launch, room_timeout)
         self._hangs = HangDetector(launch, self._registry)
         self._all_joined: dict[str, asyncio.Event] = defaultdict(asyncio.Event)  # by group
 
         worker = ray.get_runtime_context()
         worker_id = worker.get_worker_id()
-        pulse = pulse_path(launch.folder, launch.number, WATCHDOG, worker_id)
+        pulse = launch.watch.pulse(WATCHDOG, worker_id)
         self._pulse, self._loop = PulseWriter(pulse), asyncio.get_event_loop()
         self._pulse.between_calls("")
         monitor = runtime.memory_monitor()

@@ -98,7 +98,7 @@ def test_status_shows_what_the_probe_reads_and_only_while_the_run_lasts(run_dir,
     made = MadeRun(run_dir, state="running")
     made.add_steps(1)
     made.add_memory_and_saves()
-    path = nodes.report_path(made.folder, 1, "0")
+    path = made.folder.watch(1).report("0")
     with LockedRun(run_dir) as run:
         fill(run.space(monitor=NO_HEADROOM, local_dir=tmp_path), 2 * MIB)
         node = readings.read_node(run_dir, os.getpid(), None)

@@ -132,7 +132,7 @@ def test_snapshots_changes_and_a_divergence_show(browser, cluster, run_dir, tmp_
 
 def test_each_nodes_fast_tier_shows_under_its_memory(browser, run, run_dir, tmp_path):
     files = {"role0/0": FileUsage(3 * GIB, None), "role0/1": FileUsage(GIB, "/scratch")}
-    report = documents.read(nodes.NodeReport, path := nodes.report_path(run.folder, 1, "0"))
+    report = documents.read(nodes.NodeReport, path := run.folder.watch(1).report("0"))
     report.readings["fast_tier"] = Usage(files, MARKUP).as_reading()
     documents.write(path, report)
     page, errors = new_page(browser)

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 from raykeep.store import documents, memory_history, nodes
-from raykeep.store.actor_records import ActorRecord, Enrolment, ProcessRecord, write_actor_record
+from raykeep.store.actor_records import ActorRecord, Enrolment, ProcessRecord
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.incidents import Incident, write_incident
 from raykeep.store.lease import Lease
@@ -19,7 +19,7 @@ METRICS = "loss", "kl", "grad_norm", "entropy", "clipped", "length", "learning_r
 class MadeRun:
     def __init__(self, path, *, actors=2, state="finished", config=None, run_id=""):
         self.folder = folder = RunFolder(path)
-        for each in (folder.watch(1), folder.memory_histories):
+        for each in (folder.watch(1).path, folder.memory_histories):
             each.mkdir(parents=True)
         self._lease = Lease.for_driver(folder)
         self._random = random.Random(0)
@@ -33,7 +33,8 @@ class MadeRun:
             enrolment = Enrolment(group=name.partition("/")[0], rank=n % 8, size=8)
             where = {"pid": n + 1, "worker_id": f"{n:x}", "node_id": f"{n // 8}"}
             process = ProcessRecord(incarnation=0, ready_at=1.0, **where)
-            write_actor_record(folder, 1, ActorRecord(name, f"{n:032x}", enrolment, process))
+            record = ActorRecord(name, f"{n:032x}", enrolment, process)
+            documents.write(folder.watch(1).record(name), record)
 
     def add_steps(self, count, **values):
         with self.folder.metrics.open("a") as metrics, self.folder.step_times.open("a") as times:
@@ -78,7 +79,7 @@ class MadeRun:
                 for n, name in enumerate(names)
             }
             report = nodes.NodeReport(str(node), host, 1, START + span, {"memory": memory}, seen)
-            (path := nodes.report_path(self.folder, 1, str(node))).parent.mkdir(parents=True)
+            (path := self.folder.watch(1).report(str(node))).parent.mkdir(parents=True)
             documents.write(path, report)
             saves = [
                 SaveStats(

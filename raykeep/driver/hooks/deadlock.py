@@ -21,7 +21,7 @@ from raykeep.probe.stacks import LONGEST
 from raykeep.rules.stillness import Activity, Stillness, time_allowed
 from raykeep.store.folder import DRIVER
 from raykeep.store.incidents import incident_paths, read_incidents
-from raykeep.store.pulse import PulseWriter, driver_pulse_path
+from raykeep.store.pulse import PulseWriter
 from raykeep.store.states import ActorState, Ending, RunState
 from raykeep.store.status import read_current_status
 from raykeep.store.timings import read_step_times
@@ -43,7 +43,7 @@ class DeadlockWatch(PeriodicCallback):
         self._launch = launch
         self._rays_pids = rays_pids
         self._fail = fail
-        self._path = driver_pulse_path(launch.folder, launch.number)
+        self._path = launch.watch.driver_pulse
         self._lock = threading.Lock()
         self._pulse: PulseWriter | None = None  # while the loop runs
         self._thread = threading.current_thread()

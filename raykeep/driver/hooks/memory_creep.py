@@ -16,7 +16,7 @@ from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.hooks.base import Loop, RunHook
 from raykeep.rules.creep import LEAST_STEPS, Action, Growth, Trend, action_for, is_news
 from raykeep.store import documents
-from raykeep.store.memory_history import Forecast, forecast_path
+from raykeep.store.memory_history import Forecast
 from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
@@ -79,9 +79,8 @@ class MemoryCreep(RunHook):
                 forecast.rooms[usage.node_id] = usage.headroom
         if (forecast.rates or self._forecast.rates) and time.monotonic() >= self._forecast_due:
             self._forecast, self._forecast_due = forecast, time.monotonic() + 1.0
-            path = forecast_path(self._launch.folder, self._launch.number)
             with ignoring(OSError):
-                documents.write(path, forecast, durable=False)
+                documents.write(self._launch.watch.forecast, forecast, durable=False)
 
     def _growth(self, identity: ActorIdentity, usage: MemoryUsage) -> Growth | None:
         track = self._tracks.setdefault(identity, _Track())

@@ -6,7 +6,7 @@ from raykeep.driver.hooks.background import PeriodicCallback
 from raykeep.errors import RaykeepError
 from raykeep.events.sources import Records
 from raykeep.store import documents
-from raykeep.store.actor_records import Waits, waits_path
+from raykeep.store.actor_records import Waits
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.states import IncidentOutcome
@@ -34,7 +34,7 @@ class Notices(PeriodicCallback):
         self._print_news(not_yet=(IncidentOutcome.LOST,) if loss_was_raised else ())
 
     def _print_waits(self) -> None:
-        waits = documents.read(Waits, waits_path(self._folder, self._launch))
+        waits = documents.read(Waits, self._folder.watch(self._launch).waits)
         if waits is None:
             return
         for name, reason in waits.reasons.items():

@@ -150,7 +150,8 @@ def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) ->
     clear_leftovers(folder, resume)
     with ignoring(OSError):
         folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # which no file system compresses
-    for path in (folder.watch(claim.info.launch), folder.actors, folder.versions, folder.snapshots):
+    watch = folder.watch(claim.info.launch)
+    for path in (watch.path, folder.actors, folder.versions, folder.snapshots):
         path.mkdir(parents=True, exist_ok=True)
     return claim
 

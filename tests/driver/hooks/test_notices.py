@@ -2,7 +2,7 @@ import pytest
 
 from raykeep.driver.hooks.notices import Notices
 from raykeep.store import documents
-from raykeep.store.actor_records import Waits, waits_path
+from raykeep.store.actor_records import Waits
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, write_incident
 from raykeep.store.warnings import write_warning
@@ -11,13 +11,13 @@ from tests.support.faults import wait_for
 
 def test_a_wait_is_told_again_when_its_reason_changes(tmp_path):
     folder, said = RunFolder(tmp_path), []
-    folder.watch(1).mkdir(parents=True)
+    folder.watch(1).path.mkdir(parents=True)
     notices = Notices(folder, 1, said.append)
     notices.on_launch()
     reasons = ["two nodes", "one node", "two nodes"]
     try:
         for count, reason in enumerate(reasons, 1):
-            documents.write(waits_path(folder, 1), Waits({"policy": reason}, {"policy": 5.0}, 60))
+            documents.write(folder.watch(1).waits, Waits({"policy": reason}, {"policy": 5.0}, 60))
             wait_for(lambda count=count: len(said) >= count, reason, timeout=20)
     finally:
         notices.on_shutdown(loss_was_raised=False)
