@@ -19,7 +19,6 @@ from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement
 from raykeep.store.warnings import RunWarning, warning_paths
 from raykeep.util import lock
-from raykeep.util.log import ignoring
 
 Event = tuple[str, tuple[Any, ...]]  # a method of `Callback`, and its arguments
 
@@ -44,11 +43,9 @@ class Subject:
 
 
 def _read(folder: RunFolder, path: Path) -> Incident | RunWarning | None:
-    with ignoring(documents.UnreadableFile):
-        if path.parent == folder.incidents:
-            return documents.read(Incident, path)
-        return documents.read(RunWarning, path)
-    return None
+    if path.parent == folder.incidents:
+        return documents.read_if_sound(Incident, path)
+    return documents.read_if_sound(RunWarning, path)
 
 
 def old_records(folder: RunFolder) -> frozenset[Path]:
@@ -114,8 +111,7 @@ class Source:
         """A guarded script has a run folder beside guard's own."""
         own, announced = self._subject.folder, None
         if self._subject.launch is None:
-            with ignoring(documents.UnreadableFile):
-                announced = documents.read(Announcement, own.announcement)
+            announced = documents.read_if_sound(Announcement, own.announcement)
         return {own, announced.folder if announced else own}
 
     def _deaths_and_warnings(self) -> Iterator[Event]:

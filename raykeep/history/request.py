@@ -16,7 +16,6 @@ from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import Mark
 from raykeep.upgrades.documents import REQUEST
 from raykeep.util import disk
-from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def read_request(folder: RunFolder) -> Request | None:
     """Return the request that is yet to be met. A rollback comes before a failed recovery's."""
     if rollback := documents.read(Request, folder.rollback):
         return rollback
-    with ignoring(documents.UnreadableFile):  # the resume finds the reason again
-        return documents.read(Request, folder.fallback)
-    return None
+    return documents.read_if_sound(Request, folder.fallback)  # the resume finds the reason again
 
 
 def known_reason(folder: RunFolder, launch: int, actor: str, before: int) -> str | None:

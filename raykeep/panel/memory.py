@@ -8,16 +8,14 @@ from raykeep.panel.files import Documents
 from raykeep.store import documents, fast_tier
 from raykeep.store.folder import RunFolder
 from raykeep.store.memory_history import MIB, Forecast, MemoryHistory, Row, read_history, thinned
-from raykeep.util.log import ignoring
 
 _LINES, _CHOICES = 6, 200
 
 
 def nodes_of(folder: RunFolder, status: dict[str, Any]) -> list[dict[str, Any]]:
     """Return each host's memory and forecast, the one that will run out soonest first."""
-    forecast = Forecast()
-    with ignoring(OSError, RaykeepError):
-        forecast = documents.read(Forecast, folder.watch(status["launch"]).forecast) or forecast
+    path = folder.watch(status["launch"]).forecast
+    forecast = documents.read_if_sound(Forecast, path, OSError, RaykeepError) or Forecast()
     by_host: dict[str, dict[str, Any]] = {}
     for node in sorted(status["nodes"], key=lambda node: node["time"]):  # raylets may share one
         shown = by_host.setdefault(node["host"], {"growth": {}, "limit_step": None})

@@ -176,13 +176,9 @@ class Probe:
 
     def _was_found_hung(self, process: WatchedProcess) -> bool:
         """Say whether the watchdog wants it killed. An older Ray cannot kill a stopped process."""
-        path = self._watch.record(process.info.name)
-        with ignoring(RaykeepError):
-            if actor := documents.read(ActorRecord, path):
-                return (
-                    bool(actor.detected.hang) and actor.process.worker_id == process.info.worker_id
-                )
-        return False
+        info = process.info
+        actor = documents.read_if_sound(ActorRecord, self._watch.record(info.name), RaykeepError)
+        return bool(actor and actor.detected.hang and actor.process.worker_id == info.worker_id)
 
     def _write(self, path: Path, document: nodes.ExitReport | nodes.NodeReport) -> None:
         self._lease.write(path, documents.encode(document), durable=False)

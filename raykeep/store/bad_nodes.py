@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
-from raykeep.util.log import ignoring
 
 REMEMBERED_SECONDS = 24 * 3600.0  # after which a node may have been mended
 
@@ -33,8 +32,7 @@ class Avoided:
 
 
 def read_avoided(folder: RunFolder) -> Avoided:
-    with ignoring(documents.UnreadableFile):  # the next faults would tell the same
-        if stored := documents.read(Avoided, folder.bad_nodes):
-            recent = [p for p in stored.places if time.time() - p.time < REMEMBERED_SECONDS]
-            return replace(stored, places=recent)
-    return Avoided()
+    """A damaged file counts as empty, since the next faults would tell the same."""
+    stored = documents.read_if_sound(Avoided, folder.bad_nodes) or Avoided()
+    recent = [each for each in stored.places if time.time() - each.time < REMEMBERED_SECONDS]
+    return replace(stored, places=recent)

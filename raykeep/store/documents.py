@@ -15,6 +15,7 @@ from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact_quotes
 from raykeep.util import disk
 from raykeep.util.formats import Format
+from raykeep.util.log import ignoring
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -71,6 +72,13 @@ def read(kind: type[T], path: Path) -> T | None:
         return decode(kind, disk.read_bytes(path), path)
     except FileNotFoundError:
         return None
+
+
+def read_if_sound(kind: type[T], path: Path, *errors: type[Exception]) -> T | None:
+    """Read a document that can be done without. None also if it is damaged, or after `errors`."""
+    with ignoring(UnreadableFile, *errors):
+        return read(kind, path)
+    return None
 
 
 def read_if_ours(kind: type[T], path: Path, marker: str) -> T | None:

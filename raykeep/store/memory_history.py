@@ -6,7 +6,6 @@ from pathlib import Path
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
-from raykeep.util.log import ignoring
 
 MIB = 1 << 20
 RECENT, OLDER = 120, 360  # rows
@@ -47,9 +46,8 @@ def history_path(folder: RunFolder, launch: int, node_id: str) -> Path:
 
 
 def read_history(path: Path) -> MemoryHistory | None:
-    with ignoring(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
-        return documents.read(MemoryHistory, path)
-    return None
+    # It is written without waiting for the disk.
+    return documents.read_if_sound(MemoryHistory, path, OSError)
 
 
 @dataclass(frozen=True)

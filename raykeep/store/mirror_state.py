@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
-from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,5 @@ class MirrorState:
 
 
 def read_mirror_state(folder: RunFolder) -> MirrorState | None:
-    with ignoring(documents.UnreadableFile):  # the mirror is then taken for another run's
-        return documents.read(MirrorState, folder.mirror)
-    return None
+    """None also if it is damaged. The mirror is then taken for another run's."""
+    return documents.read_if_sound(MirrorState, folder.mirror)

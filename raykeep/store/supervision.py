@@ -114,9 +114,8 @@ def read_supervision(folder: RunFolder) -> Supervision | None:
 
 
 def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
-    with ignoring(OSError, documents.UnreadableFile):  # it is written without waiting for the disk
-        return documents.read(Heartbeat, folder.heartbeat)
-    return None
+    # It is written without waiting for the disk.
+    return documents.read_if_sound(Heartbeat, folder.heartbeat, OSError)
 
 
 def append_signal(folder: RunFolder, signal: SignalRecord) -> None:

@@ -69,9 +69,7 @@ class SaveHistory:
 
 
 def read_saves(path: Path) -> SaveHistory | None:
-    with ignoring(OSError, documents.UnreadableFile):
-        return documents.read(SaveHistory, path)
-    return None
+    return documents.read_if_sound(SaveHistory, path, OSError)
 
 
 def add_save(history: History, lease: Lease, actor: str, save: SaveStats) -> None:

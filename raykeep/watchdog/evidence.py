@@ -90,12 +90,12 @@ def investigate(
 
 def last_reading(launch: Launch, node_id: str) -> LastReading | None:
     """Return a dead node's last memory, if it was a container that the kernel kills whole."""
-    with ignoring(documents.UnreadableFile):  # it is written without waiting for the disk
-        report = documents.read(nodes.NodeReport, launch.watch.report(node_id))
-        if report is not None and report.readings.get("oom_group") is not None:
-            memory = report.readings["memory"]
-            return LastReading(memory["used"], memory["limit"], memory["rise"])
-    return None
+    # It is written without waiting for the disk.
+    report = documents.read_if_sound(nodes.NodeReport, launch.watch.report(node_id))
+    if report is None or report.readings.get("oom_group") is None:
+        return None
+    memory = report.readings["memory"]
+    return LastReading(memory["used"], memory["limit"], memory["rise"])
 
 
 def _recorded_signal(pulse: Path) -> tuple[str | None, str]:
