@@ -13,6 +13,7 @@ from raykeep.fast_tier.client import TierSettings
 from raykeep.redaction.recognising import Secret
 from raykeep.store.folder import RunFolder, WatchFolder
 from raykeep.store.lineage import Change
+from raykeep.store.warnings import write_warning
 from raykeep.timeouts import DEFAULT, Timeouts
 
 
@@ -43,6 +44,9 @@ class Launch:
     @property
     def watch(self) -> WatchFolder:
         return self.folder.watch(self.number)
+
+    def warn(self, actor: str, kind: str, text: str, **more: Any) -> None:
+        write_warning(self.folder, self.number, actor, kind, text, **more)
 
 
 @dataclass(frozen=True)

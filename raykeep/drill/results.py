@@ -15,7 +15,7 @@ from raykeep.drill.trial import Trial
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import DRIVER
 from raykeep.store.mark import read_mark
-from raykeep.store.warnings import read_warnings, warning_paths
+from raykeep.store.warnings import read_warnings
 from raykeep.supervisor.senders import command_of
 
 _NAMED = 3
@@ -97,9 +97,7 @@ def differences(
     if found:
         found += _suspects(baseline)
     finished = Counter(row["step"] for row in _rows(trial.run.step_times))
-    went_back = [
-        each for each in read_warnings(warning_paths(trial.run)) if each.kind == "went_back"
-    ]
+    went_back = [each for each in read_warnings(trial.run) if each.kind == "went_back"]
     if len(went_back) > goings_back:
         reasons = dict.fromkeys(each.text.rpartition(". ")[0] for each in went_back)
         found.append(f"a recovery went back to a snapshot: {'; '.join(reasons)}")

@@ -18,17 +18,14 @@ from raykeep.store.pulse import read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
 from raykeep.store.stop import read_stop
 from raykeep.store.supervision import Supervision, read_heartbeat, read_signals, read_supervision
-from raykeep.store.warnings import RunWarning, read_warnings, warning_paths
+from raykeep.store.warnings import RunWarning, read_warnings
 from raykeep.util import lock
 
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """Return the document that `raykeep status --json` prints."""
     status = read_current_status(folder)
-    incidents, warnings = (
-        read_incidents(incident_paths(folder)),
-        read_warnings(warning_paths(folder)),
-    )
+    incidents, warnings = read_incidents(incident_paths(folder)), read_warnings(folder)
     restarts = count_restarts(incidents, warnings)
     for actor in status["actors"]:
         actor["restarts"] = restarts[actor["name"]]

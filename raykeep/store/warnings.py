@@ -50,6 +50,6 @@ def warning_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:
     return list(folder.warnings.glob(f"{'[0-9]*' if launch is None else launch}-*.json"))
 
 
-def read_warnings(paths: list[Path]) -> list[RunWarning]:
-    found = (documents.read(RunWarning, path) for path in paths)
+def read_warnings(folder: RunFolder) -> list[RunWarning]:
+    found = (documents.read(RunWarning, path) for path in warning_paths(folder))
     return sorted(filter(None, found), key=lambda each: each.time)

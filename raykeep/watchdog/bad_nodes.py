@@ -16,7 +16,6 @@ from raykeep.store.actor_records import ActorRecord
 from raykeep.store.bad_nodes import REMEMBERED_SECONDS, Avoided, BadPlace, read_avoided
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
-from raykeep.store.warnings import write_warning
 from raykeep.watchdog import capacity
 from raykeep.watchdog.capacity import Resources
 from raykeep.watchdog.holds import Holds
@@ -149,4 +148,4 @@ class BadNodes:
         documents.write(self._launch.folder.bad_nodes, Avoided(places, ended))
 
     def _warn(self, actor: str, text: str) -> None:
-        write_warning(self._launch.folder, self._launch.number, actor, "bad_node", text)
+        self._launch.warn(actor, "bad_node", text)

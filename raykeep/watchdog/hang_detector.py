@@ -17,7 +17,6 @@ from raykeep.store.actor_records import ActorRecord, HangRecord
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.nodes import NodeReport, ProcessSample, read_reports
 from raykeep.store.pulse import read_pulse
-from raykeep.store.warnings import write_warning
 from raykeep.watchdog.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ class HangDetector:
         elif self._warned.get(ranks[0].name) != hang.call:
             self._warned[ranks[0].name] = hang.call
             text = f"{hang.actor} is slow: {'; '.join(hang.evidence)}. Its stacks are recorded"
-            self._warn(hang.actor, "slow_call", text, seen[hang.actor].stacks)
+            self._launch.warn(hang.actor, "slow_call", text, stacks=seen[hang.actor].stacks)
 
     def _by_pulse(self, actor: ActorRecord) -> ProcessSample | None:
         """Stand in for a silent probe. NFS may show a pulse half a minute late, so allow that."""
@@ -99,7 +98,7 @@ class HangDetector:
                 f"the probe on {gcs.node_label(node)} has been silent for {seconds:g} s. If "
                 f"the node is not down, only call_timeout ends a hang of {', '.join(there[:8])}"
             )
-            self._warn(there[0], "silent_probe", text)
+            self._launch.warn(there[0], "silent_probe", text)
 
     def _restart(self, hang: Hang, stacks: str) -> None:
         actor = self._registry.actors[hang.actor]
@@ -109,9 +108,6 @@ class HangDetector:
             _record_hang(actor, hang, stacks)
             ray.kill(ray.get_actor(actor.name, self._launch.namespace), no_restart=False)
             self._registry.save(actor)
-
-    def _warn(self, actor: str, kind: str, text: str, stacks: str = "") -> None:
-        write_warning(self._launch.folder, self._launch.number, actor, kind, text, stacks=stacks)
 
 
 def restart_a_hung_watchdog(launch: Launch) -> None:

@@ -22,7 +22,6 @@ from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.pulse import PulseWriter
 from raykeep.store.states import Check
-from raykeep.store.warnings import write_warning
 from raykeep.util import log
 from raykeep.util.memory import amount
 from raykeep.util.periodic import Periodic
@@ -188,12 +187,11 @@ class Watchdog(Relay):
 
     def report_memory_wait(self, name: str, needed: int, headroom: int) -> None:
         """Warn that a new process waits for memory before it recovers."""
-        folder = self._launch.folder
         text = (
             f"{name} waits for {amount(needed)} of memory to be restored in; its node has "
             f"{amount(max(headroom, 0))}. It tries anyway after {self._failures.memory_timeout:g} s"
         )
-        write_warning(folder, self._launch.number, name, "waiting_for_memory", text)
+        self._launch.warn(name, "waiting_for_memory", text)
 
     async def avoid_bad_nodes(self) -> None:
         """Return when no new actor can be put where an earlier launch had repeated faults."""

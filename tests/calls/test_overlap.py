@@ -12,7 +12,7 @@ import ray
 
 import raykeep
 from raykeep.store.folder import RunFolder
-from raykeep.store.warnings import read_warnings, warning_paths
+from raykeep.store.warnings import read_warnings
 from tests.support.faults import wait_for
 
 
@@ -130,9 +130,7 @@ class Reward(raykeep.KeptActor):
 
 
 def warnings(run_dir):
-    return [
-        each for each in read_warnings(warning_paths(RunFolder(run_dir))) if "async" in each.text
-    ]
+    return [each for each in read_warnings(RunFolder(run_dir)) if "async" in each.text]
 
 
 def test_a_method_that_runs_alone_says_so_once_while_it_still_waits(

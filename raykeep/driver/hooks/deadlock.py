@@ -25,7 +25,7 @@ from raykeep.store.pulse import PulseWriter
 from raykeep.store.states import ActorState, Ending, RunState
 from raykeep.store.status import read_current_status
 from raykeep.store.timings import read_step_times
-from raykeep.store.warnings import read_warnings, warning_paths, write_warning
+from raykeep.store.warnings import read_warnings
 from raykeep.util.daemons import is_ours
 from raykeep.util.log import ignoring
 
@@ -58,10 +58,7 @@ class DeadlockWatch(PeriodicCallback):
             times = read_step_times(folder).values()
             self._longest = max((ended - began for began, ended in times), default=None)
             # A bare script leaves only a warning, and one that held the GIL only an incident.
-            warnings, deaths = (
-                read_warnings(warning_paths(folder)),
-                read_incidents(incident_paths(folder)),
-            )
+            warnings, deaths = read_warnings(folder), read_incidents(incident_paths(folder))
             self._tries = max(
                 sum((each.kind, each.step) == (_KIND, loop.first) for each in warnings),
                 sum((i.actor, i.cause, i.step) == (DRIVER, "hang", loop.first) for i in deaths),
@@ -136,7 +133,7 @@ class DeadlockWatch(PeriodicCallback):
         return all(each["state"] == ActorState.READY and not each["doing"] for each in actors)
 
     def _end_the_launch(self, seconds: float) -> None:
-        frames, folder = sys._current_frames(), self._launch.folder
+        frames = sys._current_frames()
         threads = sorted(threading.enumerate(), key=lambda each: each is not self._thread)
         stacks = "\n".join(
             f"Thread {each.name}\n{''.join(traceback.format_stack(frames[each.ident]))}"
@@ -149,6 +146,6 @@ class DeadlockWatch(PeriodicCallback):
         )
         text = f"the driver has deadlocked: {evidence}. Its stacks are recorded"
         with ignoring(OSError):
-            write_warning(folder, self._launch.number, DRIVER, _KIND, text, stacks=stacks[:LONGEST])
+            self._launch.warn(DRIVER, _KIND, text, stacks=stacks[:LONGEST])
         error = f"the driver has deadlocked: {evidence}. The same command goes on"
         self._fail(Ending(RunState.FAILED, "hang", [evidence], DRIVER, error))

@@ -17,7 +17,6 @@ from raykeep.driver.hooks.base import Loop, RunHook
 from raykeep.rules.creep import LEAST_STEPS, Action, Growth, Trend, action_for, is_news
 from raykeep.store import documents
 from raykeep.store.memory_history import Forecast
-from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
 
@@ -132,6 +131,5 @@ class MemoryCreep(RunHook):
         return True
 
     def _warn(self, identity: ActorIdentity, kind: str, text: str, **more: Any) -> None:
-        launch, label = self._launch, identity.label
-        text = f"{label} {text}"
-        write_warning(launch.folder, launch.number, label, kind, text, step=self._step, **more)
+        label = identity.label
+        self._launch.warn(label, kind, f"{label} {text}", step=self._step, **more)

@@ -12,7 +12,6 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import beyond_peers, times_behind
 from raykeep.driver.actors.actor_manager import ActorManager
 from raykeep.driver.hooks.base import RunHook
-from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignoring
 
 _TICKS_A_WINDOW = 10  # at least; a window is one step or several
@@ -72,5 +71,4 @@ class SlowRanks(RunHook):
             "throttled GPU, a busy node or a larger share of the work"
         )
         with ignoring(OSError):  # the run itself reports a folder that fails
-            launch = self._launch
-            write_warning(launch.folder, launch.number, ranks[0].label, "slow_rank", text)
+            self._launch.warn(ranks[0].label, "slow_rank", text)

@@ -20,7 +20,7 @@ from raykeep.actor.recovery import journal_replay
 from raykeep.checkpoint import commit
 from raykeep.fast_tier.client import TierSettings
 from raykeep.state.capture import Unsaveable
-from raykeep.store.warnings import read_warnings, warning_paths
+from raykeep.store.warnings import read_warnings
 
 RAN = []
 ROWS = 1 << 13  # of 64 floats, which is more than a fingerprint hashes
@@ -320,7 +320,7 @@ def test_a_change_that_costs_a_save_each_time_is_warned_of_once(job_of):
     job = job_of(Holder, "array row")
     for step in range(5):
         job.call("push"), job.commit(step)
-    (warning,) = read_warnings(warning_paths(job.folder))
+    (warning,) = read_warnings(job.folder)
     assert warning.text.startswith("actor: read-only calls of push change held again and again")
 
 
