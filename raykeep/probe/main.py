@@ -12,14 +12,15 @@ from raykeep.errors import RaykeepError
 from raykeep.probe import gpus, processes, readings
 from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo
 from raykeep.probe.kernel_evidence import KernelEvidence
-from raykeep.probe.memory_recorder import MemoryRecorder
 from raykeep.probe.watched_process import WatchedProcess
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
-from raykeep.store import documents, nodes
+from raykeep.store import documents
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import RunFolder
 from raykeep.store.lease import Fenced, Lease
+from raykeep.store.memory_history import MIB, MemoryHistory, history_path, read_history, thinned
+from raykeep.store.nodes import ExitReport, NodeReport
 from raykeep.store.pulse import STOP_SIGNALS
 from raykeep.util import daemons, lock, memory
 from raykeep.util.log import ignored, ignoring
@@ -28,6 +29,8 @@ _TICK = 1.0
 _REAPING_TIMEOUT = 0.3
 _RECENT_SECONDS = 60.0
 _ALONE_SECONDS = 120.0
+_HISTORY_SECONDS = 2.0  # at least, between two writes of the memory history
+_HISTORY_SHARE = 0.001  # of a core, which those writes may take
 
 
 class Probe:
@@ -39,7 +42,9 @@ class Probe:
         )
         self._watch = self._folder.watch(config.launch)
         self._watch.report(config.node_id).parent.mkdir(parents=True, exist_ok=True)
-        self._recorder = MemoryRecorder(self._folder, config.launch, config.node_id, self._lease)
+        self._history = history_path(self._folder, config.launch, config.node_id)
+        self._rows = earlier.rows if (earlier := read_history(self._history)) else []
+        self._history_due = 0.0
         self._monitor = config.monitor and memory.Monitor(*config.monitor)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
@@ -124,15 +129,13 @@ class Probe:
             finally:
                 process.kill_orphans()
 
-    def _exit(
-        self, process: WatchedProcess, died_at: float, status: int | None
-    ) -> nodes.ExitReport:
+    def _exit(self, process: WatchedProcess, died_at: float, status: int | None) -> ExitReport:
         neighbours = {}
         for each in (*self._dead, *self._dying, *self._living):
             sizes = each.sizes_since(died_at - _RECENT_SECONDS)
             if sizes and died_at - (each.died_at or died_at) < 2 * _TICK:
                 neighbours[each.info.name] = min(sizes), sizes[-1], each.tree_pids
-        return nodes.ExitReport(
+        return ExitReport(
             died_at,
             status,
             **self._kernel.evidence_for(process.pid),
@@ -165,14 +168,26 @@ class Probe:
             )
             for each in self._living
         }
-        report = nodes.NodeReport(
+        report = NodeReport(
             config.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors
         )
         self._write(self._watch.report(config.node_id), report)
-        self._recorder.add(report)
+        self._add_to_history(report)
         for process in self._living:
             if actors[process.info.name].stopped_seconds and self._was_found_hung(process):
                 processes.send(signal.SIGKILL, process.pid)  # stopped, so the id is still its own
+
+    def _add_to_history(self, report: NodeReport) -> None:
+        node = report.readings["memory"]
+        actors = {name: each.memory // MIB for name, each in report.actors.items()}
+        self._rows = thinned([*self._rows, (round(report.time, 1), node["used"] // MIB, actors)])
+        if (now := time.monotonic()) >= self._history_due:
+            began = time.process_time()
+            history = MemoryHistory(report.host, node["limit"], node["ray_threshold"], self._rows)
+            self._history.parent.mkdir(exist_ok=True)
+            self._write(self._history, history)
+            cost = time.process_time() - began
+            self._history_due = now + max(cost / _HISTORY_SHARE, _HISTORY_SECONDS)
 
     def _was_found_hung(self, process: WatchedProcess) -> bool:
         """Say whether the watchdog wants it killed. An older Ray cannot kill a stopped process."""
@@ -180,7 +195,7 @@ class Probe:
         actor = documents.read_if_sound(ActorRecord, self._watch.record(info.name), RaykeepError)
         return bool(actor and actor.detected.hang and actor.process.worker_id == info.worker_id)
 
-    def _write(self, path: Path, document: nodes.ExitReport | nodes.NodeReport) -> None:
+    def _write(self, path: Path, document: ExitReport | NodeReport | MemoryHistory) -> None:
         self._lease.write(path, documents.encode(document), durable=False)
 
 
