@@ -35,10 +35,7 @@ class Subject:
     def has_ended(self) -> bool:
         if self.launch is None:
             return not lock.is_held(self.folder.supervisor_lock)
-        return not lock.is_held(self.folder.lock) or self._is_over_on_record()
-
-    def _is_over_on_record(self) -> bool:
-        info = self.folder.read_info()
+        info = self.folder.read_info() if lock.is_held(self.folder.lock) else None
         return info is None or (info.launch, info.state) != (self.launch, RunState.RUNNING)
 
 

@@ -72,7 +72,7 @@ class ProbeClient:
             with (
                 reporting("talking to the probe"),
                 ignoring(OSError, subprocess.SubprocessError),
-                _socket() as connection,
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection,
             ):
                 address, config = self._config.address, json.dumps(self._config)
                 start_if_none(address, socket.SOCK_SEQPACKET, "raykeep.probe.main", config)
@@ -110,7 +110,3 @@ def _place_of(native_id: int) -> int:
     innermost = sys._current_frames().get(ident or 0)
     stack = traceback.walk_stack(innermost) if innermost else ()
     return hash(tuple((id(frame.f_code), line) for frame, line in stack))
-
-
-def _socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -119,7 +119,8 @@ def read_heartbeat(folder: RunFolder) -> Heartbeat | None:
 
 
 def append_signal(folder: RunFolder, signal: SignalRecord) -> None:
-    jsonl.append(folder.signals, [documents.as_row(signal)])
+    with ignoring(OSError):
+        jsonl.append(folder.signals, [documents.as_row(signal)])
 
 
 def read_signals(folder: RunFolder) -> list[SignalRecord]:

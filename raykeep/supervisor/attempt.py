@@ -21,6 +21,7 @@ from raykeep.store.supervision import (
     GRACE_VARIABLE,
     RESTARTS_VARIABLE,
     Announcement,
+    append_signal,
 )
 from raykeep.store.warnings import write_warning
 from raykeep.supervisor import descendants, job_secrets, job_stacks, senders, tracer
@@ -197,7 +198,7 @@ class Attempt:
         if not self._config.guard and number in HANDLED_SIGNALS:
             self._requests.on_signal(received)
             return
-        self._requests.record(received)
+        append_signal(self._config.folder, received)
         if not received.from_the_job and self._requests.stop is None:
             self._output.say(f"raykeep: {received}")
 

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from raykeep.util.log import ignored, ignoring
+from raykeep.util.log import ignoring
 
 _TEMPORARY = re.compile(
     r"^\.?tmp[-_.]|\.tmp\b|[-_.](?:te?mp|partial|part|incomplete|unfinished)$", re.I
@@ -75,12 +75,10 @@ def _damage(found: Found) -> str | None:
         if any(name.endswith(sign) for name in names) and last not in names:
             return f"it lacks {last}"
     for path, size in found.sizes.items():
-        try:
-            if not _is_whole(path, size):
-                return f"{path.name} is cut short"
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            ignored(error)
-            return f"{path.name} is cut short"
+        with ignoring(OSError, ValueError, TypeError, KeyError, AttributeError):
+            if _is_whole(path, size):
+                continue
+        return f"{path.name} is cut short"
     return None
 
 

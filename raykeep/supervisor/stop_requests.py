@@ -55,12 +55,8 @@ class StopRequests(StopArbiter):
                 self.count += 1
                 self.request(StopRequest("killed", "the raykeep command was killed", 0.0))
 
-    def record(self, received: SignalRecord) -> None:
-        with ignoring(OSError):
-            append_signal(self._folder, received)
-
     def on_signal(self, received: SignalRecord) -> None:
-        self.record(received)
+        append_signal(self._folder, received)
         self.count += 1
         if received.name == "SIGHUP":
             if not self._hung_up:

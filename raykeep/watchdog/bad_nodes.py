@@ -42,23 +42,19 @@ class BadNodes:
     def __init__(self, launch: Launch, registry: Registry, room_timeout: float) -> None:
         self._launch = launch
         self._registry = registry
-        self._holds = Holds(launch.namespace)
+        self.holds = Holds(launch.namespace)
         self._avoided = read_avoided(launch.folder).places
         self._suspects: list[BadPlace] = []  # that no new process has come to since their fault
         self._exits: Counter[str] = Counter()
         self._waiting_since: float | None = None
         self._longest_wait = min(launch.timeouts.still, room_timeout / 2)
 
-    @property
-    def is_settled(self) -> bool:
-        return self._holds.is_settled
-
     def avoid_known_ones(self) -> None:
         labels = gcs.node_labels()
         alive = {labels[node] for node in gcs.node_resources(free=False)}
         for place in self._avoided:
             if place.node in alive and (place.gpu is not None or len(alive) > 1):
-                self._holds.add(place, {})
+                self.holds.add(place, {})
                 forget = f"To use it again, delete {self._launch.folder.bad_nodes}"
                 self._warn(WATCHDOG, f"keeping off {place}, which had {place.reason}. {forget}")
 
@@ -124,20 +120,20 @@ class BadNodes:
         self._exits[actor.name] += 1
         if self._exits[actor.name] <= _MOST_EXITS:
             asks = actor.enrolment.asks
-            self._holds.add(replace(place, resources=(*place.resources, *asks)), asks)
+            self.holds.add(replace(place, resources=(*place.resources, *asks)), asks)
             actor.process.planned_exit = True
         elif self._exits[actor.name] == _MOST_EXITS + 1:
             self._warn(actor.name, f"Ray keeps starting {actor.name} on {place}, so it stays there")
 
     def poll(self, *, is_an_actor_waiting: bool) -> None:
         """Give the places back if the run turns out to need them: a bad node beats none."""
-        self._holds.poll()
-        if not (self._holds and (is_an_actor_waiting or gcs.has_a_pending_placement_group())):
+        self.holds.poll()
+        if not (self.holds and (is_an_actor_waiting or gcs.has_a_pending_placement_group())):
             self._waiting_since = None
             return
         self._waiting_since = self._waiting_since or time.monotonic()
         if time.monotonic() - self._waiting_since >= self._longest_wait:
-            self._holds.release()
+            self.holds.release()
             places = " and ".join(map(str, self._avoided))
             self._warn(WATCHDOG, f"using {places} again, as there is no room elsewhere")
             self._store([], ends_the_launch=False)

@@ -197,7 +197,7 @@ class Watchdog(Relay):
         """Return when no new actor can be put where an earlier launch had repeated faults."""
         with self._lock:
             self._bad_nodes.avoid_known_ones()
-        while not self._bad_nodes.is_settled:
+        while not self._bad_nodes.holds.is_settled:
             await asyncio.sleep(0.1)
 
     def finish(self) -> None:
