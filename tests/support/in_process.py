@@ -111,7 +111,7 @@ class ActorProcess(ExitStack):
         super().__init__()
         self._loop = asyncio.new_event_loop()
         lease = Lease.for_actor(launch.folder, launch.number, IDENTITY.label, number)
-        pulse = PulseWriter(launch.folder.watch(launch.number) / f"{number}.pulse")
+        pulse = PulseWriter(launch.watch.path / f"{number}.pulse")
         self.watchdog = Admitted(lease, pulse)
         self.enter_context(patch.object(host, "WatchdogClient", lambda *_: self.watchdog))
         self.enter_context(patch.object(kept_host, "UserThread", SteppedThread))

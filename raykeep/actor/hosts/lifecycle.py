@@ -28,13 +28,7 @@ from raykeep.util.log import ignoring
 def must_rehearse(launch: Launch, identity: ActorIdentity, coordinator: Coordinator) -> bool:
     """Say, for an actor of a resumed run, whether the driver has yet to enter `run.steps`."""
     path, owner = launch.folder.actor(identity.name).owner, Owner(launch.number, identity.size)
-
-    def is_unowned() -> bool:
-        with ignoring(UnreadableFile):
-            return documents.read(Owner, path) != owner
-        return True
-
-    return coordinator.on_rank_zero(is_unowned)
+    return coordinator.on_rank_zero(lambda: documents.read_if_sound(Owner, path) != owner)
 
 
 class ActorLifecycle:

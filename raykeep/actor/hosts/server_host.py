@@ -268,10 +268,7 @@ class ServerHost(Host):
     async def _repeat_the_log(self, held: RayArguments) -> None:
         launch, label, pulse = self._launch, self._identity.label, self._watchdog.pulse
         lease = self._watchdog.take_lease()
-        path, syncs = (
-            launch.folder.watch(launch.number) / file_name(label),
-            self._watchdog.spans_nodes(),
-        )
+        path, syncs = launch.watch.path / file_name(label), self._watchdog.spans_nodes()
         stored = StoredLog(Path(f"{path}.calls"), lease, several_nodes=syncs)
         self._served = ServedObject(ActorSpec.read(launch, self._identity, held), stored)
         self._streams = StreamNotes(Path(f"{path}.streams"), label, syncs=syncs)

@@ -304,6 +304,5 @@ class FileWatch:
 
 
 def _read(path: Path) -> _Record:
-    with ignoring(documents.UnreadableFile):  # as after a power cut; it then proves nothing
-        return documents.read(_Record, path) or _Record()
-    return _Record()
+    """A damaged one, as after a power cut, proves nothing."""
+    return documents.read_if_sound(_Record, path) or _Record()

@@ -60,7 +60,7 @@ class ActorSpec:
 
 def remove_all(launch: Launch) -> None:
     """Remove a finished launch's specs and its servers' files. No later launch reads them."""
-    folder = launch.folder.watch(launch.number)
+    folder = launch.watch.path
     for path in folder.glob("*.blueprint"):
         path.unlink()
     for path in (*folder.glob("*.calls"), *folder.glob("*.streams")):
@@ -68,4 +68,4 @@ def remove_all(launch: Launch) -> None:
 
 
 def _path(launch: Launch, name: str) -> Path:
-    return launch.folder.watch(launch.number) / f"{file_name(name)}.blueprint"
+    return launch.watch.path / f"{file_name(name)}.blueprint"

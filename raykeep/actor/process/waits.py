@@ -4,13 +4,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from raykeep.context import Launch
-from raykeep.store.warnings import write_warning, write_warning_once
+from raykeep.store.warnings import write_warning_once
 from raykeep.util.log import reporting
 
 
 def warn(launch: Launch, actor: str, text: str, kind: str = "waiting", **more: Any) -> None:
     with reporting("recording a warning"):
-        write_warning(launch.folder, launch.number, actor, kind, text, **more)
+        launch.warn(actor, kind, text, **more)
 
 
 def warn_once(launch: Launch, actor: str, text: str, kind: str) -> None:

@@ -31,7 +31,7 @@ from raykeep.probe.processes import age
 from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.lease import Fenced, Lease
-from raykeep.store.pulse import PHASES, WAITING_FOR_MEMORY, PulseWriter, pulse_path
+from raykeep.store.pulse import PHASES, WAITING_FOR_MEMORY, PulseWriter
 from raykeep.store.states import Check
 from raykeep.util import disk, memory
 from raykeep.util.log import ignoring
@@ -69,7 +69,7 @@ class WatchdogClient:
         launch, worker = self._launch, ray.get_runtime_context()
         self._worker_id, self._node_id = worker.get_worker_id(), worker.get_node_id()
         self._watchdog = ray.get_actor(WATCHDOG, launch.namespace)
-        self._sees_the_folder = disk.exists(launch.folder.watch(launch.number))
+        self._sees_the_folder = disk.exists(launch.watch.path)
         # The probe comes first, so that it sees the death of any process that `status` has shown.
         if self._sees_the_folder:
             self._attach_to_the_probe()
@@ -91,7 +91,7 @@ class WatchdogClient:
 
     def _attach_to_the_probe(self) -> None:
         launch = self._launch
-        path = pulse_path(launch.folder, launch.number, self._label, self._worker_id)
+        path = launch.watch.pulse(self._label, self._worker_id)
         self.pulse = PulseWriter(path)
         self.monitor = runtime.memory_monitor()
         self._probe = attach(

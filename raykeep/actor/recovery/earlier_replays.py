@@ -20,7 +20,7 @@ class EarlierReplays:
     def __init__(self, context: ActorContext) -> None:
         self._context = context
         name = f"{file_name(context.identity.label)}.replays"
-        self._path = context.launch.folder.watch(context.launch.number) / name
+        self._path = context.launch.watch.path / name
 
     def of(self, point: str) -> list[Fingerprint]:
         """Return the entries in which each replay that reached `point` has differed there."""

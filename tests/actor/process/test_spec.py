@@ -12,7 +12,7 @@ from raykeep.store.lease import Lease
 
 def test_a_finished_launch_leaves_no_log_or_stream_of_a_server(tmp_path):
     folder = RunFolder(tmp_path)
-    (watch := folder.watch(1)).mkdir(parents=True)
+    (watch := folder.watch(1).path).mkdir(parents=True)
     (held := tmp_path / "lease").mkdir()
     others = set(watch.iterdir())
     (watch / "engine.blueprint").touch()
@@ -20,5 +20,5 @@ def test_a_finished_launch_leaves_no_log_or_stream_of_a_server(tmp_path):
     streams = StreamNotes(watch / "engine.streams", "engine", syncs=False)
     with streams.checking("generate", RequestId("driver", 0)):
         assert len(set(watch.iterdir()) - others) == 3
-    remove_all(SimpleNamespace(folder=folder, number=1))
+    remove_all(SimpleNamespace(watch=folder.watch(1)))
     assert set(watch.iterdir()) == others

@@ -223,7 +223,7 @@ def test_a_copy_holds_on_to_no_tensor(start):
 def test_a_copy_that_gets_on_starts_the_calls_clock_again(start, monkeypatch):
     monkeypatch.setattr(pulse, "_RENEWED_AFTER", -1.0)
     job, write, seen = start(), arena.Draft._write, []
-    (path,) = job.folder.watch(job.launch.number).glob("*.pulse")
+    (path,) = job.launch.watch.path.glob("*.pulse")
 
     def look_and_write(draft, data, at):
         seen.append(pulse.read_pulse(path))
