@@ -30,16 +30,13 @@ def _open(run: str) -> tuple[RunFolder, RunInfo]:
 
 def roll_back(arguments: Namespace) -> None:
     folder, info = _open(run := arguments.run)
-    try:
-        with ExitStack() as stack:
-            if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
-                raise RaykeepError(f"{run} is running; end it first, with `raykeep stop {run}`")
-            stack.callback(held.release)
-            stack.callback(revoke, folder.leases)
-            record_silent_end(folder, supervisor_is_gone=True)
-            done = _roll_back(folder, Lease.for_driver(folder), arguments.step, info.launch)
-    except OSError as error:
-        raise folder.unwritable(error) from error
+    with folder.writing(), ExitStack() as stack:
+        if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
+            raise RaykeepError(f"{run} is running; end it first, with `raykeep stop {run}`")
+        stack.callback(held.release)
+        stack.callback(revoke, folder.leases)
+        record_silent_end(folder, supervisor_is_gone=True)
+        done = _roll_back(folder, Lease.for_driver(folder), arguments.step, info.launch)
     if done is None:
         print(f"{run} stands at that snapshot already.")
         return

@@ -67,10 +67,8 @@ def _prepare(layers: configs.Layers, *, force: bool) -> _Launch | None:
     """Return what the supervisor needs, or None if there is nothing to train."""
     config = recipe.config_of(layers)
     folder = recipe.folder_of(config)
-    try:
+    with folder.writing():
         folder.require_free_of_others()
-    except OSError as error:
-        raise folder.unwritable(error) from error
     info = folder.read_info()
     if info is not None and not folder.rollback.exists() and (mark := mark_to_show(folder)):
         stored = info.after_changes(mark.changes).config

@@ -52,10 +52,8 @@ def verl(arguments: Namespace) -> int:
     if importlib.util.find_spec("verl") is None:
         raise RaykeepError(f"verl is not installed for {sys.executable}; install raykeep beside it")
     folder = RunFolder(disk.local_path(arguments.dir).resolve())
-    try:
+    with folder.writing():
         folder.require_free_of_others()
-    except OSError as error:
-        raise folder.unwritable(error) from error
     steering, words = _split(arguments)
     if steering.snapshots.mirror is not None:
         Address.of(steering.snapshots.mirror, folder.path)

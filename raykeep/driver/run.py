@@ -1,7 +1,6 @@
 """Defines the `Run` that `raykeep.start` yields, and drives its loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -199,18 +198,11 @@ class Run:
                     if skip is not None:
                         skip(self._step)
                 self._finish_step(log)
-            with self._writing():
+            with self._claim.folder.writing():
                 self._committer.guard.act(self._step, is_last=True)
             self._end_on_a_snapshot()
         finally:
             self._leave_loop()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise self._claim.folder.unwritable(error) from error
 
     def _begin_step(self) -> None:
         try:
@@ -225,14 +217,14 @@ class Run:
         self._stop_handler.enter(LoopPhase.FINISHING)
         spare = self._stop_handler.seconds_left() - _SAVE_MARGIN * self._committer.save_seconds
         if spare > 0:
-            with self._writing():
+            with self._claim.folder.writing():
                 versions.retire(self._claim.folder, self._committer.end_on_a_snapshot(spare))
 
     def _finish_step(self, log: StepLog) -> None:
         for hook in self._hooks:
             hook.before_commit()
         self._stop_handler.raise_if_failed()
-        with self._writing():
+        with self._claim.folder.writing():
             is_last = self._step + 1 == self._total
             self._committer.variables = self._variables.end_step(is_last=is_last)
             unneeded = self._committer.commit(self._step, log)
@@ -240,7 +232,7 @@ class Run:
         versions.retire(self._claim.folder, unneeded)
         for hook in self._hooks:
             hook.after_step(self._step, log.row)
-        with self._writing():
+        with self._claim.folder.writing():
             self._committer.guard.act(self._step)
 
     def _leave_loop(self) -> None:

@@ -1,6 +1,8 @@
 """Says where everything lies in a run folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -245,6 +247,14 @@ class RunFolder:
 
     def unwritable(self, error: OSError) -> RaykeepError:
         return RaykeepError(f"cannot write the run folder {self.path}: {error.strerror}")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Raise an `OSError` of the block as this folder's being `unwritable`."""
+        try:
+            yield
+        except OSError as error:
+            raise self.unwritable(error) from error
 
     def not_a_run(self) -> RaykeepError:
         problem = "is not a raykeep run folder" if self.path.exists() else "does not exist"

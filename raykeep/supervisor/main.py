@@ -53,10 +53,8 @@ class Supervisor:
 
     def run(self, started: Callable[[], object]) -> int:
         descendants.adopt_orphans()
-        try:
+        with self._folder.writing():
             held = self._take_the_folder()
-        except OSError as error:
-            raise self._folder.unwritable(error) from error
         started()
         code = self._supervise()
         if self._run is not None:  # any other holder ends when the lock is released

@@ -45,10 +45,8 @@ class MemoryCreep(RunHook):
 
     def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
         self._step = finished
-        try:
+        with self._launch.folder.writing():
             self._check()
-        except OSError as error:
-            raise self._launch.folder.unwritable(error) from error
 
     def _check(self) -> None:
         usages = self._actors.usages

@@ -49,16 +49,13 @@ class Mirroring(RunHook):
         Without `adopt`, the mirror must be known to be this run's.
         """
         folder = self._folder
-        try:
+        with folder.writing(), ExitStack() as stack:
             if not self._is_new():
                 return
-            with ExitStack() as stack:
-                stack.callback(lock_folder(folder).release)
-                stack.callback(revoke, folder.leases)
-                if self._is_new():
-                    self._restore(Lease.for_driver(folder), settings, adopt=adopt)
-        except OSError as error:
-            raise folder.unwritable(error) from error
+            stack.callback(lock_folder(folder).release)
+            stack.callback(revoke, folder.leases)
+            if self._is_new():
+                self._restore(Lease.for_driver(folder), settings, adopt=adopt)
 
     def _is_new(self) -> bool:
         """One that has only lost its mark may hold more than the mirror does."""

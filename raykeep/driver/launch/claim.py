@@ -101,18 +101,12 @@ class Claim:
 @contextmanager
 def claimed(folder: RunFolder, settings: Settings | None) -> Iterator[Claim]:
     """Lock the folder, fence off earlier launches, and begin a new one."""
-    try:
-        held = lock_folder(folder)
-    except OSError as error:
-        raise folder.unwritable(error) from error
     with ExitStack() as stack:
-        stack.callback(held.release)
-        try:
+        with folder.writing():
+            stack.callback(lock_folder(folder).release)
             lease = Lease.for_driver(folder)
             stack.callback(_end_leases, folder, lease)
             claim = _begin_launch(folder, lease, settings)
-        except OSError as error:
-            raise folder.unwritable(error) from error
         yield claim
 
 
