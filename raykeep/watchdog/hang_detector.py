@@ -17,6 +17,7 @@ from raykeep.store.actor_records import ActorRecord, HangRecord
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.nodes import NodeReport, ProcessSample, read_reports
 from raykeep.store.pulse import read_pulse
+from raykeep.util.log import ignoring
 from raykeep.watchdog.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -125,7 +126,8 @@ def restart_a_hung_watchdog(launch: Launch) -> None:
         seconds = max(sample.seconds, sample.stopped_seconds)
         _record_hang(actor, Hang(WATCHDOG, None, True, [evidence], seconds), sample.stacks)
         documents.write(path, actor)  # first, since its successor reads it
-        ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)
+        with ignoring(ValueError):  # the launch is ending, and Ray no longer knows the name
+            ray.kill(ray.get_actor(WATCHDOG, launch.namespace), no_restart=False)
 
 
 def _record_hang(actor: ActorRecord, hang: Hang, stacks: str) -> None:

@@ -1,7 +1,11 @@
 """Defines the hooks through which a side concern follows a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from raykeep.errors import RaykeepError
+from raykeep.util.log import ignoring
+from raykeep.util.periodic import Periodic
 
 
 class Loop(NamedTuple):
@@ -41,3 +45,21 @@ class RunHook:
 
     def on_shutdown(self, *, loss_was_raised: bool) -> None:
         """The actors have been killed, and Ray is still connected."""
+
+
+class PeriodicHook(RunHook):
+    """Calls `task` on a thread of its own for as long as the launch lasts."""
+
+    def __init__(self, name: str, seconds: float, task: Callable[[], object]) -> None:
+        self._task = task
+        self._periodic = Periodic(name, seconds, self._run_the_task)
+
+    def on_launch(self) -> None:
+        self._periodic.start()
+
+    def on_shutdown(self, *, loss_was_raised: bool) -> None:
+        self._periodic.stop()
+
+    def _run_the_task(self) -> None:
+        with ignoring(OSError, RaykeepError):  # the run itself reports a folder that fails
+            self._task()

@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection
 import psutil
 
 from raykeep.context import Launch
-from raykeep.driver.hooks.background import PeriodicCallback
-from raykeep.driver.hooks.base import Loop
+from raykeep.driver.hooks.base import Loop, PeriodicHook
 from raykeep.probe import processes
 from raykeep.probe.activity import read_activity
 from raykeep.probe.stacks import LONGEST
@@ -35,11 +34,11 @@ _KIND = "deadlock"
 _NOT_THE_USERS = "raykeep", "ray_", "Dummy-"  # threads, which wake whatever the loop does
 
 
-class DeadlockWatch(PeriodicCallback):
+class DeadlockWatch(PeriodicHook):
     def __init__(
         self, launch: Launch, rays_pids: Collection[int], fail: Callable[[Ending], None]
     ) -> None:
-        super().__init__("watching the loop", _TICK)
+        super().__init__("watching the loop", _TICK, self.tick)
         self._launch = launch
         self._rays_pids = rays_pids
         self._fail = fail

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from raykeep.driver.hooks.background import PeriodicCallback
+from raykeep.driver.hooks.base import PeriodicHook
 from raykeep.errors import RaykeepError
 from raykeep.events.sources import Records
 from raykeep.store import documents
@@ -15,9 +15,9 @@ from raykeep.util.log import ignoring
 _POLL_SECONDS = 0.25
 
 
-class Notices(PeriodicCallback):
+class Notices(PeriodicHook):
     def __init__(self, folder: RunFolder, launch: int, say: Callable[[str], None]) -> None:
-        super().__init__("printing notices", _POLL_SECONDS)
+        super().__init__("printing notices", _POLL_SECONDS, self.tick)
         self._folder = folder
         self._launch = launch
         self._say = say

@@ -12,7 +12,7 @@ from raykeep.context import Launch
 from raykeep.diagnose.errors import cause_of_exception, chain
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.driver.actors.roster import Roster
-from raykeep.driver.hooks.background import PeriodicCallback
+from raykeep.driver.hooks.base import PeriodicHook
 from raykeep.store.actor_records import read_actor_records
 from raykeep.store.states import Ending, RunState
 
@@ -20,9 +20,9 @@ _DEATHS = "SYSTEM_ERROR", "NODE_OUT_OF_MEMORY"  # and no `ray.kill`, exit or err
 _EVIDENCE_TIMEOUT = 1.0
 
 
-class PlainActorWatch(PeriodicCallback):
+class PlainActorWatch(PeriodicHook):
     def __init__(self, launch: Launch, roster: Roster, fail: Callable[[Ending], None]) -> None:
-        super().__init__("watching the plain actors", 1.0)
+        super().__init__("watching the plain actors", 1.0, self.tick)
         self._launch = launch
         self._roster = roster
         self._fail = fail

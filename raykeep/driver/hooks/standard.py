@@ -1,9 +1,10 @@
 """Lists the hooks that follow a launch, in the order in which they are called."""
 
+from functools import partial
+
 from raykeep._ray import embedded
 from raykeep.driver.console import say
-from raykeep.driver.hooks.background import PrometheusGauges, WatchdogMonitor
-from raykeep.driver.hooks.base import RunHook
+from raykeep.driver.hooks.base import PeriodicHook, RunHook
 from raykeep.driver.hooks.deadlock import DeadlockWatch
 from raykeep.driver.hooks.memory_creep import MemoryCreep
 from raykeep.driver.hooks.notices import Notices
@@ -13,6 +14,8 @@ from raykeep.driver.hooks.slow_ranks import SlowRanks
 from raykeep.driver.hooks.steering import MissingMetrics, PreviousModel
 from raykeep.driver.hooks.step_times import StepTimes
 from raykeep.driver.launch.parts import LaunchParts
+from raykeep.panel.gauges import EVERY_SECONDS, Gauges
+from raykeep.watchdog.hang_detector import restart_a_hung_watchdog
 
 
 def standard_hooks(parts: LaunchParts) -> list[RunHook]:
@@ -22,10 +25,10 @@ def standard_hooks(parts: LaunchParts) -> list[RunHook]:
         StepTimes(launch),
         Progress(),
         Notices(launch.folder, launch.number, say),
-        WatchdogMonitor(launch),
+        PeriodicHook("watching the watchdog", 1.0, partial(restart_a_hung_watchdog, launch)),
         DeadlockWatch(launch, embedded.process_ids().values(), stop_handler.fail),
         SlowRanks(launch, actors),
-        PrometheusGauges(launch),
+        PeriodicHook("publishing the gauges", EVERY_SECONDS, Gauges(launch.folder).publish),
         PreviousModel(claim),
         MissingMetrics(claim, plan.snapshots, plan.divergence),
     ]
