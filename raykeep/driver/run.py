@@ -127,9 +127,10 @@ class Run:
             )
         self._total = total
         self._resume(total)
+        loop = Loop(self._step, total, progress)
         for hook in self._hooks:
-            hook.on_loop_start(Loop(self._step, total, progress))
-        return self._loop(total, skip)
+            hook.on_loop_start(loop)
+        return self._loop(loop, skip)
 
     def log(self, **values: Any) -> None:
         """Add to this step's row of `metrics.jsonl`, or outside the loop to the run's summary."""
@@ -179,7 +180,7 @@ class Run:
         if resumed.went_back:
             charge_going_back(folder, range(self._step, self._step + lost))
 
-    def _loop(self, total: int, skip: Callable[[int], object] | None) -> Iterator[int]:
+    def _loop(self, loop: Loop, skip: Callable[[int], object] | None) -> Iterator[int]:
         skipped = self._committer.guard.skipped_steps()
         try:
             early = (rank.label for each in self._actors.roster.everyone() for rank in each.all())
@@ -187,7 +188,7 @@ class Run:
             while True:
                 for hook in self._hooks:
                     hook.between_steps(self._step)
-                if self._step >= total:
+                if self._step >= loop.total:
                     break
                 self._begin_step()
                 log = self._log = StepLog(is_skipped=self._step in skipped)
@@ -197,7 +198,7 @@ class Run:
                     log.row["skipped"] = True
                     if skip is not None:
                         skip(self._step)
-                self._finish_step(log)
+                self._finish_step(loop, log)
             with self._claim.folder.writing():
                 self._committer.guard.act(self._step, is_last=True)
             self._end_on_a_snapshot()
@@ -220,18 +221,18 @@ class Run:
             with self._claim.folder.writing():
                 versions.retire(self._claim.folder, self._committer.end_on_a_snapshot(spare))
 
-    def _finish_step(self, log: StepLog) -> None:
+    def _finish_step(self, loop: Loop, log: StepLog) -> None:
         for hook in self._hooks:
             hook.before_commit()
         self._stop_handler.raise_if_failed()
         with self._claim.folder.writing():
-            is_last = self._step + 1 == self._total
+            is_last = self._step + 1 == loop.total
             self._committer.variables = self._variables.end_step(is_last=is_last)
             unneeded = self._committer.commit(self._step, log)
         self._step += 1
         versions.retire(self._claim.folder, unneeded)
         for hook in self._hooks:
-            hook.after_step(self._step, log.row)
+            hook.after_step(loop, self._step, log.row)
         with self._claim.folder.writing():
             self._committer.guard.act(self._step)
 

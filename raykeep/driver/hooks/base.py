@@ -31,7 +31,7 @@ class RunHook:
     def before_commit(self) -> None:
         """A step has ended and is about to be committed."""
 
-    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+    def after_step(self, loop: Loop, finished: int, row: Mapping[str, Any]) -> None:
         """A step's mark is written. `row` has what it logged."""
 
     def on_loop_end(self) -> None:

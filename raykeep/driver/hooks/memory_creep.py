@@ -37,18 +37,15 @@ class MemoryCreep(RunHook):
         self._launch = launch
         self._actors = actors
         self._tracks: dict[ActorIdentity, _Track] = {}
-        self._step = self._total = 0
+        self._step = 0
         self._forecast, self._forecast_due = Forecast(), 0.0
 
-    def on_loop_start(self, loop: Loop) -> None:
-        self._total = loop.total
-
-    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+    def after_step(self, loop: Loop, finished: int, row: Mapping[str, Any]) -> None:
         self._step = finished
         with self._launch.folder.writing():
-            self._check()
+            self._check(steps_left=loop.total - finished)
 
-    def _check(self) -> None:
+    def _check(self, steps_left: int) -> None:
         usages = self._actors.usages
         found = {identity: self._growth(identity, usage) for identity, usage in usages.items()}
         growing = {identity: growth for identity, growth in found.items() if growth is not None}
@@ -60,7 +57,7 @@ class MemoryCreep(RunHook):
         for identity, growth in sorted(growing.items(), key=lambda item: -item[1].grown):
             usage = usages[identity]
             rate = max(rates[usage.node_id], 1)
-            action = action_for(growth, usage.headroom, rate, self._total - self._step)
+            action = action_for(growth, usage.headroom, rate, steps_left)
             if action is not Action.WATCH and relieved.isdisjoint((usage.node_id, identity.name)):
                 limit_step = self._step + max(usage.headroom, 0) // rate
                 if self._act(identity, usage, growth, action, limit_step):

@@ -17,20 +17,19 @@ _BAR = "step {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 
 class Progress(RunHook):
     def __init__(self) -> None:
-        self._loop = Loop(0, 0, show_progress=False)
         self._started = 0.0
         self._said_at = -_SECONDS_BETWEEN_LINES
         self._bar: tqdm[Any] | None = None
 
     def on_loop_start(self, loop: Loop) -> None:
-        self._loop, self._started = loop, time.monotonic()
+        self._started = time.monotonic()
         if loop.show_progress and loop.first < loop.total and sys.stderr.isatty():
             self._bar = tqdm(
                 initial=loop.first, total=loop.total, bar_format=_BAR, dynamic_ncols=True
             )
 
-    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
-        first, total, is_shown = self._loop
+    def after_step(self, loop: Loop, finished: int, row: Mapping[str, Any]) -> None:
+        first, total, is_shown = loop
         if not is_shown:
             return
         numbers = [f"{key} {v:.3g}" for key, v in row.items() if isinstance(v, int | float)]

@@ -11,7 +11,7 @@ from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import beyond_peers, times_behind
 from raykeep.driver.actors.actor_manager import ActorManager
-from raykeep.driver.hooks.base import RunHook
+from raykeep.driver.hooks.base import Loop, RunHook
 from raykeep.util.log import ignoring
 
 _TICKS_A_WINDOW = 10  # at least; a window is one step or several
@@ -54,7 +54,7 @@ class SlowRanks(RunHook):
         self._actors = actors
         self._groups: dict[ActorIdentity, Lateness] = {}
 
-    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+    def after_step(self, loop: Loop, finished: int, row: Mapping[str, Any]) -> None:
         for first, paces in self._actors.paces.items():
             record = self._groups.setdefault(first, Lateness([0] * first.size))
             if None not in paces and (slow := record.add(*times_behind([*filter(None, paces)]))):

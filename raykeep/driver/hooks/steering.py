@@ -39,14 +39,10 @@ class MissingMetrics(RunHook):
         self._claim = claim
         wanted = {"snapshots.best": snapshots.best, "divergence.collapse": divergence.collapse}
         self._missing = {option: name for option, name in wanted.items() if name is not None}
-        self._loop = Loop(0, 0, show_progress=False)
 
-    def on_loop_start(self, loop: Loop) -> None:
-        self._loop = loop
-
-    def after_step(self, finished: int, row: Mapping[str, Any]) -> None:
+    def after_step(self, loop: Loop, finished: int, row: Mapping[str, Any]) -> None:
         self._missing = {k: n for k, n in self._missing.items() if number(row.get(n)) is None}
-        if finished == min(self._loop.first + _STEPS_TO_WAIT, self._loop.total):
+        if finished == min(loop.first + _STEPS_TO_WAIT, loop.total):
             logged = ", ".join([key for key, v in row.items() if number(v) is not None][:20])
             for option, name in self._missing.items():
                 text = (
