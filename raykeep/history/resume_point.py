@@ -2,16 +2,18 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raykeep.errors import RaykeepError
 from raykeep.history.request import describe_going_back, read_request
-from raykeep.store import snapshots
+from raykeep.store import documents, snapshots
 from raykeep.store.documents import UnreadableFile
-from raykeep.store.folder import RunFolder
+from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import Mark, read_whole
+from raykeep.store.warnings import RunWarning, warning_paths
+from raykeep.util.log import ignoring
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,23 @@ def resume_point(folder: RunFolder) -> ResumePoint | None:
         reason = f"{request.actor}: {request.reason}"
         return point.going_back(folder, request.step + 1, reason) or point
     return point
+
+
+def withdraw_unfinished(folder: RunFolder, earlier: RunInfo, point: ResumePoint) -> RunInfo:
+    """Take back the last launch's word that it went back, if it was killed before it had.
+
+    This launch will say so itself, and the lost steps must count once. Returns the new `run.json`.
+    """
+    if earlier.first_step is not None or not earlier.rollbacks:
+        return earlier
+    *others, last = earlier.rollbacks
+    if (last.by, last.launch + 1, last.from_step) != (RECOVERY, earlier.launch, point.finished):
+        return earlier
+    for path in warning_paths(folder, earlier.launch):
+        with ignoring(UnreadableFile):
+            if (warning := documents.read(RunWarning, path)) and warning.kind == "went_back":
+                path.unlink()
+    return replace(earlier, rollbacks=others)
 
 
 def _snapshot(

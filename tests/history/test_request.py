@@ -143,3 +143,13 @@ def test_a_kill_anywhere_in_the_truncation_leaves_a_run_that_goes_back(
     for each in killed:
         assert max(snapshots.stored_steps(each)) <= read_mark(each).step
         assert_it_goes_back(each)
+        found = status(each.path)
+        assert (found["steps_lost"], len(found["rollbacks"])) == (2, 1)
+
+
+def test_going_back_over_the_same_steps_again_loses_them_again(folder):
+    for _ in range(2):
+        write_request(folder, FAILURE)
+        assert_it_goes_back(folder)
+    found = status(folder.path)
+    assert (found["steps_lost"], len(found["rollbacks"])) == (4, 2)

@@ -66,7 +66,8 @@ class LocalJob(ExitStack):
         parts = LaunchParts(plan, self.claim, None, None, self.launch, self.actors)
         self.committer = StepCommitter(parts, objects, CarriedRefs(self.launch))
         self.resumed = self.committer.begin(1 << 30)
-        return self.claim.mark.step if self.claim.mark else 0
+        self.claim.update(first_step=self.claim.mark.step if self.claim.mark else 0)
+        return self.claim.info.first_step
 
     def commit(self, step, **row):
         self.committer.commit(step, StepLog(row))

@@ -13,7 +13,7 @@ from raykeep.change.chance import ChanceWatch
 from raykeep.driver.console import say
 from raykeep.history import rollback
 from raykeep.history.postmortem import record_silent_end
-from raykeep.history.resume_point import ResumePoint, resume_point
+from raykeep.history.resume_point import ResumePoint, resume_point, withdraw_unfinished
 from raykeep.history.settings import Settings
 from raykeep.history.truncation import clear_leftovers
 from raykeep.store import documents
@@ -135,6 +135,8 @@ def _begin_launch(folder: RunFolder, lease: Lease, settings: Settings | None) ->
         settings = settings.spelt_as_in(earlier.config, *(each.old for each in earlier.changes))
         mark = resume.last or resume.mark
         settings.require_allowed(folder.path, earlier.after_changes(mark.changes).config)
+    if earlier is not None and resume is not None:
+        earlier = withdraw_unfinished(folder, earlier, resume)
 
     claim = Claim(folder, lease, _new_info(earlier, resume, settings), resume, settings)
     claim.update()

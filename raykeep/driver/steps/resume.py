@@ -52,9 +52,9 @@ def resume(claim: Claim, actors: ActorManager, kept: Mapping[str, Any], total: i
     # Then the folder is cut there, and last each actor's journal.
     if went_back := point.reason is not None:
         record = point.record(claim.info.launch)
-        claim.warn("went_back", mark.step, record.reason, steps_lost=point.steps_lost)
-        if point.steps_lost:
+        if point.steps_lost:  # before the warning, which `withdraw_unfinished` finds by this
             claim.update(rollbacks=[*claim.info.rollbacks, record])
+        claim.warn("went_back", mark.step, record.reason, steps_lost=point.steps_lost)
     truncate(folder, claim.lease, mark, is_snapshot=went_back, is_new=actors.resumer.has_published)
     info = claim.info_from(mark)
     claim.update(config=info.config, changes=info.changes)
