@@ -73,7 +73,7 @@ class RayActors:
         each_options = [{k: v for k, v in each.items() if k not in _OURS} for each in given]
         asks = dict(zip(ranks, map(resources.requested_by, each_options), strict=True))
         host = ServerHost if is_server else KeptHost
-        remote_class: Any = ray.remote(type(class_name, (host,), {}))
+        remote_class: Any = ray.remote(type(class_name, (host,), {"__module__": __name__}))
         for options in each_options:
             remote_class.options(**options)  # so that Ray refuses a wrong one before any is made
         self._reserve({identity.label: each for identity, each in asks.items()})
