@@ -4,6 +4,7 @@ import runpy
 import shutil
 import signal
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import pytest
 
@@ -27,7 +28,7 @@ FRUGAL = {
 # An actor whose class is in a test's module imports that module, and so pytest.
 ALSO_PRELOADED = (
     "torch._dynamo torch.distributed.fsdp transformers.models.llama.modeling_llama peft pytest"
-)
+) + " deepspeed" * bool(find_spec("deepspeed"))
 LONGEST_FIRST = (
     *("recipes", "releases", "driver", "_ray", "actor", "calls", "distributed", "state", "weights"),
     *("history", "watchdog", "drill", "supervisor", "panel"),

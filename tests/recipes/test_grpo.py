@@ -86,10 +86,12 @@ def test_a_finished_run_goes_on_only_for_a_larger_steps(cluster, calm, tmp_path)
     assert "seed was 0 and is now 1; training.clip was 0.2 and is now 0.3" in refusal.stderr
 
 
-def test_kills_and_stops_change_nothing(cluster, calm, tiny_model, tmp_path, run_dir):
+@pytest.mark.parametrize("with_stops", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_kills_and_stops_change_nothing(cluster, calm, tiny_model, tmp_path, run_dir, with_stops):
     command = run_with_kills(tmp_path, run_dir, [*tiny_overrides(tiny_model), "steps=70"], every=3)
-    stop_by_a_signal_to_every_process(tmp_path, run_dir, command, cluster)
-    stop_by_ctrl_c(run_dir, command, cluster)
+    if with_stops:
+        stop_by_a_signal_to_every_process(tmp_path, run_dir, command, cluster)
+        stop_by_ctrl_c(run_dir, command, cluster)
     run_on(cluster, tmp_path, *command)
     assert (weights(run_dir), metrics(run_dir)) == calm.results[70]
     assert incidents(run_dir, "actor", "cause", "outcome")[len(ACTORS) :] == [

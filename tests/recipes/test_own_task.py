@@ -18,6 +18,7 @@ from tests.support.tiny_model import ONE_THREAD
 STEPS = 24
 
 
+@pytest.mark.long
 def test_it_resumes_exactly_and_leaves_an_adapter(
     cluster, tiny_model, tmp_path, run_dir, capfd, monkeypatch
 ):
