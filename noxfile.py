@@ -104,7 +104,7 @@ class Runner:
                 interrupt_timeout=60,  # for pytest to stop its clusters
             )
         except CommandFailed as error:
-            if error.return_code == NO_TESTS:
+            if error.return_code == NO_TESTS and self._session.posargs:  # another run may have it
                 return
             self._problems.append(f"pytest -m '{run.marks}' failed")
         self._found_tests |= not is_optional

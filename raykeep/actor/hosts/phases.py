@@ -6,8 +6,8 @@
                                                 ▼           ▼   │ an earlier snapshot
                                                 └───────> TrialFailed
 
-Until `Training`, nothing that the run has stored is changed, so a resume that one actor refuses has
-cost the others nothing.
+Until `Training` the real journal is not cut, so a resume that one actor refuses has cost the others
+nothing.
 """
 
 from dataclasses import dataclass

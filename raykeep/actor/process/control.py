@@ -107,7 +107,7 @@ class SaveNow(ControlMessage[bool | None]):
 
 @dataclass(frozen=True)
 class TryResume(ControlMessage[Reached | Unreachable]):
-    """Recover to `mark` in memory, and change nothing that is stored."""
+    """Recover to `mark` in memory, and leave the journal as it is."""
 
     mark: Mark
 
