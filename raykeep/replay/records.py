@@ -19,6 +19,7 @@ from raykeep.state import trees
 from raykeep.state.rng import RngStates
 from raykeep.state.trees import Changes, Fingerprint
 from raykeep.state.trees import Path as StatePath
+from raykeep.upgrades.journal import add_later_fields
 from raykeep.util import pickling, secret_references
 
 
@@ -83,9 +84,11 @@ class Record:
     def decode(cls, data: bytes, journal: Path) -> "Record":
         token = _journal.set(journal)
         try:
-            return cls(**pickling.loads(secret_references.resolved(data)))
+            record = cls(**pickling.loads(secret_references.resolved(data)))
         finally:
             _journal.reset(token)
+        add_later_fields(record.setups.values())
+        return record
 
     @staticmethod
     def type_of(data: bytes) -> str:

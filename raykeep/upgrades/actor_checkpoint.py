@@ -9,6 +9,7 @@ import pickle
 from typing import Any
 
 from raykeep.stored_names import lookup
+from raykeep.upgrades.journal import add_later_fields
 from raykeep.util import pickling
 from raykeep.util.formats import Format
 
@@ -21,8 +22,7 @@ def _checkpoint_7(stored: Stored) -> Stored:
     An older version may have fewer fields in its records, and in the tuples of its skeleton.
     """
     fields, skeleton = stored
-    for record in (*fields["setups"].values(), *fields["latest"].values()):
-        record.__init__(**vars(record))  # which gives the others their defaults
+    add_later_fields([*fields["setups"].values(), *fields["latest"].values()])
     return fields, skeleton._replace(data=pickle.dumps(_Skeleton(skeleton.data)))
 
 

@@ -3,6 +3,9 @@
 A record leaves out each field that has its default, so one that a version adds needs no upgrade.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 from raykeep.util.formats import Format
 
 FORMAT: Format[bytes] = Format(
@@ -24,3 +27,9 @@ def head(magic: bytes, word: int, *, several_nodes: bool) -> tuple[bytes, int]:
     if (magic, word) != (b"RKJL", 1):
         return magic, word
     return b"RKJS" if several_nodes else magic, 0xFFFE_0001
+
+
+def add_later_fields(records: Iterable[Any]) -> None:
+    """Give records that were pickled whole, in another or in a checkpoint, the newer fields."""
+    for record in records:
+        record.__init__(**vars(record))

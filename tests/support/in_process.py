@@ -72,13 +72,17 @@ class Admitted:
 
     exit_on_error = exit_with_a_linked = monitor = None
     is_first_process, deaths_in_a_row = False, 0
-    enrolment = Enrolment()
+    enrolment, is_ready_for_arrivals = Enrolment(), False
 
     def __init__(self, lease, pulse):
         self.take_lease, self.join_group = lambda: lease, Coordinator
         self.pulse, self.peers = pulse, Peers()
 
-    async def wait_for_permission(self): ...
+    def keep_arrivals_packed(self):
+        self.is_ready_for_arrivals = True
+
+    async def wait_for_permission(self):
+        assert self.is_ready_for_arrivals, "calls arrive during this wait"
 
     async def report_ready(self, summary, check):
         self.summary, self.check = summary, check
@@ -116,7 +120,8 @@ class ActorProcess(ExitStack):
         self.enter_context(patch.object(host, "WatchdogClient", lambda *_: self.watchdog))
         self.enter_context(patch.object(kept_host, "UserThread", SteppedThread))
         self.enter_context(patch.object(context, "_current", None))  # which an actor sets
-        self.enter_context(patch.object(kept_host, "keep_arrivals_packed", lambda: None))
+        keep_packed = self.watchdog.keep_arrivals_packed
+        self.enter_context(patch.object(kept_host, "keep_arrivals_packed", keep_packed))
         self.enter_context(patch.dict(os.environ))
         self.enter_context(patch.object(surroundings, "declared", _with_the_world))
         self.callback(_stop_listening, [*ownership._listeners])

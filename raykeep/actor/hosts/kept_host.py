@@ -159,9 +159,12 @@ class KeptHost(Host):
                 return self._user_object.observer.report(self._user_object.actor)
         return self._answer(message)
 
+    async def _start(self, held: RayArguments) -> None:
+        keep_arrivals_packed()  # at once, as calls arrive while it waits for permission
+        await super()._start(held)
+
     async def _build(self, held: RayArguments) -> tuple[str, Check | None]:
         self._loop = asyncio.get_running_loop()
-        keep_arrivals_packed()
         self._can_answer.set()
         self._thread = UserThread(self._watchdog.exit_on_error)
         recovered = await self._thread.submit(partial(self._build_or_recover, held))
