@@ -9,7 +9,10 @@ _NODES = 64  # of a graph, among which one nearly always has saved a tensor
 
 
 def is_spent(root: Any) -> bool:
-    """Say whether a backward pass has freed an autograd graph. `root` is a tensor's `grad_fn`."""
+    """Say whether a backward pass has freed an autograd graph. `root` is a tensor's `grad_fn`.
+
+    An older torch, such as 2.6, does not show that. Its graphs count as still in use.
+    """
     nodes, saved = [root], []
     for node in nodes:
         names = (name for name in dir(node) if name.startswith("_raw_saved_"))
