@@ -182,28 +182,31 @@ from raykeep.fast_tier.client import TierSettings
 from tests.support.growing import Growing, tier_of
 from tests.support.local_job import LocalJob
 
-name, seen = sys.argv[1], {}
-tier = None if name == "without" else TierSettings(pathlib.Path("/d"))
-with (
-    patch.object(copier, "_TIMES_A_COPY", 0),  # as an emulated copy takes seconds
-    LocalJob(pathlib.Path("/d", name), Growing, 128, tier=tier) as job,
-):
-    job.begin()
-    for step in range(4):
-        if step == (0 if name == "full" else 2):
-            seen["before"], seen["left"] = tier_of(job.folder), job.call("grow", 64)
-        seen["last"] = job.call("train", 0.3)
-        job.commit(step)
-    seen["after"] = tier_of(job.folder)
-    if name == "full":  # and now its disk fills, too
-        free = os.statvfs("/d")
-        with open("filler", "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, free.f_bavail * free.f_frsize - (300 << 20))
-        while tier_of(job.folder)[1]:
-            time.sleep(0.1)
-        seen["then"] = job.call("train", 0.3), tier_of(job.folder)
-        job.commit(4)
-print(json.dumps(seen))
+def main(name):  # as the actor shares this process, and would keep its globals
+    seen = {}
+    tier = None if name == "without" else TierSettings(pathlib.Path("/d"))
+    with (
+        patch.object(copier, "_TIMES_A_COPY", 0),  # as an emulated copy takes seconds
+        LocalJob(pathlib.Path("/d", name), Growing, 128, tier=tier) as job,
+    ):
+        job.begin()
+        for step in range(4):
+            if step == (0 if name == "full" else 2):
+                seen["before"], seen["left"] = tier_of(job.folder), job.call("grow", 64)
+            seen["last"] = job.call("train", 0.3)
+            job.commit(step)
+        seen["after"] = tier_of(job.folder)
+        if name == "full":  # and now its disk fills, too
+            free = os.statvfs("/d")
+            with open("filler", "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, free.f_bavail * free.f_frsize - (300 << 20))
+            while tier_of(job.folder)[1]:
+                time.sleep(0.1)
+            seen["then"] = job.call("train", 0.3), tier_of(job.folder)
+            job.commit(4)
+    print(json.dumps(seen))
+
+main(sys.argv[1])
 """
 
 
