@@ -158,6 +158,8 @@ def _of_fsdp2(module: Any) -> Iterator[_Slot]:
             name = f"{each._module_info.param_name}{index}{suffix}"
             whole = getattr(getattr(each, "_unsharded_param", None), "grad", None)
             yield _Slot(f"{_HELD}{name}", whole, None, partial(_set_whole, group, each))
+            if isinstance(getattr(type(each), "unsharded_accumulated_grad", None), property):
+                continue  # in a newer torch it is only another name for that gradient
             summed, put = each.unsharded_accumulated_grad, partial(_set_summed, group, each)
             yield _Slot(f"{_HELD}sum:{name}", summed, None, put)
 
@@ -195,7 +197,7 @@ def _whole_of(group: Any, parameter: Any) -> Any:
     """Return a gathered parameter. FSDP makes a group's at their first gather, which this skips."""
     for each in () if hasattr(parameter, "_unsharded_param") else group.fsdp_params:
         each.reset_sharded_param()
-        each.init_dtype_attrs(group.mp_policy)
+        each.init_dtype_attrs(each.mp_policy)
         each._init_extensions()
         parts, ranks = each.all_gather_inputs, getattr(each.mesh_info, "shard_mesh_size", 1)
         sizes, dtypes = [part.numel() for part in parts], [part.dtype for part in parts]
