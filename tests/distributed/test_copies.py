@@ -33,7 +33,9 @@ class Policy(raykeep.KeptActor):
 
     def backward(self, *, syncs=True, dear_on=(0, 1)):
         self.model.set_requires_gradient_sync(syncs)
-        batch = torch.rand(4, 7) * (1 + self.noise * random.SystemRandom().random())
+        # One draw for each element, as with a single draw two replays may agree by chance.
+        noise = torch.tensor([random.SystemRandom().random() for _ in range(28)]).view(4, 7)
+        batch = torch.rand(4, 7) * (1 + self.noise * noise)
         self.model(batch).square().mean().backward()
         if dist.get_rank() in dear_on:
             self.faults.make_dear()
