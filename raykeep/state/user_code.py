@@ -8,12 +8,10 @@ from typing import Any
 
 import xxhash
 
-from raykeep.upgrades import code_hashes
+from raykeep.upgrades.code_hashes import of_functions, spell_constants
 from raykeep.util.code_hash import hash_of
 from raykeep.util.log import ignoring
 from raykeep.util.ownership import is_user_code, module_name
-
-_CONSTANTS = {type(None), bool, int, float, complex, str, bytes, type(...)}
 
 
 def cells_of(function: FunctionType) -> dict[str, Any]:
@@ -64,7 +62,7 @@ class ClassHash(str):
 
     def is_of(self, code: str) -> bool:
         """Say whether the first half of a stored hash is of these same functions."""
-        return code == self.code or code == code_hashes.of_functions(self.functions)
+        return code == self.code or code == of_functions(self.functions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
@@ -95,7 +93,7 @@ def code_hash(cls: type) -> ClassHash:
         elif is_followed:
             public = {name: each for name, each in vars(value).items() if name[0] != "_"}
             public.pop("on_change", None)
-            values.add(f"{value.__qualname__} {_constants(sorted(public.items()))}")
+            values.add(f"{value.__qualname__} {spell_constants(sorted(public.items()))}")
             # No replay calls `on_change`, so adding one must not cost finished steps.
             members = (each for name, each in vars(value).items() if name != "on_change")
             pending += [f for member in members for f in _functions_in(member)]
@@ -126,16 +124,7 @@ def _referred_to(function: FunctionType) -> list[Any]:
 def _values_of(function: FunctionType) -> str:
     numbers = [each for each in cells_of(function).values() if type(each) in (int, float)]
     defaults = function.__defaults__, sorted((function.__kwdefaults__ or {}).items())
-    return _constants([function.__name__, defaults, numbers])
-
-
-def _constants(value: Any) -> str:
-    """Spell out the constants in a value, in the same way in any process."""
-    if isinstance(value, tuple | list):
-        return f"({','.join(map(_constants, value))})"
-    if isinstance(value, frozenset):
-        return _constants(sorted(map(_constants, value)))
-    return ascii(value) if type(value) in _CONSTANTS else ""
+    return spell_constants([function.__name__, defaults, numbers])
 
 
 @cache

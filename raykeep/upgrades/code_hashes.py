@@ -17,7 +17,7 @@ _CONSTANTS = {type(None), bool, int, float, complex, str, bytes, type(...)}
 
 def of_functions(functions: Iterable[FunctionType]) -> str:
     """Hash an actor's functions as its journal and checkpoints did up to version 6."""
-    spelt = {_constants([*_bytecode(each.__code__, each.__doc__)]) for each in functions}
+    spelt = {spell_constants([*_bytecode(each.__code__, each.__doc__)]) for each in functions}
     return xxhash.xxh3_64_hexdigest(ascii(sorted(spelt)).encode())
 
 
@@ -29,11 +29,12 @@ def _bytecode(code: CodeType, docstring: str | None) -> Iterator[object]:
             yield from _bytecode(each, docstring)
 
 
-def _constants(value: Any) -> str:
+def spell_constants(value: Any) -> str:
+    """Spell a value's constants alike in any process. Today's hash of a class's values does too."""
     if isinstance(value, tuple | list):
-        return f"({','.join(map(_constants, value))})"
+        return f"({','.join(map(spell_constants, value))})"
     if isinstance(value, frozenset):
-        return _constants(sorted(map(_constants, value)))
+        return spell_constants(sorted(map(spell_constants, value)))
     return ascii(value) if type(value) in _CONSTANTS else ""
 
 
