@@ -1,6 +1,7 @@
 """Makes verl's training ranks a kept group, and its rollout servers raykeep's servers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
@@ -9,6 +10,7 @@ from typing import Any
 from ray.actor import ActorClass
 
 import raykeep
+from raykeep.integrations.verl import support
 from raykeep.integrations.verl.engine_watch import watching_its_engine
 from raykeep.integrations.verl.worker import rank_class
 
@@ -31,7 +33,17 @@ class _Recorder:
         pass
 
 
-def keep_the_training_ranks(*, has_queue: bool, on_group: Callable[[Any], object]) -> None:
+@contextmanager
+def kept(config: Any) -> Iterator[list[Any]]:
+    """Keep the actors that verl creates in the block. Yields the groups of ranks, as they come."""
+    groups: list[Any] = []
+    _keep_the_training_ranks(has_queue=config.trainer.use_v1, on_group=groups.append)
+    if support.why_servers_are_plain(config) is None:
+        _keep_the_rollout_servers()
+    yield groups
+
+
+def _keep_the_training_ranks(*, has_queue: bool, on_group: Callable[[Any], object]) -> None:
     from verl.single_controller.ray.base import RayWorkerGroup
 
     original = RayWorkerGroup._init_with_resource_pool
@@ -64,7 +76,7 @@ def _group_of(cls: type, ranks: list[dict[str, Any]], *, has_queue: bool) -> Any
     return rank_class(cls).options(**options).group(len(ranks), cls, variables, has_queue=has_queue)
 
 
-def keep_the_rollout_servers() -> None:
+def _keep_the_rollout_servers() -> None:
     """Have each actor that a replica creates as it launches be a server, whatever its engine."""
     from verl.workers.rollout.replica import RolloutReplica
 

@@ -56,7 +56,6 @@ class _Job:
         self._config = config
         self._runner = runner
         self._stack = ExitStack()
-        self._groups: list[Any] = []
 
     def run(self, run_ppo: Any) -> None:
         from verl.trainer import main_ppo
@@ -97,19 +96,16 @@ class _Job:
     def _drive(self, config: Any) -> Any:
         is_v1, loop = config.trainer.use_v1, Loop(self._run, config.trainer)
         loop.make_way_for_verls_saves()
-        actors.keep_the_training_ranks(has_queue=is_v1, on_group=self._groups.append)
-        if support.why_servers_are_plain(config) is None:
-            actors.keep_the_rollout_servers()
         loop.take_over(_trainer_class(is_v1=is_v1), is_v1=is_v1)
-        with ignoring(Finished):
+        with actors.kept(config) as groups, ignoring(Finished):
             self._runner().run(config)
         if loop.finish():
-            self._export()
+            self._export(groups[0])
         return ray.put(None)
 
-    def _export(self) -> None:
+    def _export(self, policy: Any) -> None:
         path = self._run.path / "model"
-        ray.get(self._groups[0].export.remote(path, budget=self._options["budget"]))
+        ray.get(policy.export.remote(path, budget=self._options["budget"]))
         what = "adapter" if (path / "adapter_config.json").exists() else "model"
         print(f"raykeep: the {what} is in {path}", file=sys.stderr)
 
