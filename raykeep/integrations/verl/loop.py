@@ -10,6 +10,7 @@ from typing import Any
 
 import raykeep
 from raykeep.integrations.verl.checkpoints import Checkpoints
+from raykeep.integrations.verl.prompts import WaitingPrompts
 from raykeep.util.log import ignoring
 
 _STEP = "training/global_step"
@@ -28,16 +29,19 @@ class Loop:
         run_id = json.loads((run.path / "run.json").read_bytes())["id"]
         self._checkpoints = Checkpoints(Path(settings.default_local_dir), run_id)
         self._steps: Iterator[int] | None = None
+        self._prompts: WaitingPrompts | None = None
         self._in_step = False
         self._has_batches = False  # the loader has given some, in this launch or an earlier one
 
     def state_dict(self) -> dict[str, Any]:
         controller = getattr(self._trainer, "kl_ctrl_in_reward", None)
-        loader = self._trainer.train_dataloader.state_dict() if self._has_batches else None
+        has_batches = self._has_batches or getattr(self._trainer, "train_dataloader_it", None)
+        loader = self._trainer.train_dataloader.state_dict() if has_batches else None
         return {
             "loader": loader,
             "kl": vars(controller) if controller else None,
             "before": self._before,
+            "prompts": self._prompts.rows if self._prompts else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -51,6 +55,8 @@ class Loop:
             self._has_batches = True
         if state["kl"] is not None:
             vars(self._trainer.kl_ctrl_in_reward).update(state["kl"])
+        if self._prompts:
+            self._prompts.restore(state.get("prompts", {}))
 
     def on_change(self, old: object, new: object) -> None:
         """Keep all, since no setting of the loader or of the KL controller may change."""
@@ -79,7 +85,11 @@ class Loop:
             self._trainer = trainer
             if not self._run.step:
                 load_checkpoint(trainer)
-            self._begin(is_v1=is_v1)
+            if is_v1:  # whose setup may create more actors yet
+                trainer.global_steps = trainer.global_steps if not self._run.step else 0
+                trainer.on_init_end = partial(self._begin_and, trainer.on_init_end)
+            else:
+                self._begin(is_v1=False)
 
         def save(trainer: Any) -> None:
             self._checkpoints.before_saving(trainer.global_steps)
@@ -92,6 +102,26 @@ class Loop:
 
         trainer_class._load_checkpoint, Tracking.log = begin, log_here_too
         trainer_class._save_checkpoint = save
+
+    def _begin_and(self, on_init_end: Callable[[], None]) -> None:
+        trainer = self._trainer
+        prompts = self._prompts = WaitingPrompts(trainer)
+        prompts.refresh()
+        reissue, fit = trainer._reissue_inflight_prompts, trainer.fit
+
+        def reissue_all(*args: Any, **kwargs: Any) -> Any:
+            count = reissue(*args, **kwargs)
+            prompts.send_again()
+            return count
+
+        def fit_and_finish(*args: Any, **kwargs: Any) -> None:
+            fit(*args, **kwargs)
+            self.finish()  # while the queue is still there
+
+        trainer._submit_batch_to_rollout = partial(prompts.submit, trainer._submit_batch_to_rollout)
+        trainer._reissue_inflight_prompts, trainer.fit = reissue_all, fit_and_finish
+        self._begin(is_v1=True)
+        on_init_end()
 
     def _begin(self, *, is_v1: bool) -> None:
         run, trainer = self._run, self._trainer
@@ -117,6 +147,8 @@ class Loop:
     def next_step(self) -> None:
         """Finish the step that is under way, if any, and begin the next."""
         assert self._steps is not None
+        if self._prompts:
+            self._prompts.refresh()
         self._in_step = next(self._steps, None) is not None
         if not self._in_step:
             raise Finished
@@ -131,8 +163,10 @@ class Loop:
 
     def finish(self) -> bool:
         """Finish the last step, and say whether the run has trained."""
-        if self._steps is not None and self._in_step:
-            next(self._steps, None)
+        if self._in_step:
+            with ignoring(Finished):
+                self.next_step()
+            self._in_step = False
         return self._run.step > 0
 
     def _log(self, data: dict[str, Any]) -> None:
