@@ -21,14 +21,24 @@ class Faults:
         for n in range(times):
             (self.folder / f"{point}.{n}").write_text(str(int(sig)))
 
+    def aim(self, point, run_dir, actor):
+        """The process that reaches the point kills that actor, and goes on once it is dead."""
+        (self.folder / f"{point}.0").write_text(f"{int(signal.SIGKILL)}\n{run_dir}\n{actor}")
+
     def armed(self):
         return sorted(path.name for path in self.folder.rglob("*.[0-9]*"))
 
     def trip(self, point):
         # Each call passes several points, and a glob would compile a new pattern at each.
         for path in [self.folder / n for n in os.listdir(self.folder) if n.startswith(f"{point}.")]:
-            sig = int(path.read_text())
+            sig, *victim = path.read_text().splitlines()
             path.unlink()
+            if victim:
+                from tests.support.runs import kill_actor
+
+                kill_actor(Path(victim[0]), victim[1])
+                continue
+            sig = int(sig)
             os.kill(os.getpid(), sig)
             time.sleep(0 if sig == signal.SIGSTOP else 60)
 

@@ -33,12 +33,13 @@ def write_task(folder, rows=17, heads=2):
     return folder
 
 
-def environment(faults):
+def environment(faults, *plugins):
+    """`plugins` are further modules in `tests/support`."""
     return {
         "FAULTS": str(faults.folder),
         "PYTHONPATH": ":".join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONWARNINGS": "ignore",
-        "VERL_USE_EXTERNAL_MODULES": "tests.support.verl_cpu",
+        "VERL_USE_EXTERNAL_MODULES": ",".join(f"tests.support.{n}" for n in ("verl_cpu", *plugins)),
         "VERL_PLATFORM": "cpu",
         "VERL_ENGINE_DEVICE": "cuda",
         "TORCHDYNAMO_DISABLE": "1",
@@ -112,3 +113,9 @@ def pushes(faults, name="pushes"):
 def prompts(faults):
     """The prompts of each step, in no order."""
     return sorted({*(faults.folder / "prompts").read_text().splitlines()})
+
+
+def broken_rules(faults):
+    """What the job has done that a real GPU or engine would not have let it."""
+    path = faults.folder / "broken"
+    return path.read_text().splitlines() if path.exists() else []

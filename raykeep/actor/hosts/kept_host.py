@@ -5,6 +5,8 @@ import logging
 from functools import partial
 from typing import Any
 
+import ray
+
 from raykeep import context
 from raykeep.actor.hosts.host import Host
 from raykeep.actor.hosts.lifecycle import ActorLifecycle, must_rehearse
@@ -15,7 +17,7 @@ from raykeep.actor.process.gone_callers import GoneCallers
 from raykeep.actor.process.links import Links
 from raykeep.actor.process.observer import ActorObserver
 from raykeep.actor.process.server_calls import ServerCalls
-from raykeep.actor.process.spec import ActorSpec, RayArguments
+from raykeep.actor.process.spec import ActorSpec, RayArguments, servers_beside
 from raykeep.actor.process.user_object import INIT, UserObject
 from raykeep.actor.process.user_thread import UserThread
 from raykeep.actor.recovery.recovered import Recovered
@@ -188,6 +190,7 @@ class KeptHost(Host):
         with watchdog.pulse.meanwhile(IMPORTING):
             cls, registered = spec.import_class()
         adapters.registered.update(registered)
+        self._coordinator.on_rank_zero(self._have_servers_make_way)
         rehearsal = spec.resuming and must_rehearse(launch, identity, self._coordinator)
         observer = (launch.observer or ActorObserver)(identity)
         servers = ServerCalls(identity.name, links)
@@ -208,6 +211,12 @@ class KeptHost(Host):
         self._lifecycle = ActorLifecycle(shared, self._restore_sequencer)
         is_new = watchdog.is_first_process and not spec.resuming
         return self._lifecycle.start(is_new=is_new, is_rehearsal=rehearsal)
+
+    def _have_servers_make_way(self) -> None:
+        """Take the GPU before anything is built on it, as when the trainer first started."""
+        if servers := servers_beside(self._launch, self._identity.name):
+            with self._watchdog.pulse.meanwhile("while waiting for servers to free its GPU"):
+                ray.get([each.make_way.remote() for each in servers])
 
     def _require_peers(self) -> None:
         with scope.suspended():

@@ -134,7 +134,8 @@ class ServerHost(Host):
             begun.set()
 
     async def _wait_for_weights(self, request: RequestHeader) -> None:
-        if self._pushers.is_owed_weights and request.linked_to is None and request.method != READY:
+        is_owed = self._pushers.is_owed_weights and self._served.asks_for_weights
+        if is_owed and request.linked_to is None and request.method != READY:
             await self._pushers.get_weights(request.group)
 
     async def _outcome_of(

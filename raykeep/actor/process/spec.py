@@ -32,6 +32,7 @@ class ActorSpec:
     sys_path: list[str]
     resuming: bool
     overlap: int  # `max_concurrency`, or for a server 0 if none was given
+    asks_for_weights: bool = True  # of a server
 
     def import_class(self) -> Any:
         """Return the class, and the types that the driver has registered."""
@@ -58,14 +59,24 @@ class ActorSpec:
         return replace(stored, arguments=Arguments(packed, held[1]))
 
 
+def write_servers_beside(launch: Launch, name: str, handles: list[Any]) -> None:
+    """List the servers that share a GPU with a kept actor or group, for its next process."""
+    disk.replace_file(_path(launch, name, "beside"), pickle.dumps(handles), durable=False)
+
+
+def servers_beside(launch: Launch, name: str) -> list[Any]:
+    path = _path(launch, name, "beside")
+    return pickle.loads(path.read_bytes()) if disk.exists(path) else []
+
+
 def remove_all(launch: Launch) -> None:
     """Remove a finished launch's specs and its servers' files. No later launch reads them."""
     folder = launch.watch.path
-    for path in folder.glob("*.blueprint"):
+    for path in (*folder.glob("*.blueprint"), *folder.glob("*.beside")):
         path.unlink()
     for path in (*folder.glob("*.calls"), *folder.glob("*.streams")):
         disk.remove_tree(path)
 
 
-def _path(launch: Launch, name: str) -> Path:
-    return launch.watch.path / f"{file_name(name)}.blueprint"
+def _path(launch: Launch, name: str, kind: str = "blueprint") -> Path:
+    return launch.watch.path / f"{file_name(name)}.{kind}"

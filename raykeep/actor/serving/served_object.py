@@ -25,6 +25,7 @@ class ServedObject:
         self._writing = asyncio.Lock()
         self._actor: Any = None
         self.log = stored.log
+        self.asks_for_weights = spec.asks_for_weights
         self.running: dict[str, LoggedCall] = {}  # the setup and `latest` calls, by id
 
     async def import_class(self) -> None:

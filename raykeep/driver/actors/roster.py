@@ -10,7 +10,7 @@ from typing import Any
 from ray import cloudpickle
 
 from raykeep.actor.api.kept import KeptActor
-from raykeep.actor.process.spec import ActorSpec
+from raykeep.actor.process.spec import ActorSpec, write_servers_beside
 from raykeep.calls.directory import Create, Find, Kill, Request
 from raykeep.calls.handle import GroupHandle, Handle
 from raykeep.calls.messages import Arguments
@@ -50,6 +50,7 @@ class Roster:
         self._catch_up = catch_up
         self._lock = threading.RLock()
         self._handles: dict[str, Any] = {}
+        self._shares_gpu_with: dict[str, str] = {}  # stored names: a server's, its trainer's
         self.mark = mark
         self.names = Names(mark)
         self.journalled: dict[str, ActorIdentity] = {}  # by stored name
@@ -73,6 +74,7 @@ class Roster:
             raise RaykeepError(f"{cls.__name__} must define both state_dict and load_state_dict")
         methods = methods_of(cls, KeptActor, served=is_server)
         _require_servable(cls, methods)
+        trainer, asks = self._options_of_a_server(cls, given, is_server=is_server)
         pickled, name = cloudpickle.dumps((cls, adapters.registered)), given.pop("name", None)
         with self._lock:
             name = self.names.choose(name, cls.__name__, request.default_name)
@@ -88,7 +90,7 @@ class Roster:
                 secret_references.learn_from_arguments(each[0].packed.data, name)
                 overlap = max(options[0].get("max_concurrency", 0 if is_server else 1000), 0)
                 overlap = overlap or not is_server
-                spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap))
+                spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap), asks)
                 specs = [spec if own is each[0] else replace(spec, arguments=own) for own in each]
                 self._ray_actors.start(identity, cls.__name__, specs, options)
 
@@ -99,9 +101,37 @@ class Roster:
                 self._prepare_to_resize(first, start)
             start(first)
             handle = self._add(name, first, methods, given.get("call_timeout"), is_server=is_server)
+            if trainer is not None:
+                self._shares_gpu_with[first.name] = trainer
+                self._list_the_servers_beside(trainer)
         if resuming:
             self._catch_up(first)
         return handle
+
+    def _options_of_a_server(
+        self, cls: type, given: dict[str, Any], *, is_server: bool
+    ) -> tuple[str | None, bool]:
+        """Take out `shares_gpu_with`, as a stored name, and `asks_for_weights`."""
+        trainer, asks = given.pop("shares_gpu_with", None), given.pop("asks_for_weights", True)
+        if not is_server and (trainer is not None or not asks):
+            raise RaykeepError(
+                f"shares_gpu_with and asks_for_weights are for a server, and {cls.__name__} has "
+                'no recovery="restart"'
+            )
+        if trainer is not None and self.names.living.get(trainer) not in self.journalled:
+            raise RaykeepError(
+                f"shares_gpu_with takes the name of a kept actor or group, and this run has none "
+                f"named {trainer!r}"
+            )
+        if trainer is not None and not hasattr(cls, "make_way"):
+            raise RaykeepError(f"{cls.__name__} shares a GPU, so it needs a method make_way")
+        return self.names.living.get(trainer), bool(asks)
+
+    def _list_the_servers_beside(self, trainer: str) -> None:
+        beside = [
+            self._handles[n] for n, with_ in self._shares_gpu_with.items() if with_ == trainer
+        ]
+        write_servers_beside(self._launch, trainer, beside)
 
     def _is_resumed(self, first: ActorIdentity, *, is_server: bool) -> bool:
         if self.mark is None:
@@ -155,6 +185,8 @@ class Roster:
             self.journalled = {n: each for n, each in self.journalled.items() if each != first}
             self.servers = {n: each for n, each in self.servers.items() if each != first}
             del self._handles[first.name]
+            if trainer := self._shares_gpu_with.pop(first.name, None):
+                self._list_the_servers_beside(trainer)
             self.names.remove(first.name)
             self._ray_actors.kill(first)
 

@@ -1,22 +1,41 @@
-"""Makes verl's training ranks a kept group, and its rollout servers raykeep's servers."""
+"""Creates raykeep's actors in the place of verl's: a kept group of ranks, and servers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 from ray.actor import ActorClass
 
 import raykeep
 from raykeep.integrations.verl import support
-from raykeep.integrations.verl.engine_watch import watching_its_engine
+from raykeep.integrations.verl.agent_loops import AgentLoops
+from raykeep.integrations.verl.pushes import Pushes
+from raykeep.integrations.verl.rollout_server import server_class
+from raykeep.integrations.verl.transfer import Receiver
 from raykeep.integrations.verl.worker import rank_class
 
+_POLICY = "policy"
 _SET_BY_RAYKEEP = {"WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"}
-_OF_A_SERVER = {"setup": ["launch_server"], "latest": ["sleep"]}  # a push wakes it again
-_is_launching_servers: ContextVar[bool] = ContextVar("raykeep_verl_servers", default=False)
+_PUSHED_BY_THE_DRIVER = {"recovery": "restart", "asks_for_weights": False}
+# The rollout replica that is creating its actors, if they are to be servers.
+_launching: ContextVar[Any] = ContextVar("raykeep_verl_replica", default=None)
+
+
+@contextmanager
+def kept(config: Any) -> Iterator[list[Any]]:
+    """Keep the actors that verl creates in the block. Yields its groups, with the policy first."""
+    groups: list[Any] = []
+    agent_loops = AgentLoops(is_v1=config.trainer.use_v1)
+    _keep_the_worker_groups(groups, has_queue=config.trainer.use_v1)
+    _keep_the_lone_actors(agent_loops)
+    if support.why_servers_are_plain(config) is None:
+        _notice_the_replicas()
+    Pushes(check=agent_loops.raise_any_error).take_over()
+    yield groups
 
 
 @dataclass
@@ -29,75 +48,103 @@ class _Recorder:
         self.ranks.append(options)
         return self
 
-    def remote(self) -> None:
+    def remote(self, *_: Any, **__: Any) -> None:
         pass
 
 
-@contextmanager
-def kept(config: Any) -> Iterator[list[Any]]:
-    """Keep the actors that verl creates in the block. Yields the groups of ranks, as they come."""
-    groups: list[Any] = []
-    _keep_the_training_ranks(has_queue=config.trainer.use_v1, on_group=groups.append)
-    if support.why_servers_are_plain(config) is None:
-        _keep_the_rollout_servers()
-    yield groups
-
-
-def _keep_the_training_ranks(*, has_queue: bool, on_group: Callable[[Any], object]) -> None:
+def _keep_the_worker_groups(groups: list[Any], *, has_queue: bool) -> None:
     from verl.single_controller.ray.base import RayWorkerGroup
 
     original = RayWorkerGroup._init_with_resource_pool
 
     def create(self: Any, resource_pool: Any, ray_cls_with_init: Any, **others: Any) -> None:
         actor_class = ray_cls_with_init.cls
-        cls = actor_class.__ray_actor_class__
-        if cls.__name__ != "WorkerDict":  # a reward model's or a teacher's
+        cls, replica = actor_class.__ray_actor_class__, _launching.get()
+        if cls.__name__ != "WorkerDict" and replica is None:  # a reward model's or a teacher's
             original(self, resource_pool, ray_cls_with_init, **others)
             return
         self._master_addr = self._master_port = ""  # or verl would start a task to find some
         ray_cls_with_init.cls = recorder = _Recorder()
         original(self, resource_pool, ray_cls_with_init, **others)
         ray_cls_with_init.cls = actor_class
-        group = _group_of(cls, recorder.ranks, has_queue=has_queue)
+        if replica is not None:
+            build = partial(cls, *ray_cls_with_init.args, **ray_cls_with_init.kwargs)
+            self._workers = [_receiver(build, replica, each) for each in recorder.ranks]
+            return
+        name = _name_of(cls)
+        group = _group_of(cls, name, recorder.ranks, has_queue=has_queue)
         self._workers = list(group)
-        on_group(group)
+        groups.insert(0 if name == _POLICY else len(groups), group)
 
     RayWorkerGroup._init_with_resource_pool = create
 
 
-def _group_of(cls: type, ranks: list[dict[str, Any]], *, has_queue: bool) -> Any:
-    # With no runtime environment, a rank can be forked with its imports done.
-    environment = dict(ranks[0]["runtime_env"])
-    given = environment.pop("env_vars").items()
-    variables = {name: value for name, value in given if name not in _SET_BY_RAYKEEP}
-    variables["WG_PREFIX"] = "kept"  # verl draws another at each launch
+def _name_of(cls: type) -> str:
+    """Name a group by its roles, which verl puts in front of the names of their methods."""
+    roles = [n.removesuffix("_start_profile") for n in dir(cls) if n.endswith("_start_profile")]
+    return _POLICY if any(each.startswith("actor") for each in roles) else "-".join(roles)
+
+
+def _without_variables(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Take the variables out, since an actor with no runtime environment can be forked."""
+    environment = dict(options["runtime_env"])
+    variables = environment.pop("env_vars") | {"WG_PREFIX": "kept"}  # verl draws another each time
+    return {"runtime_env": environment or None, "num_cpus": 1}, variables
+
+
+def _group_of(cls: type, name: str, ranks: list[dict[str, Any]], *, has_queue: bool) -> Any:
+    shared, given = _without_variables(ranks[0])
+    variables = {key: value for key, value in given.items() if key not in _SET_BY_RAYKEEP}
     options = {key: raykeep.per_rank([each[key] for each in ranks]) for key in ranks[0]}
-    options |= {"name": "policy", "runtime_env": environment or None, "num_cpus": 1}
+    options |= shared | {"name": name}
     return rank_class(cls).options(**options).group(len(ranks), cls, variables, has_queue=has_queue)
 
 
-def _keep_the_rollout_servers() -> None:
+def _receiver(build: Callable[[], Any], replica: Any, options: dict[str, Any]) -> Any:
+    own, variables = _without_variables(options)
+    own["name"] = f"receiver_{replica.replica_rank}_{variables['RANK']}"
+    return Receiver.options(**options | own | _PUSHED_BY_THE_DRIVER).remote(build, variables)
+
+
+def _notice_the_replicas() -> None:
     """Have each actor that a replica creates as it launches be a server, whatever its engine."""
     from verl.workers.rollout.replica import RolloutReplica
 
-    init_hybrid, options = RolloutReplica.init_hybrid, ActorClass.options
+    def noticed(launch: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(launch)
+        async def launch_servers(self: Any, *args: Any, **kwargs: Any) -> None:
+            token = _launching.set(None if self.is_reward_model or self.is_teacher_model else self)
+            try:
+                await launch(self, *args, **kwargs)
+            finally:
+                _launching.reset(token)
 
-    @wraps(init_hybrid)
-    async def launch(self: Any, *args: Any, **kwargs: Any) -> None:
-        token = _is_launching_servers.set(not self.is_reward_model and not self.is_teacher_model)
-        try:
-            await init_hybrid(self, *args, **kwargs)
-        finally:
-            _is_launching_servers.reset(token)
+        return launch_servers
+
+    RolloutReplica.init_hybrid = noticed(RolloutReplica.init_hybrid)
+    RolloutReplica.init_standalone = noticed(RolloutReplica.init_standalone)
+
+
+def _keep_the_lone_actors(agent_loops: AgentLoops) -> None:
+    options = ActorClass.options
 
     @wraps(options)
     def with_options(self: Any, **given: Any) -> Any:
         cls = self.__ray_actor_class__
-        if not _is_launching_servers.get() or cls.__module__.startswith("raykeep."):
+        if cls.__module__.startswith("raykeep."):
             return options(self, **given)
-        roles = {role: [n for n in some if hasattr(cls, n)] for role, some in _OF_A_SERVER.items()}
-        server = watching_its_engine(raykeep.wrap(self, **roles))
-        return server.options(**given, recovery="restart")
+        if (replica := _launching.get()) is not None:
+            return _rollout_server(cls, replica, given)
+        return agent_loops.with_options(self, given) or options(self, **given)
 
-    RolloutReplica.init_hybrid = launch
     ActorClass.options = with_options  # type: ignore[method-assign]
+
+
+def _rollout_server(cls: type, replica: Any, options: dict[str, Any]) -> Any:
+    is_colocated = replica.rollout_mode.value == "hybrid"
+    options = (
+        options | _PUSHED_BY_THE_DRIVER | {"shares_gpu_with": _POLICY if is_colocated else None}
+    )
+    # The engine limits its own requests. Those that wait must not keep the driver's calls out.
+    server = server_class(cls).options(**options | {"max_concurrency": 1_000_000})
+    return SimpleNamespace(remote=partial(server.remote, cls, is_colocated))

@@ -11,11 +11,12 @@ from unittest.mock import patch
 
 import raykeep
 from raykeep.integrations.verl import base_models
+from raykeep.integrations.verl.transfer import Sender
 
 # By the end of a method's name, as verl puts the role's in front. Any other call is replayed.
 _ROLES: dict[Any, tuple[str, ...]] = {
     raykeep.setup: ("_init_model", "_reset", "_set_loss_fn"),
-    raykeep.push: ("_update_weights",),
+    raykeep.push: ("_update_weights", "_execute_checkpoint_engine"),
     raykeep.readonly: (
         *("_log_prob", "_infer_batch", "_query_dispatch_info", "_query_collect_info"),
         *("_save_checkpoint", "_profile", "_dump_memory_snapshot"),
@@ -27,17 +28,32 @@ _TRANSFERS = (
     *("_update_meta_with_output", "batch_meta2kv_batch_meta"),
 )
 
+# What verl's own workers build for themselves. Any other attribute of a worker is state.
+_REBUILT = {
+    *("config", "role", "actor", "ref", "rollout", "engine", "loss_fn", "checkpoint_engine"),
+    *("model_config", "engine_config", "optimizer_config", "checkpoint_config", "device_name"),
+    *("profiler", "profiler_config", "profiler_tool_config", "_omega_profiler_config"),
+    *("distillation_config", "distillation_enabled", "enable_routing_replay", "flops_counter"),
+    *("base_sync_done", "layered_summon", "peft_merge", "_strategy_handlers"),
+    *("_is_actor", "_is_ref", "_is_rollout"),
+}
+
 
 class Rank(raykeep.KeptActor):
-    """Its state is each trained role's model, optimizer and schedule. verl rebuilds the rest."""
+    """Its state is each trained role's model, optimizer and schedule, and what a worker adds.
 
-    transient = ("worker",)
+    That is an attribute of a project's subclass, or the old policy of `separate_async`.
+    """
+
+    transient = ("worker", "sender")
 
     def __init__(self, cls: type, variables: dict[str, str], *, has_queue: bool) -> None:
         os.environ.update(variables)
         if has_queue:
             _journal_the_transfers()
         self.worker = cls()
+        self.sender: Sender | None = None
+        self._adopt_the_additions()
 
     def on_change(self, old: object, new: object) -> None:
         """Keep the trained state. Of what may change, only the optimizers' settings are in it."""
@@ -46,6 +62,19 @@ class Rank(raykeep.KeptActor):
     def __ray_call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """verl asks in this way where the rank is."""
         return function(self.worker, *args, **kwargs)
+
+    @raykeep.push
+    async def push(self, *arguments: Any) -> dict[str, Any] | None:
+        self._hand_the_additions_back()
+        workers = self.worker.worker_dict.values()
+        self.sender = self.sender or Sender(next(w for w in workers if getattr(w, "actor", None)))
+        return await self.sender.push(*arguments)
+
+    @raykeep.readonly
+    def free_the_gpu(self) -> None:
+        from verl.utils.memory_utils import aggressive_empty_cache
+
+        aggressive_empty_cache(force_sync=True)
 
     @raykeep.readonly
     def export(self, path: Path, budget: int | str) -> None:
@@ -57,11 +86,10 @@ class Rank(raykeep.KeptActor):
             raykeep.checkpoint.export(model, path, config.get_processor(), budget=budget)
 
     def _engines(self) -> dict[str, Any]:
-        workers = self.worker.worker_dict.items()
-        trained = {
-            "critic" if r == "critic" else "actor": getattr(w, "actor", w) for r, w in workers
+        trained = ((r, getattr(w, "actor", w)) for r, w in self.worker.worker_dict.items())
+        return {
+            "critic" if r == "critic" else "actor": w.engine for r, w in trained if w is not None
         }
-        return {role: each.engine for role, each in trained.items() if each is not None}
 
     @contextmanager
     def _with_the_modes_put_back(self) -> Iterator[None]:
@@ -81,6 +109,28 @@ class Rank(raykeep.KeptActor):
             for name, theirs in (parts | {"scaler": "scaler"}).items():
                 if (part := getattr(engine, theirs, None)) is not None:
                     setattr(self, prefix + name, part)
+
+    def _additions(self) -> dict[str, dict[str, Any]]:
+        """Return each role's attributes that are not verl's. All workers have those of the base."""
+        theirs, workers = _REBUILT | vars(self.worker).keys(), self.worker.worker_dict.items()
+        added = {r: {n: v for n, v in vars(w).items() if n not in theirs} for r, w in workers}
+        return {role: each for role, each in added.items() if each}
+
+    def _adopt_the_additions(self) -> None:
+        if (additions := self._additions()) or "additions" in vars(self):
+            self.additions = additions
+
+    def _hand_the_additions_back(self) -> None:
+        """A load replaces the values that it cannot fill in place."""
+        for role, additions in vars(self).get("additions", {}).items():
+            vars(self.worker.worker_dict[role]).update(additions)
+
+    def _allocate_as_after_a_push(self) -> None:
+        """verl trains with the allocator as its push leaves it, and a replay makes no push."""
+        from verl.utils.device import set_expandable_segments
+
+        if any(getattr(each, "rollout", None) for each in self.worker.worker_dict.values()):
+            set_expandable_segments(True)
 
 
 @cache
@@ -109,11 +159,14 @@ def _forwarding(name: str) -> Callable[..., Any]:
     role = next((role for role, ends in _ROLES.items() if name.endswith(ends)), None)
 
     def method(self: Rank, /, *args: Any, **kwargs: Any) -> Any:
+        self._hand_the_additions_back()
         with self._with_the_modes_put_back() if role is raykeep.readonly else nullcontext():
             result = getattr(self.worker, name)(*args, **kwargs)
         if role is raykeep.setup:
             base_models.require_unchanged()
             self._adopt_the_state()
+            self._allocate_as_after_a_push()
+        self._adopt_the_additions()
         return result
 
     method.__name__ = name

@@ -1,0 +1,94 @@
+"""A ledger of pretend GPU memory, shared by a job's processes, with vLLM's and FSDP's rules.
+
+A GPU has 100 units. Each process notes what it holds in a file, which counts while it lives. A
+broken rule raises as the real one does, and goes to the file `broken`, as a restart may hide it.
+"""
+
+import fcntl
+import json
+import os
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+SIZE = 100
+# A rank: its shards and optimizer; and in all as it loads, computes, or gathers for a push.
+RESIDENT, LOADING, COMPUTING, GATHERING = 30, 60, 60, 55
+WEIGHTS, KV_CACHE = 10, 40  # of an engine, whose share is their sum
+PROFILE_SECONDS = 0.3
+
+
+class Process:
+    def __init__(self):
+        self.gpus, self.held, self.expands = [], {}, False
+
+    @property
+    def folder(self):
+        (folder := Path(os.environ["FAULTS"], "gpus")).mkdir(exist_ok=True)
+        return folder
+
+    def free(self):
+        used = dict.fromkeys(self.gpus, 0)
+        for path in self.folder.glob("*.json"):
+            if _lives(int(path.stem)):
+                gpus, amount = json.loads(path.read_text())
+                used |= {gpu: used[gpu] + amount for gpu in gpus if gpu in used}
+        return [SIZE - each for each in used.values()]
+
+    @contextmanager
+    def _locked(self):
+        with (self.folder / "lock").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def broken(self, error):
+        with (self.folder.parent / "broken").open("a") as file:
+            print(repr(error), file=file)
+        raise error
+
+    def hold(self, what, **amounts):
+        with self._locked():
+            held = self.held | amounts
+            more, free = sum(held.values()) - sum(self.held.values()), min(self.free())
+            if more > free:
+                text = f"CUDA out of memory. Tried to allocate {more} {what}, and {free} are free"
+                self.broken(torch.OutOfMemoryError(text))
+            self.held = held
+            (draft := self.folder / f"{os.getpid()}").write_text(
+                json.dumps([self.gpus, sum(held.values())])
+            )
+            draft.rename(draft.with_suffix(".json"))
+
+    def use(self, what, amount):
+        """As torch's allocator does, a rank keeps the most that it has needed."""
+        self.hold(what, tensors=RESIDENT, cache=max(self.held.get("cache", 0), amount - RESIDENT))
+
+    def empty_cache(self):
+        if "cache" in self.held:
+            self.hold("to free the cache", cache=0)
+
+    def start_an_engine(self):
+        with self._locked():
+            free = self.free()
+        if min(free) < WEIGHTS + KV_CACHE:
+            text = f"Free memory on device ({min(free)}) on startup is less than desired"
+            self.broken(ValueError(text))
+        self.hold("to load an engine", weights=WEIGHTS)
+        time.sleep(PROFILE_SECONDS)
+        with self._locked():
+            if (now := [each + WEIGHTS for each in self.free()]) != free:
+                self.broken(AssertionError(f"Error in memory profiling: {free} became {now}"))
+        self.hold("for the KV cache", kv_cache=KV_CACHE)
+
+
+def _lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+this_process = Process()
