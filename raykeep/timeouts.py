@@ -13,6 +13,7 @@ class Timeouts(NamedTuple):
     overdue: float = 10.0  # no shorter call is overdue
     silent: float = 15.0  # without a report, after which a node's probe is warned of
     back_off: float = 0.25  # before the second restart in a row; it doubles with each later one
+    service: float = 30.0  # that a service which has stopped answering gets to come back
     callback: float = 60.0  # in one method, after which a callback is reported
     last_events: float = 10.0  # for which the end of a launch waits for its callbacks
     mirror: float = 30.0  # of silence, after which its store is reported. A new run waits twice

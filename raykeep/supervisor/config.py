@@ -33,6 +33,9 @@ class SupervisorConfig:
     resume: ResumeConfig | None = None
     stall: float | None = None  # seconds without progress, after which the job has hung
     restart_on: frozenset[str] | None = None  # the causes, if not the usual ones
+    # Whether a job that keeps no run is also restarted as one that does: after an error that may
+    # pass, after a failure that its exit status hides, and with old restarts forgiven.
+    restarts_as_a_run: bool = False
     notes: Sequence[str] = ()  # said first
     # Called once the supervisor has the folder, to start what is to outlive the job.
     start_observer: Callable[[], Observer] | None = None
