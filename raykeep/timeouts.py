@@ -9,7 +9,9 @@ class Timeouts(NamedTuple):
     stopped: float = 15.0  # a process that has been stopped for this long has hung
     still: float = 30.0  # the least time without activity that makes an overdue call a hang
     spinning: float = 120.0  # the same for ranks that spin
-    stalled: float = 120.0  # and for the driver and the watchdog
+    stuck: float = 60.0  # the least time without progress in the job that makes a call a hang
+    stalled: float = 120.0  # the same where the case is less clear, and for the watchdog
+    working: float = 3600.0  # and where a core or a disk is busy meanwhile
     overdue: float = 10.0  # no shorter call is overdue
     silent: float = 15.0  # without a report, after which a node's probe is warned of
     back_off: float = 0.25  # before the second restart in a row; it doubles with each later one

@@ -1,6 +1,6 @@
 """Reads a thread's activity from /proc, for the rule of stillness."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from raykeep.probe import processes
 from raykeep.rules.stillness import Activity, Stillness
@@ -8,6 +8,8 @@ from raykeep.rules.stillness import Activity, Stillness
 _PLACES = 3  # a loop that polls shows no more, and real work soon does
 _BYTES_A_TICK = 1 << 18
 _BUSY_SHARE = 0.05  # of a core, which a spinning thread gets even on a crowded node
+_WORKING_SHARE, _WORKING_BYTES = 0.1, 1 << 12  # which answering a poll now and then stays below
+_BYTES_A_CALL = 1 << 13
 
 
 def read_activity(
@@ -25,6 +27,40 @@ def read_activity(
         sum(processes.wakeups(*each) for each in threads),
         sum(map(processes.bytes_moved, tree_pids)),
     )
+
+
+def totals_of(pids: Iterable[int]) -> dict[int, tuple[float, int]]:
+    return {pid: (processes.cpu_seconds(pid), processes.bytes_moved(pid)) for pid in pids}
+
+
+class Work:
+    """Times for how long some processes or threads have left the cores and the disks `idle`."""
+
+    def __init__(self) -> None:
+        self.idle = Stillness(_WORKING_SHARE)
+        self._last: dict[int, tuple[float, int]] = {}
+        self._cpu = 0.0
+
+    def add(
+        self,
+        totals: dict[int, tuple[float, int]],
+        tick: float,
+        *,
+        seconds: float = 0.0,
+        calls: int = 0,
+        is_busy: bool = False,
+    ) -> bool:
+        """Take the CPU seconds and bytes of each by its id, and say whether data moves fast.
+
+        `seconds` counts as CPU time does. raykeep's own records of the new `calls` do not count.
+        """
+        pairs = [(now, self._last[key]) for key, now in totals.items() if key in self._last]
+        self._last = totals
+        self._cpu += seconds + sum(max(now[0] - then[0], 0.0) for now, then in pairs)
+        moved = sum(now[1] - then[1] for now, then in pairs) - calls * _BYTES_A_CALL
+        is_busy = is_busy or moved > _WORKING_BYTES
+        self.idle.add(None if is_busy else Activity(None, self._cpu), tick)
+        return moved > _BYTES_A_TICK
 
 
 class Stall:

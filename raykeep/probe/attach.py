@@ -27,7 +27,7 @@ def attach(
     mark_descendants(worker.get_worker_id())
     node = worker.get_node_id(), runtime.raylet_pid(), monitor
     config = ProbeConfig(str(launch.folder.path), launch.number, launch.namespace, *node)
-    limits = call_timeout, launch.timeouts.stopped, launch.timeouts.overdue
+    limits = call_timeout, launch.timeouts.stopped, launch.timeouts.overdue, launch.timeouts.stuck
     own = name, worker.get_worker_id(), str(pulse), runtime.stderr_path()
     secrets = [each for each in launch.secrets if len(each.value) < 1024][-50:]  # in one message
     info = ProcessInfo(*own, *limits)._replace(secrets=secrets)

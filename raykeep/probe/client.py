@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from raykeep.probe import calls
 from raykeep.timeouts import DEFAULT
 from raykeep.util.daemons import peer_of, start_if_none
 from raykeep.util.log import ignoring, reporting
@@ -49,6 +50,7 @@ class ProcessInfo(NamedTuple):
     call_timeout: float | None = None
     stopped_timeout: float = DEFAULT.stopped
     overdue_timeout: float = DEFAULT.overdue
+    stuck_timeout: float = DEFAULT.stuck
     secrets: Sequence[tuple[str, str, int]] = ()  # which its last output may quote
 
 
@@ -91,6 +93,9 @@ class ProbeClient:
             ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(message["probe"]), 0, 0, 0)
             self._known.set()
         self.children_memory = message.get("children", self.children_memory)
+        if "look" in message:
+            seen = calls.in_this_process.look(message["look"], self._info.stuck_timeout / 10)
+            connection.send(json.dumps(seen).encode())
         if "ask" in message:
             threads = {t.native_id for t in threading.enumerate() if t.name != PACE_THREAD}
             threads -= self._rays_threads

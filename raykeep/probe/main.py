@@ -12,6 +12,7 @@ from raykeep.errors import RaykeepError
 from raykeep.probe import gpus, processes, readings
 from raykeep.probe.client import MESSAGE_SIZE, ProbeConfig, ProcessInfo
 from raykeep.probe.kernel_evidence import KernelEvidence
+from raykeep.probe.plain_workers import PlainWorkers
 from raykeep.probe.watched_process import WatchedProcess
 from raykeep.redaction import known
 from raykeep.redaction.recognising import Grade, Secret
@@ -49,7 +50,7 @@ class Probe:
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
         self._tree, self._kernel = processes.ProcessTree(), KernelEvidence()
-        self._gpus = gpus.GpuReader()
+        self._gpus, self._plain = gpus.GpuReader(), PlainWorkers(config.raylet)
         self._living: list[WatchedProcess] = []
         self._dying: list[WatchedProcess] = []
         self._dead: list[WatchedProcess] = []
@@ -168,8 +169,10 @@ class Probe:
             )
             for each in self._living
         }
+        kept = {pid for each in self._living for pid in each.tree_pids}
+        plain = self._plain.sample(self._tree, kept, tick)
         report = NodeReport(
-            config.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors
+            config.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors, plain
         )
         self._write(self._watch.report(config.node_id), report)
         self._add_to_history(report)

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,10 +126,16 @@ def wakeups(pid: int, thread: int) -> int:
     return 0
 
 
-def bytes_moved(pid: int) -> int:
+def bytes_moved(pid: int, thread: int | None = None) -> int:
+    path = Path(f"/proc/{pid}/io" if thread is None else f"/proc/{pid}/task/{thread}/io")
     with ignoring(OSError, ValueError):
-        return sum(memory.number_in(Path(f"/proc/{pid}/io"), name) for name in ("rchar:", "wchar:"))
+        return sum(memory.number_in(path, name) for name in ("rchar:", "wchar:"))
     return 0
+
+
+def waits_for_a_disk(pid: int, threads: Iterable[int]) -> bool:
+    """Say whether one of these threads does, as in a long `fsync`, which moves no more bytes."""
+    return any((stat := stat_of(pid, each)) and stat.state == "D" for each in threads)
 
 
 def wait_channel(pid: int, thread: int) -> str:

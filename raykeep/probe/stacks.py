@@ -15,15 +15,16 @@ UNREAD = "(they could not be read)"
 
 
 def stacks_of(pid: int, pulse: Path) -> str:
-    return (from_outside(pid) or _by_signal(pid, pulse))[:LONGEST]
+    return (from_outside(pid, full_paths=True) or _by_signal(pid, pulse))[:LONGEST]
 
 
-def from_outside(pid: int) -> str:
+def from_outside(pid: int, *, full_paths: bool = False) -> str:
     """Use py-spy, which comes with Ray and reads even a stopped process, if it may trace it."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if (program := shutil.which("py-spy", path=folders)) is not None:
         with ignoring(OSError, subprocess.SubprocessError):
             command = [program, "dump", "--nonblocking", f"--pid={pid}"]
+            command += ["--full-filenames"] * full_paths
             dump = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout
             return _users_first(dump.decode(errors="replace"))
     return ""
@@ -42,4 +43,5 @@ def _by_signal(pid: int, pulse: Path) -> str:
 
 def _users_first(dump: str) -> str:
     threads = [f"Thread {each.strip()}" for each in f"\n{dump}".split("\nThread ")[1:]]
-    return "\n".join(sorted(threads, key=lambda each: "user_thread.py" not in each)) or dump
+    threads.sort(key=lambda each: ("+gil)" not in each, "user_thread.py" not in each))
+    return "\n".join(threads) or dump

@@ -14,6 +14,7 @@ from typing import Any
 from raykeep.probe import gpus, orphans, processes
 from raykeep.probe.activity import Stall, read_activity
 from raykeep.probe.client import ProcessInfo
+from raykeep.probe.progress import ProgressWatch
 from raykeep.probe.stacks import UNREAD, stacks_of
 from raykeep.probe.wait_status import ExitWatch
 from raykeep.rules.hangs import is_overdue
@@ -49,13 +50,13 @@ class WatchedProcess:
         self._walk_at = 0.0
         self._children_reported = 0
         self._stopped, self._same_pulse, self._still = Stillness(), Stillness(), Stillness()
-        self._stall = Stall()
+        self._stall, self._progress = Stall(), ProgressWatch()
         self._answer: dict[str, Any] = {}
         self._unanswered = 0
         self._stacks: Future[str] = Future()
         self._stacks_for = ""
 
-    def send(self, **message: int) -> None:
+    def send(self, **message: float) -> None:
         with ignoring(OSError):  # it is stopped and its buffer is full, or it has died
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
 
@@ -66,7 +67,10 @@ class WatchedProcess:
             orphans.kill_orphans(self.pid, self.info.worker_id, self._births)
 
     def on_reply(self, answer: dict[str, Any]) -> None:
-        self._answer, self._unanswered = answer, 0
+        if "advances" in answer:
+            self._progress.on_reply(answer)
+        else:
+            self._answer, self._unanswered = answer, 0
 
     def sample(
         self, tree_pids: list[int], tick: float, node_used: int, gpu: Sequence[gpus.Gpu], among: int
@@ -88,6 +92,12 @@ class WatchedProcess:
             self._ready_at = self.curve[-1][0]
         age = self._same_pulse.add(Activity(pulse), tick)
         self._sample_activity(pulse, age, tick)
+        progress = self._progress
+        if not self._stopped.seconds:
+            progress.sample(pulse, tree_pids, tick, is_ready=bool(self._ready_at))
+        if self._ready_at:
+            self.send(look=tick)
+        stacks = self._current_stacks(pulse, age)
         return ProcessSample(
             self.info.worker_id,
             self.pid,
@@ -101,10 +111,13 @@ class WatchedProcess:
             pulse.usual,
             self._still.seconds,
             self._answer.get("collectives") if self._unanswered <= _MOST_UNANSWERED else None,
-            self._current_stacks(pulse, age),
+            stacks,
             self._answer.get("in_collectives", False),
             self._stall.stillness.seconds if pulse.call else age,
             self._stall.is_busy,
+            progress.quiet.seconds,
+            progress.work.idle.seconds,
+            progress.wait(stacks),
         )
 
     def sizes_since(self, start: float) -> list[int]:
@@ -155,6 +168,7 @@ class WatchedProcess:
             "stopped": self._stopped.seconds >= _STACKS_AT * self.info.stopped_timeout,
             "overdue": pulse.call and is_overdue(age, pulse.usual, self.info.overdue_timeout),
             "past its limit": pulse.call and limit is not None and age >= limit,
+            "holds the GIL": self._progress.seconds_silent >= self.info.stuck_timeout / 2,
         }
         if not any(reasons.values()):
             return ""

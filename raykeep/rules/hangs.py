@@ -70,7 +70,7 @@ def find_hang(
             )
     else:
         return None
-    culprit, why = _straggler(seen, longest)
+    culprit, why = straggler(seen, longest)
     if unseen:
         why.append(f"nothing is known of {', '.join(unseen[:8])}, whose node's probe is silent")
     return Hang(culprit, longest.call, restart, evidence + why, seconds)
@@ -93,7 +93,7 @@ def _seconds_spinning(ranks: Sequence[ProcessSample]) -> float:
     return min(each.stalled_seconds for each in ranks)
 
 
-def _straggler(seen: Mapping[str, ProcessSample], longest: ProcessSample) -> tuple[str, list[str]]:
+def straggler(seen: Mapping[str, ProcessSample], longest: ProcessSample) -> tuple[str, list[str]]:
     """Find the rank that has begun the fewest collectives. One that cannot say holds the GIL."""
     counts = {
         name: -1 if each.collectives is None else each.collectives for name, each in seen.items()

@@ -5,6 +5,7 @@ when that reaches a limit. Detectors differ only in what they read. Time is the 
 never the clock's, so a job that is suspended whole has not been still meanwhile.
 """
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 # What Ray's own threads do in an idle worker, and libraries' housekeeping, is below these.
@@ -12,6 +13,7 @@ _CPU_SHARE, _CPU_SLACK = 0.03, 0.2
 _WAKEUPS_A_SECOND, _WAKEUPS_SLACK = 0.5, 3
 _BYTES = 1 << 20
 
+_RECENT_CALLS = 256
 _TIMES_USUAL = 20.0
 _FACTOR_PER_RETRY = 4  # in case it was only waiting, for something that cannot be seen
 
@@ -58,4 +60,26 @@ def time_allowed(least: float, usual: float, tries: int = 0) -> float:
 
     `tries` counts the times that the same work has already been ended as a hang.
     """
-    return float(max(least, _TIMES_USUAL * usual) * _FACTOR_PER_RETRY**tries)
+    return longer(max(least, _TIMES_USUAL * usual), tries)
+
+
+def longer(seconds: float, tries: int) -> float:
+    """Return what is allowed in place of `seconds`, after that many verdicts of a hang."""
+    return float(seconds * _FACTOR_PER_RETRY**tries)
+
+
+class NewCalls:
+    """Tells a call that is progress from a poll, which repeats a recent call's arguments."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, None] = {}
+
+    def is_new(self, method: str, arguments: Hashable | None) -> bool:
+        """Note a call. Give None for arguments that cannot be compared, which count as new."""
+        if arguments is None:
+            return True
+        is_new = self._recent.pop(key := hash((method, arguments)), True) is not None
+        self._recent[key] = None
+        if len(self._recent) > _RECENT_CALLS:
+            del self._recent[next(iter(self._recent))]
+        return is_new

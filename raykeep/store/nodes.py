@@ -1,10 +1,54 @@
 """Stores what each node's probe reports: the node as it is now, and the evidence of each exit."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import IntEnum
+from typing import Any, ClassVar
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
+from raykeep.upgrades.documents import NODE_REPORT
+
+
+class WaitsFor(IntEnum):
+    """What holds a call up, from the likeliest cause of a hang to the least likely."""
+
+    GIL = 0  # a thread that keeps it
+    THREAD = 1  # one that computes, sleeps, or waits for a lock or a socket
+    AWAITABLE = 2  # a task's sleep, socket or future
+    SIGNAL = 3  # a task's lock, event or queue
+    LATER_CALL = 4  # an event or a queue that is the actor's own attribute, as in a pause
+    RAY = 5  # another actor, or a task
+
+    @property
+    def blocks_a_thread(self) -> bool:
+        return self <= WaitsFor.THREAD
+
+    @property
+    def may_be_the_cause(self) -> bool:
+        return self <= WaitsFor.SIGNAL
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Of the long calls in one process, the one that is likeliest to have hung."""
+
+    call: str  # empty if the process cannot say, as it holds the GIL
+    method: str
+    waits_for: WaitsFor
+    seconds: float
+    usual_seconds: float | None = None  # the longest call of its method in this process
+    is_overtaken: bool = False  # by a later call of its method
+    place: str = ""  # the user's function, file and line
+    stacks: str = ""
+
+
+@dataclass(frozen=True)
+class PlainWorker:
+    """A Ray worker that runs a task, or an actor that is not kept."""
+
+    pid: int
+    name: str
+    idle_seconds: float
 
 
 @dataclass(frozen=True)
@@ -28,16 +72,23 @@ class ProcessSample:
     in_collectives: bool = False  # the call has begun some
     stalled_seconds: float = 0.0  # see `activity.Stall`; of an idle one, since its last call
     is_busy: bool = False  # its thread has used a core meanwhile
+    # Of all its calls, as in `rules.stalls`:
+    quiet_seconds: float = 0.0  # since their last progress
+    idle_seconds: float = 0.0  # since it last worked
+    wait: Wait | None = None
 
 
 @dataclass(frozen=True)
 class NodeReport:
+    FORMAT: ClassVar = NODE_REPORT
+
     node_id: str
     host: str
     pid: int
     time: float
     readings: dict[str, Any]
     actors: dict[str, ProcessSample]
+    plain_workers: list[PlainWorker] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -56,5 +56,6 @@ MARK = Format(
 )
 MIRROR_OWNER = Format(_mirror_2)
 INCIDENT = Format(_incident_2)
+NODE_REPORT: Format[Fields] = Format("progress, waits and plain workers")
 REQUEST = Format(_request_2)
 MANIFEST = ["2 adds patches"]  # for a `Format` that raises the errors of checkpoints

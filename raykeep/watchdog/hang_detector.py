@@ -73,7 +73,7 @@ class HangDetector:
         if hang is None:
             return
         if hang.restart:
-            self._restart(hang, seen[hang.actor].stacks)
+            self.restart(hang, seen[hang.actor].stacks)
         elif self._warned.get(ranks[0].name) != hang.call:
             self._warned[ranks[0].name] = hang.call
             text = f"{hang.actor} is slow: {'; '.join(hang.evidence)}. Its stacks are recorded"
@@ -101,7 +101,7 @@ class HangDetector:
             )
             self._launch.warn(there[0], "silent_probe", text)
 
-    def _restart(self, hang: Hang, stacks: str) -> None:
+    def restart(self, hang: Hang, stacks: str) -> None:
         actor = self._registry.actors[hang.actor]
         # Ray kills whichever process the actor has by then.
         entry = gcs.actor(actor.actor_id)

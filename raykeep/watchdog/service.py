@@ -18,6 +18,7 @@ from raykeep.context import Launch
 from raykeep.probe.attach import attach
 from raykeep.probe.processes import age
 from raykeep.redaction import known
+from raykeep.rules.hangs import Hang
 from raykeep.store.actor_records import ActorRecord, Enrolment, Membership
 from raykeep.store.folder import WATCHDOG
 from raykeep.store.pulse import PulseWriter
@@ -192,6 +193,13 @@ class Watchdog(Relay):
             f"{amount(max(headroom, 0))}. It tries anyway after {self._failures.memory_timeout:g} s"
         )
         self._launch.warn(name, "waiting_for_memory", text)
+
+    def end_a_hang(self, hang: Hang, worker_id: str, stacks: str) -> None:
+        """Restart an actor that the driver has found stuck, if that is still its process."""
+        with self._lock:
+            actor = self._registry.actors.get(hang.actor)
+            if actor and actor.process.worker_id == worker_id and not self._finished:
+                self._hangs.restart(hang, stacks)
 
     async def avoid_bad_nodes(self) -> None:
         """Return when no new actor can be put where an earlier launch had repeated faults."""

@@ -122,7 +122,7 @@ def test_an_old_kernel_tells_the_status_only_until_the_process_is_reaped(monkeyp
 
 
 def test_stacks_are_had_without_tracing_from_a_process_that_holds_the_gil(tmp_path, monkeypatch):
-    monkeypatch.setattr(stacks, "from_outside", lambda pid: "")
+    monkeypatch.setattr(stacks, "from_outside", lambda pid, **_: "")
     path = signal_path(tmp_path / "a.pulse", STACKS_SIGNAL)
     script = f"""
 import faulthandler, re

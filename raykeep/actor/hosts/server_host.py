@@ -74,8 +74,11 @@ class ServerHost(Host):
         own = RequestId(request.caller, request.number)
         with self._streams.checking(request.method, own, request.continues) as check:
             try:
-                with self._in_flight(f"{own.caller}-{own.number}", request.method):
-                    items = self._checked_items(request.method, Arguments(packed, inputs), check)
+                with self._in_flight(call_id := f"{own.caller}-{own.number}", request.method):
+                    batches = self._served.iterate(
+                        request.method, Arguments(packed, inputs), call_id
+                    )
+                    items = self._checked_items(batches, check)
                     async with aclosing(items):
                         async for item in items:
                             yield in_transit(item)
@@ -88,9 +91,9 @@ class ServerHost(Host):
                 raise
 
     async def _checked_items(
-        self, method: str, arguments: Arguments, check: StreamCheck
+        self, batches: AsyncGenerator[list[tuple[Packed, bytes]], None], check: StreamCheck
     ) -> AsyncGenerator[Packed, None]:
-        async with aclosing(self._served.iterate(method, arguments)) as batches:
+        async with aclosing(batches):
             async for ready in batches:
                 count = await check.admit([digest for _, digest in ready])
                 for item, _ in ready[:count]:
@@ -163,7 +166,7 @@ class ServerHost(Host):
         call = served.running[header.call_id] = served.to_log(
             header.call_id, header.method, arguments
         )
-        work = served.start(header.method, arguments)
+        work = served.start(header.method, arguments, header.call_id)
 
         async def finish() -> Outcome:
             try:
@@ -176,7 +179,7 @@ class ServerHost(Host):
         return asyncio.ensure_future(finish())
 
     async def _run(self, header: Header, arguments: Arguments, *, counted: bool) -> Outcome:
-        work = self._served.start(header.method, arguments, counted=counted)
+        work = self._served.start(header.method, arguments, header.call_id, counted=counted)
         return await self._finish(header, work)
 
     async def _finish(self, header: Header, work: "asyncio.Future[Any]") -> Outcome:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
+from raykeep.probe.calls import follow_strands
+
 T = TypeVar("T")
 _FIRST_LOOK, _LATER_LOOKS = 0.001, 0.1  # seconds
 
@@ -21,6 +23,7 @@ class UserThread:
         self._on_failure = on_failure
         self._home = asyncio.get_running_loop()
         self._loop = asyncio.SelectorEventLoop()  # `AsyncWatch` cannot see into uvloop's
+        follow_strands(self._loop)
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._wake = asyncio.Event()
         self._turning = False

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from raykeep.actor.process import mkl
+from raykeep.actor.process.following import followed
 from raykeep.actor.process.spec import ActorSpec
 from raykeep.actor.process.user_object import key_of_call, new_instance
 from raykeep.actor.serving.call_log import Entry, LoggedCall, StoredLog
@@ -50,12 +51,13 @@ class ServedObject:
             await self.start(each.method, Arguments(each.arguments))
 
     def start(
-        self, method: str, arguments: Arguments, *, counted: bool = True
+        self, method: str, arguments: Arguments, call_id: str = "", *, counted: bool = True
     ) -> "asyncio.Future[Any]":
-        return self._user.start(self._job(method, arguments), counted=counted)
+        around = followed(call_id, method, arguments)
+        return self._user.start(self._job(method, arguments), around, counted=counted)
 
     def iterate(
-        self, method: str, arguments: Arguments
+        self, method: str, arguments: Arguments, call_id: str
     ) -> AsyncGenerator[list[tuple[Packed, bytes]], None]:
         """Yield the items that are ready, each as it was when it was given, and with its hash."""
         job = self._job(method, arguments)
@@ -68,7 +70,7 @@ class ServedObject:
                 return (with_hash(item) async for item in generator)
             return map(with_hash, generator)
 
-        return self._user.iterate(packing)
+        return self._user.iterate(packing, followed(call_id, method, arguments))
 
     def _job(self, method: str, arguments: Arguments) -> Callable[[], Any]:
         def job() -> Any:

@@ -5,9 +5,14 @@ import inspect
 import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from raykeep.probe import calls
+
 _DONE = object()
+Around = AbstractContextManager[None]
+_NOTHING = nullcontext()
 
 
 class ExitRequested(Exception):
@@ -22,6 +27,7 @@ class UserLoop:
         self._slots = asyncio.Semaphore(concurrency)
         self._threads = ThreadPoolExecutor(concurrency, "raykeep-user")
         if self._loop is not None:
+            calls.follow_strands(self._loop)
             threading.Thread(target=self._turn, name="raykeep-user", daemon=True).start()
 
     def _turn(self) -> None:
@@ -29,20 +35,27 @@ class UserLoop:
         asyncio.set_event_loop(self._loop)
         self._loop.run_forever()
 
-    def start(self, job: Callable[[], Any], *, counted: bool = True) -> "asyncio.Future[Any]":
-        """Start a job, which may return a coroutine. A `counted` one waits for a free slot."""
+    def start(
+        self, job: Callable[[], Any], around: Around = _NOTHING, *, counted: bool = True
+    ) -> "asyncio.Future[Any]":
+        """Start a job, which may return a coroutine. A `counted` one waits for a free slot.
+
+        `around` is entered on the task or the thread that runs it.
+        """
         if self._loop is None:
-            return asyncio.wrap_future(self._threads.submit(_run_here, job))
+            return asyncio.wrap_future(self._threads.submit(_run_here, job, around))
 
         async def run() -> Any:
             if not counted:
-                return await _run_in_a_loop(job)
+                return await _run_in_a_loop(job, around)
             async with self._slots:
-                return await _run_in_a_loop(job)
+                return await _run_in_a_loop(job, around)
 
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._loop))
 
-    async def iterate(self, job: Callable[[], Any]) -> AsyncGenerator[list[Any], None]:
+    async def iterate(
+        self, job: Callable[[], Any], around: Around
+    ) -> AsyncGenerator[list[Any], None]:
         """Yield the items of the generator that `job` returns, as many at a time as are ready.
 
         It holds its slot until it ends.
@@ -51,6 +64,7 @@ class UserLoop:
         is_wanted = threading.Event()
 
         def put(item: Any) -> bool:
+            calls.in_this_process.on_item()
             home.call_soon_threadsafe(items.put_nowait, item)
             return is_wanted.is_set()
 
@@ -64,7 +78,7 @@ class UserLoop:
             return all(map(put, generator))
 
         is_wanted.set()
-        (work := self.start(drain)).add_done_callback(lambda _: items.put_nowait(_DONE))
+        (work := self.start(drain, around)).add_done_callback(lambda _: items.put_nowait(_DONE))
         try:
             while True:
                 ready = [await items.get(), *(items.get_nowait() for _ in range(items.qsize()))]
@@ -77,18 +91,20 @@ class UserLoop:
             work.cancel()
 
 
-def _run_here(job: Callable[[], Any]) -> Any:
+def _run_here(job: Callable[[], Any], around: Around) -> Any:
     try:
-        return job()
+        with around:
+            return job()
     except (SystemExit, KeyboardInterrupt) as error:
         raise ExitRequested from error
     except StopIteration as error:  # which no future takes
         raise RuntimeError("it raised StopIteration") from error
 
 
-async def _run_in_a_loop(job: Callable[[], Any]) -> Any:
+async def _run_in_a_loop(job: Callable[[], Any], around: Around) -> Any:
     try:
-        value = job()
-        return await value if inspect.iscoroutine(value) else value
+        with around:
+            value = job()
+            return await value if inspect.iscoroutine(value) else value
     except (SystemExit, KeyboardInterrupt) as error:
         raise ExitRequested from error

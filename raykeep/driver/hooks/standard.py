@@ -5,12 +5,12 @@ from functools import partial
 from raykeep._ray import embedded
 from raykeep.driver.console import say
 from raykeep.driver.hooks.base import PeriodicHook, RunHook
-from raykeep.driver.hooks.deadlock import DeadlockWatch
 from raykeep.driver.hooks.memory_creep import MemoryCreep
 from raykeep.driver.hooks.notices import Notices
 from raykeep.driver.hooks.plain_actors import PlainActorWatch
 from raykeep.driver.hooks.progress import Progress
 from raykeep.driver.hooks.slow_ranks import SlowRanks
+from raykeep.driver.hooks.stalls import StallWatch
 from raykeep.driver.hooks.steering import MissingMetrics, PreviousModel
 from raykeep.driver.hooks.step_times import StepTimes
 from raykeep.driver.launch.parts import LaunchParts
@@ -26,7 +26,12 @@ def standard_hooks(parts: LaunchParts) -> list[RunHook]:
         Progress(),
         Notices(launch.folder, launch.number, say),
         PeriodicHook("watching the watchdog", 1.0, partial(restart_a_hung_watchdog, launch)),
-        DeadlockWatch(launch, embedded.process_ids().values(), stop_handler.fail),
+        StallWatch(
+            launch,
+            embedded.process_ids().values(),
+            lambda: actors.roster.servers,
+            stop_handler.fail,
+        ),
         SlowRanks(launch, actors),
         PeriodicHook("publishing the gauges", EVERY_SECONDS, Gauges(launch.folder).publish),
         PreviousModel(claim),

@@ -1,0 +1,75 @@
+"""Reads what the driver's own threads and children do, for the watch on stalls."""
+
+import os
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import psutil
+
+from raykeep.probe import frames, processes
+from raykeep.probe.activity import Work, totals_of
+from raykeep.rules.stillness import Activity, NewCalls, Stillness
+from raykeep.util.daemons import is_ours
+from raykeep.util.log import ignoring
+
+_DEBUGGERS = {"bdb", "pydevd", "_pydevd_bundle"}
+
+
+class DriverActivity:
+    """It is made on the thread that runs the user's block."""
+
+    def __init__(self, rays_pids: Collection[int]) -> None:
+        self._rays_pids = rays_pids
+        self.thread = threading.current_thread()
+        self.work, self.quiet = Work(), Stillness()
+        self._new, self._advances = NewCalls(), 0
+        self._children: list[int] = []
+        self._lock = threading.Lock()
+
+    def on_submit(self, label: str, arguments: list[Any], refs: Any) -> None:
+        """Count a new call of a task or a plain actor as progress. A kept actor counts its own."""
+        if not arguments or not type(arguments[0]).__module__.startswith("raykeep.calls."):
+            is_plain = all(isinstance(each, str | float | int | None) for each in arguments)
+            with self._lock:
+                self._advances += self._new.is_new(label, tuple(arguments) if is_plain else None)
+
+    def advance(self) -> None:
+        self._advances += 1
+
+    def sample(self, tick: float) -> None:
+        pid, children = os.getpid(), self._users_children(psutil.Process())
+        totals = totals_of(children)
+        for each in filter(frames.is_the_users, threading.enumerate()):
+            # One that is found in Ray only polls, however fast.
+            if (own := each.native_id) and not frames.waits_in_ray(frames.of_thread(each.ident)):
+                totals[own] = processes.cpu_seconds(pid, own), processes.bytes_moved(pid, own)
+        is_busy = children != self._children or processes.waits_for_a_disk(pid, totals)
+        self._children = children
+        is_moving_data = self.work.add(totals, tick, is_busy=is_busy)
+        is_debugged = not _DEBUGGERS.isdisjoint(map(frames.package_of, self._stack()))
+        self.quiet.add(None if is_moving_data or is_debugged else Activity(self._advances), tick)
+
+    def _users_children(self, parent: psutil.Process) -> list[int]:
+        found = []
+        for child in parent.children():
+            with ignoring(psutil.Error):
+                if child.pid not in self._rays_pids and not is_ours(child.cmdline()):
+                    found += [child.pid, *(each.pid for each in child.children(recursive=True))]
+        return found
+
+    def _stack(self) -> frames.Stack:
+        return frames.of_thread(self.thread.ident)
+
+    def waits_in_ray(self) -> bool:
+        return frames.waits_in_ray(self._stack())
+
+    def timeout(self) -> float:
+        """Return the timeout of the wait that it is in, as of `ray.get` or `Event.wait`, or 0."""
+        waits = (each for each in self._stack() if frames.is_rays_or_pythons(each))
+        given = (f.f_locals.get("timeout") for f in waits if "timeout" in f.f_code.co_varnames)
+        return max((each for each in given if isinstance(each, int | float)), default=0.0)
+
+    def stacks(self) -> str:
+        own = frames.as_text(f"Thread {self.thread.name}", self._stack())
+        return "\n".join([own, *frames.of_other_threads([self.thread.ident])])
