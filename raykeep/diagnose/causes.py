@@ -55,6 +55,11 @@ _MEANINGS = {
         "look at the link and the peer that it names, and at NCCL_SOCKET_IFNAME and NCCL_IB_HCA; "
         "if it repeats on one node, take that out of service",
     ),
+    "service": (
+        "a service stopped answering it",
+        "bring back the service that the error names, then run it again",
+    ),
+    "creep": ("its memory kept growing", "look for what it keeps from step to step"),
     "diverged": (
         "its training diverged",
         "go back with `raykeep rollback`, and go on with --allow-change and other settings",
@@ -66,7 +71,9 @@ _MEANINGS = {
     "none": ("did not die", ""),
 }
 
-ALL = [cause for cause in _MEANINGS if cause != "none"]
+ALL = [cause for cause in _MEANINGS if cause not in ("none", "creep")]
+# Errors that often do not come again. In a run that has made progress, each gets one more try.
+MAY_PASS = frozenset({"gpu_oom", "service"})
 # These name a resource or a fault, and so explain an abort, an exit or an exception.
 DEEP = frozenset(
     {"host_oom", "gpu_oom", "gpu_fault", "shm_full", "disk_full", "process_limit", "ray_oom"}

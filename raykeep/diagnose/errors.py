@@ -2,9 +2,11 @@
 
 import errno
 import re
+import traceback
 from collections.abc import Iterator
 
-from raykeep.diagnose.causes import DEEP
+from raykeep.diagnose.causes import DEEP, MAY_PASS
+from raykeep.diagnose.services import service_error_in
 from raykeep.diagnose.signatures import CUDA_FAULT, DEVICE_ASSERT, Weight, signs
 
 _ERRNOS = {
@@ -12,6 +14,7 @@ _ERRNOS = {
     "process_limit": (errno.EMFILE, errno.ENFILE),
     "host_oom": (errno.ENOMEM,),
 }
+_OF_ANOTHER_PROCESS = {"RayTaskError", "RayActorError", "ActorLost"}
 _DEAD_ENGINE = {"EngineDeadError", "AsyncEngineDeadError", "MQEngineDeadError"}
 
 
@@ -42,8 +45,7 @@ def cause_of_exception(error: BaseException) -> str:
     for link in chain(error, remote=True):
         if isinstance(link, SystemExit):
             return "exit"
-        kind = f"{type(link).__module__}.{type(link).__name__}"
-        for sign in signs(f"{kind}: {str(link)[:2000]}"):
+        for sign in signs(_summary(link)):
             if sign.weight is Weight.FIRM:
                 return sign.cause
             if sign.weight is not Weight.WAIT and (sign.cause in DEEP or sign.cause == "hang"):
@@ -51,7 +53,47 @@ def cause_of_exception(error: BaseException) -> str:
         for cause, numbers in _ERRNOS.items():
             if isinstance(link, OSError) and link.errno in numbers:
                 return cause
-    return "exception"
+    return "service" if _service_error(error) else "exception"
+
+
+def _summary(error: BaseException) -> str:
+    """Return the class and the message. A long one keeps its end, as it may be a traceback."""
+    text = str(error)
+    text = text if len(text) <= 4000 else f"{text[:2000]}\n{text[-2000:]}"
+    return f"{type(error).__module__}.{type(error).__name__}: {text}"
+
+
+def _service_error(error: BaseException) -> str | None:
+    """Look in its whole traceback, and then at the classes from which the user's own may derive."""
+    bases = (
+        f"{cls.__module__}.{cls.__name__}: {link}".removeprefix("builtins.")
+        for link in chain(error)
+        for cls in type(link).__mro__[1:]
+        if cls.__module__ != "builtins" or not isinstance(link, BrokenPipeError)
+    )
+    text = "".join(traceback.format_exception(error))
+    return service_error_in(text) or service_error_in("\n".join(bases))
+
+
+def line_that_tells(error: BaseException) -> str:
+    """Return the line that shows the cause of an error that may pass, however it was wrapped."""
+    cause = cause_of_exception(error)
+    lines = (
+        line.strip()
+        for link in reversed(list(chain(error, remote=True)))
+        for line in reversed("".join(traceback.format_exception_only(link)).splitlines())
+        if "RayTaskError" not in line
+    )
+    telling = (line for line in lines if any(sign.cause == cause for sign in signs(line)))
+    line = _service_error(error) if cause == "service" else next(telling, None)
+    return (line or f"{type(error).__name__}: {error}")[:600]
+
+
+def may_pass_here(error: BaseException) -> str | None:
+    """Return the cause of an error that may pass, unless it happened in another process."""
+    if any(_OF_ANOTHER_PROCESS & _class_names(link) for link in chain(error)):
+        return None
+    return cause if (cause := cause_of_exception(error)) in MAY_PASS else None
 
 
 def poisons_the_process(error: BaseException) -> bool:

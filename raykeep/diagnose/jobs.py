@@ -9,7 +9,7 @@ from raykeep.diagnose import causes
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
-from raykeep.diagnose.log_verdict import Finding
+from raykeep.diagnose.log_verdict import SILENCE, Finding
 from raykeep.util.memory import amount
 
 # After the others, another start would die in the same way, or was not wanted.
@@ -36,6 +36,7 @@ class ProcessExit:
     growth: str | None = None
     is_the_command: bool = False
     parent: int | None = None
+    is_awaited: bool = False  # by a shell, which has started it in the foreground
 
     @property
     def code(self) -> int:
@@ -76,6 +77,27 @@ def of_a_command(
             )
         evidence.append(_status(command))
     return Finding(verdict.cause, evidence, first.rank, first.name, log.step, log.doing), first
+
+
+def hidden_failure(
+    command: ProcessExit, others: Sequence[ProcessExit], log: Finding
+) -> ProcessExit | None:
+    """Return the failure behind a shell script's status of 0, as with `python train.py | tee`.
+
+    An exit status counts only if the output tells of a death too, as `grep` may exit with 1.
+    """
+
+    def has_failed(each: ProcessExit) -> bool:
+        is_recent = command.time - each.time < _HELPER_SECONDS
+        if each.ended_by_the_job or not (each.is_awaited and is_recent):
+            return False
+        if each.code in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
+            return False
+        return not 0 < each.code <= 128 or log.cause not in ("none", "unknown")
+
+    if log.cause == "none" and SILENCE not in log.evidence:  # it says that it has finished
+        return None
+    return next(filter(has_failed, reversed(others)), None)
 
 
 def _first(command: ProcessExit, others: Sequence[ProcessExit]) -> ProcessExit | None:
@@ -139,7 +161,7 @@ def _log_knows_better(first: ProcessExit, verdict: Verdict, log: Finding) -> boo
         return True
     # A program that fails may kill its helpers on the way out.
     is_helper = first.rank is None and not first.is_the_command
-    failed = log.cause in DEEP or log.cause in ("exception", "hang")
+    failed = log.cause in DEEP or log.cause in ("exception", "service", "hang")
     return is_helper and failed and verdict.cause in ("killed", "terminated", "unknown")
 
 

@@ -231,6 +231,7 @@ class EventReader:
             self._tracebacks,
             process,
             call,
+            service_error=traceback.service.error if is_raised else None,
         )
         return replace(event, fate=traceback.fate) if is_raised and event.may_be_survived else event
 

@@ -25,6 +25,7 @@ class Event:
     process: str | None = None  # that printed it
     call: str | None = None  # of the actor
     fate: Fate = Fate.FATAL  # of an exception
+    service_error: str | None = None  # in its chain, if a service had stopped answering
 
     @property
     def may_be_survived(self) -> bool:

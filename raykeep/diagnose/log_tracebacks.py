@@ -5,8 +5,10 @@ the top of a program. Any other was logged by code that may have gone on.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
+
+from raykeep.diagnose.services import ServiceSigns
 
 _FRAME = re.compile(r'File "(?P<file>[^"]*)", line \d+(?:, in (?P<function>\S+))?')
 _RAY_CALL = re.compile(r"\bray::(?:[\w.<>]*\.)?(\w+)\.(\w+)\(\)|\bray::(\w+)\(\)")
@@ -41,6 +43,7 @@ class Traceback:
     remote_call: str | None = None  # the last that a frame has made, of an actor that it names not
     is_saving: bool = False
     last_line: int = 0  # its number
+    service: ServiceSigns = field(default_factory=ServiceSigns)
     _after_a_frame: bool = False
 
     @classmethod
@@ -49,12 +52,14 @@ class Traceback:
         new = cls(awaits_its_first_frame=not _ANNOUNCES_AN_END.search(before))
         if earlier is not None:
             new.actor, new.call, new.is_saving = earlier.actor, earlier.call, earlier.is_saving
+            new.service = replace(earlier.service)
             new.awaits_its_first_frame &= earlier.actor is None and earlier.call is None
         return new
 
     def read(self, text: str) -> bool:
         """Take a line, and say whether it is a frame or a frame's source."""
         is_source, self._after_a_frame = self._after_a_frame, False
+        self.service.read(text)
         if frame := _FRAME.match(text):
             self._after_a_frame, function = True, frame["function"] or ""
             self.is_saving |= bool(_SAVE.search(function))

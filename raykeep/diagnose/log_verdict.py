@@ -16,6 +16,7 @@ _EVIDENCE_LINES, _EVIDENCE_WIDTH = 4, 400
 SILENCE = "no line tells of a death; if the job is gone, it went without a word, as by SIGKILL"
 SUSPECTS = "no known message tells of a death; these last lines are the most suspect"
 _SAVING = "while saving"
+_ALL_ROLLOUTS_FAILED = "no materializable trajectories"  # from verl, which has only logged why
 _FROM_OUTSIDE = {"host_oom", "ray_oom", "time_limit", "node_lost", "disk_full"}
 _OF_A_WHOLE_PROCESS = "host_oom", "node_lost", "gpu_fault"
 _BY_STRENGTH = (
@@ -87,8 +88,13 @@ def explain(logs: Mapping[str, LogEvents]) -> Finding:
     # Ray tells of one death several times, and each time with other details.
     same = [first, *(e for _, e in everything if e is not first and _is_about_the_same(first, e))]
     call = next((f"in {printable(each.call)}" for each in same if each.call), None)
+    cause = first.sign.cause
+    if service_error := _service_error(first, story):
+        cause = "service"
+        if service_error not in first.line:
+            lines.insert(0, _quoted(service_error))
     return Finding(
-        first.sign.cause,
+        cause,
         list(dict.fromkeys(lines))[:_EVIDENCE_LINES],
         rank=_rank(first, [e for _, e in everything]),
         actor=next((printable(each.actor) for each in same if each.actor), None),
@@ -96,6 +102,14 @@ def explain(logs: Mapping[str, LogEvents]) -> Finding:
         doing=_SAVING if any(each.saving for each in same) else call,
         file=name,
     )
+
+
+def _service_error(first: Event, story: LogEvents) -> str | None:
+    """Return the error of a service that is behind an exception or a timeout, if one is."""
+    if first.sign.cause not in ("exception", "hang") or first.sign.weight is Weight.FIRM:
+        return None
+    related = [e for e in story.events if first.led_to(e) or _ALL_ROLLOUTS_FAILED in first.line]
+    return next(filter(None, (each.service_error for each in [first, *related])), None)
 
 
 def _is_about_the_same(first: Event, other: Event) -> bool:
