@@ -1,8 +1,10 @@
 """Decides whether and when a dead actor may start again. Pure functions."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from raykeep.diagnose.causes import MAY_PASS
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.incidents import Incident
 from raykeep.store.pulse import WAITING_FOR_MEMORY, Pulse
@@ -12,6 +14,7 @@ MEMORY_CAUSES = "ray_oom", "host_oom"
 KILLS_BY_ONE_CALL = 3
 DEATHS_WITHOUT_PROGRESS = 8
 STEADY_SECONDS = 60.0  # an incarnation that was ready this long was not in a crash loop
+CAME_BACK = "the error came back at the same step"
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,28 @@ def after_death(
     if 0 <= max_restarts <= restarts:
         return GiveUp(f"max_restarts is {max_restarts}")
     return Restart(0.0 if len(streak) == 1 else back_off * 2 ** (len(streak) - 2))
+
+
+def after_an_error(incident: Incident, first_try: Incident | None) -> GiveUp | None:
+    """Say why an error that may pass gets no other try. `first_try` is from `first_try_of`."""
+    if not incident.step:
+        return GiveUp("the run has finished no step")
+    return GiveUp(CAME_BACK) if first_try else None
+
+
+def first_try_of(incident: Incident, earlier: Sequence[Incident]) -> Incident | None:
+    """Return the incident in which an error that may pass came before, at the same step."""
+    same = (e for e in earlier if (e.cause, e.step) == (incident.cause, incident.step))
+    before = (each for each in same if each.time < incident.time)
+    return next(before, None) if incident.cause in MAY_PASS else None
+
+
+def both_tries(*tries: tuple[float, str]) -> list[str]:
+    """Return the evidence of an error that has come back, from each try's time and error."""
+    return [
+        f"the {nth} try, at {time.strftime('%H:%M:%S', time.localtime(when))}: {error}"
+        for nth, (when, error) in zip(("first", "second"), tries, strict=True)
+    ]
 
 
 def memory_to_restore(incident: Incident, actor: ActorRecord, ranks: Sequence[ActorRecord]) -> int:

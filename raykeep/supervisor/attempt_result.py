@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from raykeep.diagnose import jobs, log_verdict
 from raykeep.diagnose.errors import cause_of_exception
 from raykeep.diagnose.jobs import ProcessExit
+from raykeep.diagnose.log_progress import steps_done
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
@@ -83,6 +84,32 @@ def result_of(
     return AttemptResult(
         RunState.DEAD if finding.cause in jobs.WORTH_A_RETRY else RunState.FAILED, finding, death
     )
+
+
+def exit_that_counts(
+    command: ProcessExit,
+    others: Sequence[ProcessExit],
+    output: bytes,
+    run: RunInfo | None,
+    *,
+    reads_the_output: bool,
+) -> ProcessExit:
+    """Return the command's exit, or a failure that its status of 0 hides, as `| tee` does.
+
+    A script that catches its run's error and exits with 0 has not failed.
+    """
+    if command.code or (run is not None and run.state not in (RunState.RUNNING, RunState.FAILED)):
+        return command
+    if run is not None and (seen := [e for e in others if e.pid == run.driver_pid and e.code]):
+        return seen[-1]
+    hidden = jobs.hidden_failure(command, others, _of_log(output)) if reads_the_output else None
+    return hidden or command
+
+
+def last_step_in(output: bytes) -> int | None:
+    """Return the last step that the output shows to be done."""
+    counts = [count for _, count in steps_done(output.decode(errors="replace")) if count]
+    return counts[-1] if counts else None
 
 
 def of_a_hang(hung: Hung, output: bytes) -> AttemptResult:

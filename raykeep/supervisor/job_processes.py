@@ -1,6 +1,8 @@
 """Tracks the processes of one attempt: who they are, and how each ended."""
 
 import os
+import re
+import signal
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from raykeep.util.log import ignoring
 
 _RANK_VARIABLES = b"RANK", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"LOCAL_RANK", b"SLURM_PROCID"
 _RAYS = "raylet", "gcs_server"
+_SHELLS = "sh", "bash", "dash", "zsh"
 _YOUTH = 3.0  # seconds in which a forked process may still become another program
 
 
@@ -32,6 +35,7 @@ class JobProcess:
     variables: dict[bytes, int] = field(default_factory=dict)
     # Ray's processes come and go, and its dashboard needs to trace them itself.
     of_ray: bool = False
+    is_awaited: bool = False  # by a shell, which has started it in the foreground
     traced: bool | None = None
     signals: deque[SignalRecord] = field(default_factory=lambda: deque(maxlen=8))
     curve: MemoryCurve = field(default_factory=MemoryCurve)
@@ -51,15 +55,28 @@ class JobProcess:
         words = [word.rpartition("/")[2] for word in self.command.split()[:3]]
         return f"process {self.pid} ({' '.join(words)[:60]})"
 
+    @property
+    def program(self) -> str:
+        return self.command.partition(" ")[0].rpartition("/")[2]
+
     def identify(self) -> None:
         self.command = command_of(self.pid) or self.command
-        program = self.command.partition(" ")[0].rpartition("/")[2]
-        self.of_ray = program in _RAYS or (self.parent is not None and self.parent.of_ray)
+        self.of_ray = self.program in _RAYS or (self.parent is not None and self.parent.of_ray)
+        if self.parent is not None and self.parent.program in _SHELLS:
+            self.is_awaited = not _is_in_the_background(self.pid)
         with ignoring(OSError):
             if environment := Path(f"/proc/{self.pid}/environ").read_bytes():
                 found = dict(entry.partition(b"=")[::2] for entry in environment.split(b"\0"))
                 values = {name: found.get(name, b"") for name in _RANK_VARIABLES}
                 self.variables = {name: int(v) for name, v in values.items() if v.isdigit()}
+
+
+def _is_in_the_background(pid: int) -> bool:
+    """Tell by SIGQUIT, which a script's shell has its `&` commands ignore."""
+    with ignoring(OSError):
+        if ignored := re.search(r"SigIgn:\s*(\w+)", Path(f"/proc/{pid}/status").read_text()):
+            return bool(int(ignored[1], 16) >> (signal.SIGQUIT - 1) & 1)
+    return True
 
 
 class JobProcesses:
@@ -127,5 +144,6 @@ class JobProcesses:
                     growth=member.curve.growth(),
                     is_the_command=member is self.head,
                     parent=member.parent.pid if member.parent else None,
+                    is_awaited=member.is_awaited,
                 )
             )

@@ -6,32 +6,38 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from raykeep import timeouts
+from raykeep.diagnose.causes import MAY_PASS
+from raykeep.diagnose.jobs import WORTH_A_RETRY
 from raykeep.diagnose.log_verdict import Finding
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
 from raykeep.history import postmortem
 from raykeep.history.request import read_request
 from raykeep.redaction import known
+from raykeep.rules import restart_policy
 from raykeep.store import documents
 from raykeep.store.bad_nodes import read_avoided
 from raykeep.store.folder import JOB, RunFolder
-from raykeep.store.incidents import Incident, add_incident
+from raykeep.store.incidents import Incident, add_incident, incident_paths, read_incidents
 from raykeep.store.lineage import RECOVERY
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.supervision import Announcement, Supervision, read_supervision
 from raykeep.store.warnings import write_warning
-from raykeep.supervisor import descendants, resuming
+from raykeep.supervisor import checkpoints, descendants, resuming
 from raykeep.supervisor.attempt import Attempt
 from raykeep.supervisor.attempt_result import (
     AttemptResult,
+    exit_that_counts,
+    last_step_in,
     of_a_hang,
     of_an_own_error,
-    reason_to_give_up,
     result_of,
 )
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.output import Output
+from raykeep.supervisor.restarts import Failure, Restarts
 from raykeep.supervisor.stop_requests import StopRequests
 from raykeep.util import lock
 from raykeep.util.log import ignoring
@@ -47,7 +53,7 @@ class Supervisor:
         self._folder = config.folder
         self._front = front
         self._run: Announcement | None = None  # the last that the command has taken
-        self._steps_at_deaths: list[int] = []
+        self._restarts = Restarts(config.restarts)
         self._added: list[str] = []  # to the command, for it to resume
         self._last_step: int | None = None  # in the output of an earlier start of a guarded job
 
@@ -105,7 +111,7 @@ class Supervisor:
     def _supervise(self) -> int:
         config = self._config
         while True:
-            number, left = self._record.attempt + 1, config.restarts - self._record.restarts
+            number, left = self._record.attempt + 1, config.restarts - self._restarts.used
             attempt = Attempt(config, number, left, self._output, self._requests)
             self._update(attempt=number, command_pid=None)
             command = [*config.command, *self._added]
@@ -119,21 +125,107 @@ class Supervisor:
             with ignoring(RaykeepError):
                 info = attempt.announced.folder.read_info() if attempt.announced else None
             stop, tail = self._requests.stop, self._output.tail
-            result = result_of(own, others, tail, stop, info, guard=config.guard)
+            ended = exit_that_counts(
+                own, others, tail, info, reads_the_output=config.restarts_as_a_run
+            )
+            result = result_of(ended, others, tail, stop, info, guard=config.guard)
             if attempt.hang is not None and stop is None:
                 result = of_a_hang(attempt.hang, tail)
-            code = own.code if own.code >= 0 else 128 - own.code
+            code = (ended if config.restarts_as_a_run else own).code
+            code = code if code >= 0 else 128 - code
+            if stop is None and info is not None and info.cause == "creep":
+                self._output.say("raykeep: starting again, to free what the driver has leaked")
+                continue
             run, has_failed = attempt.announced, result.state == RunState.FAILED
             if has_failed and run is not None and self._ended_to_start_again(run):
                 continue
             if result.state == RunState.FINISHED and self._run is None:
                 self._warn_if_it_did_nothing(tail)
-            is_wanted = has_failed and result.finding.cause in (config.restart_on or ())
-            has_ended = result.reported or result.state not in (RunState.DEAD, RunState.FAILED)
-            if has_ended and not is_wanted:
+            if result.state not in (RunState.DEAD, RunState.FAILED):
                 return self._end(result, code)
-            if not self._after_death(result):
-                return self._end(replace(result, state=RunState.FAILED, reported=True), code)
+            if end := self._after_failure(result):
+                return self._end(end, code)
+
+    def _after_failure(self, result: AttemptResult) -> AttemptResult | None:
+        """Return how the job has ended for good, or None if it is to start again."""
+        failure, cause = self._failure(result.finding), result.finding.cause
+        given_up = replace(result, state=RunState.FAILED, reported=True)
+        if self._may_pass(cause) and self._an_actor_has_tried(failure):
+            return given_up
+        is_due = failure.follows_progress or self._restarts.first_try_of(failure)
+        if self._may_pass(cause) and is_due and self._config.restarts:
+            return self._after_an_error(given_up, failure)
+        is_listed = self._is_listed(cause)
+        if result.reported and not is_listed:
+            return result
+        reason = None
+        if self._config.restart_on is not None and not is_listed:
+            reason = f"{cause} is not in --restart-on"
+        elif result.state == RunState.FAILED and not is_listed:
+            reason = "another start would not help"
+        return None if self._after_death(result, failure, reason) else given_up
+
+    def _failure(self, finding: Finding) -> Failure:
+        """Note how far the job has got. `guard` judges that only of a run."""
+        config = self._config
+        failure = Failure(time.time(), finding.cause, "; ".join(finding.evidence[:1]))
+        if self._run is not None or not config.guard:
+            with ignoring(RaykeepError):
+                folder = self._run.folder if self._run else self._folder
+                return replace(failure, step=finished_steps(folder))
+        elif config.restarts_as_a_run:
+            newest = (
+                checkpoints.newest_finished(config.resume.pattern)[0] if config.resume else None
+            )
+            step = last_step_in(self._output.tail)
+            return replace(failure, step=step, checkpoint=newest.time if newest else 0.0)
+        return failure
+
+    def _is_listed(self, cause: str) -> bool:
+        listed = self._config.restart_on or ()
+        return cause in listed or (cause == "service" and "exception" in listed)
+
+    def _may_pass(self, cause: str) -> bool:
+        """Say whether the rule for errors that may pass holds, as `--restart-on` has no other."""
+        listed = self._config.restart_on
+        is_default = listed is None or (listed >= WORTH_A_RETRY and not self._is_listed(cause))
+        return cause in MAY_PASS and is_default
+
+    def _an_actor_has_tried(self, failure: Failure) -> bool:
+        """Say whether the watchdog has given up by the same rule, and so reported the tries."""
+        incidents = []
+        if (run := self._run) is not None:
+            with ignoring(OSError, RaykeepError):
+                incidents = read_incidents(incident_paths(run.folder, run.launch))
+        return any(
+            restart_policy.after_an_error(each, restart_policy.first_try_of(each, incidents))
+            for each in incidents
+            if each.outcome == IncidentOutcome.LOST and each.cause == failure.cause
+        )
+
+    def _after_an_error(self, result: AttemptResult, failure: Failure) -> AttemptResult | None:
+        """Give an error that may pass one more try. Returns the end, if it has had that."""
+        reason = None
+        if first := self._restarts.first_try_of(failure):
+            tries = restart_policy.both_tries(*((e.time, e.error) for e in (first, failure)))
+            result = replace(result, finding=replace(result.finding, evidence=tries))
+            reason = restart_policy.CAME_BACK
+        if not self._after_death(result, failure, reason):
+            return result
+        if failure.cause == "service":
+            self._wait_for_a_service()
+        if (stop := self._requests.stop) is not None:
+            return AttemptResult(RunState.STOPPED, Finding(stop.cause, [stop.evidence]))
+        return None
+
+    def _wait_for_a_service(self) -> None:
+        seconds, requests = timeouts.current.service, self._requests
+        self._output.say(f"raykeep: waiting {seconds:g} s for the service to come back")
+        deadline = time.monotonic() + seconds
+        while requests.stop is None and time.monotonic() < deadline:
+            requests.wait(0.1)
+            for folder in {self._folder, self._run.folder if self._run else self._folder}:
+                requests.exchange(folder)
 
     def _warn_if_it_did_nothing(self, output: bytes) -> None:
         if text := resuming.did_nothing(output, self._last_step):
@@ -148,46 +240,38 @@ class Supervisor:
             if (found := read_request(folder)) and found.launch == run.launch:
                 request = found
         if request and request.by != RECOVERY:  # a divergence, which has a bound of its own
-            self._steps_at_deaths.clear()
+            self._restarts.after_a_rollback()
             self._output.say(f"raykeep: starting again, to roll back to step {request.step}")
             return True
         if read_avoided(folder).ended_launch == run.launch:
-            return self._restarts(run, "move off a bad node")
+            return self._restarts_to("move off a bad node")
         if request and (not finished_steps(folder) or request.snapshot(folder)):
-            return self._restarts(run, "go back to a snapshot")
+            return self._restarts_to("go back to a snapshot")
         return False
 
-    def _restarts(self, run: Announcement, purpose: str) -> bool:
+    def _restarts_to(self, purpose: str) -> bool:
         """Count a restart, and say whether one is left."""
-        self._steps_at_deaths.append(finished_steps(run.folder))
-        restarts, budget = self._record.restarts, self._config.restarts
-        if reason_to_give_up(restarts, budget, self._steps_at_deaths) is not None:
+        if self._restarts.take_one(self._failure(Finding("none", []))) is not None:
             return False
-        self._update(restarts=restarts + 1)
-        self._output.say(f"raykeep: restart {restarts + 1} of {budget}, to {purpose}")
+        self._output.say(f"raykeep: {self._record_a_restart()}, to {purpose}")
         return True
 
-    def _after_death(self, result: AttemptResult) -> bool:
-        """Record the incident, and say whether to start the command again."""
-        config, run = self._config, self._run
-        if run is not None or not config.guard:
-            with ignoring(RaykeepError):
-                self._steps_at_deaths.append(finished_steps(run.folder if run else self._folder))
-        reason = reason_to_give_up(self._record.restarts, config.restarts, self._steps_at_deaths)
-        cause, incident = result.finding.cause, self._incident(result)
-        if config.restart_on is not None and cause not in config.restart_on:
-            reason = f"{cause} is not in --restart-on"
-        elif config.restart_on is None and result.state == RunState.FAILED:
-            reason = "another start would not help"
+    def _record_a_restart(self) -> str:
+        self._update(restarts=self._record.restarts + 1)
+        return f"restart {self._restarts.used} of {self._config.restarts}"
+
+    def _after_death(self, result: AttemptResult, failure: Failure, reason: str | None) -> bool:
+        """Record the incident, and say whether to start again. `reason` is one not to."""
+        config, incident = self._config, self._incident(result)
+        reason = reason or self._restarts.take_one(failure)
         if reason is not None:
             done = f"gave up: {reason}" if config.restarts or result.stacks else ""
             self._record_incident(
                 replace(incident, outcome=IncidentOutcome.LOST, done=done), result.finding
             )
             return False
-        self._update(restarts=self._record.restarts + 1)
         self._last_step = result.finding.step or self._last_step
-        done = f"restart {self._record.restarts} of {config.restarts}"
+        done = self._record_a_restart()
         if config.resume is not None:
             self._added, text, lost = resuming.from_newest(config.resume)
             incident, done = replace(incident, seconds_lost=lost), f"{done}, {text}"

@@ -1,13 +1,22 @@
 """Records in the run folder how a launch has ended."""
 
-from raykeep.diagnose.errors import cause_of_exception
+from raykeep.diagnose.causes import MAY_PASS
+from raykeep.diagnose.errors import cause_of_exception, line_that_tells
 from raykeep.driver.launch.claim import Claim
-from raykeep.driver.launch.stop_handler import StopHandler
+from raykeep.driver.launch.stop_handler import StopHandler, Stopped
 from raykeep.errors import ActorLost, RaykeepError, TrainingDiverged
 from raykeep.redaction.hiding import redact
 from raykeep.store.lease import Fenced
 from raykeep.store.states import Ending, RunState
 from raykeep.util.log import ignoring
+
+
+class StartingAgain(Stopped):
+    """Ends the launch between two steps, for its supervisor to start one that has not leaked."""
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__()
+        self.evidence = evidence
 
 
 class EndRecorder:
@@ -36,10 +45,18 @@ class EndRecorder:
     def _ending_of(self, error: BaseException) -> Ending:
         if isinstance(error, KeyboardInterrupt):
             return Ending(RunState.STOPPED, "interrupted", ["KeyboardInterrupt"])
+        if isinstance(error, StartingAgain):
+            return Ending(RunState.STOPPED, "creep", [error.evidence])
         if isinstance(error, SystemExit):
             return Ending(RunState.STOPPED, "exit") if error.code else Ending(self.state)
         if isinstance(error, TrainingDiverged):
             return Ending(RunState.FAILED, "diverged", error=str(error))
         cause = error.cause if isinstance(error, ActorLost) else cause_of_exception(error)
         text = str(error) if isinstance(error, RaykeepError) else f"{type(error).__name__}: {error}"
-        return Ending(RunState.FAILED, cause, error=redact(text)[-4000:])
+        evidence = []
+        if cause in MAY_PASS and not isinstance(error, ActorLost):
+            if isinstance(error, RaykeepError) and error.__cause__ is None:
+                cause = "exception"  # a refusal, which came while the script handled that error
+            else:
+                evidence = [line_that_tells(error)]
+        return Ending(RunState.FAILED, cause, evidence, error=redact(text)[-4000:])
