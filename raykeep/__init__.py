@@ -9,6 +9,7 @@ from raykeep.stored_names import exported
 if TYPE_CHECKING:
     from raykeep import checkpoint, rewards
     from raykeep.actor.api.kept import KeptActor
+    from raykeep.actor.api.retrying import retrying
     from raykeep.actor.api.wrapping import wrap
     from raykeep.calls.effects import once
     from raykeep.calls.lookup import get_actor
@@ -44,6 +45,7 @@ __all__ = [
     "readonly",
     "register_type",
     "restoring",
+    "retrying",
     "rewards",
     "setup",
     "start",

@@ -58,6 +58,7 @@ class RunContext:
     sent_so_far: Callable[[str], tuple[str, int] | None] | None = None  # in a kept actor
     # There too: a name for the next actor that it creates, which a new process gives it again.
     next_child: Callable[[], tuple[str, int]] | None = None
+    retrying: Callable[[Any], Any] | None = None  # in a server with `retry_errors`
 
 
 _current: RunContext | None = None

@@ -30,6 +30,7 @@ LOCATIONS = {
     "register_type": "raykeep.state.adapters:register_type",
     "once": "raykeep.calls.effects:once",
     "restoring": "raykeep.calls.scope:restoring",
+    "retrying": "raykeep.actor.api.retrying:retrying",
     "cluster_resources": "raykeep.driver.cluster.resources:cluster_resources",
     "setup": "raykeep.calls.methods:setup",
     "start": "raykeep.driver.start:start",

@@ -19,6 +19,7 @@ class Enrolment:
     call_timeout: float | None = None
     collective_timeout: float | None = None
     is_pinned: bool = False  # to one node, by a hard affinity
+    retry_errors: bool = False  # an error that may pass counts as a death
 
 
 @dataclass

@@ -57,3 +57,16 @@ class Forecast:
     step: int = 0
     rates: dict[str, dict[str, int]] = field(default_factory=dict)  # a step, by node and actor
     rooms: dict[str, int] = field(default_factory=dict)  # by node, until the first kill
+
+
+@dataclass(frozen=True)
+class DriverRestart:
+    """The last launch that ended for its driver's growth. The next one sees whether that helped."""
+
+    launch: int
+    gpu: str | None  # on which it grew, or None for host memory
+    hoped_for: int  # the size below which it has
+
+    @staticmethod
+    def path(folder: RunFolder) -> Path:
+        return folder.path / "driver_restart.json"

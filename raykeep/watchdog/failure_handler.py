@@ -10,11 +10,12 @@ import ray
 
 from raykeep._ray import gcs
 from raykeep.context import Launch
+from raykeep.diagnose.causes import MAY_PASS
 from raykeep.history.request import Request, describe_going_back, read_request, write_request
 from raykeep.rules import restart_policy
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.folder import WATCHDOG
-from raykeep.store.incidents import Incident
+from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
 from raykeep.store.pulse import REPLAYING, read_pulse, remove_pulse
 from raykeep.store.states import Check, IncidentOutcome
@@ -155,6 +156,11 @@ class FailureHandler:
         peers = []
         if group is not None and group.is_whole():
             peers = [each.name for each in ranks if each is not actor]
+        # An error in a recovery has the usual tries, as another actor may be in its way.
+        is_retried = actor.enrolment.retry_errors and found.cause in MAY_PASS
+        end = None
+        if is_retried and death.seconds_ready:
+            found, end = self._after_an_error(found, ranks)
         incident = self._incidents.open(actor, replace(found, peers=peers))
         self._announce(incident)
 
@@ -168,17 +174,30 @@ class FailureHandler:
             return
 
         limits = actor.enrolment.max_restarts, self._launch.timeouts.back_off
-        decision = restart_policy.after_death(death, failures.streak, restarts, *limits)
+        decision = end or restart_policy.after_death(death, failures.streak, restarts, *limits)
         if refusal is not None:
             decision = restart_policy.GiveUp(refusal)
         logger.info("decided for %s: %s", actor.name, decision)
         if isinstance(decision, restart_policy.Restart):
-            failures.start_at = time.time() + decision.delay
+            pause = self._launch.timeouts.service if incident.cause == "service" else 0.0
+            failures.start_at = time.time() + max(decision.delay, pause)
         else:
             done = f"gave up: {decision.reason}"
             if incident.doing == REPLAYING and len(failures.streak) > 1:  # as a resume would
                 done += f". {self._ask_to_go_back(actor, 'its replay kept dying')[0]}"
             self._give_up(ranks, incident.cause, replace(incident, done=done).report(), done)
+
+    def _after_an_error(
+        self, found: Incident, ranks: list[ActorRecord]
+    ) -> tuple[Incident, restart_policy.GiveUp | None]:
+        """Return the incident, with both tries if it is the second, and why it gets no other."""
+        names = {each.name for each in ranks}
+        incidents = read_incidents(incident_paths(self._launch.folder, self._launch.number))
+        first = restart_policy.first_try_of(found, [e for e in incidents if e.actor in names])
+        if first is not None:
+            tries = ((each.time, each.evidence[0]) for each in (first, found))
+            found = replace(found, evidence=restart_policy.both_tries(*tries))
+        return found, restart_policy.after_an_error(found, first)
 
     def _give_up(self, ranks: list[ActorRecord], cause: str, message: str, done: str) -> None:
         self._incidents.close(ranks, IncidentOutcome.LOST, done)

@@ -29,7 +29,7 @@ KINDS = {
 ADDED = "lives", "servers", "collective_timeout", "seconds_to_begin"  # since then
 ADDED += "id", "first_step", "changes", "rollbacks", "forked_from", "tags", "health"
 ADDED += "oom_group", "memory_rise", "stalled_seconds", "is_busy", "in_collectives"
-ADDED += "gpus", "is_pinned", "node", "log_file", "progress", "ended_launch"
+ADDED += "gpus", "is_pinned", "node", "log_file", "progress", "ended_launch", "retry_errors"
 ADDED += (*vars(Tags()), *vars(Health()))
 
 

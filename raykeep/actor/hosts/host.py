@@ -18,7 +18,7 @@ from raykeep.errors import ActorLost, RaykeepError
 from raykeep.redaction import known
 from raykeep.store.actor_records import Enrolment
 from raykeep.store.states import Check
-from raykeep.util import log, memory
+from raykeep.util import gpu_memory, log, memory
 
 logger = logging.getLogger(__name__)
 
@@ -84,9 +84,9 @@ class Host(ABC):
         """Answer a control message that is not particular to this kind of actor, or refuse it."""
         match message:
             case control.TakeReadings():
-                return control.Readings(self._watchdog.memory_usage())
-            case control.TrimHeap():
-                return memory.trim()
+                return control.Readings(self._watchdog.memory_usage(), gpu_memory.usages())
+            case control.TrimHeap(of_gpus):
+                return gpu_memory.trim() if of_gpus else memory.trim()
             case control.RestartProcess(worker_id):
                 self._watchdog.exit_as_planned(worker_id)
                 return None

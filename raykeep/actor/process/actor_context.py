@@ -8,6 +8,7 @@ from raykeep.actor.process.user_object import UserObject
 from raykeep.actor.process.watchdog_client import WatchdogClient
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
+from raykeep.diagnose.errors import may_pass_here
 from raykeep.distributed.coordinator import Coordinator
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import Peers
@@ -50,6 +51,10 @@ class ActorContext:
             return None
         label, monitor = self.identity.label, self.watchdog.monitor
         return Space(launch.folder, launch.fast_tier, label, checkpoints, monitor)
+
+    def retries(self, error: BaseException) -> bool:
+        """Say whether a live call's error counts as a death, by the option `retry_errors`."""
+        return self.watchdog.enrolment.retry_errors and may_pass_here(error) is not None
 
     def space(self, history: History) -> Space | None:
         """Return its place in the fast tier. A rehearsal has none."""

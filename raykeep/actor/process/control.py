@@ -13,6 +13,7 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.pace import Pace
 from raykeep.store.mark import Mark
 from raykeep.store.states import Check
+from raykeep.util.gpu_memory import GpuUsage
 
 R = TypeVar("R")
 
@@ -28,6 +29,7 @@ class Readings(NamedTuple):
     """How an actor is doing after a step. None of it goes into the mark."""
 
     usage: MemoryUsage
+    gpus: tuple[GpuUsage, ...]
     nan_weight: str = ""  # the name of a trained one that has turned NaN
     pace: Pace | None = None  # of a rank
 
@@ -139,6 +141,8 @@ class WaitForSave(ControlMessage[None]):
 @dataclass(frozen=True)
 class TrimHeap(ControlMessage[int]):
     """Return freed heap to the system. The result is how many bytes that was."""
+
+    of_gpus: bool = False  # free the garbage that holds GPU memory instead
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import inspect
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -227,7 +227,9 @@ class UserObject:
             running.close()
             scope.active.reset(token)
 
-    async def call_overlapping(self, header: Header, arguments: Arguments) -> Outcome:
+    async def call_overlapping(
+        self, header: Header, arguments: Arguments, is_fatal: Callable[[Exception], bool]
+    ) -> Outcome:
         try:
             args, kwargs = arguments.open()
             self.losses.note_a_call()
@@ -236,6 +238,8 @@ class UserObject:
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value, pack_in_place)
         except Exception as error:
+            if is_fatal(error):
+                raise
             return _failure(header, error)
 
 

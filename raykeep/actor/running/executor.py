@@ -87,7 +87,8 @@ class CallExecutor:
         with self._in_flight(header):
             self.answers.drop_acknowledged(header)
             call = overlap.begin(header, plan)
-            outcome = await overlap.run(call, self._user_object.call_overlapping(header, arguments))
+            work = self._user_object.call_overlapping(header, arguments, self._context.retries)
+            outcome = await overlap.run(call, work)
         if not overlap.under_way:
             self._saves.after_call()
         return outcome
@@ -184,6 +185,8 @@ class CallExecutor:
         record.seconds = time.perf_counter() - started
         if error is not None:
             self._context.peers.check_error(error)
+            if self._context.retries(error):
+                raise error  # which ends the process, so that the call has not happened
         record.sent, record.published, record.loaded = scope.sent, scope.published, scope.loaded
         record.effects = effects.for_the_record if effects else {}
         record.key, record.given, record.built = scope.key, scope.given, scope.built

@@ -8,6 +8,7 @@ from raykeep.distributed.pace import Pace
 from raykeep.replay.records import Record
 from raykeep.state.nan_weights import nan_weight
 from raykeep.store.journal import segments
+from raykeep.util import gpu_memory
 from raykeep.weights import versions
 
 
@@ -49,7 +50,7 @@ class StepEnd:
 
     def readings(self) -> Readings:
         nan = nan_weight(self._context.user_object.actor, self._writer.state.fingerprint)
-        return Readings(self._context.watchdog.memory_usage(), nan, self._pace)
+        return Readings(self._context.watchdog.memory_usage(), gpu_memory.usages(), nan, self._pace)
 
     def _journal_the_end(self, step: int) -> None:
         context, writer = self._context, self._writer

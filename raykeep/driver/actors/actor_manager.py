@@ -19,6 +19,7 @@ from raykeep.driver.actors.resumer import Resumer
 from raykeep.driver.actors.roster import Roster
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.store.mark import Mark
+from raykeep.util.gpu_memory import GpuUsage
 from raykeep.util.log import ignoring
 
 R = TypeVar("R")
@@ -46,6 +47,7 @@ class ActorManager:
         self.roster = Roster(launch, mark, ray_actors, self._messenger, self._catch_up)
         self.resumer = Resumer(launch, self.roster, self._messenger)
         self.usages: dict[ActorIdentity, MemoryUsage] = {}  # as of the last `take_readings`
+        self.gpus: dict[ActorIdentity, tuple[GpuUsage, ...]] = {}
         self.paces: dict[ActorIdentity, list[Pace | None]] = {}  # then too, of each group's ranks
 
     @property
@@ -117,14 +119,16 @@ class ActorManager:
         return prepared
 
     def take_readings(self) -> dict[str, str]:
-        """Update `usages` and `paces`. Returns a weight that is NaN, for each actor with any."""
+        """Update `usages`, `gpus` and `paces`. Returns each actor's NaN weight, if it has one."""
         while (results := self._ask_everyone(control.TakeReadings(), "the end of a step")) is None:
             pass
-        self.usages = {
-            identity: result.usage
+        readings = {
+            identity: result
             for first, ranks in results.items()
             for identity, result in zip(first.all(), ranks, strict=True)
         }
+        self.usages = {identity: each.usage for identity, each in readings.items()}
+        self.gpus = {identity: each.gpus for identity, each in readings.items()}
         self.paces = {f: [r.pace for r in ranks] for f, ranks in results.items() if f.size > 1}
         nans = {f.name: max(r.nan_weight for r in ranks) for f, ranks in results.items()}
         return {name: weight for name, weight in nans.items() if weight}
@@ -149,9 +153,9 @@ class ActorManager:
         results = self._messenger.ask(everyone, control.AskObserver(), "a report")
         return {each.label: result for each, result in zip(everyone, results, strict=True)}
 
-    def trim(self, identity: ActorIdentity) -> int:
-        """Have one process return its freed heap to the system, and return how many bytes."""
-        return self._messenger.ask([identity], control.TrimHeap(), "a trim")[0]
+    def trim(self, identity: ActorIdentity, *, of_gpus: bool) -> int:
+        """Have one process free its garbage, on its node or its GPUs, and return how many bytes."""
+        return self._messenger.ask([identity], control.TrimHeap(of_gpus), "a trim")[0]
 
     def restart(self, identity: ActorIdentity, worker_id: str) -> bool:
         """Save the actor and replace its process, or its group's. False if it cannot be saved."""

@@ -29,7 +29,7 @@ from raykeep.watchdog.service import Watchdog
 
 # Every pending call waits inside the actor, and the one whose turn it is must find a slot there.
 _KEPT = {"max_restarts": -1, "max_task_retries": -1, "max_concurrency": 1_000_000}
-_OURS = "max_restarts", *placement.TIMEOUTS, "recovery", "max_concurrency"
+_OURS = "max_restarts", *placement.TIMEOUTS, "recovery", "retry_errors", "max_concurrency"
 
 
 class RayActors:
@@ -96,6 +96,7 @@ class RayActors:
                 call_timeout,
                 given[0].get("collective_timeout"),
                 is_pinned=getattr(own.get("scheduling_strategy"), "soft", True) is False,
+                retry_errors=given[0].get("retry_errors", False),
             )
             named = remote_class.options(
                 name=identity.label, namespace=launch.namespace, **self._for_ray(own)

@@ -24,7 +24,7 @@ _FIXED_OPTIONS = {
     "allow_out_of_order_execution": (False, "its calls run in order"),
 }
 TIMEOUTS = "call_timeout", "collective_timeout"
-_OF_THE_WHOLE_GROUP = "recovery", "max_restarts", *TIMEOUTS, "max_concurrency"
+_OF_THE_WHOLE_GROUP = "recovery", "retry_errors", "max_restarts", *TIMEOUTS, "max_concurrency"
 _STRATEGIES = {None: "PACK", "DEFAULT": "PACK", "SPREAD": "SPREAD"}
 _TOKEN = {"memory": 1 << 20}  # Ray refuses an empty bundle
 
@@ -54,6 +54,8 @@ def _checked(name: str, size: int, given: Mapping[str, Any]) -> Options:
     for option in TIMEOUTS:
         if not isinstance(limit := options.get(option, 1), int | float) or not limit > 0:
             raise RaykeepError(f"the {option} of {name} must be seconds above 0, not {limit!r}")
+    if not isinstance(retries := options.get("retry_errors", False), bool):
+        raise RaykeepError(f"the retry_errors of {name} is True or False, not {retries!r}")
     if not size and "collective_timeout" in options:
         raise RaykeepError(f"collective_timeout is for a group, and {name} is a lone actor")
     if (recovery := options.get("recovery", REPLAY)) not in (REPLAY, RESTART):

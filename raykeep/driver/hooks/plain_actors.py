@@ -6,9 +6,11 @@ A trainer may otherwise wait for that actor for ever, or go on with the samples 
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from raykeep._ray import gcs
 from raykeep.context import Launch
+from raykeep.diagnose.causes import MAY_PASS
 from raykeep.diagnose.errors import cause_of_exception, chain
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.driver.actors.roster import Roster
@@ -66,7 +68,9 @@ class PlainActorWatch(PeriodicHook):
     def _look_for_a_lost_server(self) -> None:
         for each in read_actor_records(self._launch.folder, self._launch.number):
             if each.name in self._roster.servers and (lost := each.failures.lost):
-                self._fail(_ending(each.name, str(each.failures.lost_cause), lost.splitlines()[:1]))
+                ending = _ending(each.name, str(each.failures.lost_cause), lost.splitlines()[:1])
+                # After such an error, the job is not restarted.
+                self._fail(replace(ending, error=lost) if ending.cause in MAY_PASS else ending)
 
 
 def _dead_loader_worker(error: Exception) -> Ending | None:

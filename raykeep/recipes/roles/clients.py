@@ -163,4 +163,5 @@ def _options(config: RecipeConfig, name: str) -> dict[str, Any]:
         "num_gpus": gpus,
         "resources": dict(role.resources),
         "call_timeout": role.call_timeout,
+        "retry_errors": True,
     }
