@@ -8,7 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from raykeep.cli.doctor_command import check_command
 from raykeep.diagnose.log_lines import printable
+from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
 from raykeep.supervisor.gpu_checks import check_gpus, read_gpus
 from raykeep.supervisor.preflight import Check, Needs, check_all
@@ -18,9 +20,12 @@ from raykeep.supervisor.tier_check import check_fast_tier
 def doctor(arguments: Namespace) -> int:
     """Print the checks and a config's first problem, and return 1 if any check is a problem."""
     example = None
+    if arguments.words and arguments.config:
+        raise RaykeepError("doctor takes a config or a command, and not both")
     if arguments.config is None:
         checks = [*check_all(Path.cwd(), Needs()), check_fast_tier(Path.cwd(), Needs())]
         checks += check_gpus(read_gpus(), Needs())
+        checks += check_command(arguments.words) if arguments.words else []
     else:
         from raykeep.cli import recipe
         from raykeep.recipes import registry

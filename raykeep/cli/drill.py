@@ -19,6 +19,7 @@ from raykeep.drill.schedule import KINDS, schedule
 from raykeep.drill.trial import DrillJob, Trial
 from raykeep.errors import RaykeepError
 from raykeep.redaction.hiding import redact
+from raykeep.store.launching import read_trainings
 from raykeep.supervisor import descendants
 from raykeep.util import disk
 
@@ -36,7 +37,7 @@ def drill(arguments: Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the job is ended on the way out
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    baseline = _baseline(job, home, [*arguments.ignore, *_VERLS_TIMES * (job.kind == "verl")])
+    baseline = _baseline(job, home, arguments.ignore)
     say(f"undisturbed: {baseline.steps} steps in {baseline.seconds:.0f} s")
     mistakes, rounds = list(baseline.mistakes()), []
     for mistake in mistakes:
@@ -111,6 +112,8 @@ def _baseline(job: DrillJob, home: Path, ignored: Sequence[str]) -> Baseline:
             raise RaykeepError(
                 f"with no fault, the job ends with exit status {code}:\n{trial.last_words()}"
             )
+        is_verls = any(map(read_trainings, (trial.folder.run, trial.folder.supervised)))
+        ignored = [*ignored, *_VERLS_TIMES * is_verls]
         baseline = Baseline.of(trial, time.monotonic() - began, ignored)
     finally:
         trial.close(keep_rays_logs=False)

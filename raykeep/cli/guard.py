@@ -32,15 +32,15 @@ def guard(arguments: Namespace) -> int:
         arguments.restarts,
         arguments.trace,
         guard=True,
-        resume=_resume(arguments),
+        resume=resume_config(arguments),
         stall=arguments.stall,
-        restart_on=_restart_on(arguments),
+        restart_on=restart_on(arguments),
         notes=[] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"],
     )
     return hand_over(plan, check_all(folder.path, Needs()), arguments)
 
 
-def _restart_on(arguments: Namespace) -> frozenset[str] | None:
+def restart_on(arguments: Namespace) -> frozenset[str] | None:
     if not arguments.restart_on:
         return None
     if not arguments.restarts:
@@ -53,7 +53,7 @@ def _restart_on(arguments: Namespace) -> frozenset[str] | None:
     return frozenset().union(*(known[name] for name in names))
 
 
-def _resume(arguments: Namespace) -> ResumeConfig | None:
+def resume_config(arguments: Namespace) -> ResumeConfig | None:
     if arguments.checkpoints is None and arguments.resume_with is None:
         return None
     if arguments.checkpoints is None or arguments.resume_with is None:

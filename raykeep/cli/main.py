@@ -12,6 +12,8 @@ from raykeep.cli.exiting import run_command
 from raykeep.store.supervision import DEFAULT_GRACE
 from raykeep.util.log import ignoring
 
+_TAKING_A_COMMAND = "launch", "doctor", "drill"
+
 
 def _seconds(text: str) -> float:
     with ignoring(ValueError):
@@ -39,7 +41,7 @@ def _add_supervision(command: argparse.ArgumentParser, restarts: int) -> None:
         type=_seconds,
         default=DEFAULT_GRACE,
         metavar="SECONDS",
-        help="in which to stop when asked (default: %(default)g)",
+        help=f"in which to stop when asked (default: {DEFAULT_GRACE:g})",
     )
     command.add_argument(
         "--restarts", type=_count, default=restarts, metavar="N", help="(default: %(default)s)"
@@ -67,6 +69,33 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_guards_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--checkpoints", metavar="GLOB", help="matches each of its checkpoints")
+    command.add_argument(
+        "--resume-with", metavar="ARGS", help="added to go on, with {} for the newest of those"
+    )
+    command.add_argument(
+        "--stall",
+        type=_duration,
+        metavar="SECONDS",
+        help="without progress, after which it has hung",
+    )
+    command.add_argument(
+        "--restart-on",
+        action="append",
+        metavar="CAUSE,...",
+        help="such as default,gpu_oom (default: those that another start may mend)",
+    )
+
+
+def _add_launchs_options(command: argparse.ArgumentParser) -> None:
+    _add_supervision(command, restarts=10)
+    command.set_defaults(grace=None)  # which depends on the level
+    _add_run_options(command)
+    command.add_argument("--budget", help=f"host memory for a save (default: {DEFAULT_BUDGET})")
+    _add_guards_options(command)
+
+
 def _add_step(command: argparse.ArgumentParser, default: str) -> None:
     command.add_argument(
         "--step", metavar="N|NAME", type=str.strip, help=f"of a snapshot (default: {default})"
@@ -89,25 +118,24 @@ def _parser() -> argparse.ArgumentParser:
     _add_supervision(run, restarts=10)
     run.add_argument("--force", action="store_true", help="start in spite of doctor's problems")
     _add_run_options(run)
+    launch = add(
+        "launch",
+        "launch:launch",
+        help="run your own command, with its trainer kept",
+        usage="raykeep launch [--dir RUN] [options] [key=value ...] -- COMMAND...",
+        allow_abbrev=False,
+    )
+    launch.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="snapshots.*, divergence.*"
+    )
+    launch.add_argument(
+        "--dir", metavar="RUN", help="the run folder (default: runs/launch-DATE-TIME-PID)"
+    )
+    _add_launchs_options(launch)
     guard = add("guard", "guard:guard", help="protect and diagnose any command")
     guard.add_argument("--dir", help="for its log and records (default: runs/guard-DATE-TIME-PID)")
     _add_supervision(guard, restarts=0)
-    guard.add_argument("--checkpoints", metavar="GLOB", help="matches each of its checkpoints")
-    guard.add_argument(
-        "--resume-with", metavar="ARGS", help="added to go on, with {} for the newest of those"
-    )
-    guard.add_argument(
-        "--stall",
-        type=_duration,
-        metavar="SECONDS",
-        help="without progress, after which it has hung",
-    )
-    guard.add_argument(
-        "--restart-on",
-        action="append",
-        metavar="CAUSE,...",
-        help="such as default,gpu_oom (default: those that another start may mend)",
-    )
+    _add_guards_options(guard)
     guard.add_argument("words", metavar="-- COMMAND", nargs=argparse.REMAINDER)
     verl = add(
         "verl",
@@ -117,11 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     verl.add_argument("--dir", metavar="RUN", required=True, help="the run folder")
-    _add_supervision(verl, restarts=10)
-    _add_run_options(verl)
-    verl.add_argument(
-        "--budget", default=DEFAULT_BUDGET, help="host memory for a save (default: %(default)s)"
-    )
+    _add_launchs_options(verl)
     rollback = add("rollback", "steer:roll_back", help="take a run back to a snapshot")
     rollback.add_argument("run", metavar="RUN", help="the run folder")
     _add_step(rollback, "the last healthy one")
@@ -132,7 +156,12 @@ def _parser() -> argparse.ArgumentParser:
     stop = add("stop", "stop:stop", help="finish the step, and leave the run resumable")
     stop.add_argument("run", metavar="RUN", help="the run folder, or guard's")
     stop.add_argument("--grace", type=_seconds, metavar="SECONDS", help="(default: the run's own)")
-    doctor = add("doctor", "doctor:doctor", help="find what would kill the job before it starts")
+    doctor = add(
+        "doctor",
+        "doctor:doctor",
+        help="find what would kill the job before it starts",
+        usage="raykeep doctor [--json] [CONFIG [key=value ...] | -- COMMAND...]",
+    )
     doctor.add_argument("config", metavar="CONFIG", nargs="?")
     doctor.add_argument("overrides", metavar="key=value", nargs="*", default=[])
     doctor.add_argument("--json", action="store_true", help="print one JSON document")
@@ -206,16 +235,19 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _dispatch(_parsed(list(sys.argv[1:] if argv is None else argv))))
+    given = list(sys.argv[1:] if argv is None else argv)
+    return run_command(lambda: _dispatch(_parsed(given)))
 
 
 def _parsed(given: list[str]) -> argparse.Namespace:
     parser = _parser()
-    end = given.index("--") if given[:1] == ["drill"] and "--" in given else len(given)
+    end = given.index("--") if "--" in given and given[0] in _TAKING_A_COMMAND else len(given)
     arguments, rest = parser.parse_known_args(given[:end])
     vars(arguments).setdefault("words", given[end + 1 :])
     if arguments.command == "verl":  # the rest is for Hydra, which has flags of its own
         arguments.words, rest = rest, []
+    if arguments.command == "launch" and "--" not in given:
+        rest = []  # it says that the dashes are missing
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow a flag

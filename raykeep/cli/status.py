@@ -14,6 +14,7 @@ from raykeep.history.postmortem import status_with_cause
 from raykeep.store import fast_tier, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.launching import CHECKPOINTS, Level
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.states import RunState
 from raykeep.store.supervision import SignalRecord
@@ -73,6 +74,17 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
         yield "The same command goes on from here."
 
 
+def _of_a_launch(status: dict[str, Any]) -> Iterator[str]:
+    if level := status["level"]:
+        yield printable(str(Level(**level, launch="")))
+    for number, each in enumerate(trainings := status["trainings"], 1):
+        if len(trainings) > 1:
+            state = "finished" if each["finished"] else "not finished"
+            yield f"training {number} is {state}, in {each['path']}"
+        if each["checkpoint"] and each["level"] == CHECKPOINTS:
+            yield f"last checkpoint: {each['checkpoint']}"
+
+
 def _course(status: dict[str, Any]) -> Iterator[str]:
     if trouble := status["divergence"]:
         yield f"warning: since step {trouble['since']}, {trouble['text']}"
@@ -92,6 +104,7 @@ def _course(status: dict[str, Any]) -> Iterator[str]:
 
 def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     yield from _state(run, status)
+    yield from _of_a_launch(status)
     if (supervisor := status["supervisor"]) and not status["actors"]:
         for process in supervisor["processes"][:_INCIDENTS_SHOWN]:
             yield f"{amount(process['memory']):>10}  {process['name']}"

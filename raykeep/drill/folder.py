@@ -60,6 +60,11 @@ class TrialFolder:
     def run(self) -> RunFolder:
         return RunFolder(self.path / "run")
 
+    @property
+    def supervised(self) -> RunFolder:
+        """That of a command's supervisor."""
+        return RunFolder(self.path / "guard")
+
     def divergence(self, actor: str) -> Path:
         """If it exists, that actor's next recovery gets a tensor wrong and then deletes it."""
         return self.path / f"{file_name(actor)}.diverge"

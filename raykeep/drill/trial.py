@@ -23,6 +23,7 @@ from raykeep.util.log import ignoring
 
 T = TypeVar("T")
 _ORPHAN_SECONDS = 5.0
+_LEADING_TO_A_CLUSTER = "RAY_ADDRESS", "RAY_TMPDIR"
 
 
 class Stuck(Exception):
@@ -40,9 +41,8 @@ class DrillJob:
 
     def command(self, folder: TrialFolder, restarts: int) -> list[str]:
         ours, budget = [sys.executable, "-m", "raykeep"], f"--restarts={restarts}"
-        if self.kind == "verl":  # or a later trial would go on from an earlier one's checkpoints
-            own = f"trainer.default_local_dir={json.dumps(str(folder.path / 'checkpoints'))}"
-            return [*ours, "verl", f"--dir={folder.run.path}", budget, *self.words, own]
+        if self.kind == "verl":
+            return [*ours, "verl", f"--dir={folder.run.path}", budget, *self.words]
         if self.kind == "config":
             return [
                 *ours,
@@ -51,7 +51,7 @@ class DrillJob:
                 f"run_dir={json.dumps(str(folder.run.path))}",
                 budget,
             ]
-        return [*ours, "guard", "--dir", str(folder.path / "guard"), budget, "--", *self.words]
+        return [*ours, "launch", "--dir", str(folder.supervised.path), budget, "--", *self.words]
 
 
 class Trial:
@@ -68,7 +68,9 @@ class Trial:
 
     def start(self, restarts: int = 1_000_000) -> None:
         # A cluster of its own, since only processes that were started here may be harmed.
-        environment = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+        environment = {
+            k: v for k, v in os.environ.items() if k not in ("RAY_ADDRESS", "RAY_TMPDIR")
+        }
         environment |= self.folder.environment() | {"TMPDIR": str(self.scratch)}
         environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{self.folder.path.parent}/inductor")
         with self.folder.output.open("ab") as output:

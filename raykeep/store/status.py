@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.store import documents, snapshots
+from raykeep.store import documents, launching, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
@@ -25,7 +25,10 @@ from raykeep.util import lock
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """Return the document that `raykeep status --json` prints."""
     status = read_current_status(folder)
-    incidents, warnings = read_incidents(incident_paths(folder)), read_warnings(folder)
+    # A submitted job's supervisor records in a folder of its own, and in a run's if there is one.
+    folders = [folder, *([] if status["launch"] else launching.submitted_jobs(folder))]
+    incidents = read_incidents([path for each in folders for path in incident_paths(each)])
+    warnings = [warning for each in folders for warning in read_warnings(each)]
     restarts = count_restarts(incidents, warnings)
     for actor in status["actors"]:
         actor["restarts"] = restarts[actor["name"]]
@@ -50,7 +53,8 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     # it writes "running": a run is dead only if the lock is free on both sides of the read.
     # The same goes for a supervisor.
     before = lock_holders(folder)
-    info, supervision = folder.read_info(), read_supervision(folder)
+    supervisors = _supervisors_folder(folder)
+    info, supervision = folder.read_info(), read_supervision(supervisors)
     if (record := info or supervision) is None:
         raise folder.not_a_run()
     driven, supervised = map(max, before, lock_holders(folder))
@@ -99,12 +103,13 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "state": state,
         "cause": cause,
         "evidence": evidence,
-        "step": step if info.launch else _step_in_the_output(folder, supervision),
+        "step": step if info.launch else _step_without_a_run(folder, supervisors, supervision),
         "steps": info.steps,
         "launch": info.launch,
         "driver_pid": driver_pid,
-        "supervisor": supervision and _of_supervisor(folder, supervision, supervised),
-        "signals": [asdict(each) for each in read_signals(folder)],
+        "supervisor": supervision and _of_supervisor(supervisors, supervision, supervised),
+        **_of_a_launch(folder),
+        "signals": [asdict(each) for each in read_signals(supervisors)],
         "error": None if state == running else info.error,
         "check": info.check,
         "summary": info.summary,
@@ -123,7 +128,29 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _step_in_the_output(folder: RunFolder, record: Supervision | None) -> int:
+def _supervisors_folder(folder: RunFolder) -> RunFolder:
+    """Return that of the supervisor on a cluster's head, if the last launch has submitted a job."""
+    if (job := launching.read_submission(folder)) is None:
+        return folder
+    theirs = RunFolder(launching.Files(folder.supervisor).jobs / job.name)
+    return theirs if theirs.supervision.exists() else folder
+
+
+def _of_a_launch(folder: RunFolder) -> dict[str, Any]:
+    level, trainings = launching.read_level(folder), launching.read_trainings(folder)
+    return {
+        "level": level and {"name": level.name, "reason": level.reason},
+        "trainings": [
+            {"path": str(each.folder_below(folder).path), "finished": each.is_finished}
+            | {"level": each.level, "checkpoint": each.checkpoint}
+            for each in trainings
+        ],
+    }
+
+
+def _step_without_a_run(first: RunFolder, folder: RunFolder, record: Supervision | None) -> int:
+    if followed := [each for each in launching.read_trainings(first) if each.steps is not None]:
+        return followed[-1].step
     if record is not None and record.step is not None:
         return record.step
     heartbeat = read_heartbeat(folder)
@@ -145,7 +172,8 @@ def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[
 def lock_holders(folder: RunFolder) -> tuple[bool, bool]:
     """Say whether a driver has the folder, and whether a supervisor has."""
     try:
-        return lock.is_held(folder.lock), lock.is_held(folder.supervisor_lock)
+        supervisors = (each.supervisor_lock for each in (folder, *launching.submitted_jobs(folder)))
+        return lock.is_held(folder.lock), any(map(lock.is_held, supervisors))
     except NotADirectoryError:
         return False, False
     except OSError as error:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.errors import RaykeepError
@@ -24,7 +25,7 @@ from raykeep.store.supervision import (
     append_signal,
 )
 from raykeep.store.warnings import write_warning
-from raykeep.supervisor import descendants, job_secrets, job_stacks, senders, tracer
+from raykeep.supervisor import descendants, job_secrets, job_stacks, launched, senders, tracer
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
 from raykeep.supervisor.job_processes import JobProcesses
@@ -39,6 +40,7 @@ _POLL_SECONDS = 0.2
 _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by itself
 _ORPHAN_SECONDS = 5.0
 _PROCESSES_SHOWN = 64
+_MOST_READ = 16_000  # of a second's output
 
 
 class CannotRun(OSError):
@@ -71,7 +73,13 @@ class Attempt:
         self._discover_at = self._sample_at = 0.0
         self._exit: ProcessExit | None = None
         self._node_used = 0
-        self._watches: list[DriverWatch | StallWatch] = [DriverWatch()]
+        self._watches: list[DriverWatch | StallWatch | launched.LaunchedJob] = [DriverWatch()]
+        self.launched: launched.LaunchedJob | None = None
+        if config.launch is not None:
+            launch, has_flags = replace(config.launch, attempt=number), config.resume is not None
+            self.launched = launched.LaunchedJob(launch, output.say, has_flags=has_flags)
+            self._watches.append(self.launched)
+        self._read = output.count
         if config.stall is not None:
             self._watches.append(StallWatch(config.stall, output, config.resume))
         self._secrets = job_secrets.Listener()
@@ -84,6 +92,8 @@ class Attempt:
         """Return the command's exit, and the others'. Raises `CannotRun`, or another OSError."""
         config = self._config
         config.folder.announcement.unlink(missing_ok=True)
+        if self.launched:
+            self.launched.begin()
         with closing(self._secrets), self._output.channels() as (stdout, stderr):
             process = self._start(command, stdout, stderr)
             try:
@@ -96,15 +106,51 @@ class Attempt:
                         "raykeep: ptrace is refused here, so the senders of signals that go "
                         "straight to the job's processes will not be known"
                     )
-                while self._exit is None:
+                while self._exit is None and not (self.launched and self.launched.driver_exit):
                     self._poll()
-                self._end_orphans()
+                stale = self._end_what_is_left()
             finally:
                 if left := descendants.kill_all(but=_holders()):
                     self._output.say(f"raykeep: these processes outlive SIGKILL: {left}")
                 process.returncode = 0  # it was reaped with the rest
             self._read_announcement()
-        return self._exit, [each for each in self._processes.exits if each is not self._exit]
+        for path in stale:
+            path.unlink(missing_ok=True)
+        return self._exits()
+
+    def _exits(self) -> tuple[ProcessExit, list[ProcessExit]]:
+        own, job, exits = self._exit, self.launched, self._processes.exits
+        if job is not None and job.driver_exit is not None:
+            return job.driver_exit, []
+        assert own is not None
+        if job is not None and not own.code:
+            own = job.failed_start(exits) or own
+        return own, [each for each in exits if each is not self._exit and each is not own]
+
+    def _end_what_is_left(self) -> list[Path]:
+        """Give it time to end by itself, and return the files that will then be stale."""
+        if (job := self.launched) is None:
+            self._end_orphans()
+            return []
+        if self._exit is not None:
+            job.on_exit(self._exit, self._processes.exits)
+        self._read_announcement()
+        job.look_for_a_dead_driver(self.announced, self._processes)
+        # A cluster that the command has started must last as long as the job that it has got.
+        while job.has_a_job_running and time.monotonic() < self._requests.deadline:
+            if not descendants.living(but=_holders()):
+                break
+            self._poll()
+        stale = launched.ray_address_files(self._processes.members)
+        if job.driver_exit is None:
+            self._end_orphans()
+        elif self._exit is None:  # a script must not go on to what follows a finished training
+            send(signal.SIGTERM, self._processes.head.pid)
+            self._signalled_at[self._processes.head.pid] = began = time.monotonic()
+            while self._exit is None and time.monotonic() < began + _ORPHAN_SECONDS:
+                self._poll()
+            self._let_run(_ECHO_SECONDS)  # for a `tee` to pass on the driver's last words
+        return stale
 
     def _start(self, command: Sequence[str], stdout: int, stderr: int) -> subprocess.Popen[bytes]:
         config = self._config
@@ -121,6 +167,7 @@ class Attempt:
             GRACE_VARIABLE: str(config.grace),
             RESTARTS_VARIABLE: str(self._restarts_left),
         }
+        ours |= self.launched.launch.environment() if self.launched else {}
         # What a killed Python had buffered would be missing from the log.
         defaults = {"PYTHONUNBUFFERED": "1"}
         if config.stall is not None:  # for its stacks
@@ -154,12 +201,15 @@ class Attempt:
     def _poll(self) -> None:
         self._requests.wait(0.05 if self._requests.stop or self._exit else _POLL_SECONDS)
         self._reap()
+        if self.launched and not self.launched.driver_exit:
+            self.launched.look_for_a_dead_driver(self.announced, self._processes)
         if (now := time.monotonic()) >= self._discover_at:
             self._discover_at = now + _POLL_SECONDS / 2
             with ignoring(OSError):  # for want of memory or files; the next look may do
                 self._processes.discover()
             self._read_announcement()
-            for folder in {self._config.folder, self._run_folder or self._config.folder}:
+            folders = {self._config.folder, self._run_folder or self._config.folder}
+            for folder in folders.union(self.launched.folders if self.launched else ()):
                 self._requests.exchange(folder)
         if now >= self._sample_at:
             self._sample_at = now + SAMPLE_SECONDS - _POLL_SECONDS / 2
@@ -174,6 +224,10 @@ class Attempt:
             self._pass_the_stop_on()
 
     @property
+    def command_pid(self) -> int:
+        return self._processes.head.pid
+
+    @property
     def _run_folder(self) -> RunFolder | None:
         return self.announced.folder if self.announced else None
 
@@ -181,6 +235,10 @@ class Attempt:
         self._secrets.learn()
         with ignoring(OSError, RaykeepError):
             self.announced = documents.read(Announcement, self._config.folder.announcement)
+        if (job := self.launched) is not None:
+            job.update(self.announced)
+            if job.saves_at_a_stop and not job.launch.has_own_grace:
+                self._requests.grace = launched.GRACE_TO_SAVE
 
     def _on_signal(self, pid: int, number: int, code: int, sender: int, uid: int) -> None:
         member, processes = self._processes.members.get(pid), self._processes
@@ -215,6 +273,8 @@ class Attempt:
         with ignoring(OSError, RaykeepError):
             if run is not None and (lock.is_held(run.lock) or self._has_stopped(run)):
                 return  # its driver reads the request
+        if self.launched and self.launched.reads_a_stop:
+            return
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
         # workers of a trainer that is trying to finish its batch.
         send(number, -head if number == signal.SIGINT else head)
@@ -276,6 +336,9 @@ class Attempt:
         ]
         rise, self._node_used = node.used - (self._node_used or node.used), node.used
         progress = self._progress.update() if self._progress else None
+        if self.launched:
+            text, self._read = self._output.since(self._read, _MOST_READ)
+            self.launched.on_output(text)
         beat = replace(heartbeat(node, shown, rise), progress=progress)
         documents.write(self._config.folder.heartbeat, beat, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

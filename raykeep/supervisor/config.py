@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raykeep.store.folder import RunFolder
+from raykeep.store.launching import Launch
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,4 @@ class SupervisorConfig:
     notes: Sequence[str] = ()  # said first
     # Called once the supervisor has the folder, to start what is to outlive the job.
     start_observer: Callable[[], Observer] | None = None
+    launch: Launch | None = None  # of `raykeep launch`, whose hook the command is to get

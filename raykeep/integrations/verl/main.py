@@ -1,20 +1,19 @@
-"""Runs `verl.trainer.main_ppo`, with its driver in this process and its actors kept."""
+"""Runs one verl training at the highest level that it can have."""
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from importlib.metadata import version
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import ray
+from omegaconf import OmegaConf, open_dict
 
 import raykeep
-from raykeep.integrations.verl import actors, base_models, support
-from raykeep.integrations.verl.loop import Finished, Loop
+from raykeep.integrations.verl import base_models, cluster, own_checkpoints, patches, support
+from raykeep.launch.training import Training, warn
 from raykeep.util.log import ignoring
 
 SLOW_IMPORTS = (
@@ -26,95 +25,92 @@ SLOW_IMPORTS = (
 )
 
 
-def train(folder: Path, overrides: Sequence[str], options: Mapping[str, Any]) -> None:
-    """`options` are for `raykeep.start`."""
-    from verl.trainer import main_ppo
+class Job:
+    """A trainer that is about to be built: in this process, or else in an actor."""
 
-    run_ppo, errors = main_ppo.run_ppo, []
-
-    def run_kept(config: Any, task_runner_class: Any) -> None:
-        try:
-            _Job(folder, config, task_runner_class.__ray_actor_class__, options).run(run_ppo)
-        except raykeep.RaykeepError as error:  # which Hydra would bury in a traceback
-            errors.append(error)
-
-    main_ppo.run_ppo = run_kept
-    sys.argv[1:] = overrides
-    main_ppo.main()
-    if errors:
-        raise errors[0]
-
-
-class _Job:
-    """verl's `run_ppo` prepares Ray's settings, and this takes the place of Ray and its actor."""
-
-    _run: raykeep.Run
-
-    def __init__(self, folder: Path, config: Any, runner: type, options: Mapping[str, Any]) -> None:
-        self._options = dict(options)
-        self._folder = folder
+    def __init__(self, cls: Any, config: Any, as_given: Any, *, is_v1: bool, is_here: bool) -> None:
+        """`as_given` is the config from before the runner has changed it."""
+        self._cls = cls
         self._config = config
-        self._runner = runner
-        self._stack = ExitStack()
+        self._as_given = as_given
+        self._is_v1 = is_v1
+        self._is_here = is_here
 
-    def run(self, run_ppo: Any) -> None:
-        from verl.trainer import main_ppo
+    @contextmanager
+    def running(self, ray_init: dict[str, Any]) -> Iterator[None]:
+        """Connect to Ray with the program's arguments, and surround the rest of its runner."""
+        config, settings = self._config, support.settings(self._as_given)
+        training = Training(settings)
+        with open_dict(config):
+            config.trainer.use_v1 = self._is_v1  # which a project's own runner does not read
+        if training.scratch:
+            _write_only_to(training.scratch, config)
+        reasons = [*support.reasons_against_actors(config, self._cls, ray_init)]
+        if not self._is_here:
+            reasons.append("its trainer runs in an actor, where a stop cannot have it save")
+        with patches.undone_afterwards():
+            if reasons:
+                run = training.with_checkpoints(reasons)
+                cls = self._cls if self._is_here else None
+                with cluster.plain(ray_init), own_checkpoints.following(run, cls, config):
+                    yield
+            else:
+                with self._with_actors(training, settings, ray_init):
+                    yield
+        training.finish()
 
-        support.require_supported(self._config)
-        base_models.require_outside(self._config, self._folder)
-        for note in support.notes(self._config, version("verl")):
-            print(f"raykeep: warning: {note}", file=sys.stderr)
-        runner = SimpleNamespace(run=SimpleNamespace(remote=self._drive))
-        stand_in: Any = SimpleNamespace(remote=lambda: runner, options=lambda **_: stand_in)
-        in_rays_place = SimpleNamespace(**vars(ray) | {"init": self._start})
-        with self._stack, patch.object(main_ppo, "ray", in_rays_place):
-            run_ppo(self._config, stand_in)
+    @contextmanager
+    def _with_actors(
+        self, training: Training, settings: dict[str, Any], ray_init: dict[str, Any]
+    ) -> Iterator[None]:
+        from raykeep.integrations.verl import actors
+        from raykeep.integrations.verl.loop import Finished, Loop
 
-    def _start(self, **ray_init: Any) -> None:
-        environment = {k: v for k, v in ray_init.pop("runtime_env").items() if v is not None}
-        has_critic = support.uses_critic(self._config)
-        models, variable = base_models.identify(self._config, has_critic=has_critic)
-        environment["env_vars"] |= variable
-        os.environ.update(environment["env_vars"])  # as verl's driver would have had them
-        address = ray_init.get("address") or os.environ.get("RAY_ADDRESS")
-        if not address and self._config.trainer.nnodes > 1:
-            address = ray_init["address"] = "auto"
-        if address in (None, "", "local"):  # whose workers inherit them
-            del environment["env_vars"]
-        hashes = support.reward_code(self._config) | models
-        started = raykeep.start(
-            self._folder,
-            config=support.settings(self._config) | hashes,
+        config = self._config
+        base_models.require_outside(config, training.path)
+        for note in support.notes(config, _version()):
+            warn(note)
+        if not training.has_kept_steps:
+            own_checkpoints.go_on_from_the_last(training.checkpointed, config)
+        trainer = f"verl's {self._cls.__name__} on FSDP"
+        options = training.with_actors(trainer, support.CHANGEABLE, SLOW_IMPORTS)
+        models, variable = base_models.identify(config, has_critic=support.uses_critic(config))
+        hashes = support.reward_code(config) | models
+        with raykeep.start(
+            training.path,
+            config=settings | hashes,
             defaults=hashes,
-            allow_change=support.CHANGEABLE if self._options.pop("allow_change") else (),
-            **self._options,
-            ray_init=ray_init | ({"runtime_env": environment} if environment else {}),
+            **options,
+            ray_init=cluster.for_raykeep(ray_init, variable, nodes=config.trainer.nnodes),
             watch_plain_actors=True,
-        )
-        self._run = self._stack.enter_context(started)
-
-    def _drive(self, config: Any) -> Any:
-        is_v1, loop = config.trainer.use_v1, Loop(self._run, config.trainer)
-        loop.make_way_for_verls_saves()
-        loop.take_over(_trainer_class(is_v1=is_v1), is_v1=is_v1)
-        with actors.kept(config) as groups, ignoring(Finished):
-            self._runner().run(config)
-        if loop.finish():
-            self._export(groups[0])
-        return ray.put(None)
-
-    def _export(self, policy: Any) -> None:
-        path = self._run.path / "model"
-        ray.get(policy.export.remote(path, budget=self._options["budget"]))
-        what = "adapter" if (path / "adapter_config.json").exists() else "model"
-        print(f"raykeep: the {what} is in {path}", file=sys.stderr)
+        ) as run:
+            loop = Loop(run, config.trainer)
+            loop.make_way_for_verls_saves()
+            loop.take_over(self._cls, is_v1=self._is_v1)
+            with actors.kept(config) as groups, ignoring(Finished):
+                yield
+            if loop.finish():
+                _export(groups[0], run.path / "model", options["budget"])
 
 
-def _trainer_class(*, is_v1: bool) -> Any:
-    if is_v1:
-        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+def _version() -> str:
+    with ignoring(PackageNotFoundError):  # it is a checkout on the path
+        return version("verl")
+    import verl
 
-        return PPOTrainer
-    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+    return str(verl.__version__)
 
-    return RayPPOTrainer
+
+def _export(policy: Any, path: Path, budget: int | str) -> None:
+    ray.get(policy.export.remote(path, budget=budget))
+    what = "adapter" if (path / "adapter_config.json").exists() else "model"
+    print(f"raykeep: the {what} is in {path}", file=sys.stderr)
+
+
+def _write_only_to(folder: Path, config: Any) -> None:
+    """Keep a drill away from the user's checkpoints, samples and trackers."""
+    changes: dict[str, Any] = {"default_local_dir": os.fspath(folder / "checkpoints")}
+    changes |= {"default_hdfs_dir": None, "del_local_ckpt_after_load": False}
+    changes |= {"rollout_data_dir": None, "validation_data_dir": None, "logger": ["console"]}
+    for key, value in changes.items():
+        OmegaConf.update(config.trainer, key, value, merge=False, force_add=True)

@@ -1,12 +1,16 @@
 """Says what of verl is supported, and which of its settings give a run its meaning."""
 
-from collections.abc import Iterator
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from omegaconf import OmegaConf
 
-from raykeep import RaykeepError
+from raykeep.integrations.verl import patches
 from raykeep.util.source_hash import source_hash
 
 TESTED = "0.9.1"
@@ -17,6 +21,7 @@ _FREE = (
     *("trainer.logger", "trainer.project_name", "trainer.experiment_name", "trainer.*_dir"),
     *("trainer.*_freq", "trainer.val_*", "trainer.log_val_*", "trainer.resume_*", "trainer.*ckpt*"),
     *("trainer.esi_*", "trainer.ray_wait_*", "data.val_*", "data.*_workers", "reward.num_workers"),
+    *("trainer.n_gpus_per_node", "trainer.nnodes", "*.rollout.n_gpus_per_node", "*.rollout.nnodes"),
     *("*.nccl_timeout", "*.use_torch_compile", f"{_ROLLOUT}.agent.num_workers"),
     *(f"{_ROLLOUT}.{name}" for name in ("val_kwargs.*", "trace.*", "prometheus.*")),
     *(f"{_ROLLOUT}.{name}" for name in ("gpu_memory_utilization", "max_num_*", "enforce_eager")),
@@ -44,32 +49,46 @@ def uses_critic(config: Any) -> bool:
     return bool(need_critic(config))
 
 
-def require_supported(config: Any) -> None:
-    if problems := list(_problems(config)):
-        raise RaykeepError(
-            f"raykeep cannot keep this verl job: {'; '.join(problems)}. `raykeep guard` can still "
-            "restart it from verl's own checkpoints"
-        )
+def reasons_against_actors(config: Any, cls: type, ray_init: Mapping[str, Any]) -> Iterator[str]:
+    """Say why a trainer of that class cannot have the level Actors, if it cannot."""
 
-
-def _problems(config: Any) -> Iterator[str]:
     def get(key: str) -> Any:
         return OmegaConf.select(config, key)
 
+    is_v1 = config.trainer.use_v1
     roles = ["actor_rollout_ref.actor", "actor_rollout_ref.ref", *["critic"] * uses_critic(config)]
     for key in (f"{role}.strategy" for role in roles):
         if get(key) not in ("fsdp", "fsdp2"):
-            yield f"{key} is {get(key)}, and it keeps fsdp and fsdp2"
-    if get("trainer.use_v1") and (mode := get("trainer.v1.trainer_mode")) != "sync":
-        yield f"trainer.v1.trainer_mode is {mode}, whose queue of samples it cannot restore"
-    if get("trainer.use_v1") and get("trainer.v1.sampler.custom_sampler.path"):
+            yield f"{key} is {get(key)}, and raykeep keeps fsdp and fsdp2"
+            break
+    yield from _against_the_class(cls)
+    if is_v1 and get("trainer.v1.sampler.custom_sampler.path"):
         yield "trainer.v1.sampler.custom_sampler may hold samples from step to step"
-    if (backend := get(f"{_ROLLOUT}.checkpoint_engine.backend")) != "naive":
-        yield f"{_ROLLOUT}.checkpoint_engine.backend is {backend}, and it keeps naive"
-    if is_lora(config) and "dummy" in get(f"{_ROLLOUT}.load_format"):
-        yield f"with LoRA a restarted server needs {_ROLLOUT}.load_format=safetensors for its base"
     if get("actor_rollout_ref.actor.checkpoint.async_save"):
         yield "actor_rollout_ref.actor.checkpoint.async_save reads the weights while they change"
+    if gone := patches.missing(is_v1=is_v1):
+        yield f"this verl has no {', '.join(gone)}, which raykeep patches"
+    yield from _against_the_workers_python(ray_init.get("runtime_env") or {})
+
+
+def _against_the_class(cls: type) -> Iterator[str]:
+    if any(each.__module__.startswith("verl.experimental.") for each in cls.__mro__):
+        yield f"{cls.__name__} is one of verl's experimental trainers"
+        return
+    loader = next((each for each in cls.__mro__ if "_load_checkpoint" in vars(each)), None)
+    if loader is not None and not loader.__module__.startswith("verl."):
+        yield f"{loader.__name__} has its own _load_checkpoint, for state that raykeep may not see"
+
+
+def _against_the_workers_python(environment: Mapping[str, Any]) -> Iterator[str]:
+    if not (python := environment.get("py_executable")):
+        return
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:  # as Ray gives it a script
+        print("import raykeep", file=script, flush=True)
+        variables = os.environ | (environment.get("env_vars") or {})
+        command = ["bash", "-c", f"{python} {shlex.quote(script.name)}"]
+        if subprocess.run(command, env=variables, capture_output=True).returncode:
+            yield f"the workers' Python, `{python}`, cannot import raykeep"
 
 
 def is_lora(config: Any) -> bool:
@@ -95,7 +114,7 @@ def notes(config: Any, version: str) -> Iterator[str]:
     if version != TESTED:
         yield (
             f"verl {version} is untested; raykeep's hooks were written for {TESTED}. "
-            "Try a few steps under `raykeep drill verl ...` first"
+            "Try a few steps under `raykeep drill` first"
         )
     if reason := why_servers_are_plain(config):
         yield f"the death of a rollout server will restart the job, as {reason}"

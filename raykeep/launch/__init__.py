@@ -1,0 +1,1 @@
+"""Runs inside the Python processes of a launched command, and attaches its trainer to raykeep."""

@@ -1,0 +1,87 @@
+"""Attaches an integration when a Python process of a launched command imports its trainer.
+
+It runs at the start of each of those processes, so it imports nothing until then.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# A module, and the function that is called once it has been imported.
+TRAINERS = {"verl": "raykeep.integrations.verl.attach:attach"}
+_OTHERS = {"ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach"}
+_OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}
+DOCTORS_PLUGIN = "raykeep.launch"
+
+
+class _Finder:
+    """Lets the other finders find a module, and calls back once that module has run."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[], object]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.waiting:
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        if function := _finder.waiting.pop(name, None):
+            function()
+
+
+_finder = _Finder()
+
+
+def when_imported(module: str, function: Callable[[], object]) -> None:
+    """Call the function as soon as that module has been imported, which may be now."""
+    if module in sys.modules:
+        function()
+        return
+    _finder.waiting[module] = function
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def install() -> None:
+    """Watch for the trainers, unless that is done already or this is one of Ray's workers."""
+    if _finder in sys.meta_path or any(word.startswith("--raylet-name=") for word in sys.argv):
+        return
+    is_doctors = os.environ.get("RAYKEEP_PLUGIN") == DOCTORS_PLUGIN
+    for module, function in (TRAINERS | _OTHERS | (_OF_DOCTOR if is_doctors else {})).items():
+        when_imported(module, _attaching(module, function))
+
+
+def _attaching(module: str, function: str) -> Callable[[], None]:
+    def attach() -> None:
+        from raykeep.store import launching
+
+        if (launch := launching.Launch.of_this_process()) is None:
+            return
+        if module in TRAINERS:
+            launching.note_a_trainer(launch, module)
+        where, _, name = function.partition(":")
+        getattr(importlib.import_module(where), name)()
+
+    return attach

@@ -1,0 +1,30 @@
+"""Ends a command that `raykeep doctor` runs, just before it would train."""
+
+import os
+from typing import Any, NoReturn
+
+from raykeep.store import launching
+from raykeep.store.launching import Launch
+
+
+def launch_plan(plan: object) -> NoReturn:
+    """Take the place of `raykeep.start`, before that has touched the script's run folder."""
+    end_with(launching.ACTORS, launching.OF_A_SCRIPT)
+
+
+def end_at_an_optimizer() -> None:
+    from torch.optim.optimizer import Optimizer
+
+    def end(*args: Any, **kwargs: Any) -> NoReturn:
+        end_with(launching.RESTARTS, "it makes an optimizer outside any trainer that raykeep knows")
+
+    Optimizer.__init__ = end  # type: ignore[method-assign]
+
+
+def end_with(level: str, reason: str, *problems: tuple[str, str]) -> NoReturn:
+    launch = Launch.of_this_process()
+    assert launch is not None
+    launching.write_level(launch, level, reason, [*map(list, problems)])
+    # To the process group, so that a script's next command does not begin.
+    os.killpg(0, 9)
+    raise SystemExit(1)

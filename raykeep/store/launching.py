@@ -1,0 +1,183 @@
+"""Stores what `raykeep launch` and the processes of its command tell each other."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raykeep.store import documents
+from raykeep.store.folder import At, RunFolder
+from raykeep.store.states import Ending
+from raykeep.util.log import ignoring
+
+VARIABLE = "RAYKEEP_LAUNCH"
+ACTORS, CHECKPOINTS, RESTARTS = "Actors", "Checkpoints", "Restarts"
+OF_A_SCRIPT = "it calls raykeep.start"
+_SITE = Path(__file__).parents[1] / "launch" / "site"
+_COSTS = {
+    ACTORS: "a death costs the interrupted call",
+    CHECKPOINTS: "a death costs a restart from the trainer's last checkpoint",
+    RESTARTS: "a death starts the command again as it was given",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One `raykeep launch`, as its command's processes find it in their environment."""
+
+    path: str  # of the run folder
+    id: str
+    flags: list[str] = field(default_factory=list)  # to repeat on a cluster's head
+    options: dict[str, Any] = field(default_factory=dict)  # of `raykeep.start`, as given
+    supervisor: str = ""  # its folder: the run folder, or one below for a submitted job
+    attempt: int = 0
+    scratch: str | None = None  # where a drill or doctor has the trainer write
+    is_doctors: bool = False
+    has_own_grace: bool = False  # the user gave --grace
+
+    @classmethod
+    def of_this_process(cls) -> "Launch | None":
+        text = os.environ.get(VARIABLE)
+        return cls(**json.loads(text)) if text else None
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables under which a command's Python processes get the hook."""
+        paths = filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.path))
+
+    @property
+    def supervisors_folder(self) -> RunFolder:
+        return RunFolder(Path(self.supervisor or self.path))
+
+    @property
+    def files(self) -> "Files":
+        return Files(self.folder.supervisor)
+
+    @property
+    def own_files(self) -> "Files":
+        """Those of this supervisor's attempt."""
+        return Files(self.supervisors_folder.supervisor)
+
+
+@dataclass(frozen=True)
+class Files:
+    path: Path
+
+    level = At("level.json")
+    trainings = At("trainings")
+    jobs = At("jobs")  # a supervisor's folder for each job that was submitted to a Ray cluster
+    submission = At("submission.json")
+    hooks = At("hooks.log")  # a line for each Python that has imported a trainer, or lacks raykeep
+    ending = At("ending.json")  # why a driver has ended the attempt
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    reason: str
+    launch: str
+    problems: list[list[str]] = field(default_factory=list)  # for doctor: a grade and a text each
+
+    def __str__(self) -> str:
+        return f"level {self.name}, so {_COSTS.get(self.name, 'it is kept')}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    """One of the trainings that a command runs. Its driver is the only writer."""
+
+    number: int
+    id: str
+    key: str = ""  # a hash of its settings, by which a later start of the command finds it
+    level: str = ""
+    # Who has it:
+    launch: str = ""
+    supervisor: str = ""
+    attempt: int = 0
+    pid: int = 0
+    is_finished: bool = False
+    # At the level Checkpoints:
+    config: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    steps: int | None = None
+    checkpoint: str | None = None  # the last finished one that it has written
+    saved: int = 0  # the step that a restart would go on after
+    saved_at: float = 0.0
+    doing: str | None = None  # None if its steps cannot be followed
+    longest: dict[str, float] = field(default_factory=dict)  # the seconds of each `doing`
+    notes_of_trainer: dict[str, Any] = field(default_factory=dict)
+
+    def folder_below(self, first: RunFolder) -> RunFolder:
+        return first if self.number == 1 else RunFolder(first.path / "trainings" / str(self.number))
+
+    def is_of(self, launch: Launch) -> bool:
+        """Say whether it belongs to that attempt."""
+        mine = self.launch, self.supervisor, self.attempt
+        return mine == (launch.id, launch.supervisor, launch.attempt)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The command's last job on a Ray cluster, where it has a supervisor of its own."""
+
+    job_id: str
+    name: str  # of that supervisor's folder
+
+
+def write_level(
+    launch: Launch, name: str, reason: str, problems: list[list[str]] | None = None
+) -> None:
+    launch.files.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    documents.write(launch.files.level, Level(name, reason, launch.id, problems or []))
+
+
+def read_level(folder: RunFolder) -> Level | None:
+    return documents.read_if_sound(Level, Files(folder.supervisor).level, OSError)
+
+
+def read_trainings(folder: RunFolder) -> list[TrainingRecord]:
+    paths = Files(folder.supervisor).trainings.glob("[0-9]*.json")
+    found = (documents.read(TrainingRecord, path) for path in paths)
+    return sorted(filter(None, found), key=lambda each: each.number)
+
+
+def write_training(folder: RunFolder, record: TrainingRecord, *, durable: bool = True) -> None:
+    path = Files(folder.supervisor).trainings / f"{record.number}.json"
+    documents.write(path, record, durable=durable)
+
+
+def read_submission(folder: RunFolder) -> Submission | None:
+    return documents.read_if_sound(Submission, Files(folder.supervisor).submission, OSError)
+
+
+def submitted_jobs(folder: RunFolder) -> list[RunFolder]:
+    """Return the folders of the supervisors on a cluster's head, the latest last."""
+    return [RunFolder(path) for path in sorted(Files(folder.supervisor).jobs.glob("*"))]
+
+
+def note_a_trainer(launch: Launch, module: str) -> None:
+    with ignoring(OSError), launch.own_files.hooks.open("a") as file:
+        print("imports", os.getpid(), module, file=file)
+
+
+def read_hooks(launch: Launch, kind: str) -> dict[int, str]:
+    """Return, by process, the trainers that it "imports" or the Python that "lacks" raykeep."""
+    with ignoring(OSError, ValueError):
+        lines = launch.own_files.hooks.read_text(errors="replace").splitlines()
+        rows = (line.split(" ", 2) for line in lines if line.startswith(f"{kind} "))
+        return {int(pid): text for _, pid, text in rows}
+    return {}
+
+
+def write_ending(launch: Launch, ending: Ending) -> None:
+    with ignoring(OSError):
+        documents.write(launch.own_files.ending, ending, durable=False)
+
+
+def read_ending(launch: Launch) -> Ending | None:
+    return documents.read_if_sound(Ending, launch.own_files.ending, OSError)

@@ -1,0 +1,201 @@
+"""Follows what one attempt of a launched command turns out to be: its level, and its drivers."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from raykeep import timeouts
+from raykeep.diagnose.exits import Evidence
+from raykeep.diagnose.jobs import ProcessExit
+from raykeep.diagnose.log_progress import steps_done
+from raykeep.errors import RaykeepError
+from raykeep.probe.processes import is_running
+from raykeep.rules.stillness import Activity, Stillness, time_allowed
+from raykeep.store import launching
+from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.incidents import incident_paths, read_incidents
+from raykeep.store.launching import Launch, TrainingRecord
+from raykeep.store.mark import finished_steps
+from raykeep.store.states import RunState
+from raykeep.store.supervision import Announcement
+from raykeep.supervisor.hangs import SAMPLE_SECONDS, Hung
+from raykeep.supervisor.job_processes import JobProcesses
+from raykeep.util import lock
+from raykeep.util.log import ignoring
+
+SECONDS_TO_SHOW = 30.0  # after which a command that has imported no trainer is given its level
+GRACE_TO_SAVE = 3600.0  # as a step and the trainer's own save seldom fit the usual grace
+_TIMES_STALLED = 30  # for what has not been timed yet, such as the first validation
+
+
+def shows_training(output: str) -> bool:
+    """Say whether it reports a step by that word. A bare bar may be of the data's preparation."""
+    return any(count and re.search(r"(?i)\bstep\b", line) for line, count in steps_done(output))
+
+
+def why_no_trainer(launch: Launch) -> str:
+    """Say why no integration has attached so far."""
+    if lacking := launching.read_hooks(launch, "lacks"):
+        return f"{[*lacking.values()][-1]} cannot import raykeep; install it there"
+    if imported := launching.read_hooks(launch, "imports"):
+        return f"it has imported {[*imported.values()][-1]}, but built none of its trainers there"
+    return "raykeep's hook has seen no trainer that it knows in the command's Python processes"
+
+
+class LaunchedJob:
+    def __init__(self, launch: Launch, say: Callable[[str], None], *, has_flags: bool) -> None:
+        """With `has_flags`, the user has said where the command's checkpoints are."""
+        self.launch = launch
+        self._say = say
+        self._has_flags = has_flags
+        self._is_overdue = False  # so that its level is said, though it has built no trainer
+        self._began = time.monotonic()
+        self._said = launching.read_level(launch.folder)
+        self._stillness = Stillness()
+        self.trainings: list[TrainingRecord] = []
+        self.submission: launching.Submission | None = None
+        self.driver_exit: ProcessExit | None = None  # of one that has ended before its training
+        self.knows_the_status = True  # of that exit
+
+    def begin(self) -> None:
+        files = self.launch.own_files
+        files.hooks.write_bytes(b"")
+        for path in (files.ending, files.submission):
+            path.unlink(missing_ok=True)
+
+    @property
+    def folders(self) -> list[RunFolder]:
+        """Those in which a stop may be asked for, or is to be left."""
+        kept = (each for each in self.trainings if each.level == launching.ACTORS)
+        later = (each.folder_below(self.launch.folder) for each in kept if not each.is_finished)
+        return [self.launch.folder, *later]
+
+    @property
+    def saves_at_a_stop(self) -> bool:
+        level = launching.read_level(self.launch.folder)
+        is_attached = bool(self.trainings or self.submission)
+        return is_attached and level is not None and level.name == launching.CHECKPOINTS
+
+    @property
+    def has_a_job_running(self) -> bool:
+        """Whether a job that it has submitted has a supervisor."""
+        jobs = launching.submitted_jobs(self.launch.folder) if self.submission else []
+        return any(lock.is_held(each.supervisor_lock) for each in jobs)
+
+    @property
+    def reads_a_stop(self) -> bool:
+        """Whether the job stops by itself at a request in the folder, and needs no signal."""
+        own = (each for each in self.trainings if each.level == launching.CHECKPOINTS)
+        return self.has_a_job_running or any(not each.is_finished for each in own)
+
+    def on_output(self, text: str) -> None:
+        self._is_overdue = self._is_overdue or (not self.trainings and shows_training(text))
+
+    def on_exit(self, command: ProcessExit, exits: Sequence[ProcessExit]) -> None:
+        """A trainer that has failed before it was built might have had any level."""
+        has_failed = bool(command.code or self.failed_start(exits))
+        self._is_overdue |= not (has_failed and launching.read_hooks(self.launch, "imports"))
+
+    def update(self, run: Announcement | None) -> None:
+        """Read what the command has told, and say its level once that is known."""
+        launch = self.launch
+        with ignoring(OSError, RaykeepError):
+            self.trainings = [e for e in launching.read_trainings(launch.folder) if e.is_of(launch)]
+            self.submission = launching.read_submission(launch.supervisors_folder)
+            if not self.trainings and not self.submission:
+                self._judge_the_level(run)
+        level = launching.read_level(launch.folder)
+        if level and level.launch == launch.id and level != self._said and not self.submission:
+            self._said = level
+            self._say(f"raykeep: {level}")
+
+    def _judge_the_level(self, run: Announcement | None) -> None:
+        launch, said = self.launch, self._said
+        known = said.name if said and said.launch == launch.id else None
+        if run is not None and known != launching.ACTORS:
+            reason = f"{launching.OF_A_SCRIPT}, with the run folder {run.path}"
+            if launch.options:
+                reason += f". It takes {', '.join(launch.options)} from that call alone"
+            launching.write_level(launch, launching.ACTORS, reason)
+        if run is not None or known is not None:
+            return
+        has_waited = time.monotonic() - self._began > SECONDS_TO_SHOW
+        if self._has_flags:
+            reason = "it was given --checkpoints, and only a trainer that raykeep knows gets more"
+            launching.write_level(launch, launching.CHECKPOINTS, reason + self._of_unused_steps())
+        elif self._is_overdue or (has_waited and not launching.read_hooks(launch, "imports")):
+            reason = f"not Actors, as {why_no_trainer(launch)}"
+            reason += ". Not Checkpoints, as it has no --checkpoints and --resume-with"
+            launching.write_level(launch, launching.RESTARTS, reason + self._of_unused_steps())
+
+    def _of_unused_steps(self) -> str:
+        folder = self.launch.folder
+        if folder.read_info() is None or not (steps := finished_steps(folder)):
+            return ""
+        return f". WARNING: at this level it does not go on from the {steps} steps in {folder.path}"
+
+    def look_for_a_dead_driver(self, run: Announcement | None, processes: JobProcesses) -> None:
+        """A script may go on after its driver's death, and a pipe hides that from its status."""
+        failed = {each.pid: each for each in processes.exits if each.code}
+        if any(each.pid in failed and not each.is_finished for each in self.trainings):
+            self.update(run)  # it may have finished since it was read
+        pids = [each.pid for each in self.trainings if not each.is_finished]
+        if failed and run is not None and not self.trainings:
+            with ignoring(RaykeepError):
+                info = run.folder.read_info()
+                pids += [info.driver_pid] if info and info.state != RunState.FINISHED else []
+        for pid in pids:
+            if pid in failed:
+                self.driver_exit = replace(failed[pid], name=DRIVER, rank=None)
+            elif self.trainings and not processes.head.traced and not is_running(pid):
+                self._note_an_unseen_exit(pid, processes)
+
+    def _note_an_unseen_exit(self, pid: int, processes: JobProcesses) -> None:
+        """Without ptrace, only a driver's parent learns its status."""
+        records = launching.read_trainings(self.launch.folder)
+        if pid != processes.head.pid and any(e.pid == pid and not e.is_finished for e in records):
+            evidence, self.knows_the_status = Evidence(wait_status=1 << 8), False
+            self.driver_exit = ProcessExit(time.time(), pid, DRIVER, None, evidence)
+
+    def failed_start(self, exits: Sequence[ProcessExit]) -> ProcessExit | None:
+        """Return the failure of the last process that imported a trainer, if none has trained."""
+        pids = [*launching.read_hooks(self.launch, "imports")][-1:] if not self.trainings else []
+        return next((each for each in exits if each.pid in pids and each.code), None)
+
+    def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
+        """Find a hang at the level Checkpoints, where no watchdog runs."""
+        training = next((each for each in self.trainings if each.doing is not None), None)
+        progress = Activity((training.number, training.step, training.doing)) if training else None
+        seconds = self._stillness.add(progress, SAMPLE_SECONDS)
+        if training is None or seconds < (least := timeouts.current.stalled):
+            return None
+        if (usual := training.longest.get(str(training.doing))) is None:
+            least *= _TIMES_STALLED
+        incidents = read_incidents(incident_paths(self.launch.supervisors_folder))
+        tries = sum(each.cause == "hang" and each.step == training.step for each in incidents)
+        if seconds < time_allowed(least, usual or 0.0, tries):
+            return None
+        before = "" if usual is None else f", and the longest before took {usual:.1f} s"
+        evidence = f"{training.doing} has not ended in {seconds:.0f} s{before}"
+        members = sorted(processes.members.values(), key=lambda each: each.pid != training.pid)
+        return Hung([evidence], members)
+
+
+def ray_address_files(pids: Iterable[int]) -> list[Path]:
+    """Return the files that name a cluster which the command has begun with `ray start`.
+
+    That cluster ends with the attempt, and a later `ray.init()` would try in vain to join it.
+    """
+    found = []
+    for pid in pids:
+        with ignoring(OSError, KeyError, IndexError):
+            words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
+            if words[0].endswith("/gcs_server"):
+                flags = dict(word.partition("=")[::2] for word in words)
+                logs = Path(flags.get("--log_dir") or Path(flags["--stdout_filepath"]).parent)
+                path = logs.parents[1] / "ray_current_cluster"
+                if path.read_text().strip().endswith(f":{flags['--gcs_server_port']}"):
+                    found.append(path)
+    return found
