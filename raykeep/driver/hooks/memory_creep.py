@@ -27,6 +27,8 @@ from raykeep.util import gpu_memory, memory
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
 
+_WORTH_A_LAUNCH = 256 << 20  # less may be the driver's warm-up, on a node that others have filled
+
 
 class _Holding(NamedTuple):
     """One process's memory on its node, or on one GPU."""
@@ -148,7 +150,8 @@ class MemoryCreep(RunHook):
     ) -> bool:
         """Trim the process's memory, warn, or restart it. Says whether memory was freed."""
         track = self._tracks[holding]
-        can_restart = holding.actor is not None or self._launch.will_be_restarted
+        is_worth_a_launch = self._launch.will_be_restarted and growth.grown >= _WORTH_A_LAUNCH
+        can_restart = holding.actor is not None or is_worth_a_launch
         restart = action is Action.RESTART and track.restarts_help and can_restart
         if (restart or not track.trimmed) and self._trim(holding, growth):
             return True
