@@ -14,6 +14,7 @@ from raykeep.actor.process import given, mkl
 from raykeep.actor.process.async_watch import AsyncWatch
 from raykeep.actor.process.backlog import Backlog
 from raykeep.actor.process.file_watch import FileWatch
+from raykeep.actor.process.following import followed
 from raykeep.actor.process.loss_check import LossCheck
 from raykeep.actor.process.observer import ActorObserver
 from raykeep.actor.process.server_calls import ServerCalls
@@ -214,7 +215,10 @@ class UserObject:
                 self._note_the_arguments(header, given.by_name(method, args, kwargs), running)
             elif kind == Kind.LATEST:
                 running.key = key_of_call(method, args, kwargs)
-            with self._watching_for_chance(running) if running.built else nullcontext():
+            with (
+                self._watching_for_chance(running) if running.built else nullcontext(),
+                followed(header.call_id, header.method, arguments),
+            ):
                 value = method(*args, **kwargs)
                 if inspect.iscoroutine(value):
                     behind = partial(self._behind, header.method)
@@ -234,7 +238,8 @@ class UserObject:
             args, kwargs = arguments.open()
             self.losses.note_a_call()
             observed = self.observer.during_call(self.actor, header.method, Kind.READONLY)
-            with observed, self._settings.during_an_overlapping_call():
+            following = followed(header.call_id, header.method, arguments)
+            with observed, self._settings.during_an_overlapping_call(), following:
                 value = await getattr(self.actor, header.method)(*args, **kwargs)
             return Outcome.returning(header, value, pack_in_place)
         except Exception as error:
