@@ -4,6 +4,7 @@ import os
 import pytest
 
 from raykeep import RaykeepError
+from raykeep.diagnose.errors import cause_of_exception
 from raykeep.recipes.config import Reward
 from raykeep.recipes.tasks.problems import Problem
 from raykeep.recipes.tasks.reward_worker import RewardInput, RewardWorker
@@ -24,6 +25,9 @@ def moody(completions):
     if "crash" in texts:
         os._exit(1)
     return [float("nan") if text == "nan" else 1 / (text != "raise") for text in texts]
+
+def judged(completions):
+    raise ValueError("no verdict") from ConnectionRefusedError(111, "refused")
 
 def one_number(completions):
     return 1.0
@@ -96,3 +100,9 @@ def test_a_sample_on_which_a_reward_fails_is_named_and_left_out(score, capsys):
 def test_a_reward_that_is_of_no_use_stops_the_run(score, texts, function, settings, words):
     with pytest.raises(RaykeepError, match=words):
         score(texts, [function], **settings)
+
+
+def test_a_reward_whose_service_is_down_ends_the_run_with_that_cause(score):
+    with pytest.raises(RaykeepError, match="on every sample") as raised:
+        score(["fine"], ["mine.py:judged"])
+    assert cause_of_exception(raised.value) == "service"

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from raykeep.actor.process import control
 from raykeep.actor.process.links import Process
 from raykeep.actor.process.spec import ActorSpec, RayArguments
 from raykeep.actor.serving.call_log import Entry, StoredLog, from_mark
+from raykeep.actor.serving.patience import Patience
 from raykeep.actor.serving.pushers import Pushers
 from raykeep.actor.serving.served_object import ServedObject
 from raykeep.actor.serving.stream_check import StreamCheck, StreamNotes
@@ -23,7 +25,7 @@ from raykeep.calls.ordering import numbers_between
 from raykeep.calls.serialization import Packed, has_dead_handle, in_transit, pack_error, unpack
 from raykeep.calls.server_stream import RequestHeader, RequestId
 from raykeep.context import Launch, RunContext
-from raykeep.diagnose.errors import poisons_the_process
+from raykeep.diagnose.errors import may_pass_here, poisons_the_process
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.errors import ActorLost, RaykeepError
 from raykeep.store.actor_records import Enrolment
@@ -42,7 +44,9 @@ class ServerHost(Host):
         self, launch: Launch, identity: ActorIdentity, enrolment: Enrolment, held: RayArguments
     ) -> None:
         super().__init__(launch, identity, enrolment, held)
-        context.set_current(RunContext(launch))
+        patience = Patience(launch, identity.label, self._exit) if enrolment.retry_errors else None
+        self._patience = patience
+        context.set_current(RunContext(launch, retrying=patience.retrying if patience else None))
         self._pushers = Pushers(identity.label, launch.namespace, self._watchdog.exit_with_a_linked)
         # The setup and `latest` calls that have begun, by caller and number.
         self._begun: dict[str, dict[int, asyncio.Event]] = defaultdict(
@@ -179,7 +183,10 @@ class ServerHost(Host):
         return asyncio.ensure_future(finish())
 
     async def _run(self, header: Header, arguments: Arguments, *, counted: bool) -> Outcome:
-        work = self._served.start(header.method, arguments, header.call_id, counted=counted)
+        start = partial(
+            self._served.start, header.method, arguments, header.call_id, counted=counted
+        )
+        work = self._patience.start(start) if self._patience and counted else start()
         return await self._finish(header, work)
 
     async def _finish(self, header: Header, work: "asyncio.Future[Any]") -> Outcome:
@@ -202,7 +209,8 @@ class ServerHost(Host):
     async def _judge(self, error: Exception) -> None:
         """Return only if the error is the call's own, and so the caller's to see."""
         await self._pushers.require_alive()
-        if isinstance(error, ExitRequested) or poisons_the_process(error):
+        is_retried = self._patience and may_pass_here(error)
+        if isinstance(error, ExitRequested) or poisons_the_process(error) or is_retried:
             self._exit(error)
 
     def _exit(self, error: BaseException) -> NoReturn:

@@ -18,7 +18,7 @@ from raykeep.actor.process.control import MemoryUsage
 from raykeep.actor.process.waits import warn
 from raykeep.calls.outbox import Outbox
 from raykeep.context import Launch
-from raykeep.diagnose.errors import cause_of_exception, chain
+from raykeep.diagnose.errors import cause_of_exception, chain, line_that_tells, may_pass_here
 from raykeep.distributed.coordinator import Coordinator, RankFailed
 from raykeep.distributed.identity import ActorIdentity
 from raykeep.distributed.peers import CallAbandoned, Peers, RankPeers, wait_to_be_killed
@@ -222,6 +222,7 @@ class WatchdogClient:
                 with ignoring(OSError):  # its log may be on the disk that is full
                     traceback.print_exception(error)
             text = str(error) if explained else f"{type(error).__name__}: {error}"
+            text = line_that_tells(error) if not explained and may_pass_here(error) else text
             details = cause_of_exception(error), text[:2000], final
             with ignoring(Exception):
                 ray.get(self._watchdog.report_error.remote(self._label, self._worker_id, *details))

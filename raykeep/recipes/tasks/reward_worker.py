@@ -5,6 +5,7 @@ import os
 import random
 import re
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Reply:
     values: list[float | None]
     metrics: dict[str, float]
     error: str | None = None
+    traceback: str = ""  # of that error, by which a silent service is told from a bug
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -93,7 +95,7 @@ class RewardWorker:
         except BadResult as error:
             return Reply([], {}, str(error))
         except (Exception, SystemExit) as error:
-            return Reply([], {}, f"raised {user_code.described(error)}")
+            return Reply([], {}, f"raised {user_code.described(error)}", traceback.format_exc())
         return Reply(values, {key: sum(some) / len(some) for key, some in metrics.items()})
 
 

@@ -54,6 +54,7 @@ class Rewards:
         self._steps = steps
         self._worker: Any = None
         self._code = ""  # that the first worker loaded
+        self._traceback = ""  # of the last error of the function that is being called
         labels = [name if name in BUILT_IN else split_name(name)[1] for name in config.functions]
         self._labels = [f"{x}-{n}" if labels.count(x) > 1 else x for n, x in enumerate(labels, 1)]
 
@@ -82,6 +83,7 @@ class Rewards:
         scores, config = Scores([0.0] * len(attempts)), self._config
         weights, applied = config.weights or [1.0] * len(config.functions), set[int]()
         for name, label, weight in zip(config.functions, self._labels, weights, strict=True):
+            self._traceback = ""
             reply, errors = self._values(name, attempts, step)
             known = {n: v for n, v in enumerate(reply.values) if v is not None and n not in errors}
             for n, value in known.items():
@@ -92,7 +94,8 @@ class Rewards:
             messages = {n: _account(label, attempts[n], error) for n, error in errors.items()}
             if messages and (config.strict or len(messages) == len(attempts)):
                 every = "" if config.strict else "; it failed on every sample of the batch"
-                raise RaykeepError(next(iter(messages.values())) + every)
+                cause = RuntimeError(f"\n{self._traceback}") if self._traceback else None
+                raise RaykeepError(next(iter(messages.values())) + every) from cause
             scores.errors |= messages
         for n in {*scores.errors, *(set(range(len(attempts))) - applied)}:
             scores.totals[n] = math.nan
@@ -152,6 +155,7 @@ class Rewards:
                 if isinstance(failure, GetTimeoutError):
                     return Reply([], {}, self._hung)
             else:
+                self._traceback = reply.traceback or self._traceback
                 return reply
         return Reply([], {}, error)
 
