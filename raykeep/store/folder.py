@@ -214,6 +214,7 @@ class RunFolder:
     announcement = At("supervisor/run.json")
     signals = At("supervisor/signals.jsonl")
     memory_curves = At("supervisor/memory.jsonl")
+    later_trainings = At("trainings")  # of a launched command, each with a run folder
 
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"{step:012d}"
@@ -234,6 +235,7 @@ class RunFolder:
             ours = [self.lock.name, self.leases.name, self.stop.name, "lost+found"]
             if self.supervisor_lock.exists():
                 ours += [p.name for p in (self.supervisor, self.log, self.incidents, self.warnings)]
+                ours.append(self.later_trainings.name)
             if others := sorted(name for name in names if not name.startswith(tuple(ours))):
                 raise RaykeepError(
                     f"{self.path} is not a raykeep run folder, and holds {others[0]}; "

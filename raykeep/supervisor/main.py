@@ -36,6 +36,7 @@ from raykeep.supervisor.attempt_result import (
     result_of,
 )
 from raykeep.supervisor.config import SupervisorConfig
+from raykeep.supervisor.launched_result import corrected
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.restarts import Failure, Restarts
 from raykeep.supervisor.stop_requests import StopRequests
@@ -133,6 +134,7 @@ class Supervisor:
                 result = of_a_hang(attempt.hang, tail)
             code = (ended if config.restarts_as_a_run else own).code
             code = code if code >= 0 else 128 - code
+            result, code = corrected(attempt, result, code)
             if stop is None and info is not None and info.cause == "creep":
                 self._output.say("raykeep: starting again, to free what the driver has leaked")
                 continue

@@ -4,7 +4,6 @@ A trainer may otherwise wait for that actor for ever, or go on with the samples 
 """
 
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,14 +11,11 @@ from raykeep._ray import gcs
 from raykeep.context import Launch
 from raykeep.diagnose.causes import MAY_PASS
 from raykeep.diagnose.errors import cause_of_exception, chain
-from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.driver.actors.roster import Roster
 from raykeep.driver.hooks.base import PeriodicHook
+from raykeep.driver.hooks.plain_deaths import death_of, ended_actors, ending_for
 from raykeep.store.actor_records import read_actor_records
-from raykeep.store.states import Ending, RunState
-
-_DEATHS = "SYSTEM_ERROR", "NODE_OUT_OF_MEMORY"  # and no `ray.kill`, exit or error in `__init__`
-_EVIDENCE_TIMEOUT = 1.0
+from raykeep.store.states import Ending
 
 
 class PlainActorWatch(PeriodicHook):
@@ -32,8 +28,7 @@ class PlainActorWatch(PeriodicHook):
         self._judged = {each.actor_id for each in self._dead()}
 
     def _dead(self) -> list[gcs.ActorEntry]:
-        entries = gcs.actors_of_this_job().values()
-        return [e for e in entries if e.final_error and e.namespace != self._launch.namespace]
+        return [each for each in ended_actors() if each.namespace != self._launch.namespace]
 
     def before_commit(self) -> None:
         self.tick()
@@ -52,23 +47,13 @@ class PlainActorWatch(PeriodicHook):
 
     def _judge(self, entry: gcs.ActorEntry) -> None:
         self._judged.add(entry.actor_id)
-        if not entry.worker_id or (node := gcs.node_of(entry.worker_id)) is None:  # it never began
-            return
-        deadline = time.monotonic() + _EVIDENCE_TIMEOUT
-        while (exit_ := gcs.worker_exit(entry.worker_id)) is None and time.monotonic() < deadline:
-            time.sleep(0.01)
-        node_death = gcs.node_death(node)
-        if exit_ is not None and exit_.exit_type in _DEATHS:
-            verdict = diagnose(Evidence(exit_.exit_type, exit_.detail, node_death=node_death))
-            evidence = [*verdict.evidence, f"it was process {exit_.pid}"]
-            self._fail(_ending(entry.name, verdict.cause, evidence))
-        elif node_death is not None:
-            self._fail(_ending(entry.name, "node_lost", [node_death]))
+        if death := death_of(entry):
+            self._fail(death)
 
     def _look_for_a_lost_server(self) -> None:
         for each in read_actor_records(self._launch.folder, self._launch.number):
             if each.name in self._roster.servers and (lost := each.failures.lost):
-                ending = _ending(each.name, str(each.failures.lost_cause), lost.splitlines()[:1])
+                ending = ending_for(each.name, str(each.failures.lost_cause), lost.splitlines()[:1])
                 # After such an error, the job is not restarted.
                 self._fail(replace(ending, error=lost) if ending.cause in MAY_PASS else ending)
 
@@ -80,9 +65,6 @@ def _dead_loader_worker(error: Exception) -> Ending | None:
         return None
     is_killed = any("killed by signal: Killed" in each for each in texts)
     cause = "killed" if is_killed else cause_of_exception(error)
-    return _ending("a DataLoader worker", "unknown" if cause == "exception" else cause, texts[-1:])
-
-
-def _ending(name: str, cause: str, evidence: list[str]) -> Ending:
-    error = f"{name} has died, and only a restart of the job replaces it. The same command goes on"
-    return Ending(RunState.FAILED, cause, evidence, name, error)
+    return ending_for(
+        "a DataLoader worker", "unknown" if cause == "exception" else cause, texts[-1:]
+    )
