@@ -130,6 +130,8 @@ class Server:
         wanted = sampling_params.get("max_tokens", self.config.response_length)
         if not self.rejects:
             self._trip(f"generate-{self.global_steps}")
+            for step in range(self.global_steps + 1):  # an asynchronous step may generate nothing
+                self._trip(f"generate-since-{step}")
             if sampling_params["temperature"] == 0:
                 self._trip(f"validate-{self.global_steps}")
             note("prompts", self.global_steps, *prompt_ids)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
+from ray import cloudpickle
 
 import raykeep
 
@@ -37,8 +38,9 @@ class _StaysInFlight:
 async def _clear_the_unfinished(batch: Any) -> set[str]:
     """Remove what a dead worker has left of unfinished prompts, and return the others' ids."""
     import transfer_queue
+    from verl.utils.tensordict_utils import get_non_tensor_data
 
-    partition = "val" if batch.get("validate") else "train"
+    partition = "val" if get_non_tensor_data(batch, "validate", False) else "train"
     tags = (await transfer_queue.async_kv_list(partition)).get(partition, {})
     given = set(batch["uid"])
     # One that is not there any more has been sampled, or dropped.
@@ -61,6 +63,19 @@ class _Dispatcher:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_handle"), name)
+
+
+class _Pinned:
+    """Arrives as its value, and keeps the plain actors in that value alive until the job ends.
+
+    Ray reports it as an error if a restarting actor's arguments hold handles that it counts.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._pickled = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (self._pickled,)
 
 
 class AgentLoops:
@@ -100,4 +115,9 @@ class AgentLoops:
     def _server(self, cls: Any, kind: str, options: dict[str, Any]) -> Any:
         name = f"{kind}_{self._made[kind]}"  # verl draws another at each launch
         self._made[kind] += 1
-        return cls.options(**options | {"name": name, "recovery": "restart"})
+        server = cls.options(**options | {"name": name, "recovery": "restart"})
+
+        def remote(*args: Any, **kwargs: Any) -> Any:  # of which the first is the config
+            return server.remote(*args[:1], *map(_Pinned, args[1:]), **kwargs)
+
+        return SimpleNamespace(remote=remote)
