@@ -22,8 +22,11 @@ from raykeep.util.log import ignoring
 VARIABLE = "RAYKEEP_SUBMITTED"
 _ALERTS = "RAYKEEP_ALERTS"
 _SECONDS_TO_SHOW = 30.0  # in which a running job's supervisor is seen in a shared folder
-_LACKS = "raykeep: warning: no Python on the cluster's head can import raykeep, so this job has no"
-_LACKS += " level, and a death ends it"
+# The warning is in a variable, since Ray prints the entrypoint in the job's log.
+_LACKING = {
+    "RAYKEEP_IF_LACKING": "raykeep: warning: no Python on the cluster's head can import raykeep, "
+    "so this job runs as it was given, and a death ends it"
+}
 
 
 def attach() -> None:
@@ -39,7 +42,7 @@ def attach() -> None:
         if launch.scratch:
             _run_here(entrypoint, environment)
         name = f"{time.time_ns()}"
-        given = {VARIABLE: json.dumps([launch.id, name, launch.flags])}
+        given = {VARIABLE: json.dumps([launch.id, name, launch.flags])} | _LACKING
         given |= {_ALERTS: os.environ[_ALERTS]} if _ALERTS in os.environ else {}
         environment["env_vars"] = {**(environment.get("env_vars") or {}), **given}
         command = supervised(entrypoint)
@@ -58,11 +61,11 @@ def attach() -> None:
 
 def supervised(entrypoint: str) -> str:
     """Return a shell command that runs it under a supervisor, with a Python that has raykeep."""
-    words = shlex.join(["-m", "raykeep.cli.launch", entrypoint])
     return (
-        f"for python in python3 {shlex.quote(sys.executable)}; do "
-        f'"$python" -c "import raykeep" 2>/dev/null && exec "$python" {words}; done; '
-        f"echo {shlex.quote(_LACKS)} >&2; {entrypoint}"
+        f"set -- {shlex.quote(entrypoint)}; for python in python3 {shlex.quote(sys.executable)}; "
+        'do "$python" -c "import raykeep" 2>/dev/null && '
+        'exec "$python" -m raykeep.cli.launch "$1"; done; '
+        'echo "$RAYKEEP_IF_LACKING" >&2; exec /bin/sh -c "$1"'
     )
 
 

@@ -11,6 +11,7 @@ from raykeep.store import documents, launching, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
+from raykeep.store.launching import TrainingRecord
 from raykeep.store.mark import mark_to_show
 from raykeep.store.mirror_state import read_mirror_state
 from raykeep.store.nodes import read_reports
@@ -55,8 +56,14 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     before = lock_holders(folder)
     supervisors = _supervisors_folder(folder)
     info, supervision = folder.read_info(), read_supervision(supervisors)
+    trainings = launching.read_trainings(folder)
+    if trainings and trainings[0].level == launching.CHECKPOINTS:
+        info = None  # of an earlier start at the level Actors, which finished no step
+    has_more_to_do = any(not each.is_finished for each in trainings[1:])
     if (record := info or supervision) is None:
         raise folder.not_a_run()
+    if record.state == RunState.FINISHED and has_more_to_do:  # in the same command
+        record = supervision or record
     driven, supervised = map(max, before, lock_holders(folder))
     running = RunState.RUNNING
     supervised = supervised and supervision is not None and supervision.state == running
@@ -103,12 +110,12 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         "state": state,
         "cause": cause,
         "evidence": evidence,
-        "step": step if info.launch else _step_without_a_run(folder, supervisors, supervision),
+        "step": step if info.launch else _step_with_no_run(supervisors, supervision, trainings),
         "steps": info.steps,
         "launch": info.launch,
         "driver_pid": driver_pid,
         "supervisor": supervision and _of_supervisor(supervisors, supervision, supervised),
-        **_of_a_launch(folder),
+        **_of_a_launch(folder, trainings),
         "signals": [asdict(each) for each in read_signals(supervisors)],
         "error": None if state == running else info.error,
         "check": info.check,
@@ -136,8 +143,8 @@ def _supervisors_folder(folder: RunFolder) -> RunFolder:
     return theirs if theirs.supervision.exists() else folder
 
 
-def _of_a_launch(folder: RunFolder) -> dict[str, Any]:
-    level, trainings = launching.read_level(folder), launching.read_trainings(folder)
+def _of_a_launch(folder: RunFolder, trainings: list[TrainingRecord]) -> dict[str, Any]:
+    level = launching.read_level(folder)
     return {
         "level": level and {"name": level.name, "reason": level.reason},
         "trainings": [
@@ -148,8 +155,10 @@ def _of_a_launch(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _step_without_a_run(first: RunFolder, folder: RunFolder, record: Supervision | None) -> int:
-    if followed := [each for each in launching.read_trainings(first) if each.steps is not None]:
+def _step_with_no_run(
+    folder: RunFolder, record: Supervision | None, trainings: list[TrainingRecord]
+) -> int:
+    if followed := [each for each in trainings if each.steps is not None]:
         return followed[-1].step
     if record is not None and record.step is not None:
         return record.step

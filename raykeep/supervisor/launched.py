@@ -27,7 +27,6 @@ from raykeep.util.log import ignoring
 
 SECONDS_TO_SHOW = 30.0  # after which a command that has imported no trainer is given its level
 GRACE_TO_SAVE = 3600.0  # as a step and the trainer's own save seldom fit the usual grace
-_TIMES_STALLED = 30  # for what has not been timed yet, such as the first validation
 
 
 def shows_training(output: str) -> bool:
@@ -172,7 +171,7 @@ class LaunchedJob:
         if training is None or seconds < (least := timeouts.current.stalled):
             return None
         if (usual := training.longest.get(str(training.doing))) is None:
-            least *= _TIMES_STALLED
+            least = timeouts.current.working  # such as the first validation
         incidents = read_incidents(incident_paths(self.launch.supervisors_folder))
         tries = sum(each.cause == "hang" and each.step == training.step for each in incidents)
         if seconds < time_allowed(least, usual or 0.0, tries):

@@ -1,5 +1,6 @@
 """Corrects an attempt's diagnosis by what only the processes of a launched command know."""
 
+import shlex
 from dataclasses import replace
 
 from raykeep.diagnose.log_verdict import Finding
@@ -56,6 +57,19 @@ def _of_its_trainings(
 def _is_under_way(job: LaunchedJob, folder: RunFolder) -> bool:
     unfinished = (each for each in job.trainings if not each.is_finished)
     return any(each.folder_below(job.launch.folder) == folder for each in unfinished)
+
+
+def what_goes_on(launch: launching.Launch | None) -> str | None:
+    """Return the last line of a command that has left its job running on a cluster."""
+    job = launch and launching.read_submission(launch.supervisors_folder)
+    if not launch or not job:
+        return None
+    theirs = read_supervision(RunFolder(launch.files.jobs / job.name))
+    if theirs is None:
+        return f"raykeep: the command has ended; for its job, ask `ray job status {job.job_id}`"
+    watch = f"raykeep status --follow {shlex.quote(launch.path)}"
+    is_running = theirs.state == RunState.RUNNING
+    return f"raykeep: job {job.job_id} goes on. Watch it with: {watch}" if is_running else None
 
 
 def _of_a_submission(
