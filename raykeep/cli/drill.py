@@ -80,6 +80,8 @@ def _job(arguments: Namespace) -> DrillJob:
             parser = ArgumentParser(allow_abbrev=False)
             parser.add_argument("--dir")  # a drill has folders of its own
             return DrillJob(parser.parse_known_args(command[at + 2 :])[1], "verl")
+        if Path(command[at]).name == "raykeep" and command[at + 1] == "launch" and "--" in command:
+            return DrillJob(command[command.index("--") + 1 :], "command")
     if command:
         return DrillJob(command, "command")
     if arguments.config.endswith(".py"):

@@ -7,13 +7,18 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# A module, and the function that is called once it has been imported.
+# Modules, and the function that is called once they have all been imported.
 TRAINERS = {"verl": "raykeep.integrations.verl.attach:attach"}
-_OTHERS = {"ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach"}
+_OTHERS = {
+    # A project may import verl only inside its task runner.
+    "hydra ray": "raykeep.integrations.verl.attach:attach",
+    "ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach",
+}
 _OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}
 DOCTORS_PLUGIN = "raykeep.launch"
 
@@ -22,7 +27,7 @@ class _Finder:
     """Lets the other finders find a module, and calls back once that module has run."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, Callable[[], object]] = {}
+        self.waiting: dict[str, list[Callable[[], object]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -47,7 +52,7 @@ class _Loader:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        if function := _finder.waiting.pop(name, None):
+        for function in _finder.waiting.pop(name, ()):
             function()
 
 
@@ -59,7 +64,7 @@ def when_imported(module: str, function: Callable[[], object]) -> None:
     if module in sys.modules:
         function()
         return
-    _finder.waiting[module] = function
+    _finder.waiting.setdefault(module, []).append(function)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
@@ -69,19 +74,23 @@ def install() -> None:
     if _finder in sys.meta_path or any(word.startswith("--raylet-name=") for word in sys.argv):
         return
     is_doctors = os.environ.get("RAYKEEP_PLUGIN") == DOCTORS_PLUGIN
-    for module, function in (TRAINERS | _OTHERS | (_OF_DOCTOR if is_doctors else {})).items():
-        when_imported(module, _attaching(module, function))
+    for modules, function in (TRAINERS | _OTHERS | (_OF_DOCTOR if is_doctors else {})).items():
+        _after(modules.split(), partial(_attach, modules, function))
 
 
-def _attaching(module: str, function: str) -> Callable[[], None]:
-    def attach() -> None:
-        from raykeep.store import launching
+def _after(modules: Sequence[str], function: Callable[[], None]) -> None:
+    if modules:
+        when_imported(modules[0], partial(_after, modules[1:], function))
+    else:
+        function()
 
-        if (launch := launching.Launch.of_this_process()) is None:
-            return
-        if module in TRAINERS:
-            launching.note_a_trainer(launch, module)
-        where, _, name = function.partition(":")
-        getattr(importlib.import_module(where), name)()
 
-    return attach
+def _attach(modules: str, function: str) -> None:
+    from raykeep.store import launching
+
+    if (launch := launching.Launch.of_this_process()) is None:
+        return
+    if modules in TRAINERS:
+        launching.note_a_trainer(launch, modules)
+    where, _, name = function.partition(":")
+    getattr(importlib.import_module(where), name)()

@@ -84,8 +84,11 @@ class Training:
             "adopt_mirror": adopt,
         }
 
-    def with_checkpoints(self, reasons: Sequence[str]) -> Checkpointed:
-        """Take the level Checkpoints, since those reasons rule out a higher one."""
+    def with_checkpoints(self, reasons: Sequence[str], free: Sequence[str] = ()) -> Checkpointed:
+        """Take the level Checkpoints, since those reasons rule out a higher one.
+
+        A resume may change the settings whose keys are in `free`.
+        """
         why, record = "; ".join(reasons), self._record
         if self.has_kept_steps:
             raise RaykeepError(
@@ -95,7 +98,8 @@ class Training:
             )
         if self.scratch and not self._launch.is_doctors:
             raise RaykeepError(f"a drill needs the level Actors, which this job lacks, as {why}")
-        settings = Settings.of(self._settings, None, bool(self._launch.options.get("allow_change")))
+        allows_change = bool(self._launch.options.get("allow_change"))
+        settings = Settings.of(self._settings, None, allows_change, free)
         assert settings is not None
         if record.checkpoint is not None:
             settings.require_allowed(self.path, record.config)

@@ -268,13 +268,13 @@ class Attempt:
 
     def _pass_the_stop_on(self) -> None:
         head, number, run = self._processes.head.pid, self._requests.signal, self._run_folder
+        if self.launched and self.launched.reads_a_stop:
+            return
         if not self._is_first_signal(head, self._requests.since):
             return
         with ignoring(OSError, RaykeepError):
             if run is not None and (lock.is_held(run.lock) or self._has_stopped(run)):
                 return  # its driver reads the request
-        if self.launched and self.launched.reads_a_stop:
-            return
         # Ctrl-C goes to the group, as from a terminal. SIGTERM there would kill the data-loader
         # workers of a trainer that is trying to finish its batch.
         send(number, -head if number == signal.SIGINT else head)

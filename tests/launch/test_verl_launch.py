@@ -3,6 +3,7 @@ import os
 import shlex
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -111,27 +112,29 @@ def test_with_a_patched_name_gone_it_goes_on_from_verls_checkpoints(
 
 
 def test_a_job_that_is_submitted_to_the_scripts_own_cluster_is_supervised_there(
-    task, tmp_path, run_dir, faults, tmp_path_factory
+    task, tmp_path, run_dir, faults
 ):
-    words = [each for each in overrides(task, steps=3) if "ray_init" not in each]
+    words = [each for each in overrides(task, steps=3, v1=True) if "ray_init" not in each]
     uv = f"uv run --offline --no-project --python {sys.executable}"
     words += [f"+ray_kwargs.ray_init.runtime_env.py_executable='{uv}'"]
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/main.py").write_text("from verl.trainer.main_ppo import main\nmain()\n")
+    (tmp_path / "code/README").write_text("The job's working directory.")
     script = f"""
         python3 -m ray.scripts.scripts start --head --node-ip-address=127.0.0.1 --num-cpus=12 \\
             --resources='{{"NPU": 2}}' --object-store-memory=1500000000 --disable-usage-stats
         python3 -m ray.scripts.scripts job submit --address=http://127.0.0.1:8265 --no-wait \\
             --working-dir code -- {uv} python -m verl.trainer.main_ppo {shlex.join(words)}
     """
-    rays = Path(f"/tmp/rk{os.getpid()}")
-    with launched(tmp_path, faults, script, RAY_TMPDIR=str(rays)) as job:
+    with (
+        tempfile.TemporaryDirectory(prefix="rk", dir="/tmp") as rays,  # short, for Ray's sockets
+        launched(tmp_path, faults, script, RAY_TMPDIR=rays) as job,
+    ):
         job.until(lambda: status(run_dir)["step"] >= 1, "a step")
         os.kill(status(run_dir)["driver_pid"], signal.SIGKILL)
         job.finish()
+        assert not Path(rays, "ray/ray_current_cluster").exists()
     assert incidents(run_dir, "actor", "check", "steps_lost") == [("driver", "identical", 0)]
     assert (status(run_dir)["state"], len(metrics(run_dir))) == ("finished", 3)
-    assert not (rays / "ray/ray_current_cluster").exists()
 
 
 def test_doctor_and_a_drill_leave_the_users_checkpoints_alone(task, tmp_path, faults):

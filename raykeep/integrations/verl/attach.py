@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +33,7 @@ from raykeep.util.log import ignoring
 _NEEDING_RAY = "nodes", "cluster_resources", "available_resources"
 
 
+@cache
 def attach() -> None:
     driver = _Driver()
     _wrap(ray, "init", driver.init)

@@ -50,7 +50,7 @@ class Job:
             reasons.append("its trainer runs in an actor, where a stop cannot have it save")
         with patches.undone_afterwards():
             if reasons:
-                run = training.with_checkpoints(reasons)
+                run = training.with_checkpoints(reasons, support.SIZES)
                 cls = self._cls if self._is_here else None
                 with cluster.plain(ray_init), own_checkpoints.following(run, cls, config):
                     yield
@@ -80,6 +80,7 @@ class Job:
             training.path,
             config=settings | hashes,
             defaults=hashes,
+            record_only=support.SIZES,
             **options,
             ray_init=cluster.for_raykeep(ray_init, variable, nodes=config.trainer.nnodes),
             watch_plain_actors=True,

@@ -29,13 +29,14 @@ _OF_BOTH = {
     "verl.trainer.ppo.v1.trainer_base:": "PPOTrainer",
     "verl.trainer.ppo.ray_trainer:": "RayPPOTrainer",
     "verl.utils.tracking:Tracking": "log",
+    "verl.utils.skip:SkipManager": "set_step",
     "verl.utils.memory_utils:": "aggressive_empty_cache",
     "verl.utils.device:": "set_expandable_segments",
 }
 _OF_V1 = {
     V1_TRAINER: (
         "_load_checkpoint _save_checkpoint on_init_end on_step_begin fit "
-        "_submit_batch_to_rollout _reissue_inflight_prompts"
+        "step _add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
     ),
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "sample",
     "verl.utils.transferqueue_utils:": (

@@ -21,10 +21,15 @@ _FREE = (
     *("trainer.logger", "trainer.project_name", "trainer.experiment_name", "trainer.*_dir"),
     *("trainer.*_freq", "trainer.val_*", "trainer.log_val_*", "trainer.resume_*", "trainer.*ckpt*"),
     *("trainer.esi_*", "trainer.ray_wait_*", "data.val_*", "data.*_workers", "reward.num_workers"),
-    *("trainer.n_gpus_per_node", "trainer.nnodes", "*.rollout.n_gpus_per_node", "*.rollout.nnodes"),
     *("*.nccl_timeout", "*.use_torch_compile", f"{_ROLLOUT}.agent.num_workers"),
     *(f"{_ROLLOUT}.{name}" for name in ("val_kwargs.*", "trace.*", "prometheus.*")),
     *(f"{_ROLLOUT}.{name}" for name in ("gpu_memory_utilization", "max_num_*", "enforce_eager")),
+)
+# And these, of which a change is recorded.
+SIZES = (
+    *("trainer.n_gpus_per_node", "trainer.nnodes", f"{_ROLLOUT}.n_gpus_per_node"),
+    *(f"{_ROLLOUT}.{each}_parallel_size" for each in ("tensor_model", "pipeline_model")),
+    *(f"{_ROLLOUT}.{each}_parallel_size" for each in ("data", "expert")),
 )
 _LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
 _REWARD_CODE = "reward_code"
