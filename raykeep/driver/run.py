@@ -89,6 +89,25 @@ class Run:
                 raise RaykeepError(f"run.transient takes the names of variables, not {name!r:.60}")
             self._variables.transient.patterns.append(name)
 
+    def watch(self, name: str, value: object, *, refuse: str | None = None) -> None:
+        """Keep what the steps change in an object, as if the loop had it in a variable `name`.
+
+        With `refuse`, which says why and what to do, a step that changes it is refused instead.
+        """
+        if self._total is not None:
+            raise RaykeepError("call run.watch before run.steps")
+        self._variables.watch(name, value, refuse)
+
+    def loop_is_in(self, package: str, *, advice: str = "") -> None:
+        """Say that a trainer's library has the loop, and asks for the steps from inside it.
+
+        The variables of its loop are then kept, and never its globals, even if it is a checkout.
+        Its users cannot call `transient`, so `advice` is added to each refusal of a variable.
+        """
+        if self._total is not None:
+            raise RaykeepError("call run.loop_is_in before run.steps")
+        self._variables.loop_is_in(package, advice)
+
     def hold(self, name: str, value: Any = None, *, on_change: OnChange | None = None) -> Held:
         """Return an object whose `value` goes from step to step, and comes back on a resume.
 
@@ -110,27 +129,51 @@ class Run:
         return (epochs.next() for _ in steps)
 
     def steps(
-        self, total: int, *, progress: bool = True, skip: Callable[[int], object] | None = None
+        self,
+        total: int,
+        *,
+        first: int = 0,
+        progress: bool = True,
+        skip: Callable[[int], object] | None = None,
     ) -> Iterator[int]:
         """Count from the first unfinished step up to `total`. On a resume, restore first.
 
         A step is finished when the loop asks for the next, so one left by `break` is not.
+        A new run counts from `first`, for training that goes on from a checkpoint of its own.
 
         A step that a rollback has blamed for a divergence is not yielded. `skip` is called with
         its number, to drop its batch from a loader.
         """
-        if isinstance(total, bool) or not isinstance(total, int) or total < 0:
-            raise RaykeepError(f"run.steps needs a whole number of steps, not {total!r}")
+        for count in (total, first):
+            if isinstance(count, bool) or not isinstance(count, int) or count < 0:
+                raise RaykeepError(f"run.steps needs a whole number of steps, not {count!r}")
         if self._total is not None:
             raise RaykeepError(
                 "a run has one loop: call run.steps once, with the total, or else run.epochs"
             )
         self._total = total
-        self._resume(total)
+        self._resume(total, first)
         loop = Loop(self._step, total, progress)
         for hook in self._hooks:
             hook.on_loop_start(loop)
         return self._loop(loop, skip)
+
+    def end_here(self) -> None:
+        """Count the run as finished before its total, as when its data has run out.
+
+        Call it after leaving the loop. The step that was left must not have trained anything.
+        """
+        if self._total is None:
+            raise RaykeepError("run.end_here ends the loop of run.steps, which has not begun")
+        with self._claim.folder.writing():
+            self._committer.guard.act(self._step, is_last=True)
+        self._end_on_a_snapshot()
+        self._total = self._step
+        self._claim.update(steps=self._step)
+
+    def clear_summary(self) -> None:
+        """Forget what has been logged outside the loop, in this launch and in earlier ones."""
+        self._claim.update(summary={})
 
     def log(self, **values: Any) -> None:
         """Add to this step's row of `metrics.jsonl`, or outside the loop to the run's summary."""
@@ -166,14 +209,14 @@ class Run:
         """
         return self._actors.save(self._actors.names)
 
-    def _resume(self, total: int) -> None:
+    def _resume(self, total: int, first: int) -> None:
         """Restore the actors and the script's variables if there is a mark, and record that."""
         self._variables.before_resume()
-        resumed = self._committer.begin(total) or Resumed(None, "no step lost")
+        resumed = self._committer.begin(total, first) or Resumed(None, "no step lost")
         point = self._claim.resume
         has_new_settings = point is not None and point.mark.changes < len(self._claim.info.changes)
         self._variables.after_resume(self._committer.variables, has_new_settings=has_new_settings)
-        self._step = self._claim.mark.step if self._claim.mark else 0
+        self._step = self._claim.mark.step if self._claim.mark else first
         self._claim.update(steps=max(total, self._step), check=resumed.check, first_step=self._step)
         folder, launch, lost = self._claim.folder, self._claim.info.launch, resumed.steps_lost
         close_earlier_incidents(folder, launch, self._step, resumed.check, resumed.verdict, lost)

@@ -1,5 +1,6 @@
 """Chooses what a launch goes on from: the mark, or a snapshot where that cannot be trusted."""
 
+import json
 import math
 import time
 from dataclasses import dataclass, replace
@@ -52,7 +53,7 @@ def resume_point(folder: RunFolder) -> ResumePoint | None:
             raise _missing_mark(folder) from None
         return None
     except UnreadableFile as error:
-        if point := _snapshot(folder, math.inf, None, _rows_of_metrics(folder), str(error)):
+        if point := _snapshot(folder, math.inf, None, _steps_in_metrics(folder), str(error)):
             return point
         raise
     point = ResumePoint(mark, driver_state, mark, mark.step)
@@ -92,6 +93,13 @@ def _rows_of_metrics(folder: RunFolder) -> int:
         return 0
     with folder.metrics.open("rb") as file:
         return sum(1 for _ in file)
+
+
+def _steps_in_metrics(folder: RunFolder) -> int:
+    first = 0
+    with ignoring(OSError, ValueError, KeyError), folder.metrics.open("rb") as file:
+        first = json.loads(file.readline())["step"]
+    return first + _rows_of_metrics(folder)
 
 
 def _missing_mark(folder: RunFolder) -> RaykeepError:

@@ -120,4 +120,12 @@ def _first_line(path: Path) -> Mark:
 
 def finished_steps(folder: RunFolder) -> int:
     mark = mark_to_show(folder)
-    return mark.step if mark else 0
+    return mark.step if mark else _first_step(folder)
+
+
+def _first_step(folder: RunFolder) -> int:
+    """Return the step that a run with no finished step counts from."""
+    with ignoring(OSError, RaykeepError):
+        if info := folder.read_info():
+            return info.first_step or 0
+    return 0

@@ -16,13 +16,14 @@ from raykeep.store.folder import RunFolder
 
 
 @contextmanager
-def local_run(path, config=None, snapshots=None):
+def local_run(path, config=None, snapshots=None, divergence=None):
     folder = RunFolder(path)
     with StopHandler(25) as stops, claimed(folder, Settings.of(config, None, True)) as claim:
         launch = Launch(folder, claim.info.launch, "", 1 << 22, 2, 1 << 28, False, "")
         actors = ActorManager(launch, claim.mark, SimpleNamespace(size=1))
         actors._messenger.ask = lambda actors, message, what: []
-        plan = SimpleNamespace(snapshots=snapshots or Snapshots(), keep=2, divergence=Divergence())
+        snapshots, divergence = snapshots or Snapshots(), divergence or Divergence()
+        plan = SimpleNamespace(snapshots=snapshots, keep=2, divergence=divergence)
         run = Run(LaunchParts(plan, claim, stops, None, launch, actors), [], CarriedRefs(launch))
         try:
             yield run

@@ -54,6 +54,7 @@ class StepCommitter:
         self.guard = DivergenceGuard(parts.claim, parts.plan.divergence)
         self._early: list[str] = []  # the actors that were created before the loop
         self._server_calls: dict[str, bytes] = {}  # the last of each server
+        self._first = 0  # the step that a new run counts from
         self._last: Mark | None = None
         self._committed_at = time.monotonic()
         self._timeout = _LEAST_TIMEOUT
@@ -62,17 +63,19 @@ class StepCommitter:
         self.variables: Stored | None = None  # the script's, at the end of the last step
         self.save_seconds = 0.0  # the longest that an actor's last save took
 
-    def begin(self, total: int) -> Resumed | None:
+    def begin(self, total: int, first: int = 0) -> Resumed | None:
         """Wait for the calls before the loop. Then go back to the last mark, or take a snapshot."""
         self._built = as_built(self._kept)
         process_settings.of_this_process.begin()
         resumed, mark = None, self._claim.mark
         if mark is None:
             jsonl.truncate(self._folder.metrics, 0)
-            results = self._prepare(0, self._timeout)
+            self._first = first
+            self.guard.begin(first)
+            results = self._prepare(first, self._timeout)
             self._early = list(results.journals)
-            self._write(0, results, 0, Tags())
-            self._carried.begin(0, ())
+            self._write(first, results, 0, Tags())
+            self._carried.begin(first, ())
         else:
             self._early = list(self._prepare(mark.step).journals)
             resumed = resume(self._claim, self._actors, self._kept, total)
@@ -219,7 +222,7 @@ class StepCommitter:
         own = driver_state.DriverState(
             states, rng.capture(), self._server_calls, dropped, variables, self._built
         ).encode()
-        if step:  # a run with no finished step starts over
+        if step > self._first:  # a run with no finished step starts over
             write_mark(folder, self._claim.lease, mark, own)
         if tags is not None:
             self._snapshot_at = time.monotonic()

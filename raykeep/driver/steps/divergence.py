@@ -36,6 +36,9 @@ class DivergenceGuard:
     def skipped_steps(self) -> set[int]:
         return {step for each in self._rollbacks for step in each.skipped}
 
+    def begin(self, first: int) -> None:
+        self.health = replace(self.health, healthy=first)
+
     def resume(self, mark: Mark) -> None:
         health, whole = mark.health, {each.step for each in snapshots.whole(self._claim.folder)}
         if health.metric != self._options.collapse or mark.changes != len(self._claim.info.changes):

@@ -95,10 +95,17 @@ class Limits:
     is_closed: Callable[[Any], bool] = lambda value: False  # something else answers for it
     is_transient: Callable[[Path], bool] = lambda path: False
     by_value: Collection[int] = ()  # containers whose entries a resume may have replaced already
+    watched: Collection[int] = ()  # looked into as the script's own are, whatever they hold
+    trainers: set[str] = field(default_factory=set)  # libraries that have the loop
 
     def is_own_module(self, name: object) -> bool:
-        name = str(name)
-        return name.partition(".")[0] in self.packages or is_user_module(name)
+        package = str(name).partition(".")[0]
+        if package in self.trainers:
+            return False
+        return package in self.packages or is_user_module(str(name))
+
+    def may_have_the_loop(self, name: object) -> bool:
+        return str(name).partition(".")[0] in self.trainers or self.is_own_module(name)
 
     def is_own(self, cls: type) -> bool:
         return bool(cls.__flags__ & _HEAP_TYPE) and self.is_own_module(cls.__module__)
@@ -179,6 +186,8 @@ class Graph:
             place.parts = self._parts_of(place)
             if self._limits.is_own(cls):
                 place.members, place.library = {".__class__": cls}, None
+            elif id(value) in self._limits.watched:
+                place.library = None
             elif cls.__module__ not in ("builtins", "collections", "types", "argparse"):
                 place.library = value if place.library is None else place.library
             if cls is GeneratorType and (frame := value.gi_frame) is not None:
@@ -246,7 +255,7 @@ class Graph:
             return [parts.Buffer(value)]
         if cls is Lines:
             return [parts.FilePosition(value.file)]
-        if is_outside(value, self._limits.is_own):
+        if id(value) not in self._limits.watched and is_outside(value, self._limits.is_own):
             return []
         if issubclass(cls, queue.Queue):
             return [parts.Waiting(value)]

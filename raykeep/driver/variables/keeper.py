@@ -22,8 +22,9 @@ from raykeep.driver.variables.outside import ATOMS, is_outside
 from raykeep.driver.variables.packing import Packing, PageFiles, Reference, Unpackable
 from raykeep.driver.variables.replayed import Replayed
 from raykeep.driver.variables.restoring import Restorer
-from raykeep.driver.variables.stored import ITERATOR, LINK, Header, Stored, hash_of_first
+from raykeep.driver.variables.stored import ANEW, ITERATOR, LINK, Header, Stored, hash_of_first
 from raykeep.driver.variables.watch import Watch
+from raykeep.errors import RaykeepError
 from raykeep.state import rng
 
 _Changes = Iterator[tuple[Header, Any]]
@@ -40,9 +41,20 @@ class VariableKeeper:
         self._inner: dict[int, tuple[Any, Link]] = {}  # of the kept objects, during a request
         self._resumed: tuple[Stored, rng.RngStates, bool] | None = None
         self._tried = 0  # how many changes have been unpickled on trial
+        self._fixed: dict[str, str] = {}  # for a watched object, why no step may change it
+        self._advice = ""
+        self._assigned: set[str] = set()  # the variables that the loop assigns
         self.transient = paths.Transient()
         self.iterators = Iterators(self._variables, self._kept, self._limits, self.transient, calls)
         self._variables.is_read_elsewhere = self.iterators.lead_to
+
+    def watch(self, name: str, value: Any, refuse: str | None) -> None:
+        self._variables.watched[name] = value
+        self._fixed |= {} if refuse is None else {name: refuse}
+
+    def loop_is_in(self, package: str, advice: str) -> None:
+        self._limits.trainers.add(package)
+        self._advice = advice
 
     def before_resume(self) -> None:
         self._script.note_call_of_steps()
@@ -64,11 +76,13 @@ class VariableKeeper:
             is_plain_loop = not variables.scopes or self._script.is_plain_loop(request.frames)
             iterators.adopt(request, is_plain_loop=is_plain_loop)
             variables.note()
+            self._assigned = variables.first.keys() - variables.unassigned().keys()
             limits = replace(
                 self._limits,
                 is_closed=lambda it: self._kept.has(it) or iterators.is_accounted_for(it, request),
                 is_transient=self.transient.__contains__,
                 by_value=self._kept.containers,
+                watched={id(each) for each in variables.watched.values()},
             )
             self._graph = Graph(variables.members(), limits, variables.mentioned())
             self._watch = Watch(self._graph, self._is_left)
@@ -84,6 +98,7 @@ class VariableKeeper:
             self.iterators.require_no_new_ones(request)
             self._inner = self._kept.inner()
             found = [*self._of_the_loop(is_last=is_last), *self._of_objects(is_last=is_last)]
+            found = [*self._of_a_loop_that_has_returned(found), *found]
             changes = [each for each in found if each[0].whole_path not in self.transient]
             contents = self._pack(changes)
         opening = self._opening if self.iterators.by_name else {}
@@ -106,6 +121,10 @@ class VariableKeeper:
         self._variables.scopes = [] if is_off else self._script.scopes(stack, self._limits)
         try:
             yield frames.Request(stack)
+        except RaykeepError as error:
+            if self._advice and len(error.args) == 1:
+                error.args = (f"{error}. {self._advice}",)
+            raise
         finally:
             self._variables.scopes, self._inner = [], {}
             self.iterators.end_request()
@@ -138,6 +157,12 @@ class VariableKeeper:
                 details = own.is_optional(key), hash_of_first(first), own.is_self_fed(key)
                 yield Header((), own.kind, key, *details), content
 
+    def _of_a_loop_that_has_returned(self, found: list[tuple[Header, Any]]) -> _Changes:
+        """Its variables are gone. They begin anew, without the changes to their first objects."""
+        if self._limits.trainers and not self._variables.scopes:
+            for name in sorted(self._assigned & {each.path[0] for each, _ in found if each.path}):
+                yield Header((name,), ANEW, is_optional=True), None
+
     def _of_objects(self, *, is_last: bool) -> _Changes:
         changed = self._watch.changed(is_last=is_last)
         # A library's object may connect only when it is first used.
@@ -152,6 +177,8 @@ class VariableKeeper:
                 header = Header(place.path, part.kind, label, first=hash_of_first(first))
                 if header.whole_path not in self.transient:
                     self.iterators.require_no_input(place)
+                    if why := self._fixed.get(place.path[0]):
+                        raise paths.refusal(header.whole_path, paths.Unkeepable(why))
                 yield header, content
         for key, (_, link) in self._inner.items():
             if (shared := self._graph.places.get(key)) is not None and shared.parts:

@@ -55,11 +55,13 @@ class Script:
         """Return the script's frames that run between two steps, the outermost first."""
         found = []
         for frame in stack:
-            if limits.is_own_module(frame.f_globals.get("__name__")):
+            if limits.may_have_the_loop(frame.f_globals.get("__name__")):
                 found.append(Scope(frame, self._at_start.get(frame)))
             if frame in self._at_start and not frame.f_code.co_flags & _SUSPENDS:
                 break
         looping = [n for n, each in enumerate(found) if each.flow.is_looping]
+        if limits.trainers and not looping:  # the trainer's loop has returned
+            return []
         # A first request may come before the loop, and a loop may be a library's.
         calling = [n for n, each in enumerate(found) if each.frame in self._at_steps]
         return found[next(iter(looping[-1:] or calling), None) :: -1]
@@ -82,6 +84,7 @@ class Variables(Slots):
         self.scopes: list[Scope] = []
         self.is_read_elsewhere: Callable[[Any], bool] = lambda value: False
         self.on_the_stack: dict[str, Any] = {}  # objects that no variable may lead to
+        self.watched: dict[str, Any] = {}  # as given to `run.watch`
         self.counters: list[Any] = []  # each `enumerate` around the steps
 
     def label(self, key: Any) -> str:
@@ -121,7 +124,8 @@ class Variables(Slots):
                 code = scope.frame.f_code
                 given = scope.read(frozenset(code.co_varnames[: code.co_argcount]))
                 found |= {label(name): value for name, value in given.items()}
-        return found | self.on_the_stack
+        others = (found | self.on_the_stack).items()  # last, so that `watched` names what is shared
+        return self.watched | {key: value for key, value in others if key not in self.watched}
 
     def mentioned(self) -> frozenset[str]:
         return frozenset().union(*(flow.names_in(e.frame.f_code).mentioned for e in self.scopes))

@@ -1,5 +1,6 @@
 """Puts a mark's changes back into the objects that the resumed script has built, or refuses."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from raykeep.driver.variables.loop import Variables
 from raykeep.driver.variables.packing import PageFiles, Reference, Unpacker
 from raykeep.driver.variables.parts import ABSENT, Part
 from raykeep.driver.variables.paths import Path, Transient, advice, text_of
-from raykeep.driver.variables.stored import ITERATOR, LINK, Header, Stored, hash_of_first
+from raykeep.driver.variables.stored import ANEW, ITERATOR, LINK, Header, Stored, hash_of_first
 from raykeep.errors import Refused
 
 
@@ -42,6 +43,9 @@ class Restorer:
             with _naming(header.whole_path):
                 if header.kind == ITERATOR:
                     self.iterators.restore(header.path[0], content)
+                elif header.kind == ANEW:
+                    name = header.path[0]
+                    self.variables.put(name, copy.deepcopy(self.variables.first[name]))
                 elif header.kind == LINK:
                     self.kept.link(content, self.resolve(("path", header.path)))
                 elif (part := self._part(header)) is not None:
@@ -76,7 +80,7 @@ class Restorer:
     def _lacks(self, header: Header) -> bool:
         if header.kind == ITERATOR:
             return header.path[0] not in self.iterators.by_name
-        if header.kind == LINK:
+        if header.kind in (LINK, ANEW):
             return self.graph.at(header.path) is None
         if header.path:
             return self._part(header) is None

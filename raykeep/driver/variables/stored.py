@@ -8,7 +8,7 @@ from raykeep.driver.variables.outside import ATOMS
 from raykeep.driver.variables.paths import Path
 from raykeep.state.rng import RngStates
 
-ITERATOR, LINK = "iterator", "link"  # the kinds of change that are no part's
+ITERATOR, LINK, ANEW = "iterator", "link", "anew"  # the kinds of change that are no part's
 
 
 class Header(NamedTuple):

@@ -1,203 +1,315 @@
-"""Makes each of verl's steps one of the run's, and keeps what verl's driver holds between them."""
+"""Makes each of verl's `global_steps` one step of the run.
 
-import itertools
+A step is finished when the trainer has raised its count and asks for more: the legacy one for a
+batch, V1 in `on_step_begin` or `step`. The hooks lie on the trainer itself or on its own class, so
+they come before whatever a project's subclass overrides.
+"""
+
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import raykeep
+from raykeep.integrations.verl import tracking, trainer_state
+from raykeep.integrations.verl.batches import Batches
 from raykeep.integrations.verl.checkpoints import Checkpoints
 from raykeep.integrations.verl.prompts import WaitingPrompts
+from raykeep.integrations.verl.rows import Rows
 from raykeep.util.log import ignoring
-
-_STEP = "training/global_step"
-
-
-class Loop:
-    """verl counts its steps from 1. Those of a checkpoint of its own come before the run's."""
-
-    _trainer: Any
-    _before: int
-
-    def __init__(self, run: raykeep.Run, settings: Any) -> None:
-        """`settings` is the `trainer` section of verl's config."""
-        self._run = run
-        self._settings = settings
-        run_id = json.loads((run.path / "run.json").read_bytes())["id"]
-        self._checkpoints = Checkpoints(Path(settings.default_local_dir), run_id)
-        self._steps: Iterator[int] | None = None
-        self._prompts: WaitingPrompts | None = None
-        self._in_step = False
-        self._has_batches = False  # the loader has given some, in this launch or an earlier one
-
-    def state_dict(self) -> dict[str, Any]:
-        controller = getattr(self._trainer, "kl_ctrl_in_reward", None)
-        has_batches = self._has_batches or getattr(self._trainer, "train_dataloader_it", None)
-        loader = self._trainer.train_dataloader.state_dict() if has_batches else None
-        return {
-            "loader": loader,
-            "kl": vars(controller) if controller else None,
-            "before": self._before,
-            "prompts": self._prompts.rows if self._prompts else {},
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("before", self._before) != self._before:  # after a rollback to step 0
-            raise raykeep.RaykeepError(
-                f"this run began after verl's step {state['before']}, and verl has now loaded its "
-                f"own checkpoint of step {self._before}; move the later ones out of its way"
-            )
-        if state["loader"] is not None:
-            self._trainer.train_dataloader.load_state_dict(state["loader"])
-            self._has_batches = True
-        if state["kl"] is not None:
-            vars(self._trainer.kl_ctrl_in_reward).update(state["kl"])
-        if self._prompts:
-            self._prompts.restore(state.get("prompts", {}))
-
-    def on_change(self, old: object, new: object) -> None:
-        """Keep all, since no setting of the loader or of the KL controller may change."""
-
-    def make_way_for_verls_saves(self) -> None:
-        settings, step = self._settings, self._run.step
-        if step:
-            step += self._steps_before_the_run()
-        else:
-            step = self._checkpoints.step_to_begin_after(
-                settings.resume_mode, settings.resume_from_path
-            )
-        self._make_way_after(step, settings.total_training_steps or math.inf)
-
-    def _make_way_after(self, step: int, last: float) -> None:
-        if self._settings.save_freq > 0 and step < last and not self._settings.get("val_only"):
-            self._checkpoints.make_way_after(step)
-
-    def take_over(self, trainer_class: Any, *, is_v1: bool) -> None:
-        from verl.utils.tracking import Tracking
-
-        load_checkpoint, log = trainer_class._load_checkpoint, Tracking.log
-        save_checkpoint = trainer_class._save_checkpoint
-
-        def begin(trainer: Any) -> None:
-            self._trainer = trainer
-            if not self._run.step:
-                load_checkpoint(trainer)
-            if is_v1:  # whose setup may create more actors yet
-                trainer.global_steps = trainer.global_steps if not self._run.step else 0
-                trainer.on_init_end = partial(self._begin_and, trainer.on_init_end)
-            else:
-                self._begin(is_v1=False)
-
-        def save(trainer: Any) -> None:
-            self._checkpoints.before_saving(trainer.global_steps)
-            save_checkpoint(trainer)
-
-        @wraps(log)
-        def log_here_too(tracking: Any, data: dict[str, Any], step: int, **others: Any) -> None:
-            log(tracking, data, step, **others)
-            self._log(data)
-
-        trainer_class._load_checkpoint, Tracking.log = begin, log_here_too
-        trainer_class._save_checkpoint = save
-
-    def _begin_and(self, on_init_end: Callable[[], None]) -> None:
-        trainer = self._trainer
-        prompts = self._prompts = WaitingPrompts(trainer)
-        prompts.refresh()
-        reissue, fit = trainer._reissue_inflight_prompts, trainer.fit
-
-        def reissue_all(*args: Any, **kwargs: Any) -> Any:
-            count = reissue(*args, **kwargs)
-            prompts.send_again()
-            return count
-
-        def fit_and_finish(*args: Any, **kwargs: Any) -> None:
-            fit(*args, **kwargs)
-            self.finish()  # while the queue is still there
-
-        trainer._submit_batch_to_rollout = partial(prompts.submit, trainer._submit_batch_to_rollout)
-        trainer._reissue_inflight_prompts, trainer.fit = reissue_all, fit_and_finish
-        self._begin(is_v1=True)
-        on_init_end()
-
-    def _begin(self, *, is_v1: bool) -> None:
-        run, trainer = self._run, self._trainer
-        before = self._before = self._steps_before_the_run() if run.step else trainer.global_steps
-        per_epoch = trainer.steps_per_epoch if is_v1 else len(trainer.train_dataloader)
-        last = min(trainer.total_training_steps, per_epoch * trainer.config.trainer.total_epochs)
-        run.keep("verl", self)
-        run.transient("*")  # a checkout of verl would count as the user's script
-        self._steps = run.steps(max(last - before, 0), progress=False)
-        trainer.global_steps = before + run.step
-        self._make_way_after(trainer.global_steps, last)  # the resume may have gone further back
-        if run.step and not trainer.config.trainer.get("val_only"):
-            trainer.config.trainer.val_before_train = False
-        if is_v1:
-            trainer.on_step_begin = partial(self._next_step_and, trainer.on_step_begin)
-        else:
-            trainer.train_dataloader = _Loader(trainer.train_dataloader, self)
-
-    def _steps_before_the_run(self) -> int:
-        with (self._run.path / "metrics.jsonl").open() as rows:
-            return int(json.loads(rows.readline())[_STEP]) - 1
-
-    def next_step(self) -> None:
-        """Finish the step that is under way, if any, and begin the next."""
-        assert self._steps is not None
-        if self._prompts:
-            self._prompts.refresh()
-        self._in_step = next(self._steps, None) is not None
-        if not self._in_step:
-            raise Finished
-        self._has_batches = True
-
-    def _next_step_and(self, on_step_begin: Callable[[], None]) -> None:
-        self.next_step()
-        on_step_begin()
-
-    def is_at_an_epochs_end(self) -> bool:
-        return bool((self._trainer.global_steps - 1) % len(self._trainer.train_dataloader) == 0)
-
-    def finish(self) -> bool:
-        """Finish the last step, and say whether the run has trained."""
-        if self._in_step:
-            with ignoring(Finished):
-                self.next_step()
-            self._in_step = False
-        return self._run.step > 0
-
-    def _log(self, data: dict[str, Any]) -> None:
-        for key, value in data.items():
-            with ignoring(raykeep.RaykeepError):  # a table or an image, for verl's own loggers
-                self._run.log(**{key: value})
 
 
 class Finished(Exception):
     """verl's loop would go past the last step, as when a finished run is started again."""
 
 
-class _Loader:
-    """The legacy trainer's loop is over its loader, so a step ends when it asks for a batch."""
+class Loop:
+    """verl counts from 1: while its `global_steps` is N, the run has finished N - 1 steps."""
 
-    def __init__(self, loader: Any, loop: Loop) -> None:
-        self._loader = loader
-        self._loop = loop
+    _trainer: Any
+    _is_v1: bool
+    _last: int  # verl's number of the run's last step
+    _batches: Batches
+    _state: trainer_state.TrainerState
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    def __init__(self, run: raykeep.Run, settings: Any) -> None:
+        """`settings` is the `trainer` section of verl's config."""
+        self._run, self._settings, self._rows = run, settings, Rows(run)
+        run_id = json.loads((run.path / "run.json").read_bytes())["id"]
+        self._checkpoints = Checkpoints(Path(settings.default_local_dir), run_id)
+        # verl's count at the run's start, and how far an earlier release's count is behind verl's.
+        self._first, self._before = self._rows.beginning()
+        self._steps: Iterator[int] | None = None
+        self._current: int | None = None  # verl's number of the step that is under way
+        self._taken = 0  # batches, before that step
+        self._prompts: WaitingPrompts | None = None
+        self._until_a_request = ExitStack()
 
-    def __len__(self) -> int:
-        return len(self._loader)
+    @property
+    def _finished(self) -> int:
+        return self._before + self._run.step
 
-    def __iter__(self) -> Iterator[Any]:
-        self._loop.next_step()
-        batches = iter(self._loader)
-        # One that was stored after an epoch's last batch has yet to notice that epoch's end.
-        first = next(batches, None)
-        for batch in self._loader if first is None else itertools.chain([first], batches):
-            yield batch
-            if not self._loop.is_at_an_epochs_end():  # or the next epoch's start finishes the step
-                self._loop.next_step()
+    def make_way_for_verls_saves(self) -> None:
+        settings, step = self._settings, self._finished
+        if not step:
+            step = self._checkpoints.step_to_begin_after(
+                settings.resume_mode, settings.resume_from_path
+            )
+        self._make_way_after(step, settings.total_training_steps or math.inf)
+
+    def take_over(self, trainer_class: Any, *, is_v1: bool) -> None:
+        """Call it with the class of the job's trainer, before that is initialised."""
+        from verl.utils.tracking import Tracking
+
+        tracking.continue_in(self._run.path)
+        bases = (each for each in trainer_class.__mro__ if each.__module__.startswith("verl."))
+        *_, verls = (each for each in bases if "_load_checkpoint" in vars(each))
+        self._is_v1 = is_v1
+        _wrap(trainer_class, __init__=self._init, fit=self._fit)
+        _wrap(verls, _load_checkpoint=self._load_unless_resumed)
+        _wrap(Tracking, log=self._log_here_too)
+
+    def finish(self) -> bool:
+        """Say whether the run has trained, once `fit` has returned."""
+        return self._steps is not None and self._finished > self._first
+
+    def _init(self, trainer: Any, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        _hook(trainer, _load_checkpoint=self._load, _save_checkpoint=self._save)
+        if self._is_v1:
+            _hook(trainer, on_init_end=self._end_init)
+        init(*args, **kwargs)
+
+    def _make_way_after(self, step: int, last: float) -> None:
+        if self._settings.save_freq > 0 and step < last and not self._settings.get("val_only"):
+            self._checkpoints.make_way_after(step)
+
+    def _save(self, trainer: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._checkpoints.before_saving(trainer.global_steps)
+        return save(*args, **kwargs)
+
+    def _load(self, trainer: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """On a resume, a subclass's own part runs as in the first launch, and verl's not at all."""
+        with ExitStack() as stack:
+            if self._run.step and not self._first:
+                stack.enter_context(_set(trainer.config.trainer, resume_mode="disable"))
+            loaded = load(*args, **kwargs)
+        if not self._is_v1:
+            self._begin(trainer)
+        return loaded
+
+    def _load_unless_resumed(self, trainer: Any, load: Callable[[], Any]) -> None:
+        if self._run.step:
+            trainer.global_steps = self._first
+        else:
+            load()
+
+    def _end_init(self, trainer: Any, on_init_end: Callable[[], None]) -> None:
+        """V1's setup may create more actors after it has loaded its checkpoint."""
+        prompts = self._prompts = WaitingPrompts(trainer)
+        _hook(trainer, on_step_begin=self._request_and, step=self._request_and)
+        _hook(
+            trainer,
+            _submit_batch_to_rollout=prompts.submit,
+            _reissue_inflight_prompts=prompts.reissue,
+        )
+        self._begin(trainer)
+        on_init_end()
+
+    def _begin(self, trainer: Any) -> None:
+        """Begin the run's loop, which on a resume restores the actors."""
+        run, settings, self._trainer = self._run, trainer.config.trainer, trainer
+        if not run.step:
+            self._first = trainer.global_steps
+            self._before = self._first if (run.path / "mark").exists() else 0
+        per_epoch = trainer.steps_per_epoch if self._is_v1 else len(trainer.train_dataloader)
+        last = min(trainer.total_training_steps, per_epoch * settings.total_epochs)
+        trainer_state.watch(run, trainer)
+        on_request = (lambda: True) if self._is_v1 else self._request
+        batches = trainer.train_dataloader = Batches(trainer.train_dataloader, on_request)
+        self._batches = batches
+        self._state = trainer_state.TrainerState(trainer, batches, self._prompts, self._before)
+        run.keep("verl", trainer_state.Kept(self._state))
+        first, total = self._first - self._before, max(last - self._before, 0)
+        self._steps = run.steps(total, first=first, progress=False, skip=self._skip)
+        self._state.restore(self._first, self._finished)
+        self._last, trainer.global_steps = last, self._finished
+        self._make_way_after(self._finished, last)  # the resume may have gone further back
+        if self._finished > self._first and not settings.get("val_only"):
+            settings.val_before_train = False
+            if not self._is_v1:
+                self._begin_fit_as_at_first()
+
+    def _begin_fit_as_at_first(self) -> None:
+        """Show `fit` the first launch's count until it asks for a batch: see `Batches`."""
+        manager, finished = self._trainer.checkpoint_manager, self._finished
+        push = manager.update_weights
+        pushing = patch.object(manager, "update_weights", lambda *_, **__: push(finished))
+        self._until_a_request.enter_context(pushing)
+        self._until_a_request.callback(_move_bars, self._trainer, self._first, finished)
+        self._trainer.global_steps = self._first
+
+    def _fit(self, trainer: Any, fit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with ignoring(Finished):
+            result = fit(*args, **kwargs)
+            self._end(trainer)
+            return result
+        return None
+
+    def _end(self, trainer: Any) -> None:
+        """Finish the step in which `fit` has returned, unless its data ran out first."""
+        if self._current is None:
+            return
+        if trainer.global_steps > self._current or not self._batches.has_run_out:
+            with ignoring(Finished):
+                self._next_step(has_returned=True)
+        if self._current is not None:
+            self._current = None
+            self._run.end_here()
+            self._rows.end()
+
+    def _request_and(self, trainer: Any, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        self._request()
+        return method(*args, **kw)
+
+    def _request(self) -> bool:
+        """Begin a step if the trainer has raised its count. Say whether one is under way."""
+        count = self._trainer.global_steps
+        if self._current is None:
+            if count == self._first:  # a look at the data, before the loop
+                return False
+            self._until_a_request.close()
+            self._begin_steps()
+        elif count == self._current:
+            return True
+        elif count != self._current + 1:
+            raise _lost_count(self._current, count)
+        self._next_step()
+        return True
+
+    def _begin_steps(self) -> None:
+        self._state.begin_steps()
+        if self._prompts:
+            self._prompts.send_again()
+        if self._finished < self._last:
+            self._run.clear_summary()
+            if self._state.noted.get("has_returned") and _has_its_own_fit(self._trainer):
+                print(
+                    "raykeep: warning: the trainer's fit has returned in the run's last step, so "
+                    "the variables that it assigns begin anew, as they do in verl's own resume",
+                    file=sys.stderr,
+                )
+
+    def _next_step(self, *, has_returned: bool = False) -> None:
+        """Finish the step that is under way, if any, and begin the next."""
+        from verl.utils.skip import SkipManager
+
+        assert self._steps is not None
+        trainer, expected = self._trainer, self._finished + 1
+        self._until_a_request.close()
+        if self._current is not None:
+            self._note(has_returned=has_returned)
+            expected += 1
+        self._current = None
+        if next(self._steps, None) is None:
+            self._rows.end()
+            raise Finished
+        self._current = trainer.global_steps = self._finished + 1
+        SkipManager.set_step(self._current)
+        self._rows.begin_step()
+        if self._is_v1 and expected < self._current == self._last:
+            # V1 has already decided that this is not its last step, which saves and validates.
+            settings = trainer.config.trainer
+            due = {key: 1 for key in ("save_freq", "test_freq") if settings[key] > 0}
+            self._until_a_request.enter_context(_set(settings, **due))
+
+    def _note(self, *, has_returned: bool = False) -> None:
+        if not self._is_v1:
+            self._rows.log_batches(self._batches.taken - self._taken)
+            self._taken = self._batches.taken
+        self._state.note(has_returned=has_returned)
+
+    def _skip(self, step: int) -> None:
+        """Drop the prompts of a step that a rollback has blamed for a divergence."""
+        self._trainer.global_steps = self._before + step + 1
+        self._rows.begin_step()
+        if self._prompts:
+            self._prompts.drop_a_batch()
+        else:
+            self._batches.drop(self._rows.batches_before_the_rollback(step))
+        self._note()
+
+    def _log_here_too(
+        self, _: Any, log: Callable[..., None], data: Any, step: int, *args: Any, **kwargs: Any
+    ) -> None:
+        log(data, self._log(data, step), *args, **kwargs)
+
+    def _log(self, data: dict[str, Any], step: int) -> int:
+        """Add verl's metrics to the run's, and return the step that they belong to."""
+        if self._current is not None:
+            if step > self._current + 1:
+                raise _lost_count(self._current, step)
+            self._rows.log(data)
+            return step
+        if step > max(self._first, self._finished):
+            raise _lost_count(self._finished, step)
+        if self._settings.get("val_only"):
+            self._rows.log(data)
+        elif self._finished == self._first:
+            self._rows.log_before_training(data)
+        return max(step, self._finished)
+
+
+def _hook(trainer: Any, **hooks: Callable[..., Any]) -> None:
+    """Have each hook called with the trainer and its method, in that method's place."""
+    for name, hook in hooks.items():
+        setattr(trainer, name, partial(hook, trainer, getattr(trainer, name)))
+
+
+def _wrap(cls: type, **hooks: Callable[..., Any]) -> None:
+    """Do as `_hook` does, for every instance of a class."""
+
+    def wrapped(method: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return hook(self, partial(method, self), *args, **kwargs)
+
+        return call
+
+    for name, hook in hooks.items():
+        setattr(cls, name, wrapped(getattr(cls, name), hook))
+
+
+def _set(section: Any, **values: Any) -> ExitStack:
+    """Give a section of verl's config other values, until the returned stack is closed."""
+    stack = ExitStack()
+    for key, value in values.items():
+        stack.callback(setattr, section, key, section[key])
+        section[key] = value
+    return stack
+
+
+def _has_its_own_fit(trainer: Any) -> bool:
+    return not type(trainer).fit.__module__.startswith("verl.")
+
+
+def _move_bars(trainer: Any, first: int, finished: int) -> None:
+    from tqdm import tqdm
+
+    for bar in list(tqdm._instances):  # type: ignore[attr-defined]
+        if (bar.n, bar.total) == (first, trainer.total_training_steps):
+            bar.n = bar.last_print_n = bar.initial = finished
+            bar.refresh()
+
+
+def _lost_count(known: int, count: int) -> raykeep.RaykeepError:
+    return raykeep.RaykeepError(
+        f"the trainer's global_steps has gone from {known} to {count}, and raykeep has not seen "
+        "where a step ends. As verl's own does, `fit` must call self._load_checkpoint, and add 1 "
+        "before its loop and after each step. Each step must then begin with a batch of "
+        "self.train_dataloader, or in V1 with self.on_step_begin or self.step"
+    )

@@ -19,10 +19,29 @@ class WaitingPrompts:
         self.rows: dict[str, Row] = {}
         self._unsent: list[Row] = []
 
-    def submit(self, submit: Callable[[Any], int], batch: Any) -> int:
+    def submit(self, trainer: Any, submit: Callable[[Any], int], batch: Any) -> int:
         """Note the prompts that verl's `submit` sends, as it may queue only their uids."""
         self.rows |= _rows(batch)
         return submit(batch)
+
+    def reissue(self, trainer: Any, reissue: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        """Send the restored prompts where verl sends those of its own checkpoint."""
+        count = reissue(*args, **kwargs)
+        self.send_again()
+        return count
+
+    def drop_a_batch(self) -> None:
+        """Take a step's prompts off the queue, as its sampler would, without training on them."""
+        import transfer_queue
+
+        trainer = self._trainer
+        trainer._add_batch_to_generate()
+        batch, _ = trainer.replay_buffer.sample(
+            global_steps=trainer.global_steps,
+            partition_id=_PARTITION,
+            batch_size=trainer.config.data.train_batch_size,
+        )
+        transfer_queue.kv_clear(keys=batch.keys, partition_id=_PARTITION)
 
     def refresh(self) -> None:
         """Forget the prompts that have left the queue, and note any that verl has loaded there."""
@@ -39,7 +58,7 @@ class WaitingPrompts:
     def restore(self, rows: dict[str, Row]) -> None:
         """Take the prompts of an earlier launch. verl's warm-up then adds only what is missing."""
         loaded = _in_the_queue()  # from verl's own checkpoint, after a rollback to the run's start
-        self.rows = rows
+        self.rows = dict(rows)
         self._unsent = [row for uid, row in rows.items() if uid not in loaded]
         self._trainer._restored_tq_prompt_count = len(rows)
 
@@ -67,7 +86,7 @@ def _rows(batch: Any) -> dict[str, Row]:
     import torch
     from tensordict import NonTensorData
 
-    columns = {}
+    columns: dict[str, list[Any]] = {}
     for key, values in batch.items():
         if isinstance(values, torch.Tensor):
             columns[key] = [each.clone() for each in values.unbind()]
