@@ -23,7 +23,7 @@ from raykeep.store.incidents import (
     read_incidents,
     write_incident,
 )
-from raykeep.store.mark import finished_steps
+from raykeep.store.mark import step_to_show
 from raykeep.store.nodes import read_reports
 from raykeep.store.states import Check, Ending, IncidentOutcome, RunState
 from raykeep.store.status import read_status
@@ -150,7 +150,7 @@ def incident_of(
     kept = [path.stat().st_mtime for path in (folder.mark, folder.info) if path.exists()]
     diagnosis = verdict.cause, verdict.summary, verdict.evidence, verdict.advice
     lost = round(max(when - max(kept, default=when), 0.0), 3)
-    step = finished_steps(folder)
+    step = step_to_show(folder)
     return Incident(
         name, launch, 0, when, step, pid, "", *diagnosis, seconds_lost=lost, ended_launch=True
     )

@@ -120,11 +120,13 @@ def _first_line(path: Path) -> Mark:
 
 def finished_steps(folder: RunFolder) -> int:
     mark = mark_to_show(folder)
-    return mark.step if mark else _first_step(folder)
+    return mark.step if mark else 0
 
 
-def _first_step(folder: RunFolder) -> int:
-    """Return the step that a run with no finished step counts from."""
+def step_to_show(folder: RunFolder) -> int:
+    """Return the count of finished steps, which before the first is where the run counts from."""
+    if mark := mark_to_show(folder):
+        return mark.step
     with ignoring(OSError, RaykeepError):
         if info := folder.read_info():
             return info.first_step or 0

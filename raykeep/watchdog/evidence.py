@@ -13,7 +13,7 @@ from raykeep.rules.restart_policy import Death
 from raykeep.store import documents, nodes
 from raykeep.store.actor_records import ActorRecord
 from raykeep.store.incidents import Incident
-from raykeep.store.mark import finished_steps
+from raykeep.store.mark import step_to_show
 from raykeep.store.pulse import FATAL_SIGNALS, SAVE_CALL, Pulse, read_pulse, signal_path
 from raykeep.util import disk
 from raykeep.util.log import ignoring
@@ -60,7 +60,7 @@ def investigate(
         launch=launch.number,
         incarnation=actor.failures.deaths,
         time=died_at,
-        step=finished_steps(launch.folder),
+        step=step_to_show(launch.folder),
         pid=actor.process.pid if admitted else (exit_.pid if exit_ else None),
         doing=pulse.doing,
         cause=verdict.cause,

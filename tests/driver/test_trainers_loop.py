@@ -11,7 +11,7 @@ from raykeep import Divergence, RaykeepError, Snapshots
 from raykeep.cli.main import main
 from raykeep.errors import TrainingDiverged
 from raykeep.store.folder import RunFolder
-from raykeep.store.mark import finished_steps
+from raykeep.store.mark import finished_steps, step_to_show
 from tests.support.local_run import local_run
 from tests.support.runs import metrics, status
 
@@ -36,7 +36,7 @@ def test_a_run_counts_from_its_first_step(run_dir):
 
 def test_it_starts_over_until_that_step_is_finished(run_dir):
     count(run_dir, 4, leave_in=4)
-    assert (status(run_dir)["step"], finished_steps(RunFolder(run_dir))) == (4, 4)
+    assert (step_to_show(RunFolder(run_dir)), finished_steps(RunFolder(run_dir))) == (4, 0)
     assert count(run_dir, 6) == [6, 7]
 
 
@@ -45,6 +45,14 @@ def test_a_divergence_can_go_back_to_that_step(run_dir):
     with pytest.raises(TrainingDiverged, match="snapshot of step 4"):
         count(run_dir, 4, nan_in=4, divergence=guard)
     assert count(run_dir, 0, nan_in=4, divergence=guard) == [5, 6, 7]
+
+
+def test_other_metrics_that_are_nan_get_one_warning_together(run_dir):
+    with local_run(run_dir, divergence=Divergence(patience=1)) as run:
+        for step in run.steps(3):
+            run.log(**dict.fromkeys("abcde", math.nan if step else 1.0))
+    (warning,) = status(run_dir)["warnings"]
+    assert warning["text"].startswith("a, b, c and 2 more have been NaN or infinite since step 1")
 
 
 def test_a_damaged_mark_costs_only_the_runs_own_steps(run_dir):

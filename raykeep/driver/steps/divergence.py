@@ -134,10 +134,13 @@ class DivergenceGuard:
         self._finite |= log.row.keys() - log.not_finite
         others = (log.not_finite & self._finite) - {*rules.watched(log.not_finite, self._options)}
         self._not_finite = Counter({key: self._not_finite[key] + 1 for key in others})
-        for key, steps in self._not_finite.items():
-            if steps == max(self._options.patience, 1):
-                text = f"{key} has been NaN or infinite since step {step + 1 - steps}"
-                self._warn(step + 1, f"{text}; it is not in divergence.watch, so the run goes on")
+        steps = max(self._options.patience, 1)
+        keys = sorted(key for key, count in self._not_finite.items() if count == steps)
+        if keys and not self.health.trouble:  # which has a warning of its own
+            names = ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
+            has, it_is = ("has", "it is") if len(keys) == 1 else ("have", "they are")
+            text = f"{names} {has} been NaN or infinite since step {step + 1 - steps}"
+            self._warn(step + 1, f"{text}; {it_is} not in divergence.watch, so the run goes on")
 
     def _warn(self, finished: int, text: str, steps_lost: int = 0) -> None:
         self._claim.warn("divergence", finished - 1, text, steps_lost=steps_lost)
