@@ -7,7 +7,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.parts import part_name
 from raykeep.replay.answers import AnswerCache
 from raykeep.replay.state import ReplayState, SetupCalls
-from raykeep.state import held_gradients, rng
+from raykeep.state import cuts, held_gradients, rng
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,9 @@ def _differing(checkpoint: Path, size: int) -> list[str]:
     first, *others = (read_manifest(checkpoint / part_name(rank)) for rank in range(size))
     names = set()
     for part in others:
-        names |= (part.arrays.keys() - part.layout["placed"].keys()) & part.layout["blocks"].keys()
+        shards = part.layout["placed"].keys() | cuts.blocks_in(cuts.listed_in(part.layout))
+        own = {key for key, array in part.arrays.items() if all(array.shape)}
+        names |= (own - shards) & part.layout["blocks"].keys()
         changed, theirs = part.layout["changed"], first.layout["changed"]
         names |= {n for n in changed.keys() | theirs.keys() if changed.get(n) != theirs.get(n)}
     return sorted({"unnamed tensors" if name.startswith("#") else name for name in names})

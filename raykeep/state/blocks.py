@@ -16,11 +16,12 @@ from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.sharded import is_dtensor, local_of, requests_for
 from raykeep.checkpoint.staging import Blob, Buffer, Source, Target
 from raykeep.errors import RaykeepError, Refused
-from raykeep.state import fsdp, libraries, zero
+from raykeep.state import cuts, fsdp, zero
 from raykeep.state.attributes import is_stageable
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.mappings import Mappings
 from raykeep.state.overlaps import bytes_of_storage
+from raykeep.state.recutting import Recut
 
 
 class Block(NamedTuple):
@@ -62,6 +63,7 @@ class Blocks:
     # The mapped files that are taken as they are now, and so with the arrays that were just built.
     read_anew: set[str] = field(default_factory=set)
     mappings: Mappings = field(default_factory=Mappings)
+    recut: Recut | None = None  # FSDP1's tensors, at another number of ranks
 
     def stays_as_built(self, value: Any) -> bool:
         found = self.mappings.of(value)
@@ -89,10 +91,16 @@ class LoadedBlocks(Blocks):
         self._claimed: set[object] = set()
         self._prepare(checkpoint.manifest.layout.get("zero", {}))
         requests: list[ReadRequest] = []
+        if resized:
+            self.recut = Recut(live_objects, checkpoint, _device)
+            requests += self.recut.plan()
+            blocks = {key: each for key, each in blocks.items() if key not in self.recut.blocks}
+        else:
+            cuts.require_the_same(live_objects, checkpoint.manifest.layout)
         whole = []
         parts = {key: part for key in blocks if (part := self._part_of_a_file(key))}
         self.read_anew = settle_files(list(parts.values()))
-        for key, block in self.blocks.items():
+        for key, block in blocks.items():
             if key in parts:
                 self.memory[key] = self._mapped(block, parts[key])
             elif block.unmoved and self.stays_as_built(home := live_objects.find(block.home)):
@@ -141,11 +149,11 @@ class LoadedBlocks(Blocks):
 
     def _prepare(self, zero_notes: dict[str, zero.Note]) -> None:
         """Have each sharded object's tensors where the checkpoint will fill them."""
-        flat = (e.key for e, v in self.live_objects.alive() if libraries.holds_flat_shards(type(v)))
+        flat = (e.key for e, v in self.live_objects.alive() if zero.is_optimizer(type(v)))
         if self.resized and (key := next(flat, None)):
             raise Refused(
-                f"{key.partition('.')[0]} is sharded by DeepSpeed or FSDP1, whose shards load only "
-                "at the number of ranks that saved them. Resume at that number"
+                f"{key.partition('.')[0]} is sharded by DeepSpeed, whose shards load only at the "
+                "number of ranks that saved them. Resume at that number"
             )
         self.live_objects.release_gathered()
         for key, note in zero_notes.items():
@@ -178,7 +186,7 @@ class LoadedBlocks(Blocks):
 
         stored = self._checkpoint.manifest.arrays[key]
         dtype, model = dtype_named(stored.dtype), self.live_objects.find(block.home or block.like)
-        device = _device(block, model)
+        device = _device(block.device, model)
         if model is not None:
             if tuple(model.shape) != stored.shape:
                 raise RaykeepError(
@@ -205,7 +213,7 @@ class LoadedBlocks(Blocks):
 
         from raykeep.checkpoint.tensors import TensorTarget
 
-        device = _device(block, home)
+        device = _device(block.device, home)
         storage = home.untyped_storage() if is_stageable(home) else None
         if (
             storage is None
@@ -220,10 +228,10 @@ class LoadedBlocks(Blocks):
         return TensorTarget(self.memory[key], "uint8")
 
 
-def _device(block: Block, built: Any) -> Any:
+def _device(saved: str | None, built: Any) -> Any:
     import torch
 
-    device = torch.device(str(block.device))
+    device = torch.device(str(saved))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         return local_of(built).device if torch.is_tensor(built) else torch.device("cpu")
     return device

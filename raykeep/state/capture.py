@@ -14,7 +14,7 @@ from raykeep.checkpoint.parts import Placed
 from raykeep.checkpoint.staging import Source
 from raykeep.checkpoint.stateful import is_stateful
 from raykeep.errors import RaykeepError
-from raykeep.state import adapters, hooks, zero
+from raykeep.state import adapters, cuts, hooks, zero
 from raykeep.state.attributes import (
     ObjectKind,
     attributes_of,
@@ -47,6 +47,7 @@ class Capture:
     memory: dict[str, Any]  # the tensor or array behind each block
     frozen: set[str]  # the blocks of parameters that take no gradient
     for_export: dict[str, Any]  # the models' weights by name, as JSON
+    listed_cuts: dict[str, cuts.Listed]  # of FSDP1, for a resume at another number of ranks
     placed: dict[str, Placed]  # the blocks that are shards
     unchanged: list[str]  # the plain attributes that are as they were built
     own_states: list[tuple[str, Any, Any]]  # each object that saves itself: its key, it, its state
@@ -92,6 +93,7 @@ def capture(
             packer.memory,
             packer.frozen,
             list_models(top, packer, index),
+            cuts.list_cuts(live_objects, packer.place_of),
             packer.placed,
             index.unchanged,
             [(ACTOR, actor, state)] * own + packer.own_states,

@@ -70,11 +70,15 @@ def refuse_another_size(paths: Iterable[Path], size: int) -> None:
     """Raise if one of these paths of a state that `size` ranks have saved is a held gradient."""
     owners = (p[:n] for p in paths for n, name in enumerate(p) if str(name).startswith(_HELD))
     if found := sorted(set(owners), key=trees.shown):
-        raise Refused(
-            f"FSDP holds back gradients of {trees.named(found) or 'the actor'}, which are each "
-            f"rank's own and load only at the number of ranks that saved them. Resume at {size}, "
-            "and stop after a step that has synchronised them"
-        )
+        raise of_another_size(trees.named(found) or "the actor", size)
+
+
+def of_another_size(owner: str, size: int) -> Refused:
+    return Refused(
+        f"FSDP holds back gradients of {owner}, which are each rank's own and load only at the "
+        f"number of ranks that saved them. Resume at {size}, and stop after a step that has "
+        "synchronised them"
+    )
 
 
 def set_gradient(tensor: Any, gradient: Any) -> None:

@@ -134,6 +134,8 @@ def _tensor_over(view: View) -> Any:
     if not isinstance(view.block, str):
         root, start, size = view.block
         storage = torch.from_numpy(_bytes_of(root)[start : start + size]).untyped_storage()
+    elif (recut := _restoring.get().loaded.recut) and view.block in recut.blocks:
+        return recut.successor(view.block, view.offset, view.shape)
     elif (whole := _restoring.get().loaded.tensors.get(view.block)) is not None:
         if tuple(whole.shape) != view.shape:
             raise RaykeepError(f"{view.block} is now sharded, but the checkpoint has a view of it")
@@ -181,6 +183,8 @@ def set_tensor(tensor: Any, state: tuple[View | None, bool, Any, Members]) -> No
         return
     if id(tensor) in job.live and job.loaded.stays_as_built(tensor):
         view = None if view and _is_of_a_file(view) else view
+    if job.loaded.recut and job.loaded.recut.has(tensor):
+        view = grad = None
     if not tensor.is_leaf:
         if view is not None:
             _point_at(tensor, view)

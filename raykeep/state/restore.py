@@ -46,6 +46,8 @@ def restore(actor: Any, loaded: Blocks, skeleton: Packed) -> None:
         action()
     _set_the_actor(job, *stored)
     _load_own_states(job)
+    if loaded.recut is not None:
+        loaded.recut.finish()
     for tensor in (each for each in job.without_graphs if not each.requires_grad):
         graphs.refuse_backward(tensor)
     for path, place in places(actor):

@@ -33,6 +33,7 @@ FORMAT: Format[Stored] = Format(
     "5 adds digests",
     "6 adds the variables of modules and classes, and what a `state_dict` leaves out",
     _checkpoint_7,
+    "8 has in its layout how FSDP1 has cut each parameter",
 )
 
 

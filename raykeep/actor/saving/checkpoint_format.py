@@ -8,6 +8,7 @@ from raykeep.checkpoint.manifest import read_manifest
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.errors import Refused
 from raykeep.replay.state import ReplayState
+from raykeep.state import cuts
 from raykeep.state.capture import Capture
 from raykeep.state.rng import RngStates
 from raykeep.store.folder import History
@@ -30,6 +31,7 @@ def to_part(
         "step": max(state.marks, default=0),
         "blocks": captured.blocks,
         **captured.for_export,
+        cuts.LAYOUT_KEY: captured.listed_cuts,
         "changed": changed,
         "zero": captured.zero_notes,
     }
