@@ -122,6 +122,14 @@ class AtResume(Recovery):
         context.watchdog.exit_as_planned()
 
 
+class AtOldSize(AtResume):
+    """Brings a group back only to save it. It takes nothing new, as `AtNewSize` will do that."""
+
+    def _go_through(self, one: RecoveryPass) -> None:
+        one.build(restoring=one.source.base is not None)
+        one.load_and_replay(is_resume=True)
+
+
 class AtNewSize(AtResume):
     """Resumes a group at another number of ranks, at which no journal can be replayed."""
 
@@ -132,7 +140,14 @@ class AtNewSize(AtResume):
         self.resize = Resize(mark.ranks.get(context.identity.name, 0), rehearsal.state.setup_calls)
 
     def _starts(self) -> tuple[list[Start], int]:
-        return [Start(self.goal.position)], 0
+        history, position, *_ = self.goal
+        if not self._context.coordinator.on_rank_zero(lambda: position in history.checkpoints()):
+            old = max(self.resize.old_size, 1)
+            raise Diverged(
+                f"it has no checkpoint of step {self.mark.step}, and its journal can be replayed "
+                f"only at {old} rank{'s' * (old > 1)}"
+            )
+        return [Start(position)], 0
 
     def _open(self, position: int, *, is_a_copy: bool) -> tuple[ReplayState, Base]:
         path, rank = self.goal.history.checkpoint(position), self.goal.history.rank
@@ -148,5 +163,7 @@ class AtNewSize(AtResume):
 
 
 def resume_for(context: ActorContext, mark: Mark, rehearsal: JournalWriter) -> AtResume:
+    if context.identity.is_temporary:
+        return AtOldSize(context, mark, rehearsal)
     has_its_size = mark.ranks.get(context.identity.name, 0) == context.identity.size
     return (AtResume if has_its_size else AtNewSize)(context, mark, rehearsal)

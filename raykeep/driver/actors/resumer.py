@@ -12,7 +12,7 @@ from raykeep.distributed.identity import ActorIdentity
 from raykeep.driver.actors.messenger import Messenger
 from raykeep.driver.actors.roster import Roster, is_publisher
 from raykeep.driver.console import say
-from raykeep.errors import ActorLost
+from raykeep.errors import ActorLost, RaykeepError
 from raykeep.history.request import Request, describe_going_back, write_request
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import Mark, finished_steps
@@ -106,6 +106,8 @@ class Resumer:
         try:
             return self._ask(firsts, control.CommitResume(self._mark))
         except CannotReach as failure:
+            if any(each.is_temporary for each in firsts):
+                raise RaykeepError(failure.reason) from None
             launch = self._launch
             raise lost_until_next_launch(launch.folder, launch.number, failure) from None
 

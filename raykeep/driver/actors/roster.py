@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from raykeep.calls.messages import Arguments
 from raykeep.calls.methods import Kind, Method, methods_of
 from raykeep.context import Launch
 from raykeep.distributed.identity import ActorIdentity
+from raykeep.driver.actors import old_size
 from raykeep.driver.actors.messenger import Messenger
 from raykeep.driver.actors.names import Names
 from raykeep.driver.actors.ray_actors import RayActors
@@ -84,8 +86,7 @@ class Roster:
                     raise RaykeepError(f"this run already has an actor named {each!r}")
             resuming = self._is_resumed(first, is_server=is_server)
 
-            def start(identity: ActorIdentity) -> None:
-                options = placement.checked(name, identity.size, given)
+            def start(identity: ActorIdentity, options: list[placement.Options]) -> None:
                 each = Arguments.for_ranks(request.args, request.kwargs, identity.size)
                 secret_references.learn_from_arguments(each[0].packed.data, name)
                 overlap = max(options[0].get("max_concurrency", 0 if is_server else 1000), 0)
@@ -94,12 +95,12 @@ class Roster:
                 specs = [spec if own is each[0] else replace(spec, arguments=own) for own in each]
                 self._ray_actors.start(identity, cls.__name__, specs, options)
 
-            placement.checked(name, size, given)  # before anything stored is changed
+            ranks = placement.checked(name, size, given)  # before anything stored is changed
             if not resuming:
                 self._clear_later_life(first)
             elif not is_server:
-                self._prepare_to_resize(first, start)
-            start(first)
+                self._prepare_to_resize(first, ranks, start)
+            start(first, ranks)
             handle = self._add(name, first, methods, given.get("call_timeout"), is_server=is_server)
             if trainer is not None:
                 self._shares_gpu_with[first.name] = trainer
@@ -207,25 +208,34 @@ class Roster:
             versions.remove(folder.versions, [n for n in stored if is_publisher(first, n)])
 
     def _prepare_to_resize(
-        self, first: ActorIdentity, start: Callable[[ActorIdentity], None]
+        self,
+        first: ActorIdentity,
+        ranks: list[placement.Options],
+        start: Callable[[ActorIdentity, list[placement.Options]], None],
     ) -> None:
-        """Checkpoint the last step at the old size, since a journal replays only at its own."""
+        """Checkpoint the last step at the old size, since a journal replays only at its own.
+
+        If that cannot be done, the resume finds no checkpoint there and goes back to a snapshot.
+        """
         assert self.mark is not None
-        name, position = first.name, self.mark.positions[first.name]
+        name, position, folder = first.name, self.mark.positions[first.name], self._launch.folder
         old = ActorIdentity(name, 0, self.mark.ranks.get(name, 0), is_temporary=True)
-        history = self._launch.folder.actor(name).history
-        if old.size == first.size or position in history.checkpoints():
+        if old.size == first.size or position in folder.actor(name).history.checkpoints():
             return
-        ranks = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
-        say(f"{name} has no checkpoint of its last step; replaying it at {ranks} to save one")
-        try:
-            start(old)
-        except RaykeepError as error:
-            raise RaykeepError(f"{name} must first be brought back at {ranks}: {error}") from error
-        self._catch_up(old)
-        if not self._messenger.save([old]):
-            raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
-        self._ray_actors.kill(old)
+        size = f"{max(old.size, 1)} rank{'s' * (old.size > 1)}"
+        say(f"{name} has no checkpoint of its last step; replaying it at {size} to save one")
+        with ExitStack() as stack:
+            try:
+                start(old, stack.enter_context(old_size.places(ranks, max(old.size, 1))))
+                # Its failure must not send a later launch back, which may be at the old size.
+                stack.callback(folder.fallback.unlink, missing_ok=True)
+                stack.callback(self._ray_actors.kill, old)
+                self._catch_up(old)
+            except RaykeepError as error:
+                say(f"{name} cannot be brought back at {size}: {error}")
+                return
+            if not self._messenger.save([old]):
+                raise RaykeepError(f"{name} could not be saved, so its size cannot change yet")
 
 
 def _require_servable(cls: type, methods: dict[str, Method]) -> None:
