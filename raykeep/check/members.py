@@ -98,9 +98,12 @@ def bytes_of(tensor: Any) -> bytes:
 
 
 def of_tensor(tensor: Any) -> Look:
+    from raykeep.checkpoint.tensors import await_transfers
+
     torch, local, sample, slots = imported("torch"), local_part(tensor), None, dict(vars(tensor))
     with ignoring(RuntimeError, TypeError, ValueError):  # it has no plain memory
         if (size := local.numel()) and local.untyped_storage().nbytes():
+            await_transfers(local)
             step = size // _ELEMENTS | 1
             if local.is_contiguous():
                 taken = local.detach().as_strided(((size - 1) // step + 1,), (step,))

@@ -71,7 +71,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _await_transfers(tensor: Tensor) -> None:
+def await_transfers(tensor: Tensor) -> None:
     """Wait for a `non_blocking` copy to or from a host tensor, as an offload leaves under way."""
     if torch.cuda.is_initialized() and tensor.is_pinned():
         torch.cuda.current_stream().synchronize()
@@ -114,7 +114,7 @@ class TensorSource:
             self._stream = _side_stream(tensor.device)
             self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
         else:
-            _await_transfers(tensor)
+            await_transfers(tensor)
 
     def host_bytes(self) -> memoryview | None:
         """Return the tensor's own memory, if that is in the form in which it is stored."""
@@ -169,7 +169,7 @@ class TensorTarget:
         if tensor.is_cuda:
             torch.cuda.current_stream(tensor.device).synchronize()
         else:
-            _await_transfers(tensor)
+            await_transfers(tensor)
 
     def span(self) -> tuple[int, int]:
         """Return the start and stop of the chunk's bytes that it needs."""

@@ -103,7 +103,9 @@ def _contents(value: Any, digest: Any, inside: tuple[int, ...]) -> Any:
         digest.update(numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8).data)
         return [str(value.dtype), value.shape]
     if torch is not None and isinstance(value, torch.Tensor):
-        local = local_of(libraries.own_shard(value))
+        from raykeep.checkpoint.tensors import await_transfers
+
+        await_transfers(local := local_of(libraries.own_shard(value)))
         for piece in local.detach().reshape(-1).split(_ELEMENTS_AT_ONCE):
             digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().data)
         return [str(value.dtype), tuple(value.shape), value.grad if value.is_leaf else None]

@@ -127,11 +127,12 @@ class _Signer(pickle.Pickler):
     def _of_tensor(self, tensor: Any) -> Any:
         import torch
 
-        from raykeep.checkpoint.tensors import memory_of
+        from raykeep.checkpoint.tensors import await_transfers, memory_of
 
         local, version = local_of(libraries.own_shard(tensor)), None
         if not is_stageable(local) or not local.untyped_storage().nbytes():
             return id(tensor), not tensor.is_inference() and tensor._version
+        await_transfers(local)
         flat = local.detach().reshape(-1)
         is_a_weight = isinstance(tensor, torch.nn.Parameter) and len(flat) > _OF_A_PARAMETER
         if is_a_weight and self.samples_weights:

@@ -9,10 +9,16 @@ import torch
 
 import raykeep
 from raykeep import checkpoint
+from raykeep.actor.saving.copier import Copier
+from raykeep.check.members import of_tensor
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.reuse import segment_sums
 from raykeep.checkpoint.staging import MIB, Buffer
 from raykeep.checkpoint.tensors import TensorSource
+from raykeep.fast_tier.client import TierSettings
+from raykeep.state import fingerprint
+from raykeep.state.full_hashes import fingerprints_of
+from raykeep.state.surroundings import signer_for
 from tests.support.local_job import LocalJob
 from tests.support.pretend_cuda import INSTALLED, STREAMS, Cuda, on_device, plain
 from tests.support.states import assert_same
@@ -113,6 +119,53 @@ def test_a_load_is_not_overwritten_by_an_offload_that_was_under_way(cuda, tmp_pa
     checkpoint.save(values(), tmp_path / "saved")
     state = checkpoint.load(being_offloaded(cuda, values(1)), tmp_path / "saved")
     assert_same(as_a_kernel_sees(state), values())
+
+
+READERS = {
+    "fingerprint": lambda state: fingerprint.of_value("state", state),
+    "whole hash": fingerprints_of,
+    "walker": lambda state: of_tensor(state["whole"]).own,
+    "signature": lambda state: signer_for(Publisher)(state),
+}
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_whatever_reads_the_state_waits_for_an_offload(cuda, reader):
+    state = being_offloaded(cuda, values())
+    at_once = reader(state)
+    torch.cuda.current_stream().synchronize()
+    assert at_once == reader(state)
+
+
+class Offloader(raykeep.KeptActor):
+    """As verl's ranks do, it returns from a call while its state is on the way to the host."""
+
+    transient = ("tests.support.pretend_cuda:*",)
+
+    def __init__(self):
+        self.state, self.calls = values(), 0
+
+    def train(self):
+        self.calls += 1
+        self.state = being_offloaded(Cuda.running, values(self.calls))
+
+    @raykeep.readonly
+    def arrived(self):
+        return as_a_kernel_sees(self.state)
+
+
+@pytest.mark.parametrize(("is_dear", "replayed"), [(False, 2), (True, 0)])
+def test_a_recovery_has_what_a_call_was_still_offloading(tmp_path, monkeypatch, is_dear, replayed):
+    monkeypatch.setattr(Copier, "_is_dear", lambda _, record: is_dear and record.method == "train")
+    tier = TierSettings() if is_dear else None
+    with Cuda(), LocalJob(tmp_path / "run", Offloader, tier=tier) as job:
+        job.begin()
+        job.call("train")
+        job.call("train")
+        job.commit(0)
+        assert job.kill() == "identical"
+        assert f"replayed {replayed} calls" in job.recoveries[0][1]
+        assert_same(job.call("arrived"), values(2))
 
 
 class Publisher(raykeep.KeptActor):
