@@ -136,7 +136,6 @@ def _install(
 class _Fetcher:
     def __init__(self, store: Store, budget: int) -> None:
         self._store = store
-        self._get = retried(store.get, _PAUSES, lambda error: isinstance(error, OSError))
         self._budget = budget
         self._made: dict[tuple[tuple[str, int], ...], Path] = {}  # to link an equal file to
 
@@ -155,23 +154,37 @@ class _Fetcher:
                 self._made[tuple(pieces)] = path
 
     def _write(self, path: Path, pieces: list[tuple[str, int]]) -> None:
+        """A piece that was uploaded under a larger budget passes through in blocks."""
         size = max((n for _, n in pieces), default=1)
+        block = min(size, layout.piece_size(self._budget))
         with path.open("wb", buffering=0) as file:
 
             def fetch(number: int) -> None:
-                disk.write_all(fd := file.fileno(), self._piece(pieces[number][0]), number * size)
-                os.fdatasync(fd)
-                os.posix_fadvise(fd, number * size, size, os.POSIX_FADV_DONTNEED)
+                name, count = pieces[number]
+                self._piece(name, file.fileno(), range(number * size, number * size + count), block)
 
-            list(layout.in_parallel(fetch, range(len(pieces)), layout.threads(self._budget, size)))
+            list(layout.in_parallel(fetch, range(len(pieces)), layout.threads(self._budget, block)))
 
-    def _piece(self, name: str) -> bytes:
+    def _piece(self, name: str, fd: int, place: range, block: int) -> None:
         path = f"{PIECES}/{name}"
+        copy = retried(self._copy, _PAUSES, lambda error: isinstance(error, OSError))
         for _ in range(2):  # it may have been spoilt on its way
-            if (data := self._get(path)) is None:
-                raise Damaged(f"{path} is missing")
-            if layout.checksum(data) == name:
-                return data
+            if copy(path, fd, place, block) == name:
+                return
         with ignoring(OSError):  # or a later upload of the same bytes would count on it
             self._store.delete(path)
         raise Damaged(f"{path} is damaged: its checksum does not match")
+
+    def _copy(self, path: str, fd: int, place: range, block: int) -> str:
+        """Write a piece to its place in a file, and return its checksum."""
+        digest, at = layout.Digest(), place.start
+        try:
+            for data in self._store.blocks(path, block):
+                digest.update(data)
+                disk.write_all(fd, memoryview(data)[: max(place.stop - at, 0)], at)
+                os.fdatasync(fd)
+                os.posix_fadvise(fd, at, len(data), os.POSIX_FADV_DONTNEED)
+                at += len(data)
+        except FileNotFoundError:
+            raise Damaged(f"{path} is missing") from None
+        return digest.hexdigest()

@@ -22,12 +22,19 @@ from raykeep.upgrades.documents import MIRROR_OWNER
 T = TypeVar("T")
 R = TypeVar("R")
 OWNER, INDEXES, PIECES = "raykeep-mirror.json", "snapshots", "pieces"
-_LARGEST_PIECE, _MOST_THREADS = 8 << 20, 8
+_USUAL_PIECE, _LARGEST_PIECE = 8 << 20, 128 << 20
+_ENOUGH_THREADS, _MOST_THREADS = 8, 32
 _COPIES = 3  # of a piece in flight: as read, in pyarrow's buffer, and in the request
+Digest = xxhash.xxh3_128
 
 
 def piece_size(budget: int) -> int:
-    return min(_LARGEST_PIECE, budget // 4)
+    """A large budget buys threads first, and then larger pieces.
+
+    Those are powers of two, since a piece is shared only with uploads that cut the file alike.
+    """
+    affordable = 1 << (budget // (_COPIES * _ENOUGH_THREADS)).bit_length() >> 1
+    return min(max(affordable, _USUAL_PIECE), _LARGEST_PIECE, budget // 4)
 
 
 def threads(budget: int, size: int) -> int:
@@ -44,7 +51,7 @@ def in_parallel(task: Callable[[T], R], items: Iterable[T], count: int) -> Itera
 
 
 def checksum(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+    return Digest(data).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _CPU_CREDIT = 1.0  # seconds, so that a small run's first uploads need no pause
 _POLL_SECONDS, _LONGEST_BACK_OFF = 0.5, 30.0
 _LAST_TRIES = 3
 _SLOW_SECONDS = 1800.0  # for one upload
+_BYTES_A_TIMEOUT = 64 << 20
 _FINISH = signal.SIGRTMIN  # which the process has blocked, and so sees as pending
 
 
@@ -65,7 +66,9 @@ class _Loop:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._uploader = Uploader(job)
-        self._timeout = timeouts.current.mirror
+        # Only a whole piece shows progress, and those in flight share one link.
+        times = max(self._uploader.bytes_at_once // _BYTES_A_TIMEOUT, 1)
+        self._timeout = timeouts.current.mirror * times
         self._began: float | None = None  # the upload that is under way
         self._trouble = ""  # of the kind that was last reported
         self._has_been_slow = False

@@ -1,6 +1,7 @@
 """Reads and writes a mirror's objects through pyarrow's file systems, each one whole."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -8,10 +9,12 @@ from raykeep.mirror.address import Address
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
+_BLOCK = 1 << 20  # for a document
+
 
 class Store:
     def __init__(self, address: Address) -> None:
-        from pyarrow import fs
+        from pyarrow import cpp_version_info, fs
 
         self.address = address
         if address.is_local:
@@ -22,6 +25,9 @@ class Store:
             uri = found[1] + quote(unquote(found[2]), safe="") + found[3]
         if not uri.startswith("s3:") and "retry_limit_seconds" not in uri:  # else 15 minutes
             uri += f"{'&' if '?' in uri else '?'}retry_limit_seconds=15"
+        # A piece is then one request, and not the three of an upload in parts.
+        if uri.startswith("s3:") and "allow_delayed_open" not in uri and cpp_version_info >= (23,):
+            uri += f"{'&' if '?' in uri else '?'}allow_delayed_open=true"
         try:
             self._files, root = fs.FileSystem.from_uri(uri)
         except (ValueError, NotImplementedError) as error:
@@ -47,10 +53,14 @@ class Store:
 
     def get(self, name: str) -> bytes | None:
         with ignoring(FileNotFoundError):
-            with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
-                data: bytes = stream.read()
-            return data
+            return b"".join(self.blocks(name, _BLOCK))
         return None
+
+    def blocks(self, name: str, size: int) -> Iterator[bytes]:
+        """Yield an object's bytes. Each block is a request; `read()` would make one for 256 KiB."""
+        with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
+            while block := stream.read(size):
+                yield block
 
     def put(self, name: str, data: bytes) -> None:
         if self.address.is_local:  # where a plain write would be neither whole nor durable

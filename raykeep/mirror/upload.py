@@ -65,6 +65,7 @@ class Uploader:
         self._folder = job.folder
         self._size = layout.piece_size(job.budget)
         self._threads = layout.threads(job.budget, self._size)
+        self.bytes_at_once = self._size * self._threads
         self._token = uuid.uuid4().hex
         self._indexes: dict[str, Index] = {}  # in the mirror, by name
         self._hashed: dict[tuple[int, ...], Pieces] = {}  # by a file's inode, size and time
