@@ -5,8 +5,10 @@ pool, must be able to be terminated. Then it becomes Ray's own worker.
 
 If RAYKEEP_PRELOAD names modules, the first of these processes imports them and stays as a
 template. Each later one has the template fork its worker, which saves seconds at every restart.
+Ray gives a worker its GPUs only later, so the template forks only if CUDA is still untouched.
 """
 
+import ctypes
 import gc
 import importlib.util
 import marshal
@@ -25,6 +27,8 @@ PRELOAD_VARIABLE = "RAYKEEP_PRELOAD"
 WORKER_VARIABLE = "RAYKEEP_RAYS_WORKER"  # the path of the program that this one stands before
 # Ray imports these at a worker's first call, which is half of the time that a forked one needs.
 _RAYS_LATE_IMPORTS = "pydantic.main", "pydantic.fields", "pydantic.v1"
+_IDLE = "--raykeep-idle-template"
+_CUDA_NOT_INITIALIZED, _NVML_SUCCESS, _MOST_NVML_STARTS = 3, 0, 1000
 _RAYLET_WAITS = float(os.environ.get("RAY_worker_register_timeout_seconds") or 60)  # noqa: SIM112
 # How long a worker waits for the template before it imports Ray itself, and how long in all.
 _FIRST_WAIT, _WHOLE_WAIT = _RAYLET_WAITS / 3, _RAYLET_WAITS * 5 / 6
@@ -92,6 +96,7 @@ def _preload(modules: list[str]) -> bool:
     """
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as Ray does before an actor's own imports
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")  # pyarrow's
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # or `is_available` starts CUDA
     gc.disable()
     try:
         runpy.run_path(_rays_worker())
@@ -104,10 +109,32 @@ def _preload(modules: list[str]) -> bool:
     finally:
         gc.freeze()  # or each worker's first full collection would copy every page that it shares
         gc.enable()
-    files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
-    holds_a_gpu = any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
+    _shut_nvml_down()
     is_alone = len(os.listdir("/proc/self/task")) == 1
-    return is_alone and not holds_a_gpu and _id_in_a_fork() != _id_in_a_fork()
+    return is_alone and not _holds_a_gpu() and _id_in_a_fork() != _id_in_a_fork()
+
+
+def _loaded(library: str) -> ctypes.CDLL | None:
+    with _ignoring(OSError):
+        return ctypes.CDLL(library, os.RTLD_NOLOAD)
+    return None
+
+
+def _shut_nvml_down() -> None:
+    """Close the devices that torch leaves open when it counts GPUs. NVML counts each start."""
+    nvml = _loaded("libnvidia-ml.so.1")
+    for _ in range(_MOST_NVML_STARTS):  # some drivers report success for one too many
+        if nvml is None or nvml.nvmlShutdown() != _NVML_SUCCESS:
+            return
+
+
+def _holds_a_gpu() -> bool:
+    """Say whether CUDA has started, and so has fixed its visible devices, or a device is open."""
+    driver, context = _loaded("libcuda.so.1"), ctypes.byref(ctypes.c_void_p())
+    if driver is not None and driver.cuCtxGetCurrent(context) != _CUDA_NOT_INITIALIZED:
+        return True
+    files = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for path in files)
 
 
 @contextmanager
@@ -170,7 +197,27 @@ def _serve(listener: socket.socket, modules: list[str], zombie_seconds: float) -
     workers: dict[int, float | None] = {}  # with the time at which each was first seen dead
     if _fork(workers):  # the worker that this process was started for
         return
-    can_fork = _preload(modules)
+    if not _preload(modules):  # a new program frees what the imports hold, on a GPU too
+        listener.set_inheritable(True)
+        kept = listener.fileno(), raylet, *workers, zombie_seconds
+        os.execv(sys.executable, [sys.executable, __file__, _IDLE, *map(str, kept)])
+    _answer(listener, raylet, workers, zombie_seconds, can_fork=True)
+
+
+def _stay_idle(fd: str, raylet: str, worker: str, zombie_seconds: str) -> None:
+    """Stay the first worker's parent, and turn later ones away so that they start by themselves."""
+    listener = socket.socket(fileno=int(fd))
+    _answer(listener, int(raylet), {int(worker): None}, float(zombie_seconds), can_fork=False)
+
+
+def _answer(
+    listener: socket.socket,
+    raylet: int,
+    workers: dict[int, float | None],
+    zombie_seconds: float,
+    *,
+    can_fork: bool,
+) -> None:
     listener.settimeout(0.2)
     while os.getppid() == raylet:
         _reap(workers, zombie_seconds)
@@ -199,6 +246,8 @@ def _become(arguments: list[str], environment: dict[str, str]) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == [_IDLE]:
+        _stay_idle(*sys.argv[2:])
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         sys.path[0] = os.path.dirname(_rays_worker())
     modules = os.environ.get(PRELOAD_VARIABLE, "").split()

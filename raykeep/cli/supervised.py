@@ -5,7 +5,6 @@ import signal
 from collections.abc import Iterable
 
 from raykeep._ray.worker import PRELOAD_VARIABLE
-from raykeep.supervisor.gpu_checks import read_gpus
 
 
 def to_preload(slow_imports: Iterable[str]) -> str:
@@ -20,5 +19,4 @@ def to_preload(slow_imports: Iterable[str]) -> str:
 def prepare_to_drive(slow_imports: Iterable[str]) -> None:
     # A handler, since the actors would inherit SIG_IGN.
     signal.signal(signal.SIGHUP, lambda *_: None)
-    if not read_gpus():  # forking after these imports has not been tried beside a GPU
-        os.environ.setdefault(PRELOAD_VARIABLE, to_preload(slow_imports))
+    os.environ.setdefault(PRELOAD_VARIABLE, to_preload(slow_imports))
