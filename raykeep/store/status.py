@@ -104,7 +104,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
         for actor in read_actor_records(folder, info.launch)
     ]
     mark, mirror = mark_to_show(folder) if info.launch else None, read_mirror_state(folder)
-    step = mark.step if mark else 0
+    step = mark.step if mark else info.first_step or 0
     health = mark.health if mark and mark.health.trouble else None
     return {
         "state": state,

@@ -9,7 +9,7 @@ from typing import Any
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
-from raykeep.store.mark import finished_steps
+from raykeep.store.mark import step_to_show
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def write_warning(
     folder: RunFolder, launch: int, actor: str, kind: str, text: str, **more: Any
 ) -> None:
     """Write a warning of now. Its `step` is the one that is under way, unless that is given."""
-    step = more.pop("step") if "step" in more else finished_steps(folder)
+    step = more.pop("step") if "step" in more else step_to_show(folder)
     warning = RunWarning(actor, kind, time.time(), step, text, **more)
     folder.warnings.mkdir(exist_ok=True)
     documents.write(folder.warnings / f"{launch}-{uuid.uuid4().hex[:8]}.json", warning)
@@ -43,7 +43,7 @@ def write_warning_once(folder: RunFolder, launch: int, actor: str, kind: str, te
     path = folder.warnings / f"{launch}-{zlib.crc32(text.encode()):08x}.json"
     if not path.exists():
         folder.warnings.mkdir(exist_ok=True)
-        documents.write(path, RunWarning(actor, kind, time.time(), finished_steps(folder), text))
+        documents.write(path, RunWarning(actor, kind, time.time(), step_to_show(folder), text))
 
 
 def warning_paths(folder: RunFolder, launch: int | None = None) -> list[Path]:

@@ -37,6 +37,7 @@ def test_a_run_counts_from_its_first_step(run_dir):
 def test_it_starts_over_until_that_step_is_finished(run_dir):
     count(run_dir, 4, leave_in=4)
     assert (step_to_show(RunFolder(run_dir)), finished_steps(RunFolder(run_dir))) == (4, 0)
+    assert status(run_dir)["step"] == 4
     assert count(run_dir, 6) == [6, 7]
 
 
