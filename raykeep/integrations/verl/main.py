@@ -12,7 +12,7 @@ import ray
 from omegaconf import OmegaConf, open_dict
 
 import raykeep
-from raykeep.integrations.verl import base_models, cluster, own_checkpoints, patches, support
+from raykeep.integrations.verl import base_models, cluster, own_checkpoints, patches, sizes, support
 from raykeep.launch.training import Training, warn
 from raykeep.util.log import ignoring
 
@@ -87,6 +87,8 @@ class Job:
         ) as run:
             loop = Loop(run, config.trainer)
             loop.make_way_for_verls_saves()
+            if not training.has_kept_steps:
+                sizes.require_loadable(config.trainer)
             loop.take_over(self._cls, is_v1=self._is_v1)
             with actors.kept(config) as groups, ignoring(Finished):
                 yield

@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from raykeep import RaykeepError
+from raykeep.integrations.verl import sizes
 from raykeep.integrations.verl.checkpoints import Checkpoints
 from raykeep.launch.checkpointed import SAVE, STEP, VALIDATION, Checkpointed
 from raykeep.util.log import ignoring
@@ -68,6 +69,7 @@ def following(run: Checkpointed, cls: Any, config: Any) -> Iterator[None]:
     """Surround the training of a trainer of that class, or with None of one in another process."""
     go_on_from_the_last(run, config)
     steps = _Steps(run, config.trainer, marks_saves=hasattr(cls, "_save_checkpoint"))
+    sizes.require_loadable(config.trainer)
     with ExitStack() as stack:
         stack.enter_context(run.running(steps.first, steps.ask_for_a_save if cls else None))
         if cls is not None:

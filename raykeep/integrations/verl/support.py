@@ -25,11 +25,15 @@ _FREE = (
     *(f"{_ROLLOUT}.{name}" for name in ("val_kwargs.*", "trace.*", "prometheus.*")),
     *(f"{_ROLLOUT}.{name}" for name in ("gpu_memory_utilization", "max_num_*", "enforce_eager")),
 )
+_FSDP = "actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config", "critic.fsdp"
+_ULYSSES = "ulysses_sequence_parallel_size"
 # And these, of which a change is recorded.
 SIZES = (
     *("trainer.n_gpus_per_node", "trainer.nnodes", f"{_ROLLOUT}.n_gpus_per_node"),
     *(f"{_ROLLOUT}.{each}_parallel_size" for each in ("tensor_model", "pipeline_model")),
     *(f"{_ROLLOUT}.{each}_parallel_size" for each in ("data", "expert")),
+    *(f"{each}.{name}" for each in _FSDP for name in ("fsdp_size", _ULYSSES)),
+    *(f"{each.rpartition('.')[0]}.{_ULYSSES}" for each in _FSDP),
 )
 _LENGTH = "trainer.total_epochs", "trainer.total_training_steps"
 _REWARD_CODE = "reward_code"
