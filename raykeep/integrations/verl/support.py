@@ -71,8 +71,6 @@ def reasons_against_actors(config: Any, cls: type, ray_init: Mapping[str, Any]) 
             yield f"{key} is {get(key)}, and raykeep keeps fsdp and fsdp2"
             break
     yield from _against_the_class(cls)
-    if is_v1 and get("trainer.v1.sampler.custom_sampler.path"):
-        yield "trainer.v1.sampler.custom_sampler may hold samples from step to step"
     if get("actor_rollout_ref.actor.checkpoint.async_save"):
         yield "actor_rollout_ref.actor.checkpoint.async_save reads the weights while they change"
     if gone := patches.missing(is_v1=is_v1):
@@ -83,10 +81,6 @@ def reasons_against_actors(config: Any, cls: type, ray_init: Mapping[str, Any]) 
 def _against_the_class(cls: type) -> Iterator[str]:
     if any(each.__module__.startswith("verl.experimental.") for each in cls.__mro__):
         yield f"{cls.__name__} is one of verl's experimental trainers"
-        return
-    loader = next((each for each in cls.__mro__ if "_load_checkpoint" in vars(each)), None)
-    if loader is not None and not loader.__module__.startswith("verl."):
-        yield f"{loader.__name__} has its own _load_checkpoint, for state that raykeep may not see"
 
 
 def _against_the_workers_python(environment: Mapping[str, Any]) -> Iterator[str]:
