@@ -7,11 +7,12 @@ import random
 import sys
 from contextlib import suppress
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from omegaconf import OmegaConf
+from ray.actor import ActorHandle
 
 from raykeep import Divergence, RaykeepError, Snapshots
 from raykeep.cli.main import main
@@ -301,6 +302,16 @@ class Earlier(dict):
 
     def load_state_dict(self, state):
         self.update(state)
+
+
+def test_a_plain_actor_that_may_hold_state_is_named(tmp_path, capsys):
+    class WithAnActor(Filtering):
+        def _load_checkpoint(self):
+            self.replay = Mock(ActorHandle)
+            super()._load_checkpoint()
+
+    launch(tmp_path, WithAnActor, steps=1)
+    assert "does not bring back the state of self.replay," in capsys.readouterr().err
 
 
 class Growing(Filtering):

@@ -10,7 +10,7 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from raykeep import Divergence, Snapshots
+from raykeep import Divergence, RaykeepError, Snapshots
 from raykeep.cli.main import main
 from raykeep.errors import TrainingDiverged
 from raykeep.integrations.verl.loop import Loop
@@ -72,6 +72,12 @@ class Counting(ReplayBufferAsync):
         return super()._select_prompt_uids(partition_id, in_order, size)
 
 
+class Replaying(Counting):
+    def sample(self, *args, **kwargs):
+        transfer_queue.kv_batch_put(["old_0_0"], "train", [{"row": 0}])
+        return super().sample(*args, **kwargs)
+
+
 class WithoutActors:
     raykeep_transient = "self.outside", "self.agent_loop_manager"
 
@@ -94,7 +100,7 @@ class WithoutActors:
         metrics["loss"] = self.outside.loss
 
 
-def launch(folder, *, cut_in=None, nan_in=None, plain=False):
+def launch(folder, *, cut_in=None, nan_in=None, plain=False, sampler="Counting"):
     """Returns what each finished step trained on, and the rows that were sent to be answered."""
     queue, trained = Queue(), []
 
@@ -110,7 +116,7 @@ def launch(folder, *, cut_in=None, nan_in=None, plain=False):
     words += ["trainer.v1.trainer_mode=colocate_async"]
     words += ["trainer.v1.colocate_async.num_warmup_batches=2"]
     words += [f"trainer.v1.sampler.custom_sampler.path=pkg://{__name__}"]
-    words += ["trainer.v1.sampler.custom_sampler.name=Counting"]
+    words += [f"trainer.v1.sampler.custom_sampler.name={sampler}"]
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
         config = hydra.compose("ppo_trainer", words)
     rows = [{"row": torch.tensor(n), "raw_prompt": [{"content": str(n)}]} for n in range(9)]
@@ -164,3 +170,8 @@ def test_a_nan_is_rolled_back_and_its_prompts_are_dropped(tmp_path, step):
     assert launch(tmp_path)[0] == calm[step:]
     skipped = [row["step"] + 1 for row in metrics(tmp_path / "run") if row.get("skipped")]
     assert (skipped, len(metrics(tmp_path / "run"))) == ([step - 1, step], STEPS)
+
+
+def test_a_sampler_that_keeps_trajectories_for_later_is_refused(tmp_path):
+    with pytest.raises(RaykeepError, match="Replaying has left 1 trajectories"):
+        launch(tmp_path, sampler="Replaying")

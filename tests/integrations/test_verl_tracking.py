@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+import wandb
 
 from raykeep.integrations.verl.tracking import continue_in
 from tests.integrations.test_trackers import in_wandb, on_the_board
@@ -27,12 +28,13 @@ FIRST, REDONE = [(1, 0), (2, 0), (3, 1), (4, 1), (5, 3)], [(3, 2), (4, 3)]
 @pytest.fixture(autouse=True)
 def offline(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": tmp_path}
     settings |= {f"WANDB_{name}_DIR": tmp_path for name in ("CACHE", "CONFIG", "DATA")}
     settings |= {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
     settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "TENSORBOARD_DIR": tmp_path / "board"}
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
+    wandb.teardown()  # or it would keep the settings that it has read before
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def launch(folder, backend, **config):
     yield tracking
     tracking.finish()
     if backend == "wandb":
-        sys.modules["wandb"].teardown()
+        wandb.teardown()
 
 
 def log_each_launch(folder, backend):
@@ -63,8 +65,6 @@ def test_wandb_has_one_run_with_each_step_once(tmp_path, capsys):
 
 
 def test_wandbs_tables_stay_with_their_step(tmp_path):
-    import wandb
-
     with launch(tmp_path / "run", "wandb") as tracking:
         wandb.log({"before": 1}, step=2)
         tracking.log({"loss": 1}, 2)

@@ -197,7 +197,8 @@ class Loop:
             self._prompts.send_again()
         if self._finished < self._last:
             self._run.clear_summary()
-            if self._state.noted.get("has_returned") and _has_its_own_fit(self._trainer):
+            has_returned = self._state.noted.get("has_returned")
+            if has_returned and trainer_state.is_the_projects(self._trainer, "fit"):
                 print(
                     "raykeep: warning: the trainer's fit has returned in the run's last step, so "
                     "the variables that it assigns begin anew, as they do in verl's own resume",
@@ -291,10 +292,6 @@ def _set(section: Any, **values: Any) -> ExitStack:
         stack.callback(setattr, section, key, section[key])
         section[key] = value
     return stack
-
-
-def _has_its_own_fit(trainer: Any) -> bool:
-    return not type(trainer).fit.__module__.startswith("verl.")
 
 
 def _move_bars(trainer: Any, first: int, finished: int) -> None:

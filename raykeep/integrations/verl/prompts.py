@@ -7,7 +7,9 @@ the prompts are kept, and a resume generates for them again.
 from collections.abc import Callable
 from typing import Any
 
-_PARTITION = "train"
+from raykeep import RaykeepError
+
+_PARTITION, _TRAJECTORIES = "train", "trajectories"
 Row = dict[str, Any]
 
 
@@ -49,15 +51,31 @@ class WaitingPrompts:
 
         if self._unsent:
             return
-        waiting = _in_the_queue()
+        tags = _tags()
+        waiting = _prompts_in(tags)
+        self._require_no_replay(tags.keys() - waiting.keys(), waiting)
         if unknown := [uid for uid in waiting if uid not in self.rows]:
             loaded = transfer_queue.kv_batch_get(keys=unknown, partition_id=_PARTITION)
             self.rows |= _rows(loaded)
         self.rows = {uid: row for uid, row in self.rows.items() if uid in waiting}
 
+    def _require_no_replay(self, trajectories: set[str], waiting: dict[str, Any]) -> None:
+        """Refuse a project's sampler that keeps rollouts whose prompts it has taken."""
+        sampler = self._trainer.replay_buffer
+        is_verls = type(sampler).__module__.startswith("verl.")
+        if is_verls or _TRAJECTORIES in getattr(sampler, "raykeep_transient", ()):
+            return
+        if left := [key for key in trajectories if key.split("_")[0] not in waiting]:
+            raise RaykeepError(
+                f"{type(sampler).__name__} has left {len(left)} trajectories in the queue after "
+                "taking their prompts, and a resume would lack them. Hold what later steps need "
+                f"in its attributes. If they may be lost, put {_TRAJECTORIES!r} in its class's "
+                "tuple `raykeep_transient`"
+            )
+
     def restore(self, rows: dict[str, Row]) -> None:
         """Take the prompts of an earlier launch. verl's warm-up then adds only what is missing."""
-        loaded = _in_the_queue()  # from verl's own checkpoint, after a rollback to the run's start
+        loaded = _tags()  # from verl's own checkpoint, after a rollback to the run's start
         self.rows = dict(rows)
         self._unsent = [row for uid, row in rows.items() if uid not in loaded]
         self._trainer._restored_tq_prompt_count = len(rows)
@@ -74,10 +92,13 @@ class WaitingPrompts:
             self._trainer._submit_batch_to_rollout(batch)
 
 
-def _in_the_queue() -> dict[str, Any]:
+def _tags() -> dict[str, Any]:
     import transfer_queue
 
-    tags = (transfer_queue.kv_list(_PARTITION) or {}).get(_PARTITION, {})
+    return dict((transfer_queue.kv_list(_PARTITION) or {}).get(_PARTITION, {}))
+
+
+def _prompts_in(tags: dict[str, Any]) -> dict[str, Any]:
     prompts = ((uid, tag) for uid, tag in tags.items() if tag.get("is_prompt"))
     return dict(sorted(prompts, key=lambda each: each[1]["global_steps"]))
 

@@ -176,11 +176,11 @@ class _WandB(_Backend):
 
     def _put_earlier_launches_aside(self, own: Path) -> None:
         """Leave one folder for `wandb sync`. Only the earlier ones have their tables."""
-        for number, row in enumerate(self._record.of(_OFFLINE), 1):
-            if (path := Path(row["folder"])) != own and path.parent == own.parent and path.exists():
-                (aside := own.parent / "earlier-launches" / str(number)).mkdir(
-                    parents=True, exist_ok=True
-                )
+        earlier = [Path(row["folder"]) for row in self._record.of(_OFFLINE)]
+        for path in earlier[-1:]:
+            if path != own and path.parent == own.parent and path.exists():
+                aside = own.parent / "earlier-launches" / str(len(earlier))
+                aside.mkdir(parents=True, exist_ok=True)
                 path.rename(aside / path.name)
         self._record.add(_OFFLINE, folder=str(own))
 

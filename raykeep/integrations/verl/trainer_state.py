@@ -4,8 +4,11 @@ The rest is left to the run's keeper of variables: the variables of `fit`, and w
 has added to the trainer, its data set or its samplers.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
+
+from ray.actor import ActorHandle
 
 import raykeep
 from raykeep.integrations.verl.batches import Batches, has_ended
@@ -68,6 +71,27 @@ def watch(run: raykeep.Run, trainer: Any) -> None:
         )
     run.watch(_SAMPLER, loader.sampler, refuse=why)
     run.watch("self", trainer)
+    _warn_of_plain_actors(trainer)
+
+
+def is_the_projects(trainer: Any, method: str) -> bool:
+    return not getattr(type(trainer), method).__module__.startswith("verl.")
+
+
+def _warn_of_plain_actors(trainer: Any) -> None:
+    """A project that loads checkpoints in a way of its own may load one into such an actor."""
+    names = [
+        f"self.{name}"
+        for name, value in vars(trainer).items()
+        if isinstance(value, ActorHandle)
+        and f"self.{name}" not in getattr(trainer, "raykeep_transient", ())
+    ]
+    if names and is_the_projects(trainer, "_load_checkpoint"):
+        print(
+            f"raykeep: warning: a resume does not bring back the state of {', '.join(names)}, "
+            "which is a plain Ray actor. If it has any, make its class a raykeep.KeptActor",
+            file=sys.stderr,
+        )
 
 
 class Kept:
