@@ -9,10 +9,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raykeep.probe import calls
 from raykeep.timeouts import DEFAULT
+from raykeep.util import memory
 from raykeep.util.daemons import peer_of, start_if_none
 from raykeep.util.log import ignoring, reporting
 
@@ -61,11 +62,17 @@ class ProbeClient:
         self._config = config
         self._info = info
         self._known = threading.Event()
-        self.children_memory = 0
+        self._children: tuple[list[int], int] = [], 0  # and what a walk of their pages adds
         self._progress = progress
         threading.Thread(target=self._stay_connected, name="raykeep-probe", daemon=True).start()
         self._rays_threads = {thread.native_id for thread in threading.enumerate()}
         self._known.wait(_TIMEOUT)
+
+    @property
+    def children_memory(self) -> int:
+        """It is read now, since the probe's last sample may be several steps old."""
+        pids, correction = self._children
+        return max(sum(map(memory.anonymous, pids)) + correction, 0)
 
     def _stay_connected(self) -> None:
         pause = 0.05
@@ -87,12 +94,12 @@ class ProbeClient:
                 self._known.set()
             time.sleep(pause := 0.05 if time.monotonic() - began > 60 else min(2 * pause, 60))
 
-    def _answer(self, connection: socket.socket, message: dict[str, int]) -> None:
+    def _answer(self, connection: socket.socket, message: dict[str, Any]) -> None:
         if "probe" in message:
             # So that it can read this process's stacks where only ancestors may trace.
             ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(message["probe"]), 0, 0, 0)
             self._known.set()
-        self.children_memory = message.get("children", self.children_memory)
+        self._children = message.get("children", self._children)
         if "look" in message:
             seen = calls.in_this_process.look(message["look"], self._info.stuck_timeout / 10)
             connection.send(json.dumps(seen).encode())

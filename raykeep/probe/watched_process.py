@@ -28,6 +28,7 @@ _CURVE = 120  # samples
 _ACTIVITY_AFTER_SECONDS = 2.0
 _MOST_UNANSWERED = 5  # questions, before it counts as holding the GIL. A busy node delays answers
 _STACKS_AT = 1 / 3  # of the time after which a stopped process counts as hung
+_MOST_CHILDREN = 5000  # whose ids fit one message
 _STACKS_TIMEOUT = 0.2
 _STDERR_TICKS, _STDERR_BYTES = 5, 16_000
 _SHARE_FOR_PAGE_WALKS = 0.001  # of a core, for all processes together
@@ -48,7 +49,7 @@ class WatchedProcess:
         # What a walk of the page tables adds to the cheap figures: for all, and for the children.
         self._corrections = 0, 0
         self._walk_at = 0.0
-        self._children_reported = 0
+        self._children_reported: tuple[list[int], int] = [], 0
         self._stopped, self._same_pulse, self._still = Stillness(), Stillness(), Stillness()
         self._stall, self._progress = Stall(), ProgressWatch()
         self._answer: dict[str, Any] = {}
@@ -56,7 +57,7 @@ class WatchedProcess:
         self._stacks: Future[str] = Future()
         self._stacks_for = ""
 
-    def send(self, **message: float) -> None:
+    def send(self, **message: object) -> None:
         with ignoring(OSError):  # it is stopped and its buffer is full, or it has died
             self.connection.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
 
@@ -141,7 +142,7 @@ class WatchedProcess:
             self._corrections = anonymous + shared - sum(rough), anonymous - sum(rough)
             cost = time.monotonic() - now
             self._walk_at = now + max(cost * among / _SHARE_FOR_PAGE_WALKS, 1.0)
-        children = max(sum(rough[1:]) + self._corrections[1], 0) if len(rough) > 1 else 0
+        children = self.tree_pids[1:_MOST_CHILDREN], self._corrections[1] * (len(rough) > 1)
         if children != self._children_reported:
             self.send(children=children)
             self._children_reported = children

@@ -20,7 +20,7 @@ from raykeep.integrations.verl.worker import rank_class
 
 _POLICY = "policy"
 _SET_BY_RAYKEEP = {"WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"}
-_PUSHED_BY_THE_DRIVER = {"recovery": "restart", "asks_for_weights": False}
+_PUSHED_BY_THE_DRIVER = {"recovery": "restart", "asks_for_weights": False, "retry_errors": True}
 # The rollout replica that is creating its actors, if they are to be servers.
 _launching: ContextVar[Any] = ContextVar("raykeep_verl_replica", default=None)
 
@@ -96,7 +96,7 @@ def _group_of(cls: type, name: str, ranks: list[dict[str, Any]], *, has_queue: b
     shared, given = _without_variables(ranks[0])
     variables = {key: value for key, value in given.items() if key not in _SET_BY_RAYKEEP}
     options = {key: raykeep.per_rank([each[key] for each in ranks]) for key in ranks[0]}
-    options |= shared | {"name": name}
+    options |= shared | {"name": name, "retry_errors": True}
     return rank_class(cls).options(**options).group(len(ranks), cls, variables, has_queue=has_queue)
 
 

@@ -34,6 +34,11 @@ class _StaysInFlight:
         else:
             await super()._run_prompt(prompt, *args, **kwargs)  # type: ignore[misc]
 
+    async def _run_agent_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """verl would only log an error here, and train on padding in place of the rollout."""
+        run = super()._run_agent_loop  # type: ignore[misc]
+        return await raykeep.retrying(lambda: run(*args, **kwargs))
+
 
 async def _clear_the_unfinished(batch: Any) -> set[str]:
     """Remove what a dead worker has left of unfinished prompts, and return the others' ids."""
@@ -115,7 +120,8 @@ class AgentLoops:
     def _server(self, cls: Any, kind: str, options: dict[str, Any]) -> Any:
         name = f"{kind}_{self._made[kind]}"  # verl draws another at each launch
         self._made[kind] += 1
-        server = cls.options(**options | {"name": name, "recovery": "restart"})
+        own = {"name": name, "recovery": "restart", "retry_errors": True}
+        server = cls.options(**options | own)
 
         def remote(*args: Any, **kwargs: Any) -> Any:  # of which the first is the config
             return server.remote(*args[:1], *map(_Pinned, args[1:]), **kwargs)
