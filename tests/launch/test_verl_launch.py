@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import secrets
 import shlex
 import signal
 import sys
@@ -86,14 +87,12 @@ def test_with_a_patched_name_gone_it_goes_on_from_verls_checkpoints(
     task, tmp_path, run_dir, faults
 ):
     """verl alone would wait for the dead agent loop, and would start again from step 1."""
-    words = [*overrides(task, steps=7, strategy="fsdp", v1=True), "trainer.save_freq=2"]
+    words = [*overrides(task, steps=7, strategy="fsdp", v1=True), "trainer.save_freq=3"]
     words += ["trainer.resume_mode=disable", "trainer.default_local_dir=saves"]
     script = f"python3 -m verl.trainer.main_ppo {shlex.join(words)} | tee log"
     with launched(tmp_path, faults, script, VERL_USE_EXTERNAL_MODULES=CHANGED) as job:
-        hold_at(job, faults, "generate-3")
-        next(
-            each for each in job.everyone() if "AgentLoop" in each.name() + each.cmdline()[0]
-        ).kill()
+        hold_at(job, faults, "generate-4")
+        next(each for each in job.everyone() if each.name().startswith("ray::AgentLoop")).kill()
         hold_at(job, faults, "generate-4")
         server = the_stopped(job)
         stopping = psutil.Popen([sys.executable, "-m", "raykeep", "stop", run_dir])
@@ -106,9 +105,10 @@ def test_with_a_patched_name_gone_it_goes_on_from_verls_checkpoints(
     found = status(run_dir)
     assert (found["state"], found["step"], found["steps_lost"]) == ("stopped", 5, 1)
     assert found["trainings"][0]["checkpoint"] == str(tmp_path / "saves/global_step_5")
-    assert incidents(run_dir, "step", "steps_lost") == [(3, 1)]
+    assert incidents(run_dir, "step", "steps_lost") == [(4, 1)]
     assert "agent" in incidents(run_dir, "actor")[0].lower()
-    assert len(set(pushes(faults))) == 6  # so the step that was done again gave the same weights
+    assert [step for step, _ in pushes(faults)] == [0, 1, 2, 3, 4, 3, 4, 5]
+    assert pushes(faults)[5] == pushes(faults)[3]
 
 
 def test_a_job_that_is_submitted_to_the_scripts_own_cluster_is_supervised_there(
@@ -125,9 +125,10 @@ def test_a_job_that_is_submitted_to_the_scripts_own_cluster_is_supervised_there(
         python3 -m ray.scripts.scripts job submit --address=http://127.0.0.1:8265 --no-wait \\
             --working-dir code -- {uv} python -m verl.trainer.main_ppo {shlex.join(words)}
     """
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     with (
         tempfile.TemporaryDirectory(prefix="rk", dir="/tmp") as rays,  # short, for Ray's sockets
-        launched(tmp_path, faults, script, RAY_TMPDIR=rays) as job,
+        launched(tmp_path, faults, script, RAY_TMPDIR=rays, **token) as job,
     ):
         job.until(lambda: status(run_dir)["step"] >= 1, "a step")
         os.kill(status(run_dir)["driver_pid"], signal.SIGKILL)
