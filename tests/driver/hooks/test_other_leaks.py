@@ -88,7 +88,7 @@ def test_a_leaking_server_is_restarted_under_its_requests(cluster, run_dir, tmp_
         in_flight = server.wait_for.remote(tmp_path / "go")
         for _ in run.steps(26, progress=False):
             pids.append(ray.get(server.leak.remote()))
-            time.sleep(0.3 * in_a_child)  # the probe measures children once a second
+            time.sleep(0.2 * in_a_child)  # the probe looks for new children once a second
         (tmp_path / "go").touch()
         assert ray.get(in_flight) == status(run_dir)["actors"][0]["pid"]
         wait_for(lambda: not psutil.pid_exists(pids[0]), "the leaking process to end", timeout=10)
