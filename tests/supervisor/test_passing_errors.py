@@ -51,21 +51,8 @@ with contextlib.suppress(*[OSError] * (how == "caught")):
         print(f"step {step + 1} loss 0.1" if sys.argv[1] == "prints" else "working")
 """
 
-# As `raykeep launch` supervises a shell script, whose status hides the trainer's.
-SUPERVISOR = """
-import pathlib, sys
-from raykeep.store.folder import RunFolder
-from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
-from raykeep.supervisor.frontend import supervise
-script = 'sleep 99 & "$0" train.py "$1" "$2" 2>&1 | tee train.log; kill -9 %1; sleep 0.1'
-command = ["bash", "-c", script, sys.executable]
-folder, resume = RunFolder(pathlib.Path("run").resolve()), ResumeConfig("saved-*", [])
-resume = resume if sys.argv[1] == "saves" else None
-plan = SupervisorConfig(
-    folder, command + sys.argv[1:], 5, 10, True, guard=True, resume=resume, restarts_as_a_run=True
-)
-sys.exit(supervise(plan, detach=False))
-"""
+# Its exit status hides the trainer's.
+SCRIPT = 'sleep 99 & "$0" train.py "$1" "$2" 2>&1 | tee train.log; kill -9 %1; sleep 0.1'
 
 
 @pytest.fixture
@@ -75,10 +62,11 @@ def supervised(tmp_path, timeouts):
     (tmp_path / "train.py").write_text(f"import time; time.sleep(0.3){TRAINER}")  # to be traced
 
     def supervised(kind, plan, *, guard=None, code=0):
-        words = ["-c", SUPERVISOR]
+        flags = ["--checkpoints=saved-*", "--resume-with=--resume"] * (kind == "saves")
+        words = ["launch", "--dir=run", *flags, "--", "bash", "-c", SCRIPT, sys.executable]
         if guard is not None:
-            words = ["-m", "raykeep", "guard", "--dir=run", *guard, sys.executable, "train.py"]
-        with Job(tmp_path, *words, kind, plan, cwd=tmp_path) as job:
+            words = ["guard", "--dir=run", *guard, sys.executable, "train.py"]
+        with Job(tmp_path, "-m", "raykeep", *words, kind, plan, cwd=tmp_path) as job:
             job.finish(code)
         return job.stderr, len((tmp_path / "starts").read_text())
 

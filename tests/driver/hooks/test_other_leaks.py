@@ -124,14 +124,18 @@ with raykeep.start(folder / "run") as run:
 
 
 @pytest.mark.long
-def test_a_supervised_script_outlives_its_leak_and_an_error(cluster, tmp_path, run_dir, faults):
+@pytest.mark.parametrize("command", ["guard", "launch"])
+def test_a_supervised_script_outlives_its_leak_and_an_error(
+    cluster, tmp_path, run_dir, faults, command
+):
     (calm := tmp_path / "calm").mkdir()
     (script := tmp_path / "train.py").write_text(LEAKY_DRIVER)
     env = BARE_RAY | {"RAY_ADDRESS": cluster, "PYTHONPATH": f".:{BARE_RAY['PYTHONPATH']}"}
     run_python(calm, script, calm, 0, env=env)
     arm(faults.folder, "train-22", "oom")
-    guard = "-m", "raykeep", "guard", "--dir", tmp_path / "guard", "--restarts=1", sys.executable
-    job = run_python(tmp_path, *guard, script, tmp_path, 40, env=env)
+    words = "-m", "raykeep", command, "--dir", tmp_path / command, "--restarts=1", "--"
+    piped = "bash", "-c", '"$@" | cat', "bash", sys.executable, script, tmp_path, 40
+    job = run_python(tmp_path, *words, *piped, env=env)
     assert metrics(run_dir) == metrics(calm / "run")
     assert [*map(int, re.findall(r"began (\d+)", job.stdout))] == sorted([*range(24), 22])
     assert warnings(run_dir, "actor", "kind")[:2] == [("driver", "creep"), ("driver", "restarted")]
