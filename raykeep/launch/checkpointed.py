@@ -52,6 +52,12 @@ class Checkpointed:
         return self._record.notes_of_trainer
 
     @property
+    def path(self) -> Path:
+        """A folder for the integration's own files."""
+        (path := self._launch.files.trainings / str(self._record.number)).mkdir(exist_ok=True)
+        return path
+
+    @property
     def is_stopping(self) -> bool:
         return read_stop(self._launch.supervisors_folder) is not None
 

@@ -113,7 +113,7 @@ class TrainingRecord:
     notes_of_trainer: dict[str, Any] = field(default_factory=dict)
 
     def folder_below(self, first: RunFolder) -> RunFolder:
-        return first if self.number == 1 else RunFolder(first.path / "trainings" / str(self.number))
+        return first if self.number == 1 else RunFolder(first.later_trainings / str(self.number))
 
     def is_of(self, launch: Launch) -> bool:
         """Say whether it belongs to that attempt."""

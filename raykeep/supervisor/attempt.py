@@ -71,7 +71,8 @@ class Attempt:
         self._progress = ProgressWatch(output) if config.guard else None
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
         self._discover_at = self._sample_at = 0.0
-        self._exit: ProcessExit | None = None
+        self._commands_exit: ProcessExit | None = None
+        self._exit: ProcessExit | None = None  # the same, once no training outlives the command
         self._node_used = 0
         self._watches: list[DriverWatch | StallWatch | launched.LaunchedJob] = [DriverWatch()]
         self.launched: launched.LaunchedJob | None = None
@@ -144,10 +145,12 @@ class Attempt:
         stale = launched.ray_address_files(self._processes.members)
         if job.driver_exit is None:
             self._end_orphans()
-        elif self._exit is None:  # a script must not go on to what follows a finished training
+        elif (
+            self._commands_exit is None
+        ):  # a script must not go on to what follows the training
             send(signal.SIGTERM, self._processes.head.pid)
             self._signalled_at[self._processes.head.pid] = began = time.monotonic()
-            while self._exit is None and time.monotonic() < began + _ORPHAN_SECONDS:
+            while self._commands_exit is None and time.monotonic() < began + _ORPHAN_SECONDS:
                 self._poll()
             self._let_run(_ECHO_SECONDS)  # for a `tee` to pass on the driver's last words
         return stale
@@ -195,8 +198,13 @@ class Attempt:
     def _reap(self) -> None:
         for pid, status in tracer.exits(self._on_signal):
             self._processes.on_exit(pid, status)
-            if pid == self._processes.head.pid and self._exit is None:
-                self._exit = self._processes.exits[-1]
+            if pid == self._processes.head.pid and self._commands_exit is None:
+                self._commands_exit = self._processes.exits[-1]
+        if self._exit is None and (ended := self._commands_exit) is not None:
+            self._read_announcement()
+            job = self.launched if self._requests.deadline > time.monotonic() else None
+            if not (job and job.trains_in_the_background(ended, self.announced, self._processes)):
+                self._exit = ended
 
     def _poll(self) -> None:
         self._requests.wait(0.05 if self._requests.stop or self._exit else _POLL_SECONDS)
@@ -268,7 +276,7 @@ class Attempt:
 
     def _pass_the_stop_on(self) -> None:
         head, number, run = self._processes.head.pid, self._requests.signal, self._run_folder
-        if self.launched and self.launched.reads_a_stop:
+        if self._commands_exit or (self.launched and self.launched.reads_a_stop):
             return
         if not self._is_first_signal(head, self._requests.since):
             return

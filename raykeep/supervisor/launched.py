@@ -158,6 +158,23 @@ class LaunchedJob:
             evidence, self.knows_the_status = Evidence(wait_status=1 << 8), False
             self.driver_exit = ProcessExit(time.time(), pid, DRIVER, None, evidence)
 
+    def trains_in_the_background(
+        self, command: ProcessExit, run: Announcement | None, processes: JobProcesses
+    ) -> bool:
+        """Say whether a script that has ended well has left its training behind, as with `&`."""
+        if command.code or self.submission or self.failed_start(processes.exits):
+            return False
+        left = processes.members
+        if self.trainings:
+            return any(not each.is_finished and each.pid in left for each in self.trainings)
+        if run is not None:
+            return lock.is_held(run.folder.lock)
+        if importing := launching.read_hooks(self.launch, "imports"):
+            return any(pid in left for pid in importing)
+        processes.discover()
+        may_be_importing = any("python" in e.command and not e.of_ray for e in left.values())
+        return may_be_importing and time.time() - command.time < SECONDS_TO_SHOW
+
     def failed_start(self, exits: Sequence[ProcessExit]) -> ProcessExit | None:
         """Return the failure of the last process that imported a trainer, if none has trained."""
         pids = [*launching.read_hooks(self.launch, "imports")][-1:] if not self.trainings else []

@@ -54,6 +54,13 @@ def test_a_death_behind_a_pipe_is_restarted_before_the_script_goes_on(tmp_path, 
     assert (status(run_dir)["state"], status(run_dir)["step"]) == ("finished", 4)
 
 
+def test_a_training_that_the_script_leaves_in_the_background_is_kept(tmp_path, run_dir):
+    (tmp_path / "event").write_text("os.kill(os.getpid(), 9)")
+    launch(tmp_path, "nohup python trainer.py a > log 2>&1 & sleep 0.1")
+    assert "a has trained in run from 2" in (tmp_path / "log").read_text()
+    assert incidents(run_dir, "actor", "cause") == [("driver", "killed")]
+
+
 def test_each_training_keeps_its_folder_when_the_script_skips_one(tmp_path):
     job = launch(tmp_path, "python trainer.py a; python trainer.py b")
     assert job.stdout.splitlines() == ["a has trained in run from 0", "b has trained in 2 from 0"]

@@ -21,6 +21,10 @@ pytestmark = [
     pytest.mark.timeout(900),
     pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="needs verl"),
 ]
+# Plain Ray looks outward for its address, and its dashboard asks where it runs.
+starts_plain_ray = pytest.mark.skipif(
+    psutil.net_if_addrs().keys() != {"lo"}, reason="needs the network namespace of scripts/test"
+)
 CHANGED = "tests.support.verl_cpu,tests.support.verl_changed"
 
 
@@ -83,6 +87,7 @@ def test_a_script_with_two_trainings_goes_on_in_the_one_whose_driver_died(
     assert "level Actors" in cli("status", run_dir).stdout
 
 
+@starts_plain_ray
 def test_with_a_patched_name_gone_it_goes_on_from_verls_checkpoints(
     task, tmp_path, run_dir, faults
 ):
@@ -111,6 +116,7 @@ def test_with_a_patched_name_gone_it_goes_on_from_verls_checkpoints(
     assert pushes(faults)[5] == pushes(faults)[3]
 
 
+@starts_plain_ray
 def test_a_job_that_is_submitted_to_the_scripts_own_cluster_is_supervised_there(
     task, tmp_path, run_dir, faults
 ):

@@ -12,7 +12,15 @@ import ray
 from omegaconf import OmegaConf, open_dict
 
 import raykeep
-from raykeep.integrations.verl import base_models, cluster, own_checkpoints, patches, sizes, support
+from raykeep.integrations.verl import (
+    base_models,
+    cluster,
+    own_checkpoints,
+    patches,
+    sizes,
+    support,
+    tracking,
+)
 from raykeep.launch.training import Training, warn
 from raykeep.util.log import ignoring
 
@@ -52,6 +60,8 @@ class Job:
             if reasons:
                 run = training.with_checkpoints(reasons, support.SIZES)
                 cls = self._cls if self._is_here else None
+                with ignoring(ImportError):  # as this level needs no name of verl's
+                    tracking.continue_in(run.path)
                 with cluster.plain(ray_init), own_checkpoints.following(run, cls, config):
                     yield
             else:

@@ -28,7 +28,7 @@ _OF_BOTH = {
     "verl.trainer.ppo.v1.agent_loop_tq:": "AgentLoopWorkerTQ",
     "verl.trainer.ppo.v1.trainer_base:": "PPOTrainer",
     "verl.trainer.ppo.ray_trainer:": "RayPPOTrainer",
-    "verl.utils.tracking:Tracking": "log",
+    "verl.utils.tracking:Tracking": "__init__ log",
     "verl.utils.skip:SkipManager": "set_step",
     "verl.utils.memory_utils:": "aggressive_empty_cache",
     "verl.utils.device:": "set_expandable_segments",
