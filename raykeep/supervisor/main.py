@@ -174,7 +174,7 @@ class Supervisor:
         if self._run is not None or not config.guard:
             with ignoring(RaykeepError):
                 folder = self._run.folder if self._run else self._folder
-                return replace(failure, step=finished_steps(folder))
+                return replace(failure, step=finished_steps(folder), run=str(folder.path))
         elif config.restarts_as_a_run:
             newest = (
                 checkpoints.newest_finished(config.resume.pattern)[0] if config.resume else None

@@ -16,6 +16,7 @@ class Failure:
     error: str = ""
     step: int | None = None  # that the run has finished or the output shows, if either is known
     checkpoint: float = 0.0  # when the newest was written, for a job that keeps no run
+    run: str = ""  # its folder, as a command may train several in turn
 
     @property
     def follows_progress(self) -> bool:
@@ -23,6 +24,8 @@ class Failure:
 
     def is_beyond(self, earlier: "Failure") -> bool:
         """Say whether the job has got further than it had at an earlier failure."""
+        if self.run != earlier.run:
+            return True
         if self.step and earlier.step:
             return self.step > earlier.step
         return bool(self.step) or self.checkpoint > earlier.checkpoint
@@ -32,9 +35,8 @@ class Failure:
 
         A job that goes back to a checkpoint may fail at an earlier step, which is another failure.
         """
-        if self.step and earlier.step:
-            return self.cause == earlier.cause and self.step == earlier.step
-        return self.cause == earlier.cause and not self.is_beyond(earlier)
+        is_earlier = self.step and earlier.step and self.step < earlier.step
+        return self.cause == earlier.cause and not (is_earlier or self.is_beyond(earlier))
 
 
 @dataclass

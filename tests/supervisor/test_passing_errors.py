@@ -137,3 +137,9 @@ def test_an_error_before_the_next_starts_first_step_has_come_back():
     assert Failure(9.0, "service", checkpoint=1.0).repeats(first)
     assert not Failure(9.0, "service", step=6, checkpoint=1.0).repeats(first)
     assert not Failure(9.0, "service", checkpoint=2.0).repeats(first)
+
+
+def test_an_error_at_the_same_step_of_a_commands_next_run_is_another():
+    first = Failure(0.0, "gpu_oom", step=3, run="sft")
+    assert Failure(9.0, "gpu_oom", step=3, run="sft").repeats(first)
+    assert not Failure(9.0, "gpu_oom", step=3, run="grpo").repeats(first)
