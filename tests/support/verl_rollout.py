@@ -143,6 +143,8 @@ class Server:
                     scores = self._next_scores(ids)
                     ids.append(int(torch.multinomial(scores.exp(), 1, generator=draw)))
                     log_probs.append(float(scores[ids[-1]]))
+                    if ids[-1] in sampling_params.get("stop_token_ids", ()):
+                        wanted = len(log_probs)
                     await asyncio.sleep(TOKEN_SECONDS)
             finally:
                 self.requests.remove(request)

@@ -1,7 +1,7 @@
 """Creates raykeep's actors in the place of verl's: a kept group of ranks, and servers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -34,8 +34,9 @@ def kept(config: Any) -> Iterator[list[Any]]:
     _keep_the_lone_actors(agent_loops)
     if support.why_servers_are_plain(config) is None:
         _notice_the_replicas()
-    Pushes(check=agent_loops.raise_any_error).take_over()
-    yield groups
+    with closing(Pushes(check=agent_loops.raise_any_error)) as pushes:
+        pushes.take_over()
+        yield groups
 
 
 @dataclass

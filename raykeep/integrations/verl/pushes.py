@@ -95,7 +95,7 @@ class Pushes:
     def __init__(self, check: Callable[[], object]) -> None:
         self._check = check
         self._by_manager: dict[int, _Servers] = {}
-        self._thread = threading.current_thread()
+        self._thread: threading.Thread | None = threading.current_thread()
         self._wrapped: set[type] = set()
 
     def take_over(self) -> None:
@@ -125,6 +125,10 @@ class Pushes:
         Manager.resume_generation_replicas = resume_generation_replicas
         self._look_during(PPOTrainer, "replay_buffer", "sample", "wait_for_sampleable")
         self._look_during(RayPPOTrainer, "async_rollout_manager", "generate_sequences")
+
+    def close(self) -> None:
+        self._by_manager.clear()
+        self._thread = None
 
     def _servers_of(self, manager: Any) -> _Servers:
         return self._by_manager.setdefault(id(manager), _Servers(manager))
