@@ -1,10 +1,10 @@
 """What raykeep costs a verl job: an undisturbed step, and a kill beside verl's own checkpoints.
 
     python scripts/loopback_only.py .venv-verl-cpu/bin/python -m benchmarks.verl FOLDER
-    ... FOLDER --legacy --strategy fsdp2 --kills 5
+    ... FOLDER --kills 5
 
-It runs verl's defaults, the V1 trainer on FSDP1. Only the legacy trainer's runs repeat, so only
-their weights are compared.
+It runs verl's defaults, the V1 trainer on FSDP1 with its queue polled every 2 s. All jobs have the
+plug-in with which V1 repeats, so their weights are compared.
 
 A machine's speed drifts, so the undisturbed jobs take their steps in turn. The baseline for a kill
 saves at every step, is not charged for that, and is restarted at once. No interval does better.
@@ -15,6 +15,7 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,8 +36,9 @@ class Contender:
     def __init__(self, folder, words, *, kept, **variables):
         folder.mkdir()
         self.folder, self.run, self.faults = folder, folder / "run", Faults(folder / "faults")
-        self.command = [*(("-m", "raykeep", "verl", "--dir", self.run) if kept else PLAIN), *words]
-        self.variables = environment(self.faults) | variables
+        launch = "-m", "raykeep", "launch", "--dir", self.run, "--", sys.executable
+        self.command = [*(launch if kept else ()), *PLAIN, *words]
+        self.variables = environment(self.faults, "verl_repeat") | {"POLL_SECONDS": "2"} | variables
         self.variables["VERL_USE_EXTERNAL_MODULES"] += ",benchmarks.verl_clock"
 
     def start(self):
@@ -53,12 +55,13 @@ class Contender:
         return {step: clock[step][0] - clock[step - 1][1] for step in sorted(clock)[1:]}
 
     def cost_of_a_kill_in(self, step):
-        """Over that step and the next, which a new process may slow too."""
+        """Over that step and the next, which a new process may slow too. No kill is in the third."""
         seconds = self.seconds()
-        return seconds[step] + seconds[step + 1] - 2 * median(seconds.values())
+        calm = median(each for number, each in seconds.items() if number % APART == APART - 1)
+        return seconds[step] + seconds[step + 1] - 2 * calm
 
 
-def undisturbed(folder, words, steps, *, repeats):
+def undisturbed(folder, words, steps):
     both = [
         Contender(folder / f"calm-{k}", words(steps), kept=k, IN_TURN="") for k in (False, True)
     ]
@@ -74,7 +77,7 @@ def undisturbed(folder, words, steps, *, repeats):
         for each in both:
             (each.faults.folder / f"go-{steps}").touch()
             each.job.finish()
-    assert not repeats or pushes(both[0].faults) == pushes(both[1].faults)
+    assert pushes(both[0].faults) == pushes(both[1].faults)
     plain, kept = (list(each.seconds().values())[WARM_UP:] for each in both)
     print(
         f"A step: {excess_of(kept, plain):+.1%}; verl {mean(plain):.3f} s, raykeep "
@@ -84,7 +87,7 @@ def undisturbed(folder, words, steps, *, repeats):
 
 
 def killed(each, victims, step_seconds):
-    """Kill each at a random moment of a step, and print what that cost."""
+    """Kill each at a random moment of a step, and return the mean cost by victim."""
     draw, steps = random.Random(0), range(APART, APART * len(victims) + 1, APART)
     with ExitStack() as stack:
         stack.enter_context(each.start())
@@ -101,13 +104,16 @@ def killed(each, victims, step_seconds):
             else:
                 os.kill(actor_status(each.run, victim)["pid"], signal.SIGKILL)
         each.job.finish()
-    for victim in dict.fromkeys(victims):
+    means = dict.fromkeys(victims)
+    for victim in means:
         costs = [
             each.cost_of_a_kill_in(s) for s, v in zip(steps, victims, strict=True) if v == victim
         ]
+        means[victim] = mean(costs)
         each_one = ", ".join(f"{cost:.1f}" for cost in costs)
         print(f"{each.folder.name}, a kill of {victim}: {mean(costs):.1f} s ({each_one})")
     print("  phases:", *incidents(each.run, "actor", "phases"), sep="\n    ")
+    return means
 
 
 def widen(model, width, layers):
@@ -126,7 +132,8 @@ def main():
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--legacy", action="store_true", help="the trainer before V1")
     parser.add_argument("--strategy", choices=["fsdp", "fsdp2"], default="fsdp")
-    parser.add_argument("--kills", type=int, default=0, help="of a rank; 0 for none of any kind")
+    parser.add_argument("--kills", type=int, default=0, help="of a rank, and of an agent loop")
+    parser.add_argument("--unforked", action="store_true", help="also kill with no forked workers")
     given = parser.parse_args()
     task = write_task(given.folder / "task", rows=400)
     widen(task / "model", given.width, given.layers)
@@ -134,21 +141,26 @@ def main():
     def words(steps):
         return overrides(task, steps=steps, strategy=given.strategy, v1=not given.legacy)
 
-    step_seconds = undisturbed(given.folder, words, given.steps, repeats=given.legacy)
+    step_seconds = undisturbed(given.folder, words, given.steps)
     if not given.kills:
         return
     saving = "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2"
+    several = ["policy/1", "agent_loop_worker_0"] * given.kills + ["server_0", "driver"] * 2
+    costs, weights = {}, dict(pushes(Faults(given.folder / "calm-False/faults")))
     for name, victims, more, variables in [
         ("verl", ["the job"] * 2, saving, {}),
-        ("raykeep", ["policy/1"] * given.kills + ["server_0"] * 2 + ["driver"], (), {}),
-        ("raykeep-unforked", ["policy/1", "server_0"], (), {"RAYKEEP_PRELOAD": ""}),
+        ("raykeep", several, (), {}),
+        *[("unforked", ["policy/1", "server_0"], (), {"RAYKEEP_PRELOAD": ""})] * given.unforked,
     ]:
         command = [*words(APART * len(victims) + 2), *more]
         each = Contender(given.folder / name, command, kept=name != "verl", **variables)
-        killed(each, victims, step_seconds)
-        if given.legacy:
-            calm = dict(pushes(Faults(given.folder / "calm-False/faults")))
-            print("  the same weights:", dict(pushes(each.faults)).items() <= calm.items())
+        costs[name] = killed(each, victims, step_seconds)
+        shares = (f"{v} {cost / costs['verl']['the job']:.0%}" for v, cost in costs[name].items())
+        print("  of the baseline's:", ", ".join(shares))
+        same = [
+            checksum == weights[step] for step, checksum in pushes(each.faults) if step in weights
+        ]
+        print(f"  {sum(same)} of {len(same)} pushes have the undisturbed run's weights")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,10 @@ class Engine(raykeep.KeptActor):
     def pid(self):
         return os.getpid()
 
+    def make_way(self):
+        self._note("make-way")
+        self.weights = None
+
     def set_weights(self, weights):
         self._note(f"set-{weights}")
         self.weights = weights

@@ -9,12 +9,13 @@ Name it after `tests.support.verl_cpu` in VERL_USE_EXTERNAL_MODULES.
 """
 
 import collections
+import os
 import sys
 import time
 
 from raykeep.util.ownership import after_each_import
 
-POLL_SECONDS = 0.05
+POLL_SECONDS = float(os.environ.get("POLL_SECONDS", 0.05))
 originals = {}
 taken = collections.Counter()  # prompts, by step
 

@@ -150,6 +150,9 @@ class ServerHost(Host):
     ) -> Outcome:
         await self._wait_for_turn(request)
         served = self._served
+        if served.shares_a_gpu and header.method == "make_way":  # so later requests need a push
+            self._pushers.expect(served.log.pushers.values())
+            return await self._run(header, arguments, counted=False)
         if served.kind_of(header.method) not in (Kind.SETUP, Kind.LATEST):
             await self._wait_for_weights(request)
             return await self._run(header, arguments, counted=request.linked_to is None)

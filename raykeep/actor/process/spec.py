@@ -32,7 +32,9 @@ class ActorSpec:
     sys_path: list[str]
     resuming: bool
     overlap: int  # `max_concurrency`, or for a server 0 if none was given
-    asks_for_weights: bool = True  # of a server
+    # Of a server:
+    asks_for_weights: bool = True
+    shares_a_gpu: bool = False
 
     def import_class(self) -> Any:
         """Return the class, and the types that the driver has registered."""

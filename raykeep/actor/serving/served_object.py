@@ -27,6 +27,7 @@ class ServedObject:
         self._actor: Any = None
         self.log = stored.log
         self.asks_for_weights = spec.asks_for_weights
+        self.shares_a_gpu = spec.shares_a_gpu
         self.running: dict[str, LoggedCall] = {}  # the setup and `latest` calls, by id
 
     async def import_class(self) -> None:

@@ -91,7 +91,8 @@ class Roster:
                 secret_references.learn_from_arguments(each[0].packed.data, name)
                 overlap = max(options[0].get("max_concurrency", 0 if is_server else 1000), 0)
                 overlap = overlap or not is_server
-                spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap), asks)
+                spec = ActorSpec(pickled, methods, each[0], sys.path, resuming, int(overlap))
+                spec = replace(spec, asks_for_weights=asks, shares_a_gpu=trainer is not None)
                 specs = [spec if own is each[0] else replace(spec, arguments=own) for own in each]
                 self._ray_actors.start(identity, cls.__name__, specs, options)
 
