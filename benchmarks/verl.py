@@ -55,7 +55,7 @@ class Contender:
         return {step: clock[step][0] - clock[step - 1][1] for step in sorted(clock)[1:]}
 
     def cost_of_a_kill_in(self, step):
-        """Over that step and the next, which a new process may slow too. No kill is in the third."""
+        """Over that step and the next, which a new process may slow too. Every third is calm."""
         seconds = self.seconds()
         calm = median(each for number, each in seconds.items() if number % APART == APART - 1)
         return seconds[step] + seconds[step + 1] - 2 * calm
