@@ -145,9 +145,7 @@ class Attempt:
         stale = launched.ray_address_files(self._processes.members)
         if job.driver_exit is None:
             self._end_orphans()
-        elif (
-            self._commands_exit is None
-        ):  # a script must not go on to what follows the training
+        elif self._commands_exit is None:  # a script must not go on to what follows the training
             send(signal.SIGTERM, self._processes.head.pid)
             self._signalled_at[self._processes.head.pid] = began = time.monotonic()
             while self._commands_exit is None and time.monotonic() < began + _ORPHAN_SECONDS:

@@ -11,7 +11,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 
 SIZE = 100
@@ -33,8 +32,8 @@ class Process:
     def free(self):
         used = dict.fromkeys(self.gpus, 0)
         for path in self.folder.glob("*.json"):
-            if _lives(int(path.stem)):
-                gpus, amount = json.loads(path.read_text())
+            gpus, amount, born = json.loads(path.read_text())
+            if _birth_of(int(path.stem)) == born:
                 used |= {gpu: used[gpu] + amount for gpu in gpus if gpu in used}
         return [SIZE - each for each in used.values()]
 
@@ -58,7 +57,7 @@ class Process:
                 self.broken(torch.OutOfMemoryError(text))
             self.held = held
             (draft := self.folder / f"{os.getpid()}").write_text(
-                json.dumps([self.gpus, sum(held.values())])
+                json.dumps([self.gpus, sum(held.values()), _birth_of(os.getpid())])
             )
             draft.rename(draft.with_suffix(".json"))
 
@@ -84,11 +83,13 @@ class Process:
         self.hold("for the KV cache", kv_cache=KV_CACHE)
 
 
-def _lives(pid):
+def _birth_of(pid):
+    """Tells a living process from an earlier one with its id. None for one that is dead."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if state == "Z" else fields[18]
 
 
 this_process = Process()

@@ -19,6 +19,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 _NEEDLESS_WITHOUT_AN_ENGINE = (
     *("wait_for_requests_to_drain", "clear_kv_cache", "start_profile", "stop_profile"),
 )
+_OF_THE_DRIVER = *_NEEDLESS_WITHOUT_AN_ENGINE, "release_kv_cache", "resume_kv_cache"
 
 
 class Ready(NamedTuple):
@@ -41,12 +42,14 @@ class RolloutServer(raykeep.KeptActor):
         self._expects_push = self._was_pushed = self._has_had_weights = self._is_serving = False
         self._is_paused = self._rejects = False  # as the driver last asked
         self._held = self._running = 0  # requests
+        # From a restart until the next push begins.
+        self._is_new = ray.get_runtime_context().was_current_actor_reconstructed
 
     @raykeep.setup
     async def launch_server(self, *args: Any, **kwargs: Any) -> None:
         """After a death a colocated engine waits for the next push, when the GPU is free."""
         self._launch = args, kwargs
-        if not (self._is_colocated and ray.get_runtime_context().was_current_actor_reconstructed):
+        if not (self._is_colocated and self._is_new):
             await self._start_engine()
 
     async def start_asleep(self) -> None:
@@ -129,6 +132,7 @@ class RolloutServer(raykeep.KeptActor):
     async def begin_push(self) -> Ready | None:
         is_awake = self._is_colocated and not self._is_asleep
         self._was_pushed = self._expects_push and self._has_engine and not is_awake
+        self._is_new = self._is_new and not self._was_pushed
         return Ready(self._process, self._has_had_weights) if self._was_pushed else None
 
     async def was_pushed(self) -> bool:
@@ -191,6 +195,9 @@ def _forwarding(name: str) -> Callable[..., Any]:
             return None
         if name == "get_server_address":  # which verl asks for as it starts the servers
             await self._start_engine()
+        elif self._is_new and name not in _OF_THE_DRIVER and not name.startswith("get_"):
+            # Ray repeats the calls of a push that is over. The engine would wait in one for ever.
+            raise raykeep.RaykeepError(f"{name} has reached a server that has just restarted")
         return await self._call(name, *args, **kwargs)
 
     method.__name__ = name

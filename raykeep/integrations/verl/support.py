@@ -73,6 +73,11 @@ def reasons_against_actors(config: Any, cls: type, ray_init: Mapping[str, Any]) 
     yield from _against_the_class(cls)
     if get("actor_rollout_ref.actor.checkpoint.async_save"):
         yield "actor_rollout_ref.actor.checkpoint.async_save reads the weights while they change"
+    is_separate = get(f"{_ROLLOUT}.checkpoint_engine.backend") != "naive" and get(
+        f"{_ROLLOUT}.nnodes"
+    )
+    if is_separate and (reason := why_servers_are_plain(config)):
+        yield f"its separate rollout servers cannot join new ranks, as {reason}"
     if gone := patches.missing(is_v1=is_v1):
         yield f"this verl has no {', '.join(gone)}, which raykeep patches"
     yield from _against_the_workers_python(ray_init.get("runtime_env") or {})

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from torch.distributed import fsdp
+
 import raykeep
 from raykeep.integrations.verl import base_models
 from raykeep.integrations.verl.transfer import Sender
@@ -92,8 +94,12 @@ class Rank(raykeep.KeptActor):
         }
 
     @contextmanager
-    def _with_the_modes_put_back(self) -> Iterator[None]:
-        """Each of verl's calls sets `train()` or `eval()` for itself, and leaves it so."""
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """Undo what a read-only call leaves behind, since a replay leaves that call out.
+
+        That is `train()` or `eval()`, and the weights that FSDP has gathered. The next update
+        would use those, even after `separate_async` has swapped the old policy out again.
+        """
         models = (vars(self)[name] for name in ("model", "critic_model") if name in vars(self))
         modes = [(module, module.training) for each in models for module in each.modules()]
         try:
@@ -101,6 +107,7 @@ class Rank(raykeep.KeptActor):
         finally:
             for module, mode in modes:
                 module.training = mode
+                _reshard(module)
 
     def _adopt_the_state(self) -> None:
         for role, engine in self._engines().items():
@@ -133,6 +140,15 @@ class Rank(raykeep.KeptActor):
             set_expandable_segments(True)
 
 
+def _reshard(module: Any) -> None:
+    if isinstance(module, fsdp.FSDPModule):
+        module.reshard()
+    elif isinstance(module, fsdp.FullyShardedDataParallel) and (handle := module._handle):
+        is_sharded = handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard")
+        if is_sharded and not handle.needs_unshard():
+            handle.reshard(True)
+
+
 @cache
 def _journal_the_transfers() -> None:
     import transfer_queue
@@ -160,7 +176,7 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
     def method(self: Rank, /, *args: Any, **kwargs: Any) -> Any:
         self._hand_the_additions_back()
-        with self._with_the_modes_put_back() if role is raykeep.readonly else nullcontext():
+        with self._leaving_no_trace() if role is raykeep.readonly else nullcontext():
             result = getattr(self.worker, name)(*args, **kwargs)
         if role is raykeep.setup:
             base_models.require_unchanged()
