@@ -27,7 +27,6 @@ _LONGEST_STACKS = 10_000
 _STACKS_AT = 3  # times the age from which a call is read. They are written down each second
 _SIGNALS = asyncio.Event, asyncio.Condition, asyncio.Queue, threading.Event, threading.Condition
 _SIGNALS_MODULES = "asyncio.locks", "asyncio.queues", "threading", "queue"
-_NOT_AN_ACTORS = "asyncio", "concurrent", "queue", "raykeep", "threading"
 
 
 @dataclass(eq=False)
@@ -203,7 +202,7 @@ def _signal_awaited(stack: frames.Stack) -> WaitsFor | None:
     inner = [m for m in methods if m.f_globals.get("__name__") in _SIGNALS_MODULES]
     signals = [m.f_locals.get("self") for m in inner]
     signals = [each for each in signals if isinstance(each, (*_SIGNALS, queue.Queue))]
-    outer = [m for m in methods if frames.package_of(m) not in _NOT_AN_ACTORS]
+    outer = [m for m in methods if not frames.is_plumbing(m.f_code.co_filename)]
     held = list(getattr(outer[-1].f_locals.get("self"), "__dict__", {}).values()) if outer else []
     if any(each is signal for each in held for signal in signals):
         return WaitsFor.LATER_CALL

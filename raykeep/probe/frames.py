@@ -13,8 +13,8 @@ from typing import Any
 
 Stack = Sequence[FrameType]  # the innermost first
 
-_RAYKEEP = os.path.dirname(os.path.dirname(__file__))
-_RECIPES = os.path.join(_RAYKEEP, "recipes")
+_RAYKEEP = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WITH_ACTORS = os.path.join(_RAYKEEP, "recipes"), os.path.join(_RAYKEEP, "integrations")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/]+)")
 # As py-spy writes a frame, and as faulthandler does.
@@ -45,7 +45,7 @@ def waits_in_ray(stack: Stack) -> bool:
     for frame in stack:
         if package_of(frame) == "ray":
             return True
-        if not _is_plumbing(frame.f_code.co_filename):
+        if not is_plumbing(frame.f_code.co_filename):
             break
     return False
 
@@ -82,16 +82,21 @@ def users_place(stacks: str) -> str:
     """
     for thread in re.split(r"\n(?=\S)", stacks):
         frames = [m.group(1, 2, 3) if m[1] else m.group(6, 4, 5) for m in _FRAME.finditer(thread)]
-        if frames := [each for each in frames if not _is_plumbing(each[1])]:
-            name, file, line = min(frames, key=lambda each: bool(_INSTALLED.search(each[1])))
+        if frames := [each for each in frames if not is_plumbing(each[1])]:
+            name, file, line = min(frames, key=lambda each: _is_a_librarys(each[1]))
             return f"{name} ({file}:{line})"
     return ""
 
 
+def _is_a_librarys(file: str) -> bool:
+    return file.startswith(_RAYKEEP) or _INSTALLED.search(file) is not None
+
+
 @cache
-def _is_plumbing(file: str) -> bool:
+def is_plumbing(file: str) -> bool:
+    """Say whether a file is of Python, of Ray or of raykeep's core."""
     if file.startswith(_RAYKEEP):
-        return not file.startswith(_RECIPES)
+        return not file.startswith(_WITH_ACTORS)
     if installed := _INSTALLED.search(file):
         return installed[1] == "ray"
     return file.startswith((_STANDARD_LIBRARY, "<frozen"))

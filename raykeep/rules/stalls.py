@@ -4,8 +4,10 @@ Progress is the end of a step, a call with new arguments, a stream's item, or da
 Work is the use of a core or a disk, which a slow validation shows, and an endless loop too.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from raykeep.rules.hangs import straggler
 from raykeep.rules.stillness import longer, time_allowed
@@ -13,6 +15,38 @@ from raykeep.store.nodes import ProcessSample, Wait, WaitsFor
 from raykeep.timeouts import Timeouts
 
 _TIMES_A_STEP = 4  # which is much, as a step has many signs of progress
+_RECENT_STEPS = 20
+
+
+class Pace:
+    """Learns for how long a job may rightly show no progress: a typical step, or its longest lull.
+
+    So a step that a recovery, a suspension or many requests have made long does not count in full.
+    """
+
+    def __init__(self, earlier_steps: Iterable[float], most: float) -> None:
+        """The lulls in `earlier_steps` are not known, so each step counts as one, up to `most`."""
+        steps = list(earlier_steps)
+        self.recent = deque(steps, _RECENT_STEPS)
+        self.longest_step = max(steps, default=None)
+        self._lull, self._quiet = min(self.longest_step or 0.0, most), 0.0
+
+    def add_step(self, seconds: float) -> None:
+        self.recent.append(seconds)
+        self.longest_step = max(self.longest_step or 0.0, seconds)
+
+    def add_reading(self, quiet_seconds: float) -> None:
+        """Take the time since the last progress. A lull counts once it has ended by itself."""
+        if quiet_seconds < self._quiet:
+            self._lull = max(self._lull, self._quiet)
+        self._quiet = quiet_seconds
+
+    def on_hang(self) -> None:
+        self._quiet = 0.0
+
+    @property
+    def usual(self) -> float | None:
+        return max(median_low(self.recent.copy()), self._lull) if self.recent else None
 
 
 @dataclass(frozen=True)
@@ -31,11 +65,12 @@ class Job:
     roles: Sequence[Role]
     quiet_seconds: float  # since the last progress anywhere
     working: Sequence[str]  # those that work, apart from the roles
-    longest_step: float | None  # None outside the loop, and until a step has finished
-    step_seconds: float  # of the one that is under way
+    usual: float | None  # see `Pace`. None outside the loop, and until a step has finished
+    longest_step: float  # of late, with the one that is under way
     is_driver_waiting: bool = True  # outside its loop it may be doing anything
     driver_timeout: float = 0.0  # of the wait that it is in
     tries: int = 0  # the verdicts that earlier launches have had at this step
+    hung_before: Collection[str] = ()  # what those have found actors doing, as "in score"
     retried: Mapping[tuple[str, str], float] = field(default_factory=dict)  # see `Stall.key`
 
 
@@ -80,9 +115,9 @@ def find_stalls(job: Job, timeouts: Timeouts) -> list[Stall]:
     if left := [each for each in suspects if _is_left_behind(job, each, timeouts)]:
         text = "it has not moved for {:.0f} s, while the job went on around it"
         return [each.stall(each.wait.seconds, text.format(each.wait.seconds)) for each in left]
-    seconds, step = job.quiet_seconds, job.longest_step
+    seconds, usual = job.quiet_seconds, job.usual
     evidence = f"for {seconds:.0f} s the job has made no progress, " + (
-        "with no step to go by" if step is None else f"where its longest step took {step:.2g} s"
+        "with no step to go by" if usual is None else f"where {usual:.3g} s would be usual"
     )
     if suspects := [each for each in suspects if each.wait.seconds >= seconds / 2]:
         return [
@@ -109,7 +144,7 @@ def _suspect(job: Job, role: Role) -> _Suspect | None:
     wait = waits.get(actor, waits[first])
     retried_after = job.retried.get((actor, wait.call), 0.0)
     usual = role.ranks[first].usual_seconds or wait.usual_seconds
-    if retried_after or job.tries or wait.waits_for == WaitsFor.GIL:
+    if retried_after or f"in {wait.method}" in job.hung_before or wait.waits_for == WaitsFor.GIL:
         usual = usual or 0.0
     if usual is None and not job.is_driver_waiting:
         return None
@@ -119,9 +154,9 @@ def _suspect(job: Job, role: Role) -> _Suspect | None:
 def _is_left_behind(job: Job, suspect: _Suspect, timeouts: Timeouts) -> bool:
     """Say whether one call is stuck while the steps go on. In a paused server none overtakes it."""
     wait, role = suspect.wait, suspect.role
-    if suspect.usual is None or job.longest_step is None or role.may_compile:
+    if suspect.usual is None or job.usual is None or role.may_compile:
         return False
-    limit = time_allowed(timeouts.stalled, max(suspect.usual, job.longest_step, job.step_seconds))
+    limit = time_allowed(timeouts.stalled, max(suspect.usual, job.longest_step))
     limit = max(limit, longer(suspect.retried_after, 1), role.own_timeout)
     return (wait.is_overtaken or wait.waits_for.blocks_a_thread) and wait.seconds >= limit
 
@@ -137,20 +172,19 @@ def _limit_for(job: Job, suspect: _Suspect, timeouts: Timeouts) -> float:
     elif awaits_work or (computes and role.may_compile):
         limit = time_allowed(_limit(job, timeouts, is_working=True), usual)
     else:
-        is_clear = job.longest_step is not None and not computes
+        is_clear = job.usual is not None and not computes
         least = timeouts.stuck if is_clear else timeouts.stalled
-        limit = max(least, _TIMES_A_STEP * max(usual, job.longest_step or 0.0))
+        limit = max(least, _TIMES_A_STEP * max(usual, job.usual or 0.0))
     return max(longer(limit, job.tries), longer(suspect.retried_after, 1), role.own_timeout)
 
 
 def _limit(job: Job, timeouts: Timeouts, *, is_working: bool) -> float:
     """Return the seconds allowed to a wait of which nothing is known from earlier calls."""
-    step = job.longest_step
-    if step is None:
+    if job.usual is None:
         return longer(timeouts.working if is_working else timeouts.stalled, 1)
     if is_working:
-        return time_allowed(timeouts.working, step)
-    return max(timeouts.stalled, _TIMES_A_STEP * step)
+        return time_allowed(timeouts.working, job.usual)
+    return max(timeouts.stalled, _TIMES_A_STEP * job.usual)
 
 
 def is_working(idle_seconds: float, quiet_seconds: float) -> bool:

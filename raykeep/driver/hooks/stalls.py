@@ -18,7 +18,7 @@ from raykeep.driver.hooks.base import Loop, PeriodicHook
 from raykeep.driver.hooks.driver_activity import DriverActivity
 from raykeep.driver.hooks.stall_reports import Snapshot, Snapshots, report_of
 from raykeep.rules.hangs import Hang
-from raykeep.rules.stalls import Job, Stall, find_stalls, is_working
+from raykeep.rules.stalls import Job, Pace, Stall, find_stalls, is_working
 from raykeep.rules.stillness import time_allowed
 from raykeep.store.folder import DRIVER, WATCHDOG
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
@@ -55,8 +55,9 @@ class StallWatch(PeriodicHook):
         self._pulse: PulseWriter | None = None  # while the loop runs
         self._in_loop = False
         self._step: int | None = None
-        self._longest: float | None = None  # of the steps so far, without their hangs
-        self._began = 0.0  # the step, later by the time that it has lost to hangs
+        self._pace = Pace((), 0.0)
+        self._hung_before: set[str] = set()
+        self._began = time.monotonic()  # the step, later by the time that it has lost to hangs
         self._tries = self._ticks = 0
         self._retried: dict[tuple[str, str], float] = {}  # the seconds of each call's last stall
 
@@ -71,11 +72,13 @@ class StallWatch(PeriodicHook):
 
     def _recall(self, step: int) -> None:
         """Learn from earlier launches how long a step takes, and how often this one has hung."""
-        folder, number = self._launch.folder, self._launch.number
-        hangs = [each for each in read_incidents(incident_paths(folder)) if each.cause == "hang"]
+        folder = self._launch.folder
+        deaths = read_incidents(incident_paths(folder))
         times = read_step_times(folder).values() if step else ()
-        self._longest = max((_without(hangs, *each) for each in times), default=None)
-        here = [each for each in hangs if each.step == step and each.launch < number]
+        steps = (_without(deaths, *each) for each in times)
+        self._pace = Pace(steps, self._launch.timeouts.working / 4)
+        here = [each for each in deaths if (each.cause, each.step) == ("hang", step)]
+        self._hung_before = {each.doing for each in here}
         # A bare script leaves only a warning, and one that held the GIL only an incident.
         self._tries = any(each.actor != DRIVER for each in here) + max(
             sum((each.kind, each.step) == (_KIND, step) for each in read_warnings(folder)),
@@ -91,9 +94,10 @@ class StallWatch(PeriodicHook):
             self._pulse = PulseWriter(path)
 
     def between_steps(self, finished: int) -> None:
-        now, was_unknown = time.monotonic(), self._longest is None
+        now, was_unknown = time.monotonic(), not self._pace.recent
         if self._step is not None and finished > self._step:
-            self._longest, self._tries = max(self._longest or 0.0, now - self._began), 0
+            self._pace.add_step(now - self._began)
+            self._tries, self._hung_before = 0, set()
             self._retried = {key: each for key, each in self._retried.items() if key[1]}
         if was_unknown or self._step is None:  # from then on, each tick does
             with ignoring(OSError):
@@ -112,9 +116,9 @@ class StallWatch(PeriodicHook):
 
     def _beat(self) -> None:
         with self._lock:
-            if self._pulse is not None and self._longest is not None:
+            if self._pulse is not None and (longest := self._pace.longest_step) is not None:
                 least = self._launch.timeouts.stalled
-                self._pulse.beat(time_allowed(least, self._longest, self._tries))
+                self._pulse.beat(time_allowed(least, longest, self._tries))
 
     def tick(self) -> None:
         self._beat()
@@ -125,7 +129,9 @@ class StallWatch(PeriodicHook):
         seen = self._snapshots.take(self._servers())
         if seen.is_waiting_for_a_node:
             self._driver.advance()
-        if not find_stalls(job := self._job(seen), self._launch.timeouts):
+        job = self._job(seen)
+        self._pace.add_reading(job.quiet_seconds if self._in_loop else 0.0)
+        if not find_stalls(job, self._launch.timeouts):
             return
         # Only now, as it asks Ray.
         job = replace(job, working=[*job.working, *seen.what_may_work_unseen()])
@@ -143,11 +149,12 @@ class StallWatch(PeriodicHook):
             seen.roles,
             quiet,
             [name for name, seconds in idle.items() if is_working(seconds, quiet)],
-            self._longest if self._in_loop else None,
-            time.monotonic() - self._began,
+            self._pace.usual if self._in_loop else None,
+            max([time.monotonic() - self._began, *self._pace.recent.copy()]),
             is_driver_waiting=self._in_loop or driver.waits_in_ray(),
             driver_timeout=driver.timeout(),
             tries=self._tries,
+            hung_before=self._hung_before,
             retried=self._retried,
         )
 
@@ -159,6 +166,7 @@ class StallWatch(PeriodicHook):
             watchdog = ray.get_actor(WATCHDOG, self._launch.namespace)
             watchdog.end_a_hang.remote(hang, worker_id, stall.wait.stacks)
         self._retried[stall.key] = stall.seconds
+        self._pace.on_hang()
         self._began = min(self._began + stall.seconds, time.monotonic())
         self._driver.advance()
 
@@ -177,7 +185,7 @@ class StallWatch(PeriodicHook):
             self._fail(Ending(RunState.FAILED, "hang", evidence, None, error))
 
 
-def _without(hangs: list[Incident], began: float, ended: float) -> float:
-    """Return a step's seconds, less those of its hangs."""
-    lost = sum(each.seconds_lost for each in hangs if began <= each.time <= ended)
+def _without(deaths: list[Incident], began: float, ended: float) -> float:
+    """Return a step's seconds, less those that deaths and hangs have cost it."""
+    lost = sum(each.seconds_lost for each in deaths if began <= each.time <= ended)
     return max(ended - began - lost, 0.0)
