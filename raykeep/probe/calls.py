@@ -6,6 +6,7 @@ and a strand that has started no other is where the call waits.
 
 import asyncio
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -19,10 +20,12 @@ from raykeep._ray.awaiting import awaits_a_ref
 from raykeep.probe import frames
 from raykeep.rules.stillness import NewCalls
 from raykeep.store.nodes import Wait, WaitsFor
-from raykeep.util.log import ignoring, reporting
+from raykeep.util.log import reporting
 
 _POLL_SECONDS = 0.01  # a repeated call is work only for the time that it takes beyond this
 _BLOCKING_SECONDS = 2.0  # for which a task must have kept its loop, to count as a thread
+_SHARE_FOR_LOOKS = 0.01  # of a core, however many calls there are
+_NAP_SECONDS = 0.001
 _LONGEST_STACKS = 10_000
 _STACKS_AT = 3  # times the age from which a call is read. They are written down each second
 _SIGNALS = asyncio.Event, asyncio.Condition, asyncio.Queue, threading.Event, threading.Condition
@@ -37,6 +40,7 @@ class _Strand:
     waits_for: WaitsFor = WaitsFor.RAY
     seconds: float = 0.0  # for which it has been seen waiting for anything but Ray
     seconds_running: float = 0.0
+    python_lead: int = 0  # the looks that have found the GIL taken, less twice the others
 
     def stack(self) -> frames.Stack:
         if isinstance(self.runner, int) or self.seconds_running:
@@ -63,18 +67,24 @@ class _Strand:
 class _Call:
     id: str
     method: str
-    strands: list[_Strand]
+    strands: dict[_Strand, None]  # empty once it has ended
     began: float = field(default_factory=time.monotonic)
 
     def ends(self) -> list[_Strand]:
         """Return the strands that wait for no other."""
         for each in list(self.strands):
             if not isinstance(each.runner, int) and each.runner.done():
-                with ignoring(ValueError):  # the call has just ended
-                    self.strands.remove(each)
+                self.strands.pop(each, None)
         strands = list(self.strands)
         parents = {each.parent for each in strands}
         return [each for each in strands if each.runner not in parents]
+
+    def stack_down_to(self, end: _Strand) -> frames.Stack:
+        """Return a strand's stack, and then those of the strands that have led to it."""
+        by_runner, stack = {each.runner: each for each in list(self.strands)}, [*end.stack()]
+        while parent := by_runner.pop(end.parent or 0, None):
+            stack, end = [*stack, *parent.stack()], parent
+        return stack
 
 
 _current: ContextVar[_Call | None] = ContextVar("raykeep_followed_call", default=None)
@@ -90,11 +100,13 @@ class CallsInFlight:
         self._longest: dict[str, float] = {}  # by method
         self._last_begun: dict[str, float] = {}  # by method, of the calls that have finished
         self._advances, self._repeated_seconds = 0, 0.0
+        self._wait: Wait | None = None
+        self._unread_seconds = self._pause = 0.0  # since the strands were read, and until they are
 
     @contextmanager
     def running(self, call_id: str, method: str, arguments: Hashable | None) -> Iterator[None]:
         """Follow a call from the task or thread that runs it. `arguments` is as for `NewCalls`."""
-        call = _Call(call_id, method, [_Strand(_runner())])
+        call = _Call(call_id, method, {_Strand(_runner()): None})
         with self._lock:
             is_new = self._new.is_new(method, arguments)
             self._advances += is_new
@@ -122,16 +134,22 @@ class CallsInFlight:
 
     def look(self, tick: float, after: float) -> dict[str, Any]:
         """Answer the probe, `tick` seconds after the last time. Only calls `after` old are read."""
-        seen: dict[str, Any] = {"advances": self._advances, "repeated": self._repeated_seconds}
-        seen["wait"] = None
+        self._unread_seconds += tick
+        if self._unread_seconds >= self._pause:
+            began, self._wait = time.thread_time(), None
+            with reporting("looking at the calls in flight"):  # silence would count as a held GIL
+                self._wait = self._read_strands(self._unread_seconds, after)
+            self._unread_seconds, self._pause = 0.0, (time.thread_time() - began) / _SHARE_FOR_LOOKS
+        wait = self._wait and vars(self._wait)
+        return {"advances": self._advances, "repeated": self._repeated_seconds, "wait": wait}
+
+    def _read_strands(self, tick: float, after: float) -> Wait | None:
         with self._lock:
             old = [each for each in self._calls if time.monotonic() - each.began >= after]
-        with reporting("looking at the calls in flight"):  # silence would count as a held GIL
-            ends = [(call, strand) for call in old for strand in call.ends()]
-            for _, strand in ends:
-                strand.look(tick)
-            seen["wait"] = vars(self._likeliest_cause(ends, after)) if ends else None
-        return seen
+        ends = [(call, strand) for call in old for strand in call.ends()]
+        for _, strand in ends:
+            strand.look(tick)
+        return self._likeliest_cause(ends, after) if ends else None
 
     def _likeliest_cause(self, ends: list[tuple[_Call, _Strand]], after: float) -> Wait:
         longest = max(strand.seconds for _, strand in ends)
@@ -142,8 +160,10 @@ class CallsInFlight:
             return not strand.waits_for.may_be_the_cause, not is_known, strand.waits_for
 
         call, strand = min((end for end in ends if end[1].seconds >= longest / 2), key=order)
+        if strand.waits_for == WaitsFor.THREAD:
+            strand.python_lead += 1 if _is_the_gil_taken() else -2
         title = f"{'Thread' if strand.seconds_running else 'Task'} of {call.method}"
-        stack = frames.as_text(title, strand.stack())
+        stack = frames.as_text(title, call.stack_down_to(strand))
         stacks = "\n".join([stack, *frames.of_other_threads([strand.thread])])
         return Wait(
             call.id,
@@ -154,6 +174,7 @@ class CallsInFlight:
             is_overtaken=self._last_begun.get(call.method, 0.0) > call.began,
             place=frames.users_place(stack),
             stacks=stacks[:_LONGEST_STACKS] * (time.monotonic() - call.began >= _STACKS_AT * after),
+            runs_python=strand.python_lead > 0,
         )
 
 
@@ -167,7 +188,7 @@ def follow_strands(loop: asyncio.AbstractEventLoop) -> None:
     def new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)
         if (call := _current.get()) is not None and call.strands:  # or it has ended
-            call.strands.append(_Strand(task, _runner()))
+            call.strands[_Strand(task, _runner())] = None
         return task
 
     def new_job(executor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -176,17 +197,26 @@ def follow_strands(loop: asyncio.AbstractEventLoop) -> None:
             return run_in_executor(executor, function, *arguments)
 
         def job() -> Any:
-            call.strands.append(strand := _Strand(threading.get_ident(), parent))
+            call.strands[strand := _Strand(threading.get_ident(), parent)] = None
             try:
                 return function(*arguments)
             finally:
-                with ignoring(ValueError):  # the call has ended
-                    call.strands.remove(strand)
+                call.strands.pop(strand, None)
 
         return run_in_executor(executor, job)
 
     loop.set_task_factory(new_task)
     loop.run_in_executor = new_job  # type: ignore[method-assign, assignment]
+
+
+def _is_the_gil_taken() -> bool:
+    """Say whether another thread keeps the GIL until it is made to yield."""
+    for _ in range(3):
+        began = time.monotonic()
+        time.sleep(_NAP_SECONDS)
+        if time.monotonic() - began < sys.getswitchinterval():
+            return False
+    return True
 
 
 def _runner() -> "asyncio.Task[Any] | int":

@@ -5,10 +5,11 @@ from typing import Any
 from raykeep.probe import frames, processes
 from raykeep.probe.activity import Work, totals_of
 from raykeep.rules.stillness import Activity, Stillness
-from raykeep.store.nodes import Wait, WaitsFor
+from raykeep.store.nodes import A_FIRST_CALL, SOME_CALL, Wait, WaitsFor
 from raykeep.store.pulse import SAVING, Pulse
 
 _MOST_UNANSWERED = 3  # seconds, before it counts as holding the GIL
+_FIRST_ANSWERS = 1  # that a process may give before a repeated request has reached it
 
 
 class ProgressWatch:
@@ -16,11 +17,12 @@ class ProgressWatch:
         self.quiet, self.work = Stillness(), Work()
         self._seen: dict[str, Any] = {"advances": 0, "repeated": 0.0, "wait": None}
         self.seconds_silent = 0.0
-        self._repeated, self._finished = 0.0, 0
+        self._repeated, self._finished, self._answers = 0.0, 0, 0
 
     def on_reply(self, seen: dict[str, Any]) -> None:
         """Take the answer of `CallsInFlight.look`."""
         self._seen, self.seconds_silent = seen, 0.0
+        self._answers += 1
 
     @property
     def holds_the_gil(self) -> bool:
@@ -45,6 +47,15 @@ class ProgressWatch:
     def wait(self, stacks: str) -> Wait | None:
         """Return the call that is likeliest to have hung. `stacks` were read from outside."""
         if self.holds_the_gil:
+            call = SOME_CALL if self._answers > _FIRST_ANSWERS else A_FIRST_CALL
             place = frames.users_place(stacks)
-            return Wait("", "", WaitsFor.GIL, self.seconds_silent, place=place, stacks=stacks)
+            return Wait(
+                call,
+                "",
+                WaitsFor.GIL,
+                self.seconds_silent,
+                place=place,
+                stacks=stacks,
+                runs_python=True,
+            )
         return self._seen["wait"] and Wait(**self._seen["wait"])

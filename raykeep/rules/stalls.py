@@ -55,7 +55,8 @@ class Role:
 
     ranks: Mapping[str, ProcessSample]
     own_timeout: float = 0.0  # that the user has given it
-    may_compile: bool = False  # it is a group or holds a GPU, and is no server
+    is_server: bool = False
+    is_large: bool = False  # it is a group, or holds a GPU
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ class _Suspect:
         """Put the likeliest cause first. Of a caller and the one that it calls, that is younger."""
         return self.usual is None, self.wait.waits_for, self.wait.seconds
 
+    @property
+    def may_train(self) -> bool:
+        """Say whether its work could be a compilation or a larger batch, however long it takes."""
+        return not self.role.is_server and (self.role.is_large or not self.wait.runs_python)
+
     def stall(self, seconds: float, evidence: str) -> Stall:
         wait = self.wait
         where = f"{self.actor}.{wait.method} is stuck" if wait.method else f"{self.actor} is stuck"
@@ -129,7 +135,7 @@ def find_stalls(job: Job, timeouts: Timeouts) -> list[Stall]:
     working = _working(job)
     limit = longer(_limit(job, timeouts, is_working=bool(working)), job.tries)
     if job.is_driver_waiting and seconds >= max(limit, 2 * job.driver_timeout):
-        busy = [f"{', '.join(working[:8])} kept a core or a disk busy"] if working else []
+        busy = [f"{', '.join(working[:8])} may have been working"] if working else []
         return [Stall(seconds, [evidence, *busy])]
     return []
 
@@ -154,9 +160,13 @@ def _suspect(job: Job, role: Role) -> _Suspect | None:
 def _is_left_behind(job: Job, suspect: _Suspect, timeouts: Timeouts) -> bool:
     """Say whether one call is stuck while the steps go on. In a paused server none overtakes it."""
     wait, role = suspect.wait, suspect.role
-    if suspect.usual is None or job.usual is None or role.may_compile:
+    if (
+        suspect.usual is None
+        or job.usual is None
+        or (suspect.may_train and _works(role, wait.seconds))
+    ):
         return False
-    limit = time_allowed(timeouts.stalled, max(suspect.usual, job.longest_step))
+    limit = time_allowed(timeouts.stalled, max(suspect.usual, job.usual, job.longest_step))
     limit = max(limit, longer(suspect.retried_after, 1), role.own_timeout)
     return (wait.is_overtaken or wait.waits_for.blocks_a_thread) and wait.seconds >= limit
 
@@ -169,7 +179,7 @@ def _limit_for(job: Job, suspect: _Suspect, timeouts: Timeouts) -> float:
     awaits_work = not suspect.wait.waits_for.blocks_a_thread and bool(_working(job, but=role))
     if usual is None:
         limit = _limit(job, timeouts, is_working=bool(_working(job)))
-    elif awaits_work or (computes and role.may_compile):
+    elif awaits_work or (computes and suspect.may_train):
         limit = time_allowed(_limit(job, timeouts, is_working=True), usual)
     else:
         is_clear = job.usual is not None and not computes

@@ -32,7 +32,7 @@ class WaitsFor(IntEnum):
 class Wait:
     """Of the long calls in one process, the one that is likeliest to have hung."""
 
-    call: str  # empty if the process cannot say, as it holds the GIL
+    call: str  # its id, or one of the two below if the process holds the GIL and cannot say
     method: str
     waits_for: WaitsFor
     seconds: float
@@ -40,6 +40,10 @@ class Wait:
     is_overtaken: bool = False  # by a later call of its method
     place: str = ""  # the user's function, file and line
     stacks: str = ""
+    runs_python: bool = False  # a thread keeps the interpreter busy, as no work on tensors does
+
+
+SOME_CALL, A_FIRST_CALL = "a call", "a call that its process began with"
 
 
 @dataclass(frozen=True)

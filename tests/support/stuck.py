@@ -55,6 +55,28 @@ class Reward(raykeep.KeptActor):
         return time.time()
 
 
+class Checker(raykeep.KeptActor):
+    """A journalled actor, whose calls do not overlap."""
+
+    def score(self, value, how=None, once=None):
+        if how is not None and not once.exists():
+            once.touch()
+            globals()[how]()
+        return 2 * value
+
+    def save(self, path, seconds):
+        with path.open("wb", buffering=0) as file:
+            for _ in range(4 * seconds):
+                file.write(bytes(1 << 14))
+                time.sleep(0.25)
+
+
+def computes(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        sum(range(1000))
+
+
 class Agent(raykeep.KeptActor):
     def __init__(self):
         self.is_open = asyncio.Event()

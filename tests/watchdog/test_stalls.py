@@ -121,15 +121,17 @@ def test_a_watchdog_that_deadlocks_before_its_first_poll_is_replaced(cluster, ru
 DRIVER = """
 import concurrent.futures, ctypes, pathlib, subprocess, sys, threading, time
 import ray, raykeep
+from raykeep.rules.stalls import Pace
 from tests.support.actors import Tally
 from tests.support.faults import Faults
 
 folder, plan = pathlib.Path(sys.argv[1]), sys.argv[2:]
+Pace.add_reading = lambda *_: None  # or the first long wait would excuse the others
 
 class Slow(Tally):
     @raykeep.readonly
     def linger(self):
-        time.sleep(12)
+        compute()
 
 def deadlock():
     lock = threading.Lock()
@@ -139,15 +141,31 @@ def deadlock():
 def hold_the_gil():
     ctypes.PyDLL(None).sleep(1000)
 
-def sleep():
-    time.sleep(12)
+@ray.remote(num_cpus=0)
+class Plain:
+    def never_returns(self):
+        time.sleep(1000)
+
+def poll_a_plain_actor():
+    ref = (plain := Plain.remote()).never_returns.remote()
+    while not ray.wait([ref], timeout=0)[0]:
+        ray.get(tally.digest.remote())
+        time.sleep(0.2)
+
+def compute():
+    end = time.monotonic() + 9
+    while time.monotonic() < end:
+        sum(range(1000))
+
+def wait_with_a_timeout():
+    threading.Event().wait(9)
 
 def wait_for_a_thread():
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        pool.submit(lambda: [time.sleep(0.1) for _ in range(120)]).result()
+        pool.submit(compute).result()
 
 def wait_for_a_child():
-    subprocess.run([sys.executable, "-c", "import time; [time.sleep(0.1) for _ in range(120)]"])
+    subprocess.run(["timeout", "9", "sha256sum", "/dev/zero"])
 
 def wait_for_an_actor():
     tally.linger.remote().future().result()
@@ -162,21 +180,23 @@ with raykeep.start(folder / "run") as run:
             for name in plan:
                 globals()[name]()
 """
-BRIEF = BARE_RAY | {VARIABLE: json.dumps({"stalled": 5})}
+BRIEF = BARE_RAY | {VARIABLE: json.dumps({"stuck": 3, "stalled": 5})}
 
 
 @pytest.mark.clusters
 @pytest.mark.timeout(600)
-def test_a_driver_that_waits_for_work_is_left_alone_and_a_deadlocked_one_restarted(tmp_path):
+def test_a_driver_that_waits_for_work_is_left_alone_and_a_stuck_one_restarted(tmp_path):
     def play(name, *plan):
         (folder := tmp_path / name).mkdir()
         guard = "-m", "raykeep", "guard", "--restarts=1", "--dir", folder / "guard", sys.executable
         run_python(folder, *guard, "-c", DRIVER, folder, *plan, env=BRIEF)
         return folder / "run"
 
-    patient = play("waits", "sleep", "wait_for_a_thread", "wait_for_a_child", "wait_for_an_actor")
+    patient = play(
+        "waits", "wait_with_a_timeout", "wait_for_a_thread", "wait_for_a_child", "wait_for_an_actor"
+    )
     assert incidents(patient, "cause") == []
-    for how in ("deadlock", "hold_the_gil"):
+    for how in ("poll_a_plain_actor", "hold_the_gil"):
         run = play(how, how)
         assert metrics(run) == metrics(patient)
         (incident,) = status(run)["incidents"]
@@ -185,12 +205,14 @@ def test_a_driver_that_waits_for_work_is_left_alone_and_a_deadlocked_one_restart
         ]
         stacks = [each["stacks"] for each in (incident, *status(run)["warnings"])]
         assert re.search(rf"\b{how}\b", "".join(stacks))
+        if how == "poll_a_plain_actor":
+            assert "Plain.never_returns is in never_returns (" in "".join(incident["evidence"])
 
 
 @pytest.mark.clusters
 def test_a_bare_script_that_deadlocks_stops_and_says_so(tmp_path):
     job = run_python(tmp_path, "-c", DRIVER, tmp_path, "deadlock", env=BRIEF, code=1)
-    assert "RaykeepError: the driver has deadlocked" in job.stderr
+    assert re.search("RaykeepError: the job has hung: .* the driver is in deadlock ", job.stderr)
     assert [status(tmp_path / "run")[key] for key in ("cause", "step")] == ["hang", 3]
 
 

@@ -23,7 +23,7 @@ class DriverActivity:
         self._rays_pids = rays_pids
         self.thread = threading.current_thread()
         self.work, self.quiet = Work(), Stillness()
-        self._new, self._advances = NewCalls(), 0
+        self._new, self._advances, self._seen = NewCalls(), 0, 0
         self._children: list[int] = []
         self._lock = threading.Lock()
 
@@ -38,6 +38,12 @@ class DriverActivity:
         self._advances += 1
 
     def sample(self, tick: float) -> None:
+        seen, self._seen = self._seen, self._advances
+        is_moving = seen != self._seen or self._add_work(tick) or self._waits_for_a_person()
+        self.quiet.add(None if is_moving else Activity(None), tick)
+
+    def _add_work(self, tick: float) -> bool:
+        """Read the threads and the children, and say whether they move data fast."""
         pid, children = os.getpid(), self._users_children(psutil.Process())
         totals = totals_of(children)
         for each in filter(frames.is_the_users, threading.enumerate()):
@@ -46,9 +52,12 @@ class DriverActivity:
                 totals[own] = processes.cpu_seconds(pid, own), processes.bytes_moved(pid, own)
         is_busy = children != self._children or processes.waits_for_a_disk(pid, totals)
         self._children = children
-        is_moving_data = self.work.add(totals, tick, is_busy=is_busy)
-        is_debugged = not _DEBUGGERS.isdisjoint(map(frames.package_of, self._stack()))
-        self.quiet.add(None if is_moving_data or is_debugged else Activity(self._advances), tick)
+        return self.work.add(totals, tick, is_busy=is_busy)
+
+    def _waits_for_a_person(self) -> bool:
+        stack = self._stack()
+        may_ask = any("input" in each.f_code.co_names for each in stack[:1])
+        return may_ask or not _DEBUGGERS.isdisjoint(map(frames.package_of, stack))
 
     def _users_children(self, parent: psutil.Process) -> list[int]:
         found = []

@@ -84,13 +84,12 @@ def _add(
     own = {r.name: s for r in ranks if (s := samples.get(r.process.worker_id or ""))}
     seen.quiet_seconds = min([seen.quiet_seconds, *(each.quiet_seconds for each in own.values())])
     seen.is_waiting_for_a_node |= bool(states & {ActorState.WAITING, ActorState.RESTARTING})
-    if states != {ActorState.READY} or len(own) < len(ranks) or ranks[0].detected.hang:
+    if states != {ActorState.READY} or len(own) < len(ranks) or any(r.detected.hang for r in ranks):
         seen.idle_seconds[name] = 0.0  # a start, a recovery or a silent probe counts as work
         return
     asked = ranks[0].enrolment
     timeout = max(asked.call_timeout or 0.0, asked.collective_timeout or 0.0)
-    may_compile = not is_server and bool(asked.size or ranks[0].process.gpus)
-    seen.roles.append(Role(own, timeout, may_compile))
+    seen.roles.append(Role(own, timeout, is_server, bool(asked.size or ranks[0].process.gpus)))
 
 
 def report_of(stall: Stall, seen: Snapshot, drivers_stacks: str) -> tuple[list[str], str]:

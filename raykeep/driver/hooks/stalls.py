@@ -17,12 +17,14 @@ from raykeep.context import Launch
 from raykeep.driver.hooks.base import Loop, PeriodicHook
 from raykeep.driver.hooks.driver_activity import DriverActivity
 from raykeep.driver.hooks.stall_reports import Snapshot, Snapshots, report_of
+from raykeep.errors import RaykeepError
 from raykeep.rules.hangs import Hang
 from raykeep.rules.stalls import Job, Pace, Stall, find_stalls, is_working
 from raykeep.rules.stillness import time_allowed
 from raykeep.store.folder import DRIVER, WATCHDOG
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
 from raykeep.store.mark import finished_steps
+from raykeep.store.nodes import A_FIRST_CALL, SOME_CALL, WaitsFor
 from raykeep.store.pulse import PulseWriter
 from raykeep.store.states import Ending, RunState
 from raykeep.store.timings import read_step_times
@@ -62,7 +64,8 @@ class StallWatch(PeriodicHook):
         self._retried: dict[tuple[str, str], float] = {}  # the seconds of each call's last stall
 
     def on_launch(self) -> None:
-        self._recall(finished_steps(self._launch.folder))
+        with ignoring(OSError, RaykeepError):  # a damaged record is no reason not to train
+            self._recall(finished_steps(self._launch.folder))
         self._patches.enter_context(submissions.watched(self._driver.on_submit, lambda _, x: x))
         super().on_launch()
 
@@ -98,7 +101,9 @@ class StallWatch(PeriodicHook):
         if self._step is not None and finished > self._step:
             self._pace.add_step(now - self._began)
             self._tries, self._hung_before = 0, set()
-            self._retried = {key: each for key, each in self._retried.items() if key[1]}
+            self._retried = {
+                key: each for key, each in self._retried.items() if key[1] != SOME_CALL
+            }
         if was_unknown or self._step is None:  # from then on, each tick does
             with ignoring(OSError):
                 self._beat()
@@ -166,6 +171,9 @@ class StallWatch(PeriodicHook):
             watchdog = ray.get_actor(WATCHDOG, self._launch.namespace)
             watchdog.end_a_hang.remote(hang, worker_id, stall.wait.stacks)
         self._retried[stall.key] = stall.seconds
+        if stall.wait.waits_for == WaitsFor.GIL:
+            # It is taken for the same call in this step, or if the next process hangs at once.
+            self._retried |= {(stall.actor, c): stall.seconds for c in (SOME_CALL, A_FIRST_CALL)}
         self._pace.on_hang()
         self._began = min(self._began + stall.seconds, time.monotonic())
         self._driver.advance()

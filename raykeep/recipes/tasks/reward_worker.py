@@ -1,6 +1,7 @@
 """Calls reward functions. It has a process of its own, so that a hang can be ended."""
 
 import asyncio
+import faulthandler
 import os
 import random
 import re
@@ -80,6 +81,22 @@ class RewardWorker:
             return [bool(re.fullmatch(self._pattern, text.strip(), re.S)) for text in texts]
 
         return with_an_answer if name in WITH_AN_ANSWER else has_the_format
+
+    def watched_call(self, stacks: str, seconds: float, *call: Any) -> Reply:
+        """Make a `call`. If it lasts that long, write to the file `stacks` where it is."""
+        with open(stacks, "w", buffering=1) as file:
+
+            def write_the_tasks() -> None:
+                for each in asyncio.all_tasks():
+                    each.print_stack(file=file)
+
+            timer = self._loop.call_later(seconds, write_the_tasks)
+            faulthandler.dump_traceback_later(seconds, file=file)  # which needs no GIL
+            try:
+                return self.call(*call)
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+                timer.cancel()
 
     def call(self, name: str, attempts: Sequence[RewardInput], step: int, steps: int) -> Reply:
         function, metrics = self._functions[name], defaultdict(list)

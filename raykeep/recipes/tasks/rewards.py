@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+import raykeep
 from raykeep import RaykeepError
 from raykeep.recipes.config import Reward
 from raykeep.recipes.tasks.conventions import RewardInput
@@ -27,6 +30,9 @@ from raykeep.util.source_hash import source_hash
 
 _COMPLETION = "; the completion was "
 LOADING_SECONDS = 600.0
+_STACKS_AT = 0.7  # of the timeout
+_FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
+_PYTHONS = re.compile(rf"<frozen|{re.escape(os.path.dirname(os.__file__))}/(?!site-packages)")
 _HANGS_OF_A_ROW, _ROWS_THAT_HANG = 2, 3  # each costs a timeout
 
 
@@ -55,6 +61,7 @@ class Rewards:
         self._worker: Any = None
         self._code = ""  # that the first worker loaded
         self._traceback = ""  # of the last error of the function that is being called
+        self._places: set[str] = set()  # at which a reward has been stuck
         labels = [name if name in BUILT_IN else split_name(name)[1] for name in config.functions]
         self._labels = [f"{x}-{n}" if labels.count(x) > 1 else x for n, x in enumerate(labels, 1)]
 
@@ -146,18 +153,35 @@ class Rewards:
         for _ in range(2):  # it may have been killed from outside
             if self._worker is None:
                 self.start()
-            try:
-                calling = self._worker.call.remote(name, attempts, step, self._steps)
-                reply: Reply = ray.get(calling, timeout=self._config.timeout)
-            except RayError as failure:
-                ray.kill(self._worker)
-                self._worker = None
-                if isinstance(failure, GetTimeoutError):
-                    return Reply([], {}, self._hung)
-            else:
-                self._traceback = reply.traceback or self._traceback
-                return reply
+            with tempfile.NamedTemporaryFile("r", errors="replace") as stacks:
+                watch = stacks.name, _STACKS_AT * self._config.timeout
+                try:
+                    call = name, attempts, step, self._steps
+                    calling = self._worker.watched_call.remote(*watch, *call)
+                    reply: Reply = ray.get(calling, timeout=self._config.timeout)
+                except RayError as failure:
+                    ray.kill(self._worker)
+                    self._worker = None
+                    if isinstance(failure, GetTimeoutError):
+                        self._say_where(name, stacks.read())
+                        return Reply([], {}, self._hung)
+                else:
+                    self._traceback = reply.traceback or self._traceback
+                    return reply
         return Reply([], {}, error)
+
+    def _say_where(self, name: str, stacks: str) -> None:
+        """Print the frames that are not raykeep's, Ray's or Python's own, once for each place."""
+        own = os.path.dirname(raykeep.__file__), os.path.dirname(ray.__file__)
+        frames = [
+            f"{function} ({file}:{line})"
+            for file, line, function in _FRAME.findall(stacks)
+            if not file.startswith(own) and not _PYTHONS.match(file)
+        ]
+        where = "\n  ".join(dict.fromkeys(frames))
+        if where and where not in self._places:
+            self._places.add(where)
+            print_warning(f"the reward {name} was stuck, and its process is restarted:\n  {where}")
 
 
 def _account(label: str, attempt: RewardInput, error: str) -> str:
