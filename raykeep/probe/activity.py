@@ -1,5 +1,6 @@
 """Reads a thread's activity from /proc, for the rule of stillness."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from raykeep.probe import processes
@@ -8,7 +9,8 @@ from raykeep.rules.stillness import Activity, Stillness
 _PLACES = 3  # a loop that polls shows no more, and real work soon does
 _BYTES_A_TICK = 1 << 18
 _BUSY_SHARE = 0.05  # of a core, which a spinning thread gets even on a crowded node
-_WORKING_SHARE, _WORKING_BYTES = 0.1, 1 << 12  # which answering a poll now and then stays below
+_WORKING_SECONDS, _WORKING_BYTES = 0.08, 1 << 12  # in a tick. Answering a poll takes less
+_WORKING_TICKS = 1 / 12
 _BYTES_A_CALL = 1 << 13
 
 
@@ -34,12 +36,16 @@ def totals_of(pids: Iterable[int]) -> dict[int, tuple[float, int]]:
 
 
 class Work:
-    """Times for how long some processes or threads have left the cores and the disks `idle`."""
+    """Times for how long some processes or threads have left the cores and the disks `idle`.
 
-    def __init__(self) -> None:
-        self.idle = Stillness(_WORKING_SHARE)
+    Work shows in several ticks within `seconds`, which a garbage collection does not.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.idle = Stillness()
+        self._were_busy: deque[bool] = deque(maxlen=max(round(seconds), 3))
+        self._enough = max(round(seconds * _WORKING_TICKS), 2)
         self._last: dict[int, tuple[float, int]] = {}
-        self._cpu = 0.0
 
     def add(
         self,
@@ -56,10 +62,11 @@ class Work:
         """
         pairs = [(now, self._last[key]) for key, now in totals.items() if key in self._last]
         self._last = totals
-        self._cpu += seconds + sum(max(now[0] - then[0], 0.0) for now, then in pairs)
+        cpu = seconds + sum(max(now[0] - then[0], 0.0) for now, then in pairs)
         moved = sum(now[1] - then[1] for now, then in pairs) - calls * _BYTES_A_CALL
-        is_busy = is_busy or moved > _WORKING_BYTES
-        self.idle.add(None if is_busy else Activity(None, self._cpu), tick)
+        self._were_busy.append(is_busy or moved > _WORKING_BYTES or cpu > _WORKING_SECONDS)
+        is_working = self._were_busy[-1] and sum(self._were_busy) >= self._enough
+        self.idle.add(None if is_working else Activity(None), tick)
         return moved > _BYTES_A_TICK
 
 

@@ -69,6 +69,7 @@ class _Call:
     method: str
     strands: dict[_Strand, None]  # empty once it has ended
     began: float = field(default_factory=time.monotonic)
+    own_seconds: float = 0.0  # its longest wait but for Ray or in a pause, once it has been read
 
     def ends(self) -> list[_Strand]:
         """Return the strands that wait for no other."""
@@ -118,11 +119,12 @@ class CallsInFlight:
         finally:
             _current.set(outer)
             seconds = time.monotonic() - call.began
+            own = call.own_seconds or seconds
             with self._lock:
                 del self._calls[call]
                 self._advances += is_new
                 self._repeated_seconds += max(seconds - _POLL_SECONDS, 0.0)
-                self._longest[method] = max(self._longest.get(method, 0.0), seconds)
+                self._longest[method] = max(self._longest.get(method, 0.0), own)
                 self._last_begun[method] = max(self._last_begun.get(method, 0.0), call.began)
             call.strands.clear()
 
@@ -147,8 +149,9 @@ class CallsInFlight:
         with self._lock:
             old = [each for each in self._calls if time.monotonic() - each.began >= after]
         ends = [(call, strand) for call in old for strand in call.ends()]
-        for _, strand in ends:
+        for call, strand in ends:
             strand.look(tick)
+            call.own_seconds = max(call.own_seconds, strand.seconds + after)
         return self._likeliest_cause(ends, after) if ends else None
 
     def _likeliest_cause(self, ends: list[tuple[_Call, _Strand]], after: float) -> Wait:

@@ -23,6 +23,7 @@ from raykeep.store.lease import Fenced, Lease
 from raykeep.store.memory_history import MIB, MemoryHistory, history_path, read_history, thinned
 from raykeep.store.nodes import ExitReport, NodeReport
 from raykeep.store.pulse import STOP_SIGNALS
+from raykeep.timeouts import DEFAULT
 from raykeep.util import daemons, lock, memory
 from raykeep.util.log import ignored, ignoring
 
@@ -170,7 +171,8 @@ class Probe:
             for each in self._living
         }
         kept = {pid for each in self._living for pid in each.tree_pids}
-        plain = self._plain.sample(self._tree, kept, tick)
+        window = max((each.info.stuck_timeout for each in self._living), default=DEFAULT.stuck)
+        plain = self._plain.sample(self._tree, kept, tick, window)
         report = NodeReport(
             config.node_id, socket.gethostname(), os.getpid(), time.time(), node, actors, plain
         )

@@ -13,8 +13,8 @@ _FIRST_ANSWERS = 1  # that a process may give before a repeated request has reac
 
 
 class ProgressWatch:
-    def __init__(self) -> None:
-        self.quiet, self.work = Stillness(), Work()
+    def __init__(self, window: float) -> None:
+        self.quiet, self.work = Stillness(), Work(window)
         self._seen: dict[str, Any] = {"advances": 0, "repeated": 0.0, "wait": None}
         self.seconds_silent = 0.0
         self._repeated, self._finished, self._answers = 0.0, 0, 0

@@ -51,7 +51,7 @@ class WatchedProcess:
         self._walk_at = 0.0
         self._children_reported: tuple[list[int], int] = [], 0
         self._stopped, self._same_pulse, self._still = Stillness(), Stillness(), Stillness()
-        self._stall, self._progress = Stall(), ProgressWatch()
+        self._stall, self._progress = Stall(), ProgressWatch(info.stuck_timeout)
         self._answer: dict[str, Any] = {}
         self._unanswered = 0
         self._stacks: Future[str] = Future()

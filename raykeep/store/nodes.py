@@ -36,7 +36,7 @@ class Wait:
     method: str
     waits_for: WaitsFor
     seconds: float
-    usual_seconds: float | None = None  # the longest call of its method in this process
+    usual_seconds: float | None = None  # the longest such wait of its method, in this process
     is_overtaken: bool = False  # by a later call of its method
     place: str = ""  # the user's function, file and line
     stacks: str = ""

@@ -19,10 +19,10 @@ _DEBUGGERS = {"bdb", "pydevd", "_pydevd_bundle"}
 class DriverActivity:
     """It is made on the thread that runs the user's block."""
 
-    def __init__(self, rays_pids: Collection[int]) -> None:
+    def __init__(self, rays_pids: Collection[int], window: float) -> None:
         self._rays_pids = rays_pids
         self.thread = threading.current_thread()
-        self.work, self.quiet = Work(), Stillness()
+        self.work, self.quiet = Work(window), Stillness()
         self._new, self._advances, self._seen = NewCalls(), 0, 0
         self._children: list[int] = []
         self._lock = threading.Lock()

@@ -50,7 +50,7 @@ class StallWatch(PeriodicHook):
         self._launch = launch
         self._servers = servers
         self._fail = fail
-        self._driver, self._patches = DriverActivity(rays_pids), ExitStack()
+        self._driver, self._patches = DriverActivity(rays_pids, launch.timeouts.stuck), ExitStack()
         self._period = math.ceil(launch.timeouts.stuck / _LOOKS)
         self._snapshots = Snapshots(launch, self._period)
         self._lock = threading.Lock()
