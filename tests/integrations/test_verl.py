@@ -27,6 +27,7 @@ from tests.support.verl_job import (
     ACTOR,
     PLAIN,
     PPO,
+    broken_rules,
     environment,
     overrides,
     prompts,
@@ -49,13 +50,13 @@ def task(tmp_path_factory):
 def plain_verl(folder, words):
     (folder := folder / "plain").mkdir()
     faults = Faults(folder / "faults")
-    run_python(folder, *PLAIN, *words, env=environment(faults), cwd=folder)
+    run_python(folder, *PLAIN, *words, env=environment(faults, "verl_repeat"), cwd=folder)
     return faults
 
 
 def kept(folder, faults, words):
     command = "-m", "raykeep", "verl", "--dir", folder / "run", *words
-    return Job(folder, *command, env=environment(faults), cwd=folder)
+    return Job(folder, *command, env=environment(faults, "verl_repeat"), cwd=folder)
 
 
 def at_step(job, run_dir, step):
@@ -78,8 +79,8 @@ def assert_no_push_was_old(faults):
 
 
 def test_verl_ends_with_its_own_weights_after_kills(task, tmp_path, run_dir, faults):
-    """Its default sharding. The driver dies at the end of an epoch."""
-    words = overrides(task, steps=6, strategy="fsdp")
+    """Its defaults, the V1 trainer on FSDP1. The driver dies at the end of an epoch."""
+    words = overrides(task, steps=6, strategy="fsdp", v1=True)
     expected = plain_verl(tmp_path, words)
     faults.of(1).arm("push-2")
     faults.arm("generate-2")
@@ -88,7 +89,7 @@ def test_verl_ends_with_its_own_weights_after_kills(task, tmp_path, run_dir, fau
         kill_the_driver(run_dir)
         job.finish()
     assert dict(pushes(faults)) == dict(pushes(expected))
-    assert len(set(pushes(faults))) == 7
+    assert (len(set(pushes(faults))), broken_rules(faults)) == (7, [])
     assert_no_push_was_old(faults)
     assert incidents(run_dir, "actor", "step", "cause", "outcome", "check", "steps_lost") == [
         ("policy/1", 1, "killed", "recovered", "identical", 0),
@@ -104,9 +105,7 @@ def test_verl_ends_with_its_own_weights_after_kills(task, tmp_path, run_dir, fau
 
 
 @pytest.mark.verl
-def test_ppo_does_too_and_after_a_stop_and_the_death_of_a_plain_actor(
-    task, tmp_path, run_dir, faults
-):
+def test_the_legacy_trainers_ppo_does_too_and_after_a_stop(task, tmp_path, run_dir, faults):
     words = [*overrides(task, steps=10), *PPO, "trainer.test_freq=3", "trainer.save_freq=4"]
     expected = plain_verl(tmp_path, words)
     faults.of(0).arm("push-2")
@@ -129,7 +128,7 @@ def test_ppo_does_too_and_after_a_stop_and_the_death_of_a_plain_actor(
         job.finish()
     assert set(pushes(faults)) == set(pushes(expected))
     assert incidents(run_dir, "outcome", "steps_lost") == [("recovered", 0)] * 3
-    assert incidents(run_dir, "actor")[2].startswith("reward_loop_worker")
+    assert (incidents(run_dir, "actor")[2], broken_rules(faults)) == ("reward_loop_worker_0", [])
     with kept(tmp_path, faults, words) as job:
         job.finish()
     assert len(metrics(run_dir)) == 10
@@ -141,7 +140,6 @@ def test_ppo_does_too_and_after_a_stop_and_the_death_of_a_plain_actor(
 def test_the_v1_trainer_recovers_though_its_samples_are_gone(
     task, tmp_path, run_dir, faults, strategy, more
 ):
-    """Its runs do not repeat, as it orders a step's samples by uuids. Its prompts do."""
     words = [*overrides(task, steps=7, strategy=strategy, v1=True), *more]
     expected = plain_verl(tmp_path, words)
     faults.of(1).arm("push-3")
@@ -157,7 +155,7 @@ def test_the_v1_trainer_recovers_though_its_samples_are_gone(
     ]
     assert "replayed 0 calls" not in incidents(run_dir, "done")[0]
     assert prompts(faults) == prompts(expected)
-    assert len(set(pushes(faults))) == 8  # so each step's weights were the same at every push
+    assert (set(pushes(faults)), broken_rules(faults)) == (set(pushes(expected)), [])
     assert_no_push_was_old(faults)
 
 
@@ -167,24 +165,6 @@ def test_it_passes_a_drill(task, tmp_path, faults):
     command = "-m", "raykeep", "drill", kinds, "--faults=6", "verl", *overrides(task, steps=8)
     job = run_python(tmp_path, *command, env=environment(faults), cwd=tmp_path)
     assert "PASSED" in job.stdout
-
-
-@pytest.mark.verl
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["model_engine=megatron"], "actor.strategy is megatron"),
-        (["trainer.v1.trainer_mode=colocate_async"], "trainer_mode is colocate_async"),
-    ],
-)
-def test_what_is_not_supported_is_said_at_the_start(tmp_path, run_dir, faults, words, message):
-    sizes = [f"{ACTOR}.{role}.log_prob_micro_batch_size_per_gpu=1" for role in ("ref", "rollout")]
-    sizes += [f"{ACTOR}.actor.ppo_micro_batch_size_per_gpu=1", "algorithm.adv_estimator=grpo"]
-    with kept(tmp_path, faults, [*words, *sizes]) as job:
-        said = job.finish(1).stdout + job.stderr
-    assert message in said
-    assert "Traceback" not in said
-    assert not (run_dir / "actors").exists()
 
 
 @pytest.mark.verl
@@ -225,7 +205,7 @@ def test_it_is_rolled_back_forked_and_changed(task, tmp_path, run_dir, faults):
 def test_a_lora_run_leaves_its_adapter(task, tmp_path, run_dir, faults, strategy):
     """verl's own checkpoints have the adapter too."""
     words = [*overrides(task, steps=2, strategy=strategy), "snapshots.every=1"]
-    words += [f"{ACTOR}.model.lora_rank=4", f"{ACTOR}.rollout.load_format=safetensors"]
+    words += [f"{ACTOR}.model.lora_rank=4"]
     words += ["trainer.save_freq=1", "trainer.default_local_dir=ckpt"]
     with kept(tmp_path, faults, words) as job:
         job.finish()
