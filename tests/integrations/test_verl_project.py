@@ -37,6 +37,7 @@ def test_it_ends_with_its_plain_runs_weights_through_every_death(
     (plain := tmp_path / "plain").mkdir()
     expected = Faults(plain / "faults")
     run_python(plain, *script, env=variables(expected), cwd=plain, python="bash")
+    assert len({checksum for _, checksum in pushes(expected)}) == STEPS + 1
 
     faults.arm("tool")
     faults.arm("reward")
@@ -53,7 +54,6 @@ def test_it_ends_with_its_plain_runs_weights_through_every_death(
         job.finish()
     assert (broken_rules(faults), faults.armed()) == ([], [])
     assert set(pushes(faults)) == set(pushes(expected))
-    assert len({checksum for _, checksum in pushes(faults)}) == STEPS + 1
     assert incidents(run_dir, "outcome", "steps_lost") == [("recovered", 0)] * 7
     found = incidents(run_dir, "actor", "cause")
     assert sorted(found[:2]) == [

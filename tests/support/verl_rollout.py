@@ -9,6 +9,7 @@ import asyncio
 import functools
 import os
 import zlib
+from unittest import mock
 
 import ray
 import torch
@@ -186,6 +187,7 @@ class Adapter(base.BaseRollout):
             gpu.gpus = [str(self.rank)]
             gpu.use("to load the model", pretend_gpu.LOADING)
             charge_for_computing()
+            copy_as_from_a_gpu()
 
     @functools.cached_property
     def server(self):
@@ -207,6 +209,15 @@ class Adapter(base.BaseRollout):
         lora = peft_config and others["base_sync_done"] and peft_config
         if self.is_leader:
             await self.server.load.remote(whole, global_steps, lora)
+
+
+@functools.cache
+def copy_as_from_a_gpu():
+    """verl gathers LoRA's weights with `.cpu()`, and counts on that to copy them."""
+    from verl.workers.engine.fsdp import transformer_impl
+
+    copying = mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone)
+    transformer_impl.collect_lora_params = copying(transformer_impl.collect_lora_params)
 
 
 @functools.cache

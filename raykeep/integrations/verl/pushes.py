@@ -16,7 +16,7 @@ import ray
 from raykeep import RaykeepError
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-_MOST_TRIES = 10
+_MOST_TRIES = 5
 
 
 def _ask(actors: Sequence[Any], method: str, *args: Any) -> list[Any]:
@@ -43,7 +43,7 @@ class _Servers:
                 return metrics
         raise RaykeepError(
             f"a death has interrupted the push of step {self.step}'s weights {_MOST_TRIES} times "
-            "in a row. The same command goes on"
+            "in a row. `raykeep status` has the causes, and the same command goes on"
         )
 
     def _push_in_place(self) -> dict[str, Any] | None:
