@@ -95,6 +95,7 @@ class StallWatch(PeriodicHook):
         with ignoring(OSError):  # the run itself reports a folder that fails
             path.parent.mkdir(parents=True, exist_ok=True)
             self._pulse = PulseWriter(path)
+            self._beat()
 
     def between_steps(self, finished: int) -> None:
         now, was_unknown = time.monotonic(), not self._pace.recent
@@ -104,7 +105,7 @@ class StallWatch(PeriodicHook):
             self._retried = {
                 key: each for key, each in self._retried.items() if key[1] != SOME_CALL
             }
-        if was_unknown or self._step is None:  # from then on, each tick does
+        if was_unknown:  # from then on, each tick does
             with ignoring(OSError):
                 self._beat()
         self._step, self._began = finished, now
@@ -121,9 +122,10 @@ class StallWatch(PeriodicHook):
 
     def _beat(self) -> None:
         with self._lock:
-            if self._pulse is not None and (longest := self._pace.longest_step) is not None:
-                least = self._launch.timeouts.stalled
-                self._pulse.beat(time_allowed(least, longest, self._tries))
+            if self._pulse is not None:
+                timeouts, longest = self._launch.timeouts, self._pace.longest_step
+                least = timeouts.working if longest is None else timeouts.stalled
+                self._pulse.beat(time_allowed(least, longest or 0.0, self._tries))
 
     def tick(self) -> None:
         self._beat()
