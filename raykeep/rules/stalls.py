@@ -69,6 +69,7 @@ class Job:
     usual: float | None  # see `Pace`. None outside the loop, and until a step has finished
     longest_step: float  # of late, with the one that is under way
     is_driver_waiting: bool = True  # outside its loop it may be doing anything
+    is_recovering: bool = False  # an actor is starting, for which any call may wait
     driver_timeout: float = 0.0  # of the wait that it is in
     tries: int = 0  # the verdicts that earlier launches have had at this step
     hung_before: Collection[str] = ()  # what those have found actors doing, as "in score"
@@ -166,6 +167,8 @@ def _is_left_behind(job: Job, suspect: _Suspect, timeouts: Timeouts) -> bool:
         or (suspect.may_train and _works(role, wait.seconds))
     ):
         return False
+    if job.is_recovering:
+        return False
     limit = time_allowed(timeouts.stalled, max(suspect.usual, job.usual, job.longest_step))
     limit = max(limit, longer(suspect.retried_after, 1), role.own_timeout)
     return (wait.is_overtaken or wait.waits_for.blocks_a_thread) and wait.seconds >= limit
@@ -179,7 +182,7 @@ def _limit_for(job: Job, suspect: _Suspect, timeouts: Timeouts) -> float:
     awaits_work = not suspect.wait.waits_for.blocks_a_thread and bool(_working(job, but=role))
     if usual is None:
         limit = _limit(job, timeouts, is_working=bool(_working(job)))
-    elif awaits_work or (computes and suspect.may_train):
+    elif awaits_work or job.is_recovering or (computes and suspect.may_train):
         limit = time_allowed(_limit(job, timeouts, is_working=True), usual)
     else:
         is_clear = job.usual is not None and not computes

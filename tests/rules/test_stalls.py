@@ -54,6 +54,7 @@ def verdict(*actors, steps_go_on=False, **job):
         ({"retried": {("reward", "call"): 60.0}}, 240),
         ({"retried": {("reward", "another call"): 60.0}}, 60),
         ({"tries": 2}, 960),
+        ({"is_recovering": True}, 3600),
     ],
 )
 def test_the_end_of_the_chain_is_blamed(job, seconds):

@@ -30,6 +30,7 @@ class Snapshot:
     idle_seconds: dict[str, float] = field(default_factory=dict)  # by name, of all that is no role
     quiet_seconds: float = math.inf
     is_waiting_for_a_node: bool = False
+    is_recovering: bool = False
 
     def sample_of(self, actor: str) -> ProcessSample:
         return next(each.ranks[actor] for each in self.roles if actor in each.ranks)
@@ -84,6 +85,7 @@ def _add(
     own = {r.name: s for r in ranks if (s := samples.get(r.process.worker_id or ""))}
     seen.quiet_seconds = min([seen.quiet_seconds, *(each.quiet_seconds for each in own.values())])
     seen.is_waiting_for_a_node |= bool(states & {ActorState.WAITING, ActorState.RESTARTING})
+    seen.is_recovering |= states != {ActorState.READY}
     if states != {ActorState.READY} or len(own) < len(ranks) or any(r.detected.hang for r in ranks):
         seen.idle_seconds[name] = 0.0  # a start, a recovery or a silent probe counts as work
         return

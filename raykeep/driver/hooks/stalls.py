@@ -159,6 +159,7 @@ class StallWatch(PeriodicHook):
             self._pace.usual if self._in_loop else None,
             max([time.monotonic() - self._began, *self._pace.recent.copy()]),
             is_driver_waiting=self._in_loop or driver.waits_in_ray(),
+            is_recovering=seen.is_recovering,
             driver_timeout=driver.timeout(),
             tries=self._tries,
             hung_before=self._hung_before,
