@@ -10,6 +10,7 @@ _PLACES = 3  # a loop that polls shows no more, and real work soon does
 _BYTES_A_TICK = 1 << 18
 _BUSY_SHARE = 0.05  # of a core, which a spinning thread gets even on a crowded node
 _WORKING_SECONDS, _WORKING_BYTES = 0.08, 1 << 12  # in a tick. Answering a poll takes less
+_BURST_SECONDS = 0.5
 _WORKING_TICKS = 1 / 12
 _BYTES_A_CALL = 1 << 13
 
@@ -44,6 +45,7 @@ class Work:
     def __init__(self, seconds: float) -> None:
         self.idle = Stillness()
         self._were_busy: deque[bool] = deque(maxlen=max(round(seconds), 3))
+        self._cpu: deque[float] = deque(maxlen=3)  # a dear poll is neither a burst nor steady
         self._enough = max(round(seconds * _WORKING_TICKS), 2)
         self._last: dict[int, tuple[float, int]] = {}
 
@@ -62,9 +64,10 @@ class Work:
         """
         pairs = [(now, self._last[key]) for key, now in totals.items() if key in self._last]
         self._last = totals
-        cpu = seconds + sum(max(now[0] - then[0], 0.0) for now, then in pairs)
+        self._cpu.append(seconds + sum(max(now[0] - then[0], 0.0) for now, then in pairs))
+        computes = self._cpu[-1] > _BURST_SECONDS or min(self._cpu) > _WORKING_SECONDS
         moved = sum(now[1] - then[1] for now, then in pairs) - calls * _BYTES_A_CALL
-        self._were_busy.append(is_busy or moved > _WORKING_BYTES or cpu > _WORKING_SECONDS)
+        self._were_busy.append(is_busy or moved > _WORKING_BYTES or computes)
         is_working = self._were_busy[-1] and sum(self._were_busy) >= self._enough
         self.idle.add(None if is_working else Activity(None), tick)
         return moved > _BYTES_A_TICK

@@ -161,13 +161,9 @@ def _suspect(job: Job, role: Role) -> _Suspect | None:
 def _is_left_behind(job: Job, suspect: _Suspect, timeouts: Timeouts) -> bool:
     """Say whether one call is stuck while the steps go on. In a paused server none overtakes it."""
     wait, role = suspect.wait, suspect.role
-    if (
-        suspect.usual is None
-        or job.usual is None
-        or (suspect.may_train and _works(role, wait.seconds))
-    ):
+    if suspect.usual is None or job.usual is None or job.is_recovering:
         return False
-    if job.is_recovering:
+    if suspect.may_train and _works(role, wait.seconds):
         return False
     limit = time_allowed(timeouts.stalled, max(suspect.usual, job.usual, job.longest_step))
     limit = max(limit, longer(suspect.retried_after, 1), role.own_timeout)

@@ -21,5 +21,9 @@ def test_a_share_of_a_core_or_a_slow_write_is_work():
     assert idle_after([*[(0, 0)] * 4, (0, 10_000)] * 12) == 0
 
 
+def test_a_dear_poll_every_other_second_is_no_work():
+    assert idle_after([(0.01, 0), *[(0.01, 0), (0.3, 0)] * 30]) == 60
+
+
 def test_the_records_of_polls_are_no_work():
     assert idle_after([(0.02, 20_000)] * 61, calls=10) == 60
