@@ -25,7 +25,7 @@ class Rows:
         Earlier releases counted from 0 in a run that began from one of verl's checkpoints.
         """
         path, step = self._run.path / "metrics.jsonl", self._run.step
-        if not step or not path.stat().st_size:
+        if not (step and path.exists() and path.stat().st_size):
             return step, 0
         with path.open("rb") as rows:
             row = json.loads(rows.readline())
