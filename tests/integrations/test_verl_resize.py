@@ -13,6 +13,11 @@ from raykeep import RaykeepError
 from raykeep.store.folder import RunFolder
 from raykeep.store.mark import read_mark
 from raykeep.util import disk
+from tests.integrations.test_verl_async import (
+    SEPARATE,
+    assert_each_prompt_was_trained_on_once,
+    started,
+)
 from tests.support.resizing import launches
 from tests.support.runs import Job, incidents, metrics, status
 from tests.support.states import assert_same
@@ -130,6 +135,17 @@ def test_lora_goes_back_to_its_snapshot_when_a_gpu_is_gone(task, launch, run_dir
     assert "its snapshot of step 2; 1 step is lost, and done again" in told
     assert hand_overs(faults, "actor") == {(2, 1)}
     assert status(run_dir)["steps_lost"] == 1
+    assert_finished(run_dir, faults)
+
+
+def test_separate_async_goes_on_with_fewer_training_gpus(tmp_path, run_dir, faults):
+    """It keeps a copy of each rank's shards during a step."""
+    for gpus, steps in ((2, 2), (1, STEPS)):
+        sizes = f"trainer.n_gpus_per_node={gpus}", f"{ACTOR}.rollout.tensor_model_parallel_size=1"
+        with started(tmp_path, faults, steps, *SEPARATE, *sizes) as job:
+            told = job.finish().stderr
+    assert "resumed at 1 rank, from 2" in told
+    assert_each_prompt_was_trained_on_once(faults, STEPS)
     assert_finished(run_dir, faults)
 
 

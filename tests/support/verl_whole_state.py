@@ -16,6 +16,7 @@ import torch.distributed as dist
 from raykeep.util.ownership import after_each_import
 
 ENGINE = "verl.workers.engine.fsdp.transformer_impl"
+RANK = "raykeep.integrations.verl.worker"
 
 
 def note(name, **fields):
@@ -80,9 +81,11 @@ def patch(module):
 class Patcher:
     def patch(self, module):
         patch(module)
+        if module.__name__ == RANK:  # or a new rank would take an old one's pretend GPU for its own
+            module.Rank.transient += ("tests.support.pretend_gpu:*",)
 
 
 patcher = Patcher()
 after_each_import(patcher.patch)
-if ENGINE in sys.modules:
-    patch(sys.modules[ENGINE])
+for each in {ENGINE, RANK} & sys.modules.keys():
+    patcher.patch(sys.modules[each])
