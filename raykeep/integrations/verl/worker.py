@@ -12,7 +12,7 @@ from unittest.mock import patch
 from torch.distributed import fsdp
 
 import raykeep
-from raykeep.integrations.verl import base_models
+from raykeep.integrations.verl import base_models, rebuilding
 from raykeep.integrations.verl.transfer import Sender
 
 # By the end of a method's name, as verl puts the role's in front. Any other call is replayed.
@@ -109,6 +109,10 @@ class Rank(raykeep.KeptActor):
                 module.training = mode
                 _reshard(module)
 
+    def _sparing(self) -> Any:
+        workers = self.worker.worker_dict.values()
+        return rebuilding.sparing(workers, lambda: self._engines().values())
+
     def _adopt_the_state(self) -> None:
         for role, engine in self._engines().items():
             prefix = "" if role == "actor" else f"{role}_"
@@ -176,7 +180,10 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
     def method(self: Rank, /, *args: Any, **kwargs: Any) -> Any:
         self._hand_the_additions_back()
-        with self._leaving_no_trace() if role is raykeep.readonly else nullcontext():
+        with (
+            self._leaving_no_trace() if role is raykeep.readonly else nullcontext(),
+            self._sparing() if role is raykeep.setup else nullcontext(),
+        ):
             result = getattr(self.worker, name)(*args, **kwargs)
         if role is raykeep.setup:
             base_models.require_unchanged()
