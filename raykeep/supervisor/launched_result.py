@@ -59,17 +59,18 @@ def _is_under_way(job: LaunchedJob, folder: RunFolder) -> bool:
     return any(each.folder_below(job.launch.folder) == folder for each in unfinished)
 
 
-def what_goes_on(launch: launching.Launch | None) -> str | None:
-    """Return the last line of a command that has left its job running on a cluster."""
+def last_line_on_a_job(launch: launching.Launch | None) -> str | None:
+    """Say what has become of a job that the command has submitted, which may outlast it."""
     job = launch and launching.read_submission(launch.supervisors_folder)
     if not launch or not job:
         return None
-    theirs = read_supervision(RunFolder(launch.files.jobs / job.name))
-    if theirs is None:
+    folder = RunFolder(launch.files.jobs / job.name)
+    if (theirs := read_supervision(folder)) is None:
         return f"raykeep: the command has ended; for its job, ask `ray job status {job.job_id}`"
+    if theirs.state != RunState.RUNNING:
+        return f"raykeep: job {job.job_id} has {theirs.state}; its output is in {folder.log}"
     watch = f"raykeep status --follow {shlex.quote(launch.path)}"
-    is_running = theirs.state == RunState.RUNNING
-    return f"raykeep: job {job.job_id} goes on. Watch it with: {watch}" if is_running else None
+    return f"raykeep: job {job.job_id} goes on. Watch it with: {watch}"
 
 
 def _of_a_submission(
