@@ -36,7 +36,7 @@ from raykeep.supervisor.attempt_result import (
     result_of,
 )
 from raykeep.supervisor.config import SupervisorConfig
-from raykeep.supervisor.launched_result import corrected
+from raykeep.supervisor.launched_result import corrected, last_line_on_a_job
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.restarts import Failure, Restarts
 from raykeep.supervisor.stop_requests import StopRequests
@@ -335,7 +335,9 @@ class Supervisor:
         for folder in (self._folder, *([run.folder] if run else [])):
             with ignoring(OSError):
                 folder.stop.unlink(missing_ok=True)
-        if config.guard:
+        if line := last_line_on_a_job(config.launch):
+            self._output.say(line)
+        elif config.guard:
             why = f": {finding.summary} ({finding.cause})" * (finding.cause != "none")
             lines = [f"raykeep: the job {state} with exit status {code}{why}"]
             if state == RunState.STOPPED:
