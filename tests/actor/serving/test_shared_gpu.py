@@ -20,6 +20,7 @@ class Trainer(raykeep.KeptActor):
 def test_a_server_makes_way_before_its_trainer_is_built_again(cluster, run_dir, faults, asks):
     with raykeep.start(run_dir):
         policy = Trainer.options(name="policy").remote(faults)
+        ray.get(policy.__ray_ready__.remote())
         options = {"recovery": "restart", "shares_gpu_with": "policy", "asks_for_weights": asks}
         engine = Engine.options(name="engine", **options).remote(faults)
         ray.get(policy.push.remote())
