@@ -50,7 +50,7 @@ class Recut:
         self._size = layout.get("parts", 1)
         self._old: list[_Old] = []
         self._ids = {id(each.tensor) for each in self._parameters.values()}
-        self._grads: dict[str, Any] = {}
+        self._grads: dict[int, Any] = {}  # by the parameter's id
         self._states: dict[tuple[str, str], dict[str, Any]] = {}  # by parameter and optimizer
         self._successors: dict[tuple[Any, ...], Any] = {}  # by the place of the source's tensor
         self.blocks = cuts.blocks_in(self._source)  # that are not to be read as they are
@@ -85,7 +85,7 @@ class Recut:
     def finish(self) -> None:
         """Set the gradients and the optimizers' state. The source may have had none of them."""
         for key, (tensor, *_) in self._parameters.items():
-            held_gradients.set_gradient(tensor, self._grads.get(key))
+            held_gradients.set_gradient(tensor, self._grads.get(id(tensor)))
             for name in self._source[key].groups.keys() | self._source[key].states.keys():
                 table = self._live_objects.find(name).state
                 table.pop(tensor, None)
@@ -149,14 +149,13 @@ class Recut:
             self._stand_in(source, source.data, parameter.tensor)
         if any(each.grad for _, each in holders):
             runs = [(old, each.grad) for old, each in holders]
-            grad = self._made(key, f"the gradient of {key}", runs, source.grad)
+            self._made(key, f"the gradient of {key}", runs, source.grad, self._new_gradient)
             self._require_synchronised(key, runs)
-            self._grads[key] = grad if grad.numel() else None
         entries = ((name, entry) for _, e in holders for name, s in e.states.items() for entry in s)
         for name, entry in dict.fromkeys(entries):
             runs = [(old, each.states.get(name, {}).get(entry)) for old, each in holders]
             own = source.states.get(name, {}).get(entry)
-            value = self._made(key, f"the {entry} that {name} has for {key}", runs, own)
+            value = self._made(key, f"the {entry} that {name} has for {key}", runs, own, _new_state)
             if parameter.tensor.numel():  # or FSDP1 gives it no gradient, and so it has no state
                 self._states.setdefault((key, name), {})[entry] = value
 
@@ -165,15 +164,27 @@ class Recut:
             shape = source.cut.shape if held.form == ELEMENTS else ()
             self._successors[held.block, held.offset, shape] = tensor
 
-    def _made(self, key: str, what: str, runs: _Runs, own: Held | None) -> Any:
+    def _new_gradient(self, parameter: Parameter, kind: dict[str, Any]) -> Any:
+        """FSDP1 wants an original parameter's gradient to be a view of its flat parameter's."""
+        tensor, flat = parameter.tensor, parameter.handle.flat_param
+        if not tensor.numel():
+            return _new_state(parameter, kind)
+        if id(flat) not in self._grads:
+            self._grads[id(flat)] = _new_state(parameter._replace(tensor=flat), kind)
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return self._grads.setdefault(id(tensor), self._grads[id(flat)].as_strided(*place))
+
+    def _made(
+        self, key: str, what: str, runs: _Runs, own: Held | None, new: Callable[..., Any]
+    ) -> Any:
         """Return a gradient or an entry of state for this rank. `own` is the source's."""
         import torch
 
-        (old, first), tensor = runs[0], self._parameters[key].tensor.detach()
+        old, first = runs[0]
         if first is None or len({held and held.form for _, held in runs}) > 1:
             self._refuse(f"only some of the ranks that held a part of it have {what}")
         if first.form != SCALAR:
-            made = torch.zeros_like(tensor, **self._kind(key, old, first))
+            made = new(self._parameters[key], self._kind(key, old, first))
             self._fill(key, what, made, runs)
         elif len({self._contents(old, held) for old, held in runs}) > 1:
             self._refuse(f"{what} differs between the ranks")
@@ -241,3 +252,9 @@ class Recut:
 
     def _refuse_a_gradient(self, key: str) -> NoReturn:
         raise held_gradients.of_another_size(key, self._size)
+
+
+def _new_state(parameter: Parameter, kind: dict[str, Any]) -> Any:
+    import torch
+
+    return torch.zeros_like(parameter.tensor.detach(), **kind)
