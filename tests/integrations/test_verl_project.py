@@ -22,8 +22,8 @@ PROJECT, STEPS = ROOT / "tests/support/dapo_project", 8
 def test_it_ends_with_its_plain_runs_weights_through_every_death(
     tmp_path, run_dir, faults, timeouts
 ):
-    def variables(faults):
-        found = environment(faults, "verl_repeat", "verl_ledger")
+    def variables(faults, *plugins):
+        found = environment(faults, "verl_repeat", *plugins)
         found["PYTHONPATH"] += f":{SITE}"
         return found | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
@@ -45,7 +45,7 @@ def test_it_ends_with_its_plain_runs_weights_through_every_death(
     faults.arm("generate-2")
     faults.arm("commit-6")
     command = "-m", "raykeep", "launch", "--dir", run_dir, "--", "bash", *script
-    with Job(tmp_path, *command, env=variables(faults), cwd=tmp_path) as job:
+    with Job(tmp_path, *command, env=variables(faults, "verl_ledger"), cwd=tmp_path) as job:
         after_step(3)
         (faults.folder / "stuck").touch()
         after_step(6)

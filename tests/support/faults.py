@@ -25,6 +25,11 @@ class Faults:
         """The process that reaches the point kills that actor, and goes on once it is dead."""
         (self.folder / f"{point}.0").write_text(f"{int(signal.SIGKILL)}\n{run_dir}\n{actor}")
 
+    def note(self, name, *values):
+        """Adds a line to that file, from any process."""
+        with (self.folder / name).open("a") as file:
+            file.write(" ".join(map(str, values)) + "\n")
+
     def armed(self):
         return sorted(path.name for path in self.folder.rglob("*.[0-9]*"))
 

@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
-from tests.support.verl_rollout import faults
+from tests.support.faults import Faults
+
+faults = Faults(os.environ["FAULTS"])
 
 
 @CheckpointEngineRegistry.register("gloo")

@@ -5,12 +5,15 @@ still in the queue.
 """
 
 import json
+import os
 
 import transfer_queue
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils.tracking import Tracking
 
-from tests.support.verl_rollout import faults, note
+from tests.support.faults import Faults
+
+faults = Faults(os.environ["FAULTS"])
 
 
 def rows_of(keys):
@@ -20,14 +23,16 @@ def rows_of(keys):
 
 def update_actor(self, batch, metrics, _update=PPOTrainer._update_actor):
     place = [self.global_steps, self.local_trigger_step]
-    note("ledger", json.dumps(["trained", *place, rows_of(batch.keys)]))
+    faults.note("ledger", json.dumps(["trained", *place, rows_of(batch.keys)]))
     return _update(self, batch, metrics)
 
 
 def compute_metrics(self, *args, _compute=PPOTrainer._compute_metrics, **kwargs):
     tags = transfer_queue.kv_list("train").get("train", {})
     waiting = [key for key, tag in tags.items() if tag.get("is_prompt")]
-    note("ledger", json.dumps(["waiting", self.global_steps, 0, waiting and rows_of(waiting)]))
+    faults.note(
+        "ledger", json.dumps(["waiting", self.global_steps, 0, waiting and rows_of(waiting)])
+    )
     return _compute(self, *args, **kwargs)
 
 

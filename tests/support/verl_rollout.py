@@ -25,11 +25,6 @@ faults = Faults(os.environ["FAULTS"])
 TOKEN_SECONDS = float(os.environ.get("TOKEN_SECONDS", 0))
 
 
-def note(name, *values):
-    with (faults.folder / name).open("a") as file:
-        file.write(" ".join(map(str, values)) + "\n")
-
-
 class Server:
     def __init__(self, name, config, path, gpus, *, has_lora):
         self.config, self.path, self.has_lora = config, path, has_lora
@@ -105,7 +100,7 @@ class Server:
         if lora is not False:  # which stands for an adapter's base
             self.global_steps = step
             checksum = zlib.crc32(b"".join(v.float().numpy().tobytes() for v in weights.values()))
-            note("pushes", step, f"{checksum:08x}")
+            faults.note("pushes", step, f"{checksum:08x}")
 
     def _differences(self, weights, scale):
         named = {name.removeprefix("base_model.model."): each for name, each in weights.items()}
@@ -135,7 +130,7 @@ class Server:
                 self._trip(f"generate-since-{step}")
             if sampling_params["temperature"] == 0:
                 self._trip(f"validate-{self.global_steps}")
-            note("prompts", self.global_steps, *prompt_ids)
+            faults.note("prompts", self.global_steps, *prompt_ids)
             seed = zlib.crc32(repr((prompt_ids, request_id, self.global_steps)).encode())
             draw = torch.Generator().manual_seed(seed)
             self.requests.add(request)

@@ -23,19 +23,14 @@ def checksum(weights):
     return sum(int(w.view(torch.int32).sum()) for name, w in weights if "lm_head" not in name)
 
 
-def note(name, *values):
-    with (faults.folder / name).open("a") as file:
-        print(*values, file=file)
-
-
 async def update_weights(self, weights, global_steps, _update=ServerAdapter.update_weights, **more):
     weights, self.use_shm = list(weights), True  # in place of CUDA IPC
-    note("pushes", global_steps, checksum(weights))
+    faults.note("pushes", global_steps, checksum(weights))
     await _update(self, iter(weights), global_steps, **more)
 
 
 async def generate(self, *args, _generate=Server.generate, **kwargs):
-    note("served", self.global_steps, *await self.engine.collective_rpc("checksum"))
+    faults.note("served", self.global_steps, *await self.engine.collective_rpc("checksum"))
     return await _generate(self, *args, **kwargs)
 
 
