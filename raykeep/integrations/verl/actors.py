@@ -11,7 +11,7 @@ from typing import Any
 from ray.actor import ActorClass
 
 import raykeep
-from raykeep.integrations.verl import support
+from raykeep.integrations.verl import old_policy, support
 from raykeep.integrations.verl.agent_loops import AgentLoops
 from raykeep.integrations.verl.pushes import Pushes
 from raykeep.integrations.verl.rollout_server import server_class
@@ -36,7 +36,8 @@ def kept(config: Any) -> Iterator[list[Any]]:
         _notice_the_replicas()
     with closing(Pushes(check=agent_loops.raise_any_error)) as pushes:
         pushes.take_over()
-        yield groups
+        old_policy.drop_after_each_step(config)
+    yield groups
 
 
 @dataclass

@@ -28,6 +28,7 @@ _OF_BOTH = {
     "verl.trainer.ppo.v1.agent_loop_tq:": "AgentLoopWorkerTQ",
     "verl.trainer.ppo.v1.trainer_base:": "PPOTrainer",
     "verl.trainer.ppo.ray_trainer:": "RayPPOTrainer",
+    "verl.workers.engine.fsdp:FSDPEngine": "_build_module",
     "verl.utils.tracking:Tracking": "__init__ log",
     "verl.utils.skip:SkipManager": "set_step",
     "verl.utils.memory_utils:": "aggressive_empty_cache",
@@ -35,7 +36,7 @@ _OF_BOTH = {
 }
 _OF_V1 = {
     V1_TRAINER: (
-        "_load_checkpoint _save_checkpoint on_init_end on_step_begin fit "
+        "_load_checkpoint _save_checkpoint on_init_end on_step_begin fit step "
         "step _add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
     ),
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "sample",
