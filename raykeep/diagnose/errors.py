@@ -14,7 +14,7 @@ _ERRNOS = {
     "process_limit": (errno.EMFILE, errno.ENFILE),
     "host_oom": (errno.ENOMEM,),
 }
-_OF_ANOTHER_PROCESS = {"RayTaskError", "RayActorError", "ActorLost"}
+_OF_A_DEATH = {"RayActorError", "ActorLost"}
 _DEAD_ENGINE = {"EngineDeadError", "AsyncEngineDeadError", "MQEngineDeadError"}
 
 
@@ -89,9 +89,13 @@ def line_that_tells(error: BaseException) -> str:
     return (line or f"{type(error).__name__}: {error}")[:600]
 
 
-def may_pass_here(error: BaseException) -> str | None:
-    """Return the cause of an error that may pass, unless it happened in another process."""
-    if any(_OF_ANOTHER_PROCESS & _class_names(link) for link in chain(error)):
+def may_pass_here(error: BaseException, *, own_only: bool = False) -> str | None:
+    """Return the cause of an error that another try may mend, which another actor's loss is not.
+
+    `own_only` leaves out what a task or another actor has raised.
+    """
+    others = _OF_A_DEATH | {"RayTaskError"} if own_only else _OF_A_DEATH
+    if any(others & _class_names(link) for link in chain(error)):
         return None
     return cause if (cause := cause_of_exception(error)) in MAY_PASS else None
 

@@ -15,6 +15,7 @@ import pytest
 import requests
 from ray.exceptions import GetTimeoutError
 
+from raykeep import ActorLost
 from raykeep.calls.serialization import pack_error, unpack
 from raykeep.diagnose import log_verdict
 from raykeep.diagnose.errors import cause_of_exception, line_that_tells, may_pass_here
@@ -102,7 +103,9 @@ def test_a_silent_service_is_told_from_a_wrong_request_however_it_arrives(url_of
     forms += (wrapped(from_an_actor(error)),)
     assert [*map(cause_of_exception, forms)] == [cause] * len(forms)
     assert [in_a_log(printed(each)).cause for each in forms[:2]] == [cause] * 2
-    assert [*map(may_pass_here, forms[1:3])] == [cause if cause == "service" else None, None]
+    may_pass = cause if cause == "service" else None
+    assert {*map(may_pass_here, forms)} == {may_pass}
+    assert [may_pass_here(each, own_only=True) for each in forms[1:3]] == [may_pass, None]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +139,13 @@ class JudgeIsDown(requests.ConnectionError):
 )
 def test_only_a_clients_error_is_of_a_service(error, cause):
     assert cause_of_exception(error) == cause
+
+
+def test_the_loss_of_another_actor_is_not_tried_again():
+    lost = ActorLost(
+        "judge", "gpu_oom", "RuntimeError: CUDA out of memory. Tried to allocate 2 GiB"
+    )
+    assert (cause_of_exception(lost), may_pass_here(wrapped(lost))) == ("gpu_oom", None)
 
 
 def test_the_line_that_tells_is_found_inside_any_wrapping():

@@ -53,8 +53,11 @@ class ActorContext:
         return Space(launch.folder, launch.fast_tier, label, checkpoints, monitor)
 
     def retries(self, error: BaseException) -> bool:
-        """Say whether a live call's error counts as a death, by the option `retry_errors`."""
-        return self.watchdog.enrolment.retry_errors and may_pass_here(error) is not None
+        """Say whether a live call's error counts as a death, by the option `retry_errors`.
+
+        Another actor's error does not: it is journalled, so a second try would get it again.
+        """
+        return self.watchdog.enrolment.retry_errors and bool(may_pass_here(error, own_only=True))
 
     def space(self, history: History) -> Space | None:
         """Return its place in the fast tier. A rehearsal has none."""
