@@ -20,9 +20,18 @@ WEIGHTS, KV_CACHE = 10, 40  # of an engine, whose share is their sum
 PROFILE_SECONDS = 0.3
 
 
+def _of_the_device(name, default):
+    """It lies in torch, where raykeep does not keep it, as it would a variable of this module."""
+
+    def read(_):
+        return getattr(torch.cuda, f"pretend_{name}", default)
+
+    return property(read, lambda _, value: setattr(torch.cuda, f"pretend_{name}", value))
+
+
 class Process:
-    def __init__(self):
-        self.gpus, self.held, self.expands = [], {}, False
+    gpus, held = _of_the_device("gpus", ()), _of_the_device("held", {})
+    expands = _of_the_device("expands", default=False)
 
     @property
     def folder(self):

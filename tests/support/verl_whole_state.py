@@ -16,7 +16,6 @@ import torch.distributed as dist
 from raykeep.util.ownership import after_each_import
 
 ENGINE = "verl.workers.engine.fsdp.transformer_impl"
-RANK = "raykeep.integrations.verl.worker"
 
 
 def note(name, **fields):
@@ -81,11 +80,9 @@ def patch(module):
 class Patcher:
     def patch(self, module):
         patch(module)
-        if module.__name__ == RANK:  # or a new rank would take an old one's pretend GPU for its own
-            module.Rank.transient += ("tests.support.pretend_gpu:*",)
 
 
 patcher = Patcher()
 after_each_import(patcher.patch)
-for each in {ENGINE, RANK} & sys.modules.keys():
+for each in {ENGINE} & sys.modules.keys():
     patcher.patch(sys.modules[each])

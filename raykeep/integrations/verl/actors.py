@@ -34,10 +34,10 @@ def kept(config: Any) -> Iterator[list[Any]]:
     _keep_the_lone_actors(agent_loops)
     if support.why_servers_are_plain(config) is None:
         _notice_the_replicas()
+    old_policy.drop_after_each_step(config)
     with closing(Pushes(check=agent_loops.raise_any_error)) as pushes:
         pushes.take_over()
-        old_policy.drop_after_each_step(config)
-    yield groups
+        yield groups
 
 
 @dataclass

@@ -157,6 +157,7 @@ class Pushes:
         def wait_and_look(*args: Any, **kwargs: Any) -> Any:
             if threading.current_thread() is not self._thread:
                 return waiting(*args, **kwargs)
+            self._check()
             result = _in_a_thread(partial(waiting, *args, **kwargs))
             while not wait([result], _SECONDS_BETWEEN_LOOKS).done:
                 self._check()

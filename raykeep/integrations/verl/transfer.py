@@ -123,7 +123,8 @@ class Receiver(raykeep.KeptActor):
     def __init__(self, build: Callable[[], Any], variables: dict[str, str]) -> None:
         os.environ.update(variables)
         # Or verl would make a group of the replica's receivers, which one cannot join again alone.
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         self._build = build
         self._engine = _Engine(self._new_engine, self._new_engine())
         self._process = uuid.uuid4().hex
