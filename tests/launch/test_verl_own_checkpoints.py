@@ -136,7 +136,9 @@ def test_a_job_that_never_saves_is_given_one_checkpoint_at_a_time(train, saves, 
     train({"step 4": die}, Death, save_freq=-1)
     assert stored(saves) == [3]
     assert train(save_freq=-1) == [4, 5, 6]
-    assert stored(saves) == [6]
+    assert (stored(saves), (saves / TRACKER).exists()) == ([], False)  # for a later job to find
+    assert [path.name for path in saves.glob("raykeep-*/*")] == ["global_step_6"]
+    assert train(save_freq=-1) == []
 
 
 def test_someone_elses_later_checkpoint_is_not_written_over(train, saves):

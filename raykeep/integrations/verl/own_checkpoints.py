@@ -52,16 +52,15 @@ def _written_at(folder: Path) -> int | None:
 def _look_for_a_new_one(run: Checkpointed) -> None:
     if "folder" not in run.notes:
         return
-    folder, before = Path(run.notes["folder"]), run.checkpoint
+    folder, before, is_spare = Path(run.notes["folder"]), run.checkpoint, run.notes.get("is_spare")
     if (written := _written_at(folder)) in (None, run.notes["seen"]):
         return
     with ignoring(OSError, ValueError):  # a death has left the file empty
         step = int((folder / _TRACKER).read_text())
         run.on_saved(folder / f"global_step_{step}", step)
-        run.note(seen=written)
-    if before not in (None, run.checkpoint) and str(before) in run.notes.get("unasked", ()):
+        run.note(seen=written, is_spare=run.notes["are_unasked"])
+    if is_spare and before not in (None, run.checkpoint):  # one that nobody asked for is enough
         shutil.rmtree(str(before), ignore_errors=True)
-        run.note(unasked=[each for each in run.notes["unasked"] if each != str(before)])
 
 
 @contextmanager
@@ -83,6 +82,8 @@ def following(run: Checkpointed, cls: Any, config: Any) -> Iterator[None]:
         with ignoring(_Finished):
             yield
         _look_for_a_new_one(run)
+        if cls is not None:
+            steps.put_the_unasked_aside()
 
 
 def _around(method: Callable[..., Any], wrapper: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -105,13 +106,15 @@ class _Steps:
         self._checkpoints = Checkpoints(self._folder, run.id)
         mode, path = settings.resume_mode, settings.resume_from_path
         self.first = self._checkpoints.step_to_begin_after(mode, path)
+        self._aside = f"raykeep-{run.id[:8]}"
         self._has_begun = False
         self._saved_at = time.monotonic()
         # Where its saves cannot be marked, one that a death has cut short looks like another's.
         is_known = not marks_saves and run.notes.get("folder") == str(self._folder)
         if not settings.get("val_only") and not is_known:
             self._make_way()
-        run.note(folder=str(self._folder), seen=_written_at(self._folder))
+        seen, are_unasked = _written_at(self._folder), self._save_freq <= 0
+        run.note(folder=str(self._folder), seen=seen, are_unasked=are_unasked)
 
     def _make_way(self) -> None:
         settings = self._settings
@@ -126,10 +129,30 @@ class _Steps:
             if self._save_freq > 0:
                 raise
             # The job as it was given writes nothing there, so raykeep's saves go beside those.
-            self._folder /= f"raykeep-{self._run.id[:8]}"
+            self._folder /= self._aside
             settings.default_local_dir = str(self._folder)
             self._checkpoints = Checkpoints(self._folder, self._run.id)
             self._checkpoints.make_way_after(self.first)
+
+    def put_the_unasked_aside(self) -> None:
+        """Keep the next job with that folder from resuming a checkpoint that nobody asked for."""
+        path, folder = self._run.checkpoint, self._folder
+        if (
+            self._save_freq > 0
+            or path is None
+            or path.parent != folder
+            or folder.name == self._aside
+        ):
+            return
+        step = int(path.name.rpartition("_")[2])
+        others = (each.name.rpartition("_")[2] for each in folder.glob("global_step_*"))
+        if earlier := [int(each) for each in others if each.isdigit() and int(each) < step]:
+            (folder / _TRACKER).write_text(str(max(earlier)))
+        else:
+            (folder / _TRACKER).unlink(missing_ok=True)
+        self._run.note(seen=_written_at(folder))
+        (folder / self._aside).mkdir(exist_ok=True)
+        self._run.on_saved(path.rename(folder / self._aside / path.name), step)
 
     def ask_for_a_save(self) -> None:
         self._settings.save_freq = 1
@@ -155,12 +178,7 @@ class _Steps:
         if is_over and not self._has_begun:
             raise _Finished
         self._has_begun = True
-        if run.is_stopping or step == total:
-            self.ask_for_a_save()
-        elif self._save_freq <= 0 and self._is_a_save_due():
-            run.note(
-                unasked=[*run.notes.get("unasked", ()), str(self._folder / f"global_step_{step}")]
-            )
+        if run.is_stopping or step == total or (self._save_freq <= 0 and self._is_a_save_due()):
             self.ask_for_a_save()
 
     def _is_a_save_due(self) -> bool:
