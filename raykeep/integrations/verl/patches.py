@@ -32,12 +32,13 @@ _OF_BOTH = {
     "verl.utils.tracking:Tracking": "__init__ log",
     "verl.utils.skip:SkipManager": "set_step",
     "verl.utils.memory_utils:": "aggressive_empty_cache",
+    "verl.utils.tensordict_utils:": "get_tensordict get_non_tensor_data assign_non_tensor_data",
     "verl.utils.device:": "set_expandable_segments",
 }
 _OF_V1 = {
     V1_TRAINER: (
         "_load_checkpoint _save_checkpoint on_init_end on_step_begin fit step "
-        "step _add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
+        "_add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
     ),
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "sample",
     "verl.utils.transferqueue_utils:": (
@@ -45,7 +46,7 @@ _OF_V1 = {
         "_meta_to_realdata _update_meta_with_output"
     ),
 }
-_OF_LEGACY = {LEGACY_TRAINER: "_load_checkpoint _save_checkpoint"}
+_OF_LEGACY = {LEGACY_TRAINER: "_load_checkpoint _save_checkpoint fit"}
 
 
 def _find(owner: str) -> Any:
