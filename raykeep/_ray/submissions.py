@@ -63,19 +63,17 @@ def observe(current: Callable[[], Observer | None]) -> None:
 
 
 @contextmanager
-def watched(
-    on_submit: Callable[[str, list[Any], Any], None], on_fetch: Callable[[Any, Any], Any]
+def calls_watched(
+    on_submit: Callable[[str, list[Any], Any], None], but: tuple[str, ...] = ()
 ) -> Iterator[None]:
-    """Show the driver each call with its arguments and refs, and each value that a ref gives.
-
-    What `on_fetch` returns takes the place of that value, for `ray.get` and `await` alike.
-    """
+    """Show the driver each call with its arguments and refs, `but` to actors of those modules."""
 
     def call(original: Any, handle: Any, method_name: str, *rest: Any, **options: Any) -> Any:
         refs = original(handle, method_name, *rest, **options)
         creation = vars(handle).get("_ray_actor_creation_function_descriptor")
         module, label = getattr(creation, "module_name", ""), options.get("name") or method_name
-        if not _is_rays_own(module) and ".watchdog." not in module and ".@" not in label:
+        is_ours = ".watchdog." in module or ".@" in label or module in but
+        if not _is_rays_own(module) and not is_ours:
             on_submit(label, _arguments(*rest, **options), refs)
         return refs
 
@@ -85,15 +83,24 @@ def watched(
             on_submit(name.rpartition(".")[2], _arguments(*rest, **options), refs)
         return refs
 
+    with private.SUBMIT_CALL.wrapped(call), private.SUBMIT_TASK.wrapped(task):
+        yield
+
+
+@contextmanager
+def watched(
+    on_submit: Callable[[str, list[Any], Any], None], on_fetch: Callable[[Any, Any], Any]
+) -> Iterator[None]:
+    """Show the driver each call with its arguments and refs, and each value that a ref gives.
+
+    What `on_fetch` returns takes the place of that value, for `ray.get` and `await` alike.
+    """
+
     def deserialize(
         original: Any, worker: Any, serialized: Any, refs: Any, *rest: Any, **more: Any
     ) -> Any:
         values = original(worker, serialized, refs, *rest, **more)
         return [on_fetch(ref, value) for ref, value in zip(refs, values, strict=True)]
 
-    with (
-        private.SUBMIT_CALL.wrapped(call),
-        private.SUBMIT_TASK.wrapped(task),
-        private.DESERIALIZE.wrapped(deserialize),
-    ):
+    with calls_watched(on_submit), private.DESERIALIZE.wrapped(deserialize):
         yield

@@ -3,10 +3,13 @@
 import os
 import threading
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psutil
 
+from raykeep._ray import submissions
+from raykeep.driver.actors.ray_actors import RayActors
 from raykeep.probe import frames, processes
 from raykeep.probe.activity import Work, totals_of
 from raykeep.rules.stillness import Activity, NewCalls, Stillness
@@ -26,13 +29,16 @@ class DriverActivity:
         self._new, self._advances, self._seen = NewCalls(), 0, 0
         self._children: list[int] = []
         self._lock = threading.Lock()
+        self._waited = self._longest_wait = 0.0  # in waits that have a timeout
 
-    def on_submit(self, label: str, arguments: list[Any], refs: Any) -> None:
+    def watching_its_calls(self) -> AbstractContextManager[None]:
         """Count a new call of a task or a plain actor as progress. A kept actor counts its own."""
-        if not arguments or not type(arguments[0]).__module__.startswith("raykeep.calls."):
-            is_plain = all(isinstance(each, str | float | int | None) for each in arguments)
-            with self._lock:
-                self._advances += self._new.is_new(label, tuple(arguments) if is_plain else None)
+        return submissions.calls_watched(self._on_submit, but=(RayActors.__module__,))
+
+    def _on_submit(self, label: str, arguments: list[Any], refs: Any) -> None:
+        is_plain = all(isinstance(each, str | float | int | None) for each in arguments)
+        with self._lock:
+            self._advances += self._new.is_new(label, tuple(arguments) if is_plain else None)
 
     def advance(self) -> None:
         self._advances += 1
@@ -41,6 +47,9 @@ class DriverActivity:
         seen, self._seen = self._seen, self._advances
         is_moving = seen != self._seen or self._add_work(tick) or self._waits_for_a_person()
         self.quiet.add(None if is_moving else Activity(None), tick)
+        timeout = 0.0 if is_moving else self._timeout_now()
+        self._waited = min(self._waited + tick, timeout)
+        self._longest_wait = 0.0 if is_moving else max(self._longest_wait, self._waited)
 
     def _add_work(self, tick: float) -> bool:
         """Read the threads and the children, and say whether they move data fast."""
@@ -74,6 +83,10 @@ class DriverActivity:
         return frames.waits_in_ray(self._stack())
 
     def timeout(self) -> float:
+        """Return how long it has meant to wait: now, or else since its last progress."""
+        return max(self._timeout_now(), self._longest_wait)
+
+    def _timeout_now(self) -> float:
         """Return the timeout of the wait that it is in, as of `ray.get` or `Event.wait`, or 0."""
         waits = (each for each in self._stack() if frames.is_rays_or_pythons(each))
         given = (f.f_locals.get("timeout") for f in waits if "timeout" in f.f_code.co_varnames)

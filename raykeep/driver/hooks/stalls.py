@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import ray
 
-from raykeep._ray import submissions
 from raykeep.context import Launch
 from raykeep.driver.hooks.base import Loop, PeriodicHook
 from raykeep.driver.hooks.driver_activity import DriverActivity
@@ -66,7 +65,7 @@ class StallWatch(PeriodicHook):
     def on_launch(self) -> None:
         with ignoring(OSError, RaykeepError):  # a damaged record is no reason not to train
             self._recall(finished_steps(self._launch.folder))
-        self._patches.enter_context(submissions.watched(self._driver.on_submit, lambda _, x: x))
+        self._patches.enter_context(self._driver.watching_its_calls())
         super().on_launch()
 
     def on_shutdown(self, *, loss_was_raised: bool) -> None:
