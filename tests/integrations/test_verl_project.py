@@ -33,6 +33,7 @@ def test_it_ends_with_its_plain_runs_weights_through_every_death(
     timeouts(stuck=10)
     words = overrides(write_task(tmp_path, rows=40), steps=STEPS, strategy="fsdp", v1=True)
     words += [f"reward.custom_reward_function.path={PROJECT / 'reward.py'}"]
+    words += ["actor_rollout_ref.actor.fsdp_config.full_determinism=True"]  # which seeds LoRA
     script = PROJECT / "train.sh", *words, "data.max_response_length=8"
     (plain := tmp_path / "plain").mkdir()
     expected = Faults(plain / "faults")
