@@ -91,6 +91,6 @@ def _attach(modules: str, function: str) -> None:
     if (launch := launching.Launch.of_this_process()) is None:
         return
     if modules in TRAINERS:
-        launching.note_a_trainer(launch, modules)
+        launching.note_a_hook(launch, "imports", modules)
     where, _, name = function.partition(":")
     getattr(importlib.import_module(where), name)()

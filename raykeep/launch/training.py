@@ -1,5 +1,6 @@
 """Gives an integration the run folder and the options of a training, and records its level."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -109,9 +110,10 @@ class Training:
         return self.checkpointed
 
     def finish(self) -> None:
-        """Say that it has ended well, so that the end of its process is no death."""
+        """Say that it has ended well, so that a crash as its Python exits is no death."""
         record = launching.read_trainings(self._launch.folder)[self._record.number - 1]
         launching.write_training(self._launch.folder, replace(record, is_finished=True, doing=None))
+        atexit.register(launching.note_a_hook, self._launch, "exits", f"training {record.number}")
 
     def _take(self, level: str, reason: str, **changes: Any) -> None:
         self._record = replace(self._record, level=level, **changes)

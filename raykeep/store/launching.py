@@ -72,7 +72,7 @@ class Files:
     trainings = At("trainings")
     jobs = At("jobs")  # a supervisor's folder for each job that was submitted to a Ray cluster
     submission = At("submission.json")
-    hooks = At("hooks.log")  # a line for each Python that has imported a trainer, or lacks raykeep
+    hooks = At("hooks.log")  # each Python that imports a trainer, lacks raykeep, or exits
     ending = At("ending.json")  # why a driver has ended the attempt
 
 
@@ -160,13 +160,13 @@ def submitted_jobs(folder: RunFolder) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(Files(folder.supervisor).jobs.glob("*"))]
 
 
-def note_a_trainer(launch: Launch, module: str) -> None:
+def note_a_hook(launch: Launch, kind: str, text: str) -> None:
     with ignoring(OSError), launch.own_files.hooks.open("a") as file:
-        print("imports", os.getpid(), module, file=file)
+        print(kind, os.getpid(), text, file=file)
 
 
 def read_hooks(launch: Launch, kind: str) -> dict[int, str]:
-    """Return, by process, the trainers that it "imports" or the Python that "lacks" raykeep."""
+    """Return, by process, what it "imports", "lacks" or "exits" after."""
     with ignoring(OSError, ValueError):
         lines = launch.own_files.hooks.read_text(errors="replace").splitlines()
         rows = (line.split(" ", 2) for line in lines if line.startswith(f"{kind} "))

@@ -35,7 +35,7 @@ def _of_its_trainings(
     if own and own[-1].steps is not None:
         result = replace(result, finding=replace(result.finding, step=own[-1].step))
     is_done = job.trainings and all(each.is_finished for each in job.trainings)
-    is_in_its_exit = any(each.pid == attempt.command_pid for each in job.trainings) and code > 128
+    is_in_its_exit = attempt.command_pid in launching.read_hooks(job.launch, "exits") and code > 128
     if is_done and (code == 0 or is_in_its_exit):
         return AttemptResult(RunState.FINISHED, Finding("none", []), reported=True), 0
     if result.state == RunState.STOPPED:

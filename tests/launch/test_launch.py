@@ -146,3 +146,22 @@ def test_the_hook_needs_no_pythonpath_where_raykeep_is_installed(tmp_path):
     code = "import sys; print('raykeep.launch.hook' in sys.modules)"
     assert launch(tmp_path, f'PYTHONPATH= python -c "{code}"').stdout == "True\n"
     assert run_python(tmp_path, "-c", code).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("event", "deaths"),
+    [
+        ("import atexit; atexit.register(os.kill, os.getpid(), 9)", 0),
+        ("print = lambda *_: os.kill(os.getpid(), 9)", 1),
+    ],
+    ids=["as Python exits", "in the program's own code"],
+)
+def test_a_kill_after_the_training_is_a_death_unless_the_program_had_ended(
+    tmp_path, run_dir, event, deaths
+):
+    (tmp_path / "event").write_text(event)
+    assert "a has trained" in launch(tmp_path, "exec python trainer.py a").stdout
+    assert (status(run_dir)["state"], incidents(run_dir, "cause")) == (
+        "finished",
+        ["killed"] * deaths,
+    )

@@ -34,7 +34,8 @@ def kept(config: Any) -> Iterator[list[Any]]:
     _keep_the_lone_actors(agent_loops)
     if support.why_servers_are_plain(config) is None:
         _notice_the_replicas()
-    old_policy.drop_after_each_step(config)
+    if config.trainer.use_v1:
+        old_policy.drop_after_each_step()
     with closing(Pushes(check=agent_loops.raise_any_error)) as pushes:
         pushes.take_over()
         yield groups

@@ -10,18 +10,19 @@ from typing import Any
 from omegaconf import OmegaConf
 
 
-def drop_after_each_step(config: Any) -> None:
-    is_separate = config.trainer.use_v1 and config.trainer.v1.trainer_mode == "separate_async"
-    if not is_separate or OmegaConf.select(config, "algorithm.rollout_correction.bypass_mode"):
-        return
+def drop_after_each_step() -> None:
     from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+    from verl.trainer.ppo.v1.trainer_separate_async import PPOTrainerSeparateAsync
 
-    step = PPOTrainer.step
+    step, verls = PPOTrainer.step, PPOTrainerSeparateAsync._compute_old_log_prob
 
     @wraps(step)
     def step_and_drop(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         batch = step(trainer, *args, **kwargs)
-        trainer.actor_rollout_wg.clear_cpu_model(0)
+        is_bypassed = OmegaConf.select(trainer.config, "algorithm.rollout_correction.bypass_mode")
+        # A project's own method may use the copy for longer.
+        if type(trainer)._compute_old_log_prob is verls and not is_bypassed:
+            trainer.actor_rollout_wg.clear_cpu_model(0)
         return batch
 
     PPOTrainer.step = step_and_drop

@@ -19,7 +19,8 @@ _OF_BOTH = {
     "verl.workers.rollout.replica:RolloutReplica": "init_hybrid init_standalone",
     "verl.workers.rollout.replica:": "TokenOutput",
     "verl.checkpoint_engine:CheckpointEngineManager": (
-        "update_weights abort_replicas resume_generation_replicas"
+        "update_weights abort_replicas resume_generation_replicas "
+        "release_kv_cache_replicas resume_kv_cache_replicas"
     ),
     "verl.checkpoint_engine:": "CheckpointEngineRegistry",
     "verl.experimental.agent_loop:AgentLoopManager": "generate_sequences",
@@ -28,6 +29,7 @@ _OF_BOTH = {
     "verl.trainer.ppo.v1.agent_loop_tq:": "AgentLoopWorkerTQ",
     "verl.trainer.ppo.v1.trainer_base:": "PPOTrainer",
     "verl.trainer.ppo.ray_trainer:": "RayPPOTrainer",
+    "verl.workers.engine_workers:ActorRolloutRefWorker": "init_model update_weights start_profile",
     "verl.workers.engine.fsdp:FSDPEngine": "_build_module",
     "verl.utils.tracking:Tracking": "__init__ log",
     "verl.utils.skip:SkipManager": "set_step",
@@ -41,6 +43,10 @@ _OF_V1 = {
         "_add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
     ),
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "sample",
+    "verl.trainer.ppo.v1.trainer_separate_async:PPOTrainerSeparateAsync": "_compute_old_log_prob",
+    "verl.trainer.ppo.v1.agent_loop_tq:AgentLoopWorkerTQ.__ray_actor_class__": (
+        "generate_sequences _run_prompt _run_agent_loop"
+    ),
     "verl.utils.transferqueue_utils:": (
         "TQ_INITIALIZED kv_batch_meta2batch_meta batch_meta2kv_batch_meta "
         "_meta_to_realdata _update_meta_with_output"
