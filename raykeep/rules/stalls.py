@@ -176,9 +176,11 @@ def _limit_for(job: Job, suspect: _Suspect, timeouts: Timeouts) -> float:
     computes = _works(role, job.quiet_seconds)
     # A call that awaits may be paused until another's work is done.
     awaits_work = not suspect.wait.waits_for.blocks_a_thread and bool(_working(job, but=role))
+    # Until a step has finished, nothing shows how long an engine's longest answer takes.
+    may_generate = job.usual is None and not suspect.wait.waits_for.blocks_a_thread
     if usual is None:
         limit = _limit(job, timeouts, is_working=bool(_working(job)))
-    elif awaits_work or job.is_recovering or (computes and suspect.may_train):
+    elif awaits_work or job.is_recovering or (computes and (suspect.may_train or may_generate)):
         limit = time_allowed(_limit(job, timeouts, is_working=True), usual)
     else:
         is_clear = job.usual is not None and not computes

@@ -165,10 +165,16 @@ def note_a_hook(launch: Launch, kind: str, text: str) -> None:
         print(kind, os.getpid(), text, file=file)
 
 
-def read_hooks(launch: Launch, kind: str) -> dict[int, str]:
-    """Return, by process, what it "imports", "lacks" or "exits" after."""
+def read_hooks(launch: Launch, kind: str, since: str | None = None) -> dict[int, str]:
+    """Return, by process, what it "imports", "lacks" or "exits" after.
+
+    With `since`, only the lines after the last of that kind count.
+    """
     with ignoring(OSError, ValueError):
         lines = launch.own_files.hooks.read_text(errors="replace").splitlines()
+        if since is not None:
+            found = [at for at, line in enumerate(lines) if line.startswith(f"{since} ")]
+            lines = lines[found[-1] :] if found else []
         rows = (line.split(" ", 2) for line in lines if line.startswith(f"{kind} "))
         return {int(pid): text for _, pid, text in rows}
     return {}

@@ -12,7 +12,7 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_progress import steps_done
 from raykeep.errors import RaykeepError
 from raykeep.probe.processes import is_running
-from raykeep.rules.stillness import Activity, Stillness, time_allowed
+from raykeep.rules.stillness import Activity, Stillness, longer, time_allowed
 from raykeep.store import launching
 from raykeep.store.folder import DRIVER, RunFolder
 from raykeep.store.incidents import incident_paths, read_incidents
@@ -176,8 +176,10 @@ class LaunchedJob:
         return may_be_importing and time.time() - command.time < SECONDS_TO_SHOW
 
     def failed_start(self, exits: Sequence[ProcessExit]) -> ProcessExit | None:
-        """Return the failure of the last process that imported a trainer, if none has trained."""
-        pids = [*launching.read_hooks(self.launch, "imports")][-1:] if not self.trainings else []
+        """Return the failure of the last process that imported a trainer outside a training."""
+        since = "exits" if self.trainings else None
+        is_between = all(each.is_finished for each in self.trainings)
+        pids = [*launching.read_hooks(self.launch, "imports", since)][-1:] if is_between else []
         return next((each for each in exits if each.pid in pids and each.code), None)
 
     def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
@@ -188,7 +190,7 @@ class LaunchedJob:
         if training is None or seconds < (least := timeouts.current.stalled):
             return None
         if (usual := training.longest.get(str(training.doing))) is None:
-            least = timeouts.current.working  # such as the first validation
+            least = longer(timeouts.current.working, 1)  # such as the first validation
         incidents = read_incidents(incident_paths(self.launch.supervisors_folder))
         tries = sum(each.cause == "hang" and each.step == training.step for each in incidents)
         if seconds < time_allowed(least, usual or 0.0, tries):

@@ -32,7 +32,7 @@ def _of_its_trainings(
     attempt: Attempt, job: LaunchedJob, result: AttemptResult, code: int
 ) -> tuple[AttemptResult, int]:
     own = [each for each in job.trainings if each.level == launching.CHECKPOINTS]
-    if own and own[-1].steps is not None:
+    if own and (own[-1].steps, own[-1].doing) != (None, None):
         result = replace(result, finding=replace(result.finding, step=own[-1].step))
     is_done = job.trainings and all(each.is_finished for each in job.trainings)
     is_in_its_exit = attempt.command_pid in launching.read_hooks(job.launch, "exits") and code > 128

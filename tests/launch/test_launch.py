@@ -165,3 +165,14 @@ def test_a_kill_after_the_training_is_a_death_unless_the_program_had_ended(
         "finished",
         ["killed"] * deaths,
     )
+
+
+def test_a_second_training_that_fails_behind_a_pipe_before_it_begins_fails_the_job(
+    tmp_path, run_dir
+):
+    (tmp_path / "typo.py").write_text(
+        "import time\nfrom raykeep.launch import hook\ntime.sleep(1)  # as its imports would take\n"
+        "hook._attach('verl', 'os:getpid')\nraise KeyError('no such setting')"
+    )
+    job = launch(tmp_path, "python trainer.py a | cat; python typo.py | cat", code=1)
+    assert ("a has trained" in job.stdout, status(run_dir)["state"]) == (True, "failed")

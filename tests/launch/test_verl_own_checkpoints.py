@@ -134,10 +134,10 @@ def test_a_stop_saves_its_step(train, run_dir, saves):
 def test_a_job_that_never_saves_is_given_one_checkpoint_at_a_time(train, saves, monkeypatch):
     monkeypatch.setattr(own_checkpoints, "_TIMES_A_SAVE", 0)
     train({"step 4": die}, Death, save_freq=-1)
-    assert stored(saves) == [3]
-    assert train(save_freq=-1) == [4, 5, 6]
+    assert [path.name for path in saves.glob("raykeep-*/global_step_*")] == ["global_step_3"]
     assert (stored(saves), (saves / TRACKER).exists()) == ([], False)  # for a later job to find
-    assert [path.name for path in saves.glob("raykeep-*/*")] == ["global_step_6"]
+    assert train(save_freq=-1) == [4, 5, 6]
+    assert [path.name for path in saves.glob("raykeep-*/global_step_*")] == ["global_step_6"]
     assert train(save_freq=-1) == []
 
 
@@ -147,6 +147,15 @@ def test_someone_elses_later_checkpoint_is_not_written_over(train, saves):
         train()
     assert train(save_freq=-1) == [1, 2, 3, 4, 5, 6]
     assert (stored(saves), (theirs / "data.pt").read_text()) == ([6], "theirs")
+
+
+def test_a_checkpoint_that_someone_else_has_saved_since_is_not_taken_for_the_jobs(train, saves):
+    train({"step 3": die}, Death)
+    theirs = someone_elses(saves, 5)
+    with pytest.raises(RaykeepError, match="would write over later checkpoints"):
+        train()
+    assert train(save_freq=-1) == [3, 4, 5, 6]
+    assert (stored(saves), (theirs / "data.pt").read_text()) == ([2, 5], "theirs")
 
 
 def test_steps_that_were_kept_are_not_started_over(train, monkeypatch):

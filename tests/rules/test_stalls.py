@@ -150,3 +150,8 @@ def test_a_poll_repeats_its_arguments():
     calls = NewCalls()
     made = [("a", 1), ("a", 2), ("b", 1), ("a", 1), ("a", None), ("a", None)]
     assert [calls.is_new(*each) for each in made] == [True, True, True, False, True, True]
+
+
+def test_a_long_answer_in_the_first_validation_is_no_hang():
+    engine = actor("engine", AWAITABLE, usual=20.0, works=True, is_server=True)
+    assert verdict(engine, usual=None) == (4 * 3600, "engine")

@@ -31,6 +31,7 @@ class Gloo(CheckpointEngine):
     def build_topology(cls, senders, receivers, metadata):
         size = 1 + receivers
         ours = {"rank": [0] + [-1] * (senders - 1), "size": [size] * senders}
+        ours["method"] = ["init_process_group"] * senders  # as NIXL's does
         return ours, {"rank": list(range(1, size)), "size": [size] * receivers}
 
     def init_process_group(self, rank, size):

@@ -32,13 +32,13 @@ class Checkpoints:
         stored, latest = self._stored(), self._latest()
         if resume_mode != "auto" or latest not in stored:
             return 0
-        return max((n for n in stored if n <= latest and not self._is_ours(stored[n])), default=0)
+        return max((n for n in stored if n <= latest and not self.is_ours(stored[n])), default=0)
 
     def make_way_after(self, step: int) -> None:
         """Make sure that the saves after this step overwrite nothing, or raise."""
         stored = self._stored()
         later = {n: path for n, path in sorted(stored.items()) if n > step}
-        if others := [n for n, path in later.items() if not self._is_ours(path)]:
+        if others := [n for n, path in later.items() if not self.is_ours(path)]:
             names = (later[n].name + " (unfinished)" * self._is_cut_short(n) for n in others)
             raise RaykeepError(
                 f"this run is at verl's step {step}, and verl would write over later checkpoints "
@@ -75,7 +75,7 @@ class Checkpoints:
         )
         return {int(m[1]): path for m, path in named if m and path.is_dir() and any(path.iterdir())}
 
-    def _is_ours(self, path: Path) -> bool:
+    def is_ours(self, path: Path) -> bool:
         return (path / self._label).exists()
 
     def _is_cut_short(self, step: int) -> bool:

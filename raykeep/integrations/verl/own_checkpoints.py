@@ -49,18 +49,24 @@ def _written_at(folder: Path) -> int | None:
     return None
 
 
+def _own_folder(run: Checkpointed) -> str:
+    """Name the folder, below verl's, for the saves that the job has not asked for."""
+    return f"raykeep-{run.id[:8]}"
+
+
 def _look_for_a_new_one(run: Checkpointed) -> None:
     if "folder" not in run.notes:
         return
-    folder, before, is_spare = Path(run.notes["folder"]), run.checkpoint, run.notes.get("is_spare")
+    folder, before = Path(run.notes["folder"]), run.checkpoint
     if (written := _written_at(folder)) in (None, run.notes["seen"]):
         return
     with ignoring(OSError, ValueError):  # a death has left the file empty
-        step = int((folder / _TRACKER).read_text())
-        run.on_saved(folder / f"global_step_{step}", step)
-        run.note(seen=written, is_spare=run.notes["are_unasked"])
-    if is_spare and before not in (None, run.checkpoint):  # one that nobody asked for is enough
-        shutil.rmtree(str(before), ignore_errors=True)
+        path = folder / f"global_step_{(step := int((folder / _TRACKER).read_text()))}"
+        if Checkpoints(folder, run.id).is_ours(path) or not run.notes["are_marked"]:
+            run.on_saved(path, step)
+        run.note(seen=written)
+    if before is not None and before != run.checkpoint and before.parent.name == _own_folder(run):
+        shutil.rmtree(before, ignore_errors=True)  # one that nobody asked for is enough
 
 
 @contextmanager
@@ -82,8 +88,6 @@ def following(run: Checkpointed, cls: Any, config: Any) -> Iterator[None]:
         with ignoring(_Finished):
             yield
         _look_for_a_new_one(run)
-        if cls is not None:
-            steps.put_the_unasked_aside()
 
 
 def _around(method: Callable[..., Any], wrapper: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -102,57 +106,24 @@ class _Steps:
         self._run = run
         self._settings = settings
         self._save_freq = settings.save_freq
-        self._folder = Path(settings.default_local_dir).absolute()
-        self._checkpoints = Checkpoints(self._folder, run.id)
-        mode, path = settings.resume_mode, settings.resume_from_path
-        self.first = self._checkpoints.step_to_begin_after(mode, path)
-        self._aside = f"raykeep-{run.id[:8]}"
         self._has_begun = False
         self._saved_at = time.monotonic()
+        folder, mode = Path(settings.default_local_dir).absolute(), settings.resume_mode
+        self.first = Checkpoints(folder, run.id).step_to_begin_after(
+            mode, settings.resume_from_path
+        )
+        if mode == "auto":  # before its folder may change
+            settings.resume_mode = "resume_path" if self.first else "disable"
+            settings.resume_from_path = str(folder / f"global_step_{self.first}")
+        if self._save_freq <= 0:  # the next job with that folder must not resume from such saves
+            folder /= _own_folder(run)
+            settings.default_local_dir = str(folder)
+        self._checkpoints = Checkpoints(folder, run.id)
         # Where its saves cannot be marked, one that a death has cut short looks like another's.
-        is_known = not marks_saves and run.notes.get("folder") == str(self._folder)
+        is_known = not marks_saves and run.notes.get("folder") == str(folder)
         if not settings.get("val_only") and not is_known:
-            self._make_way()
-        seen, are_unasked = _written_at(self._folder), self._save_freq <= 0
-        run.note(folder=str(self._folder), seen=seen, are_unasked=are_unasked)
-
-    def _make_way(self) -> None:
-        settings = self._settings
-        if settings.resume_mode == "auto" and self.first:  # before its folder may change
-            path = self._folder / f"global_step_{self.first}"
-            settings.resume_mode, settings.resume_from_path = "resume_path", str(path)
-        elif settings.resume_mode == "auto":
-            settings.resume_mode = "disable"
-        try:
             self._checkpoints.make_way_after(self.first)
-        except RaykeepError:
-            if self._save_freq > 0:
-                raise
-            # The job as it was given writes nothing there, so raykeep's saves go beside those.
-            self._folder /= self._aside
-            settings.default_local_dir = str(self._folder)
-            self._checkpoints = Checkpoints(self._folder, self._run.id)
-            self._checkpoints.make_way_after(self.first)
-
-    def put_the_unasked_aside(self) -> None:
-        """Keep the next job with that folder from resuming a checkpoint that nobody asked for."""
-        path, folder = self._run.checkpoint, self._folder
-        if (
-            self._save_freq > 0
-            or path is None
-            or path.parent != folder
-            or folder.name == self._aside
-        ):
-            return
-        step = int(path.name.rpartition("_")[2])
-        others = (each.name.rpartition("_")[2] for each in folder.glob("global_step_*"))
-        if earlier := [int(each) for each in others if each.isdigit() and int(each) < step]:
-            (folder / _TRACKER).write_text(str(max(earlier)))
-        else:
-            (folder / _TRACKER).unlink(missing_ok=True)
-        self._run.note(seen=_written_at(folder))
-        (folder / self._aside).mkdir(exist_ok=True)
-        self._run.on_saved(path.rename(folder / self._aside / path.name), step)
+        run.note(folder=str(folder), seen=_written_at(folder), are_marked=marks_saves)
 
     def ask_for_a_save(self) -> None:
         self._settings.save_freq = 1

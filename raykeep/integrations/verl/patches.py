@@ -23,6 +23,11 @@ _OF_BOTH = {
         "release_kv_cache_replicas resume_kv_cache_replicas"
     ),
     "verl.checkpoint_engine:": "CheckpointEngineRegistry",
+    "verl.checkpoint_engine:CheckpointEngine": (
+        "wire_format prepare build_topology init_process_group finalize"
+    ),
+    "verl.checkpoint_engine.base:CheckpointEngineWorker": "update_weights",
+    "verl.utils.ray_utils:": "auto_await",
     "verl.experimental.agent_loop:AgentLoopManager": "generate_sequences",
     "verl.experimental.agent_loop:": "AgentLoopWorker",
     "verl.experimental.reward_loop.reward_loop:": "RewardLoopWorker",
@@ -43,6 +48,7 @@ _OF_V1 = {
         "_add_batch_to_generate _submit_batch_to_rollout _reissue_inflight_prompts"
     ),
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "sample",
+    "verl.experimental.separation.engine_workers:DetachActorWorker": "clear_cpu_model",
     "verl.trainer.ppo.v1.trainer_separate_async:PPOTrainerSeparateAsync": "_compute_old_log_prob",
     "verl.trainer.ppo.v1.agent_loop_tq:AgentLoopWorkerTQ.__ray_actor_class__": (
         "generate_sequences _run_prompt _run_agent_loop"

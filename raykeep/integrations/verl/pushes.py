@@ -102,27 +102,28 @@ class Pushes:
         from verl.checkpoint_engine import CheckpointEngineManager as Manager
         from verl.trainer.ppo.ray_trainer import RayPPOTrainer
         from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        from verl.utils.ray_utils import auto_await
 
         update, abort = Manager.update_weights, Manager.abort_replicas
         resume = Manager.resume_generation_replicas
 
-        def update_weights(manager: Any, global_steps: int | None = None) -> Any:
+        async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
             servers = self._servers_of(manager)
             if not all(hasattr(each, "expect_push") for each in servers.handles):
-                return update(manager, global_steps)
+                return await update(manager, global_steps)
             servers.step = servers.step if global_steps is None else global_steps
             return servers.push()
 
-        def abort_replicas(manager: Any, reject_request: bool = False) -> Any:
+        async def abort_replicas(manager: Any, reject_request: bool = False) -> Any:
             self._servers_of(manager).pause = {"reject_request": reject_request}
-            return abort(manager, reject_request)
+            return await abort(manager, reject_request)
 
-        def resume_generation_replicas(manager: Any) -> Any:
+        async def resume_generation_replicas(manager: Any) -> Any:
             self._servers_of(manager).pause = None
-            return resume(manager)
+            return await resume(manager)
 
-        Manager.update_weights, Manager.abort_replicas = update_weights, abort_replicas
-        Manager.resume_generation_replicas = resume_generation_replicas
+        for each in (update_weights, abort_replicas, resume_generation_replicas):
+            setattr(Manager, each.__name__, auto_await(each))
         self._look_during(PPOTrainer, "replay_buffer", "sample", "wait_for_sampleable")
         self._look_during(RayPPOTrainer, "async_rollout_manager", "generate_sequences")
 

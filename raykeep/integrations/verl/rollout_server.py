@@ -53,6 +53,8 @@ class RolloutServer(raykeep.KeptActor):
             await self._start_engine()
 
     async def start_asleep(self) -> None:
+        if not self._expects_push:  # Ray has repeated the call, and the ranks may be busy by now
+            return
         try:
             await self._start_engine()
         except Exception as error:  # which may have left processes or memory behind
@@ -87,6 +89,9 @@ class RolloutServer(raykeep.KeptActor):
         """Finish the requests that the engine has begun, and give the GPU to the ranks."""
         self._is_serving = self._was_pushed = False
         await self._until(lambda: not self._running or self._engine_is_paused)
+        can_drain = hasattr(self._server, "wait_for_requests_to_drain")
+        if can_drain and self._has_engine and not self._is_asleep:  # as data-parallel engines need
+            await self._call("wait_for_requests_to_drain")
         await self.sleep()
 
     async def sleep(self) -> None:

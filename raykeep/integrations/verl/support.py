@@ -111,7 +111,7 @@ def why_servers_are_plain(config: Any) -> str | None:
     sizes = [rollout.get(f"{each}_parallel_size", 1) for each in parallel]
     if rollout.name in ("sglang", "trtllm"):
         return f"{rollout.name}'s servers are untested"
-    if sizes[0] * sizes[1] * sizes[2] > config.trainer.n_gpus_per_node:
+    if sizes[0] * sizes[1] * sizes[2] > rollout.n_gpus_per_node:
         return "each spans several nodes"
     if OmegaConf.select(rollout, "disaggregation.enabled"):
         return "prefill and decode are disaggregated"

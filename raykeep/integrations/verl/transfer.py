@@ -114,7 +114,8 @@ class Sender:
 
 
 def _column(arguments: dict[str, list[Any]], index: int) -> dict[str, Any]:
-    return {name: values[index] for name, values in arguments.items()}
+    """Return one process's arguments. Some engines also name the method, for verl's dispatch."""
+    return {name: values[index] for name, values in arguments.items() if name != "method"}
 
 
 class Receiver(raykeep.KeptActor):
