@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import raykeep
-from raykeep.cli import main, verl
+from raykeep.cli import launch, main, verl
 from raykeep.cli.recipe import read_config
 from raykeep.diagnose.exits import Evidence, diagnose
 from raykeep.fast_tier import client
@@ -61,12 +61,15 @@ def test_the_flag_of_run_is_the_recipes_key_which_a_resume_may_change(run_dir, t
     assert before.fixed_settings() == after.fixed_settings()
 
 
-def test_verls_flags_are_for_start_and_not_for_verl():
+def test_verls_flags_are_for_start_and_not_for_verl(tmp_path, run_dir, monkeypatch):
     def split(*words):
-        return verl._split(main._parsed(["verl", "--dir", "run", "a.b=1", *words]))
+        return verl.verl(main._parsed(["verl", "--dir", str(run_dir), "a.b=1", *words]))
 
-    own, others = split("--budget", "1GiB", "--local-dir=/scratch", "c=2")
-    assert (own.budget, own.local_dir, others) == ("1GiB", "/scratch", ["a.b=1", "c=2"])
+    monkeypatch.setattr(verl.importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(launch, "hand_over", lambda plan, *_: plan)
+    plan = split("--budget", "1GiB", f"--local-dir={tmp_path}", "c=2")
+    assert plan.launch.options == {"budget": "1GiB", "local_dir": str(tmp_path)}
+    assert plan.command[3:] == ["a.b=1", "c=2"]
     with pytest.raises(raykeep.RaykeepError, match="the budget 'much' is not a size"):
         split("--budget", "much")
 

@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import psutil
 import ray
 from ray.actor import ActorHandle
 
@@ -36,7 +37,8 @@ def test_only_a_new_call_of_a_plain_actor_is_the_drivers_progress(monkeypatch):
 
 @contextmanager
 def on_a_thread(job):
-    driver, done = DriverActivity((), 3), threading.Event()
+    rays = [each.pid for each in psutil.Process().children()]  # of the lane's cluster, if it runs
+    driver, done = DriverActivity(rays, 3), threading.Event()
     driver.thread = threading.Thread(target=job, args=[done])
     driver.thread.start()
     try:
