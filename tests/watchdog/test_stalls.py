@@ -206,7 +206,8 @@ def test_a_driver_that_waits_for_work_is_left_alone_and_a_stuck_one_restarted(tm
         stacks = [each["stacks"] for each in (incident, *status(run)["warnings"])]
         assert re.search(rf"\b{how}\b", "".join(stacks))
         if how == "poll_a_plain_actor":
-            assert "Plain.never_returns is in never_returns (" in "".join(incident["evidence"])
+            place = r"Plain\.never_returns is in (Plain\.)?never_returns \("  # 3.10 names no class
+            assert re.search(place, "".join(incident["evidence"]))
 
 
 @pytest.mark.clusters
