@@ -194,15 +194,16 @@ def follow_strands(loop: asyncio.AbstractEventLoop) -> None:
             call.strands[_Strand(task, _runner())] = None
         return task
 
-    def new_job(executor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    def new_job(executor: Any, func: Callable[..., Any], *arguments: Any) -> Any:
+        """Its parameters have asyncio's names, by which vLLM passes them."""
         call, parent = _current.get(), _runner()
         if call is None or not isinstance(executor, ThreadPoolExecutor | None):
-            return run_in_executor(executor, function, *arguments)
+            return run_in_executor(executor, func, *arguments)
 
         def job() -> Any:
             call.strands[strand := _Strand(threading.get_ident(), parent)] = None
             try:
-                return function(*arguments)
+                return func(*arguments)
             finally:
                 call.strands.pop(strand, None)
 

@@ -9,7 +9,7 @@ import pytest
 
 from raykeep.actor.serving.user_loop import UserLoop
 from raykeep.probe import frames
-from raykeep.probe.calls import CallsInFlight
+from raykeep.probe.calls import CallsInFlight, follow_strands
 from raykeep.store.nodes import WaitsFor
 
 
@@ -104,3 +104,11 @@ def test_the_users_function_is_named_and_not_the_library_that_it_has_called():
     of_faulthandler = f'Thread 0x1:\n  File "{library}", line 5 in expand'
     assert frames.users_place(of_py_spy) == f"score ({users}:7)"
     assert frames.users_place(of_faulthandler) == f"expand ({library}:5)"
+
+
+def test_an_executors_job_may_be_given_by_keywords():
+    async def main():
+        follow_strands(loop := asyncio.get_running_loop())
+        return await loop.run_in_executor(executor=None, func=lambda: 7)
+
+    assert asyncio.run(main()) == 7
