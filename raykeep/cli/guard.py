@@ -25,19 +25,26 @@ def guard(arguments: Namespace) -> int:
         raise RaykeepError("guard needs a command: raykeep guard -- torchrun ...")
     name = arguments.dir or f"runs/guard-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     folder = RunFolder(disk.local_path(name).resolve())
-    plan = SupervisorConfig(
+    notes = [] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"]
+    plan = replace(guarding(folder, command, arguments.grace, arguments), notes=notes)
+    return hand_over(plan, check_all(folder.path, Needs()), arguments)
+
+
+def guarding(
+    folder: RunFolder, command: Sequence[str], grace: float, arguments: Namespace
+) -> SupervisorConfig:
+    """Return the plan for a command of the user's, by the flags that `guard` and `launch` share."""
+    return SupervisorConfig(
         folder,
         command,
-        arguments.grace,
+        grace,
         arguments.restarts,
         arguments.trace,
         guard=True,
         resume=resume_config(arguments),
         stall=arguments.stall,
         restart_on=restart_on(arguments),
-        notes=[] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"],
     )
-    return hand_over(plan, check_all(folder.path, Needs()), arguments)
 
 
 def restart_on(arguments: Namespace) -> frozenset[str] | None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from raykeep.checkpoint.staging import parse_budget
 from raykeep.cli import config as configs
-from raykeep.cli.guard import hand_over, restart_on, resume_config
+from raykeep.cli.guard import guarding, hand_over
 from raykeep.errors import RaykeepError
 from raykeep.mirror.address import Address
 from raykeep.options import Divergence
@@ -21,7 +21,6 @@ from raykeep.store import launching
 from raykeep.store.folder import RunFolder
 from raykeep.store.launching import Launch
 from raykeep.store.supervision import DEFAULT_GRACE
-from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.preflight import Needs, check_all
 from raykeep.supervisor.tier_check import check_fast_tier
 from raykeep.util import disk, lock, plugin
@@ -66,16 +65,9 @@ def launch_command(arguments: Namespace, command: Sequence[str], overrides: Sequ
             _require_free(folder)
     job = replace(job, supervisor=str(own.path), has_own_grace=arguments.grace is not None)
     advice = f"raykeep: the run folder is {folder.path}; give it as --dir to go on later"
-    plan = SupervisorConfig(
-        own,
-        command,
-        DEFAULT_GRACE if arguments.grace is None else arguments.grace,
-        arguments.restarts,
-        arguments.trace,
-        guard=True,
-        resume=resume_config(arguments),
-        stall=arguments.stall,
-        restart_on=restart_on(arguments),
+    grace = DEFAULT_GRACE if arguments.grace is None else arguments.grace
+    plan = replace(
+        guarding(own, command, grace, arguments),
         restarts_as_a_run=True,
         launch=plugin.amended("in_supervisor:launch", job),
         notes=[] if arguments.dir else [advice],

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from raykeep import RaykeepError
 
-_LATEST = "latest_checkpointed_iteration.txt"
+TRACKER = "latest_checkpointed_iteration.txt"  # in which verl names its last checkpoint
 _FOLDER = re.compile(r"global_step_(\d+)")
 _WRITTEN_LAST = "data.pt"
 
@@ -83,11 +83,11 @@ class Checkpoints:
         return not is_whole and self._latest() < step
 
     def _latest(self) -> int:
-        path = self._folder / _LATEST
+        path = self._folder / TRACKER
         return int(path.read_text().strip() or 0) if path.exists() else 0
 
     def _set_latest(self, step: int) -> None:
         if step:
-            (self._folder / _LATEST).write_text(str(step))
+            (self._folder / TRACKER).write_text(str(step))
         else:
-            (self._folder / _LATEST).unlink()
+            (self._folder / TRACKER).unlink()

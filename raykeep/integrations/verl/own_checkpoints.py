@@ -16,11 +16,10 @@ from unittest.mock import patch
 
 from raykeep import RaykeepError
 from raykeep.integrations.verl import sizes
-from raykeep.integrations.verl.checkpoints import Checkpoints
+from raykeep.integrations.verl.checkpoints import TRACKER, Checkpoints
 from raykeep.launch.checkpointed import SAVE, STEP, VALIDATION, Checkpointed
 from raykeep.util.log import ignoring
 
-_TRACKER = "latest_checkpointed_iteration.txt"
 _TIMES_A_SAVE = 20  # between the saves of a job with no `save_freq`, which so cost it 5%
 
 
@@ -45,7 +44,7 @@ def go_on_from_the_last(run: Checkpointed, config: Any) -> None:
 
 def _written_at(folder: Path) -> int | None:
     with ignoring(OSError):
-        return (folder / _TRACKER).stat().st_mtime_ns
+        return (folder / TRACKER).stat().st_mtime_ns
     return None
 
 
@@ -61,7 +60,7 @@ def _look_for_a_new_one(run: Checkpointed) -> None:
     if (written := _written_at(folder)) in (None, run.notes["seen"]):
         return
     with ignoring(OSError, ValueError):  # a death has left the file empty
-        path = folder / f"global_step_{(step := int((folder / _TRACKER).read_text()))}"
+        path = folder / f"global_step_{(step := int((folder / TRACKER).read_text()))}"
         if Checkpoints(folder, run.id).is_ours(path) or not run.notes["are_marked"]:
             run.on_saved(path, step)
         run.note(seen=written)

@@ -35,6 +35,11 @@ class _Servers:
     def handles(self) -> list[Any]:
         return [server for replica in self.manager.replicas for server in replica.servers]
 
+    @property
+    def are_kept(self) -> bool:
+        """Whether they are raykeep's servers, and not plain actors."""
+        return all(hasattr(each, "expect_push") for each in self.handles)
+
     def push(self) -> dict[str, Any]:
         """Return the transfer's metrics, once one has reached every server with no death."""
         once = self._push_in_place if self.manager.backend == "naive" else self._push_across
@@ -109,7 +114,7 @@ class Pushes:
 
         async def update_weights(manager: Any, global_steps: int | None = None) -> Any:
             servers = self._servers_of(manager)
-            if not all(hasattr(each, "expect_push") for each in servers.handles):
+            if not servers.are_kept:
                 return await update(manager, global_steps)
             servers.step = servers.step if global_steps is None else global_steps
             return servers.push()
@@ -163,7 +168,7 @@ class Pushes:
             while not wait([result], _SECONDS_BETWEEN_LOOKS).done:
                 self._check()
                 for each in self._by_manager.values():
-                    if each.handles and hasattr(each.handles[0], "expect_push"):
+                    if each.handles and each.are_kept:
                         each.look_after()
             return result.result()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import RaykeepError
+from raykeep.integrations.verl.checkpoints import TRACKER
 from raykeep.util.log import ignoring
 
 _SHARD = re.compile(r"model_world_size_(\d+)_rank_0\.pt")
@@ -33,6 +34,6 @@ def _to_be_loaded(settings: Any) -> Path | None:
         return Path(settings.resume_from_path)
     if settings.resume_mode == "auto":
         with ignoring(OSError):
-            latest = Path(settings.default_local_dir, "latest_checkpointed_iteration.txt")
+            latest = Path(settings.default_local_dir, TRACKER)
             return latest.with_name(f"global_step_{latest.read_text().strip()}")
     return None

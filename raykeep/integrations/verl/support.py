@@ -99,11 +99,6 @@ def _against_the_workers_python(environment: Mapping[str, Any]) -> Iterator[str]
             yield f"the workers' Python, `{python}`, cannot import raykeep"
 
 
-def is_lora(config: Any) -> bool:
-    keys = "lora_rank", "lora.rank", "lora_adapter_path"
-    return any(OmegaConf.select(config.actor_rollout_ref.model, key) for key in keys)
-
-
 def why_servers_are_plain(config: Any) -> str | None:
     """Say why the rollout servers cannot be restarted one by one, if they cannot."""
     rollout = config.actor_rollout_ref.rollout
