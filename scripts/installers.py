@@ -92,6 +92,8 @@ ENVIRONMENTS: dict[str, partial[None]] = {
     "sockeye": partial(_pinned, python="3.10"),
     "vllm": partial(_vllm),
     "verl-cpu": _trainers,
+    "openrlhf-cpu": _trainers,
+    "swift-cpu": partial(_layer),
     "verl-vllm": partial(_trainers, over="vllm"),
     "cure-deepspeed": partial(_trainers, over="cure"),
 }

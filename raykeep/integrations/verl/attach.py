@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, cached_property, partial, wraps
+from functools import cache, cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from ray.actor import ActorClass
 from ray.remote_function import RemoteFunction
 
+from raykeep.integrations.patching import wrap
 from raykeep.integrations.verl.patches import LEGACY_TRAINER, V1_TRAINER
 from raykeep.launch.hook import when_imported
 from raykeep.util.log import ignoring
@@ -36,28 +37,18 @@ _NEEDING_RAY = "nodes", "cluster_resources", "available_resources"
 @cache
 def attach() -> None:
     driver = _Driver()
-    _wrap(ray, "init", driver.init)
-    _wrap(ray, "is_initialized", driver.is_initialized)
-    _wrap(ray, "shutdown", driver.shutdown)
-    _wrap(ray, "timeline", driver.timeline)
-    _wrap(ray, "get", _get)
+    wrap(ray, "init", driver.init)
+    wrap(ray, "is_initialized", driver.is_initialized)
+    wrap(ray, "shutdown", driver.shutdown)
+    wrap(ray, "timeline", driver.timeline)
+    wrap(ray, "get", _get)
     for name in _NEEDING_RAY:
-        _wrap(ray, name, driver.connected)
-    _wrap(ActorClass, "_remote", driver.create_actor)
-    _wrap(RemoteFunction, "_remote", driver.call_task)
+        wrap(ray, name, driver.connected)
+    wrap(ActorClass, "_remote", driver.create_actor)
+    wrap(RemoteFunction, "_remote", driver.call_task)
     for name in (V1_TRAINER, LEGACY_TRAINER):
         when_imported(name.partition(":")[0], partial(driver.watch, name))
     when_imported("transfer_queue", driver.put_off_the_queue)
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, call)
 
 
 def _config_among(values: Iterable[Any]) -> Any:
@@ -172,7 +163,7 @@ class _Driver:
                 return init(*args, **kwargs)
             return self._put_off.append(lambda: transfer_queue.init(*args, **kwargs))
 
-        _wrap(transfer_queue, "init", init)
+        wrap(transfer_queue, "init", init)
 
     def create_actor(
         self, create: Any, actor_class: Any, args: Any = None, kwargs: Any = None, **options: Any
@@ -271,7 +262,7 @@ class _Driver:
             with ending_plainly(), rest:
                 return fit(*args, **kwargs)
 
-        _wrap(cls, "fit", fit)  # with no runner, the job ends where the training does
+        wrap(cls, "fit", fit)  # with no runner, the job ends where the training does
 
     def _write_the_timeline(self, config: Any) -> None:
         """verl asks for it after the runner's end, when the job has left Ray."""

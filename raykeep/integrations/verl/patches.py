@@ -1,13 +1,11 @@
 """Lists the names of verl's that raykeep patches or relies on, and finds those that are gone."""
 
-import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ray.actor import ActorClass
 
-from raykeep.util.log import ignoring
+from raykeep.integrations import patching
 
 V1_TRAINER = "verl.trainer.ppo.v1.trainer_base:PPOTrainer"
 LEGACY_TRAINER = "verl.trainer.ppo.ray_trainer:RayPPOTrainer"
@@ -61,20 +59,9 @@ _OF_V1 = {
 _OF_LEGACY = {LEGACY_TRAINER: "_load_checkpoint _save_checkpoint fit"}
 
 
-def _find(owner: str) -> Any:
-    with ignoring(ImportError, AttributeError):
-        return pkgutil.resolve_name(owner)
-    return None
-
-
 def missing(*, is_v1: bool) -> list[str]:
     """Return the names that this verl lacks, of those that one of its two trainers needs."""
-    return [
-        f"{owner.replace(':', '.').rstrip('.')}.{name}"
-        for owner, names in (_OF_BOTH | (_OF_V1 if is_v1 else _OF_LEGACY)).items()
-        for name in names.split()
-        if not hasattr(_find(owner), name)
-    ]
+    return patching.missing(_OF_BOTH | (_OF_V1 if is_v1 else _OF_LEGACY))
 
 
 def _with_subclasses(cls: type) -> set[type]:
@@ -84,7 +71,9 @@ def _with_subclasses(cls: type) -> set[type]:
 @contextmanager
 def undone_afterwards() -> Iterator[None]:
     """Put the classes back at the block's end, since the process may run another training."""
-    owners = filter(lambda each: isinstance(each, type), map(_find, _OF_BOTH | _OF_V1 | _OF_LEGACY))
+    owners = filter(
+        lambda each: isinstance(each, type), map(patching.find, _OF_BOTH | _OF_V1 | _OF_LEGACY)
+    )
     before = {cls: dict(vars(cls)) for cls in {ActorClass}.union(*map(_with_subclasses, owners))}
     try:
         yield
