@@ -70,6 +70,22 @@ BY_MARK = {
         Run("deepspeed", "verl-cpu", in_lanes=False),
         Run("trainer and not verl", "cure-deepspeed", in_lanes=False),
     ),
+    "openrlhf": Set(
+        "OpenRLHF's GRPO and PPO in each layout, through kills, a hang-up and a stop",
+        Run("openrlhf", "openrlhf-cpu", in_lanes=False),
+    ),
+    "cure": Set(
+        "a trainer in CURE's shape on CURE's pins, over two iterations and under a memory limit",
+        Run("cure", "cure-deepspeed", in_lanes=False),
+    ),
+    "transformers": Set(
+        "the Hugging Face Trainer and TRL on DDP, FSDP and ZeRO, under each launcher",
+        Run("transformers", "verl-cpu", in_lanes=False),
+    ),
+    "swift": Set(
+        "ms-swift's GRPO through kills, a hang-up and a stop",
+        Run("swift", "swift-cpu", in_lanes=False),
+    ),
     "gpu": Set(
         "the tests on CUDA, which need one GPU and are skipped without it",
         Run("gpu", in_lanes=False),
