@@ -12,9 +12,9 @@ import ray
 from omegaconf import OmegaConf, open_dict
 
 import raykeep
+from raykeep.integrations import cluster
 from raykeep.integrations.verl import (
     base_models,
-    cluster,
     own_checkpoints,
     patches,
     sizes,

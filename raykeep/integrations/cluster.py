@@ -1,4 +1,4 @@
-"""Connects a verl job to the Ray that its own `ray.init` would have given it."""
+"""Connects a job to the Ray that its own `ray.init` would have given it."""
 
 import os
 import socket
@@ -34,7 +34,7 @@ def for_raykeep(given: Mapping[str, Any], more: Mapping[str, str], *, nodes: int
     ray_init = {key: value for key, value in given.items() if value is not None}
     environment = {k: v for k, v in ray_init.pop("runtime_env", {}).items() if v is not None}
     environment["env_vars"] = {**environment.get("env_vars", {}), **more}
-    os.environ.update(environment["env_vars"])  # as verl's driver would have had them
+    os.environ.update(environment["env_vars"])  # as a trainer in an actor would have had them
     address = ray_init.get("address") or os.environ.get("RAY_ADDRESS")
     is_for_a_new_one = any(key in ray_init for key in _OF_A_NEW_CLUSTER)
     if not address and (nodes > 1 or (not is_for_a_new_one and _was_started())):
