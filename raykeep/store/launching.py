@@ -26,7 +26,7 @@ _COSTS = {
 class Launch:
     """One `raykeep launch`, as its command's processes find it in their environment."""
 
-    path: str  # of the run folder
+    path: str  # of the run folder, or of a further node's own folder below it
     id: str
     flags: list[str] = field(default_factory=list)  # to repeat on a cluster's head
     options: dict[str, Any] = field(default_factory=dict)  # of `raykeep.start`, as given
@@ -35,6 +35,10 @@ class Launch:
     scratch: str | None = None  # where a drill or doctor has the trainer write
     is_doctors: bool = False
     has_own_grace: bool = False  # the user gave --grace
+    # Of a job that is launched once on each node. It is the launcher's node rank if the command
+    # gives one. Otherwise global rank 0 may be on any node.
+    node: int = 0
+    shared: str = ""  # the run folder, if `path` is below it
 
     @classmethod
     def of_this_process(cls) -> "Launch | None":
@@ -49,6 +53,11 @@ class Launch:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.path))
+
+    @property
+    def shared_folder(self) -> RunFolder:
+        """The run folder that every node was given. Other nodes see it only on shared storage."""
+        return RunFolder(Path(self.shared or self.path))
 
     @property
     def supervisors_folder(self) -> RunFolder:
@@ -71,6 +80,7 @@ class Files:
     level = At("level.json")
     trainings = At("trainings")
     jobs = At("jobs")  # a supervisor's folder for each job that was submitted to a Ray cluster
+    nodes = At("nodes")  # a folder for each further node of a job that is launched on several
     submission = At("submission.json")
     hooks = At("hooks.log")  # each Python that imports a trainer, lacks raykeep, or exits
     ending = At("ending.json")  # why a driver has ended the attempt
