@@ -4,6 +4,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from raykeep import RaykeepError
+from raykeep.integrations.base_models import require_unchanged
 from raykeep.integrations.verl import base_models
 
 
@@ -12,10 +13,10 @@ def test_an_edit_of_the_base_is_noticed_by_a_resume_and_by_a_rank(tmp_path, monk
     config = OmegaConf.create({"actor_rollout_ref": {"model": {"path": str(tmp_path)}}})
     before, variable = base_models.identify(config, has_critic=False)
     monkeypatch.setenv(*variable.popitem())
-    base_models.require_unchanged()
+    require_unchanged()
     weights.write_bytes(bytes(99) + b"1")
     after, _ = base_models.identify(config, has_critic=False)
     differing = [key for key in after if after[key] != before[key]]
     assert differing == ["actor_rollout_ref.model.path.model_hash"]
     with pytest.raises(RaykeepError, match="has changed since the job started"):
-        base_models.require_unchanged()
+        require_unchanged()

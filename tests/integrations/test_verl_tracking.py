@@ -61,7 +61,7 @@ def test_wandb_has_one_run_with_each_step_once(tmp_path, capsys):
     name, curves, _ = in_wandb(tmp_path)
     assert (curves["loss"], curves["redone-1/loss"]) == (FIRST, REDONE)
     assert [path.stem for path in tmp_path.rglob("*.wandb")] == [f"run-{name}"] * len(LAUNCHES)
-    assert capsys.readouterr().err.count("wandb cannot replace verl's steps 3 to 4") == 1
+    assert capsys.readouterr().err.count("wandb cannot replace the steps 3 to 4") == 1
 
 
 def test_wandbs_tables_stay_with_their_step(tmp_path):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import ray
 
 import raykeep
+from raykeep.integrations.engines import unless_dead
 
-_SECONDS_BETWEEN_LOOKS = 1.0
 # These have nothing to act on in a process that has yet to start its engine.
 _NEEDLESS_WITHOUT_AN_ENGINE = (
     *("wait_for_requests_to_drain", "clear_kv_cache", "start_profile", "stop_profile"),
@@ -171,20 +171,9 @@ class RolloutServer(raykeep.KeptActor):
             await self._changed.wait()
 
     async def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call verl's method, and fail it once vLLM's engine has died, so that the server restarts.
-
-        vLLM fails only its generations then. A weight update or a sleep would wait for ever.
-        """
         if not inspect.isawaitable(result := getattr(self._server, name)(*args, **kwargs)):
             return result
-        work = asyncio.ensure_future(result)
-        try:
-            while not (await asyncio.wait([work], timeout=_SECONDS_BETWEEN_LOOKS))[0]:
-                if getattr(getattr(self._server, "engine", None), "errored", False):
-                    raise self._server.engine.dead_error
-            return work.result()
-        finally:
-            work.cancel()
+        return await unless_dead(lambda: getattr(self._server, "engine", None), result)
 
 
 def server_class(cls: type) -> Any:

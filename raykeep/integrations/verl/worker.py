@@ -12,7 +12,8 @@ from unittest.mock import patch
 from torch.distributed import fsdp
 
 import raykeep
-from raykeep.integrations.verl import base_models, rebuilding
+from raykeep.integrations import base_models
+from raykeep.integrations.verl import rebuilding
 from raykeep.integrations.verl.transfer import Sender
 
 # By the end of a method's name, as verl puts the role's in front. Any other call is replayed.
