@@ -13,7 +13,7 @@ from raykeep.diagnose.log_lines import printable
 from raykeep.history.postmortem import status_with_cause
 from raykeep.store import fast_tier, snapshots
 from raykeep.store.folder import RunFolder
-from raykeep.store.incidents import Incident
+from raykeep.store.incidents import Incident, describe_losses
 from raykeep.store.launching import CHECKPOINTS, Level
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.states import RunState
@@ -137,9 +137,8 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     outside = [SignalRecord(**each) for each in status["signals"] if not each["from_the_job"]]
     for each in outside[-_INCIDENTS_SHOWN:]:
         yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(each.time))} {each}"
-    if incidents := status["incidents"]:
-        lost = sum(incident["seconds_lost"] for incident in incidents)
+    if incidents := [Incident(**each) for each in status["incidents"]]:
         shown = f"; the last {_INCIDENTS_SHOWN}" if len(incidents) > _INCIDENTS_SHOWN else ""
-        count = f"{len(incidents)} incident{'s' * (len(incidents) > 1)}"
-        yield f"\n{count}, {lost:.1f} s lost{shown}:"
-        yield from (Incident(**incident).report() for incident in incidents[-_INCIDENTS_SHOWN:])
+        steps = 0 if status["snapshots"] else status["steps_lost"]  # or their line has it
+        yield f"\n{describe_losses(incidents, steps)}{shown}:"
+        yield from (incident.report() for incident in incidents[-_INCIDENTS_SHOWN:])

@@ -33,6 +33,11 @@ _MEANINGS = {
     "crash": ("crashed", "look at the native library at the top of its stack"),
     "exception": ("raised an exception", "mend what it names"),
     "exit": ("chose to exit", "look for sys.exit or os._exit in its code"),
+    "not_found": (
+        "a command could not be found or run",
+        "check its name and path, the working directory, PATH, the environment that is active, "
+        "and that it is executable",
+    ),
     "hang": (
         "made no progress",
         "look at its stacks; among ranks, at the one that did not reach the collective",
@@ -71,7 +76,8 @@ _MEANINGS = {
     "none": ("did not die", ""),
 }
 
-ALL = [cause for cause in _MEANINGS if cause not in ("none", "creep")]
+# Those that a restart may follow.
+ALL = [cause for cause in _MEANINGS if cause not in ("none", "creep", "not_found")]
 # Errors that often do not come again. In a run that has made progress, each gets one more try.
 MAY_PASS = frozenset({"gpu_oom", "service"})
 # These name a resource or a fault, and so explain an abort, an exit or an exception.

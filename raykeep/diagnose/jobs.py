@@ -9,7 +9,14 @@ from raykeep.diagnose import causes
 from raykeep.diagnose.causes import DEEP, Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.exits import Evidence, diagnose
+from raykeep.diagnose.log_lines import lines_of, printable
 from raykeep.diagnose.log_verdict import SILENCE, Finding
+from raykeep.diagnose.missing_commands import (
+    NOT_EXECUTABLE,
+    NOT_FOUND,
+    is_a_launchers,
+    tells_of_one,
+)
 from raykeep.util.memory import amount
 
 # After the others, another start would die in the same way, or was not wanted.
@@ -63,6 +70,10 @@ def of_a_command(
     if first is None:
         return Finding("none", ["the command exited with status 0"], step=log.step), None
     verdict = _of_one(first, last_words)
+    if verdict.cause == "exit" and (missing := _of_a_missing_command(first, log, last_words)):
+        return Finding("not_found", [*missing, _status(command)], step=log.step), first
+    if log.cause == "not_found":  # which the job has gone on after
+        log = Finding("none", [], step=log.step)
     said = [] if log.cause == "none" else log.evidence
     if _log_knows_better(first, verdict, log):
         rank = first.rank if log.rank is None and log.cause != "hang" else log.rank
@@ -77,6 +88,18 @@ def of_a_command(
             )
         evidence.append(_status(command))
     return Finding(verdict.cause, evidence, first.rank, first.name, log.step, log.doing), first
+
+
+def _of_a_missing_command(first: ProcessExit, log: Finding, last_words: str) -> list[str]:
+    """Return the evidence that an exit was for want of a program, if it was."""
+    said = log.evidence[:1] if log.cause == "not_found" else []
+    if first.code in (NOT_EXECUTABLE, NOT_FOUND):
+        lines = [printable(each.whole) for each in lines_of(last_words)]
+        what = "find" if first.code == NOT_FOUND else "execute"
+        status = f"a shell exits with status {first.code} if it cannot {what} a command"
+        return [each[:400] for each in lines if tells_of_one(each)][-1:] or said or [status]
+    # A script often goes on after a shell's message, and may then exit for another reason.
+    return [line for line in said if is_a_launchers(line)]
 
 
 def hidden_failure(
@@ -97,7 +120,10 @@ def hidden_failure(
 
     if log.cause == "none" and SILENCE not in log.evidence:  # it says that it has finished
         return None
-    return next(filter(has_failed, reversed(others)), None)
+    failed = next(filter(has_failed, reversed(others)), None)
+    if failed is None and log.cause == "not_found" and not log.step:  # it was too brief to be seen
+        return replace(command, evidence=Evidence(wait_status=NOT_FOUND << 8))
+    return failed
 
 
 def _first(command: ProcessExit, others: Sequence[ProcessExit]) -> ProcessExit | None:

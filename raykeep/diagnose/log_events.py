@@ -9,6 +9,7 @@ from raykeep.diagnose.log_progress import STEP, counters_in
 from raykeep.diagnose.log_prose import HANDLED, is_quoted, is_suspect
 from raykeep.diagnose.log_story import RECENT_LINES, Event, LogEvents, shape
 from raykeep.diagnose.log_tracebacks import Fate, Traceback
+from raykeep.diagnose.missing_commands import tells_of_one
 from raykeep.diagnose.signatures import Sign, Weight, signs
 
 _MOST_SHAPES = 2000
@@ -47,6 +48,10 @@ _MAY_MATTER = re.compile(
     r"|reset|block|illegal|floating|usage|smash|pids|peer|worker|status|\.[A-Z]\w+(?::| |$)",
     re.IGNORECASE,
 )
+_SAVING = re.compile(
+    r"(?i)(?<!memory[ -])(?<!not )(?<!skip )(?<!skipping )(?<!finished )(?<!done )\bsaving\b"
+    r"(?! (?:the )?(?:dataset|memory|logs?|metrics|samples|completions|activations))"
+)
 _CHAINED = re.compile("exception occurred:|following exception:|ray::")
 _FRAME = re.compile(r'(?<=\S)  +File "[^"]+", line \d')
 
@@ -76,6 +81,10 @@ class EventReader:
         progressed = self._follow_progress(line)
         is_code = self._follow_traceback(line)
         self.story.last_line = line.whole
+        if progressed:
+            self.story.missing = None
+        elif not is_code and any(map(tells_of_one, {line.whole, line.text})):
+            self.story.missing = self.story.lines, line.whole
         if not self._follow_structure(line, is_code) and (sign := self._sign(line, following)):
             self._add(sign, line)
         elif (finished := _FINISHED.search(line.text)) and not is_quoted(line, finished.start()):
@@ -141,7 +150,7 @@ class EventReader:
             kind = STEP if label == STEP else "bar"
             progressed |= count > self._counters.get(kind, -1)
             self._counters[kind] = self.story.step = count
-        if re.search(r"(?i)\bsaving\b", line.text[:200]):
+        if _SAVING.search(line.text[:200]):
             self.story.saving = True
         elif progressed or "saved" in line.text:
             self.story.saving = False

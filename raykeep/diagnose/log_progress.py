@@ -16,13 +16,15 @@ _STEP = re.compile(
 _A_SETTING = re.compile(
     r"(?i)\b(?:total|max(?:imum)?|num(?:ber of)?|every|warm-?up)\b[\w -]{0,25}$"
 )
-_BAR = re.compile(r"([^|\]]{0,60}?)\s*\d+%\|[^|]*\|\s*(\d{1,9})/\d+ \[")
+_BAR = re.compile(r"([^|\]]{0,60}?)\s*\d+%\|[^|]*\|\s*(\d{1,9})/(\d{1,12}) \[([^\]]{0,60})")
 _NOT_TRAINING = re.compile(
-    r"load|fetch|map|filter|process|eval|valid|test|sanity|shard|captur|writ|generat|token|\.\w",
+    r"load|fetch|map|filter|process|eval|\bval|test|sanity|shard|captur|writ|generat|token"
+    r"|dataset|predict|\.[a-z]",
     re.IGNORECASE,
 )
+_NOT_STEPS = re.compile(r"(?:examples?|rows?|files?|B)/s|s/ ?(?:examples?|rows?|files?)")
 # Such a line names a step that was done before.
-_LOOKS_BACK = re.compile(
+LOOKS_BACK = re.compile(
     r"resum|restor|load(?:ed|ing)\b|continu|skip|already|stopp|training (?:complete|finished)"
     r"|checkpoint-\d|train_runtime",
     re.IGNORECASE,
@@ -37,20 +39,34 @@ _TIMES = re.compile(
 _REMEMBERED = 10_000
 
 
+def step_in(line: Line) -> re.Match[str] | None:
+    """Find a count of steps in words. Its number is the match's last group."""
+    match = _STEP.search(line.whole)
+    if match is None or line.text.startswith(("File ", "slurmstepd", "srun")):
+        return None
+    return None if _A_SETTING.search(line.whole[: match.start()][-50:]) else match
+
+
+def bars_in(line: Line) -> list[tuple[str, int, int]]:
+    """Return the label, the count and the total of each bar that may be of the training."""
+    return [
+        (label.strip(), int(count), int(total))
+        for label, count, total, rate in (_BAR.findall(line.whole) if "%|" in line.whole else [])
+        if not (_NOT_TRAINING.search(label[-30:]) or _NOT_STEPS.search(rate))
+    ]
+
+
 def counters_in(line: Line) -> list[tuple[str, int]]:
     """Return the line's count of steps, or else those of its training bars with their labels."""
-    match = _STEP.search(line.whole)
-    if match and not _A_SETTING.search(line.whole[: match.start()][-50:]):
-        is_progress = not line.text.startswith(("File ", "slurmstepd", "srun"))
-        return [(STEP, int(match[match.lastindex or 0]))] if is_progress else []
-    bars = _BAR.findall(line.whole) if "%|" in line.whole else []
-    return [(label.strip(), int(n)) for label, n in bars if not _NOT_TRAINING.search(label[-30:])]
+    if match := step_in(line):
+        return [(STEP, int(match[match.lastindex or 0]))]
+    return [(label, count) for label, count, _ in bars_in(line)]
 
 
 def steps_done(output: str) -> Iterator[tuple[str, int]]:
     """Yield each count of steps with its line, unless that only names one to resume from."""
     for line in lines_of(output):
-        if (counters := counters_in(line)) and not _LOOKS_BACK.search(line.whole):
+        if (counters := counters_in(line)) and not LOOKS_BACK.search(line.whole):
             yield from ((line.whole, count) for _, count in counters)
 
 

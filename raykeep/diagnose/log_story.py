@@ -60,6 +60,7 @@ class LogEvents:
     # For a log with no event: by number, the last lines that sound like trouble, and the very last.
     suspects: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=3))
     last_line: str = ""
+    missing: tuple[int, str] | None = None  # the last line on a missing command, with its number
 
     def add(self, event: Event) -> None:
         if any(map(event.repeats, self.events)):

@@ -13,7 +13,16 @@ from raykeep.diagnose.services import ServiceSigns
 _FRAME = re.compile(r'File "(?P<file>[^"]*)", line \d+(?:, in (?P<function>\S+))?')
 _RAY_CALL = re.compile(r"\bray::(?:[\w.<>]*\.)?(\w+)\.(\w+)\(\)|\bray::(\w+)\(\)")
 _REMOTE_CALL = re.compile(r"\.(\w+)(?:\.options\(.*\))?\.remote\(|(?:_wg|_group)\.(\w+)\(")
-_SAVE = re.compile(r"(?<![a-z])save(?!d|_for_backward|_on_cpu)(?![a-z])|full_state_dict")
+_SAVE = re.compile(r"(?<![a-z])save(?![a-z])")
+_WHAT_IS_SAVED = re.compile(
+    r"^_*(?:\w*sync_|do_)?save$|checkpoint|ckpt|model|state|weight|pretrained|optimizer|adapter"
+    r"|lora|shard|snapshot|save_file$|policy|actor|critic"
+)
+# A function that may save, or that also does something else. A later frame shows a save.
+_ANOTHER_JOB = re.compile(
+    r"(?<![a-z])(?:maybe|should|if|is|logs?|logging|eval\w*|load|activations?|backward|card"
+    r"|checkpointing|train|config)(?![a-z])"
+)
 # With the loops of vLLM, SGLang and launchers, which log an error and then end.
 _TOP = re.compile(
     r"<module>|_run_module_as_main|_bootstrap|_?wrap|.*main.*|run_\w*(?:process|core|engine|loop)\w*"
@@ -24,6 +33,12 @@ _ANNOUNCES_AN_END = re.compile(
     r"|[Uu]n(?:caught|handled)|terminated with the following error|Original Traceback"
 )
 _GRADER = re.compile(r"reward|grader|verif|score|sympy|retry", re.IGNORECASE)
+
+
+def _is_a_save(function: str) -> bool:
+    """Say whether a function of that name does nothing but save a training's state."""
+    saves = _SAVE.search(function) and _WHAT_IS_SAVED.search(function)
+    return bool(saves or "full_state_dict" in function) and not _ANOTHER_JOB.search(function)
 
 
 class Fate(Enum):
@@ -62,7 +77,7 @@ class Traceback:
         self.service.read(text)
         if frame := _FRAME.match(text):
             self._after_a_frame, function = True, frame["function"] or ""
-            self.is_saving |= bool(_SAVE.search(function))
+            self.is_saving |= _is_a_save(function)
             if self.awaits_its_first_frame and not _TOP.fullmatch(function):
                 is_a_grader = _GRADER.search(f"{frame['file'][-40:]} {function}")
                 self.fate = Fate.ROUTINE if is_a_grader else Fate.LOGGED
@@ -70,11 +85,11 @@ class Traceback:
             return True
         if "ray::" in text and (call := _RAY_CALL.search(text)):
             self.actor, self.call = call[1], call[2] or call[3]
-            self.is_saving |= bool(_SAVE.search(self.call))
+            self.is_saving |= _is_a_save(self.call)
             self.fate, self.awaits_its_first_frame, self.remote_call = Fate.FATAL, False, None
             return False
         if is_source and (remote := _REMOTE_CALL.search(text)):
             self.remote_call = remote[1] or remote[2]
         if is_source:
-            self.is_saving |= any(map(_SAVE.search, re.findall(r"(\w+)(?:\.remote)?\(", text)))
+            self.is_saving |= any(map(_is_a_save, re.findall(r"(\w+)(?:\.remote)?\(", text)))
         return is_source

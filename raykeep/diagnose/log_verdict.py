@@ -15,6 +15,7 @@ from raykeep.diagnose.signatures import Weight
 _EVIDENCE_LINES, _EVIDENCE_WIDTH = 4, 400
 SILENCE = "no line tells of a death; if the job is gone, it went without a word, as by SIGKILL"
 SUSPECTS = "no known message tells of a death; these last lines are the most suspect"
+_LAUNCHERS_LINES = 100
 _SAVING = "while saving"
 _ALL_ROLLOUTS_FAILED = "no materializable trajectories"  # from verl, which has only logged why
 _FROM_OUTSIDE = {"host_oom", "ray_oom", "time_limit", "node_lost", "disk_full"}
@@ -39,7 +40,7 @@ _ORDER = [
         "hangup",
         "interrupted",
     ),
-    *("terminated", "exit", "unknown"),
+    *("terminated", "not_found", "exit", "unknown"),
 ]
 
 
@@ -72,6 +73,12 @@ def events_of(passages: Iterable[str]) -> LogEvents:
 def explain(logs: Mapping[str, LogEvents]) -> Finding:
     """Find the first cause in the events of some logs, which are given by the logs' names."""
     firsts = {name: first for name, story in logs.items() if (first := _first_of(story))}
+    if all(each.sign.cause in ("exit", "not_found", "unknown") for each in firsts.values()):
+        for name, story in logs.items():
+            # A launcher's account of the exit may follow that line. Anything else has gone on.
+            follows = _LAUNCHERS_LINES if name in firsts else 0
+            if story.missing and story.lines - story.missing[0] <= follows:
+                return Finding("not_found", [_quoted(story.missing[1])], step=story.step, file=name)
     if not firsts:
         return _no_death(list(logs.values()))
     name = min(firsts, key=lambda each: _precedence(firsts[each], firsts.values()))

@@ -11,6 +11,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from raykeep.diagnose import causes
+from raykeep.diagnose.missing_commands import NOT_EXECUTABLE, NOT_FOUND
 
 
 class Weight(Enum):
@@ -312,8 +313,9 @@ def signs(text: str) -> Iterator[Sign]:
             yield sign._replace(cause=causes.of_signal(name), signal=name)
         elif found.get("code") == "1":  # as after any exception, whose traceback may be elsewhere
             yield sign._replace(cause="unknown", weight=Weight.EFFECT)
-        elif int(found.get("code", 0)):
-            yield sign._replace(cause="exit", weight=Weight.HINT)
+        elif code := int(found.get("code", 0)):
+            is_a_shells = code in (NOT_EXECUTABLE, NOT_FOUND)
+            yield sign._replace(cause="not_found" if is_a_shells else "exit", weight=Weight.HINT)
 
 
 def _counts_none(text: str, match: re.Match[str]) -> bool:

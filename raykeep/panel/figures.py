@@ -24,7 +24,7 @@ from raykeep.store.mark import mark_to_show
 from raykeep.store.memory_history import MIB
 from raykeep.store.pulse import read_pulse
 from raykeep.store.states import ActorState, IncidentOutcome, RunState
-from raykeep.store.status import count_restarts, read_current_status
+from raykeep.store.status import count_restarts, count_steps_lost, read_current_status
 from raykeep.store.timings import read_saves
 from raykeep.store.warnings import RunWarning
 
@@ -118,7 +118,7 @@ class Figures:
             "seconds_lost": sum(ended - began for began, ended in union(lost)),
             "seconds_held": held,
             "causes": self._causes,
-            "steps_lost": lost_steps,
+            "steps_lost": count_steps_lost(self._incidents.values(), self._warnings.values()),
             "values": redact(_shortened(status["summary"] | self._curves.latest)),
             "nodes": nodes,
             "checkpoints": self._checkpoints,

@@ -213,6 +213,7 @@ class RunFolder:
     heartbeat = At("supervisor/heartbeat.json")
     announcement = At("supervisor/run.json")
     signals = At("supervisor/signals.jsonl")
+    step_count = At("supervisor/steps.json")  # of a guarded job, to compare its next start with
     memory_curves = At("supervisor/memory.jsonl")
     later_trainings = At("trainings")  # of a launched command, each with a run folder
 

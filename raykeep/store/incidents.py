@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder, file_name
-from raykeep.store.states import Check, IncidentOutcome
+from raykeep.store.states import Check, IncidentOutcome, Resume
 from raykeep.store.timings import read_step_times
 from raykeep.upgrades.documents import INCIDENT
 
@@ -45,9 +45,10 @@ class Incident:
     closed_at: float | None = None  # where those seconds end
     phases: dict[str, float] = field(default_factory=dict)  # the seconds of a recovery's parts
     check: Check | None = None  # None if no state was compared
-    steps_lost: int = 0  # by going back to a snapshot
+    steps_lost: int = 0  # by going back to a snapshot or a checkpoint
     node: str | None = None  # its host name and address
     gpus: list[str] = field(default_factory=list)
+    resume: Resume | None = None  # if only the job's output tells of that
 
     def headline(self) -> str:
         when = "" if self.step is None else f"at step {self.step}"
@@ -55,11 +56,21 @@ class Incident:
         return f"{what}: {self.summary} ({self.cause})"
 
     def report(self) -> str:
-        cost = f" ({self.seconds_lost:.1f} s)" if self.outcome == IncidentOutcome.RECOVERED else ""
+        is_back = self.outcome == IncidentOutcome.RECOVERED
+        is_measured = is_back or self.resume not in (None, Resume.UNKNOWN)
+        cost = f" ({self.seconds_lost:.1f} s)" if is_measured else ""
         rows: dict[str, str | None] = {"evidence": "; ".join(self.evidence), "check": self.check}
         rows |= {"done": self.done + cost, "next": self.advice}
         lines = [f"  {label:<9} {text}" for label, text in rows.items() if text]
         return "\n".join([self.headline(), *lines])
+
+
+def describe_losses(incidents: Sequence[Incident], steps: int) -> str:
+    """Give the totals, such as "2 incidents, 41.0 s lost, and 7 finished steps"."""
+    at_least = "at least " * any(each.resume == Resume.UNKNOWN for each in incidents)
+    seconds = sum(each.seconds_lost for each in incidents)
+    text = f"{len(incidents)} incident{'s' * (len(incidents) > 1)}, {at_least}{seconds:.1f} s lost"
+    return text + f", and {at_least}{steps} finished step{'s' * (steps > 1)}" * bool(steps)
 
 
 def close_in_turn(
@@ -111,11 +122,12 @@ def write_incident(folder: RunFolder, incident: Incident) -> None:
     documents.write(path, incident)
 
 
-def add_incident(folder: RunFolder, incident: Incident) -> None:
+def add_incident(folder: RunFolder, incident: Incident) -> Incident:
     """Write the death of a whole launch under the next free number, as it has no incarnation."""
     paths = (incident_path(folder, incident.launch, incident.actor, n) for n in itertools.count())
     free = next(n for n, path in enumerate(paths) if not path.exists())
-    write_incident(folder, replace(incident, incarnation=free))
+    write_incident(folder, numbered := replace(incident, incarnation=free))
+    return numbered
 
 
 def read_incidents(paths: list[Path]) -> list[Incident]:

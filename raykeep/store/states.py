@@ -47,10 +47,19 @@ class IncidentOutcome(_Text):
 
     RECOVERING = "recovering"
     RECOVERED = "recovered"
-    RESTARTED = "restarted"  # a guarded command, of whose recovery nothing more is known
+    RESTARTED = "restarted"  # a guarded command, whose state is not checked
     DIED_AGAIN = "died_again"
     LOST = "lost"
     UNFINISHED = "unfinished"  # the launch ended first
+
+
+class Resume(_Text):
+    """Where a guarded command has gone on from after a restart, by the steps that it prints."""
+
+    SEEN = "seen"  # the checkpoint that it was offered, or one of its own
+    EARLIER = "earlier"  # than that checkpoint
+    ANEW = "anew"  # from step 1
+    UNKNOWN = "unknown"
 
 
 class Check(_Text):

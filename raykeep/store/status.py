@@ -37,8 +37,14 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "warnings": [*map(asdict, warnings)],
         "incidents": [*map(asdict, incidents)],
         "snapshots": snapshots.listing(folder, mark_to_show(folder)),
-        "steps_lost": sum(each.steps_lost for each in warnings),
+        "steps_lost": count_steps_lost(incidents, warnings),
     }
+
+
+def count_steps_lost(incidents: Iterable[Incident], warnings: Iterable[RunWarning]) -> int:
+    """Each going back has a warning with its steps, unless only the job's output has shown it."""
+    shown = (each for each in incidents if each.resume is not None)
+    return sum(each.steps_lost for each in shown) + sum(each.steps_lost for each in warnings)
 
 
 def count_restarts(incidents: Iterable[Incident], warnings: Iterable[RunWarning]) -> Counter[str]:

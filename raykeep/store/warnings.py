@@ -17,7 +17,8 @@ class RunWarning:
     actor: str
     # "creep", "trimmed", "restarted", "slow_call", "waiting", "waiting_for_memory", "went_back",
     # "carried_ref", "divergence", "snapshot", "mirror", "callback", "slow_rank",
-    # "silent_probe", "deadlock", "bad_node", "no_step", "runs_alone", "retried" or "readonly"
+    # "silent_probe", "deadlock", "bad_node", "no_step", "not_resumed", "runs_alone", "retried" or
+    # "readonly"
     kind: str
     time: float
     step: int | None  # None from a supervisor

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raykeep.diagnose.jobs import ProcessExit
+from raykeep.diagnose.step_counts import StepCounts
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
 from raykeep.history.postmortem import heartbeat
@@ -22,6 +23,7 @@ from raykeep.store.supervision import (
     GRACE_VARIABLE,
     RESTARTS_VARIABLE,
     Announcement,
+    Progress,
     append_signal,
 )
 from raykeep.store.warnings import write_warning
@@ -29,8 +31,9 @@ from raykeep.supervisor import descendants, job_secrets, job_stacks, launched, s
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
 from raykeep.supervisor.job_processes import JobProcesses
+from raykeep.supervisor.losses import Losses
 from raykeep.supervisor.memory_curves import MemoryLog
-from raykeep.supervisor.output import Output
+from raykeep.supervisor.output import TAIL, Output
 from raykeep.supervisor.progress import ProgressWatch
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
 from raykeep.util import disk, lock
@@ -41,6 +44,7 @@ _ECHO_SECONDS = 0.2  # in which a signal to every process reaches the command by
 _ORPHAN_SECONDS = 5.0
 _PROCESSES_SHOWN = 64
 _MOST_READ = 16_000  # of a second's output
+_MOST_READ_AT_THE_END = 256_000
 
 
 class CannotRun(OSError):
@@ -62,13 +66,15 @@ class Attempt:
         restarts_left: int,
         output: Output,
         requests: StopRequests,
+        losses: Losses,
     ) -> None:
+        self._losses = losses
         self._restarts_left = restarts_left
         self._config = config
         self._output = output
         self._requests = requests
         self._curves = MemoryLog(config.folder.memory_curves, number)
-        self._progress = ProgressWatch(output) if config.guard else None
+        self._progress = ProgressWatch(output)
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
         self._discover_at = self._sample_at = 0.0
         self._commands_exit: ProcessExit | None = None
@@ -115,6 +121,7 @@ class Attempt:
                     self._output.say(f"raykeep: these processes outlive SIGKILL: {left}")
                 process.returncode = 0  # it was reaped with the rest
             self._read_announcement()
+        self._follow_the_steps(_MOST_READ_AT_THE_END)
         for path in stale:
             path.unlink(missing_ok=True)
         return self._exits()
@@ -217,6 +224,8 @@ class Attempt:
             folders = {self._config.folder, self._run_folder or self._config.folder}
             for folder in folders.union(self.launched.folders if self.launched else ()):
                 self._requests.exchange(folder)
+            if self._losses.is_counting:
+                self._follow_the_steps(_MOST_READ)
         if now >= self._sample_at:
             self._sample_at = now + SAMPLE_SECONDS - _POLL_SECONDS / 2
             self._output.follow_window()
@@ -232,6 +241,23 @@ class Attempt:
     @property
     def command_pid(self) -> int:
         return self._processes.head.pid
+
+    @property
+    def counts(self) -> StepCounts | None:
+        """The steps in the job's output, unless the job records its steps itself."""
+        job = self.launched
+        records = self.announced or (job and (job.trainings or job.submission))
+        return self._progress.counts if self._config.guard and not records else None
+
+    def _follow_the_steps(self, most: int) -> Progress | None:
+        if not self._config.guard:
+            return None
+        progress = self._progress.update(TAIL if self._losses.awaits_a_step else most)
+        if (counts := self.counts) is None:
+            self._losses.leave_to_an_integration()
+        else:
+            self._losses.update(counts)
+        return progress
 
     @property
     def _run_folder(self) -> RunFolder | None:
@@ -341,7 +367,7 @@ class Attempt:
             for each in members[:_PROCESSES_SHOWN]
         ]
         rise, self._node_used = node.used - (self._node_used or node.used), node.used
-        progress = self._progress.update() if self._progress else None
+        progress = self._follow_the_steps(_MOST_READ)
         if self.launched:
             text, self._read = self._output.since(self._read, _MOST_READ)
             self.launched.on_output(text)

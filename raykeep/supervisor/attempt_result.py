@@ -11,6 +11,7 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_progress import steps_done
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
+from raykeep.diagnose.missing_commands import NOT_EXECUTABLE, NOT_FOUND
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import DRIVER, RunInfo
 from raykeep.store.states import RunState
@@ -21,7 +22,7 @@ from raykeep.util.log import ignored
 
 DEATHS_WITHOUT_A_STEP = 3
 _LAST_WORDS = 16_000
-_OWN_FAILURE, _NOT_EXECUTABLE, _NOT_FOUND = 125, 126, 127  # as with `env` and `timeout`
+_OWN_FAILURE = 125  # as with `env` and `timeout`
 _ASKED_TO_END = "terminated", "interrupted", "hangup", "time_limit"
 
 
@@ -123,8 +124,8 @@ def of_a_hang(hung: Hung, output: bytes) -> AttemptResult:
 def of_an_own_error(program: str, error: OSError) -> tuple[AttemptResult, int]:
     """Diagnose an attempt that the supervisor could not start or follow, with the exit status."""
     if isinstance(error, CannotRun):
-        finding = Finding("exit", [f"cannot run {program}: {error.strerror}"])
-        code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+        finding = Finding("not_found", [f"cannot run {program}: {error.strerror}"])
+        code = NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
     else:
         cause = cause_of_exception(error)
         text = f"the supervisor itself failed, and so the job is not running: {error}"

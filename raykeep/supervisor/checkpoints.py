@@ -43,6 +43,15 @@ def newest_finished(pattern: str) -> tuple[Found | None, list[str]]:
     return None, passed_over
 
 
+def step_of(path: Path) -> int | None:
+    """Return the step at which it was written, if the Trainer's state or its name says."""
+    with ignoring(OSError, ValueError, TypeError, KeyError):
+        return int(json.loads((path / "trainer_state.json").read_bytes())["global_step"])
+    named = re.search(r"(?i)(?:step|iter)[a-z]*[-_=]?([0-9]+)", path.name)
+    named = named or re.fullmatch(r"(?i)(?!.*epoch)\D*([0-9]+)\D*", path.name)
+    return int(named[1]) if named else None
+
+
 def last_written(pattern: str) -> float:
     """Return when any match, finished or not, was last written to."""
     found = filter(None, map(_look_at, glob.glob(pattern, recursive=True)))

@@ -10,6 +10,7 @@ from raykeep import timeouts
 from raykeep.diagnose.causes import MAY_PASS
 from raykeep.diagnose.jobs import WORTH_A_RETRY
 from raykeep.diagnose.log_verdict import Finding
+from raykeep.diagnose.step_counts import StepCounts
 from raykeep.errors import RaykeepError
 from raykeep.fast_tier import client as fast_tier
 from raykeep.history import postmortem
@@ -37,6 +38,7 @@ from raykeep.supervisor.attempt_result import (
 )
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.launched_result import corrected, last_line_on_a_job
+from raykeep.supervisor.losses import Losses
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.restarts import Failure, Restarts
 from raykeep.supervisor.stop_requests import StopRequests
@@ -48,6 +50,7 @@ class Supervisor:
     _output: Output
     _requests: StopRequests
     _record: Supervision
+    _losses: Losses
 
     def __init__(self, config: SupervisorConfig, front: int) -> None:
         self._config = config
@@ -56,6 +59,7 @@ class Supervisor:
         self._run: Announcement | None = None  # the last that the command has taken
         self._restarts = Restarts(config.restarts)
         self._added: list[str] = []  # to the command, for it to resume
+        self._counts: StepCounts | None = None  # of the last attempt, if only its output has steps
         self._last_step: int | None = None  # in the output of an earlier start of a guarded job
 
     def run(self, started: Callable[[], object]) -> int:
@@ -97,8 +101,10 @@ class Supervisor:
         self._requests = StopRequests(folder, config.grace, self._front, self._output.say)
         for note in [*config.notes, *([f"last time, {death.report()}"] if death else [])]:
             self._output.say(note)
+        self._losses = Losses(folder, self._output.say)
         if config.resume is not None:
-            self._added, text = resuming.at_first_launch(config.resume, earlier)
+            self._added, text, offer = resuming.at_first_launch(config.resume, earlier)
+            self._losses.at_first_launch(offer)
             self._last_step = earlier.step if earlier and self._added else None
             if text:
                 self._output.say(f"raykeep: {text}")
@@ -113,7 +119,7 @@ class Supervisor:
         config = self._config
         while True:
             number, left = self._record.attempt + 1, config.restarts - self._restarts.used
-            attempt = Attempt(config, number, left, self._output, self._requests)
+            attempt = Attempt(config, number, left, self._output, self._requests, self._losses)
             self._update(attempt=number, command_pid=None)
             command = [*config.command, *self._added]
             try:
@@ -134,6 +140,10 @@ class Supervisor:
                 result = of_a_hang(attempt.hang, tail)
             code = (ended if config.restarts_as_a_run else own).code
             code = code if code >= 0 else 128 - code
+            self._counts = counts = attempt.counts
+            if counts is not None and counts.counts:
+                step = counts.steps.last if counts.steps else None
+                result = replace(result, finding=replace(result.finding, step=step))
             result, code = corrected(attempt, result, code)
             if stop is None and info is not None and info.cause == "creep":
                 self._output.say("raykeep: starting again, to free what the driver has leaked")
@@ -179,7 +189,8 @@ class Supervisor:
             newest = (
                 checkpoints.newest_finished(config.resume.pattern)[0] if config.resume else None
             )
-            step = last_step_in(self._output.tail)
+            count = self._counts.steps if self._counts else None
+            step = count.last if count else last_step_in(self._output.tail)
             return replace(failure, step=step, checkpoint=newest.time if newest else 0.0)
         return failure
 
@@ -273,11 +284,13 @@ class Supervisor:
             )
             return False
         self._last_step = result.finding.step or self._last_step
-        done = self._record_a_restart()
+        done, offer = self._record_a_restart(), None
         if config.resume is not None:
-            self._added, text, lost = resuming.from_newest(config.resume)
-            incident, done = replace(incident, seconds_lost=lost), f"{done}, {text}"
-        self._record_incident(replace(incident, done=done), result.finding)
+            self._added, text, offer = resuming.from_newest(config.resume)
+            done = f"{done}, {text}"
+        incident = self._record_incident(replace(incident, done=done), result.finding)
+        if self._counts is not None and self._run is None:
+            self._losses.on_restart(incident, self._counts, offer)
         return True
 
     def _incident(self, result: AttemptResult) -> Incident:
@@ -298,7 +311,8 @@ class Supervisor:
             stacks=result.stacks,
         )
 
-    def _record_incident(self, incident: Incident, finding: Finding) -> None:
+    def _record_incident(self, incident: Incident, finding: Finding) -> Incident:
+        """Say and store it, and return it as it is in the supervisor's folder."""
         self._output.say(incident.report())
         folders: dict[RunFolder, Incident] = {self._folder: incident}
         if (
@@ -310,7 +324,8 @@ class Supervisor:
             self._amend(_ending(RunState.DEAD, finding))
         for folder, each in folders.items():
             with ignoring(OSError):
-                add_incident(folder, each)
+                folders[folder] = add_incident(folder, each)
+        return folders[self._folder]
 
     def _amend(self, ending: Ending) -> None:
         assert self._run is not None
@@ -321,6 +336,8 @@ class Supervisor:
         """Record how the job has ended for good, and return the exit status."""
         config, state, finding, run = self._config, result.state, result.finding, self._run
         ending = _ending(state, finding)
+        if self._counts is not None:
+            self._losses.on_end(self._counts)
         with ignoring(OSError, RaykeepError):
             left = run.folder.read_info() if run else None
             if (
@@ -342,7 +359,7 @@ class Supervisor:
             lines = [f"raykeep: the job {state} with exit status {code}{why}"]
             if state == RunState.STOPPED:
                 lines.append(f"  evidence  {'; '.join(finding.evidence)}")
-            self._output.say("\n".join(lines))
+            self._output.say("\n".join(lines + self._losses.last_lines()))
         elif state == RunState.STOPPED:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")

@@ -1,38 +1,44 @@
-"""Follows the steps that a guarded job prints, for `status` and the panel."""
+"""Follows the steps that a guarded job prints, for `status`, the panel and the count of losses."""
 
-import re
 import time
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
 
-from raykeep.diagnose.log_progress import steps_done
+from raykeep.diagnose.log_progress import STEP
+from raykeep.diagnose.step_counts import StepCounts
 from raykeep.store.supervision import Progress
 from raykeep.supervisor.output import Output
 
-_MOST_READ, _RECENT = 16 << 10, 50
+MOST_READ, _RECENT = 16 << 10, 50
 
 
 class ProgressWatch:
     def __init__(self, output: Output) -> None:
         self._output, self._read = output, output.count
+        self._unfinished = ""
         self._progress = Progress()
         self._reports: deque[tuple[float, int]] = deque(maxlen=_RECENT)  # the time and the count
-        self._has_begun_again = False  # as a count does in each epoch
+        self.counts = StepCounts()
 
-    def update(self) -> Progress:
-        text, self._read = self._output.since(self._read, _MOST_READ)
+    def update(self, most: int = MOST_READ) -> Progress:
+        """Read the new output, or the `most` bytes at its end."""
+        text, self._read = self._output.since(self._read, most)
         progress, now = self._progress, time.time()
         if text:
             progress = replace(progress, output_at=now)
-        for line, count in steps_done(text):
-            self._has_begun_again |= count < (progress.step or 0)
-            total = re.search(rf"(?<![\d.]){count}(?: ?/ ?| of )(\d{{1,9}})\b", line)
-            steps = int(total[1]) if total else progress.steps
-            is_of_an_epoch = self._has_begun_again or re.match(r"(?i)\W*epoch", line)
-            if steps is not None and (is_of_an_epoch or steps < count):
-                steps = None
-            progress = replace(progress, step=count, steps=steps)
+        text, self._unfinished = self._unfinished + text, ""
+        # A line may arrive in parts, but a bar has no line break at its end.
+        at = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if "%|" not in text[at:] and len(text) - at < MOST_READ:
+            text, self._unfinished = text[:at], text[at:]
+        self.counts.read(text, now)
+        if (count := self.counts.steps) is not None:
+            is_of_an_epoch = count.earlier_rounds or (
+                count.name != STEP and count.epoch is not None
+            )
+            is_a_total = count.total and count.total >= count.last and not is_of_an_epoch
+            progress = replace(progress, step=count.last, steps=count.total if is_a_total else None)
         if progress.step and progress.step != self._progress.step:
             self._reports.append((now, progress.step))
             gaps = [(b - a, last - first) for (a, first), (b, last) in pairwise(self._reports)]

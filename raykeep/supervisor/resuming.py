@@ -2,10 +2,10 @@
 
 import os
 import shlex
-import time
 from typing import NamedTuple
 
 from raykeep.diagnose.log_progress import shows_a_step
+from raykeep.rules.restart_point import Offer
 from raykeep.store.states import RunState
 from raykeep.store.supervision import Supervision
 from raykeep.supervisor import checkpoints
@@ -16,7 +16,7 @@ from raykeep.supervisor.output import TAIL
 class Resumption(NamedTuple):
     arguments: list[str]
     text: str  # such as "with no finished checkpoint"
-    seconds_lost: float  # since that checkpoint
+    offer: Offer | None = None
 
 
 def from_newest(config: ResumeConfig) -> Resumption:
@@ -24,22 +24,29 @@ def from_newest(config: ResumeConfig) -> Resumption:
     added = [word.replace("{}", str(newest.path)) for word in config.arguments if newest]
     text = f"with {shlex.join(added)}" if newest else "with no finished checkpoint"
     text += "".join(f"; passed over {each}" for each in passed_over[:3])
-    return Resumption(added, text, round(max(time.time() - newest.time, 0.0), 3) if newest else 0.0)
+    return Resumption(added, text, _offer_of(newest) if newest else None)
 
 
-def at_first_launch(config: ResumeConfig, earlier: Supervision | None) -> tuple[list[str], str]:
+def _offer_of(found: checkpoints.Found) -> Offer:
+    step = checkpoints.step_of(found.path)
+    is_of_an_epoch = step is None and "epoch" in found.path.name.lower()
+    return Offer(str(found.path), found.time, step, is_of_an_epoch)
+
+
+def at_first_launch(config: ResumeConfig, earlier: Supervision | None) -> Resumption:
     """Return the arguments to add, and what to say. A new job must not resume an old one."""
     resumption = from_newest(config)
     if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
-        return resumption.arguments, f"going on after a requeue, {resumption.text}"
+        return resumption._replace(text=f"going on after a requeue, {resumption.text}")
     if earlier is not None and earlier.state != RunState.FINISHED:
-        return resumption.arguments, f"going on with this folder's job, {resumption.text}"
+        return resumption._replace(text=f"going on with this folder's job, {resumption.text}")
     if resumption.arguments:
-        return [], (
+        return Resumption(
+            [],
             f"starting anew, and not {resumption.text}, as no unfinished job is in this folder. "
-            "To go on with one, give its --dir"
+            "To go on with one, give its --dir",
         )
-    return [], ""
+    return Resumption([], "")
 
 
 def did_nothing(output: bytes, last_step: int | None) -> str | None:

@@ -55,7 +55,7 @@ MARK = Format(
     "6 has all of a loader's generators in one dict: see `driver_state`",
 )
 MIRROR_OWNER = Format(_mirror_2)
-INCIDENT = Format(_incident_2)
+INCIDENT = Format(_incident_2, "3 adds where a guarded command has gone on from")
 NODE_REPORT: Format[Fields] = Format("progress, waits and plain workers")
 REQUEST = Format(_request_2)
 MANIFEST = ["2 adds patches"]  # for a `Format` that raises the errors of checkpoints

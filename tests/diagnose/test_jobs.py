@@ -1,6 +1,7 @@
 import random
 import signal
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -54,6 +55,55 @@ def test_a_kill_that_leaves_no_line_is_placed_in_its_save(log, doing):
     said = explain({"output": events_of([log])})
     finding, _ = of_a_command(LAUNCHER, [ended(99, 1, signal.SIGKILL)], said, "")
     assert (finding.cause, finding.doing) == ("killed", doing)
+
+
+def peers_traceback(*functions):
+    frames = "".join(
+        f'  File "t.py", line 1, in {a}\n    self.{b}(x)\n' for a, b in pairwise(functions)
+    )
+    error = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+    return f"step 4\nTraceback (most recent call last):\n{frames}{error}\n"
+
+
+@pytest.mark.parametrize(
+    ("functions", "is_a_save"),
+    [
+        ("_maybe_log_save_evaluate nested_gather", False),
+        ("save_logs_and_checkpoints evaluate", False),
+        ("checkpoint save_for_backward", False),
+        ("_load_from_checkpoint load_full_state_dict", False),
+        ("should_save_checkpoint", False),
+        ("save_metrics save_hyperparameters", False),
+        ("_maybe_log_save_evaluate _save_checkpoint", True),
+        ("save_logs_and_checkpoints async_save_model", True),
+        ("_save_optimizer_and_scheduler", True),
+        ("save", True),
+    ],
+)
+def test_a_peers_traceback_shows_a_save_only_by_a_function_that_just_saves(functions, is_a_save):
+    log = peers_traceback("<module>", *functions.split(), "all_gather")
+    said = explain({"output": events_of([log])})
+    finding, _ = of_a_command(LAUNCHER, [ended(99, 1, signal.SIGKILL)], said, "")
+    assert (finding.cause, finding.doing == "while saving") == ("killed", is_a_save)
+
+
+NO_SCRIPT = "/usr/bin/python3: can't open file '/w/t.py': [Errno 2] No such file or directory\n"
+RANK_FAILED = "E0304 11:20:43.2 900 api.py:869] failed (exitcode: 2) local_rank: 0 (pid: 9)\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "code", "cause"),
+    [
+        (NO_SCRIPT + RANK_FAILED, 1, "not_found"),
+        ("slurmstepd: error: execve(): trainer: No such file or directory\n", 2, "not_found"),
+        ("", 127, "not_found"),
+        ("run.sh: line 2: module: command not found\n", 3, "exit"),
+        (f"{NO_SCRIPT}step 1\n", 3, "exit"),
+    ],
+)
+def test_a_missing_command_is_the_cause_unless_the_job_went_on(log, code, cause):
+    command = replace(LAUNCHER, evidence=Evidence(wait_status=code << 8))
+    assert of_a_command(command, [], explain({"": events_of([log])}), log)[0].cause == cause
 
 
 def test_a_child_that_is_killed_with_its_parent_is_not_blamed():

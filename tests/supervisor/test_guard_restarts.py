@@ -181,3 +181,23 @@ def test_an_error_of_the_supervisors_own_is_not_blamed_on_the_command(run_dir):
     done = cli("guard", "--dir", run_dir, "true")
     assert (done.returncode, "cannot run" in done.stderr) == (125, False)
     assert re.search("the supervisor itself failed.*Is a directory.*run.json", done.stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "code", "named"),
+    [
+        (["guard", "--", "trainer9"], 127, "trainer9"),
+        (["guard", "--", "env", "A=1", "trainer9"], 127, "trainer9"),
+        (["guard", "--", "bash", "-c", "true; /proc/version"], 126, "/proc/version"),
+        (["guard", "--", "sh", "train9.sh"], 2, "train9.sh"),
+        (["guard", "--", sys.executable, "-m", "trainer9"], 1, "trainer9"),
+        (["launch", "--", sys.executable, "train9.py"], 2, "train9.py"),
+        (["launch", "--", "bash", "-c", "trainer9 | cat"], 127, "trainer9"),
+    ],
+)
+def test_a_missing_command_is_named_and_not_restarted(run_dir, command, code, named):
+    done = cli(command[0], "--dir", run_dir, "--restarts=2", *command[1:])
+    now = status(run_dir)
+    assert (done.returncode, now["cause"], now["supervisor"]["restarts"]) == (code, "not_found", 0)
+    assert named in now["evidence"][0]
