@@ -6,11 +6,22 @@ from raykeep.checkpoint.errors import CheckpointError
 from raykeep.stored_names import exported
 
 if TYPE_CHECKING:
+    from raykeep.checkpoint.drafts import drafting
     from raykeep.checkpoint.exporting import export
     from raykeep.checkpoint.nested import load, save
     from raykeep.checkpoint.plugin import StagedReader, StagedWriter
+    from raykeep.checkpoint.spill import spilling
 
-__all__ = ["CheckpointError", "StagedReader", "StagedWriter", "export", "load", "save"]
+__all__ = [
+    "CheckpointError",
+    "StagedReader",
+    "StagedWriter",
+    "drafting",
+    "export",
+    "load",
+    "save",
+    "spilling",
+]
 
 
 def __getattr__(name: str) -> Any:

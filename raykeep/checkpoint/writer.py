@@ -20,6 +20,7 @@ from raykeep.util import disk
 
 SHARD_SIZE = 1024 * MIB
 _BUFFERS = 4
+_OF_TORCH = {"format": "pt"}
 
 
 @dataclass
@@ -53,7 +54,12 @@ def split_into_shards(sources: Mapping[str, Source], limit: int) -> Iterator[dic
 
 
 def write_shards(
-    folder: Path, shards: Mapping[str, Mapping[str, Source]], budget: int, *, durable: bool = True
+    folder: Path,
+    shards: Mapping[str, Mapping[str, Source]],
+    budget: int,
+    *,
+    durable: bool = True,
+    metadata: Mapping[str, str] | None = _OF_TORCH,
 ) -> Written:
     """Write each named shard. Without `durable` the bytes are left to the page cache."""
     direct = durable and takes_direct_io(folder)
@@ -75,7 +81,7 @@ def write_shards(
             ordered = dict(
                 sorted(sources.items(), key=lambda item: -dtypes.itemsize(item[1].dtype))
             )
-            header = _header(ordered)
+            header = _header(ordered, metadata)
             total = len(header) + sum(map(size_of, ordered.values()))
             file = OutputFile(folder / name, total, direct=direct, durable=durable)
             files.callback(file.close)
@@ -111,8 +117,8 @@ def _write_in_place(
     return sums
 
 
-def _header(sources: Mapping[str, Source]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header(sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> bytes:
+    entries: dict[str, object] = {} if metadata is None else {"__metadata__": dict(metadata)}
     start = 0
     for key, source in sources.items():
         dtype, shape = dtypes.in_header(source.dtype, source.shape)

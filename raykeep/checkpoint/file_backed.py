@@ -1,0 +1,104 @@
+"""Holds host tensors in files without names, which take no memory and which no kill can leak."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from raykeep.checkpoint.staging import Buffer
+from raykeep.checkpoint.tensors import TensorSource, dtype_name
+from raykeep.checkpoint.writer import size_of
+from raykeep.util import disk
+
+_MADV_PAGEOUT, _MAP_FIXED = 21, 0x10
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.mmap.restype = ctypes.c_void_p
+
+
+class UncachedFile:
+    """Appends to an open file, and leaves at most about `piece` bytes in the page cache."""
+
+    def __init__(self, descriptor: int, piece: int) -> None:
+        self._descriptor, self._piece = descriptor, piece
+        self._written = self._flushed = 0
+
+    def write(self, data: memoryview) -> None:
+        disk.write_all(self._descriptor, data, self._written)
+        self._written += len(data)
+        if self._written - self._flushed >= self._piece:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._written > self._flushed:
+            os.fdatasync(self._descriptor)
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            self._flushed = self._written
+
+
+class FileBacked:
+    """Makes ordinary CPU tensors that are mapped from files. Each file goes with its tensor."""
+
+    def __init__(self, folder: Path, piece: int) -> None:
+        self._folder, self.piece = folder, piece
+        self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._storages
+
+    def __len__(self) -> int:
+        return len(self._storages)
+
+    def copy_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Copy a tensor from any device, a piece at a time."""
+        source = self.source_of(tensor, dtype)
+        size = size_of(source)
+        folder = next(each for each in (self._folder, *self._folder.parents) if each.is_dir())
+        with tempfile.TemporaryFile(dir=folder) as file, closing(Buffer(self.piece)) as buffer:
+            output = UncachedFile(file.fileno(), self.piece)
+            for start in range(0, size, self.piece):
+                output.write(buffer.copy_of(source, start, min(start + self.piece, size)))
+            output.flush()
+            # Unlike Python's `mmap`, this keeps no descriptor, of which a process has few.
+            storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, size)
+        self._storages[storage.data_ptr()] = storage
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, source.shape)
+
+    def source_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> TensorSource:
+        """Return a source that lets go of a file's pages once it has read them."""
+        return _ReadOnce(tensor, dtype, self)
+
+    def drop_pages(self, address: int) -> None:
+        """Give up the memory of the storage at that address, if it is in a file."""
+        if (storage := self._storages.get(address)) is not None:
+            for advice in (_MADV_PAGEOUT, mmap.MADV_DONTNEED):  # Linux before 5.4 lacks the first
+                _libc.madvise(address, storage.nbytes(), advice)
+
+    def move_to_memory(self) -> None:
+        """Free the disk, by putting memory with the same bytes in the place of each mapping."""
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        while self._storages:
+            address, storage = self._storages.popitem()
+            copy = storage.clone()
+            if _libc.mmap(address, copy.nbytes(), access, flags, -1, 0) != address:
+                raise MemoryError(os.strerror(ctypes.get_errno()))
+            storage.copy_(copy)
+
+
+class _ReadOnce(TensorSource):
+    def __init__(self, tensor: torch.Tensor, dtype: torch.dtype, files: FileBacked) -> None:
+        super().__init__(tensor, dtype_name(dtype))
+        self._files, self._address = files, tensor.untyped_storage().data_ptr()
+
+    def copy_out(self, start: int, stop: int, buffer: Buffer, at: int) -> None:
+        super().copy_out(start, stop, buffer, at)
+        self._files.drop_pages(self._address)

@@ -1,0 +1,229 @@
+"""Keeps other code's save within a budget, by sending the tensors that it collects to the disk.
+
+Trainers gather one layer at a time on the device, and collect copies on the host until they have
+the whole model. Only the place of those copies changes here. The trainer's own code still chooses
+the names, dtypes and files, so they are right for any model, sharding and release.
+"""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch.overrides import TorchFunctionMode
+
+from raykeep.checkpoint import dtypes
+from raykeep.checkpoint.file_backed import FileBacked, UncachedFile
+from raykeep.checkpoint.node_budget import rank_budget
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, buffer_size, parse_budget
+from raykeep.checkpoint.tensors import dtype_name, why_not_stageable
+from raykeep.checkpoint.writer import write_shards
+from raykeep.util import disk
+from raykeep.util.imported import imported
+from raykeep.util.log import ignored
+
+_SMALL = 64 << 10  # bytes of a tensor that is not worth a file
+# With these, `save_pretrained` splits and joins weights, such as those of experts.
+_REARRANGING = torch.Tensor.contiguous, torch.Tensor.reshape, torch.cat, torch.stack
+
+
+@contextmanager
+def spilling(
+    folder: str | os.PathLike[str],
+    budget: int | str = DEFAULT_BUDGET,
+    *,
+    warn: Callable[[str], object] = warnings.warn,
+) -> Iterator[None]:
+    """Run other code's save on the rank that writes, within `budget` of host memory.
+
+    The tensors that the block copies to the host are mapped from nameless files on the disk of
+    `folder`. `torch.save` and safetensors' `save_file` write a piece at a time. If the disk cannot
+    hold the copies, they stay in memory, and `warn` is told why.
+    """
+    with rank_budget(parse_budget(budget), ranks=1) as size, ExitStack() as stack:
+        spill = _Spill(Path(folder).absolute(), size, warn)
+        stack.enter_context(_replaced(torch.save, ["save"], [torch], spill.torch_save))
+        if safetensors := imported("safetensors.torch"):
+            names, modules = ["save_file", "safe_save_file"], list(sys.modules.values())
+            stack.enter_context(_replaced(safetensors.save_file, names, modules, spill.save_file))
+        with spill:
+            yield
+
+
+class _Spill(TorchFunctionMode):
+    """Half of the budget is for copies that stay in memory, and half for the writing."""
+
+    def __init__(self, folder: Path, budget: int, warn: Callable[[str], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._folder, self._warn = folder, warn
+        self._room = self._for_writing = budget // 2
+        self._files = FileBacked(folder, buffer_size(self._for_writing, 4, for_a_device=True))
+        self._has_a_disk = True
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if dtype := self._dtype_of_host_copy(func, args, kwargs):
+            copy = self._on_disk(args[0], dtype)
+            return func(*args, **kwargs) if copy is None else copy
+        result = func(*args, **kwargs)
+        if func not in _REARRANGING or not args or not _is_large(result) or result in self._files:
+            return result
+        given = args[0] if isinstance(args[0], list | tuple) else args[:1]
+        spilled = [each for each in given if _is_plain(each) and each in self._files]
+        for each in spilled:
+            self._files.drop_pages(each.untyped_storage().data_ptr())
+        copy = self._on_disk(result, result.dtype) if spilled and "out" not in kwargs else None
+        return result if copy is None else copy
+
+    def _dtype_of_host_copy(self, func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+        """Return the dtype, if the call asks for a large tensor's copy on the host."""
+        is_clone = func in (torch.Tensor.clone, torch.clone)
+        if not (is_clone or func in (torch.Tensor.cpu, torch.Tensor.to)):
+            return None
+        if not args or not _is_large(tensor := args[0]) or "memory_format" in kwargs:
+            return None
+        given = *args[1:], *kwargs.values()
+        dtype = next((each for each in given if isinstance(each, torch.dtype)), tensor.dtype)
+        if is_clone:
+            return dtype if tensor.is_cpu else None
+        if tensor in self._files and dtype == tensor.dtype:
+            return None
+        devices = (torch.device(each) for each in given if isinstance(each, str | torch.device))
+        is_to_host = func is torch.Tensor.cpu or any(each.type == "cpu" for each in devices)
+        return dtype if is_to_host else None
+
+    def _on_disk(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+        if (size := tensor.numel() * dtype.itemsize) <= self._room:
+            self._room -= size
+        elif self._has_a_disk:
+            try:
+                return self._files.copy_of(tensor, dtype)
+            except (
+                OSError,
+                RuntimeError,
+            ) as error:  # torch's own, for a file that cannot be mapped
+                ignored(error)
+                self._do_without_the_disk(error)
+        return None
+
+    def _do_without_the_disk(self, error: Exception) -> None:
+        self._has_a_disk = False
+        self._warn(
+            f"the save to {self._folder} gathers its tensors in memory, since that disk cannot "
+            f"hold a temporary copy of them: {error}"
+        )
+        self._files.move_to_memory()
+
+    def _write(self, write: Callable[[], object]) -> None:
+        """Write a file, again if the copies on the disk have taken the room that it needs."""
+        try:
+            write()
+        except OSError as error:
+            if not (disk.is_full(error) and len(self._files)):
+                raise
+            self._do_without_the_disk(error)
+            write()
+
+    def save_file(
+        self, original: Any, tensors: Any, filename: Any, metadata: Mapping[str, str] | None = None
+    ) -> None:
+        if not all(_is_plain(each) and _has_a_safetensors_type(each) for each in tensors.values()):
+            original(tensors, filename, metadata)
+            return
+        path = Path(filename)
+        sources = {key: self._files.source_of(each, each.dtype) for key, each in tensors.items()}
+        shards = {path.name: sources}
+        path.unlink(missing_ok=True)  # since some of the tensors may be mapped from it
+        write = partial(write_shards, path.parent, shards, self._for_writing, metadata=metadata)
+        self._write(write)
+
+    def torch_save(self, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        def write() -> None:
+            with open(f, "wb") as file:
+                archive = _Archive(file.fileno(), self._files)
+                original(obj, archive, *args, **kwargs)
+                archive.finish()
+
+        if isinstance(f, str | os.PathLike) and kwargs.get("_use_new_zipfile_serialization", True):
+            self._write(write)
+        else:
+            original(obj, f, *args, **kwargs)
+
+
+class _Archive:
+    """The file that `torch.save` writes to, which hands over one whole storage at a time."""
+
+    def __init__(self, descriptor: int, files: FileBacked) -> None:
+        self._output, self._files = UncachedFile(descriptor, files.piece), files
+        self._error: OSError | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        view, piece = memoryview(data), self._files.piece
+        address = numpy.frombuffer(view, numpy.uint8).ctypes.data
+        try:
+            for start in range(0, 0 if self._error else len(view), piece):
+                self._files.drop_pages(address)
+                self._output.write(view[start : start + piece])
+        except OSError as error:  # raised through torch, it would lose its cause
+            ignored(error)
+            self._error = error
+        self._files.drop_pages(address)
+        return len(view)
+
+    def flush(self) -> None:
+        """Leave that to `finish`. torch only asks that the method exists."""
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        self._output.flush()
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    assert isinstance(value, torch.Tensor)
+    return (value.is_cpu or value.is_cuda) and why_not_stageable(value) is None
+
+
+def _is_large(value: Any) -> bool:
+    """Say whether it is worth a file, and a copy there would have its strides and its graph."""
+    if not _is_plain(value) or (value.requires_grad and torch.is_grad_enabled()):
+        return False
+    return bool(value.nbytes >= _SMALL and value.is_contiguous())
+
+
+def _has_a_safetensors_type(tensor: torch.Tensor) -> bool:
+    return dtypes.DTYPES[dtype_name(tensor.dtype)][1] is not None
+
+
+@contextmanager
+def _replaced(original: Any, names: list[str], modules: list[Any], wrapper: Any) -> Iterator[None]:
+    """Send this thread's calls of a function to `wrapper`, in the modules that have imported it."""
+    wrappers = {threading.get_ident(): partial(wrapper, original)}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrappers.get(threading.get_ident(), original)(*args, **kwargs)
+
+    # Not `vars`, which would load a lazy module.
+    loaded = (each for each in modules if issubclass(type(each), ModuleType))
+    spaces = (object.__getattribute__(each, "__dict__") for each in loaded)
+    places = [(space, name) for space in spaces for name in names if space.get(name) is original]
+    for space, name in places:
+        space[name] = call
+    try:
+        yield
+    finally:
+        wrappers.clear()  # for a module that has imported `call` meanwhile
+        for space, name in places:
+            space[name] = original

@@ -1,0 +1,1 @@
+"""Keeps OpenRLHF under `raykeep launch`, with none of its files edited."""
