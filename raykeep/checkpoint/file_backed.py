@@ -7,19 +7,21 @@ import tempfile
 import weakref
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from raykeep.checkpoint.staging import Buffer
 from raykeep.checkpoint.tensors import TensorSource, dtype_name
 from raykeep.checkpoint.writer import size_of
-from raykeep.util import disk
+from raykeep.util import disk, memory
 
 _MADV_PAGEOUT, _MAP_FIXED = 21, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.mmap.restype = ctypes.c_void_p
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class UncachedFile:
@@ -47,15 +49,13 @@ class FileBacked:
 
     def __init__(self, folder: Path, piece: int) -> None:
         self._folder, self.piece = folder, piece
-        self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
-            weakref.WeakValueDictionary()
-        )
+        self._mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._storages
+        return tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._mappings
 
     def __len__(self) -> int:
-        return len(self._storages)
+        return len(self._mappings)
 
     def copy_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Copy a tensor from any device, a piece at a time."""
@@ -67,10 +67,12 @@ class FileBacked:
             for start in range(0, size, self.piece):
                 output.write(buffer.copy_of(source, start, min(start + self.piece, size)))
             output.flush()
-            # Unlike Python's `mmap`, this keeps no descriptor, of which a process has few.
-            storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, size)
-        self._storages[storage.data_ptr()] = storage
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, source.shape)
+            address = _map(None, size, mmap.MAP_SHARED, file.fileno())
+        if tensor.is_cpu:  # glibc seldom reuses the aligned blocks that were gathered into
+            memory.trim_heap()
+        self._mappings[address] = mapping = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
+        return torch.frombuffer(mapping, dtype=dtype).resize_(source.shape)
 
     def source_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> TensorSource:
         """Return a source that lets go of a file's pages once it has read them."""
@@ -78,20 +80,25 @@ class FileBacked:
 
     def drop_pages(self, address: int) -> None:
         """Give up the memory of the storage at that address, if it is in a file."""
-        if (storage := self._storages.get(address)) is not None:
+        if (mapping := self._mappings.get(address)) is not None:
             for advice in (_MADV_PAGEOUT, mmap.MADV_DONTNEED):  # Linux before 5.4 lacks the first
-                _libc.madvise(address, storage.nbytes(), advice)
+                _libc.madvise(address, len(mapping), advice)
 
     def move_to_memory(self) -> None:
         """Free the disk, by putting memory with the same bytes in the place of each mapping."""
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        while self._storages:
-            address, storage = self._storages.popitem()
-            copy = storage.clone()
-            if _libc.mmap(address, copy.nbytes(), access, flags, -1, 0) != address:
-                raise MemoryError(os.strerror(ctypes.get_errno()))
-            storage.copy_(copy)
+        for address, mapping in list(self._mappings.items()):
+            del self._mappings[address]
+            copy = bytes(mapping)
+            _map(address, len(copy), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+            ctypes.memmove(address, copy, len(copy))
+
+
+def _map(address: int | None, size: int, flags: int, descriptor: int) -> int:
+    """Unlike Python's `mmap`, this keeps no descriptor, of which a process has few."""
+    found: int = _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if found == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return found
 
 
 class _ReadOnce(TensorSource):

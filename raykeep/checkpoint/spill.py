@@ -72,17 +72,26 @@ class _Spill(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if dtype := self._dtype_of_host_copy(func, args, kwargs):
-            copy = self._on_disk(args[0], dtype)
-            return func(*args, **kwargs) if copy is None else copy
+        dtype = self._dtype_of_host_copy(func, args, kwargs)
+        if dtype and (copy := self._on_disk(args[0], dtype)) is not None:
+            return copy
         result = func(*args, **kwargs)
-        if func not in _REARRANGING or not args or not _is_large(result) or result in self._files:
+        if func is torch.Tensor.cpu and _is_plain(result) and result not in self._files:
+            # Gathered on the host, a small view would hold its whole layer's buffer.
+            return result.clone() if result.untyped_storage().nbytes() > result.nbytes else result
+        if func in _REARRANGING and args and "out" not in kwargs:
+            return self._rearranged(args[0], result)
+        return result
+
+    def _rearranged(self, given: Any, result: torch.Tensor) -> torch.Tensor:
+        """Put on the disk what has been made of tensors that are there."""
+        if not _is_large(result) or result in self._files:
             return result
-        given = args[0] if isinstance(args[0], list | tuple) else args[:1]
-        spilled = [each for each in given if _is_plain(each) and each in self._files]
+        tensors = given if isinstance(given, list | tuple) else [given]
+        spilled = [each for each in tensors if _is_plain(each) and each in self._files]
         for each in spilled:
             self._files.drop_pages(each.untyped_storage().data_ptr())
-        copy = self._on_disk(result, result.dtype) if spilled and "out" not in kwargs else None
+        copy = self._on_disk(result, result.dtype) if spilled else None
         return result if copy is None else copy
 
     def _dtype_of_host_copy(self, func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
@@ -108,10 +117,7 @@ class _Spill(TorchFunctionMode):
         elif self._has_a_disk:
             try:
                 return self._files.copy_of(tensor, dtype)
-            except (
-                OSError,
-                RuntimeError,
-            ) as error:  # torch's own, for a file that cannot be mapped
+            except OSError as error:
                 ignored(error)
                 self._do_without_the_disk(error)
         return None

@@ -111,9 +111,14 @@ def trim() -> int:
     """Give freed heap back to the system. Returns how many bytes that was."""
     before = anonymous(os.getpid())
     gc.collect()
+    trim_heap()
+    return max(before - anonymous(os.getpid()), 0)
+
+
+def trim_heap() -> None:
+    """Do the cheap part of `trim`, which collects no garbage."""
     with ignoring(AttributeError):  # not glibc
         ctypes.CDLL(None).malloc_trim(0)
-    return max(before - anonymous(os.getpid()), 0)
 
 
 def cgroups(controller: str, root: Path = _ROOT) -> Iterator[Path]:

@@ -16,7 +16,7 @@ SIZE = 4 * own_saves.WEIGHTS
 @pytest.mark.parametrize(
     "cases",
     [
-        "fsdp1 fsdp1:flat fsdp1:lora fsdp2 fsdp2:lora fsdp2:apart",
+        "fsdp1:flat fsdp1 fsdp1:lora fsdp2 fsdp2:lora fsdp2:apart",
         "zero2 zero3 zero3:lora",
         "ddp:best ddp:only ddp:cut",
     ],

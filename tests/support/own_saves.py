@@ -43,7 +43,8 @@ def on_two_ranks(module, *words, **variables):
 def as_read(path):
     if path.suffix == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
-            return file.metadata(), {key: file.get_tensor(key) for key in sorted(file.keys())}
+            metadata = file.metadata() and sorted(file.metadata().items())
+            return metadata, {key: file.get_tensor(key) for key in sorted(file.keys())}
     if path.name == "training_args.bin":
         return type(torch.load(path, weights_only=False)).__name__
     if path.name.endswith("_states.pt"):  # DeepSpeed's, with objects that have no equality
