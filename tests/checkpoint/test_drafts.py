@@ -81,9 +81,8 @@ def test_a_kill_at_any_point_leaves_one_whole_model(tmp_path, monkeypatch, befor
 def test_an_error_leaves_the_folder_as_it_was(tmp_path):
     write(tmp_path / "model", model("old", 2))
     before = files_in(tmp_path)
-    with pytest.raises(KeyError), checkpoint.drafting(tmp_path / "model") as draft:
-        write(draft, model("new", 2))
-        raise KeyError
+    with pytest.raises(TypeError):
+        save(tmp_path / "model", model("new", 2) | {"tokenizer.json": None})
     assert files_in(tmp_path) == before
     assert loaded(tmp_path / "model") == {"old"}
 
