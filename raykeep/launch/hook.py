@@ -13,10 +13,14 @@ from types import ModuleType
 from typing import Any
 
 # Modules, and the function that is called once they have all been imported.
-TRAINERS = {"verl": "raykeep.integrations.verl.attach:attach"}
+TRAINERS = {
+    "verl": "raykeep.integrations.verl.attach:attach",
+    "openrlhf.trainer.ray": "raykeep.integrations.openrlhf.attach:attach",
+}
 _OTHERS = {
     # A project may import verl only inside its task runner.
     "hydra ray": "raykeep.integrations.verl.attach:attach",
+    "openrlhf.cli.train_ppo_ray": "raykeep.integrations.openrlhf.attach:attach_to_the_module",
     "ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach",
 }
 _OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}

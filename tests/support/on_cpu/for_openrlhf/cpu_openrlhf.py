@@ -1,9 +1,49 @@
-"""Makes OpenRLHF's runs repeatable on CPUs, and adds the point `driver` before each push."""
+"""Makes OpenRLHF's runs repeatable on CPUs, and adds points.
 
+Those are `driver` before each push, `checkpoint` in the middle of one of DeepSpeed's, and `crowded`
+when a rank builds or trains a model beside an engine that should be asleep.
+"""
+
+import os
 import pickle
 import types
+from pathlib import Path
 
 from cpu_hooks import after_import, before, point
+
+
+def holding_the_gpu(is_holding):
+    path = Path(os.environ["ON_CPU_MARKS"], f"awake-{os.getpid()}")
+    path.touch() if is_holding else path.unlink(missing_ok=True)
+
+
+def _require_the_gpu(*_, **__):
+    awake = Path(os.environ["ON_CPU_MARKS"]).glob("awake-*")
+    if any(Path("/proc", each.name.removeprefix("awake-"), "exe").exists() for each in awake):
+        point("crowded")
+
+
+@after_import("deepspeed")
+def _points_in_the_ranks(deepspeed):
+    def in_a_checkpoint(engine, *_, **__):
+        if engine.global_rank == engine.world_size - 1:
+            point("checkpoint")
+
+    before(deepspeed.DeepSpeedEngine, "_save_zero_checkpoint", in_a_checkpoint)
+    for name in ("__init__", "backward"):
+        before(deepspeed.DeepSpeedEngine, name, _require_the_gpu)
+
+
+@after_import("openrlhf.utils.deepspeed.deepspeed")
+def _average_on_the_cpu(module):
+    average = module.DeepspeedStrategy.moving_average
+    module.DeepspeedStrategy.moving_average = lambda *args: average(*args[:-1], "cpu")
+
+
+@after_import("raykeep.actor.saving.copier")
+def _training_is_dear(module):
+    """A tiny model trains so quickly that a recovery would repeat it, and not load its result."""
+    module.Copier._is_dear = lambda _, record: record.method == "fit"
 
 
 def _from_handle(data, *_):
