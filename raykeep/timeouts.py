@@ -20,6 +20,8 @@ class Timeouts(NamedTuple):
     last_events: float = 10.0  # for which the end of a launch waits for its callbacks
     mirror: float = 30.0  # of silence, after which its store is reported. A new run waits twice
     dear: float = 0.2  # the shortest call after which the state is copied to the fast tier
+    node: float = 600.0  # for which a job's nodes wait for one that is lost or not yet launched
+    rejoin: float = 90.0  # for which a node that shares no folder waits after its link broke
 
 
 DEFAULT = Timeouts()

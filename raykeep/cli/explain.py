@@ -19,6 +19,7 @@ from raykeep.history.postmortem import status_with_cause
 from raykeep.redaction.hiding import redact_quotes
 from raykeep.store.folder import JOB, RunFolder
 from raykeep.store.incidents import Incident
+from raykeep.store.rounds import folder_to_show
 from raykeep.store.states import IncidentOutcome, RunState
 from raykeep.store.supervision import SignalRecord, read_supervision
 
@@ -28,7 +29,7 @@ _EARLIER_SHOWN = 5
 
 def explain(arguments: Namespace) -> None:
     sources = arguments.sources
-    folder = RunFolder(Path(sources[0]).expanduser())
+    folder = folder_to_show(RunFolder(Path(sources[0]).expanduser()))
     runs = list(filter(_is_a_run, sources))
     if runs and len(sources) > 1:
         raise RaykeepError(f"{printable(runs[0])} is a run folder, which is explained on its own")
@@ -73,7 +74,7 @@ def _story(name: str, notes: list[str]) -> LogEvents:
 
 
 def _is_a_run(source: str) -> bool:
-    folder = RunFolder(Path(source).expanduser())
+    folder = folder_to_show(RunFolder(Path(source).expanduser()))
     return bool(folder.read_info() or read_supervision(folder))
 
 

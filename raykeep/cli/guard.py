@@ -13,9 +13,10 @@ from raykeep.diagnose import causes
 from raykeep.diagnose.jobs import WORTH_A_RETRY
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
-from raykeep.supervisor.config import ResumeConfig, SupervisorConfig
+from raykeep.supervisor.config import ResumeConfig, Seat, SupervisorConfig
 from raykeep.supervisor.frontend import supervise
 from raykeep.supervisor.preflight import Check, Needs, check_all
+from raykeep.supervisor.seats import in_a_seat
 from raykeep.util import disk
 
 
@@ -25,9 +26,16 @@ def guard(arguments: Namespace) -> int:
         raise RaykeepError("guard needs a command: raykeep guard -- torchrun ...")
     name = arguments.dir or f"runs/guard-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     folder = RunFolder(disk.local_path(name).resolve())
-    notes = [] if arguments.detach else [f"raykeep: the output is kept in {folder.log}"]
-    plan = replace(guarding(folder, command, arguments.grace, arguments), notes=notes)
-    return hand_over(plan, check_all(folder.path, Needs()), arguments)
+    plan = guarding(folder, command, arguments.grace, arguments)
+    checks = check_all(folder.path, Needs())
+
+    def start(seat: Seat) -> int:
+        notes = [] if arguments.detach else [f"raykeep: the output is kept in {seat.folder.log}"]
+        return hand_over(
+            replace(plan, folder=seat.folder, seat=seat, notes=notes), checks, arguments
+        )
+
+    return in_a_seat(folder, command, start)
 
 
 def guarding(
@@ -86,6 +94,6 @@ def hand_over(plan: SupervisorConfig, checks: Sequence[Check], arguments: Namesp
     code = supervise(plan, detach=arguments.detach)
     if arguments.detach:
         print(*warnings, sep="\n", end="\n" * bool(warnings), file=sys.stderr)
-        path = shlex.quote(str(plan.folder.path))
+        path = shlex.quote(str((plan.seat.shared if plan.seat else plan.folder).path))
         print(f"Started. Watch it with: raykeep status --follow {path}")
     return code

@@ -21,7 +21,9 @@ from raykeep.store import launching
 from raykeep.store.folder import RunFolder
 from raykeep.store.launching import Launch
 from raykeep.store.supervision import DEFAULT_GRACE
+from raykeep.supervisor.config import Seat
 from raykeep.supervisor.preflight import Needs, check_all
+from raykeep.supervisor.seats import in_a_seat
 from raykeep.supervisor.tier_check import check_fast_tier
 from raykeep.util import disk, lock, plugin
 
@@ -66,14 +68,26 @@ def launch_command(arguments: Namespace, command: Sequence[str], overrides: Sequ
     job = replace(job, supervisor=str(own.path), has_own_grace=arguments.grace is not None)
     advice = f"raykeep: the run folder is {folder.path}; give it as --dir to go on later"
     grace = DEFAULT_GRACE if arguments.grace is None else arguments.grace
+    job = plugin.amended("in_supervisor:launch", job)
     plan = replace(
         guarding(own, command, grace, arguments),
         restarts_as_a_run=True,
-        launch=plugin.amended("in_supervisor:launch", job),
+        launch=job,
         notes=[] if arguments.dir else [advice],
     )
     tier = check_fast_tier(folder.path, Needs(), arguments.local_dir)
-    return hand_over(plan, [*check_all(folder.path, Needs()), tier], arguments)
+    checks = [*check_all(folder.path, Needs()), tier]
+    if submitted:
+        return hand_over(plan, checks, arguments)
+
+    def start(seat: Seat) -> int:
+        path, shared = str(seat.folder.path), job.path * bool(seat.node)
+        here = replace(job, path=path, supervisor=path, node=seat.node, shared=shared)
+        return hand_over(
+            replace(plan, folder=seat.folder, launch=here, seat=seat), checks, arguments
+        )
+
+    return in_a_seat(folder, command, start)
 
 
 def _require_free(folder: RunFolder) -> None:

@@ -12,6 +12,7 @@ from raykeep.errors import RaykeepError
 from raykeep.panel import html
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
+from raykeep.store.rounds import folder_to_show
 from raykeep.store.status import read_current_status
 from raykeep.util import disk
 
@@ -21,6 +22,8 @@ _RAYS_PORT = 8265
 def panel(arguments: Namespace) -> None:
     folder = None if arguments.run is None else disk.local_path(arguments.run).resolve()
     if folder is not None:
+        if not RunFolder(folder).supervision.exists():  # as on a further node's own disk
+            folder = folder_to_show(RunFolder(folder)).path
         read_current_status(RunFolder(folder))  # refuses what is not a run
     if arguments.html is not None:
         if folder is None:

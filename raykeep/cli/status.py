@@ -16,6 +16,7 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, describe_losses
 from raykeep.store.launching import CHECKPOINTS, Level
 from raykeep.store.lineage import Change, Rollback
+from raykeep.store.rounds import folder_to_show
 from raykeep.store.states import RunState
 from raykeep.store.supervision import SignalRecord
 from raykeep.util import disk
@@ -26,7 +27,7 @@ _INCIDENTS_SHOWN = 10
 
 def show_status(arguments: Namespace) -> None:
     run, as_json, following = arguments.run, arguments.json, arguments.follow
-    folder = RunFolder(disk.local_path(run))
+    folder = folder_to_show(RunFolder(disk.local_path(run)))
     if as_json and following:
         follow_json(folder)
         return
@@ -105,8 +106,12 @@ def _course(status: dict[str, Any]) -> Iterator[str]:
 def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
     yield from _state(run, status)
     yield from _of_a_launch(status)
-    if (supervisor := status["supervisor"]) and not status["actors"]:
-        for process in supervisor["processes"][:_INCIDENTS_SHOWN]:
+    for each in status["launchers"] or filter(None, [status["supervisor"]]):
+        if "node" in each:
+            restarts = f"{each['restarts']} restart{'s' * (each['restarts'] != 1)}"
+            node = f"node {each['node']} ({each['host']})"
+            yield f"{node}: {each['state']}, {restarts}, output in {each['log']}"
+        for process in [] if status["actors"] else each["processes"][:_INCIDENTS_SHOWN]:
             yield f"{amount(process['memory']):>10}  {process['name']}"
     if status["check"]:
         yield f"check of the last resume: {status['check']}"

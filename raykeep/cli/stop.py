@@ -7,6 +7,7 @@ from argparse import Namespace
 
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import RunFolder
+from raykeep.store.rounds import folder_to_show, folders_of_nodes
 from raykeep.store.states import RunState
 from raykeep.store.status import lock_holders, read_status
 from raykeep.store.stop import StopRequest, read_stop, write_stop
@@ -19,16 +20,17 @@ _TAKES_LONG = 60.0
 def stop(arguments: Namespace) -> None:
     run, grace = arguments.run, arguments.grace
     folder = RunFolder(disk.local_path(run))
-    if (state := read_status(folder)["state"]) != RunState.RUNNING:
+    if (state := read_status(folder_to_show(folder))["state"]) != RunState.RUNNING:
         print(f"{run} is not running: it is {state}")
         return
     who = f"process {os.getpid()} (user {user_name(os.getuid())}, on {socket.gethostname()})"
     request, asked = StopRequest("none", f"`raykeep stop` was run by {who}", grace), False
     long_at = time.monotonic() + _TAKES_LONG
-    while any(lock_holders(folder)):
-        if not asked or read_stop(folder) is None:  # a driver that starts clears old requests
+    while running := [each for each in folders_of_nodes(folder) if any(lock_holders(each))]:
+        # A driver that starts clears old requests.
+        for each in (each for each in running if not asked or read_stop(each) is None):
             try:
-                write_stop(folder, request)
+                write_stop(each, request)
             except OSError as error:
                 raise RaykeepError(f"{folder.unwritable(error)}; send it SIGTERM") from error
         asked = True
@@ -36,5 +38,5 @@ def stop(arguments: Namespace) -> None:
             print("It is still stopping. `raykeep stop --grace 0` ends it at once.", flush=True)
             long_at = float("inf")
         time.sleep(0.1)
-    status = read_status(folder)
+    status = read_status(folder_to_show(folder))
     print(f"{run}: {status['state']} after step {status['step']}")

@@ -24,6 +24,7 @@ _OTHERS = {
     "ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach",
 }
 _OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}
+_OF_NODES = {"torch.distributed.distributed_c10d": "raykeep.launch.nodes:attach"}
 DOCTORS_PLUGIN = "raykeep.launch"
 
 
@@ -78,7 +79,8 @@ def install() -> None:
     if _finder in sys.meta_path or any(word.startswith("--raylet-name=") for word in sys.argv):
         return
     is_doctors = os.environ.get("RAYKEEP_PLUGIN") == DOCTORS_PLUGIN
-    for modules, function in (TRAINERS | _OTHERS | (_OF_DOCTOR if is_doctors else {})).items():
+    others = _OTHERS | (_OF_NODES if "RAYKEEP_OFFERS" in os.environ else {})
+    for modules, function in (TRAINERS | others | (_OF_DOCTOR if is_doctors else {})).items():
         _after(modules.split(), partial(_attach, modules, function))
 
 

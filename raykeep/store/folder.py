@@ -215,6 +215,7 @@ class RunFolder:
     signals = At("supervisor/signals.jsonl")
     step_count = At("supervisor/steps.json")  # of a guarded job, to compare its next start with
     memory_curves = At("supervisor/memory.jsonl")
+    rounds = At("supervisor/rounds")  # of a job on several nodes
     later_trainings = At("trainings")  # of a launched command, each with a run folder
 
     def snapshot(self, step: int) -> Path:
@@ -234,7 +235,9 @@ class RunFolder:
         names = os.listdir(self.path) if self.path.exists() else []
         if self.read_info() is None:
             ours = [self.lock.name, self.leases.name, self.stop.name, "lost+found"]
-            if self.supervisor_lock.exists():
+            # Another node of the job may be about to make the lock.
+            is_new = self.supervisor.is_dir() and not any(self.supervisor.iterdir())
+            if is_new or self.supervisor_lock.exists():
                 ours += [p.name for p in (self.supervisor, self.log, self.incidents, self.warnings)]
                 ours.append(self.later_trainings.name)
             if others := sorted(name for name in names if not name.startswith(tuple(ours))):
@@ -242,6 +245,12 @@ class RunFolder:
                     f"{self.path} is not a raykeep run folder, and holds {others[0]}; "
                     "choose an empty or new folder"
                 )
+
+    def require_no_other_log(self) -> None:
+        """Refuses a folder in which a supervisor would write over someone else's file."""
+        for path in (self.log, self.supervision):
+            if path.exists() and not self.supervisor_lock.exists():
+                raise RaykeepError(f"{path} is not raykeep's; choose another folder")
 
     def make_private(self) -> None:
         """Journals hold pickles, so whoever can write here can run code."""

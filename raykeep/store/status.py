@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from raykeep.errors import RaykeepError
-from raykeep.store import documents, launching, snapshots
+from raykeep.store import documents, launching, rounds, snapshots
 from raykeep.store.actor_records import ActorRecord, Waits, read_actor_records
 from raykeep.store.folder import LastSave, RunFolder, RunInfo
 from raykeep.store.incidents import Incident, incident_paths, read_incidents
@@ -37,8 +37,23 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "warnings": [*map(asdict, warnings)],
         "incidents": [*map(asdict, incidents)],
         "snapshots": snapshots.listing(folder, mark_to_show(folder)),
+        "launchers": _of_its_nodes(folder),
         "steps_lost": count_steps_lost(incidents, warnings),
     }
+
+
+def _of_its_nodes(folder: RunFolder) -> list[dict[str, Any]]:
+    """Describe each node of a job that is launched on several. `folder` is that of any one."""
+    shared, found = rounds.shared_folder_of(folder), []
+    for member in rounds.last_members(shared):
+        own = rounds.folder_of_node(shared, member.node)
+        is_alive, record = lock.is_held(own.supervisor_lock), read_supervision(own)
+        if record is not None:
+            is_lost = record.state == RunState.RUNNING and not is_alive
+            state = RunState.DEAD if is_lost else record.state
+            where = {"node": member.node, "host": member.host, "state": state}
+            found.append(where | _of_supervisor(own, record, is_alive))
+    return found
 
 
 def count_steps_lost(incidents: Iterable[Incident], warnings: Iterable[RunWarning]) -> int:

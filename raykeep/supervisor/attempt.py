@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.step_counts import StepCounts
 from raykeep.errors import RaykeepError
@@ -17,7 +18,7 @@ from raykeep.fast_tier import client as fast_tier
 from raykeep.history.postmortem import heartbeat
 from raykeep.probe.processes import send, stat_of
 from raykeep.store import documents
-from raykeep.store.folder import DRIVER, RunFolder
+from raykeep.store.folder import DRIVER, JOB, RunFolder
 from raykeep.store.supervision import (
     FOLDER_VARIABLE,
     GRACE_VARIABLE,
@@ -28,11 +29,13 @@ from raykeep.store.supervision import (
 )
 from raykeep.store.warnings import write_warning
 from raykeep.supervisor import descendants, job_secrets, job_stacks, launched, senders, tracer
+from raykeep.supervisor.attempt_result import CannotRun
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, DriverWatch, Hung, StallWatch
 from raykeep.supervisor.job_processes import JobProcesses
 from raykeep.supervisor.losses import Losses
 from raykeep.supervisor.memory_curves import MemoryLog
+from raykeep.supervisor.nodes import Nodes
 from raykeep.supervisor.output import TAIL, Output
 from raykeep.supervisor.progress import ProgressWatch
 from raykeep.supervisor.stop_requests import HANDLED_SIGNALS, StopRequests
@@ -45,10 +48,6 @@ _ORPHAN_SECONDS = 5.0
 _PROCESSES_SHOWN = 64
 _MOST_READ = 16_000  # of a second's output
 _MOST_READ_AT_THE_END = 256_000
-
-
-class CannotRun(OSError):
-    """The command itself cannot be executed."""
 
 
 def _holders() -> list[int]:
@@ -67,8 +66,10 @@ class Attempt:
         output: Output,
         requests: StopRequests,
         losses: Losses,
+        nodes: Nodes,
     ) -> None:
-        self._losses = losses
+        self._losses, self._nodes = losses, nodes
+        self._ended_at: float | None = None  # for the sake of another node
         self._restarts_left = restarts_left
         self._config = config
         self._output = output
@@ -128,6 +129,10 @@ class Attempt:
 
     def _exits(self) -> tuple[ProcessExit, list[ProcessExit]]:
         own, job, exits = self._exit, self.launched, self._processes.exits
+        if self._ended_at is not None:  # and those that were killed then say nothing
+            failure, pid = Evidence(wait_status=1 << 8), self.command_pid
+            own = ProcessExit(self._ended_at, pid, JOB, None, failure, is_the_command=True)
+            return own, [each for each in exits if each.time < self._ended_at]
         if job is not None and job.driver_exit is not None:
             return job.driver_exit, []
         assert own is not None
@@ -176,6 +181,7 @@ class Attempt:
             RESTARTS_VARIABLE: str(self._restarts_left),
         }
         ours |= self.launched.launch.environment() if self.launched else {}
+        ours |= self._nodes.begin(self.launched.launch if self.launched else None)
         # What a killed Python had buffered would be missing from the log.
         defaults = {"PYTHONUNBUFFERED": "1"}
         if config.stall is not None:  # for its stacks
@@ -224,6 +230,9 @@ class Attempt:
             folders = {self._config.folder, self._run_folder or self._config.folder}
             for folder in folders.union(self.launched.folders if self.launched else ()):
                 self._requests.exchange(folder)
+            if self._exit is None and self._nodes.must_end(self._processes):
+                self._ended_at = self._ended_at or time.time()
+                send(signal.SIGKILL, *descendants.living(but=_holders()))
             if self._losses.is_counting:
                 self._follow_the_steps(_MOST_READ)
         if now >= self._sample_at:

@@ -16,7 +16,6 @@ from raykeep.errors import RaykeepError
 from raykeep.store.folder import DRIVER, RunInfo
 from raykeep.store.states import RunState
 from raykeep.store.stop import StopRequest
-from raykeep.supervisor.attempt import CannotRun
 from raykeep.supervisor.hangs import Hung
 from raykeep.util.log import ignored
 
@@ -24,6 +23,10 @@ DEATHS_WITHOUT_A_STEP = 3
 _LAST_WORDS = 16_000
 _OWN_FAILURE = 125  # as with `env` and `timeout`
 _ASKED_TO_END = "terminated", "interrupted", "hangup", "time_limit"
+
+
+class CannotRun(OSError):
+    """The command itself cannot be executed."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import glob
 import json
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,20 +28,32 @@ class Found(NamedTuple):
 
 def newest_finished(pattern: str) -> tuple[Found | None, list[str]]:
     """Return the newest finished match, and the newer ones passed over, each with the reason."""
+    passed_over: list[str] = []
+    return next(finished(pattern, passed_over), None), passed_over
+
+
+def finished(pattern: str, passed_over: list[str]) -> Iterator[Found]:
+    """Yield the finished matches, newest first. `passed_over` gets the others as they are met."""
     found = filter(None, map(_look_at, glob.glob(pattern, recursive=True)))
     newest = sorted(found, key=lambda each: (each.time, _numbers(each.path)))[::-1][
         :_MOST_LOOKED_AT
     ]
-    passed_over: list[str] = []
     for n, each in enumerate(newest):
         problem = _damage(each)
         if problem is None:
             older = next((old for old in newest[n + 1 :] if _damage(old) is None), None)
             problem = _shortfall(each, older) if older else None
         if problem is None:
-            return each, passed_over
-        passed_over.append(f"{each.path} ({problem})")
-    return None, passed_over
+            yield each
+        else:
+            passed_over.append(f"{each.path} ({problem})")
+
+
+def name_of(path: Path, pattern: str) -> str:
+    """Return what the wildcards stand for, which is the same on nodes with folders of their own."""
+    fixed = re.split(r"\*\*/|\*+|\?|\[[^\]]*\]", str(Path(pattern)))
+    match = re.fullmatch("(.*?)".join(map(re.escape, fixed)), str(path))
+    return " ".join(match.groups()) if match else path.name
 
 
 def step_of(path: Path) -> int | None:

@@ -6,12 +6,28 @@ from typing import Protocol
 
 from raykeep.store.folder import RunFolder
 from raykeep.store.launching import Launch
+from raykeep.store.rounds import Place, folder_of_node
 
 
 @dataclass(frozen=True)
 class ResumeConfig:
     pattern: str  # a glob that matches the command's checkpoints
     arguments: Sequence[str]  # in which {} stands for one
+
+
+@dataclass(frozen=True)
+class Seat:
+    """This supervisor among those of a job's nodes."""
+
+    shared: RunFolder  # that each was given
+    node: int = 0
+    place: Place | None = None  # if the job is known to have several
+    command_hash: str = ""
+    began: float = 0.0  # when the user's command did
+
+    @property
+    def folder(self) -> RunFolder:
+        return folder_of_node(self.shared, self.node)
 
 
 class Observer(Protocol):
@@ -41,3 +57,4 @@ class SupervisorConfig:
     # Called once the supervisor has the folder, to start what is to outlive the job.
     start_observer: Callable[[], Observer] | None = None
     launch: Launch | None = None  # of `raykeep launch`, whose hook the command is to get
+    seat: Seat | None = None  # of a command that may be launched once on each node

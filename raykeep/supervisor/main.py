@@ -39,6 +39,7 @@ from raykeep.supervisor.attempt_result import (
 from raykeep.supervisor.config import SupervisorConfig
 from raykeep.supervisor.launched_result import corrected, last_line_on_a_job
 from raykeep.supervisor.losses import Losses
+from raykeep.supervisor.nodes import Nodes
 from raykeep.supervisor.output import Output
 from raykeep.supervisor.restarts import Failure, Restarts
 from raykeep.supervisor.stop_requests import StopRequests
@@ -51,6 +52,7 @@ class Supervisor:
     _requests: StopRequests
     _record: Supervision
     _losses: Losses
+    _nodes: Nodes
 
     def __init__(self, config: SupervisorConfig, front: int) -> None:
         self._config = config
@@ -65,8 +67,9 @@ class Supervisor:
     def run(self, started: Callable[[], object]) -> int:
         descendants.adopt_orphans()
         with self._folder.writing():
-            held = self._take_the_folder()
+            held, earlier = self._take_the_folder()
         started()
+        self._go_on_from(earlier)
         code = self._supervise()
         if self._run is not None:  # any other holder ends when the lock is released
             fast_tier.end(self._run.folder)
@@ -76,13 +79,11 @@ class Supervisor:
             self._requests.wait(0.01)
         return code
 
-    def _take_the_folder(self) -> lock.Lock:
+    def _take_the_folder(self) -> tuple[lock.Lock, Supervision | None]:
+        """Return its lock, and the record of the last supervisor."""
         config, folder = self._config, self._folder
         folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not folder.supervisor_lock.exists():
-            for path in (folder.log, folder.supervision):
-                if path.exists():
-                    raise RaykeepError(f"{path} is not raykeep's; choose another folder")
+        folder.require_no_other_log()
         if lock.is_held(folder.lock) and (info := folder.read_info()):
             raise folder.in_use(info.driver_pid)
         folder.supervisor.mkdir(mode=0o700, exist_ok=True)
@@ -102,13 +103,15 @@ class Supervisor:
         for note in [*config.notes, *([f"last time, {death.report()}"] if death else [])]:
             self._output.say(note)
         self._losses = Losses(folder, self._output.say)
-        if config.resume is not None:
-            self._added, text, offer = resuming.at_first_launch(config.resume, earlier)
-            self._losses.at_first_launch(offer)
-            self._last_step = earlier.step if earlier and self._added else None
-            if text:
-                self._output.say(f"raykeep: {text}")
-        return held
+        self._nodes = Nodes(config, self._requests, self._output.say)
+        return held, earlier
+
+    def _go_on_from(self, earlier: Supervision | None) -> None:
+        self._added, text, offer = self._nodes.at_first_launch(earlier)
+        self._losses.at_first_launch(offer)
+        self._last_step = earlier.step if earlier and self._added else None
+        if text:
+            self._output.say(f"raykeep: {text}")
 
     def _update(self, **changes: Any) -> None:
         self._record = replace(self._record, **changes)
@@ -119,7 +122,8 @@ class Supervisor:
         config = self._config
         while True:
             number, left = self._record.attempt + 1, config.restarts - self._restarts.used
-            attempt = Attempt(config, number, left, self._output, self._requests, self._losses)
+            helpers = self._output, self._requests, self._losses, self._nodes
+            attempt = Attempt(config, number, left, *helpers)
             self._update(attempt=number, command_pid=None)
             command = [*config.command, *self._added]
             try:
@@ -151,11 +155,19 @@ class Supervisor:
             run, has_failed = attempt.announced, result.state == RunState.FAILED
             if has_failed and run is not None and self._ended_to_start_again(run):
                 continue
+            if (settled := self._nodes.settle(result, code, others, tail)) is None:
+                self._output.say("raykeep: the other nodes are not back yet; trying again")
+                self._requests.wait(1.0)
+                continue
+            result, code = settled
             if result.state == RunState.FINISHED and self._run is None:
                 self._warn_if_it_did_nothing(tail)
             if result.state not in (RunState.DEAD, RunState.FAILED):
                 return self._end(result, code)
             if end := self._after_failure(result):
+                if (stop := self._requests.stop) is not None:  # while it waited to restart
+                    end = AttemptResult(RunState.STOPPED, Finding(stop.cause, [stop.evidence]))
+                    code = end.state.exit_code if config.launch else code
                 return self._end(end, code)
 
     def _after_failure(self, result: AttemptResult) -> AttemptResult | None:
@@ -190,7 +202,7 @@ class Supervisor:
                 checkpoints.newest_finished(config.resume.pattern)[0] if config.resume else None
             )
             count = self._counts.steps if self._counts else None
-            step = count.last if count else last_step_in(self._output.tail)
+            step = self._nodes.step or (count.last if count else last_step_in(self._output.tail))
             return replace(failure, step=step, checkpoint=newest.time if newest else 0.0)
         return failure
 
@@ -227,9 +239,7 @@ class Supervisor:
             return result
         if failure.cause == "service":
             self._wait_for_a_service()
-        if (stop := self._requests.stop) is not None:
-            return AttemptResult(RunState.STOPPED, Finding(stop.cause, [stop.evidence]))
-        return None
+        return result if self._requests.stop else None
 
     def _wait_for_a_service(self) -> None:
         seconds, requests = timeouts.current.service, self._requests
@@ -276,18 +286,16 @@ class Supervisor:
     def _after_death(self, result: AttemptResult, failure: Failure, reason: str | None) -> bool:
         """Record the incident, and say whether to start again. `reason` is one not to."""
         config, incident = self._config, self._incident(result)
-        reason = reason or self._restarts.take_one(failure)
-        if reason is not None:
-            done = f"gave up: {reason}" if config.restarts or result.stacks else ""
+        self._nodes.reason = reason or self._restarts.take_one(failure)
+        if (resumption := None if self._nodes.reason else self._nodes.for_a_restart()) is None:
+            done = f"gave up: {self._nodes.reason}" if config.restarts or result.stacks else ""
             self._record_incident(
                 replace(incident, outcome=IncidentOutcome.LOST, done=done), result.finding
             )
             return False
         self._last_step = result.finding.step or self._last_step
-        done, offer = self._record_a_restart(), None
-        if config.resume is not None:
-            self._added, text, offer = resuming.from_newest(config.resume)
-            done = f"{done}, {text}"
+        self._added, text, offer = resumption
+        done = self._record_a_restart() + f", {text}" * bool(text)
         incident = self._record_incident(replace(incident, done=done), result.finding)
         if self._counts is not None and self._run is None:
             self._losses.on_restart(incident, self._counts, offer)
@@ -347,6 +355,7 @@ class Supervisor:
             ):
                 self._amend(ending)
         code = code if config.guard else state.exit_code
+        self._nodes.leave(result, code)
         self._record = ending.applied_to(self._record)
         self._update(exit_status=code, rank=finding.rank, step=finding.step)
         for folder in (self._folder, *([run.folder] if run else [])):
