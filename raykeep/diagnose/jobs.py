@@ -29,6 +29,7 @@ _HELPER_SECONDS = 60.0  # a job that went on for longer did not die of a helper'
 _ANSWER_SECONDS = 300.0  # that a process may take to save and leave after a signal
 _TOGETHER_SECONDS = 2.0
 _NEAR_THE_LIMIT_SECONDS = 120.0
+_IN_A_TEARDOWN = "terminate called without an active exception"
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ def of_a_command(
     if log.cause == "not_found":  # which the job has gone on after
         log = Finding("none", [], step=log.step)
     said = [] if log.cause == "none" else log.evidence
-    if _log_knows_better(first, verdict, log):
+    # Python aborts so on its way out after an exception, if a thread of gloo's is still running.
+    is_its_teardown = first.code == -signal.SIGABRT and _IN_A_TEARDOWN in last_words
+    if _log_knows_better(first, verdict, log) or (is_its_teardown and log.cause == "exception"):
         rank = first.rank if log.rank is None and log.cause != "hang" else log.rank
         return replace(log, rank=rank, actor=None, evidence=[*said, _status(command)]), None
     evidence = verdict.evidence + [f"it {first.growth}"] * bool(first.growth)

@@ -20,6 +20,7 @@ from raykeep.util.log import ignoring
 
 _REWRITE_SECONDS = 30.0  # for the incident of a job that is still on its way back
 _NOT_YET = undecided("its output has shown no step since")
+_IN_ITS_START = RestartPoint(Resume.UNKNOWN, "it had shown no step in that start")
 _ANOTHER_COUNTER = undecided("it counts its steps in another way after a restart")
 
 
@@ -95,7 +96,7 @@ class Losses:
         elif counts.steps is not None:
             loss.point = _ANOTHER_COUNTER
         else:
-            loss.point = RestartPoint(Resume.UNKNOWN, "it had shown no step in that start")
+            loss.point = _IN_ITS_START
         self._losses.append(loss)
         self._open = loss if self._before is not None else None
         self._offer, self._point, self._began, self._is_a_restart = offer, None, now, True
@@ -168,6 +169,9 @@ class Losses:
         if (loss := self._unjudged) is not None:
             loss.point, loss.steps, self._unjudged = point, steps, None
             self._write(loss)
+        for each in (each for each in self._losses if each.point is _IN_ITS_START):
+            each.point = _IN_ITS_START._replace(resume=point.resume)
+            self._write(each)
         if not is_known and self._open is not None:  # nor can it be seen to be back
             self._open.until = time.time()
             self._write(self._open)

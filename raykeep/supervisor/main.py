@@ -366,7 +366,7 @@ class Supervisor:
         elif config.guard:
             why = f": {finding.summary} ({finding.cause})" * (finding.cause != "none")
             lines = [f"raykeep: the job {state} with exit status {code}{why}"]
-            if state == RunState.STOPPED:
+            if state == RunState.STOPPED or (why and self._nodes.are_several):
                 lines.append(f"  evidence  {'; '.join(finding.evidence)}")
             self._output.say("\n".join(lines + self._losses.last_lines()))
         elif state == RunState.STOPPED:

@@ -45,6 +45,10 @@ class Nodes:
         self.step: int | None = None  # at the last failure, if peers have reported too
         self.reason: str | None = None  # why this node does not restart
 
+    @property
+    def are_several(self) -> bool:
+        return self._peers.has_nodes
+
     def at_first_launch(self, earlier: Supervision | None) -> Resumption:
         peers, place = self._peers, self._peers.seat.place
         choices = Choices(self._config.resume, lists_all=place is not None)

@@ -106,6 +106,12 @@ def test_a_missing_command_is_the_cause_unless_the_job_went_on(log, code, cause)
     assert of_a_command(command, [], explain({"": events_of([log])}), log)[0].cause == cause
 
 
+def test_an_abort_on_the_way_out_after_an_exception_is_no_crash():
+    rank, words = ended(99, 2, signal.SIGABRT), "terminate called without an active exception"
+    causes = [of_a_command(LAUNCHER, [rank], log, words)[0].cause for log in (RAISED, QUIET)]
+    assert causes == ["exception", "crash"]
+
+
 def test_a_child_that_is_killed_with_its_parent_is_not_blamed():
     crashed = replace(LAUNCHER, evidence=Evidence(wait_status=signal.SIGSEGV))
     finding, _ = of_a_command(crashed, [ended(99.9, None, signal.SIGKILL, parent=1)], QUIET, "")

@@ -1,5 +1,6 @@
 """A job that is launched once on each of two nodes, which are two processes on this host."""
 
+import json
 import socket
 import sys
 from contextlib import ExitStack
@@ -88,6 +89,10 @@ def launchers(run_dir):
     return [
         (each["node"], each["state"], each["restarts"]) for each in status(run_dir)["launchers"]
     ]
+
+
+def shown(folder):
+    return json.loads(cli("status", "--json", folder).stdout)
 
 
 def until_waiting(*jobs):
@@ -219,7 +224,7 @@ def test_nodes_with_no_shared_folder_resume_from_one_checkpoint(nodes):
     nodes.plan(1, 5, f"(out / 'saved-4').unlink(); {KILL}")
     for job in [nodes.torchrun(n, run=f"run-{n}") for n in (0, 1)]:
         assert job.finish().stdout.endswith(f"weight {undisturbed()} from 2\n")
-    first, second = (status(nodes.folder / f"run-{n}")["incidents"][0] for n in (0, 1))
+    first, second = (shown(nodes.folder / f"run-{n}")["incidents"][0] for n in (0, 1))
     assert (second["actor"], second["cause"]) == ("rank 1", "killed")
     assert "its link to another node broke" in first["evidence"][0]
 
@@ -231,6 +236,6 @@ def test_a_node_with_no_shared_folder_gives_up_when_nobody_comes(nodes, timeouts
     nodes.plan(failing, 3, "1 / 0")
     for job in [nodes.torchrun(n, run=f"run-{n}") for n in (0, 1)]:
         job.finish(1)
-    failed, other = (status(nodes.folder / f"run-{n}") for n in (failing, 1 - failing))
+    failed, other = (shown(nodes.folder / f"run-{n}") for n in (failing, 1 - failing))
     assert (failed["cause"], failed["supervisor"]["restarts"]) == ("exception", 0)
     assert (other["cause"], other["supervisor"]["restarts"]) == ("node_lost", 1)
