@@ -5,6 +5,7 @@ changes in one rename, once all that it needs is in place. So after a kill at an
 finds all of the old weights or all of the new.
 """
 
+import filecmp
 import json
 import os
 import re
@@ -45,9 +46,11 @@ def drafting(path: str | os.PathLike[str], *, writer: int = 0) -> Iterator[Path]
     with ignoring(OSError):
         draft = draft.rename(beside)
     try:
-        if (folder / _CARD).is_file():
+        if has_a_card := (folder / _CARD).is_file():
             shutil.copyfile(folder / _CARD, draft / _CARD)
         yield draft
+        if has_a_card and filecmp.cmpfiles(folder, draft, [_CARD], shallow=False)[0]:
+            (draft / _CARD).unlink()
         for each in (*draft.rglob("*"), draft):
             disk.sync(each)
         _move(draft, folder)
@@ -57,11 +60,12 @@ def drafting(path: str | os.PathLike[str], *, writer: int = 0) -> Iterator[Path]
 
 def _move(draft: Path, folder: Path) -> None:
     if not folder.exists():
-        with ignoring(OSError):  # another writer has made it meanwhile
+        with ignoring(OSError):  # another writer has made it, or this disk renames only files
             draft.rename(folder)
     if not draft.exists():
         disk.sync(folder.parent)
         return
+    folder.mkdir(exist_ok=True)
     names = sorted(os.listdir(draft))
     new = {name: found for name in names if (found := _WEIGHTS.fullmatch(name))}
     for name in names:

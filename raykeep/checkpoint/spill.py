@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -141,10 +141,10 @@ class _Spill(TorchFunctionMode):
             write()
 
     def save_file(
-        self, original: Any, tensors: Any, filename: Any, metadata: Mapping[str, str] | None = None
+        self, original: Any, tensors: Any, filename: Any, metadata: Any = None, **unknown: Any
     ) -> None:
-        if not all(_is_plain(each) and _has_a_safetensors_type(each) for each in tensors.values()):
-            original(tensors, filename, metadata)
+        if unknown or not all(map(_has_a_safetensors_type, tensors.values())):
+            original(tensors, filename, metadata, **unknown)
             return
         path = Path(filename)
         sources = {key: self._files.source_of(each, each.dtype) for key, each in tensors.items()}
@@ -210,7 +210,7 @@ def _is_large(value: Any) -> bool:
 
 
 def _has_a_safetensors_type(tensor: torch.Tensor) -> bool:
-    return dtypes.DTYPES[dtype_name(tensor.dtype)][1] is not None
+    return _is_plain(tensor) and dtypes.DTYPES[dtype_name(tensor.dtype)][1] is not None
 
 
 @contextmanager

@@ -45,6 +45,7 @@ def save(folder):
     state |= {"scalar": torch.tensor(3), "empty": torch.empty(0, 2), "flag": torch.ones(3) > 0}
     save_file(state, folder / "a.safetensors", metadata={"format": "pt", "more": "yes"})
     safetensors.torch.save_file(state, str(folder / "b.safetensors"))
+    save_file({}, folder / "c.safetensors")
     torch.save({"state": state, "tied": state["w1"], "step": 4}, folder / "d.bin")
     return state
 
