@@ -144,6 +144,6 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
         yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(each.time))} {each}"
     if incidents := [Incident(**each) for each in status["incidents"]]:
         shown = f"; the last {_INCIDENTS_SHOWN}" if len(incidents) > _INCIDENTS_SHOWN else ""
-        steps = 0 if status["snapshots"] else status["steps_lost"]  # or their line has it
-        yield f"\n{describe_losses(incidents, steps)}{shown}:"
+        lost = 0 if status["snapshots"] else status["steps_lost"]  # or their line has it
+        yield f"\n{describe_losses(incidents, lost)}{shown}:"
         yield from (incident.report() for incident in incidents[-_INCIDENTS_SHOWN:])

@@ -26,6 +26,8 @@ def place_of(command: Sequence[str], environment: Mapping[str, str]) -> Place | 
     if any(map(_STARTS_EVERY_NODE.fullmatch, words)):
         return None
     given = {**environment, **dict(word.partition("=")[::2] for word in words if "=" in word)}
+    if "SLURM_PTY_PORT" in given:  # an interactive shell, in which one person types the command
+        given.pop("SLURM_STEP_NUM_TASKS", None)
     count, number = _flags(words)
     if count is not None and count.replace(":", "").isdecimal():
         return _place(count, number)

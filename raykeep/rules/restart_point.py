@@ -30,7 +30,7 @@ def restart_point(
     before: Count, after: Count, offer: Offer | None, first_epoch: int | None
 ) -> RestartPoint:
     """Compare one counter before and after a restart. `first_epoch` is that of a fresh start."""
-    stride, first = before.stride or after.stride or before.first, after.first
+    stride, first = before.stride or after.stride or 1, after.first
     reach = 2 * stride - 1  # of a first report, as a bar that is throttled rises unevenly
     offered = offer.step if offer and offer.step and offer.step <= before.last + reach else None
     # A counter that begins at 0 and now begins at 1 has been set there.

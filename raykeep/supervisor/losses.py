@@ -90,7 +90,8 @@ class Losses:
                 self._first_epoch = count.first_epoch
             if self._open is None:
                 loss.since, self._furthest = count.last_at, count.done
-            self._before, self._unjudged = count, loss
+            stride = count.stride or (self._before.stride if self._before else None)
+            self._before, self._unjudged = replace(count, stride=stride), loss
         elif self._before is None:
             loss.point = undecided("its output showed no step before")
         elif counts.steps is not None:
@@ -129,7 +130,7 @@ class Losses:
     def _extend(self, loss: _Loss, counts: StepCounts) -> None:
         """Count the time so far, or up to the first step of a counter that cannot be compared."""
         loss.until = time.time()
-        if self._point is None and (other := counts.steps) is not None:
+        if self._point is None and (other := counts.steps) and not self._counter_in(counts):
             loss.point, loss.until = _ANOTHER_COUNTER, other.first_at
         self._write(loss)
 
@@ -143,9 +144,8 @@ class Losses:
     def last_lines(self) -> list[str]:
         """Return the totals and the warnings, for the job's end."""
         incidents = [each.recorded() for each in self._losses]
-        lines = [
-            f"  {'lost':<9} {describe_losses(incidents, sum(e.steps_lost for e in incidents))}"
-        ] * bool(incidents)
+        totals = describe_losses(incidents, sum(each.steps_lost for each in incidents))
+        lines = [f"  {'cost':<9} {totals}"] if incidents else []
         return lines + [f"  {'warning':<9} {text}" for text in self._warnings[-3:]]
 
     def _counter_in(self, counts: StepCounts) -> Count | None:
@@ -160,11 +160,13 @@ class Losses:
             before = replace(after, last=offer.step, earlier_rounds=0)
         if before is None or after is None or not after.last:
             return
+        if not (before.stride or after.stride or 1 in (before.first, after.first)):
+            return  # until it shows how often it prints a step
         self._point = point = restart_point(before, after, offer, self._first_epoch)
         is_known = point.resume != Resume.UNKNOWN
         steps = max(before.done - point.step, 0) if is_known else 0
         if is_known:
-            at_least = "at least " * ((before.stride or before.first) > 1)
+            at_least = "at least " * ((before.stride or after.stride or 1) > 1)
             point = point._replace(text=f"{point.text}; finished steps lost: {at_least}{steps}")
         if (loss := self._unjudged) is not None:
             loss.point, loss.steps, self._unjudged = point, steps, None

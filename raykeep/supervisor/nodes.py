@@ -34,7 +34,7 @@ class Nodes:
     def __init__(
         self, config: SupervisorConfig, requests: StopRequests, say: Callable[[str], None]
     ) -> None:
-        self._config, self._requests = config, requests
+        self._config = config
         self._peers = Peers(config.seat or Seat(config.folder), requests, say)
         self._rendezvous = Rendezvous(None)
         self._launch: Launch | None = None
@@ -99,8 +99,7 @@ class Nodes:
         if not peers.has_nodes and rendezvous.place is not None:
             peers.join(replace(rendezvous.place, node=None), self._offers, goes_on=True)
             peers.choose()
-        is_in_vain = peers.has_one_failed() is not None or self._has_waited_too_long
-        self._was_ended |= is_in_vain and self._requests.stop is None
+        self._was_ended |= peers.has_one_failed() or self._has_waited_too_long
         return self._was_ended
 
     @property
@@ -120,7 +119,8 @@ class Nodes:
         if not self._peers.has_nodes:
             return result, code
         effect = None if shared else as_an_effect(result, exits, output)
-        if self._was_ended and not any(each.code and each.rank is not None for each in exits):
+        has_a_dead_rank = any(each.code and each.rank is not None for each in exits)
+        if self._was_ended and not has_a_dead_rank and result.state != RunState.STOPPED:
             evidence = ["it was ended for the sake of another node"]
             finding = Finding("unknown", evidence, actor=JOB, step=result.finding.step)
             effect = AttemptResult(RunState.DEAD, finding)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from raykeep import timeouts
-from raykeep.rules.joint_end import first_cause, newest_of_all
+from raykeep.rules.joint_end import newest_of_all
 from raykeep.store.rounds import Member, Place, Report, Round
 from raykeep.store.states import RunState
 from raykeep.store.stop import StopRequest
@@ -93,22 +93,22 @@ class Peers:
         self._tell(chosen=chosen)
         return chosen if self._others else None
 
-    def has_one_failed(self) -> Member | None:
-        """Exchange any stop, and return the peer for whose sake the command must end now."""
+    def has_one_failed(self) -> bool:
+        """Exchange any stop, and say whether the command must end now for a peer's sake."""
         if self._me is None or (now := time.monotonic()) < self._look_at:
-            return None
+            return False
         self._look_at = now + _POLL_SECONDS
         self._look()
-        ends = (RunState.DEAD, RunState.FAILED)
-        if not (failed := [e for e in self._others if e.report and e.report.state in ends]):
-            return None
-        first = first_cause(failed)
-        assert first.report is not None
-        self._end_at = min(self._end_at, now + _SECONDS_FOR_A_CAUSE * first.report.is_an_effect)
-        return first if now >= self._end_at else None
+        reports = filter(None, (each.report for each in self._others))
+        for each in (each for each in reports if each.state in (RunState.DEAD, RunState.FAILED)):
+            if not each.is_an_effect:
+                return True
+            if self._requests.stop is None:  # or that may have broken the link
+                self._end_at = min(self._end_at, now + _SECONDS_FOR_A_CAUSE)
+        return now >= self._end_at
 
     def report(self, report: Report) -> list[Member]:
-        """Tell how the command has ended, and return every node once each has. None if alone."""
+        """Tell how the command has ended, and return every node once each has, or none if alone."""
         if self._me is None:
             return []
         self._tell(report=report)

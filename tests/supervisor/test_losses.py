@@ -75,6 +75,7 @@ CASES = {
     "an older checkpoint": (offer(5), words(SEVEN), words(range(3, 9)), "earlier", 5),
     "no checkpoint": (None, words(SEVEN), words(SEVEN), "anew", 7),
     "its own checkpoint": (None, words(SEVEN), words([5, 6, 7]), "seen", 3),
+    "its own, far on": (None, words([501]), words([501, 502]), "seen", 1),
     "a name with no step": (Offer("last", 0.0), words(SEVEN), words([6, 7]), "seen", 2),
     "every tenth step": (offer(20), words([10, 20, 30]), words([30, 40]), "seen", 10),
     "every tenth, anew": (offer(10), words([10, 20, 30]), words([10, 20]), "anew", 30),

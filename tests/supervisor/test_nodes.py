@@ -110,6 +110,7 @@ def until_waiting(*jobs):
         ("env NNODES=2 NODE_RANK=0 swift rlhf", {}, Place(2, 2, 0)),
         ("bash train.sh", {"SLURM_STEP_NUM_TASKS": "4"}, Place(4, 4)),
         ("torchrun --nnodes 1 --node-rank 0 t.py", {"SLURM_STEP_NUM_TASKS": "4"}, None),
+        ("bash train.sh", {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}, None),
         ("bash on_ray.sh trainer.nnodes=2", {"NNODES": "2"}, None),
         ("python on_ray.py --num_nodes 2", {}, None),
         ("srun torchrun --nnodes 2 t.py", {}, None),
