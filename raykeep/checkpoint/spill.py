@@ -62,7 +62,7 @@ class _Spill(TorchFunctionMode):
     """Half of the budget is for copies that stay in memory, and half for the writing."""
 
     def __init__(self, folder: Path, budget: int, warn: Callable[[str], object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._folder, self._warn = folder, warn
         self._room = self._for_writing = budget // 2
         self._files = FileBacked(folder, buffer_size(self._for_writing, 4, for_a_device=True))
