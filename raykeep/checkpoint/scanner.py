@@ -36,7 +36,8 @@ def place_of(source: Source) -> object:
 class Scanner:
     """It remembers the last sketches by their checksums, so what has not changed is only hashed."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, *, has_sketches: bool = True) -> None:
+        self._has_sketches = has_sketches
         self._threads = max(1, min(_THREADS, len(os.sched_getaffinity(0)), budget // SEGMENT // 4))
         self._sketches: dict[tuple[str, str], Any] = {}
         self._older: dict[tuple[str, str], Any] = {}
@@ -48,7 +49,7 @@ class Scanner:
     def scan(self, sources: Sequence[Source], sink: Sink | None = None) -> list[Scan]:
         counts = [-(-size_of(each) // SEGMENT) for each in sources]
         sums = [[""] * count for count in counts]
-        types = [elements_of(each) for each in sources]
+        types = [elements_of(each) if self._has_sketches else "" for each in sources]
 
         def visit(index: int, number: int, data: memoryview) -> None:
             found = sums[index][number] = checksum(data)

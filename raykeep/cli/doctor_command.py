@@ -83,7 +83,7 @@ def _checks(launch: Launch, code: int | None) -> list[Check]:
         lines = "".join(f"\n  | {line}" for line in output.splitlines()[-_LAST_LINES:])
         return [Check("command", "problem", redact(f"it fails before it trains:{lines}"))]
     level = level or Level(launching.RESTARTS, why_no_trainer(launch), launch.id)
-    grade = "ok" if level.name == launching.ACTORS else "warning"
+    grade = "ok" if level.name in (launching.ACTORS, launching.STEPS) else "warning"
     return [
         Check("level", grade, redact(str(level))),
         *(Check("trainer", its_grade, text) for its_grade, text in level.problems),

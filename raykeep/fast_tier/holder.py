@@ -41,7 +41,7 @@ class Holder:
     def __init__(self, folder: RunFolder, tier: Tier) -> None:
         self._folder = folder
         self._folder_fd = os.open(folder.path, os.O_PATH)  # tells it from a new one at its path
-        self._supervisor_lock: Path | None = None
+        self._supervisor_lock: Path | None = folder.supervisor_lock  # until an owner names one
         self._tier = tier
         self._owners: dict[str, _Owner] = {}
         self._ownership = threading.Lock()

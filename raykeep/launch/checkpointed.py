@@ -13,14 +13,15 @@ from typing import Any, NoReturn
 from raykeep.driver.hooks.plain_deaths import death_of, ended_actors
 from raykeep.store import launching
 from raykeep.store.incidents import incident_paths, read_incidents, write_incident
-from raykeep.store.launching import Launch, TrainingRecord
+from raykeep.store.launching import SAVE, STARTING, STEP, VALIDATION, Launch, TrainingRecord
 from raykeep.store.states import Ending, IncidentOutcome, RunState
 from raykeep.store.stop import read_stop
 from raykeep.store.warnings import write_warning
 from raykeep.util.log import ignoring
 from raykeep.util.periodic import Periodic
 
-STARTING, STEP, SAVE, VALIDATION = "its start", "a step", "a save", "a validation"
+__all__ = ["SAVE", "STEP", "VALIDATION", "Checkpointed"]
+
 _LOOK_SECONDS = 0.25
 _LOOKS_PER_ACTOR_TABLE = 4
 
@@ -68,10 +69,14 @@ class Checkpointed:
         """Record a checkpoint that the trainer has finished."""
         self._update(checkpoint=str(checkpoint), saved=step, saved_at=time.time())
 
+    def note_steps(self, finished: int, total: int | None, **changes: Any) -> None:
+        """Record that this many steps are finished, with any other fields of the record."""
+        self._enter(STEP, step=finished, steps=total, **changes)
+
     def on_step(self, finished: int, total: int | None) -> None:
         """Record that this many steps are finished. At a stop, exit if they are all saved."""
         with self._lock:
-            self._enter(STEP, step=finished, steps=total)
+            self.note_steps(finished, total)
             if self.is_stopping and self._record.saved >= finished and finished != total:
                 raise SystemExit(RunState.STOPPED.exit_code)
 
@@ -86,16 +91,20 @@ class Checkpointed:
     def longest(self, what: str) -> float | None:
         return self._record.longest.get(what)
 
+    def begin(self, first: int, doing: str | None = STARTING) -> None:
+        """Record that it goes on after step `first`, and what a death has thereby cost."""
+        self._count_the_loss(first)
+        self._update(step=first, saved=first, saved_at=time.time(), doing=doing)
+        self._since = time.monotonic()
+
     @contextmanager
     def running(self, first: int, on_stop: Callable[[], object] | None) -> Iterator[None]:
         """Surround the training, which goes on after step `first`, once Ray is connected.
 
         `on_stop` has the trainer save at its step's end. With None, the steps cannot be followed.
         """
-        self._count_the_loss(first)
-        doing = STARTING if on_stop else None
-        self._update(step=first, saved=first, saved_at=time.time(), doing=doing)
-        self._since, self._judged = time.monotonic(), {each.actor_id for each in ended_actors()}
+        self.begin(first, STARTING if on_stop else None)
+        self._judged = {each.actor_id for each in ended_actors()}
         watch = Periodic("watching the job", _LOOK_SECONDS, lambda: self._look(on_stop))
         watch.start()
         try:
@@ -140,7 +149,8 @@ class Checkpointed:
     def _count_the_loss(self, first: int) -> None:
         record, folder = self._record, self._launch.supervisors_folder
         lost = max(record.step - first, 0)
-        where = f"its checkpoint of step {first}" if first else "its beginning"
+        what = "the end" if record.level == launching.STEPS else "its checkpoint"
+        where = f"{what} of step {first}" if first else "its beginning"
         text = f"it goes on from {where}; finished steps lost: {lost}"
         with ignoring(OSError):
             # An earlier training of the command, which has finished, has not died.

@@ -16,6 +16,7 @@ from typing import Any
 TRAINERS = {
     "verl": "raykeep.integrations.verl.attach:attach",
     "openrlhf.trainer.ray": "raykeep.integrations.openrlhf.attach:attach",
+    "transformers.trainer": "raykeep.integrations.huggingface.attach:attach",
 }
 _OTHERS = {
     # A project may import verl only inside its task runner.

@@ -21,7 +21,7 @@ from raykeep.launch.checkpointed import Checkpointed
 from raykeep.options import Divergence, Snapshots
 from raykeep.redaction.hiding import redact
 from raykeep.store import launching
-from raykeep.store.launching import ACTORS, CHECKPOINTS, Launch, TrainingRecord
+from raykeep.store.launching import ACTORS, CHECKPOINTS, STEPS, Launch, TrainingRecord
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import Ending, RunState
 from raykeep.supervisor import job_secrets
@@ -34,20 +34,29 @@ _LOCK_SECONDS = 60.0
 class Training:
     """One training of a launched command. A later one gets a run folder below the first's."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        """`settings` are those that give the training its meaning, by their dotted keys."""
-        self._launch, self._settings = _the_launch(), settings
+    def __init__(self, settings: Mapping[str, Any], *, has_ranks: bool = False) -> None:
+        """`settings` are those that give the training its meaning, by their dotted keys.
+
+        `has_ranks` says that this process is a rank that speaks for its node, and no driver.
+        """
+        self._launch, self._settings = the_launch(), settings
         stored = Settings.of(settings, None, False)
         text = json.dumps(stored and stored.config, sort_keys=True, default=str)
         job_secrets.tell_the_supervisor()
         with self._launch.folder.writing():
-            self._record = _claim(self._launch, hashlib.sha256(text.encode()).hexdigest()[:16])
+            key = hashlib.sha256(text.encode()).hexdigest()[:16]
+            self._record = _claim(self._launch, key, has_ranks=has_ranks)
         self._folder = self._record.folder_below(self._launch.folder)
 
     @property
     def path(self) -> Path:
         """Its run folder."""
         return self._folder.path
+
+    @property
+    def record(self) -> TrainingRecord:
+        """As it was when the training was claimed, or took its level."""
+        return self._record
 
     @property
     def scratch(self) -> Path | None:
@@ -91,20 +100,47 @@ class Training:
         A resume may change the settings whose keys are in `free`.
         """
         why, record = "; ".join(reasons), self._record
-        if self.has_kept_steps:
-            raise RaykeepError(
-                f"{self.path} holds {finished_steps(self._folder)} steps at the level Actors, and "
-                f"this start cannot go on from them, as {why}. Put that back, or give --dir a new "
-                "folder to go on from the trainer's own checkpoints"
-            )
-        if self.scratch and not self._launch.is_doctors:
-            raise RaykeepError(f"a drill needs the level Actors, which this job lacks, as {why}")
-        allows_change = bool(self._launch.options.get("allow_change"))
-        settings = Settings.of(self._settings, None, allows_change, free)
-        assert settings is not None
+        self.require_no_higher_level(why)
+        if record.level == STEPS and record.checkpoint is not None:
+            raise self._refusal(record.saved, STEPS, why)
+        settings = self._compared(free, changeable=True)
         if record.checkpoint is not None:
             settings.require_allowed(self.path, record.config)
-        self._take(CHECKPOINTS, f"not Actors, as {why}", config=settings.config)
+        higher = STEPS if record.has_ranks else ACTORS
+        return self._take_a_lower(CHECKPOINTS, f"not {higher}, as {why}", settings)
+
+    def with_steps(self, trainer: str) -> Checkpointed:
+        """Take the level Steps. `raykeep.launch.stepped` does that for an integration."""
+        return self._take_a_lower(STEPS, f"it runs {trainer}", self._compared((), changeable=True))
+
+    def require_the_same(self, changeable: Sequence[str]) -> None:
+        """Refuse other settings than it had, but for those that `--allow-change` may change."""
+        settings = self._compared((), changeable=changeable)
+        settings.require_allowed(self.path, self._record.config)
+
+    def require_no_higher_level(self, why: str) -> None:
+        """Refuse what needs the level Actors, which this job lacks for that reason."""
+        if self.has_kept_steps:
+            raise self._refusal(finished_steps(self._folder), ACTORS, why)
+        if self.scratch and not self._launch.is_doctors:
+            raise RaykeepError(f"a drill needs the level Actors, which this job lacks, as {why}")
+
+    def _refusal(self, steps: int, level: str, why: str) -> RaykeepError:
+        return RaykeepError(
+            f"{self.path} holds {steps} steps at the level {level}, and this start cannot go on "
+            f"from them, as {why}. Put that back, or give --dir a new folder to go on from the "
+            "trainer's own checkpoints"
+        )
+
+    def _compared(self, free: Sequence[str], *, changeable: bool | Sequence[str]) -> Settings:
+        allowed = changeable if self._launch.options.get("allow_change") else False
+        settings = Settings.of(self._settings, None, allowed, free)
+        assert settings is not None
+        return settings
+
+    def _take_a_lower(self, level: str, reason: str, settings: Settings) -> Checkpointed:
+        changes = {"checkpoint": None} if self._record.level == CHECKPOINTS != level else {}
+        self._take(level, reason, config=settings.config, **changes)
         if unused := [key for key in ("snapshots", "divergence") if key in self._launch.options]:
             warn(f"{' and '.join(f'{key}.*' for key in unused)} have no effect at this level")
         return self.checkpointed
@@ -146,19 +182,19 @@ def ending_plainly() -> Iterator[None]:
 
 
 def _exit_for(error: RaykeepError) -> NoReturn:
-    launch, text = _the_launch(), redact(str(error))
+    launch, text = the_launch(), redact(str(error))
     print(f"raykeep: {text}", file=sys.stderr)
     launching.write_ending(launch, Ending(RunState.FAILED, "exception", [text]))
     raise SystemExit(1) from None
 
 
-def _the_launch() -> Launch:
+def the_launch() -> Launch:
     if (launch := Launch.of_this_process()) is None:
         raise RaykeepError("this process does not run under `raykeep launch`")
     return launch
 
 
-def _claim(launch: Launch, key: str) -> TrainingRecord:
+def _claim(launch: Launch, key: str, *, has_ranks: bool) -> TrainingRecord:
     """Take the first free record with these settings, or else the first free one, or a new one."""
     launch.files.trainings.mkdir(mode=0o700, parents=True, exist_ok=True)
     if (held := lock.acquire(launch.files.trainings / "lock", _LOCK_SECONDS)) is None:
@@ -175,6 +211,7 @@ def _claim(launch: Launch, key: str) -> TrainingRecord:
             attempt=launch.attempt,
             pid=os.getpid(),
             is_finished=False,
+            has_ranks=has_ranks,
             doing=None,
         )
         launching.write_training(launch.folder, record)

@@ -38,6 +38,8 @@ _DEEPEST_CULPRIT = 12
 class Unsaveable(RaykeepError):
     """An attribute cannot go into a checkpoint, or could not come back from one."""
 
+    path = ""  # of that attribute, as `transient` would name it, if that is known
+
 
 @dataclass(frozen=True)
 class Capture:
@@ -123,11 +125,13 @@ def capture(
         names = [str(each) for each in path if each not in MODULE_MEMBERS]
         dotted = ".".join(names)
         because = f", because of {name}.{dotted}" if len(names) > 1 else ""
-        raise Unsaveable(
+        refusal = Unsaveable(
             f"{'.'.join([name, *names[:1]])} cannot be saved{because}: {error}. If __init__ or a "
             f"setup call rebuilds it, add {dotted or 'it'!r} to {name}.transient; otherwise give "
             "its type to raykeep.register_type, or define state_dict and load_state_dict"
-        ) from error
+        )
+        refusal.path = dotted
+        raise refusal from error
 
 
 def _generators(live_objects: LiveObjects) -> dict[str, Any]:

@@ -130,6 +130,9 @@ class LiveObjects:
         self._hold = hold
         self._held: list[Any] = []
         self.attributes: set[str] = set()
+        # Whether a reference to a transient attribute's value is saved as that attribute's name,
+        # even if the value could be copied.
+        self.names_transients = False
         self._fingerprints: dict[str, str] = {}
         self.surroundings = surroundings  # or else found after `__init__`
         self.as_built: dict[str, AsBuilt] = {}  # of the objects that save themselves, by key

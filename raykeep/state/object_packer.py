@@ -66,6 +66,7 @@ class ObjectIndex(MemoryIndex):
         attributes = attributes_of(actor)
         names = transient_names(actor) & attributes.keys()
         self.transient = {id(attributes[name]): name for name in names}
+        self._kept = {id(each) for name, each in attributes.items() if name not in names}
         self.omitted = omitted(actor)
         self.hook_tables = {
             id(table): (owner, name)
@@ -77,6 +78,12 @@ class ObjectIndex(MemoryIndex):
             set()
         )  # live objects to name and not to look into, to trace an error
         self._verdicts: dict[int, tuple[bool, Any]] = {}
+
+    def is_saved_by_name(self, value: Any) -> bool:
+        if id(value) not in self.transient:
+            return False
+        is_only_transient = self.live_objects.names_transients and id(value) not in self._kept
+        return is_only_transient or not self.can_pack(value)
 
     def can_pack(self, value: Any) -> bool:
         if id(value) not in self._verdicts:
@@ -137,7 +144,7 @@ class ObjectPacker(MemoryPacker):
             return hooks.table, index.hook_tables[id(value)]
         live_object, _ = index.live.get(id(value), (None, None))
         is_optional = live_object is None or live_object.kind in OPTIONAL_KINDS
-        if is_optional and id(value) in index.transient and not index.can_pack(value):
+        if is_optional and index.is_saved_by_name(value):
             return rebuilding.transient, (index.transient[id(value)],)
         if live_object is not None and id(value) in index.passed:
             return rebuilding.live_object, (live_object.key,)

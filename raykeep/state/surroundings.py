@@ -67,6 +67,16 @@ def signer_for(actor: Any) -> Callable[[Any], Signature]:
     return signer
 
 
+def watching(values: Mapping[str, Any], actor: Any, held: list[Any]) -> Callable[[str, Any], bool]:
+    """Return what says whether a value is no longer what these had under its name.
+
+    The actor and the objects in `held` count by their identity alone.
+    """
+    (sign := _Signer(actor, lambda: held)).samples_weights = True
+    seen = {name: _see(each, sign) for name, each in values.items()}
+    return lambda name, value: _differs(seen.get(name), value, sign, True)
+
+
 def _plain(value: Any) -> Any:
     if type(value) in ATOMS:
         return type(value), value if value == value else "nan"
@@ -78,9 +88,14 @@ def _plain(value: Any) -> Any:
 
 
 class Surroundings:
-    """Made before `__init__` runs, for an actor of class `cls`."""
+    """Made before `__init__` runs, for an actor of class `cls`.
 
-    def __init__(self, cls: type) -> None:
+    For an object that is built already, `held` is what the variables may refer to and is not
+    theirs: that object, and what it holds. `put_back` then has nothing to put back.
+    """
+
+    def __init__(self, cls: type, held: Collection[Any] = ()) -> None:
+        self._held = held
         self._patterns = [each for each in declared(cls) if is_key(each)]
         self.scopes = Scopes(Ownership(cls), cls, self.is_transient)
         self._built: dict[str, _Seen] = {}
@@ -100,14 +115,15 @@ class Surroundings:
     def transient_objects(self) -> list[Any]:
         """Return what the transient variables hold, which is not kept under another name either."""
         found = (each for scope in self.scopes.all() if self._patterns for each in scope.left_out())
-        return [each for each in found if type(each) not in (*ATOMS, type, FunctionType)]
+        return [e for e in (*found, *self._held) if type(e) not in (*ATOMS, type, FunctionType)]
 
     def _begin(self, scopes: list[Scope]) -> None:
         sign = _Signer(None, self.transient_objects)
         for key, value in self._variables(scopes):
             seen = self._built[key] = _see(value, sign)
             found, packed = seen.signature, None
-            if found is None or not (found.is_opaque or found.size > _LARGEST_PUT_BACK):
+            is_small = found is None or not (found.is_opaque or found.size > _LARGEST_PUT_BACK)
+            if is_small and not self._held:
                 with ignoring(Exception):
                     packed = None if is_code(value) else Packer().pack(value)
             self._first[key] = seen, packed
@@ -168,6 +184,10 @@ class Surroundings:
         """Return the kept variables. `ABSENT` is the value of one that a call has deleted."""
         keys = self._kept if self._recorded is None else self._recorded
         return {key: self._waiting.get(key, self.scopes.get(key)) for key in sorted(keys)}
+
+    def unkept(self) -> list[str]:
+        """Return the variables that have changed, are state, and cannot be saved."""
+        return sorted(key for key in self._unkept if _is_state(self.scopes.get(key)))
 
     def present(self) -> dict[str, Any]:
         return {key: each for key, each in self.kept().items() if each is not ABSENT}

@@ -2,7 +2,8 @@
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from raykeep.util.imported import imported
@@ -10,6 +11,7 @@ from raykeep.util.imported import imported
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
 _WILDCARDS = set("*?[")
+_added: dict[int, set[str]] = {}  # by the id of the actor
 
 
 class Place(NamedTuple):
@@ -39,9 +41,19 @@ def declared(cls: type) -> set[str]:
     return {name for each in found for name in ([each] if isinstance(each, str) else each)}
 
 
+@contextmanager
+def also_transient(actor: object, names: Iterable[str]) -> Iterator[None]:
+    """Add entries for the block, to an object whose class is not raykeep's to change."""
+    _added[id(actor)] = set(names)
+    try:
+        yield
+    finally:
+        del _added[id(actor)]
+
+
 def transient_names(actor: object) -> set[str]:
     """Return the attributes and paths that are not kept."""
-    names = declared(type(actor))
+    names = declared(type(actor)) | _added.get(id(actor), set())
     patterns = {name for name in names if not _WILDCARDS.isdisjoint(name)}
     return names.union(*(_matches(actor, each.split(".")) for each in patterns)) - patterns
 

@@ -12,11 +12,13 @@ from raykeep.store.states import Ending
 from raykeep.util.log import ignoring
 
 VARIABLE = "RAYKEEP_LAUNCH"
-ACTORS, CHECKPOINTS, RESTARTS = "Actors", "Checkpoints", "Restarts"
+ACTORS, STEPS, CHECKPOINTS, RESTARTS = "Actors", "Steps", "Checkpoints", "Restarts"
+STARTING, STEP, SAVE, VALIDATION = "its start", "a step", "a save", "a validation"
 OF_A_SCRIPT = "it calls raykeep.start"
 _SITE = Path(__file__).parents[1] / "launch" / "site"
 _COSTS = {
     ACTORS: "a death costs the interrupted call",
+    STEPS: "a death costs a restart and the interrupted step",
     CHECKPOINTS: "a death costs a restart from the trainer's last checkpoint",
     RESTARTS: "a death starts the command again as it was given",
 }
@@ -81,6 +83,7 @@ class Files:
     trainings = At("trainings")
     jobs = At("jobs")  # a supervisor's folder for each job that was submitted to a Ray cluster
     nodes = At("nodes")  # a folder for each further node of a job that is launched on several
+    first_draws = At("first-draws")  # the random generators, as each training's ranks began
     submission = At("submission.json")
     hooks = At("hooks.log")  # each Python that imports a trainer, lacks raykeep, or exits
     ending = At("ending.json")  # why a driver has ended the attempt
@@ -111,7 +114,8 @@ class TrainingRecord:
     attempt: int = 0
     pid: int = 0
     is_finished: bool = False
-    # At the level Checkpoints:
+    has_ranks: bool = False  # `pid` is a rank, and no driver
+    # At the levels Steps and Checkpoints:
     config: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     steps: int | None = None
@@ -122,8 +126,17 @@ class TrainingRecord:
     longest: dict[str, float] = field(default_factory=dict)  # the seconds of each `doing`
     notes_of_trainer: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def counts_its_steps(self) -> bool:
+        """Whether this record has them, as no run folder's mark does."""
+        return self.level in (STEPS, CHECKPOINTS)
+
     def folder_below(self, first: RunFolder) -> RunFolder:
         return first if self.number == 1 else RunFolder(first.later_trainings / str(self.number))
+
+    def states_below(self, launch: Launch) -> Path:
+        """Return the folder of its durable states at the level Steps, which nodes may share."""
+        return self.folder_below(launch.shared_folder).path / "states"
 
     def is_of(self, launch: Launch) -> bool:
         """Say whether it belongs to that attempt."""

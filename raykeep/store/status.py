@@ -78,7 +78,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     supervisors = _supervisors_folder(folder)
     info, supervision = folder.read_info(), read_supervision(supervisors)
     trainings = launching.read_trainings(folder)
-    if trainings and trainings[0].level == launching.CHECKPOINTS:
+    if trainings and trainings[0].counts_its_steps:
         info = None  # of an earlier start at the level Actors, which finished no step
     has_more_to_do = any(not each.is_finished for each in trainings[1:])
     if (record := info or supervision) is None:

@@ -55,6 +55,12 @@ def _holders() -> list[int]:
     return [pid for pid in descendants.living() if fast_tier.is_holder(pid)]
 
 
+def _is_a_shell(pid: int) -> bool:
+    with ignoring(OSError):
+        return Path(f"/proc/{pid}/exe").resolve().name.endswith("sh")
+    return False
+
+
 class Attempt:
     _processes: JobProcesses
 
@@ -77,6 +83,7 @@ class Attempt:
         self._curves = MemoryLog(config.folder.memory_curves, number)
         self._progress = ProgressWatch(output)
         self._signalled_at: dict[int, float] = {}  # when each process was last asked to end
+        self._is_cut_short = False  # the command was ended for its trainer's death
         self._discover_at = self._sample_at = 0.0
         self._commands_exit: ProcessExit | None = None
         self._exit: ProcessExit | None = None  # the same, once no training outlives the command
@@ -133,8 +140,11 @@ class Attempt:
             failure, pid = Evidence(wait_status=1 << 8), self.command_pid
             own = ProcessExit(self._ended_at, pid, JOB, None, failure, is_the_command=True)
             return own, [each for each in exits if each.time < self._ended_at]
-        if job is not None and job.driver_exit is not None:
-            return job.driver_exit, []
+        if job is not None and (death := job.driver_exit) is not None:
+            if not job.has_ranks:
+                return death, []
+            if own is None or not own.code or self._is_cut_short:
+                return death, [e for e in exits if e is not death and e is not self._commands_exit]
         assert own is not None
         if job is not None and not own.code:
             own = job.failed_start(exits) or own
@@ -155,9 +165,14 @@ class Attempt:
                 break
             self._poll()
         stale = launched.ray_address_files(self._processes.members)
+        if job.driver_exit is not None and job.has_ranks and not _is_a_shell(self.command_pid):
+            deadline = time.monotonic() + _ORPHAN_SECONDS  # for the launcher to say who has died
+            while self._commands_exit is None and time.monotonic() < deadline:
+                self._let_run(0.02)
         if job.driver_exit is None:
             self._end_orphans()
         elif self._commands_exit is None:  # a script must not go on to what follows the training
+            self._is_cut_short = True
             send(signal.SIGTERM, self._processes.head.pid)
             self._signalled_at[self._processes.head.pid] = began = time.monotonic()
             while self._commands_exit is None and time.monotonic() < began + _ORPHAN_SECONDS:
@@ -243,7 +258,7 @@ class Attempt:
                     self._end_a_hang()
                 self._sample()
         if self._exit is None and now >= self._requests.deadline:
-            send(signal.SIGKILL, *descendants.living())
+            send(signal.SIGKILL, *descendants.living(but=_holders()))
         elif self._exit is None and now >= self._requests.since + _ECHO_SECONDS:
             self._pass_the_stop_on()
 
@@ -278,8 +293,8 @@ class Attempt:
             self.announced = documents.read(Announcement, self._config.folder.announcement)
         if (job := self.launched) is not None:
             job.update(self.announced)
-            if job.saves_at_a_stop and not job.launch.has_own_grace:
-                self._requests.grace = launched.GRACE_TO_SAVE
+            if (grace := job.grace) is not None:
+                self._requests.grace = grace
 
     def _on_signal(self, pid: int, number: int, code: int, sender: int, uid: int) -> None:
         member, processes = self._processes.members.get(pid), self._processes

@@ -1,6 +1,9 @@
 """Follows what one attempt of a launched command turns out to be: its level, and its drivers."""
 
+import os
 import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,6 +14,7 @@ from raykeep.diagnose.exits import Evidence
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_progress import steps_done
 from raykeep.errors import RaykeepError
+from raykeep.fast_tier import client as fast_tier
 from raykeep.probe.processes import is_running
 from raykeep.rules.stillness import Activity, Stillness, longer, time_allowed
 from raykeep.store import launching
@@ -19,14 +23,14 @@ from raykeep.store.incidents import incident_paths, read_incidents
 from raykeep.store.launching import Launch, TrainingRecord
 from raykeep.store.mark import finished_steps
 from raykeep.store.states import RunState
-from raykeep.store.supervision import Announcement
+from raykeep.store.supervision import DEFAULT_GRACE, Announcement
 from raykeep.supervisor.hangs import SAMPLE_SECONDS, Hung
 from raykeep.supervisor.job_processes import JobProcesses
 from raykeep.util import lock
 from raykeep.util.log import ignoring
 
 SECONDS_TO_SHOW = 30.0  # after which a command that has imported no trainer is given its level
-GRACE_TO_SAVE = 3600.0  # as a step and the trainer's own save seldom fit the usual grace
+_GRACE_TO_SAVE = 3600.0  # as a step and the trainer's own save seldom fit the usual grace
 
 
 def shows_training(output: str) -> bool:
@@ -72,10 +76,24 @@ class LaunchedJob:
         return [self.launch.folder, *later]
 
     @property
-    def saves_at_a_stop(self) -> bool:
+    def grace(self) -> float | None:
+        """The seconds that a stop allows it, if its level decides that.
+
+        At the level Steps the state after the last step is saved from the fast tier, whatever ends
+        the job. Waiting for a step that will not end in time would only take from that save's time.
+        """
         level = launching.read_level(self.launch.folder)
-        is_attached = bool(self.trainings or self.submission)
-        return is_attached and level is not None and level.name == launching.CHECKPOINTS
+        if self.launch.has_own_grace or not (level and (self.trainings or self.submission)):
+            return None
+        if level.name == launching.STEPS:
+            steps = (each.longest.get(launching.STEP, 0.0) for each in self.trainings[-1:])
+            return 0.0 if max(steps, default=0.0) > DEFAULT_GRACE else DEFAULT_GRACE
+        return _GRACE_TO_SAVE if level.name == launching.CHECKPOINTS else None
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether its last training has ranks under a launcher, and no driver."""
+        return any(each.has_ranks for each in self.trainings[-1:])
 
     @property
     def has_a_job_running(self) -> bool:
@@ -86,7 +104,7 @@ class LaunchedJob:
     @property
     def reads_a_stop(self) -> bool:
         """Whether the job stops by itself at a request in the folder, and needs no signal."""
-        own = (each for each in self.trainings if each.level == launching.CHECKPOINTS)
+        own = (each for each in self.trainings if each.counts_its_steps)
         return self.has_a_job_running or any(not each.is_finished for each in own)
 
     def on_output(self, text: str) -> None:
@@ -145,6 +163,11 @@ class LaunchedJob:
             with ignoring(RaykeepError):
                 info = run.folder.read_info()
                 pids += [info.driver_pid] if info and info.state != RunState.FINISHED else []
+        for each in self.trainings:  # whose script saves the model after the training's end
+            if each.has_ranks and (death := failed.get(each.pid)):
+                is_in_its_exit = each.pid in launching.read_hooks(self.launch, "exits")
+                self.driver_exit = None if is_in_its_exit and death.code < 0 else death
+                return
         for pid in pids:
             if pid in failed:
                 self.driver_exit = replace(failed[pid], name=DRIVER, rank=None)
@@ -183,7 +206,7 @@ class LaunchedJob:
         return next((each for each in exits if each.pid in pids and each.code), None)
 
     def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
-        """Find a hang at the level Checkpoints, where no watchdog runs."""
+        """Find a hang at the levels Steps and Checkpoints, where no watchdog runs."""
         training = next((each for each in self.trainings if each.doing is not None), None)
         progress = Activity((training.number, training.step, training.doing)) if training else None
         seconds = self._stillness.add(progress, SAMPLE_SECONDS)
@@ -199,6 +222,19 @@ class LaunchedJob:
         evidence = f"{training.doing} has not ended in {seconds:.0f} s{before}"
         members = sorted(processes.members.values(), key=lambda each: each.pid != training.pid)
         return Hung([evidence], members)
+
+
+def save_the_fast_tier(launch: Launch, say: Callable[[str], None]) -> None:
+    """Write the steps that only the fast tier holds to the run folder, as the job has ended."""
+    with ignoring(OSError, RaykeepError):
+        trainings = launching.read_trainings(launch.folder)
+        held = fast_tier.usage(launch.supervisors_folder)
+        if held and held.files and any(each.level == launching.STEPS for each in trainings):
+            command = sys.executable, "-m", "raykeep.launch.steps.durable"
+            variables = os.environ | launch.environment()
+            done = subprocess.run(command, env=variables, capture_output=True, text=True)
+            if text := (done.stdout + done.stderr * bool(done.returncode)).strip():
+                say(text)
 
 
 def ray_address_files(pids: Iterable[int]) -> list[Path]:

@@ -31,7 +31,7 @@ def corrected(attempt: Attempt, result: AttemptResult, code: int) -> tuple[Attem
 def _of_its_trainings(
     attempt: Attempt, job: LaunchedJob, result: AttemptResult, code: int
 ) -> tuple[AttemptResult, int]:
-    own = [each for each in job.trainings if each.level == launching.CHECKPOINTS]
+    own = [each for each in job.trainings if each.counts_its_steps]
     if own and (own[-1].steps, own[-1].doing) != (None, None):
         result = replace(result, finding=replace(result.finding, step=own[-1].step))
     is_done = job.trainings and all(each.is_finished for each in job.trainings)

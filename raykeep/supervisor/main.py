@@ -37,6 +37,7 @@ from raykeep.supervisor.attempt_result import (
     result_of,
 )
 from raykeep.supervisor.config import SupervisorConfig
+from raykeep.supervisor.launched import save_the_fast_tier
 from raykeep.supervisor.launched_result import corrected, last_line_on_a_job
 from raykeep.supervisor.losses import Losses
 from raykeep.supervisor.nodes import Nodes
@@ -202,7 +203,8 @@ class Supervisor:
                 checkpoints.newest_finished(config.resume.pattern)[0] if config.resume else None
             )
             count = self._counts.steps if self._counts else None
-            step = self._nodes.step or (count.last if count else last_step_in(self._output.tail))
+            shown = count.last if count else last_step_in(self._output.tail)
+            step = self._nodes.step or (shown if self._counts else finding.step)
             return replace(failure, step=step, checkpoint=newest.time if newest else 0.0)
         return failure
 
@@ -344,6 +346,8 @@ class Supervisor:
         """Record how the job has ended for good, and return the exit status."""
         config, state, finding, run = self._config, result.state, result.finding, self._run
         ending = _ending(state, finding)
+        if config.launch is not None and state != RunState.FINISHED:
+            save_the_fast_tier(config.launch, self._output.say)
         if self._counts is not None:
             self._losses.on_end(self._counts)
         with ignoring(OSError, RaykeepError):

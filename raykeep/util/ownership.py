@@ -50,7 +50,7 @@ _OF_THE_PROCESS = (
     *("requests.", "urllib3.", "httpx.", "httpcore.", "aiohttp.", "grpc.", "openai.", "anthropic."),
     *("botocore.", "boto3.", "redis.", "zmq.", "torch.utils.hooks.", "torch.cuda.streams."),
     *("torch._C._distributed", "torch.distributed.distributed_c10d.", "torch.profiler."),
-    "torch.distributed.device_mesh.",
+    *("torch.distributed.device_mesh.", "vllm.entrypoints.", "vllm.engine.", "vllm.v1.engine."),
 )
 
 

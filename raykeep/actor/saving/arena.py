@@ -67,15 +67,20 @@ def stored_copies(held: Held) -> list[Copy]:
     return found
 
 
+def as_one_ranks(manifest: Manifest) -> Manifest:
+    """Give the arrays that are shards their place in the whole, as the layout has it."""
+    arrays = dict(manifest.arrays)
+    for key, (shape, origin, _) in manifest.layout["placed"].items():
+        chunk = replace(arrays[key].chunks[0], origin=tuple(origin))
+        arrays[key] = Array(arrays[key].dtype, tuple(shape), (chunk,))
+    return replace(manifest, arrays=arrays)
+
+
 class OpenCopy(Checkpoint):
     """A copy as a checkpoint, of which this rank's shards are all there is."""
 
     def __init__(self, copy: Copy, held: Held) -> None:
-        arrays = dict(copy.manifest.arrays)
-        for key, (shape, origin, _) in copy.manifest.layout["placed"].items():
-            chunk = replace(arrays[key].chunks[0], origin=tuple(origin))
-            arrays[key] = Array(arrays[key].dtype, tuple(shape), (chunk,))
-        self.folder, self.manifest, self._tables = _PLACE, replace(copy.manifest, arrays=arrays), {}
+        self.folder, self.manifest, self._tables = _PLACE, as_one_ranks(copy.manifest), {}
         self._held = held
 
     def path_of(self, file: str) -> Path:
