@@ -52,7 +52,10 @@ class ProcessExit:
 
     @property
     def was_signalled(self) -> bool:
-        return self.signal is not None and self.time - self.signal[0] < _ANSWER_SECONDS
+        if self.signal is None or self.time - self.signal[0] >= _ANSWER_SECONDS:
+            return False
+        # No kill follows a hang-up as it does a SIGTERM, so the process had survived that.
+        return not (self.signal[1] == "SIGHUP" and self.code == -signal.SIGKILL)
 
 
 def cause_of_stop(name: str, now: float, slurm_end: float | None) -> str:

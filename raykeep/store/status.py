@@ -80,10 +80,9 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     trainings = launching.read_trainings(folder)
     if trainings and trainings[0].counts_its_steps:
         info = None  # of an earlier start at the level Actors, which finished no step
-    has_more_to_do = any(not each.is_finished for each in trainings[1:])
     if (record := info or supervision) is None:
         raise folder.not_a_run()
-    if record.state == RunState.FINISHED and has_more_to_do:  # in the same command
+    if record.state == RunState.FINISHED and trainings:  # the command may have more to do
         record = supervision or record
     driven, supervised = map(max, before, lock_holders(folder))
     running = RunState.RUNNING

@@ -329,7 +329,7 @@ class Supervisor:
             self._config.guard and incident.outcome == IncidentOutcome.RECOVERING
         ):  # no driver will close it
             folders[self._folder] = replace(incident, outcome=IncidentOutcome.RESTARTED)
-        if self._run is not None:
+        if self._run is not None and not _has_finished(self._run.folder):
             folders[self._run.folder] = incident
             self._amend(_ending(RunState.DEAD, finding))
         for folder, each in folders.items():
@@ -377,6 +377,13 @@ class Supervisor:
             steps = finished_steps(self._folder)
             self._output.say(f"raykeep: stopped after step {steps}; the same command goes on")
         return code
+
+
+def _has_finished(folder: RunFolder) -> bool:
+    """A death in what the command does after its run is not that run's."""
+    with ignoring(OSError, RaykeepError):
+        return (info := folder.read_info()) is not None and info.state == RunState.FINISHED
+    return False
 
 
 def _ending(state: RunState, finding: Finding) -> Ending:
