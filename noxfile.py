@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -65,9 +65,9 @@ class Runner:
             session.error("; ".join(self._problems) or "no test was selected")
 
     def _run(self, run: Run) -> None:
-        beside = run.beside if run.beside and self._install(run.beside.environment) else None
+        beside = [each for each in run.beside if self._install(each.environment)]
         if self._session.posargs or not run.in_lanes:
-            for each in filter(None, [run, beside]):
+            for each in (run, *beside):
                 self._pytest(each, *self._session.posargs)
         elif run.marks == QUICK:
             self._pytest(run, "-n", "2")
@@ -75,17 +75,18 @@ class Runner:
             # Each lane has a network of its own, and one cluster that its tests share.
             lanes = f"--tx={LANES}*popen//python={' '.join(self._python(run))}"
             by_file = "--dist=loadfile", "--no-loadscope-reorder"
-            with self._meanwhile(beside) if beside else nullcontext():
+            with self._meanwhile(beside):
                 self._pytest(run.only("not alone"), lanes, *by_file)
             self._pytest(run.only("alone"), *_files_that_mention("mark.alone"), is_optional=True)
 
     @contextmanager
-    def _meanwhile(self, run: Run) -> Iterator[None]:
-        """Do a run during the block, and show its output afterwards."""
-        with tempfile.TemporaryFile("w+") as output, ThreadPoolExecutor() as pool:
-            running = pool.submit(self._pytest, run, output=output)
+    def _meanwhile(self, runs: list[Run]) -> Iterator[None]:
+        """Do those runs in turn during the block, and show their output afterwards."""
+        with tempfile.TemporaryFile("w+") as output, ThreadPoolExecutor(1) as pool:
+            running = [pool.submit(self._pytest, each, output=output) for each in runs]
             yield
-            running.result()
+            for each in running:
+                each.result()
             output.seek(0)
             print(output.read(), end="", flush=True)
 

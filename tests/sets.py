@@ -13,7 +13,8 @@ class Run(NamedTuple):
     marks: str
     environment: str | None = None
     in_lanes: bool = True  # or one test at a time
-    beside: "Run | None" = None  # goes on beside the lanes, as by itself it would leave a core idle
+    # These go on in turn beside the lanes, as by itself each would leave a core idle.
+    beside: "tuple[Run, ...]" = ()
 
     def only(self, marks: str) -> "Run":
         return self._replace(marks=f"({self.marks}) and {marks}")
@@ -68,11 +69,11 @@ BY_MARK = {
     "deepspeed": Set(
         "ZeRO with offloading, the DeepSpeed example, and all of ZeRO's tests on CURE's DeepSpeed",
         Run("deepspeed", "verl-cpu", in_lanes=False),
-        Run("trainer and not verl", "cure-deepspeed", in_lanes=False),
+        Run("trainer and not (verl or openrlhf)", "cure-deepspeed", in_lanes=False),
     ),
     "openrlhf": Set(
         "OpenRLHF's GRPO and PPO in each layout, through kills, a hang-up and a stop",
-        Run("openrlhf", "openrlhf-cpu", in_lanes=False),
+        Run("openrlhf and not trainer", "openrlhf-cpu", in_lanes=False),
     ),
     "cure": Set(
         "a trainer in CURE's shape on CURE's pins, over two iterations and under a memory limit",
@@ -100,8 +101,14 @@ STANDARD = f"{WITH_LONG} and not long"
 SETS = {
     "quick": Set("only the short tests, which start no Ray and load no model", Run(QUICK)),
     "standard": Set(
-        "every promise, with real Ray, real kills, a real browser, verl and DeepSpeed",
-        Run(STANDARD, beside=Run("trainer and not (verl or deepspeed)", "verl-cpu")),
+        "every promise, with real Ray, kills, browser, verl, DeepSpeed and OpenRLHF",
+        Run(
+            STANDARD,
+            beside=(
+                Run("trainer and not (verl or deepspeed or openrlhf)", "verl-cpu"),
+                Run("trainer and openrlhf", "openrlhf-cpu"),
+            ),
+        ),
     ),
     "long": Set(
         "further layouts, engines and seeds of what the standard tests cover",
@@ -126,7 +133,7 @@ SETS = {
 # Each of these implies `slow`.
 SLOW_MARKS = {
     **{name: f"in the set --{name}" for name in ("long", *BY_MARK)},
-    "trainer": "needs real verl or DeepSpeed",
+    "trainer": "needs a real trainer or DeepSpeed; with `openrlhf`, only in the standard set",
     "alone": "depends on the whole machine's memory or on the clock, so no test runs beside it",
 }
 MARKS = {

@@ -23,7 +23,7 @@ from raykeep.store.launching import read_trainings
 from raykeep.supervisor import descendants
 from raykeep.util import disk
 
-_VERLS_TIMES = "timing_*", "perf/*", "*/perf/*"
+_TRAINERS_TIMES = "timing_*", "timing/*", "perf/*", "*/perf/*"
 
 
 def drill(arguments: Namespace) -> int:
@@ -114,8 +114,8 @@ def _baseline(job: DrillJob, home: Path, ignored: Sequence[str]) -> Baseline:
             raise RaykeepError(
                 f"with no fault, the job ends with exit status {code}:\n{trial.last_words()}"
             )
-        is_verls = any(map(read_trainings, (trial.folder.run, trial.folder.supervised)))
-        ignored = [*ignored, *_VERLS_TIMES * is_verls]
+        is_a_trainers = any(map(read_trainings, (trial.folder.run, trial.folder.supervised)))
+        ignored = [*ignored, *_TRAINERS_TIMES * is_a_trainers]
         baseline = Baseline.of(trial, time.monotonic() - began, ignored)
     finally:
         trial.close(keep_rays_logs=False)

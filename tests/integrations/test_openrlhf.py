@@ -1,18 +1,26 @@
 """Real OpenRLHF on two CPU ranks, compared with the same command run by itself."""
 
 import importlib.util
+import shlex
+import shutil
 import sys
 
 import pytest
 
+from raykeep.store.folder import RunFolder
+from raykeep.store.stop import read_stop
+from tests.integrations.test_trackers import in_wandb, on_the_board
 from tests.support.cpu_job import passes
+from tests.support.faults import wait_for
 from tests.support.openrlhf_job import MAIN, environment, flags, weights, write_task
 from tests.support.runs import Job, incidents, kill_actor, metrics, run_python, status
+from tests.support.terminal import Terminal
 
 pytestmark = [
     *(pytest.mark.openrlhf, pytest.mark.timeout(900)),
     pytest.mark.skipif(not importlib.util.find_spec("openrlhf"), reason="needs OpenRLHF"),
 ]
+CHECKPOINTS = "out/checkpoints"
 PPO = """
     --algo.advantage.estimator gae --reward.remote_url= --critic.freezing_steps 0
     --critic.save_value_network --algo.kl.init_coef 0.1 --algo.kl.target 0.01 --algo.kl.horizon 50
@@ -23,6 +31,10 @@ PPO = """
 GRPO = """
     --ds.lora.rank 2 --ds.zero_stage 2 --algo.dynamic_filtering_enable --train.num_episodes 2
     --eval.steps 2 --eval.n_samples_per_prompt 2 --logger.tensorboard_dir board --logger.wandb.key k
+"""
+WITHOUT_A_NAME = f"""import runpy, openrlhf.trainer.ppo_trainer as module
+del module.PPOTrainer.__ray_actor_class__.evaluate
+runpy.run_module("{MAIN[1]}", run_name="__main__")
 """
 
 
@@ -39,6 +51,10 @@ def launched(folder, *command, options=(), **points):
 
 def updates(folder, role="policy"):
     return passes(folder / "marks", f"{role}-update")
+
+
+def listed(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
 
 
 def held(job, folder, point):
@@ -76,14 +92,102 @@ def test_colocated_ppo_keeps_the_order_on_its_gpus(tmp_path, run_dir):
         assert passes(marks, "engine-start") == 2  # vLLM waits until the ranks are idle
         training.unlink()
         job.finish()
-    for name in ("out", "out_critic", "out/checkpoints/global_step2_hf"):
+    for name in ("out", "out_critic", f"{CHECKPOINTS}/global_step2_hf"):
         assert weights(tmp_path / name) == weights(plain / name)
     assert passes(marks, "crowded") == 0
     assert incidents(run_dir, "outcome", "steps_lost") == [("recovered", 0)] * 6
     assert updates(tmp_path) == updates(plain) + 2
     assert updates(tmp_path, "critic") == updates(plain, "critic") + 4
     for role in ("_actor", "_critic"):
-        ours, theirs = (each / "out/checkpoints" / role for each in (tmp_path, plain))
-        assert {*map(str, (p.relative_to(ours) for p in ours.rglob("*")))} == {
-            str(p.relative_to(theirs)) for p in theirs.rglob("*")
-        }
+        assert listed(tmp_path / CHECKPOINTS / role) == listed(plain / CHECKPOINTS / role)
+
+
+def test_a_script_with_grpo_outlives_its_terminal_and_goes_on_after_a_stop(tmp_path, run_dir):
+    task = write_task(tmp_path, rows=12)
+    words = flags(task, f"{GRPO} --eval.dataset {task}/sums.jsonl")
+    plain = plain_run(tmp_path, words)
+    (tmp_path / "train.sh").write_text(f'set -x\npython {" ".join((*MAIN, *words))} "$@" | cat\n')
+    script = "bash", "train.sh"
+    points = {"kill": ["engine-load:5", "driver:2", "save:1"], "hold": ["driver:1", "driver:5"]}
+    variables = (f"{key}={value}" for key, value in environment(tmp_path, **points).items())
+    launch = sys.executable, "-m", "raykeep", "launch", "--dir", "run", "--", *script
+    with Terminal() as terminal:
+        terminal.run(f"cd {tmp_path}; {shlex.join(['env', *variables, *launch])}")
+        wait_for((first := tmp_path / "marks/held-driver:1").exists, "the first step", 300)
+        terminal.hang_up()
+        first.unlink()
+        wait_for((later := tmp_path / "marks/held-driver:5").exists, "the third step", 300)
+        with Job(tmp_path, "-m", "raykeep", "stop", run_dir) as stop:
+            stop.until(lambda: read_stop(RunFolder(run_dir)), "the request")
+            later.unlink()
+            stop.finish()
+    assert (status(run_dir)["state"], status(run_dir)["step"]) in (("stopped", 2), ("stopped", 3))
+    done_again = 2 + 2 * (status(run_dir)["step"] == 2)  # a step, if the stop could not wait for it
+
+    with launched(tmp_path, *script, "--train.seed", "1") as job:
+        assert "train.seed" in job.finish(1).stderr
+    with launched(tmp_path, *script, **points) as job:
+        job.finish()
+    assert weights(tmp_path / "out") == weights(plain / "out")
+    assert updates(tmp_path) == updates(plain) + done_again
+    assert incidents(run_dir, "outcome", "steps_lost") == [("recovered", 0)] * 3
+    assert listed(tmp_path / CHECKPOINTS / "_actor") == listed(plain / CHECKPOINTS / "_actor")
+    rows = metrics(run_dir)
+    assert min(row["dynamic_filtering_pass_rate"] for row in rows) < 400
+    for name, key in [
+        ("train/reward", "reward"),
+        ("eval/eval_default_pass1", "eval_default_pass1"),
+    ]:
+        ours, theirs = (on_the_board(*(e / "board").iterdir(), name) for e in (tmp_path, plain))
+        logged = [(row["step"] + 1, row[key]) for row in rows if key in row]
+        assert ours == theirs == [(step, pytest.approx(value)) for step, value in logged]
+        assert in_wandb(tmp_path)[1][name] == logged
+
+    done = updates(tmp_path)
+    with launched(tmp_path, *script) as job:
+        assert "nothing to train" in job.finish().stderr
+    assert (updates(tmp_path), weights(tmp_path / "out")) == (done, weights(plain / "out"))
+
+
+def test_the_asynchronous_trainer_restarts_from_its_checkpoints(tmp_path, run_dir):
+    words = flags(write_task(tmp_path, rows=24), "--train.async_enable --ckpt.save_steps 3")
+    command = sys.executable, *MAIN, *words
+    with launched(tmp_path, *command, kill=["policy-update:8"], hold=["policy-update:12"]) as job:
+        training = held(job, tmp_path, "policy-update:12")
+        job.process.terminate()
+        job.until(lambda: read_stop(RunFolder(run_dir)), "the request")
+        training.unlink()
+        told = job.finish(75).stderr
+    assert "level Checkpoints" in told
+    assert "--train.async_enable holds samples" in told
+    assert "from its checkpoint of step 3" in told
+    with launched(tmp_path, *command) as job:
+        assert "from its checkpoint of step 5; finished steps lost: 0" in job.finish().stderr
+    assert (status(run_dir)["step"], updates(tmp_path)) == (6, 12 + 2)
+    assert (tmp_path / CHECKPOINTS / "_actor/latest").read_text() == "global_step6"
+    assert weights(tmp_path / "out") != weights(tmp_path / "model")
+
+
+def test_both_levels_go_on_from_checkpoints_as_an_undisturbed_run_would(tmp_path):
+    task = write_task(tmp_path, rows=10)  # so that an episode's end shows in its last step
+    more = "--train.num_episodes 2 --ckpt.save_steps 4 --ds.zero_stage 2 --train.enable_ema"
+    plain = plain_run(tmp_path, words := flags(task, more))
+    (lower := tmp_path / "lower").mkdir()
+    command = sys.executable, "-c", WITHOUT_A_NAME, *words, "--ckpt.save_steps", "3"
+    with launched(lower, *command, kill=["driver:4"]) as job:
+        told = job.finish().stderr
+    assert "has no openrlhf.trainer.ppo_trainer.PPOTrainer.evaluate" in told
+    assert "from its checkpoint of step 3" in told
+    assert weights(lower / "out") == weights(plain / "out")
+
+    def with_its_checkpoint(folder):
+        shutil.copytree(plain / CHECKPOINTS, folder / CHECKPOINTS)
+        return folder
+
+    resumed, higher = (with_its_checkpoint(tmp_path / name) for name in ("resumed", "higher"))
+    words.append("--ckpt.load_enable")
+    run_python(resumed, *MAIN, *words, env=environment(resumed), cwd=resumed)
+    with launched(higher, sys.executable, *MAIN, *words, kill=["driver:3"]) as job:
+        job.finish()
+    assert weights(higher / "out") == weights(resumed / "out")
+    assert [row["step"] + 1 for row in metrics(higher / "run")] == [5, 6]

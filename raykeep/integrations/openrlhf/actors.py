@@ -86,6 +86,9 @@ def with_the_trainer_here(trackers: Trackers, take_over: Callable[[Any], object]
 
         if issubclass(own, find(patches.BASE_TRAINER)):
             trainers.append(trainer := trackers.continued_in(build))
+            for name in ("prompts_dataloader", "eval_dataloader"):
+                if (loader := getattr(trainer, name, None)) is not None:
+                    loader.pin_memory = False  # which would take memory on a GPU; an actor saw none
             take_over(trainer)
             return _Here(trainer)
         if own.__name__ == "PPOTrainerAsync":

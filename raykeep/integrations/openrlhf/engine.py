@@ -41,10 +41,10 @@ class Engine(_Theirs, raykeep.KeptActor):  # type: ignore[misc]
         await self.sleep()
 
     @raykeep.latest
-    async def sleep(self) -> None:
+    async def sleep(self, level: int = 1) -> None:
         async with self._turn:
             await self._turn.wait_for(lambda: not self._running)
-            await self._sleep()
+            await self._sleep(level)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         while True:
@@ -92,9 +92,9 @@ class Engine(_Theirs, raykeep.KeptActor):  # type: ignore[misc]
         await super().__init__(*self._given[0], **self._given[1])
         self._awake = {*_ALL}
 
-    async def _sleep(self) -> None:
+    async def _sleep(self, level: int = 1) -> None:
         if self._awake and self._given[1].get("enable_sleep_mode"):
-            await self._call("sleep")
+            await self._call("sleep", level)
             self._awake.clear()
 
     async def _wake(self, tags: Sequence[str]) -> None:

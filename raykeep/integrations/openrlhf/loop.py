@@ -4,9 +4,9 @@ A step is finished when `fit` has trained and asks for more samples, or returns.
 logs, its checkpoint and its evaluation. A resume goes through OpenRLHF's own way of resuming.
 """
 
+import copy
 import json
 import math
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -47,10 +47,10 @@ Samples = tuple[list[Any], float | None, int, bool]  # with the prompts taken, a
 
 
 class _Stored:
-    """For `run.keep`. It is one value, so that a change of settings cannot mix two places."""
+    """For `run.keep`: the trainer's place as the last step has left it."""
 
     def __init__(self) -> None:
-        self.value = b""
+        self.value: Any = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": _VERSION, "value": self.value}
@@ -58,7 +58,7 @@ class _Stored:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         if stored["version"] > _VERSION:
             raise raykeep.RaykeepError("a newer raykeep has stored this run's state of OpenRLHF")
-        self.value = stored["value"] or self.value  # a resumed launch builds none
+        self.value = stored["value"] or self.value  # or a change of settings has put None there
 
     def on_change(self, old: object, new: object) -> None:
         """Keep it, since no setting of the loader may change."""
@@ -138,10 +138,10 @@ class Loop:
         self._place[LOADER] = self._trainer.prompts_dataloader.state_dict()
         held = getattr(generator, "_sample_buffer", [])
         has_more = getattr(generator, "_dataloader_iter", None) is not None
-        self._stored.value = pickle.dumps((self._place, held, has_more, self._prompts))
+        self._stored.value = copy.deepcopy((self._place, held, has_more, self._prompts))
 
     def _restore(self) -> None:
-        self._place, held, has_more, prompts = pickle.loads(self._stored.value)
+        self._place, held, has_more, prompts = copy.deepcopy(self._stored.value)
         if prompts != self._prompts:
             raise raykeep.RaykeepError(
                 f"the prompts or labels of {self._trainer.args.data.prompt_dataset} are not those "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 
 import raykeep
 from raykeep.integrations import cluster
@@ -52,14 +53,15 @@ def _choose_the_folders(args: Any, scratch: Path | None) -> None:
     if scratch is not None:
         args.ckpt.path, args.ckpt.output_dir = scratch / "checkpoints", scratch / "model"
         args.logger.wandb.key = args.logger.tensorboard_dir = None
+        torch.manual_seed(args.train.seed)  # so that its runs shuffle the prompts alike
     args.ckpt.path = os.path.abspath(args.ckpt.path)
     args.ckpt.output_dir = os.path.abspath(args.ckpt.output_dir)
 
 
 def _at_ray_init(start: Start, stack: ExitStack) -> None:
-    def init(_: Any, **given: Any) -> None:
+    def init(_: Any, address: str | None = None, **given: Any) -> None:
         patch.close()
-        start(given)
+        start(given | ({"address": address} if address else {}))
 
     if ray.is_initialized():
         start({})

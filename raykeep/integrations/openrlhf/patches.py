@@ -12,18 +12,19 @@ _OF_A_TRAINED_ROLE = "reload_states offload_states save_checkpoint save_model"
 
 # Without one of these, the command runs as it was given.
 OF_ANY_LEVEL = {
-    GROUP: "async_run_method",
+    GROUP: "async_init_model_from_pretrained async_run_method",
     STRATEGY: "save_ckpt load_ckpt",
-    BASE_TRAINER: "fit init_checkpoint_states save_logs_and_checkpoints",
+    BASE_TRAINER: (
+        "fit init_checkpoint_states restore_best_checkpoint_state save_logs_and_checkpoints"
+    ),
     POLICY: _OF_A_TRAINED_ROLE,
     _CRITIC: _OF_A_TRAINED_ROLE,
     "openrlhf.trainer.ppo_utils.samples_generator:SamplesGenerator": "generate_samples",
-    "openrlhf.utils.logging_utils:TensorboardLogger": "log_train log_eval",
 }
 OF_THE_ASYNC_TRAINER = {ASYNC_TRAINER: "fit"}
 # Without one of these, the level is Checkpoints.
 OF_ACTORS = {
-    GROUP: "_initiate_actors async_init_model_from_pretrained async_run_method_batch",
+    GROUP: "_initiate_actors async_run_method_batch",
     BASE_TRAINER: "train_step",
     POLICY: "init_model_from_pretrained execute_batch empty_cache broadcast_to_vllm",
     "openrlhf.trainer.ppo_trainer:PPOTrainer.__ray_actor_class__": "evaluate",
