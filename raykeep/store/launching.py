@@ -83,7 +83,7 @@ class Files:
     trainings = At("trainings")
     jobs = At("jobs")  # a supervisor's folder for each job that was submitted to a Ray cluster
     nodes = At("nodes")  # a folder for each further node of a job that is launched on several
-    first_draws = At("first-draws")  # the random generators, as each training's ranks began
+    first_draws = At("first-draws")  # what each training's first start chose by chance or clock
     submission = At("submission.json")
     hooks = At("hooks.log")  # each Python that imports a trainer, lacks raykeep, or exits
     ending = At("ending.json")  # why a driver has ended the attempt

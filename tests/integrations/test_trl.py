@@ -32,10 +32,10 @@ def test_two_ranks_end_with_their_plain_runs_weights_after_a_kill(tmp_path):
 def test_every_fault_costs_at_most_its_step(tmp_path, settings):
     job = TrainerJob(tmp_path, torchrun(SCRIPT, "ddp", settings))
     job.plain()
-    again = job.through_every_fault()
+    job.through_every_fault()
     job.assert_the_same_weights()
     job.assert_the_same_weights("checkpoint-4/*.safetensors")
-    assert job.updates == 10 + again
+    assert job.updates == 14
     assert incidents(job.run_dir, "cause", "steps_lost") == [("killed", 0)] * 5
     assert status(job.run_dir)["warnings"] == []
 

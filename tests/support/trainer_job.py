@@ -88,11 +88,11 @@ class TrainerJob:
         supervisor = status(self.run_dir)["supervisor"]
         psutil.Process(supervisor["command_pid"]).send_signal(signal.SIGKILL)
 
-    def through_every_fault(self):
-        """A job of ten steps that saves after every fourth. Returns the updates made again.
+    def through_every_fault(self, last_fault="final-save:1"):
+        """A job of ten steps that saves after every fourth. Four updates are made again.
 
         Its terminal closes, a rank is killed in training, in a copy and in the Trainer's save, then
-        its launcher, and it is stopped. Started again, it is killed in its final save.
+        its launcher, and it is stopped. Started again, it is killed at `last_fault`.
         """
         kill, hold = ["update:2", "copy:3", "own-save:1"], ["update:1", "update:9", "update:11"]
         with Terminal() as terminal:
@@ -109,9 +109,8 @@ class TrainerJob:
                 stop.finish()
         now = status(self.run_dir)
         assert (now["state"], now["step"]) == ("stopped", 7), self.log
-        with self.launched(["final-save:1"]) as job:
+        with self.launched([last_fault]) as job:
             job.finish()
-        return 4
 
     def assert_the_same_weights(self, pattern="*.safetensors"):
         (calm,), (out,) = ([*(self.folder / name).glob(pattern)] for name in ("calm", "out"))
