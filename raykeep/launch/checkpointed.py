@@ -164,7 +164,7 @@ class Checkpointed:
             if lost:
                 write_warning(folder, 0, "the job", "went_back", text, step=None, steps_lost=lost)
         if record.step:
-            print(f"raykeep: {text}", file=sys.stderr)
+            print("\n" * record.has_ranks + f"raykeep: {text}", file=sys.stderr)  # past a bar
 
     def _enter(self, what: str | None, **changes: Any) -> None:
         with self._lock:

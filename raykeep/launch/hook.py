@@ -27,6 +27,7 @@ _OTHERS = {
 }
 _OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}
 _OF_NODES = {"torch.distributed.distributed_c10d": "raykeep.launch.nodes:attach"}
+_BEFORE_A_TRAINER = "transformers"  # whose Trainer may take a minute more to be imported
 DOCTORS_PLUGIN = "raykeep.launch"
 
 
@@ -84,6 +85,14 @@ def install() -> None:
     others = _OTHERS | (_OF_NODES if "RAYKEEP_OFFERS" in os.environ else {})
     for modules, function in (TRAINERS | others | (_OF_DOCTOR if is_doctors else {})).items():
         _after(modules.split(), partial(_attach, modules, function))
+    when_imported(_BEFORE_A_TRAINER, _note_a_beginning)
+
+
+def _note_a_beginning() -> None:
+    from raykeep.store import launching
+
+    if (launch := launching.Launch.of_this_process()) is not None:
+        launching.note_a_hook(launch, "begins", _BEFORE_A_TRAINER)
 
 
 def _after(modules: Sequence[str], function: Callable[[], None]) -> None:

@@ -189,7 +189,7 @@ def note_a_hook(launch: Launch, kind: str, text: str) -> None:
 
 
 def read_hooks(launch: Launch, kind: str, since: str | None = None) -> dict[int, str]:
-    """Return, by process, what it "imports", "lacks" or "exits" after.
+    """Return, by process, what it "begins" to import, "imports", "lacks" or "exits" after.
 
     With `since`, only the lines after the last of that kind count.
     """

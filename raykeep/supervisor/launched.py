@@ -30,6 +30,7 @@ from raykeep.util import lock
 from raykeep.util.log import ignoring
 
 SECONDS_TO_SHOW = 30.0  # after which a command that has imported no trainer is given its level
+_SECONDS_TO_IMPORT = 300.0  # in its place, once the command has imported transformers
 _GRACE_TO_SAVE = 3600.0  # as a step and the trainer's own save seldom fit the usual grace
 
 
@@ -138,7 +139,8 @@ class LaunchedJob:
             launching.write_level(launch, launching.ACTORS, reason)
         if run is not None or known is not None:
             return
-        has_waited = time.monotonic() - self._began > SECONDS_TO_SHOW
+        patience = _SECONDS_TO_IMPORT if launching.read_hooks(launch, "begins") else SECONDS_TO_SHOW
+        has_waited = time.monotonic() - self._began > patience
         if self._has_flags:
             reason = "it was given --checkpoints, and only a trainer that raykeep knows gets more"
             launching.write_level(launch, launching.CHECKPOINTS, reason + self._of_unused_steps())

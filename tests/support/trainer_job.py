@@ -7,10 +7,11 @@ import socket
 import sys
 from pathlib import Path
 
-import psutil
 import safetensors.torch
 import torch
 
+from raykeep.store.folder import RunFolder
+from raykeep.store.supervision import read_supervision
 from tests.support.cpu_job import passes
 from tests.support.faults import wait_for
 from tests.support.runs import ROOT, Job, run_python, status
@@ -85,8 +86,7 @@ class TrainerJob:
 
     def kill_the_launcher(self):
         """That is the command's own process, above its ranks."""
-        supervisor = status(self.run_dir)["supervisor"]
-        psutil.Process(supervisor["command_pid"]).send_signal(signal.SIGKILL)
+        os.kill(read_supervision(RunFolder(self.run_dir)).command_pid, signal.SIGKILL)
 
     def through_every_fault(self, last_fault="final-save:1"):
         """A job of ten steps that saves after every fourth. Four updates are made again.
