@@ -110,7 +110,13 @@ def _baseline(job: DrillJob, home: Path, ignored: Sequence[str]) -> Baseline:
     trial, began = Trial(job, home / "undisturbed"), time.monotonic()
     try:
         trial.start(restarts=0)
-        if code := trial.process.wait():
+        code = trial.process.wait()
+        if any(each.has_ranks for each in read_trainings(trial.folder.supervised)):
+            raise RaykeepError(
+                "a drill needs the level Actors, and the Hugging Face Trainer has the level Steps. "
+                "To try a death, run the command under `raykeep launch` and kill one of its ranks"
+            )
+        if code:
             raise RaykeepError(
                 f"with no fault, the job ends with exit status {code}:\n{trial.last_words()}"
             )

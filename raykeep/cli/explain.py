@@ -90,9 +90,9 @@ def _of_run(folder: RunFolder) -> dict[str, Any]:
     lost = [
         each for each in incidents if each.outcome == IncidentOutcome.LOST and each.launch == launch
     ]
-    notes = [
-        f"the run is {state}, with {status['step']} steps finished" if info else f"it is {state}"
-    ]
+    has_steps = info or status["steps"] is not None
+    count = f"the run is {state}, with {status['step']} steps finished"
+    notes = [count if has_steps else f"it is {state}"]
     notes += [each["text"] for each in status["warnings"][-_EARLIER_SHOWN:]]
     cause = status["cause"] or "none"
     ended = cause != "none" or (state == RunState.STOPPED and status["evidence"])

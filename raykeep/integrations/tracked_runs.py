@@ -10,7 +10,7 @@ import math
 import os
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -129,7 +129,7 @@ class WandB(Backend):
         self._next, self._has_axis = tracked.step, False
         self._redone = Redone(self._record, self.name, tracked.step - 1)
         if tracked.offline:  # which cannot resume, so each launch has the whole run
-            self._put_earlier_launches_aside(Path(tracked.dir).parent)
+            put_earlier_launches_aside(tracked, self._record)
         for row in self._record.of(self.name):
             if row.get("at", -1) >= self._next:
                 self._send(row["values"], row["step"], row["at"])
@@ -138,19 +138,9 @@ class WandB(Backend):
 
     def log(self, data: Mapping[str, Any], step: int) -> None:
         values, at = self._redone.renamed(data, step), max(step, self._next)
-        noted = {"redone": self._redone.count, "at": at, "values": _numbers(values)}
+        noted = {"redone": self._redone.count, "at": at, "values": numbers(values)}
         self._record.add(self.name, step=step, **noted)
         self._send(values, step, at)
-
-    def _put_earlier_launches_aside(self, own: Path) -> None:
-        """Leave one folder for `wandb sync`. Only the earlier ones have their tables."""
-        earlier = [Path(row["folder"]) for row in self._record.of(_OFFLINE)]
-        for path in earlier[-1:]:
-            if path != own and path.parent == own.parent and path.exists():
-                aside = own.parent / "earlier-launches" / str(len(earlier))
-                aside.mkdir(parents=True, exist_ok=True)
-                path.rename(aside / path.name)
-        self._record.add(_OFFLINE, folder=str(own))
 
     def _send(self, values: Mapping[str, Any], step: int, at: int) -> None:
         if at != step and not self._has_axis:
@@ -170,7 +160,39 @@ class WandB(Backend):
             self._tracked.log(data, step=self._next, commit=False)
 
 
-def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+def put_earlier_launches_aside(tracked: Any, record: Record) -> None:
+    """Leave one folder of an offline run for `wandb sync`. The earlier ones have its tables."""
+    own, earlier = Path(tracked.dir).parent, [Path(row["folder"]) for row in record.of(_OFFLINE)]
+    for path in earlier[-1:]:
+        if path != own and path.parent == own.parent and path.exists():
+            aside = own.parent / "earlier-launches" / str(len(earlier))
+            aside.mkdir(parents=True, exist_ok=True)
+            path.rename(aside / path.name)
+    record.add(_OFFLINE, folder=str(own))
+
+
+def in_mlflow() -> Any:
+    """Return the parameters and the last metrics of MLflow's active run."""
+    import mlflow
+
+    active: Any = mlflow.active_run()
+    return mlflow.get_run(active.info.run_id).data
+
+
+def log_new_params(
+    log_params: Callable[..., Any], params: Mapping[str, Any], *args: Any, **options: Any
+) -> Any:
+    """MLflow refuses to change a parameter, so a later value becomes a tag."""
+    import mlflow
+
+    known = in_mlflow().params
+    later = (key for key in params if known.get(key, str(params[key])) != str(params[key]))
+    mlflow.set_tags({f"raykeep.now.{key}": params[key] for key in later})
+    return log_params({k: v for k, v in params.items() if k not in known}, *args, **options)
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return those that are one finite number."""
     plain = {key: v.tolist() if getattr(v, "ndim", 1) == 0 else v for key, v in values.items()}
     return {key: float(v) for key, v in plain.items() if isinstance(v, Real) and math.isfinite(v)}
 

@@ -27,6 +27,7 @@ from raykeep.store import launching
 from raykeep.store.folder import JOB
 from raykeep.store.launching import CHECKPOINTS, STEPS
 from raykeep.store.states import Ending, RunState
+from raykeep.store.stop import StopRequest, read_stop, write_stop
 from raykeep.store.warnings import write_warning_once
 from raykeep.util.log import ignoring
 
@@ -206,7 +207,12 @@ class Stepped:
         return any(self.gather(self._is_asked_to_stop()))
 
     def stop(self) -> NoReturn:
-        """Exit, once every rank is here."""
+        """Exit, once every rank is here and every node's supervisor can find the request."""
+        folder = self._launch.supervisors_folder
+        asked = next(filter(None, self.gather(read_stop(folder))), None)
+        if asked and self._training is not None and read_stop(folder) is None:
+            with ignoring(OSError):
+                write_stop(folder, StopRequest(asked.cause, f"on another node, {asked.evidence}"))
         self.gather(None)
         raise SystemExit(RunState.STOPPED.exit_code)
 

@@ -3,11 +3,12 @@
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from raykeep.store import documents
 from raykeep.store.folder import RunFolder
 from raykeep.store.states import RunState
+from raykeep.upgrades.documents import HEARTBEAT
 from raykeep.util import jsonl
 from raykeep.util.log import ignoring
 
@@ -83,6 +84,8 @@ class Progress:
 class Heartbeat:
     """The machine a second ago, which is all that is known if everything is killed at once."""
 
+    FORMAT: ClassVar = HEARTBEAT
+
     time: float
     host: str
     boot_id: str
@@ -95,6 +98,7 @@ class Heartbeat:
     oom_group: int | None = None  # see `readings.oom_group`
     memory_rise: int = 0  # since the heartbeat before
     progress: Progress | None = None
+    fast_tier: dict[str, Any] | None = None  # see `Usage.as_reading`
 
 
 @dataclass(frozen=True)

@@ -376,8 +376,8 @@ class Attempt:
             self._reap()
 
     def _sample(self) -> None:
-        node = fast_tier.node_memory(self._run_folder or self._config.folder, None)
-        processes = self._processes
+        held = fast_tier.usage(self._run_folder or self._config.folder)
+        node, processes = fast_tier.memory_without(held, None), self._processes
         processes.sample(node)
         members = sorted(processes.members.values(), key=lambda each: -each.curve.size)
         # The driver itself looks after kept actors.
@@ -395,6 +395,7 @@ class Attempt:
         if self.launched:
             text, self._read = self._output.since(self._read, _MOST_READ)
             self.launched.on_output(text)
-        beat = replace(heartbeat(node, shown, rise), progress=progress)
+        tier = held.as_reading() if held else None
+        beat = replace(heartbeat(node, shown, rise), progress=progress, fast_tier=tier)
         documents.write(self._config.folder.heartbeat, beat, durable=False)
         self._curves.add(node.used, {each.pid: (each.name, each.curve.size) for each in members})

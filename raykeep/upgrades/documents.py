@@ -57,5 +57,6 @@ MARK = Format(
 MIRROR_OWNER = Format(_mirror_2)
 INCIDENT = Format(_incident_2, "3 adds where a guarded command has gone on from")
 NODE_REPORT: Format[Fields] = Format("progress, waits and plain workers")
+HEARTBEAT: Format[Fields] = Format("2 adds what the fast tier holds")
 REQUEST = Format(_request_2)
 MANIFEST = ["2 adds patches"]  # for a `Format` that raises the errors of checkpoints

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from raykeep.integrations.tracked_runs import Backend, Record, Redone, WandB, forget_from, own_board
+from raykeep.integrations.tracked_runs import (
+    Backend,
+    Record,
+    Redone,
+    WandB,
+    forget_from,
+    in_mlflow,
+    log_new_params,
+    own_board,
+)
 
 _TAG = "raykeep.run_id"
 
@@ -50,7 +59,8 @@ class _MLflow(Backend):
     def opening(self, project: str, experiment: str) -> Iterator[None]:
         import mlflow
 
-        start_run, log_params, tag = mlflow.start_run, mlflow.log_params, {_TAG: self._record.id}
+        start_run, tag = mlflow.start_run, {_TAG: self._record.id}
+        log_params = partial(log_new_params, mlflow.log_params)
 
         def resume(**options: Any) -> Any:
             if options.get("run_id"):
@@ -59,18 +69,11 @@ class _MLflow(Backend):
             found = mlflow.MlflowClient().search_runs([options["experiment_id"]], query)
             return start_run(found[0].info.run_id) if found else start_run(**options, tags=tag)
 
-        def log_new_params(params: Mapping[str, Any]) -> None:
-            """A parameter cannot change, and verl would give MLflow up. Later values are tags."""
-            known = _mlflow_data().params
-            log_params({key: value for key, value in params.items() if key not in known})
-            later = (key for key in params if known.get(key, str(params[key])) != str(params[key]))
-            mlflow.set_tags({f"raykeep.now.{key}": params[key] for key in later})
-
-        with patch.multiple(mlflow, start_run=resume, log_params=log_new_params):
+        with patch.multiple(mlflow, start_run=resume, log_params=log_params):
             yield
 
     def around(self, logger: Any) -> Any:
-        held = int(_mlflow_data().metrics.get("training/global_step", -1))
+        held = int(in_mlflow().metrics.get("training/global_step", -1))
         self._redone = Redone(self._record, self.name, held)
         return super().around(logger)
 
@@ -78,13 +81,6 @@ class _MLflow(Backend):
         values = self._redone.renamed(data, step)
         self._logger.log(values, step)
         self._record.add(self.name, step=step, redone=self._redone.count)
-
-
-def _mlflow_data() -> Any:
-    import mlflow
-
-    active: Any = mlflow.active_run()
-    return mlflow.get_run(active.info.run_id).data
 
 
 class _TensorBoard(Backend):
