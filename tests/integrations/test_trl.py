@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.faults import wait_for
 from tests.support.runs import incidents, status, survivors
 from tests.support.trainer_job import SCRIPT, TrainerJob, free_port, torchrun
 
@@ -50,7 +51,7 @@ def test_sharded_ranks_come_back_from_the_fast_tier_and_the_run_folder(tmp_path,
         job.held("update:9")
         everyone = launched.signal_everything(signal.SIGTERM)
         launched.finish(75)
-    assert not survivors(everyone)
+    wait_for(lambda: not survivors(everyone), "the fast tier's end")
     with job.launched() as launched:
         launched.finish()
     job.assert_the_same_weights()
