@@ -32,7 +32,8 @@ def of_raykeep(folder: Path, overrides: list[str]) -> list[float]:
     return ends
 
 
-def of_trl(folder: Path, overrides: list[str]) -> list[float]:
+def trainer_of(folder: Path, overrides: list[str], on_step: Any, **more: Any) -> Any:
+    """TRL's trainer for the default job, which calls `on_step` with each step's number."""
     import datasets
     import transformers
     import trl
@@ -45,7 +46,7 @@ def of_trl(folder: Path, overrides: list[str]) -> list[float]:
         {"prompt": [system, {"role": "user", "content": p.prompt}], **p.row.values}
         for p in problems
     ]
-    tokenizer, ends = transformers.AutoTokenizer.from_pretrained(config.model), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model)
 
     def reward(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
         return [
@@ -54,8 +55,8 @@ def of_trl(folder: Path, overrides: list[str]) -> list[float]:
         ]
 
     class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.monotonic())
+        def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            on_step(state.global_step)
 
     settings = trl.GRPOConfig(
         str(folder),
@@ -72,14 +73,16 @@ def of_trl(folder: Path, overrides: list[str]) -> list[float]:
         lr_scheduler_type="constant",
         loss_type="grpo",
         beta=training.kl_weight,
-        save_strategy="no",
         logging_strategy="no",
-        disable_tqdm=True,
+        **{"save_strategy": "no", "disable_tqdm": True} | more,
     )
     table = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(
-        config.model, reward, settings, train_dataset=table, callbacks=[Clock()]
-    ).train()
+    return trl.GRPOTrainer(config.model, reward, settings, train_dataset=table, callbacks=[Clock()])
+
+
+def of_trl(folder: Path, overrides: list[str]) -> list[float]:
+    ends: list[float] = []
+    trainer_of(folder, overrides, lambda _: ends.append(time.monotonic())).train()
     return ends
 
 
