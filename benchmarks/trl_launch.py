@@ -85,7 +85,8 @@ def undisturbed(folder, steps):
     first = [sum([*each.seconds().values()][: WARM_UP - 1]) for each in both]
     print(
         f"A step: {excess_of(kept, plain):+.1%}; TRL {mean(plain):.2f} s, under launch "
-        f"{mean(kept):.2f} s, over {len(kept)} steps. The first copies add {first[1] - first[0]:.1f} s"
+        f"{mean(kept):.2f} s, over {len(kept)} steps. "
+        f"The first copies add {first[1] - first[0]:.1f} s"
     )
     assert len({(each.folder / "weights").read_text() for each in both}) == 1
     return both[0]
@@ -119,7 +120,8 @@ def main():
     parser.add_argument("--resume", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.job:
-        return train(given.folder, given.job, given.guarded, given.resume)
+        train(given.folder, given.job, given.guarded, given.resume)
+        return
     folder, steps = given.folder, KILLED_IN[-1] + 2
     plain = undisturbed(folder, steps)
     if not given.no_kills:

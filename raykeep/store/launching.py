@@ -4,11 +4,12 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from raykeep.store import documents
 from raykeep.store.folder import At, RunFolder
 from raykeep.store.states import Ending
+from raykeep.upgrades.documents import TRAINING
 from raykeep.util.log import ignoring
 
 VARIABLE = "RAYKEEP_LAUNCH"
@@ -103,6 +104,8 @@ class Level:
 @dataclass(frozen=True)
 class TrainingRecord:
     """One of the trainings that a command runs. Its driver is the only writer."""
+
+    FORMAT: ClassVar = TRAINING
 
     number: int
     id: str

@@ -58,5 +58,6 @@ MIRROR_OWNER = Format(_mirror_2)
 INCIDENT = Format(_incident_2, "3 adds where a guarded command has gone on from")
 NODE_REPORT: Format[Fields] = Format("progress, waits and plain workers")
 HEARTBEAT: Format[Fields] = Format("2 adds what the fast tier holds")
+TRAINING: Format[Fields] = Format("2 adds the level Steps, and `has_ranks`")
 REQUEST = Format(_request_2)
 MANIFEST = ["2 adds patches"]  # for a `Format` that raises the errors of checkpoints
