@@ -21,6 +21,8 @@ from raykeep.util import plugin
 
 _PLUGIN = "raykeep.launch"
 _SECONDS_FOR_A_TRAINER = 120.0  # to be imported, after whatever the script does first
+# A script may open its W&B run before it builds its trainer.
+_FOR_A_CHECK = {"PYTHONUNBUFFERED": "1", "WANDB_MODE": "disabled"}
 _LAST_WORDS, _LAST_LINES = 16_000, 8
 
 
@@ -45,7 +47,7 @@ def _run(command: Sequence[str], launch: Launch) -> int | None:
     with launch.folder.log.open("wb") as output:
         process = subprocess.Popen(
             command,
-            env=os.environ | variables | {"PYTHONUNBUFFERED": "1"},
+            env=os.environ | variables | _FOR_A_CHECK,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -19,6 +19,7 @@ from raykeep.store import snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lineage import RECOVERY
 from raykeep.store.mark import read_mark
+from raykeep.store.status import require_actors
 from raykeep.util import disk
 
 _TRIES = 5  # as a live run deletes a step's weights once it has later ones
@@ -31,6 +32,8 @@ class _NotStored(RaykeepError):
 def export(arguments: Namespace) -> None:
     exported_dtype("float32", arguments.dtype)
     folder, out = RunFolder(disk.local_path(arguments.source)), disk.local_path(arguments.out)
+    instead = "Use the model that the trainer has saved, or one of its own checkpoints"
+    require_actors(folder, "export", instead)
     if (info := folder.read_info()) is None:
         checkpoint = Checkpoint(folder.path)
         if arguments.step is not None:

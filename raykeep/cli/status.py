@@ -14,7 +14,7 @@ from raykeep.history.postmortem import status_with_cause
 from raykeep.store import fast_tier, snapshots
 from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident, describe_losses
-from raykeep.store.launching import CHECKPOINTS, Level
+from raykeep.store.launching import CHECKPOINTS, STEPS, Level
 from raykeep.store.lineage import Change, Rollback
 from raykeep.store.rounds import folder_to_show
 from raykeep.store.states import RunState
@@ -51,15 +51,18 @@ def _of_node(node: dict[str, Any]) -> str:
 def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
     state, supervisor = status["state"], status["supervisor"]
     of = "" if status["steps"] is None else f" of {status['steps']}"
-    driver = f", driver pid {status['driver_pid']}" if state == RunState.RUNNING else ""
-    if supervisor and supervisor["guard"] and status["steps"] is None:
+    shown = status["training"] and status["trainings"][status["training"] - 1]
+    driver = f", {'' if shown else 'driver '}pid {status['driver_pid']}"
+    driver *= state == RunState.RUNNING
+    which = f" in training {status['training']}" if shown and status["trainings"][1:] else ""
+    if supervisor and supervisor["guard"] and status["steps"] is None and not shown:
         code = supervisor["exit_status"]
         how = f", pid {status['driver_pid']}" if state == RunState.RUNNING else ""
         how = how if code is None else f", exit status {code}"
         how += f", step {status['step']}" * (state == RunState.RUNNING and status["step"] > 0)
         yield f"{run}: {state}{how}: {printable(shlex.join(supervisor['command']))}"
     else:
-        yield f"{run}: {state}, {status['step']}{of} steps finished{driver}"
+        yield f"{run}: {state}, {status['step']}{of} steps finished{which}{driver}"
     if status["error"]:
         error, cause = status["error"], status["cause"]
         if cause in DEEP and f"({cause})" not in error:  # as an incident's report has it already
@@ -72,7 +75,12 @@ def _state(run: str, status: dict[str, Any]) -> Iterator[str]:
     else:
         yield from status["evidence"] if state == RunState.STOPPED else ()
     if state in (RunState.DEAD, RunState.STOPPED) and status["steps"] is not None:
-        yield "The same command goes on from here."
+        is_behind = shown and shown["saved"] != status["step"]
+        yield f"The same command goes on from {_place(shown['saved']) if is_behind else 'here'}."
+
+
+def _place(step: int) -> str:
+    return f"the end of step {step}" if step else "its beginning"
 
 
 def _of_a_launch(status: dict[str, Any]) -> Iterator[str]:
@@ -81,9 +89,20 @@ def _of_a_launch(status: dict[str, Any]) -> Iterator[str]:
     for number, each in enumerate(trainings := status["trainings"], 1):
         if len(trainings) > 1:
             state = "finished" if each["finished"] else "not finished"
-            yield f"training {number} is {state}, in {each['path']}"
+            count = f", at step {each['step']} of {each['steps']}" * bool(each["steps"])
+            yield f"training {number} is {state}{count}, in {each['path']}"
         if each["checkpoint"] and each["level"] == CHECKPOINTS:
             yield f"last checkpoint: {each['checkpoint']}"
+        if number == status["training"]:
+            yield from _saved(each, is_running=status["state"] == RunState.RUNNING)
+
+
+def _saved(training: dict[str, Any], *, is_running: bool) -> Iterator[str]:
+    if is_running:
+        yield f"after a death it would go on from {_place(training['saved'])}"
+    if training["level"] == STEPS:
+        step = training["durable"]
+        yield f"the run folder has {'no state' if step is None else f'the state of step {step}'}"
 
 
 def _course(status: dict[str, Any]) -> Iterator[str]:
@@ -113,6 +132,8 @@ def _lines(run: str, status: dict[str, Any]) -> Iterator[str]:
             yield f"{node}: {each['state']}, {restarts}, output in {each['log']}"
         for process in [] if status["actors"] else each["processes"][:_INCIDENTS_SHOWN]:
             yield f"{amount(process['memory']):>10}  {process['name']}"
+        if each["fast_tier"] and status["training"]:
+            yield printable(fast_tier.describe(each["fast_tier"]))
     if status["check"]:
         yield f"check of the last resume: {status['check']}"
     if status["snapshots"]:

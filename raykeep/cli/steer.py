@@ -16,20 +16,23 @@ from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.lineage import USER, Rollback
 from raykeep.store.mark import finished_steps
+from raykeep.store.status import require_actors
 from raykeep.util import disk, lock
 
 _BUDGET = parse_budget(DEFAULT_BUDGET)
+_INSTEAD = "Launch it with a new --dir, and have the trainer resume from a checkpoint of its own"
 
 
-def _open(run: str) -> tuple[RunFolder, RunInfo]:
+def _open(run: str, command: str) -> tuple[RunFolder, RunInfo]:
     folder = RunFolder(disk.local_path(run).resolve())
+    require_actors(folder, command, _INSTEAD)
     if (info := folder.read_info()) is None:
         raise folder.not_a_run()
     return folder, info
 
 
 def roll_back(arguments: Namespace) -> None:
-    folder, info = _open(run := arguments.run)
+    folder, info = _open(run := arguments.run, "rollback")
     with folder.writing(), ExitStack() as stack:
         if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
             raise RaykeepError(f"{run} is running; end it first, with `raykeep stop {run}`")
@@ -56,7 +59,7 @@ def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -
 
 def fork_run(arguments: Namespace) -> None:
     run, new = arguments.run, arguments.new
-    (parent, info), target = _open(run), RunFolder(disk.local_path(new).resolve())
+    (parent, info), target = _open(run, "fork"), RunFolder(disk.local_path(new).resolve())
     snapshot = snapshots.find(parent, arguments.step)
     try:
         fork(parent, info, snapshot, target, _BUDGET)

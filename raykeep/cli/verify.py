@@ -3,14 +3,16 @@
 import json
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from raykeep.checkpoint.reader import Checkpoint
 from raykeep.checkpoint.staging import DEFAULT_BUDGET, parse_budget
 from raykeep.errors import RaykeepError
-from raykeep.store import journal, payloads, snapshots
+from raykeep.history.held_steps import checkpoints_in
+from raykeep.store import journal, launching, payloads, snapshots
 from raykeep.store.folder import History, RunFolder
 from raykeep.store.mark import mark_to_show, read_mark, read_whole
 from raykeep.util import disk
@@ -23,9 +25,8 @@ def verify(arguments: Namespace) -> int:
     folder = RunFolder(disk.local_path(arguments.path))
     if not folder.path.exists():
         raise RaykeepError(f"{folder.path} does not exist")
-    is_run = folder.read_info() is not None
     checked, problems = [], []
-    for path, check in _checks_of_run(folder) if is_run else [_checkpoint(folder.path)]:
+    for path, check in _checks(folder):
         try:
             check()
         except (RaykeepError, OSError) as error:
@@ -40,6 +41,20 @@ def verify(arguments: Namespace) -> int:
             print(each["problem"])
         print(f"{arguments.path}: {len(checked)} checked, {len(problems) or 'none'} damaged")
     return 1 if problems else 0
+
+
+def _checks(folder: RunFolder) -> Iterable[_Check]:
+    trainings = launching.read_trainings(folder)
+    paths = {folder.path, *(each.folder_below(folder).path for each in trainings)}
+    states = [_checkpoint(each) for path in sorted(paths) for each in checkpoints_in(path)]
+    if folder.read_info() is not None:
+        return chain(_checks_of_run(folder), states)
+    if not states and any(each.counts_its_steps for each in trainings):
+        raise RaykeepError(
+            f"{folder.path} holds no state to verify: it has saved no step there, or it has the "
+            "level Checkpoints, where the trainer's own saves are all that there is"
+        )
+    return states or [_checkpoint(folder.path)]
 
 
 def _is_still_needed(folder: RunFolder, path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from raykeep.diagnose.causes import Verdict
 from raykeep.diagnose.containers import LastReading
 from raykeep.diagnose.jobs import Silence, of_silence
+from raykeep.history.held_steps import add_held_steps
 from raykeep.probe import logind, readings
 from raykeep.redaction.hiding import redact_quotes
 from raykeep.store import documents
@@ -61,6 +62,7 @@ def with_cause(folder: RunFolder, status: dict[str, Any]) -> dict[str, Any]:
     if status["state"] == RunState.DEAD and status["cause"] is None:
         verdict, _ = _of_silence(folder, supervised=True)
         status |= {"cause": verdict.cause, "evidence": verdict.evidence}
+    add_held_steps(status)
     shown: dict[str, Any] = redact_quotes(status)  # an earlier release may have written it
     return shown
 

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from raykeep.store import launching
 from raykeep.store.launching import Launch
+from raykeep.util.imported import imported
 
 
 def launch_plan(plan: object) -> NoReturn:
@@ -13,12 +14,19 @@ def launch_plan(plan: object) -> NoReturn:
 
 
 def end_at_an_optimizer() -> None:
-    from torch.optim.optimizer import Optimizer
+    """A script may be making it for the Hugging Face Trainer. That one ends at its first update."""
+    from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+    init = Optimizer.__init__
 
     def end(*args: Any, **kwargs: Any) -> NoReturn:
         end_with(launching.RESTARTS, "it makes an optimizer outside any trainer that raykeep knows")
 
-    Optimizer.__init__ = end  # type: ignore[method-assign]
+    def make(*args: Any, **kwargs: Any) -> None:
+        (init if imported("transformers.trainer") else end)(*args, **kwargs)
+
+    register_optimizer_step_pre_hook(end)
+    Optimizer.__init__ = make  # type: ignore[method-assign]
 
 
 def end_with(level: str, reason: str, *problems: tuple[str, str]) -> NoReturn:

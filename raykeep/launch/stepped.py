@@ -59,8 +59,13 @@ class Stepped:
     """
 
     def __init__(
-        self, trainer: str, settings: Mapping[str, Any], changeable: Sequence[str]
+        self,
+        trainer: str,
+        settings: Mapping[str, Any],
+        changeable: Sequence[str],
+        reasons: Sequence[str] = (),
     ) -> None:
+        """`reasons` are any that are known to rule this level out, for doctor to report."""
         self._trainer, self._launch = trainer, the_launch()
         self._ranks = ranks = Ranks(self._launch)
         self._training: Training | None = None  # on the ranks that report to a supervisor
@@ -68,7 +73,7 @@ class Stepped:
         self._kept: KeptObject | None = None
         self._open = ExitStack()
         self._settings = {**settings, "ranks": ranks.size}
-        self._record = record = ranks.each(self._claim)[ranks.reporter]
+        self._record = record = ranks.each(lambda: self._claim(reasons))[ranks.reporter]
         self.path = record.folder_below(self._launch.shared_folder).path
         self._folder = record.states_below(self._launch)
         self._saves = Saves(self._launch, record.number, self._folder, ranks, self.warn)
@@ -219,12 +224,14 @@ class Stepped:
     def _is_asked_to_stop(self) -> bool:
         return self._progress is not None and self._progress.is_stopping
 
-    def _claim(self) -> Any:
+    def _claim(self, reasons: Sequence[str]) -> Any:
         if self._ranks.rank != self._ranks.reporter:
             return None
         self._training = Training(self._settings, has_ranks=True)
         self._training.require_no_higher_level(f"it runs {self._trainer}")
-        if self._launch.is_doctors:
+        if self._launch.is_doctors and reasons:
+            self._training.with_checkpoints(reasons)
+        elif self._launch.is_doctors:
             self._training.with_steps(self._trainer)
         return self._training.record
 

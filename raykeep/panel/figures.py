@@ -15,6 +15,7 @@ from raykeep.panel.files import Documents
 from raykeep.panel.guarded import GuardedJob
 from raykeep.panel.memory import Histories, nodes_of
 from raykeep.panel.steps import Curves, Span, Times, union, useful_share
+from raykeep.panel.trainings import Trainings
 from raykeep.redaction.hiding import redact
 from raykeep.store import documents, snapshots
 from raykeep.store.folder import WATCHDOG, History, RunFolder, RunInfo
@@ -54,6 +55,7 @@ class Figures:
         self._epoch = uuid.uuid4().hex[:8]
         self._curves, self._times = Curves(self.folder), Times(self.folder)
         self._histories, self._guarded = Histories(self.folder), GuardedJob(self.folder)
+        self._trainings = Trainings(self.folder)
         self._run_id = ""
         self._incidents = Documents(partial(documents.read, Incident))
         self._warnings = Documents(partial(documents.read, RunWarning))
@@ -126,10 +128,14 @@ class Figures:
             **redact({key: status[key] for key in ("divergence", "mirror")}),
             "course": self._course(status),
             "guard": None,
+            "training": None,
             **self._signs_of_life(status, info),
         }
         if not status["launch"] and status["supervisor"] and status["supervisor"]["guard"]:
             summary |= redact(self._guarded.summary(status))
+        if status["training"]:
+            summary |= self._trainings.summary(status, self._incidents.values())
+            summary["values"] = redact(_shortened(self._trainings.curves.latest))
         return summary
 
     def _is_another_run(self, info: RunInfo | None) -> bool:
@@ -179,23 +185,29 @@ class Figures:
 
     def view(self, options: ViewOptions, *, everything: bool = False) -> dict[str, Any]:
         """Return one viewer's data. With `everything`, it has that of every possible choice."""
-        summary, names = self.summary(), self._curves.names
+        summary, trainings = self.summary(), self._trainings
+        curves, times, config, others = self._curves, self._times, self._config, {}
+        if summary["training"]:
+            curves, times, config = trainings.curves, trainings.times, trainings.config
+            others = trainings.other_curves()
+        names = {name: (curves, name) for name in curves.names} | others
         hosts = [node["host"] for node in summary["nodes"]]
         hosts += [host for host in self._histories.catch_up() if host not in hosts]
-        metric = next((each for each in (options.metric, "reward", *names) if each in names), None)
+        metric = next((e for e in (options.metric, "reward", "loss", *names) if e in names), None)
+        sent = {n: each for n, each in names.items() if everything or n == metric}
         host = next((each for each in (options.host, *hosts) if each in hosts), None)
         epoch, _, revision = options.seen.partition(".")
         seen = int(revision[:9]) if epoch == self._epoch and revision.isdecimal() else -1
         problems = self._incidents.problems | self._warnings.problems
         return summary | {
-            "config": self._config,
+            "config": config,
             "snapshots": self._listed_snapshots(),
-            "metrics": names,
+            "metrics": [*names],
             "metric": metric,
-            "curves": [[n, self._curves.curve(n)] for n in names if everything or n == metric],
-            "nulls": [[n, self._curves.nulls(n)] for n in names if everything or n == metric],
-            "steps_a_point": self._curves.width,
-            "bars": self._times.bars(),
+            "curves": [[n, each.curve(name)] for n, (each, name) in sent.items()],
+            "nulls": [[n, each.nulls(name)] for n, (each, name) in sent.items()],
+            "steps_a_point": (names[metric][0] if metric else curves).width,
+            "bars": times.bars(),
             "hosts": hosts,
             "host": host,
             "memory": [

@@ -8,9 +8,12 @@ from typing import Any
 from raykeep.panel.files import Rows
 from raykeep.panel.memory import chart_of
 from raykeep.redaction.hiding import redact
+from raykeep.store import fast_tier
 from raykeep.store.folder import RunFolder
+from raykeep.store.launching import Level
 from raykeep.store.memory_history import MIB, MemoryHistory, Row, thinned
 from raykeep.store.states import RunState
+from raykeep.store.status import of_its_nodes
 from raykeep.store.supervision import Heartbeat, Progress, read_heartbeat
 from raykeep.util.log import ignoring
 
@@ -39,6 +42,11 @@ class GuardedJob:
                 "exit_status": supervisor["exit_status"],
                 "restarts": supervisor["restarts"],
                 "log": supervisor["log"],
+                "level": status["level"] and str(Level(**status["level"], launch="")),
+                "nodes": [
+                    {key: each[key] for key in ("node", "host", "state", "log")}
+                    for each in of_its_nodes(self._folder)
+                ],
                 "output_at": progress.output_at,
                 "processes": [p | {"name": n} for p, n in zip(processes, names, strict=False)],
             },
@@ -49,7 +57,7 @@ class GuardedJob:
             "longest_step": progress.longest_gap,
             "alive_at": beat and beat.time,
             "phase": None,
-            "nodes": [_node(beat)] if beat else [],
+            "nodes": [_node(beat, supervisor["fast_tier"])] if beat else [],
         }
 
     def chart(self, wanted: str | None) -> dict[str, Any] | None:
@@ -81,7 +89,13 @@ def _distinct(names: dict[str, str]) -> dict[str, str]:
     return {pid: name if counts[name] == 1 else f"{name} ({pid})" for pid, name in names.items()}
 
 
-def _node(beat: Heartbeat) -> dict[str, Any]:
+def _node(beat: Heartbeat, tier: dict[str, Any] | None) -> dict[str, Any]:
     used, limit = beat.memory_used, beat.memory_limit
-    memory = {"used": used, "limit": limit, "room": limit - used, "ray_threshold": None}
+    memory: dict[str, Any] = {
+        "used": used,
+        "limit": limit,
+        "room": limit - used,
+        "ray_threshold": None,
+    }
+    memory["fast_tier"] = tier and tier | {"text": fast_tier.describe(tier)}
     return {"host": beat.host, "time": beat.time, "growth": {}, "limit_step": None, **memory}

@@ -34,7 +34,7 @@ class Curves:
     def names(self) -> list[str]:
         return list(self._sums)
 
-    def catch_up(self, end: int) -> None:
+    def catch_up(self, end: int | None) -> None:
         for rows in filter(None, self.rows.new(end)):
             self.latest = rows[-1]
             while rows[-1]["step"] // self.width >= _POINTS:

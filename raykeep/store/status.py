@@ -22,6 +22,8 @@ from raykeep.store.supervision import Supervision, read_heartbeat, read_signals,
 from raykeep.store.warnings import RunWarning, read_warnings
 from raykeep.util import lock
 
+_COUNTS = "step", "steps", "saved"
+
 
 def read_status(folder: RunFolder) -> dict[str, Any]:
     """Return the document that `raykeep status --json` prints."""
@@ -37,12 +39,12 @@ def read_status(folder: RunFolder) -> dict[str, Any]:
         "warnings": [*map(asdict, warnings)],
         "incidents": [*map(asdict, incidents)],
         "snapshots": snapshots.listing(folder, mark_to_show(folder)),
-        "launchers": _of_its_nodes(folder),
+        "launchers": of_its_nodes(folder),
         "steps_lost": count_steps_lost(incidents, warnings),
     }
 
 
-def _of_its_nodes(folder: RunFolder) -> list[dict[str, Any]]:
+def of_its_nodes(folder: RunFolder) -> list[dict[str, Any]]:
     """Describe each node of a job that is launched on several. `folder` is that of any one."""
     shared, found = rounds.shared_folder_of(folder), []
     for member in rounds.last_members(shared):
@@ -81,7 +83,7 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     if trainings and trainings[0].counts_its_steps:
         info = None  # of an earlier start at the level Actors, which finished no step
     if (record := info or supervision) is None:
-        raise folder.not_a_run()
+        raise not_a_run(folder)
     if record.state == RunState.FINISHED and trainings:  # the command may have more to do
         record = supervision or record
     driven, supervised = map(max, before, lock_holders(folder))
@@ -126,12 +128,16 @@ def read_current_status(folder: RunFolder) -> dict[str, Any]:
     mark, mirror = mark_to_show(folder) if info.launch else None, read_mirror_state(folder)
     step = mark.step if mark else info.first_step or 0
     health = mark.health if mark and mark.health.trouble else None
+    shown = None if info.launch else _to_show(trainings)
+    if not info.launch:
+        step = shown.step if shown else _step_in_the_output(supervisors, supervision)
     return {
         "state": state,
         "cause": cause,
         "evidence": evidence,
-        "step": step if info.launch else _step_with_no_run(supervisors, supervision, trainings),
-        "steps": info.steps,
+        "step": step,
+        "steps": shown.steps if shown else info.steps,
+        "training": shown and shown.number,
         "launch": info.launch,
         "driver_pid": driver_pid,
         "supervisor": supervision and _of_supervisor(supervisors, supervision, supervised),
@@ -164,22 +170,29 @@ def _supervisors_folder(folder: RunFolder) -> RunFolder:
 
 
 def _of_a_launch(folder: RunFolder, trainings: list[TrainingRecord]) -> dict[str, Any]:
-    level = launching.read_level(folder)
+    level, shared = launching.read_level(folder), rounds.shared_folder_of(folder)
     return {
         "level": level and {"name": level.name, "reason": level.reason},
         "trainings": [
-            {"path": str(each.folder_below(folder).path), "finished": each.is_finished}
-            | {"level": each.level, "checkpoint": each.checkpoint}
+            {"path": str(each.folder_below(shared).path), "finished": each.is_finished}
+            | {"level": each.level, "checkpoint": each.checkpoint, "durable": None}
+            | {key: getattr(each, key) if _is_followed(each) else None for key in _COUNTS}
             for each in trainings
         ],
     }
 
 
-def _step_with_no_run(
-    folder: RunFolder, record: Supervision | None, trainings: list[TrainingRecord]
-) -> int:
-    if followed := [each for each in trainings if each.steps is not None]:
-        return followed[-1].step
+def _is_followed(training: TrainingRecord) -> bool:
+    return training.counts_its_steps and (training.has_ranks or training.steps is not None)
+
+
+def _to_show(trainings: list[TrainingRecord]) -> TrainingRecord | None:
+    """Return the last that has steps to come. A restart loads the finished ones again first."""
+    followed = reversed([*filter(_is_followed, trainings)])
+    return min(followed, key=lambda each: each.step == each.steps, default=None)
+
+
+def _step_in_the_output(folder: RunFolder, record: Supervision | None) -> int:
     if record is not None and record.step is not None:
         return record.step
     heartbeat = read_heartbeat(folder)
@@ -195,7 +208,32 @@ def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[
     heartbeat = read_heartbeat(folder) if alive else None
     keys = "pid", "command", "guard", "restarts", "exit_status"
     shown = {key: getattr(record, key) for key in keys}
-    return shown | {"log": str(folder.log), "processes": heartbeat.processes if heartbeat else []}
+    shown |= {"log": str(folder.log), "processes": heartbeat.processes if heartbeat else []}
+    return shown | {"fast_tier": heartbeat and heartbeat.fast_tier}
+
+
+def not_a_run(folder: RunFolder) -> RaykeepError:
+    """Refuse a folder that has no supervisor or driver of its own."""
+    above = RunFolder(folder.path.absolute().parent.parent)
+    if (
+        folder.path.exists()
+        and folder.path.absolute().parent == above.later_trainings
+        and (launching.read_trainings(above))
+    ):
+        return RaykeepError(f"{folder.path} is one training of a command; give {above.path}")
+    return folder.not_a_run()
+
+
+def require_actors(folder: RunFolder, command: str, instead: str) -> None:
+    """Refuse the folder of a launched training at a lower level, and say what to do `instead`."""
+    path = folder.path.absolute()
+    for top in map(RunFolder, (path, path.parent.parent)):
+        for each in launching.read_trainings(top):
+            if each.counts_its_steps and each.folder_below(top).path == path:
+                raise RaykeepError(
+                    f"{command} needs the level Actors, and {folder.path} has the level "
+                    f"{each.level}. {instead}"
+                )
 
 
 def lock_holders(folder: RunFolder) -> tuple[bool, bool]:

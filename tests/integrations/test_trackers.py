@@ -46,7 +46,7 @@ def test_an_outage_loses_no_step_and_repeats_none(run_dir, monkeypatch):
     assert values == pytest.approx([row["loss"] for row in metrics(run_dir)])
 
 
-def in_wandb(run_dir):
+def in_wandb(run_dir, axis="step"):
     """Reads an offline run's log: blocks of 32 KiB, in which a record may come in parts."""
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -62,7 +62,7 @@ def in_wandb(run_dir):
             row = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
             config |= row if record.HasField("config") else {}
             for key, value in row.items() if record.HasField("history") else ():
-                curves[key].append((row["step"], value))
+                curves[key].append((row.get(axis), value))
     return path.stem.removeprefix("run-"), curves, config
 
 

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from raykeep.integrations import patching
+from raykeep.integrations.huggingface import tracker_runs
 from raykeep.launch import first_draws
 from raykeep.util.log import ignoring
 
 
 def attach() -> None:
     first_draws.repeat()
+    tracker_runs.runs.watch()
     patching.wrap(patching.find("transformers.trainer:Trainer"), "train", _train)
 
 

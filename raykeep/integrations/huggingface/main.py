@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raykeep import RaykeepError
-from raykeep.integrations.huggingface import own_checkpoints, own_saves, support
+from raykeep.integrations.huggingface import metrics, own_checkpoints, own_saves, support, tracking
 from raykeep.integrations.huggingface.loop import Loop
 from raykeep.launch import stepped
 from raykeep.launch.stepped import Stepped
@@ -33,12 +33,16 @@ def kept_train(
         stack.callback(_training.release)
         if not stepped.can_attach():
             return train_from(resume_from_checkpoint)
-        run = Stepped(support.name_of(trainer), support.settings_of(trainer), support.CHANGEABLE)
+        name, reasons = support.name_of(trainer), support.reasons_against(trainer, trial)
+        run = Stepped(name, support.settings_of(trainer), support.CHANGEABLE, reasons)
         has_finished = False
         try:
             own_saves.stage_saves(trainer, run.budget)
+            if run.rank == 0:
+                metrics.follow(trainer, run.path)
+                stack.enter_context(tracking.continued(trainer, run.path))
             given = _own_checkpoint(run, trainer, resume_from_checkpoint)
-            if reasons := support.reasons_against(trainer, trial):
+            if reasons:
                 own_checkpoints.follow(run, trainer, reasons, support.step_of(given))
                 output = train_from(given)
             else:

@@ -232,11 +232,11 @@ function drawTimeline(view, incidents, [from, to]) {
     ["Recoveries", "bad", incidents.map((each) => [each.time, endOf(each),
       `${each.actor}, ${each.cause}: ${duration(each.seconds_lost)} lost`])],
   ];
-  if (view.guard) lanes.splice(0, 2);
+  if (view.guard) lanes.splice(0, 2, ...(view.training?.has_metrics ? [lanes[0]] : []));
   const middles = lanes.map((_, lane) => lanes.length - lane - 0.5);
   draw("timeline", {
-    empty: lanes.some(([, , spans]) => spans.length) ? null : view.guard ? "Nothing has died." : "Nothing has happened yet.",
-    label: `Timeline of ${plural(view.step, "step")}, ${plural(view.saves, "save")} and ${plural(incidents.length, "incident")}`,
+    empty: lanes.some(([, , spans]) => spans.length) ? null : lanes.length === 1 ? "Nothing has died." : "Nothing has happened yet.",
+    label: `Timeline of ${plural(view.step, "step")}${view.guard ? "" : `, ${plural(view.saves, "save")}`} and ${plural(incidents.length, "incident")}`,
     shape: lanes.length,
     height: 36 + 24 * lanes.length,
     isTime: true,

@@ -40,6 +40,8 @@ function render() {
   const span = period(view, incidents, memory, Number(wishes.last));
   document.title = `raykeep: ${condition(view).replace("_", " ")}, step ${count(view.step)}`;
   for (const part of document.querySelectorAll(".of-a-run")) part.hidden = Boolean(view.guard);
+  const hasMetrics = !view.guard || Boolean(view.training?.has_metrics);
+  for (const part of document.querySelectorAll(".of-metrics")) part.hidden = !hasMetrics;
   show("runs", view.runs?.length > 1 ? choice("Run", "run", view.runs, view.run) : view.path,
     stored && `, as of ${clock(view.now)}`);
   show("banners", banners(view, incidents));
@@ -61,7 +63,7 @@ function render() {
   show("snapshots", snapshotTable(view));
   show("checkpoints", checkpointTable(view, shown));
   show("settings", settings(view));
-  if (!view.guard) drawCurve(view, metric);
+  if (hasMetrics) drawCurve(view, metric);
   drawMemory(view, incidents, host, wishes.actor, span);
   drawTimeline(view, incidents, span);
 }

@@ -20,7 +20,8 @@ function banners(view, incidents) {
       { failed: "The run failed", dead: "The run was killed", stopped: "The run was stopped" }[view.state],
       view.error ?? [ending, ...view.evidence].filter(Boolean).join("; "),
       isBad && !view.error && view.ending?.advice,
-      view.steps != null && !view.guard && view.ending?.cause !== "diverged" && `The same command goes on after step ${count(view.step)}.`),
+      view.steps != null && !view.guard && view.ending?.cause !== "diverged" && `The same command goes on after step ${count(view.step)}.`,
+      view.training && `The same command goes on ${view.training.saved ? `after step ${count(view.training.saved)}` : "from its beginning"}.`),
     condition(view) === "not_responding" && banner("warn", "Not responding",
       `It has given no sign of life for ${duration(view.now - view.alive_at)}. It may be suspended or frozen.`),
     condition(view) === "no_progress" && banner("warn", "No progress",
@@ -43,19 +44,28 @@ function tiles(view, incidents) {
   const state = condition(view);
   const when = (time) => (view.state === "running" && !stored ? `${duration(Math.max(view.clock - time, 1))} ago` : clock(time));
   const share = view.useful_share == null ? null : `${(Math.floor(view.useful_share * 1000) / 10).toFixed(1)}%`;
-  const isUnseen = view.guard && !view.step;
-  const total = view.steps == null ? "so far" : `of ${count(view.steps)}${view.guard ? "" : " finished"}`;
+  const isFromOutput = view.guard && !view.training;
+  const isUnseen = isFromOutput && !view.step;
+  const total = view.steps == null ? "so far" : `of ${count(view.steps)}${isFromOutput ? "" : " finished"}`;
   const hasPace = ["running", "recovering"].includes(state);
   const first = [
     tile("State", badge(state), state === "unknown" ? `last seen ${clock(view.now)}`
       : incidents.length ? plural(incidents.length, "incident") : "no incidents"),
     tile("Step", isUnseen ? null : count(view.step), isUnseen ? "none in its output" : total
+      + (view.training?.of > 1 ? ` in training ${view.training.number}` : "")
       + (view.steps_lost ? `, ${count(view.steps_lost)} lost and done again` : "")
       + (view.last_step_at ? `; last step ${when(view.last_step_at)}` : "")),
     tile("Time left", duration((hasPace && view.seconds_left) || null),
       view.step_seconds ? `${duration(view.step_seconds)} a step` : view.step ? "no pace yet" : "no step yet"),
   ];
   const memory = tile("Memory", tone === "quiet" ? verdict : badge(verdict, tone), reason);
+  if (view.training) {
+    const { level, saved, durable } = view.training;
+    const place = level !== "Steps" ? "the trainer's own checkpoint"
+      : durable == null ? "no state in the run folder" : `step ${count(durable)} is in the run folder`;
+    return [first, tile("Saved", saved ? `step ${count(saved)}` : "no step", `level ${level}${saved || level === "Steps" ? `; ${place}` : ""}`),
+      tile("Time lost", duration(view.seconds_lost), plural(view.guard?.restarts ?? 0, "restart")), memory];
+  }
   if (view.guard) {
     const { restarts, exit_status: status, output_at: printed } = view.guard;
     return [first, tile("Restarts", count(restarts), status != null && `exit status ${status}`),
@@ -120,7 +130,7 @@ const chartButton = (name, host, bytes) => h("button",
   { class: "link", "data-chart": name, "data-host": host, title: "Show in the chart" }, amount(bytes) ?? "chart");
 
 function processTable(view, shown) {
-  const { command, log, processes } = view.guard;
+  const { command, log, level, nodes, processes } = view.guard;
   const columns = [
     ["Process", (each) => each.name],
     ["Rank", (each) => each.rank, "number"],
@@ -129,7 +139,8 @@ function processTable(view, shown) {
   ];
   return [
     heading("The job"),
-    facts([["Command", h("code", null, command)], ["Output", log]]),
+    facts([["Command", h("code", null, command)], ["Level", level], ["Output", log],
+      ...nodes.map((each) => [`Node ${each.node}`, `${each.host}: ${each.state}${each.log === log ? "; this page has its processes and memory" : ""}`])]),
     processes.length > 0 && table("Processes", columns, processes.slice(0, shown.actors), (each) => each.pid),
     more("actors", shown.actors, processes.length),
   ];
