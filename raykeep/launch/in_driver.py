@@ -14,7 +14,7 @@ def launch_plan(plan: object) -> NoReturn:
 
 
 def end_at_an_optimizer() -> None:
-    """A script may be making it for the Hugging Face Trainer. That one ends at its first update."""
+    """With transformers, it may be for the Trainer, so the script goes on until an update."""
     from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
     init = Optimizer.__init__
@@ -23,7 +23,7 @@ def end_at_an_optimizer() -> None:
         end_with(launching.RESTARTS, "it makes an optimizer outside any trainer that raykeep knows")
 
     def make(*args: Any, **kwargs: Any) -> None:
-        (init if imported("transformers.trainer") else end)(*args, **kwargs)
+        (init if imported("transformers") else end)(*args, **kwargs)
 
     register_optimizer_step_pre_hook(end)
     Optimizer.__init__ = make  # type: ignore[method-assign]

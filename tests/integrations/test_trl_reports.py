@@ -9,6 +9,7 @@ import pytest
 from raykeep.panel.figures import Figures, ViewOptions
 from raykeep.store.folder import RunFolder
 from tests.integrations.test_huggingface_tracking import (
+    mlflow,  # noqa: F401
     mlflows_runs,
     of_mlflow,
     on_the_board,
@@ -18,6 +19,7 @@ from tests.support.faults import wait_for
 from tests.support.runs import Job, cli, metrics, status
 from tests.support.trainer_job import SCRIPT, TrainerJob, torchrun
 
+# ruff: noqa: F811
 pytestmark = [pytest.mark.slow, pytest.mark.transformers, pytest.mark.timeout(900)]
 TRACKED = json.dumps({"report_to": ["wandb", "mlflow", "tensorboard"], "max_steps": 6})
 OWN_OPTIMIZER = """
