@@ -13,6 +13,7 @@ from raykeep.store.documents import UnreadableFile
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lineage import RECOVERY, Rollback
 from raykeep.store.mark import Mark, read_whole
+from raykeep.store.predecessors import read_predecessors
 from raykeep.store.warnings import RunWarning, warning_paths
 from raykeep.util.log import ignoring
 
@@ -49,7 +50,8 @@ def resume_point(folder: RunFolder) -> ResumePoint | None:
     try:
         mark, driver_state = read_whole(folder.mark)
     except FileNotFoundError:
-        if _rows_of_metrics(folder) > 1:  # a single row may be of a step that was never committed
+        # A single row may be of a step that was never committed.
+        if _rows_of_metrics(folder, read_predecessors(folder).metrics_bytes) > 1:
             raise _missing_mark(folder) from None
         return None
     except UnreadableFile as error:
@@ -88,10 +90,11 @@ def _snapshot(
     return ResumePoint(*read_whole(folder.snapshot(found.step)), last, finished, reason)
 
 
-def _rows_of_metrics(folder: RunFolder) -> int:
+def _rows_of_metrics(folder: RunFolder, offset: int = 0) -> int:
     if not folder.metrics.exists():
         return 0
     with folder.metrics.open("rb") as file:
+        file.seek(offset)
         return sum(1 for _ in file)
 
 

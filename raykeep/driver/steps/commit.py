@@ -31,6 +31,7 @@ from raykeep.rules.health import StepLog
 from raykeep.state import process_settings, rng
 from raykeep.store import snapshots
 from raykeep.store.mark import Mark, Tags, encode_mark, write_mark
+from raykeep.store.predecessors import read_predecessors
 from raykeep.util import disk, jsonl
 from raykeep.weights import versions
 
@@ -69,12 +70,13 @@ class StepCommitter:
         process_settings.of_this_process.begin()
         resumed, mark = None, self._claim.mark
         if mark is None:
-            jsonl.truncate(self._folder.metrics, 0)
+            size = read_predecessors(self._folder).metrics_bytes
+            jsonl.truncate(self._folder.metrics, size)
             self._first = first
             self.guard.begin(first)
             results = self._prepare(first, self._timeout)
             self._early = list(results.journals)
-            self._write(first, results, 0, Tags())
+            self._write(first, results, size, Tags())
             self._carried.begin(first, ())
         else:
             self._early = list(self._prepare(mark.step).journals)
