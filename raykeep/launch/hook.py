@@ -17,8 +17,10 @@ TRAINERS = {
     "verl": "raykeep.integrations.verl.attach:attach",
     "openrlhf.trainer.ray": "raykeep.integrations.openrlhf.attach:attach",
     "transformers.trainer": "raykeep.integrations.huggingface.attach:attach",
+    "train_utils.base_exp train_utils.rl.trainer": "raykeep.integrations.cure.attach:attach",
 }
 _OTHERS = {
+    "optimization.optimization_config": "raykeep.integrations.cure.attach:attach_to_the_outer_loop",
     # A project may import verl only inside its task runner.
     "hydra ray": "raykeep.integrations.verl.attach:attach",
     "openrlhf.cli.train_ppo_ray": "raykeep.integrations.openrlhf.attach:attach_to_the_module",

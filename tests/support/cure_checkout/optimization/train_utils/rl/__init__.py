@@ -1,0 +1,1 @@
+"""The loop, and the ranks that it drives."""
