@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import transformers.trainer as library
+from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from raykeep import RaykeepError
@@ -86,7 +87,7 @@ class Loop:
         folder = self._patches.enter_context(tempfile.TemporaryDirectory(prefix="raykeep-"))
 
         def write(per_epoch: int) -> None:
-            state = library.TrainerState(train_batch_size=trainer._train_batch_size)
+            state = TrainerState(train_batch_size=trainer._train_batch_size)
             state.compute_steps(args, self._total)
             state.global_step = notes["epoch"] * per_epoch + notes["steps_in_epoch"]
             state.save_to_json(str(Path(folder, library.TRAINER_STATE_NAME)))

@@ -28,7 +28,7 @@ def follow(
     roots: list[_Found] = [(n, each, Place(owner, n).set) for n, each in attributes.items()]
     roots += [(k, e, partial(surroundings.scopes.set, k)) for k, e in surroundings.roots().items()]
     followed: dict[int, Replayed] = {}
-    by_path = {}
+    by_path: dict[str, Replayed] = {}
     for path, value, put in [*_search(roots, {id(owner)})]:
         if id(value) not in followed:
             is_followed = isinstance(value, Replayed)  # since an earlier training
@@ -42,7 +42,7 @@ def _search(layer: list[_Found], seen: set[int]) -> Iterator[_Found]:
     kinds = GeneratorType, Replayed, loaders._BaseDataLoaderIter
     for _ in range(_DEEPEST):
         yield from (each for each in layer if issubclass(type(each[1]), kinds))
-        inner = []
+        inner: list[_Found] = []
         for path, value, _ in layer:
             if id(value) not in seen:
                 seen.add(id(value))
