@@ -25,6 +25,7 @@ _OTHERS = {
     "hydra ray": "raykeep.integrations.verl.attach:attach",
     "openrlhf.cli.train_ppo_ray": "raykeep.integrations.openrlhf.attach:attach_to_the_module",
     "swift.utils.utils": "raykeep.integrations.huggingface.attach:attach_to_swift",
+    "torch.distributed.launcher.api": "raykeep.launch.torchrun:attach",
     "ray.dashboard.modules.job.sdk": "raykeep.launch.ray_jobs:attach",
 }
 _OF_DOCTOR = {"torch.optim.optimizer": "raykeep.launch.in_driver:end_at_an_optimizer"}

@@ -29,7 +29,7 @@ from raykeep.store.launching import CHECKPOINTS, STEPS
 from raykeep.store.states import Ending, RunState
 from raykeep.store.stop import StopRequest, read_stop, write_stop
 from raykeep.store.warnings import write_warning_once
-from raykeep.util.log import ignoring
+from raykeep.util.log import ignored, ignoring
 
 __all__ = ["Batches", "Described", "Stepped", "Unsaveable", "can_attach"]
 
@@ -101,6 +101,12 @@ class Stepped:
         return bool(self._found and self._found.checkpoint.manifest.layout["is_final"])
 
     @property
+    def is_of_an_earlier_launch(self) -> bool:
+        """Whether the user has started the command again since that state was saved."""
+        saved_by = self._found and self._found.checkpoint.manifest.layout["launch"]
+        return bool(self.gather(saved_by != self._launch.id)[0])
+
+    @property
     def step(self) -> int:
         """The steps that that state has had."""
         return self._found.save.step if self._found else 0
@@ -111,9 +117,16 @@ class Stepped:
         return max(self._record.step, self.step)
 
     @property
-    def own_checkpoint(self) -> str | None:
-        """The trainer's last, if an earlier start had the level Checkpoints."""
-        return self._record.checkpoint if self._record.level == CHECKPOINTS else None
+    def own_checkpoint(self) -> tuple[str, float] | None:
+        """The trainer's last and its time, if an earlier start had the level Checkpoints."""
+        record = self._record
+        has_one = record.level == CHECKPOINTS and record.checkpoint is not None
+        return (str(record.checkpoint), record.saved_at) if has_one else None
+
+    @property
+    def earlier_reasons(self) -> list[str]:
+        """Why it had that level."""
+        return list(self._record.notes_of_trainer.get("reasons", ()))
 
     def gather(self, value: Any) -> list[Any]:
         """Return each rank's value."""
@@ -152,9 +165,7 @@ class Stepped:
             if found:
                 more, step = self._load(kept, found), found.save.step
             else:
-                problems = self.gather(_problem(lambda: kept.capture(None), Unsaveable))
-                if problem := next(filter(None, problems), None):
-                    raise Unsaveable(problem)
+                self._capture(None)
         self._saves.go_on_from(found and found.save)
         if self._training is not None:
             self._progress = self._training.with_steps(self._trainer)
@@ -166,7 +177,10 @@ class Stepped:
     def between_steps(
         self, finished: int, total: int | None, describe: Callable[[], Described]
     ) -> None:
-        """Save the state after this many steps. At a stop, save it durably and exit."""
+        """Save the state after this many steps. At a stop, save it durably and exit.
+
+        It raises `Unsaveable` if the trainer can be kept no longer.
+        """
         now = time.monotonic()
         earned = _SHARE_OF_THE_TIME * (now - self._counted_at)
         self._in_hand = min(self._in_hand + earned, _SECONDS_IN_HAND)
@@ -182,8 +196,13 @@ class Stepped:
 
     def save_the_end(self, finished: int, described: Described) -> None:
         """Save the final state, which a later start of the command only loads."""
-        with self.doing(SAVE):
-            is_saved = self._save(finished, described, durably=True, is_final=True)
+        is_saved = False
+        try:
+            with self.doing(SAVE):
+                is_saved = self._save(finished, described, durably=True, is_final=True)
+        except Unsaveable as error:
+            self.warn(f"another start would make its last step again, as {error}")
+            ignored(error)
         self._note(finished, finished, is_saved=is_saved)
 
     def close(self, *, has_finished: bool) -> None:
@@ -200,11 +219,21 @@ class Stepped:
         """Take the level below. It returns None on a rank that reports to no supervisor."""
 
         def take() -> None:
-            if self._training is not None:
-                self._progress = self._training.with_checkpoints(reasons)
+            if (training := self._training) is None:
+                return
+            if self._found and self._kept is None:
+                raise training.refusal(self.step, STEPS, "; ".join(reasons))
+            has_begun = self._progress is not None
+            self._progress = training.with_checkpoints(reasons)
+            self._progress.note(reasons=list(reasons))
+            if not has_begun:
                 self._progress.begin(first)
 
         self._ranks.each(take)
+        if self.gather(self._kept is None and self.own_checkpoint)[
+            0
+        ]:  # which is later than any state
+            self._saves.go_on_from(None)
         return self._progress
 
     def is_stopping(self) -> bool:
@@ -279,13 +308,21 @@ class Stepped:
         self.warn(f"{text}; it goes on at that place in the present data")
 
     def _save(self, step: int, described: Described, *, durably: bool, is_final: bool) -> bool:
-        assert self._kept is not None
         with self._launch.folder.writing():
             first_draws.store()
         more, notes = described
-        sources, layout = self._kept.capture((more, None if is_final else self._batches.place()))
-        part = durable.Part(sources, layout | {"notes": notes, "is_final": is_final})
-        return self._saves.save(step, part, durably=durably)
+        sources, layout = self._capture((more, None if is_final else self._batches.place()))
+        facts = {"notes": notes, "is_final": is_final, "launch": self._launch.id}
+        return self._saves.save(step, durable.Part(sources, layout | facts), durably=durably)
+
+    def _capture(self, more: Any) -> durable.Part:
+        """If one rank's state cannot be saved, all of them raise `Unsaveable`."""
+        parts, kept = list[durable.Part](), self._kept
+        assert kept is not None
+        problems = self.gather(_problem(lambda: parts.append(kept.capture(more)), Unsaveable))
+        if problem := next(filter(None, problems), None):
+            raise Unsaveable(problem.partition(". If ")[0])  # whose advice is for an actor
+        return parts[0]
 
     def _note(self, finished: int, total: int | None, *, is_saved: bool) -> None:
         now, written = time.monotonic(), self._saves.durable

@@ -101,10 +101,8 @@ class Training:
         """
         why, record = "; ".join(reasons), self._record
         self.require_no_higher_level(why)
-        if record.level == STEPS and record.checkpoint is not None:
-            raise self._refusal(record.saved, STEPS, why)
         settings = self._compared(free, changeable=True)
-        if record.checkpoint is not None:
+        if record.checkpoint is not None and record.level != STEPS:
             settings.require_allowed(self.path, record.config)
         higher = STEPS if record.has_ranks else ACTORS
         return self._take_a_lower(CHECKPOINTS, f"not {higher}, as {why}", settings)
@@ -121,11 +119,12 @@ class Training:
     def require_no_higher_level(self, why: str) -> None:
         """Refuse what needs the level Actors, which this job lacks for that reason."""
         if self.has_kept_steps:
-            raise self._refusal(finished_steps(self._folder), ACTORS, why)
+            raise self.refusal(finished_steps(self._folder), ACTORS, why)
         if self.scratch and not self._launch.is_doctors:
             raise RaykeepError(f"a drill needs the level Actors, which this job lacks, as {why}")
 
-    def _refusal(self, steps: int, level: str, why: str) -> RaykeepError:
+    def refusal(self, steps: int, level: str, why: str) -> RaykeepError:
+        """Return the error for a start that cannot use the steps that a higher level has kept."""
         return RaykeepError(
             f"{self.path} holds {steps} steps at the level {level}, and this start cannot go on "
             f"from them, as {why}. Put that back, or give --dir a new folder to go on from the "
@@ -139,7 +138,8 @@ class Training:
         return settings
 
     def _take_a_lower(self, level: str, reason: str, settings: Settings) -> Checkpointed:
-        changes = {"checkpoint": None} if self._record.level == CHECKPOINTS != level else {}
+        self._record = record = self._as_stored()
+        changes = {"checkpoint": None} if {record.level, level} == {STEPS, CHECKPOINTS} else {}
         self._take(level, reason, config=settings.config, **changes)
         if unused := [key for key in ("snapshots", "divergence") if key in self._launch.options]:
             warn(f"{' and '.join(f'{key}.*' for key in unused)} have no effect at this level")
@@ -147,9 +147,12 @@ class Training:
 
     def finish(self) -> None:
         """Say that it has ended well, so that a crash as its Python exits is no death."""
-        record = launching.read_trainings(self._launch.folder)[self._record.number - 1]
+        record = self._as_stored()
         launching.write_training(self._launch.folder, replace(record, is_finished=True, doing=None))
         atexit.register(launching.note_a_hook, self._launch, "exits", f"training {record.number}")
+
+    def _as_stored(self) -> TrainingRecord:
+        return launching.read_trainings(self._launch.folder)[self._record.number - 1]
 
     def _take(self, level: str, reason: str, **changes: Any) -> None:
         self._record = replace(self._record, level=level, **changes)

@@ -51,7 +51,12 @@ class Launch:
     def environment(self) -> dict[str, str]:
         """Return the variables under which a command's Python processes get the hook."""
         paths = filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])
-        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
+        return {
+            VARIABLE: json.dumps(asdict(self)),
+            "PYTHONPATH": os.pathsep.join(paths),
+            # So that a restart goes through its sets, and what it makes of them, in the same order.
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+        }
 
     @property
     def folder(self) -> RunFolder:

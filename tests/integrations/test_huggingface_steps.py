@@ -1,16 +1,19 @@
 """The Trainer at the level Steps, in one process. Each job is compared with its plain run."""
 
+import dataclasses
 import itertools
 import json
 import random
 import shutil
 import threading
+import types
 
 import datasets
 import pytest
 import torch
 import transformers
 
+from raykeep.integrations.huggingface import support
 from raykeep.launch import stepped
 from raykeep.launch.steps import durable, saves
 from raykeep.store import launching
@@ -145,6 +148,11 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_death_costs_only_its_step_whatever_the_loader(here, tmp_path, name):
     calm = plain(builder(tmp_path / "calm", **LOADERS[name]))
+    loader = calm.callback_handler.train_dataloader
+    if support.miscounts_on_a_resume(calm, loader, 0, 1):
+        here.start(builder(tmp_path / "out", **LOADERS[name]))
+        assert "before 4.57" in launching.read_level(here.folder).reason
+        return
     last = calm.state.global_step
     steps = deaths(*(at := [1, 4, 5, 8, 11, last]))
     kept = here.through(builder(tmp_path / "out", **LOADERS[name]), steps)
@@ -169,7 +177,9 @@ def test_a_restart_passes_over_the_earlier_rows_without_reading_them(here, tmp_p
     (tmp_path / "read").unlink()
     kept = here.start(build)
     assert len((tmp_path / "read").read_text()) < 100
-    assert_the_same(kept, plain(build))
+    torch.testing.assert_close(
+        kept.model.state_dict(), plain(build).model.state_dict(), rtol=0, atol=0
+    )
 
 
 weights = {"of the loss": 1.0}
@@ -244,6 +254,59 @@ def test_state_that_cannot_be_kept_is_named(here, tmp_path):
     assert warning.text.startswith("Lazy.numbers is not kept")
 
 
+def test_an_object_that_a_step_makes_does_not_come_back_without_its_lock(here, tmp_path):
+    class Pooled(transformers.Trainer):
+        def __init__(self, **given):
+            super().__init__(**given)
+            self.pool = {None: []}
+
+        def compute_loss(self, *args, **options):
+            self.pool[None] = self.pool[None] or [types.SimpleNamespace(lock=threading.Lock())]
+            with self.pool[None][0].lock:
+                return super().compute_loss(*args, **options)
+
+    build = builder(tmp_path / "out", cls=Pooled)
+    assert_the_same(here.through(build, deaths(4)), plain(build))
+    assert [each.text.split()[0] for each in read_warnings(here.folder)] == ["Pooled.pool"]
+
+
+def test_a_model_that_a_step_makes_unsaveable_goes_on_at_the_level_below(here, tmp_path):
+    class Spoiling(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step >= 3:
+                model.numbers = (n for n in range(3))
+
+    build = builder(tmp_path / "out", callbacks=lambda: [Spoiling()], save_strategy="no")
+    here.through(build, steps := deaths(4, 7))
+    assert steps.made == [1, 2, 3, 4, 3, 4, 5, 6, 7, *range(5, 13)]
+    assert launching.read_level(here.folder).name == "Checkpoints"
+    assert list((here.folder.path / "states").iterdir()) == []
+
+
+class Pause(transformers.TrainerCallback):
+    """As for a time limit of the script's own."""
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 5:
+            control.should_save = control.should_training_stop = True
+
+
+def test_a_training_that_a_callback_has_paused_goes_on_when_it_is_asked_to(here, tmp_path):
+    build = builder(tmp_path / "out", callbacks=lambda: [Pause()])
+    here.start(build)
+    here.start(build, steps := Steps(), resume_from_checkpoint=True)  # a restart after a death
+    assert steps.made == []
+    here.launch = dataclasses.replace(here.launch, id="the next")
+    here.start(build, steps, resume_from_checkpoint=True)
+    assert steps.made == list(range(6, 13))
+
+
+def test_a_callbacks_answer_to_a_stop_is_not_the_trainings_end(here, tmp_path):
+    stop_after(here, builder(tmp_path / "out", callbacks=lambda: [Pause()]), 5, is_flushed=True)
+    here.start(builder(tmp_path / "out"), steps := Steps())
+    assert steps.made == list(range(5, 13))
+
+
 def test_a_finished_training_only_loads(here, tmp_path):
     build = builder(tmp_path / "out")
     first = here.start(build)
@@ -265,9 +328,11 @@ def stopping_after(here, step):
     return Stop()
 
 
-def stop_after(here, build, step, **arguments):
+def stop_after(here, build, step, *, is_flushed=False):
     with pytest.raises(SystemExit, match="75"):
-        here.start(build, stopping_after(here, step), **arguments)
+        here.start(build, stopping_after(here, step))
+    if is_flushed:
+        list(durable.flush(here.launch))
     here.folder.stop.unlink()
     here.lose_the_fast_tier()
 
@@ -344,7 +409,7 @@ def test_a_change_that_the_state_would_hide_is_refused(here, tmp_path, capsys):
     assert "other data" in refusal(here, capsys, builder(out, lambda: Rows(first=1)))
     kept = here.start(builder(tmp_path / "new", max_steps=14, logging_steps=7), **allowed)
     assert [each["step"] for each in kept.state.log_history] == [5, 7, 14, 14]
-    assert kept.lr_scheduler.get_last_lr() == [0.0]
+    assert not any(kept.lr_scheduler.get_last_lr())
 
 
 def test_a_lost_state_is_not_taken_for_a_new_job(here, tmp_path, capsys):

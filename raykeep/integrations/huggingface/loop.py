@@ -7,6 +7,7 @@ but a step's number, so that its loop counts from there, and loads the real stat
 
 import copy
 import json
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 import transformers.trainer as library
-from transformers.trainer_callback import TrainerState
+from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from raykeep import RaykeepError
@@ -25,6 +26,7 @@ from raykeep.integrations.huggingface import own_checkpoints, support
 from raykeep.integrations.patching import wrap
 from raykeep.launch.checkpointed import SAVE, VALIDATION
 from raykeep.launch.stepped import Batches, Described, Stepped, Unsaveable
+from raykeep.util.log import ignored
 
 _PLAIN = type(None), bool, int, float, str
 _OF_THE_START = "state", "control", "_globalstep_last_logged"
@@ -47,8 +49,7 @@ class Loop:
         self._per_epoch = self._next_epoch = self._skipped = self._total = 0
         self._finished: int | None = None  # the steps at the last save; None before the first
         self._is_kept = True
-        owners = trainer, trainer.args, *trainer.callback_handler.callbacks
-        self._as_given = {id(each): _plain_values(each) for each in owners}
+        self._as_given = {id(each): _plain_values(each) for each in (trainer, trainer.args)}
         self._loss = self._loss_to_add = None  # since the last log, which an older loop keeps local
         self._output: Any = None
 
@@ -61,7 +62,10 @@ class Loop:
                 self._end_the_reports()
                 return self._output
             if self._is_kept and self._finished is not None:
-                self._run.save_the_end(self._trainer.state.global_step, self._describe())
+                step = self._trainer.state.global_step
+                if step < self._total and self._run.is_stopping():
+                    self._run.stop()  # a callback has answered the same signal, and it is not over
+                self._run.save_the_end(step, self._describe())
         return self._output
 
     def _follow(self) -> None:
@@ -144,16 +148,22 @@ class Loop:
     def _get_batch_samples(
         self, get: Callable[..., Any], iterator: Iterator[Any], *args: Any
     ) -> Any:
-        if not self._is_kept:
-            return get(iterator, *args)
         self._batches.follow(iterator)
+        if not self._is_kept:
+            return get(self._batches, *args)
         step = self._trainer.state.global_step
-        if self._finished is None:
-            self._begin(step)
-        elif step != self._finished and self._has_a_step_to_come():
-            self._finished = step
-            self._run.between_steps(step, self._total, self._describe)
-        return get(self._batches if self._is_kept else iterator, *args)
+        try:
+            if self._finished is None:
+                self._begin(step)
+            elif step != self._finished and self._has_a_step_to_come():
+                self._finished = step
+                self._run.between_steps(step, self._total, self._describe)
+        except Unsaveable as error:
+            ignored(error)
+            self._is_kept = False
+            has_begun = self._finished is not None
+            own_checkpoints.follow(self._run, self._trainer, [str(error)], step, saves=has_begun)
+        return get(self._batches, *args)
 
     def _has_a_step_to_come(self) -> bool:
         """An older loop asks once more after an epoch's last step, and before that epoch's end."""
@@ -165,28 +175,31 @@ class Loop:
         self._until_loaded.close()
         # What the Trainer's start has set depends on the step from which it went on.
         always = {*_OF_THE_START, *self._changes_in(trainer), *self._show_the_callbacks()}
-        try:
-            more = self._run.keep(
-                trainer, support.transient_in(trainer), always, self._batches, step
+        loader = trainer.callback_handler.train_dataloader
+        if not self._notes and support.miscounts_on_a_resume(
+            trainer, loader, self._per_epoch, self._total
+        ):
+            raise Unsaveable(
+                "transformers before 4.57 drops an epoch's short last step on a resume"
             )
-        except Unsaveable as error:
-            self._is_kept = False
-            own_checkpoints.follow(self._run, trainer, [str(error).partition(". If ")[0]], step)
-            return
+        more = self._run.keep(trainer, support.transient_in(trainer), always, self._batches, step)
         self._finished = trainer.state.global_step
         if more is not None:
             changed, self._loss_to_add, output = more
             vars(trainer.args).update(changed)
             if self._run.has_finished:
                 self._output = TrainOutput(*output)
+                if self._run.rank == 0:
+                    steps = f"{self._finished} of {self._total} steps"
+                    print(f"raykeep: this training had ended after {steps}", file=sys.stderr)
                 raise _HasFinished
 
     def _changes_in(self, owner: Any) -> dict[str, Any]:
-        before, now = self._as_given.get(id(owner), {}), _plain_values(owner)
+        before, now = self._as_given[id(owner)], _plain_values(owner)
         return {name: e for name, e in now.items() if repr(before.get(name, ...)) != repr(e)}
 
     def _show_the_callbacks(self) -> Iterator[str]:
-        """Make each an attribute of the Trainer, to be kept with it. Yields those that changed."""
+        """Make each an attribute of the Trainer, to be kept with it. Yields the stateful ones."""
         counts = Counter[str]()
         for each in self._trainer.callback_handler.callbacks:
             if not support.is_of_the_process(each):
@@ -194,7 +207,7 @@ class Loop:
                 name = f"<{name}{f' {counts[name]}' * (counts[name] > 1)}>"
                 vars(self._trainer)[name] = each
                 self._patches.callback(vars(self._trainer).pop, name, None)
-                if self._changes_in(each):
+                if isinstance(each, ExportableState):  # which the Trainer may have loaded
                     yield name
 
     def _describe(self) -> Described:
@@ -205,6 +218,7 @@ class Loop:
             "epoch": 0 if self._output else self._batches.epoch,
             "steps_in_epoch": 0 if self._output else steps,
             "state": json.loads(json.dumps(state, default=float)),
+            "has_ended_early": trainer.state.global_step < self._total,
             "began_from": support.full_path(
                 (self._notes or {}).get("began_from", self._began_from)
             ),

@@ -31,9 +31,10 @@ def kept_train(
         if not _training.acquire(blocking=False):
             return train_from(resume_from_checkpoint)
         stack.callback(_training.release)
-        if not stepped.can_attach():
+        # A search draws other trials at each start, so none of them can go on.
+        if trial is not None or not stepped.can_attach():
             return train_from(resume_from_checkpoint)
-        name, reasons = support.name_of(trainer), support.reasons_against(trainer, trial)
+        name, reasons = support.name_of(trainer), support.reasons_against(trainer)
         run = Stepped(name, support.settings_of(trainer), support.CHANGEABLE, reasons)
         has_finished = False
         try:
@@ -41,7 +42,14 @@ def kept_train(
             if run.rank == 0:
                 metrics.follow(trainer, run.path)
                 stack.enter_context(tracking.continued(trainer, run.path))
-            given = _own_checkpoint(run, trainer, resume_from_checkpoint)
+            if recorded := run.gather(run.own_checkpoint)[0]:
+                run.forget()
+                given = run.gather(
+                    own_checkpoints.to_go_on_from(*recorded, resume_from_checkpoint)
+                )[0]
+                reasons = reasons or run.gather(run.earlier_reasons)[0]
+            else:
+                given = _own_checkpoint(run, trainer, resume_from_checkpoint)
             if reasons:
                 own_checkpoints.follow(run, trainer, reasons, support.step_of(given))
                 output = train_from(given)
@@ -54,16 +62,21 @@ def kept_train(
 
 
 def _own_checkpoint(run: Stepped, trainer: Any, given: Any) -> Any:
-    """Return the Trainer's checkpoint to begin from, if raykeep has no later state."""
+    """Return the Trainer's checkpoint to begin from, unless raykeep's state is to be used.
+
+    One beyond that state is from a training that has gone on without raykeep.
+    """
     from transformers.trainer_utils import get_last_checkpoint
 
     if run.notes is None:
-        return run.gather(run.own_checkpoint)[0] or given
+        return given
     folder = trainer.args.output_dir
     last = get_last_checkpoint(folder) if Path(folder).is_dir() else None
     asked, first = last if given is True else given or None, run.notes["began_from"]
     step = run.gather(support.step_of(asked))[0]
-    if step > run.reached + 1:  # it has been trained further without raykeep
+    # A callback may end a training to pause it, and the script then asks to go on.
+    is_paused = run.has_finished and run.notes["has_ended_early"] and run.is_of_an_earlier_launch
+    if step > run.reached + 1 or (is_paused and step > 0 and support.full_path(asked) != first):
         run.forget()
         return given
     is_usual = asked is None or support.full_path(asked) in (support.full_path(last), first)

@@ -40,7 +40,7 @@ _FREE = (
 CHANGEABLE = (
     *("max_steps", "num_train_epochs", "eval_*", "do_eval", "per_device_eval_*", "max_grad_norm"),
     *("dataloader_num_workers", "dataloader_p*", "vllm_gpu_memory_utilization", "data.*"),
-    "torch_empty_cache_steps",
+    *("torch_empty_cache_steps", "model", "*_name_or_path", "*'s path"),
 )
 # What each process makes for itself: of the Trainer, of TRL's and ms-swift's, and of accelerate's.
 _TRANSIENT = (
@@ -50,6 +50,7 @@ _TRANSIENT = (
     *("_cached_vllm_*", "template", "jsonl_writer", "executor", "async_*", "_async_futures"),
     *("*.accelerator_state", "*.gradient_state", "lr_scheduler.lr_lambdas"),
     *("lr_scheduler.scheduler.lr_lambdas", "state.max_steps", "state.num_train_epochs"),
+    "deepspeed.optimizer.clip_grad",
     *("state.logging_steps", "state.eval_steps", "state.save_steps"),
 )
 _DATA = {"IterableDataset", "DataLoader", "PreTrainedTokenizerBase", "ProcessorMixin"}
@@ -62,13 +63,13 @@ def name_of(trainer: Any) -> str:
     return f"{maker}'s {type(trainer).__name__}"
 
 
-def reasons_against(trainer: Any, trial: Any) -> list[str]:
+def reasons_against(trainer: Any) -> list[str]:
     """Say why it cannot have the level Steps."""
     reasons, args = [], trainer.args
     if gone := patching.missing(_NEEDED):
         reasons.append(f"this release of transformers lacks {', '.join(gone[:3])}")
-    if trial is not None:
-        reasons.append("it is a trial of a hyperparameter search")
+    if "paged" in str(args.optim).lower() or getattr(trainer.optimizer, "is_paged", False):
+        reasons.append("a paged optimizer's state lies in memory that only bitsandbytes can make")
     if args.auto_find_batch_size:
         reasons.append("auto_find_batch_size may begin the training again at another size")
     if getattr(args, "async_generate", False):
@@ -76,15 +77,34 @@ def reasons_against(trainer: Any, trial: Any) -> list[str]:
     return reasons
 
 
+def miscounts_on_a_resume(trainer: Any, loader: Any, per_epoch: int, total: int) -> bool:
+    """Say whether a resumed loop would miss the update at an epoch's end, as older ones do."""
+    import transformers
+
+    release = tuple(map(int, transformers.__version__.split(".")[:2]))
+    with ignoring(TypeError):  # a stream has no length
+        has_a_short_step = len(loader) % trainer.args.gradient_accumulation_steps != 0
+        return release < (4, 57) and has_a_short_step and total >= per_epoch
+    return False
+
+
 def settings_of(trainer: Any) -> dict[str, Any]:
     """Return what a restart must not change, since the restored state would hide the change."""
     model, found = trainer.model, trainer.args.to_dict()
+    with ignoring(
+        OSError, KeyError, TypeError, ValueError
+    ):  # a file's path may differ from job to job
+        found["deepspeed"] = json.loads(Path(found["deepspeed"]).read_bytes())
     settings = {k: v for k, v in found.items() if not any(fnmatchcase(k, e) for e in _FREE)}
     settings |= {
         "model": getattr(getattr(model, "config", None), "_name_or_path", type(model).__name__),
         "reward_funcs": getattr(trainer, "reward_func_names", None),
         "optimizer": getattr(trainer.optimizer, "defaults", None),
     }
+    for name in ("ref_model", "teacher_model", "reward_model", "value_model"):
+        other = getattr(trainer, name, None)
+        config = getattr(getattr(other, "module", other), "config", None)
+        settings[f"{name}'s path"] = getattr(config, "_name_or_path", None)
     for name, each in getattr(model, "peft_config", {}).items():
         settings[f"peft.{name}"] = asdict(each) if is_dataclass(each) else None  # type: ignore[arg-type]
     with ignoring(TypeError):

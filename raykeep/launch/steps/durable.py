@@ -147,7 +147,7 @@ def flush(launch: Launch) -> Iterator[Save]:
             parts = {int(rank): _parts_in(held) for rank, held in ours.items()}
             for save, part in _newest_whole(parts):
                 ranks, is_whole = part.layout["node"], _has_every_rank(part)
-                if save not in shares_of(folder, ranks[0]):
+                if any(save not in shares_of(folder, rank) for rank in ranks):
                     write(folder, save, {rank: parts[rank][save] for rank in ranks}, budget)
                     yield save
                 if is_whole:

@@ -25,7 +25,7 @@ from raykeep.state.capture import Capture, Unsaveable, capture
 from raykeep.state.gc_pause import GcPaused
 from raykeep.state.live_objects import LiveObjects
 from raykeep.state.surroundings import Surroundings, watching
-from raykeep.state.transient import also_transient, places, transient_names
+from raykeep.state.transient import Place, also_transient, places, transient_names
 from raykeep.upgrades.actor_checkpoint import FORMAT
 from raykeep.util.imported import imported
 from raykeep.util.ownership import is_of_the_process
@@ -129,17 +129,23 @@ class KeptObject:
                     raise
 
     def _leaves_out(self, error: Unsaveable) -> bool:
-        """Make the culprit transient, unless that would lose a part of a model."""
-        path, first = error.path, error.path.partition(".")[0]
+        """Make the culprit transient, unless that would lose a part of a model.
+
+        Only an object that is restored in place can keep what a new process has built in it. So it
+        may take the nearest attribute of such an object, with all that this holds.
+        """
+        names, built = error.path.split("."), {id(each) for _, each in self._live.alive()}
+        paths = [".".join(names[:count]) for count in range(len(names), 0, -1)]
+        with also_transient(self._value, paths):
+            found = {path: e for path, e in places(self._value) if id(e.owner) in built}
+        path = next((each for each in paths if each in found), names[0])
         if not path or path in self._transient:
             return False
-        with also_transient(self._value, [path]):
-            found = (place.get() for each, place in places(self._value) if each == path)
-            culprit = next(found, attributes_of(self._value).get(path))
+        culprit = found.get(path, Place(self._value, path)).get()
         is_no_state = is_of_the_process(type(culprit)) or (
             isinstance(culprit, io.IOBase) and (culprit.closed or culprit.writable())
         )
-        if not is_no_state and first in self._models:
+        if not is_no_state and names[0] in self._models:
             return False
         self._transient.add(path)
         if not is_no_state:
