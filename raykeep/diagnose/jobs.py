@@ -141,7 +141,8 @@ def _first(command: ProcessExit, others: Sequence[ProcessExit]) -> ProcessExit |
             return each.was_signalled and before < _TOGETHER_SECONDS
         if each.rank is not None:
             return each.code != 0 or each.was_signalled
-        if _went_with_another(each, [command, *others]):
+        has_outlived_a_hangup = not each.code and each.signal and each.signal[1] == "SIGHUP"
+        if has_outlived_a_hangup or _went_with_another(each, [command, *others]):
             return False
         return (each.code < 0 or each.was_signalled) and before < _HELPER_SECONDS
 

@@ -148,7 +148,8 @@ class Attempt:
         assert own is not None
         if job is not None and not own.code:
             own = job.failed_start(exits) or own
-        return own, [each for each in exits if each is not self._exit and each is not own]
+        others = [each for each in exits if each is not self._exit and each is not own]
+        return own, job.without_the_finished(others) if job else others
 
     def _end_what_is_left(self) -> list[Path]:
         """Give it time to end by itself, and return the files that will then be stale."""

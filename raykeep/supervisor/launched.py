@@ -207,6 +207,13 @@ class LaunchedJob:
         pids = [*launching.read_hooks(self.launch, "imports", since)][-1:] if is_between else []
         return next((each for each in exits if each.pid in pids and each.code), None)
 
+    def without_the_finished(self, exits: Sequence[ProcessExit]) -> list[ProcessExit]:
+        """Leave out the driver of each finished training, and the processes that it has killed."""
+        gone = {*launching.read_hooks(self.launch, "exits")}
+        while more := {each.pid for each in exits if each.parent in gone} - gone:
+            gone |= more
+        return [each for each in exits if each.pid not in gone]
+
     def check(self, run: Announcement | None, processes: JobProcesses) -> Hung | None:
         """Find a hang at the levels Steps and Checkpoints, where no watchdog runs."""
         training = next((each for each in self.trainings if each.doing is not None), None)

@@ -61,6 +61,14 @@ def test_a_training_that_the_script_leaves_in_the_background_is_kept(tmp_path, r
     assert incidents(run_dir, "actor", "cause") == [("driver", "killed")]
 
 
+def test_a_helper_that_a_finished_training_has_killed_is_not_blamed_later(tmp_path, run_dir):
+    helper = "import subprocess; p = subprocess.Popen(['sleep', '9']); time.sleep(1); p.kill()"
+    (tmp_path / "event").write_text(helper)
+    launch(tmp_path, "python trainer.py a; python -c 'raise SystemExit(3)'", code=3)
+    assert incidents(run_dir, "cause") == ["exit"]
+    assert status(run_dir)["state"] == "failed"
+
+
 def test_each_training_keeps_its_folder_when_the_script_skips_one(tmp_path):
     job = launch(tmp_path, "python trainer.py a; python trainer.py b")
     assert job.stdout.splitlines() == ["a has trained in run from 0", "b has trained in 2 from 0"]
