@@ -145,7 +145,9 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.long] * ("worker" in n)) for n in LOADERS]
+)
 def test_a_death_costs_only_its_step_whatever_the_loader(here, tmp_path, name):
     calm = plain(builder(tmp_path / "calm", **LOADERS[name]))
     loader = calm.callback_handler.train_dataloader

@@ -132,6 +132,7 @@ class Loop:
         self._next_epoch, steps = divmod(state.global_step, self._per_epoch)
         self._skipped = steps * args.gradient_accumulation_steps * (not args.ignore_data_skip)
         self._batches = Batches(self._trainer.callback_handler.train_dataloader)
+        self._patches.callback(self._batches.close)
         if self._notes:
             vars(state).update(self._notes["state"])
         control = begin(args, state, control)

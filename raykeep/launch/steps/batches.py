@@ -84,6 +84,10 @@ class Batches(Iterator[Any]):
             epoch.recent.popleft()
         return batch
 
+    def close(self) -> None:
+        """Let go of the iterator, so that its workers end when the trainer's loop does."""
+        self._source = iter(())
+
     def place(self) -> Any:
         return [vars(each) for each in self._epochs], self._capture()
 
@@ -93,7 +97,8 @@ class Batches(Iterator[Any]):
         self._epochs = [_Epoch(**each) for each in epochs]
         self._announced, last = None, self._epochs[-1]
         ways = [(last.skipped, True)]  # from which batch, and whether after every earlier epoch
-        if self._has_indices and len(self._epochs) > 1:
+        # Only a batch shows whether persistent workers draw numbers, which run on through epochs.
+        if self._has_indices and len(self._epochs) > 1 and (last.recent or not self._persists):
             ways.insert(0, (last.skipped, False))
         if self._has_indices and (first := last.taken - len(last.recent)) > last.skipped:
             ways.insert(0, (first, False))
@@ -108,9 +113,13 @@ class Batches(Iterator[Any]):
         has_a_sampler = getattr(self._base, "batch_sampler", None) is not None
         return has_a_sampler and not is_a_stream and not hasattr(self._loader, "slice_fn")
 
+    @property
+    def _persists(self) -> bool:
+        return bool(getattr(self._base, "persistent_workers", False))
+
     def _read_again(self, first: int, every_epoch: bool) -> bool:
         *earlier, last = self._epochs
-        if getattr(self._base, "persistent_workers", False):
+        if self._persists:
             self._base._iterator = None  # which ends them
             if earlier and not every_epoch:  # they draw their seed in the first epoch alone
                 self._restore(earlier[0].start)
