@@ -28,7 +28,7 @@ class Reports:
 
     def __init__(self, path: Path, first: int) -> None:
         self._folder, self._attempt = RunFolder(path), the_launch().attempt
-        self._began = time.time()
+        self._began: float | None = None
         self.last_dropped = first
 
         def is_lost(row: Row) -> bool:
@@ -60,9 +60,13 @@ class Reports:
             file.truncate()
             os.fdatasync(file.fileno())
 
+    def begin_step(self) -> None:
+        """A later step's time runs from the end of the one before, so the pace has all of it."""
+        self._began = self._began or time.time()
+
     def end_step(self, step: int) -> None:
         began, self._began = self._began, time.time()
-        add_step_time(self._folder, self._attempt, step - 1, began, self._began)
+        add_step_time(self._folder, self._attempt, step - 1, began or self._began, self._began)
 
 
 def drop_last_rows(path: Path, is_lost: Callable[[Row], bool]) -> tuple[Row, int]:

@@ -9,7 +9,6 @@ from raykeep.store.folder import RunFolder
 from raykeep.store.incidents import Incident
 from raykeep.store.launching import STARTING, read_trainings
 from raykeep.store.states import RunState
-from raykeep.store.supervision import read_supervision
 
 
 class Trainings:
@@ -31,13 +30,10 @@ class Trainings:
         """Return the figures that take the place of those from the job's output."""
         number, trainings = status["training"], status["trainings"]
         self._catch_up(trainings, number)
-        record, supervision = (
-            read_trainings(self._folder)[number - 1],
-            read_supervision(self._folder),
-        )
+        record, supervisor = read_trainings(self._folder)[number - 1], status["supervisor"]
         if record.config != self._stored_config:
             self._stored_config, self.config = record.config, redact(record.config)
-        attempt, restarts = (supervision.attempt, supervision.restarts) if supervision else (0, 0)
+        attempt, restarts = supervisor["attempt"], supervisor["restarts"]
         is_starting = record.attempt < attempt or (
             record.doing in (None, STARTING) and not record.is_finished
         )

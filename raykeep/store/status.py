@@ -206,7 +206,7 @@ def _last_save(folder: RunFolder, actor: str) -> dict[str, Any] | None:
 
 def _of_supervisor(folder: RunFolder, record: Supervision, alive: bool) -> dict[str, Any]:
     heartbeat = read_heartbeat(folder) if alive else None
-    keys = "pid", "command", "guard", "restarts", "exit_status"
+    keys = "pid", "command", "guard", "attempt", "restarts", "exit_status"
     shown = {key: getattr(record, key) for key in keys}
     shown |= {"log": str(folder.log), "processes": heartbeat.processes if heartbeat else []}
     return shown | {"fast_tier": heartbeat and heartbeat.fast_tier}

@@ -30,7 +30,7 @@ ADDED = "lives", "servers", "collective_timeout", "seconds_to_begin"  # since th
 ADDED += "id", "first_step", "changes", "rollbacks", "forked_from", "tags", "health"
 ADDED += "oom_group", "memory_rise", "stalled_seconds", "is_busy", "in_collectives"
 ADDED += "gpus", "is_pinned", "node", "log_file", "progress", "ended_launch", "retry_errors"
-ADDED += "quiet_seconds", "idle_seconds", "wait", "plain_workers"
+ADDED += "quiet_seconds", "idle_seconds", "wait", "plain_workers", "resume", "fast_tier"
 ADDED += (*vars(Tags()), *vars(Health()))
 
 
@@ -50,7 +50,8 @@ def test_the_documents_of_a_release_are_written_again_as_they_were(tmp_path):
             again = documents.encode(documents.decode(kind, data, path))
             # As text, in which 1 and 1.0 differ.
             both = json.loads(data), json.loads(again, object_hook=as_released)
-            both[0]["version"] = {Mark: 6, RunInfo: 3, Incident: 2, NodeReport: 2}.get(kind, 1)
+            versions = {Mark: 6, RunInfo: 3, Incident: 3, NodeReport: 2, Heartbeat: 2}
+            both[0]["version"] = versions.get(kind, 1)
             both[0].update({"retired": ["scoring rules"]} if kind is Mark else {})
             then, now = (json.dumps(each, sort_keys=True) for each in both)
             assert now == then, path

@@ -32,6 +32,10 @@ class _Metrics(TrainerCallback):
             for name, field in _OF_SWIFT.items() if lost and self._is_swifts else ():
                 _drop(Path(args.output_dir, name), field, lost)
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._reports is not None:
+            self._reports.begin_step()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._reports is not None:
             self._reports.end_step(state.global_step)

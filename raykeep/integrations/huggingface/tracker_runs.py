@@ -35,7 +35,7 @@ class Runs:
         self._continued: dict[str, Path] = {}  # by run, the training that had it
 
     def watch(self) -> None:
-        def patch(module: str, **wrappers: Callable[..., Any]) -> None:
+        def patch(module: str, **wrappers: Any) -> None:
             for name, wrapper in wrappers.items():
                 if not patching.missing({module: name}):  # a folder of runs may have that name
                     patching.wrap(patching.find(module), name, wrapper)

@@ -208,7 +208,7 @@ def continued(trainer: Any, folder: Path) -> Iterator[None]:
     """Surround a training on global rank 0, which is the one that logs."""
     _followed.clear()
     for name, kind in _KINDS.items():
-        cls = getattr(integrations, name, ())
+        cls: Any = getattr(integrations, name, ())
         for callback in (e for e in trainer.callback_handler.callbacks if isinstance(e, cls)):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _followed.append(kind(callback, trainer.args, folder))
