@@ -15,7 +15,7 @@ _OF_THE_USER = {"_modules", "_comm_hooks", "optimizer", "client_optimizer", "lr_
 _TABLES = {"_parameters", "_buffers", "_modules"}
 # What they leave on a module or a parameter whose weights they manage.
 _MARKS = {
-    *("ds_id", "ds_grads_remaining", "_hp_mapping"),
+    *("ds_id", "ds_grads_remaining", "_hp_mapping", "get_full_hp_param"),
     *("_is_flat_param", "_fsdp_flattened", "_is_fsdp_managed_module"),
 }
 _ON_A_MODULE = "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn", "__composable", "_ex"

@@ -30,8 +30,8 @@ def _parse_args(parse_args: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def _take_over(variables: dict[str, Any]) -> None:
-    if "RayActorGroup" in getattr(train := variables.get("train"), "__globals__", ()):
-        variables["train"] = partial(_train, train)
+    if "RayActorGroup" in getattr(variables.get("train"), "__globals__", ()):
+        variables["train"] = partial(_train, variables["train"])
 
 
 def _train(train: Callable[..., Any], args: Any, *more: Any, **named: Any) -> Any:

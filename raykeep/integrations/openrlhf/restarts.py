@@ -38,8 +38,9 @@ class Steps:
     def __init__(self, run: Checkpointed, checkpoints: Checkpoints, trackers: Trackers) -> None:
         self._run, self._checkpoints, self._trackers = run, checkpoints, trackers
         self._stored = _read(run.checkpoint) if run.checkpoint else None
-        checkpoints.begin_after(self._stored and self._stored["place"]["global_step"])
-        self._saved = self._stored["place"]["global_step"] if self._stored else checkpoints.first
+        step: int | None = self._stored["place"]["global_step"] if self._stored else None
+        checkpoints.begin_after(step)
+        self._saved = step or checkpoints.first
         self._saved_at = time.monotonic()
         self._place = place_in({})
         self._has_trained = False  # since the last step's end
