@@ -34,6 +34,8 @@ def _of_its_trainings(
     own = [each for each in job.trainings if each.counts_its_steps]
     if own and (own[-1].steps, own[-1].doing) != (None, None):
         result = replace(result, finding=replace(result.finding, step=own[-1].step))
+    if job.has_ranks:  # whose saves are staged, so that a death in one does not point at memory
+        result = replace(result, finding=replace(result.finding, doing=None))
     is_done = job.trainings and all(each.is_finished for each in job.trainings)
     is_in_its_exit = attempt.command_pid in launching.read_hooks(job.launch, "exits") and code > 128
     if is_done and (code == 0 or is_in_its_exit):

@@ -44,10 +44,8 @@ def kept_train(
                 stack.enter_context(tracking.continued(trainer, run.path))
             if recorded := run.gather(run.own_checkpoint)[0]:
                 run.forget()
-                given = run.gather(
-                    own_checkpoints.to_go_on_from(*recorded, resume_from_checkpoint)
-                )[0]
-                reasons = reasons or run.gather(run.earlier_reasons)[0]
+                latest = own_checkpoints.to_go_on_from(*recorded, resume_from_checkpoint)
+                given, reasons = run.gather((latest, reasons or run.earlier_reasons))[0]
             else:
                 given = _own_checkpoint(run, trainer, resume_from_checkpoint)
             if reasons:
