@@ -76,5 +76,5 @@ def test_each_launcher_goes_on_after_a_kill(tmp_path, launcher):
         launched.finish()
     job.assert_the_same_weights()
     assert job.updates == 11
-    assert incidents(job.run_dir, "cause") == [("killed",)] * 2
+    assert incidents(job.run_dir, "cause") == ["killed"] * 2
     assert launcher != "a pipe" or (tmp_path / "out/then").read_text() == "\n"
