@@ -121,9 +121,10 @@ class Series(Training):
         return bool(self._launch.options.get("allow_change"))
 
     def _holds(self, config: Mapping[str, Any]) -> bool:
-        """Say whether the folder has finished steps of the training with that config."""
+        """Say whether the folder has the training with that config, and some work of it."""
         info, settings = self._folder.read_info(), Settings.of(config, None, False)
-        return self._has_steps and bool(info and settings and info.config == settings.config)
+        has_work = self._has_steps or self._is_saved  # which a rollback may have left with no step
+        return has_work and bool(info and settings and info.config == settings.config)
 
     def _require_replaceable(self, config: Mapping[str, Any]) -> None:
         """Refuse to drop the steps of another job, or of an unsaved training unasked."""
