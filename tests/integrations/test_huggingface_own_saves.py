@@ -18,7 +18,7 @@ SIZE = 4 * own_saves.WEIGHTS
     [
         "fsdp1:flat fsdp1 fsdp1:lora fsdp2 fsdp2:lora fsdp2:apart",
         "zero2 zero3 zero3:lora",
-        "ddp:best ddp:only ddp:cut",
+        "ddp:best ddp:only ddp:cut ddp:custom",
     ],
 )
 def test_the_files_are_those_of_a_plain_run(tmp_path, cases):
@@ -64,7 +64,16 @@ def trainer_for(case, base, output):
     trainer.log = lambda *_, **__: None  # which would put times in the state
     if special == "apart":
         trainer.is_local_process_zero = lambda: True
+    if special == "custom":
+        trainer._save_checkpoint = lambda *_, **__: save_in_its_own_way(trainer)
     return trainer
+
+
+def save_in_its_own_way(trainer):
+    folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+    trainer.save_model(str(folder))
+    if trainer.args.should_save:
+        (folder / "more.txt").write_text("its own")
 
 
 def train(trainer, **options):

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import shutil
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,11 @@ class _Saves:
         trainer = self._trainer
         patching.wrap(trainer, "save_model", self._save_model)
         patching.wrap(trainer, "_save", self._save)
-        patching.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         patching.wrap(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
         patching.wrap(trainer, "_save_scaler", self._save_scaler)
         patching.wrap(trainer, "_save_rng_state", self._save_rng_state)
         trainer._save.staged = self
+        _stage_checkpoints()
         self._remove_drafts(Path(trainer.args.output_dir))
 
     def _save_model(
@@ -93,7 +93,7 @@ class _Saves:
         original(self._redirected(output_dir))
         self._finish(output_dir)
 
-    def _save_checkpoint(
+    def save_checkpoint(
         self, original: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Have the ranks write to a hidden folder, which a search for the last checkpoint skips.
@@ -110,9 +110,7 @@ class _Saves:
             stack.callback(setattr, self, "_unfinished", None)
             at_once = partial(_write_at_once, trainer.args.process_index)
             stack.enter_context(patching.wrap(trainer.state, "save_to_json", at_once))
-            result = original(model, trial, *args, **kwargs)
-            self._finish(folder)  # for a subclass that leaves out the last part
-        return result
+            return original(trainer, model, trial, *args, **kwargs)
 
     def _finish(self, output_dir: str | Path) -> None:
         """Give the checkpoint its name, if `output_dir` is the one that is being written."""
@@ -134,10 +132,8 @@ class _Saves:
 
     def _write_state(self, draft: Path) -> None:
         """Write the state ahead of the Trainer, so that the checkpoint never lacks it."""
-        trainer, kind = (
-            self._trainer,
-            patching.find("transformers.trainer_callback:ExportableState"),
-        )
+        trainer = self._trainer
+        kind = patching.find("transformers.trainer_callback:ExportableState")
         callbacks = *trainer.callback_handler.callbacks, trainer.control
         stateful = [each for each in callbacks if isinstance(each, kind)]
         draft.mkdir(parents=True, exist_ok=True)
@@ -174,6 +170,18 @@ class _Saves:
 
     def _drafting(self, folder: str | Path) -> AbstractContextManager[Path]:
         return raykeep.checkpoint.drafting(folder, writer=self._trainer.args.process_index)
+
+
+@cache
+def _stage_checkpoints() -> None:
+    """Patch the class, since a subclass with a way of its own may expect the folder at once."""
+
+    def save(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if staged := getattr(trainer._save, "staged", None):
+            return staged.save_checkpoint(original, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
+
+    patching.wrap(patching.find("transformers:Trainer"), "_save_checkpoint", save)
 
 
 def _draft_of(folder: Path) -> Path:
