@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import random
 from types import SimpleNamespace
 
 import optimization_config as given
@@ -20,5 +19,4 @@ if __name__ == "__main__":
         save_path="ckpt",
     )
     os.makedirs(config.save_path, exist_ok=True)
-    random.seed(0)  # CURE does not, and so cannot be compared with a plain run
     asyncio.run(BasePPOExp(config).run())

@@ -1,5 +1,6 @@
 """Connects to Ray, builds the ranks and trains."""
 
+import random
 from functools import cached_property
 
 import ray
@@ -22,5 +23,7 @@ class BasePPOExp:
 
     async def run(self):
         ray.init(runtime_env=RuntimeEnv(env_vars={"OF_THE_TRAINER": "1"}))
+        # CURE sets no seed. Ray's start draws ports, more often in one run than in another.
+        random.seed(0)
         await self.trainer.build_models(actors.PolicyRayActor)
         await self.trainer.train()
