@@ -86,6 +86,8 @@ class ObjectIndex(MemoryIndex):
         return is_only_transient or not self.can_pack(value)
 
     def can_pack(self, value: Any) -> bool:
+        if type(value) in (set, list, tuple) and all(type(each) in ATOMS for each in value):
+            return True  # as each module has such a set, and a trial is dear
         if id(value) not in self._verdicts:
             self._verdicts[id(value)] = (True, value)  # for a cycle that leads back to it
             try:
@@ -137,6 +139,8 @@ class ObjectPacker(MemoryPacker):
         return self._stand_ins[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in (rebuilding.Members, rebuilding.View):  # which most objects here are
+            return NotImplemented
         index = self._index
         if value is index.actor:
             return rebuilding.the_actor, ()
