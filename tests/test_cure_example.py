@@ -79,8 +79,26 @@ def test_an_iteration_never_trains_on_the_files_of_the_one_before(checkout):
     assert checkout.weights() == before
 
 
-def test_a_model_that_it_has_not_trained_is_not_written_over(checkout):
-    (checkout.ckpt / "optimized").mkdir(parents=True)
+def test_it_does_not_go_on_after_another_job_has_trained_here(checkout):
+    run(checkout, -9, kill=["sample:1"])
+    (checkout.ckpt / "optimized").mkdir()
+    (checkout.ckpt / "optimized/model.safetensors").write_text("trained by CURE's own script")
+    assert "something else has changed the model" in run(checkout, 1).stderr
+    assert checkout.passes("sample") == 1
+
+
+def test_an_earlier_jobs_results_are_put_aside(undisturbed):
+    before = undisturbed.results()
+    undisturbed.ckpt.rename(undisturbed.ckpt.with_name("earlier"))
+    run(undisturbed)
+    aside = undisturbed.optimization.parent.glob("*/results/*optimized*.before-*")
+    kept = [lines for name, lines in before.items() if "optimized" in name]
+    assert sorted(len(e.read_text().splitlines()) for e in aside) == sorted(map(len, kept))
+
+
+@pytest.mark.parametrize("name", ["optimized", "iter40"])
+def test_a_model_that_it_has_not_trained_is_not_written_over(checkout, name):
+    (checkout.ckpt / name).mkdir(parents=True)
     assert "would write over" in run(checkout, 1).stderr
     assert checkout.passes("sample") == 0
 

@@ -14,6 +14,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ CKPT, DATA = Path("optimization/ckpt"), Path("optimization/temp_data")
 STAGES = "evaluate", "save", "sample", "execute", "reward", "copy", "train", "clean"
 EVALUATION = "k_code", "k_case", "scale_tuple_list", "num_chunks", "no_example", "max_test"
 ANEW = f"For a new job, move {CKPT} away, and give --dir a new folder"
-POLL_SECONDS = 5.0
+POLL_SECONDS, SAMPLE_BYTES = 5.0, 16 << 20
 STOPPED = 75  # a training's exit status after `raykeep stop`
 
 
@@ -109,8 +111,9 @@ class Iteration:
         print(f"run.py: starting {name}", flush=True)
         flat = [str(word) for key, value in flags.items() for word in (f"--{key}", value)]
         stage = subprocess.Popen([sys.executable, *words, *flat], cwd=folder)
+        outputs = Path(folder, DATA.name)
         # Among a training's children are Ray's, which it need not wait for.
-        if code := stage.wait() if words[-1] == "train" else wait_for(stage):
+        if code := stage.wait() if words[-1] == "train" else wait_for(stage, outputs):
             how = f"was ended by signal {-code}" if code < 0 else f"has failed with status {code}"
             how = "has stopped" if code == STOPPED else how
             print(f"run.py: {name} {how}. The same command goes on with it", file=sys.stderr)
@@ -124,15 +127,16 @@ class Progress:
         self.path = CKPT / "progress.json"
         names = "pretrained_model", "optimized_model_name", "train_dataset"
         self.job = {name: getattr(config, name) for name in names}
+        self.output = Iteration(config, 1).output
         self.at = 0, 0  # the iteration, and the stage's place in it
         self.size: int | None = None  # of the stage's file of results when it first began
         if self.path.exists():
             self.read()
         if self.at == (0, 0):
-            if (later := Iteration(config, 1)).output.exists():
-                sys.exit(f"run.py: this job would write over {later.output}. {ANEW}")
-            for path in later.results.values():  # as CURE's own script does
-                path.unlink(missing_ok=True)
+            for path in filter(Path.exists, [self.output, *CKPT.glob("iter[0-9]*")]):
+                sys.exit(f"run.py: this job would write over {path}. {ANEW}")
+            for path in filter(Path.exists, Iteration(config, 1).results.values()):
+                path.rename(path.with_name(f"{path.name}.before-{time.strftime('%Y%m%d-%H%M%S')}"))
 
     def read(self) -> None:
         stored = json.loads(self.path.read_text())
@@ -141,9 +145,17 @@ class Progress:
         at = stored["iteration"], STAGES.index(stored["stage"])
         if not (changed := [name for name, now in self.job.items() if stored[name] != now]):
             self.at, self.size = at, stored["size"]
+            what = "data" if stored["stage"] == "train" else "model"  # which a training replaces
+            if stored[what] != self.stamps()[what]:
+                sys.exit(f"run.py: something else has changed the {what} since {self.path}. {ANEW}")
         elif at > (0, STAGES.index("sample")):
             was = f"{changed[0]} is {stored[changed[0]]}"
             sys.exit(f"run.py: {self.path} is of a job whose {was}. {ANEW}")
+
+    def stamps(self) -> dict[str, list[int]]:
+        """Return checksums of the model and of the training's data, by a sample of each file."""
+        files = {"model": self.output.glob("*.safetensors"), "data": DATA.glob("rl_*data.json")}
+        return {what: [*map(sample_of, sorted(paths))] for what, paths in files.items()}
 
     def begin(self, results: Path | None) -> None:
         """Take back what a stage that was cut off has appended to its file of results."""
@@ -163,20 +175,31 @@ class Progress:
     def write(self) -> None:
         at = {"iteration": self.at[0], "stage": STAGES[self.at[1]], "size": self.size}
         partial = self.path.with_suffix(".partial")
-        partial.write_text(json.dumps({"version": 1, **self.job, **at}))
+        partial.write_text(json.dumps({"version": 1, **self.job, **at, **self.stamps()}))
         flush(partial)
         partial.replace(self.path)
         flush(CKPT)
 
 
-def wait_for(stage: "subprocess.Popen[bytes]") -> int:
-    """Return the stage's status, or a dead worker's, for whose answer CURE would wait for ever."""
-    unnoticed: dict[int, int] = {}
+def sample_of(path: Path) -> int:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size // 2 - SAMPLE_BYTES // 2, 0))
+        return zlib.crc32(file.read(SAMPLE_BYTES))
+
+
+def wait_for(stage: "subprocess.Popen[bytes]", outputs: Path) -> int:
+    """Return the stage's status, or a dead worker's, for whose answer CURE would wait for ever.
+
+    Once the stage has written its answers to that folder, it no longer needs its workers.
+    """
+    began, unnoticed = time.time(), dict[int, int]()
     while True:
         try:
             return stage.wait(POLL_SECONDS)
         except subprocess.TimeoutExpired:
             earlier, unnoticed = unnoticed, failed_children(stage.pid)
+        if any(each.stat().st_mtime > began for each in outputs.glob("outputs-*.json")):
+            return stage.wait()
         for pid in earlier.keys() & unnoticed.keys():
             print(f"run.py: the stage waits for its worker {pid}, which has died", file=sys.stderr)
             stage.terminate()

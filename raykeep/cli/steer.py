@@ -11,11 +11,12 @@ from raykeep.history import rollback, snapshot_files
 from raykeep.history.fork import fork
 from raykeep.history.postmortem import record_silent_end
 from raykeep.history.request import Request, write_request
-from raykeep.store import snapshots
+from raykeep.store import launching, snapshots
 from raykeep.store.folder import RunFolder, RunInfo
 from raykeep.store.lease import Lease, revoke
 from raykeep.store.lineage import USER, Rollback
 from raykeep.store.mark import finished_steps
+from raykeep.store.predecessors import read_predecessors
 from raykeep.store.status import require_actors
 from raykeep.util import disk, lock
 
@@ -33,6 +34,7 @@ def _open(run: str, command: str) -> tuple[RunFolder, RunInfo]:
 
 def roll_back(arguments: Namespace) -> None:
     folder, info = _open(run := arguments.run, "rollback")
+    _require_an_unsaved_training(folder)
     with folder.writing(), ExitStack() as stack:
         if lock.is_held(folder.supervisor_lock) or not (held := lock.acquire(folder.lock, 1.0)):
             raise RaykeepError(f"{run} is running; end it first, with `raykeep stop {run}`")
@@ -45,6 +47,17 @@ def roll_back(arguments: Namespace) -> None:
         return
     print(f"{run} is {done.describe()}. The run's own command goes on from there.")
     print(f"The later history is in {Path(run, str(done.set_aside))}, a run folder of its own.")
+
+
+def _require_an_unsaved_training(folder: RunFolder) -> None:
+    """The next training of a series starts from the saved model, which no rollback changes."""
+    for each in launching.read_trainings(folder)[:1]:
+        saved = each.notes_of_trainer.get(launching.SAVED, {})
+        if saved.get("first_step") == read_predecessors(folder).step:
+            raise RaykeepError(
+                f"{folder.path}'s training has saved its model in {saved['output']}, which a "
+                "rollback would not undo. Begin a new job from an earlier model instead"
+            )
 
 
 def _roll_back(folder: RunFolder, lease: Lease, step: str | None, launch: int) -> Rollback | None:

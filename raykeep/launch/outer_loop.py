@@ -5,9 +5,7 @@ from typing import Any
 
 from raykeep.launch import in_driver
 from raykeep.store import launching
-from raykeep.store.launching import ACTORS, Launch, TrainingRecord
-
-SAVED = "saved"  # the key of a series' last result, among a training's notes
+from raykeep.store.launching import ACTORS, SAVED, Launch, TrainingRecord
 
 
 def announce(trainer: str) -> None:

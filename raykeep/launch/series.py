@@ -18,10 +18,10 @@ from raykeep.driver.launch.claim import lock_folder
 from raykeep.errors import RaykeepError
 from raykeep.history.settings import Settings
 from raykeep.history.succession import make_way
-from raykeep.launch.outer_loop import SAVED, saved_in
+from raykeep.launch.outer_loop import saved_in
 from raykeep.launch.training import Training
 from raykeep.store import launching
-from raykeep.store.launching import RESTARTS, Launch
+from raykeep.store.launching import RESTARTS, SAVED, Launch
 from raykeep.store.mark import finished_steps
 from raykeep.store.predecessors import read_predecessors
 from raykeep.util import disk, model_hash
@@ -123,7 +123,7 @@ class Series(Training):
     def _holds(self, config: Mapping[str, Any]) -> bool:
         """Say whether the folder has the training with that config, and some work of it."""
         info, settings = self._folder.read_info(), Settings.of(config, None, False)
-        has_work = self._has_steps or self._is_saved  # which a rollback may have left with no step
+        has_work = self._has_steps or self._is_saved
         return has_work and bool(info and settings and info.config == settings.config)
 
     def _require_replaceable(self, config: Mapping[str, Any]) -> None:

@@ -15,6 +15,7 @@ from raykeep.util.log import ignoring
 VARIABLE = "RAYKEEP_LAUNCH"
 ACTORS, STEPS, CHECKPOINTS, RESTARTS = "Actors", "Steps", "Checkpoints", "Restarts"
 STARTING, STEP, SAVE, VALIDATION = "its start", "a step", "a save", "a validation"
+SAVED = "saved"  # the key of a series' last result, among a training's notes
 OF_A_SCRIPT = "it calls raykeep.start"
 _SITE = Path(__file__).parents[1] / "launch" / "site"
 _COSTS = {

@@ -88,6 +88,8 @@ class JobProcesses:
         self.head = self._admit(command_pid, None, trace)
 
     def _admit(self, pid: int, parent: JobProcess | None, trace: bool) -> JobProcess:
+        for earlier in [each for each in self.exits if each.pid == pid]:  # as ids are used again
+            self.exits.remove(earlier)
         member = self.members[pid] = JobProcess(pid, parent)
         member.identify()
         if trace and not member.of_ray:

@@ -12,7 +12,7 @@ from raykeep.launch.series import Series
 from raykeep.store import launching
 from raykeep.util import model_hash
 from tests.support.local_run import local_run
-from tests.support.runs import metrics
+from tests.support.runs import cli, metrics
 
 
 class Killed(Exception):
@@ -153,3 +153,9 @@ def test_another_jobs_run_is_never_given_up(trainer):
     trainer.restart(allow_change=True)
     with pytest.raises(RaykeepError, match="the run of another job"):
         trainer.train(trainer.base, "a")
+
+
+def test_a_training_that_has_saved_its_model_is_not_rolled_back(trainer):
+    trainer.train(trainer.base, "a")
+    refused = cli("rollback", trainer.run_dir)
+    assert (refused.returncode, "would not undo" in refused.stderr) == (1, True)

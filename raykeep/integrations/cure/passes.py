@@ -18,7 +18,8 @@ from raykeep.integrations.cure import figures
 from raykeep.launch.series import Series
 from raykeep.util.log import ignored
 
-_QUICK_SECONDS = 10.0  # for a checkpoint, which is then worth taking after each pass
+# A checkpoint follows a pass if it takes no longer than this, or than that share of the pass.
+_QUICK_SECONDS, _SHARE_OF_A_PASS = 10.0, 0.25
 _ADVICE = (
     "If that is not state, give the trainer's class `raykeep_transient`, a tuple of such paths"
 )
@@ -58,7 +59,8 @@ class Passes:
         self._steps: Iterator[int] | None = None
         self._step: float = -1  # that is under way; infinite after the last
         self._is_repeat = False  # the pass was finished in an earlier launch
-        self._is_published = self._saves_quickly = False
+        self._is_published = False
+        self._save_seconds = self._began = 0.0  # of a checkpoint; when the pass began
         self._trainer: Any = None
 
     def following(self, trainer_class: type, group_class: type) -> ExitStack:
@@ -148,10 +150,12 @@ class Passes:
         if self._steps is None:
             began, total = time.monotonic(), self._first + self._count
             self._steps = self._run.steps(total, first=self._first, progress=False)
-            self._saves_quickly = time.monotonic() - began < _QUICK_SECONDS  # it saves or loads
+            self._save_seconds = time.monotonic() - began  # it saves or loads
         before = self._step
         while self._step < step:
             self._step = next(self._steps, math.inf)
-        # A small model's calls are too short for copies, and a recovery would replay its passes.
-        if self._saves_quickly and 0 <= before < self._step < math.inf:
+        # Without it, a stop or the death of a small model's rank would have the pass replayed.
+        allowed = max(_QUICK_SECONDS, _SHARE_OF_A_PASS * (time.monotonic() - self._began))
+        if self._save_seconds < allowed and 0 <= before < self._step < math.inf:
             self._run.checkpoint()
+        self._began = time.monotonic() if before < self._step else self._began
