@@ -41,6 +41,7 @@ LOCATIONS = {
     "export": "raykeep.checkpoint.exporting:export",
     "load": "raykeep.checkpoint.nested:load",
     "save": "raykeep.checkpoint.nested:save",
+    "move_in": "raykeep.checkpoint.drafts:move_in",
     "spilling": "raykeep.checkpoint.spill:spilling",
     "exact_match": "raykeep.rewards.matching:exact_match",
     "final_answer": "raykeep.rewards.final_answers:final_answer",

@@ -6,7 +6,7 @@ from raykeep.checkpoint.errors import CheckpointError
 from raykeep.stored_names import exported
 
 if TYPE_CHECKING:
-    from raykeep.checkpoint.drafts import drafting
+    from raykeep.checkpoint.drafts import drafting, move_in
     from raykeep.checkpoint.exporting import export
     from raykeep.checkpoint.nested import load, save
     from raykeep.checkpoint.plugin import StagedReader, StagedWriter
@@ -19,6 +19,7 @@ __all__ = [
     "drafting",
     "export",
     "load",
+    "move_in",
     "save",
     "spilling",
 ]

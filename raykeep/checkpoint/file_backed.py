@@ -5,13 +5,14 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from raykeep.checkpoint.staging import Buffer
+from raykeep.checkpoint.staging import Buffer, Source
 from raykeep.checkpoint.tensors import TensorSource, dtype_name
 from raykeep.checkpoint.writer import size_of
 from raykeep.util import disk, memory
@@ -27,8 +28,8 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 class UncachedFile:
     """Appends to an open file, and leaves at most about `piece` bytes in the page cache."""
 
-    def __init__(self, descriptor: int, piece: int) -> None:
-        self._descriptor, self._piece = descriptor, piece
+    def __init__(self, descriptor: int, piece: int, *, syncs: bool = True) -> None:
+        self._descriptor, self._piece, self._syncs = descriptor, piece, syncs
         self._written = self._flushed = 0
 
     def write(self, data: memoryview) -> None:
@@ -37,9 +38,17 @@ class UncachedFile:
         if self._written - self._flushed >= self._piece:
             self.flush()
 
+    def write_sources(self, sources: Iterable[Source]) -> None:
+        with closing(Buffer(self._piece)) as buffer:
+            for source in sources:
+                for start in range(0, size := size_of(source), self._piece):
+                    self.write(buffer.copy_of(source, start, min(start + self._piece, size)))
+        self.flush()
+
     def flush(self) -> None:
         if self._written > self._flushed:
-            os.fdatasync(self._descriptor)
+            if self._syncs:
+                os.fdatasync(self._descriptor)
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             self._flushed = self._written
 
@@ -47,8 +56,8 @@ class UncachedFile:
 class FileBacked:
     """Makes ordinary CPU tensors that are mapped from files. Each file goes with its tensor."""
 
-    def __init__(self, folder: Path, piece: int) -> None:
-        self._folder, self.piece = folder, piece
+    def __init__(self, piece: int) -> None:
+        self.piece = piece
         self._mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
@@ -57,16 +66,12 @@ class FileBacked:
     def __len__(self) -> int:
         return len(self._mappings)
 
-    def copy_of(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Copy a tensor from any device, a piece at a time."""
+    def copy_of(self, tensor: torch.Tensor, dtype: torch.dtype, folder: Path) -> torch.Tensor:
+        """Copy a tensor from any device to the disk of `folder`, a piece at a time."""
         source = self.source_of(tensor, dtype)
         size = size_of(source)
-        folder = next(each for each in (self._folder, *self._folder.parents) if each.is_dir())
-        with tempfile.TemporaryFile(dir=folder) as file, closing(Buffer(self.piece)) as buffer:
-            output = UncachedFile(file.fileno(), self.piece)
-            for start in range(0, size, self.piece):
-                output.write(buffer.copy_of(source, start, min(start + self.piece, size)))
-            output.flush()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            UncachedFile(file.fileno(), self.piece).write_sources([source])
             address = _map(None, size, mmap.MAP_SHARED, file.fileno())
         if tensor.is_cpu:  # glibc seldom reuses the aligned blocks that were gathered into
             memory.trim_heap()

@@ -5,7 +5,9 @@ the whole model. Only the place of those copies changes here. The trainer's own 
 the names, dtypes and files, so they are right for any model, sharding and release.
 """
 
+import errno
 import os
+import shutil
 import sys
 import threading
 import warnings
@@ -23,14 +25,15 @@ from torch.overrides import TorchFunctionMode
 from raykeep.checkpoint import dtypes
 from raykeep.checkpoint.file_backed import FileBacked, UncachedFile
 from raykeep.checkpoint.node_budget import rank_budget
-from raykeep.checkpoint.staging import DEFAULT_BUDGET, buffer_size, parse_budget
+from raykeep.checkpoint.staging import DEFAULT_BUDGET, Blob, buffer_size, parse_budget
 from raykeep.checkpoint.tensors import dtype_name, why_not_stageable
-from raykeep.checkpoint.writer import write_shards
-from raykeep.util import disk
+from raykeep.checkpoint.writer import header_of, in_file_order, write_shards
+from raykeep.util import disk, mounts
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
 
 _SMALL = 64 << 10  # bytes of a tensor that is not worth a file
+_SPARE = 1 << 30  # bytes to leave on a disk that is borrowed, which the whole node may need
 # With these, `save_pretrained` splits and joins weights, such as those of experts.
 _REARRANGING = torch.Tensor.contiguous, torch.Tensor.reshape, torch.cat, torch.stack
 
@@ -40,16 +43,19 @@ def spilling(
     folder: str | os.PathLike[str],
     budget: int | str = DEFAULT_BUDGET,
     *,
+    local_dir: str | os.PathLike[str] | None = None,
     warn: Callable[[str], object] = warnings.warn,
 ) -> Iterator[None]:
     """Run other code's save on the rank that writes, within `budget` of host memory.
 
     The tensors that the block copies to the host are mapped from nameless files on the disk of
-    `folder`. `torch.save` and safetensors' `save_file` write a piece at a time. If the disk cannot
-    hold the copies, they stay in memory, and `warn` is told why.
+    `folder`. If that is not a local disk, they go to `local_dir` or else a temporary folder.
+    `torch.save` and safetensors' `save_file` write a piece at a time. If no disk can hold the
+    copies, they stay in memory, and `warn` is told why.
     """
     with rank_budget(parse_budget(budget), ranks=1) as size, ExitStack() as stack:
-        spill = _Spill(Path(folder).absolute(), size, warn)
+        local = [Path(local_dir)] if local_dir else mounts.temporary_folders()
+        spill = _Spill(Path(folder).resolve(), local, size, warn)
         stack.enter_context(_replaced(torch.save, ["save"], [torch], spill.torch_save))
         if safetensors := imported("safetensors.torch"):
             names, modules = ["save_file", "safe_save_file"], list(sys.modules.values())
@@ -61,12 +67,18 @@ def spilling(
 class _Spill(TorchFunctionMode):
     """Half of the budget is for copies that stay in memory, and half for the writing."""
 
-    def __init__(self, folder: Path, budget: int, warn: Callable[[str], object]) -> None:
+    def __init__(
+        self, folder: Path, local: list[Path], budget: int, warn: Callable[[str], object]
+    ) -> None:
         super().__init__()
         self._folder, self._warn = folder, warn
         self._room = self._for_writing = budget // 2
-        self._files = FileBacked(folder, buffer_size(self._for_writing, 4, for_a_device=True))
-        self._has_a_disk = True
+        self._files = FileBacked(buffer_size(self._for_writing, 4, for_a_device=True))
+        self._has_a_disk, self._is_beside_the_files = True, False
+        kind = mounts.file_system(folder)
+        self._is_to_a_bucket = mounts.may_be_a_bucket(kind)
+        self._borrowed = [] if mounts.is_a_local_disk(kind) else local
+        self._borrowed = [each for each in self._borrowed if not mounts.problem_of(each)]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -116,11 +128,20 @@ class _Spill(TorchFunctionMode):
             self._room -= size
         elif self._has_a_disk:
             try:
-                return self._files.copy_of(tensor, dtype)
+                return self._files.copy_of(tensor, dtype, self._place_for(size))
             except OSError as error:
                 ignored(error)
                 self._do_without_the_disk(error)
         return None
+
+    def _place_for(self, size: int) -> Path:
+        for each in self._borrowed:
+            if shutil.disk_usage(each).free >= size + _SPARE:
+                return each
+        if self._is_to_a_bucket:
+            raise OSError(errno.ENOSPC, "it is a FUSE mount, and no local disk has the room")
+        self._is_beside_the_files = True
+        return next(each for each in (self._folder, *self._folder.parents) if each.is_dir())
 
     def _do_without_the_disk(self, error: Exception) -> None:
         self._has_a_disk = False
@@ -135,7 +156,7 @@ class _Spill(TorchFunctionMode):
         try:
             write()
         except OSError as error:
-            if not (disk.is_full(error) and len(self._files)):
+            if not (disk.is_full(error) and self._is_beside_the_files and len(self._files)):
                 raise
             self._do_without_the_disk(error)
             write()
@@ -148,15 +169,27 @@ class _Spill(TorchFunctionMode):
             return
         path = Path(filename)
         sources = {key: self._files.source_of(each, each.dtype) for key, each in tensors.items()}
-        shards = {path.name: sources}
         path.unlink(missing_ok=True)  # since some of the tensors may be mapped from it
-        write = partial(write_shards, path.parent, shards, self._for_writing, metadata=metadata)
+
+        def write() -> None:
+            if self._is_to_a_bucket:
+                ordered = in_file_order(sources)
+                with path.open("wb") as file:
+                    header = Blob(header_of(ordered, metadata))
+                    self._output(file.fileno()).write_sources([header, *ordered.values()])
+            else:
+                shards = {path.name: sources}
+                write_shards(path.parent, shards, self._for_writing, metadata=metadata)
+
         self._write(write)
+
+    def _output(self, descriptor: int) -> UncachedFile:
+        return UncachedFile(descriptor, self._files.piece, syncs=not self._is_to_a_bucket)
 
     def torch_save(self, original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         def write() -> None:
             with open(f, "wb") as file:
-                archive = _Archive(file.fileno(), self._files)
+                archive = _Archive(self._output(file.fileno()), self._files)
                 original(obj, archive, *args, **kwargs)
                 archive.finish()
 
@@ -169,8 +202,8 @@ class _Spill(TorchFunctionMode):
 class _Archive:
     """The file that `torch.save` writes to, which hands over one whole storage at a time."""
 
-    def __init__(self, descriptor: int, files: FileBacked) -> None:
-        self._output, self._files = UncachedFile(descriptor, files.piece), files
+    def __init__(self, output: UncachedFile, files: FileBacked) -> None:
+        self._output, self._files = output, files
         self._error: OSError | None = None
 
     def write(self, data: bytes | memoryview) -> int:

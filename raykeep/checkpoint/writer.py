@@ -77,11 +77,8 @@ def write_shards(
         threads = stack.enter_context(closing(IOPool(_BUFFERS - 1, "raykeep-write")))
         pipeline = _Pipeline(staging, threads)
         for name, sources in shards.items():
-            # Wide elements first, so that every array is aligned without gaps.
-            ordered = dict(
-                sorted(sources.items(), key=lambda item: -dtypes.itemsize(item[1].dtype))
-            )
-            header = _header(ordered, metadata)
+            ordered = in_file_order(sources)
+            header = header_of(ordered, metadata)
             total = len(header) + sum(map(size_of, ordered.values()))
             file = OutputFile(folder / name, total, direct=direct, durable=durable)
             files.callback(file.close)
@@ -117,7 +114,12 @@ def _write_in_place(
     return sums
 
 
-def _header(sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> bytes:
+def in_file_order(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """Put wide elements first, so that every array is aligned without gaps."""
+    return dict(sorted(sources.items(), key=lambda item: -dtypes.itemsize(item[1].dtype)))
+
+
+def header_of(sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> bytes:
     entries: dict[str, object] = {} if metadata is None else {"__metadata__": dict(metadata)}
     start = 0
     for key, source in sources.items():

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from functools import cache
 from typing import Any
 
 import raykeep
 from raykeep.integrations import patching
-from raykeep.launch.training import warn
+from raykeep.launch.training import the_launch, warn
+from raykeep.util.log import ignoring
 
 _patches: dict[type, ExitStack] = {}
+warn_once = cache(warn)
 
 
 def stage(
@@ -25,13 +28,21 @@ def stage(
         if not self.is_rank_0():
             with on_other_ranks():
                 return original(self, model, tokenizer, output_dir, **options)
-        spilling = raykeep.checkpoint.spilling(output_dir, budget, warn=warn)
-        with raykeep.checkpoint.drafting(output_dir) as draft, spilling:
+        drafting = raykeep.checkpoint.drafting(output_dir, warn=warn_once)
+        with drafting as draft, spilling(output_dir, budget):
             return original(self, model, tokenizer, str(draft), **options)
 
     if strategy in _patches:
         _patches[strategy].close()
     _patches[strategy] = patching.wrap(strategy, "save_model", save_model)
+
+
+def spilling(folder: str, budget: int | str) -> AbstractContextManager[None]:
+    """Keep a save within the budget, with the launch's `--local-dir` if there is one."""
+    local_dir = None
+    with ignoring(raykeep.RaykeepError):  # this process runs under no launch
+        local_dir = the_launch().options.get("local_dir")
+    return raykeep.checkpoint.spilling(folder, budget, local_dir=local_dir, warn=warn_once)
 
 
 def without_zeros_copy() -> ExitStack:

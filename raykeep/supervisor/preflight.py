@@ -5,10 +5,9 @@ import resource
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykeep.fast_tier import disks
 from raykeep.probe import logind, readings
 from raykeep.supervisor.senders import user_name
-from raykeep.util import memory
+from raykeep.util import memory, mounts
 from raykeep.util.log import ignoring
 from raykeep.util.memory import amount
 
@@ -152,7 +151,7 @@ def _size_of(folder: Path) -> int:
 def _storage(run_folder: Path, existing: Path) -> Check:
     kind = "an unknown file system"
     with ignoring(OSError):
-        kind = disks.file_system(existing) or kind
+        kind = mounts.file_system(existing) or kind
     advice = (
         "that is memory: its files count against the limit and are lost at a reboot; use a disk"
     )

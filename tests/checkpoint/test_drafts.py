@@ -99,6 +99,48 @@ def test_a_mount_point_without_hard_links_takes_a_model(tmp_path, monkeypatch):
     assert files_in(tmp_path / "model") == sorted(model("new", 2))
 
 
+def failing(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.mark.parametrize("before", [0, 2])
+def test_a_trainers_state_is_only_ever_beside_its_own_weights(tmp_path, monkeypatch, before):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.setattr(Path, "rename", failing(errno.ENOTSUP))
+    root, state = tmp_path / "root", "trainer_state.json"
+    root.mkdir()
+    write(root / "model", model("old", before) | {state: "old"} if before else {})
+    for each in states_in_a_save(root, model("new", 1) | {state: "new"}, monkeypatch):
+        if (each / "model" / state).exists():
+            assert loaded(each / "model") == {(each / "model" / state).read_text()}
+    assert (root / "model" / state).read_text() == "new"
+
+
+@pytest.mark.parametrize("lacking", ["rename replace", "fsync"])
+def test_a_disk_that_cannot_move_files_is_written_in_place(tmp_path, monkeypatch, lacking):
+    for name in lacking.split():
+        monkeypatch.setattr(os if name == "fsync" else Path, name, failing(errno.EINVAL))
+    with pytest.warns(UserWarning, match="cannot rename a file or sync a folder"):
+        save(tmp_path / "model", model("new", 2))
+    assert (loaded(tmp_path / "model"), os.listdir(tmp_path)) == ({"new"}, ["model"])
+
+
+def test_a_draft_whose_move_has_failed_outlasts_the_next_save(tmp_path, monkeypatch):
+    write(tmp_path / "model", model("old", 1))
+    warnings = []
+    drafting = checkpoint.drafting(tmp_path / "model", warn=warnings.append)
+    write(drafting.__enter__(), model("new", 1))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", failing(errno.EIO))
+        with pytest.raises(OSError, match="Input/output"):
+            drafting.__exit__(None, None, None)
+    save(tmp_path / "model", model("again", 1))
+    assert loaded(Path(warnings[0].split()[-1])) == {"new"}
+
+
 def test_an_adapter_replaces_an_adapter_and_leaves_a_model(tmp_path):
     write(tmp_path, model("old", 1) | {"adapter_model.safetensors": "old", "README.md": "card"})
     with checkpoint.drafting(tmp_path) as draft:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from raykeep import checkpoint
 from raykeep.checkpoint.file_backed import FileBacked
 from raykeep.checkpoint.staging import MIB
-from raykeep.util import disk
+from raykeep.util import disk, mounts
 from tests.support import own_saves, pretend_cuda
 from tests.support.states import assert_same
 
@@ -70,11 +70,54 @@ def test_the_copies_have_no_name_and_go_with_their_tensors(tmp_path):
 
 
 @pytest.mark.parametrize("is_torchs", [True, False], ids=["torch", "safetensors"])
-def test_a_save_holds_little_of_the_model(tmp_path, is_torchs):
-    with own_saves.memory_growth() as growth, checkpoint.spilling(tmp_path, "4MiB"):
+@pytest.mark.parametrize("kind", ["ext4", "fuse"])
+def test_a_save_holds_little_of_the_model(tmp_path, monkeypatch, is_torchs, kind):
+    mount(monkeypatch, output := tmp_path / "output", kind)
+    spilling = checkpoint.spilling(output, "4MiB", local_dir=tmp_path)
+    with own_saves.memory_growth() as growth, spilling:
         state = {name: each.cpu() for name, each in gathered(96)}
-        (torch.save if is_torchs else save_file)(state, tmp_path / "model")
+        (torch.save if is_torchs else save_file)(state, output / "model")
     assert growth[0] < 32 * MIB
+
+
+def mount(monkeypatch, folder, kind):
+    def file_system(path, *_):
+        return kind if path.is_relative_to(folder) else "ext4"
+
+    folder.mkdir()
+    monkeypatch.setattr(mounts, "file_system", file_system)
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_a_local_disk", "expected"),
+    [
+        ("xfs", True, (8, 0, 0)),
+        ("nfs4", True, (0, 8, 0)),
+        ("fuse.gcsfuse", True, (0, 8, 0)),
+        ("nfs4", False, (8, 0, 0)),
+        ("fuse.gcsfuse", False, (0, 0, 1)),
+    ],
+)
+def test_the_copies_go_to_a_local_disk(tmp_path, monkeypatch, kind, has_a_local_disk, expected):
+    mount(monkeypatch, output := tmp_path / "output", kind)
+    local, warnings = tmp_path / "local", []
+    if has_a_local_disk:
+        local.mkdir()
+    with checkpoint.spilling(output, "1MiB", local_dir=local, warn=warnings.append):
+        state = {name: each.cpu() for name, each in gathered()}
+    assert (mapped_from(output), mapped_from(local), len(warnings)) == expected
+    assert_same(state, dict(gathered()))
+
+
+def test_a_bucket_gets_the_same_files_with_no_sync(tmp_path, monkeypatch):
+    mount(monkeypatch, bucket := tmp_path / "bucket", "fuse.s3fs")
+    save(tmp_path / "own")
+    synced = []
+    monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(Path(f"/dev/fd/{fd}").readlink()))
+    with checkpoint.spilling(bucket, "1MiB", local_dir=tmp_path):
+        save(bucket / "staged")
+    own_saves.assert_same_files(bucket / "staged", tmp_path / "own")
+    assert {each.parent for each in synced} == {tmp_path}
 
 
 def test_what_fits_in_the_budget_takes_no_disk(tmp_path):
@@ -122,7 +165,7 @@ def test_other_threads_and_later_code_are_left_alone(tmp_path):
 def test_a_copy_from_a_gpu_waits_for_the_work_on_it(tmp_path):
     with pretend_cuda.Cuda():
         weight = pretend_cuda.on_device(torch.ones(MIB)).add_(1)
-        copy = FileBacked(tmp_path, MIB).copy_of(weight, torch.float32)
+        copy = FileBacked(MIB).copy_of(weight, torch.float32, tmp_path)
     assert_same(copy, torch.full((MIB,), 2.0))
 
 

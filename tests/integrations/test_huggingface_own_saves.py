@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from raykeep.integrations import patching
 from tests.support import own_saves, trainer_on_cpu
 
 SIZE = 4 * own_saves.WEIGHTS
@@ -78,8 +79,6 @@ def save_in_its_own_way(trainer):
 
 def train(trainer, **options):
     """Return the most that memory has grown in a save."""
-    from raykeep.integrations import patching
-
     growths = []
 
     def measured(original, *args, **kwargs):
@@ -97,15 +96,16 @@ def train(trainer, **options):
 def cut_short(trainer):
     """End a training in its second checkpoint, when the weights are written."""
 
-    def fail(_):
+    def fail(original, folder):
         if trainer.state.global_step == 2:
             raise InterruptedError
+        original(folder)
 
-    trainer._save_scaler = fail
+    patching.wrap(trainer, "_save_scaler", fail)
     with pytest.raises(InterruptedError):
         trainer.train()
     trainer.accelerator.wait_for_everyone()
-    assert [each.name for each in Path(trainer.args.output_dir).glob("[!.]*")] == ["checkpoint-1"]
+    assert [each.name for each in Path(trainer.args.output_dir).glob("[!_]*")] == ["checkpoint-1"]
 
 
 def compare(case, folder):

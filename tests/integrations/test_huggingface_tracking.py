@@ -173,17 +173,28 @@ def test_the_users_ids_and_folder_are_left_alone(here, tmp_path, process, mlflow
     assert (tmp_path / "board").exists() == is_read
 
 
-def test_wandbs_service_gets_only_the_rows_that_it_lacks(here, tmp_path, process, monkeypatch):
-    """The run is an offline one that says it is not, and the service gets two rows at first."""
-    rows = []
+@pytest.mark.parametrize("timeouts", [0, 1])
+def test_wandbs_service_gets_only_the_rows_that_it_lacks(
+    here, tmp_path, process, monkeypatch, timeouts
+):
+    """The run is an offline one that says it is not, and the service gets three rows at first."""
+    rows, failures = [], []
+
+    def step(_):
+        if len(rows) >= 2 and len(failures) < timeouts:
+            failures.append(TimeoutError())
+            raise failures[0]
+        return len(rows)
+
     monkeypatch.setattr(wandb.Run, "offline", False)
-    monkeypatch.setattr(wandb.Run, "step", property(lambda _: len(rows)))
+    monkeypatch.setattr(wandb.Run, "step", property(step))
     monkeypatch.setattr(wandb.Run, "log", lambda _, row: rows.append(row))
     build = builder(tmp_path / "out", report_to=["wandb"], logging_steps=1, max_steps=6)
     for steps in deaths(5), Steps():
-        del rows[2:]
+        del rows[3:]
         with process():
             here.start(build, steps)
+    assert len(failures) == timeouts
     assert [row["train/global_step"] for row in rows if "train/loss" in row] == [1, 2, 3, 4, 5, 6]
 
 

@@ -7,6 +7,7 @@ middle of a copy to the fast tier.
 import functools
 import os
 
+from raykeep.integrations import patching
 from tests.support.on_cpu.cpu_hooks import before, point
 
 
@@ -22,11 +23,17 @@ def install():
 
     from raykeep.actor.saving.arena import Draft
 
-    def on_save_model(trainer, *_, **__):
+    def save_rng_state(original, *args):
+        _on_the_last_rank("own-save")
+        return original(*args)
+
+    def save_model(original, trainer, *args, **kwargs):
         if not trainer.is_in_train:
             _on_the_last_rank("final-save")
+        return original(trainer, *args, **kwargs)
 
     before(CallbackHandler, "on_optimizer_step", lambda *_, **__: _on_the_last_rank("update"))
-    before(Trainer, "_save_rng_state", lambda *_: _on_the_last_rank("own-save"))
-    before(Trainer, "save_model", on_save_model)
+    # Not with `before`, whose patches count as a user's overrides and get no draft.
+    patching.wrap(Trainer, "_save_rng_state", save_rng_state)
+    patching.wrap(Trainer, "save_model", save_model)
     before(Draft, "commit", lambda *_: _on_the_last_rank("copy"))

@@ -7,6 +7,7 @@ kept from it. It is not sent a figure that it has; another value for one goes un
 import copy
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -28,6 +29,7 @@ from raykeep.util.log import reporting
 
 Row = dict[str, Any]
 _DATED = re.compile(r"\w+\d\d_\d\d-\d\d-\d\d_.*")  # the default name of TensorBoard's folder
+_QUIET_SECONDS = 600.0  # for which W&B is not asked again, as each failure holds a step up
 
 
 class _Tracker:
@@ -102,6 +104,8 @@ class _Tracker:
 
 class _WandB(_Tracker):
     name = "wandb"
+    _next = 0  # the least number that the next row can have
+    _quiet_until = 0.0
 
     def _opened(self) -> str | None:
         tracked = self.callback._wandb.run
@@ -112,12 +116,17 @@ class _WandB(_Tracker):
     def _lacking(self, rows: list[Row], first: int) -> Iterator[tuple[Row, Row]]:
         if (tracked := self.callback._wandb.run).offline:  # so each launch has the whole run
             put_earlier_launches_aside(tracked, self._record)
-        received = self._count()
+        self._next = received = self._count()
         for row in sorted(rows, key=lambda row: row["step"]):
             yield row, row["values"] if row["at"] >= received else {}
 
     def _note(self, step: int, values: Row, **more: Any) -> None:
-        super()._note(step, values, at=self._count())
+        if time.monotonic() >= self._quiet_until:
+            with reporting("asking W&B for its step"):
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
+                self._next, self._quiet_until = self._count(), 0.0
+        super()._note(step, values, at=self._next)
+        self._next += 1
 
     def _count(self) -> int:
         """Return how many rows W&B has, with those of the script. An offline run cannot resume."""
@@ -237,7 +246,8 @@ def _on_log(
     log: Callable[..., Any], callback: Any, args: Any, state: Any, *rest: Any, **context: Any
 ) -> Any:
     if (tracker := _tracker_of(callback)) is not None and context.get("logs"):
-        context["logs"] = tracker.on_log(state.global_step, context["logs"])
+        with reporting(f"noting a log for {tracker.name}"):
+            context["logs"] = tracker.on_log(state.global_step, context["logs"])
         if not context["logs"]:
             return None
     return log(callback, args, state, *rest, **context)
