@@ -14,8 +14,9 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _A_SETTING = re.compile(
-    r"(?i)\b(?:total|max(?:imum)?|num(?:ber of)?|every|warm-?up)\b[\w -]{0,25}$"
+    r"(?i)\b(?:total|max(?:imum)?|num(?:ber of)?|every|warm-?up|accum[a-z]*)\b[\w -]{0,25}$"
 )
+_A_LINE_OF_A_BANNER = re.compile(r"(?i)[^=]*[a-z] (?:step|iter|iteration)s = [\d,]+\s*")
 _BAR = re.compile(r"([^|\]]{0,60}?)\s*\d+%\|[^|]*\|\s*(\d{1,9})/(\d{1,12}) \[([^\]]{0,60})")
 _NOT_TRAINING = re.compile(
     r"load|fetch|map|filter|process|eval|\bval|test|sanity|shard|captur|writ|generat|token"
@@ -44,7 +45,8 @@ def step_in(line: Line) -> re.Match[str] | None:
     match = _STEP.search(line.whole)
     if match is None or line.text.startswith(("File ", "slurmstepd", "srun")):
         return None
-    return None if _A_SETTING.search(line.whole[: match.start()][-50:]) else match
+    is_a_setting = _A_SETTING.search(line.whole[: match.start()][-50:])
+    return None if is_a_setting or _A_LINE_OF_A_BANNER.fullmatch(line.whole) else match
 
 
 def bars_in(line: Line) -> list[tuple[str, int, int]]:

@@ -22,5 +22,11 @@ def tells_of_one(text: str) -> bool:
     return bool(_OF_A_SHELL.search(text)) or is_a_launchers(text)
 
 
+def may_be_tolerated(message: str, output: bytes) -> bool:
+    """Say whether a script has done other work, so that it may do without a shell's command."""
+    lines = output.decode(errors="replace").splitlines()
+    return not is_a_launchers(message) and any(e.strip() and not tells_of_one(e) for e in lines)
+
+
 def is_a_launchers(text: str) -> bool:
     return bool(_OF_A_LAUNCHER.search(text))

@@ -28,6 +28,7 @@ class Count:
     epoch: int | None = None
     first_at: float = 0.0
     last_at: float = 0.0
+    largest_rise: int = 0
 
     @property
     def done(self) -> int:
@@ -41,7 +42,8 @@ class Count:
         if not self.last:
             return replace(new, first=count, first_epoch=epoch, first_at=now)
         if (rise := count - self.last) > 0:
-            return replace(new, stride=min(rise, self.stride or rise))
+            stride, largest = min(rise, self.stride or rise), max(rise, self.largest_rise)
+            return replace(new, stride=stride, largest_rise=largest)
         is_behind = self.name == STEP and epoch == self.epoch and -rise <= (self.stride or 1)
         return self if is_behind or not rise else replace(new, earlier_rounds=self.done)
 
@@ -63,8 +65,10 @@ class StepCounts:
     def steps(self) -> Count | None:
         """The counter of the training's steps, once it has counted one."""
 
-        def trust(count: Count) -> tuple[bool, bool, int]:
-            return count.name in (STEP, self._bar), not count.earlier_rounds, count.last
+        def trust(count: Count) -> tuple[bool, bool, bool, int]:
+            may_be_a_setting = count.name == STEP and not count.stride and self._bar is not None
+            is_named = count.name in (STEP, self._bar)
+            return is_named, not may_be_a_setting, not count.earlier_rounds, count.last
 
         shown = (each for each in self.counts.values() if each.last)
         others = (each for each in shown if self._bar is None or each.name in (STEP, self._bar))

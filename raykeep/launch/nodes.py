@@ -15,7 +15,7 @@ from typing import Any
 from raykeep.rules.joint_end import newest_of_all
 from raykeep.store import launching
 from raykeep.store.launching import Launch
-from raykeep.store.rounds import OFFERS_VARIABLE
+from raykeep.store.rounds import ACROSS_NODES, OFFERS_VARIABLE
 from raykeep.util.log import ignoring
 
 _PATIENCE = timedelta(minutes=2)  # for a rank that is slow to start, or that has no hook
@@ -31,9 +31,10 @@ def attach() -> None:
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         launching.note_a_hook(launch, "waits", "")
         original(*args, **kwargs)
-        launching.note_a_hook(launch, "joins", "")
         size = c10d.get_world_size()
-        if offers is not None and size > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        spans_nodes = size > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        launching.note_a_hook(launch, "joins", ACROSS_NODES * spans_nodes)
+        if offers is not None and spans_nodes:
             _compare(launch, offers, c10d._get_default_store(), c10d.get_rank(), size)
 
     c10d.init_process_group = init_process_group

@@ -8,7 +8,10 @@ from raykeep.store.rounds import Place
 from raykeep.util.log import ignoring
 
 _LAUNCHER = re.compile(r"(?:.*/)?(?:torchrun|accelerate(?:-launch)?)|torch\.distributed\.\w+")
-_STARTS_EVERY_NODE = re.compile(r"(?:.*/)?(?:srun|mpirun|mpiexec|ssh|pdsh)")
+_NEEDS_NO_OTHER_LAUNCH = re.compile(
+    r"(?:.*/)?(?:srun|mpirun|mpiexec|ssh|pdsh)|--standalone"
+    r"|verl\.trainer\.main_\w+|openrlhf\.cli\.\w+_ray"
+)
 _COUNT, _NUMBER = r"nnodes|num[-_]machines|num[-_]nodes", r"node[-_]rank|machine[-_]rank"
 _MOST_NODES = 4096
 # The variables that count the nodes, each with those of which one must number this node.
@@ -23,7 +26,7 @@ _VARIABLES = {
 def place_of(command: Sequence[str], environment: Mapping[str, str]) -> Place | None:
     """Return None for a job on one node, and for one command that starts all nodes, as on Ray."""
     words = " ".join(command).split()
-    if any(map(_STARTS_EVERY_NODE.fullmatch, words)):
+    if any(map(_NEEDS_NO_OTHER_LAUNCH.fullmatch, words)):
         return None
     given = {**environment, **dict(word.partition("=")[::2] for word in words if "=" in word)}
     if "SLURM_PTY_PORT" in given:  # an interactive shell, in which one person types the command
@@ -35,12 +38,14 @@ def place_of(command: Sequence[str], environment: Mapping[str, str]) -> Place | 
         found = next((given.get(each, "") for each in numbers if each in given or not each), None)
         if name in given and found is not None:
             return _place(given[name], number or found)
-    return _place(f"2:{_MOST_NODES}", number) if number and number.isdecimal() else None
+    is_a_further_node = number and number.isdecimal() and int(number) > 0
+    return _place(f"2:{_MOST_NODES}", number) if is_a_further_node else None
 
 
-def place_of_a_launcher(words: Sequence[str]) -> Place | None:
+def place_of_a_launcher(words: Sequence[str], environment: Mapping[str, str]) -> Place | None:
     """Return the place that a running process has been given, if it is a launcher."""
-    return place_of(words, {}) if any(map(_LAUNCHER.fullmatch, words[:4])) else None
+    of_torchrun = {name: value for name, value in environment.items() if name.startswith("PET_")}
+    return place_of(words, of_torchrun) if any(map(_LAUNCHER.fullmatch, words[:4])) else None
 
 
 def _flags(words: Sequence[str]) -> tuple[str | None, str | None]:

@@ -31,7 +31,9 @@ def restart_point(
 ) -> RestartPoint:
     """Compare one counter before and after a restart. `first_epoch` is that of a fresh start."""
     stride, first = before.stride or after.stride or 1, after.first
-    reach = 2 * stride - 1  # of a first report, as a bar that is throttled rises unevenly
+    # How far on a first report may be. A throttled bar rises unevenly, and so does a count that is
+    # printed at two intervals, as for the loss and for a validation.
+    reach = max(2 * stride - 1, min(before.first, before.largest_rise))
     offered = offer.step if offer and offer.step and offer.step <= before.last + reach else None
     # A counter that begins at 0 and now begins at 1 has been set there.
     is_at_its_start = first <= reach and (after.has_shown_zero or not before.has_shown_zero)

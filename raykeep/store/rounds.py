@@ -18,6 +18,7 @@ from raykeep.util.log import ignoring
 
 # For the hook in a launched command: the names of its node's checkpoints, the offered one first.
 OFFERS_VARIABLE = "RAYKEEP_OFFERS"
+ACROSS_NODES = "across nodes"  # the hook's word for a process group with ranks on other nodes
 
 
 @dataclass(frozen=True)

@@ -246,7 +246,8 @@ class Attempt:
             folders = {self._config.folder, self._run_folder or self._config.folder}
             for folder in folders.union(self.launched.folders if self.launched else ()):
                 self._requests.exchange(folder)
-            if self._exit is None and self._nodes.must_end(self._processes):
+            is_training = (counts := self.counts) is None or counts.steps is not None
+            if self._exit is None and self._nodes.must_end(self._processes, is_training):
                 self._ended_at = self._ended_at or time.time()
                 send(signal.SIGKILL, *descendants.living(but=_holders()))
             if self._losses.is_counting:

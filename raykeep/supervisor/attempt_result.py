@@ -11,7 +11,7 @@ from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_progress import steps_done
 from raykeep.diagnose.log_text import passages
 from raykeep.diagnose.log_verdict import Finding
-from raykeep.diagnose.missing_commands import NOT_EXECUTABLE, NOT_FOUND
+from raykeep.diagnose.missing_commands import NOT_EXECUTABLE, NOT_FOUND, may_be_tolerated
 from raykeep.errors import RaykeepError
 from raykeep.store.folder import DRIVER, RunInfo
 from raykeep.store.states import RunState
@@ -106,8 +106,12 @@ def exit_that_counts(
         return command
     if run is not None and (seen := [e for e in others if e.pid == run.driver_pid and e.code]):
         return seen[-1]
-    hidden = jobs.hidden_failure(command, others, _of_log(output)) if reads_the_output else None
-    return hidden or command
+    if not reads_the_output:
+        return command
+    log = _of_log(output)
+    if log.cause == "not_found" and may_be_tolerated(log.evidence[0], output):
+        log = Finding("unknown", [])
+    return jobs.hidden_failure(command, others, log) or command
 
 
 def last_step_in(output: bytes) -> int | None:

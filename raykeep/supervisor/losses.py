@@ -90,8 +90,10 @@ class Losses:
                 self._first_epoch = count.first_epoch
             if self._open is None:
                 loss.since, self._furthest = count.last_at, count.done
-            stride = count.stride or (self._before.stride if self._before else None)
-            self._before, self._unjudged = replace(count, stride=stride), loss
+            earlier = self._before or count
+            largest = max(count.largest_rise, earlier.largest_rise)
+            count = replace(count, stride=count.stride or earlier.stride, largest_rise=largest)
+            self._before, self._unjudged = count, loss
         elif self._before is None:
             loss.point = undecided("its output showed no step before")
         elif counts.steps is not None:
@@ -182,6 +184,8 @@ class Losses:
             self._warn(point.text, 0 if loss else steps)
         else:
             self._say(f"raykeep: {point.text}")
+            if steps and loss is None:  # they are an earlier launch's, so no incident has them
+                self._store_a_warning("went_back", point.text, steps)
 
     def _warn(self, what: str, steps_in_no_incident: int) -> None:
         advice = "A job that saves checkpoints resumes with --checkpoints and --resume-with"
@@ -190,9 +194,11 @@ class Losses:
         text = f"by its output, {what}. {advice}"
         self._warnings.append(text)
         self._say(f"warning: {text}")
+        self._store_a_warning("not_resumed", text, steps_in_no_incident)
+
+    def _store_a_warning(self, kind: str, text: str, steps_lost: int) -> None:
         with ignoring(OSError):
-            lost = steps_in_no_incident
-            write_warning(self._folder, 0, JOB, "not_resumed", text, step=None, steps_lost=lost)
+            write_warning(self._folder, 0, JOB, kind, text, step=None, steps_lost=steps_lost)
 
     def _back_at(self, count: Count) -> float:
         """Return when the job was at its furthest step again, which it may never have printed."""

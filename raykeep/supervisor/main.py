@@ -156,7 +156,8 @@ class Supervisor:
             run, has_failed = attempt.announced, result.state == RunState.FAILED
             if has_failed and run is not None and self._ended_to_start_again(run):
                 continue
-            if (settled := self._nodes.settle(result, code, [ended, *others], tail)) is None:
+            exits, has_a_run = [ended, *others], run is not None
+            if (settled := self._nodes.settle(result, code, exits, tail, has_a_run)) is None:
                 self._output.say("raykeep: the other nodes are not back yet; trying again")
                 self._requests.wait(1.0)
                 continue

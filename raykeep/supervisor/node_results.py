@@ -1,9 +1,11 @@
 """Turns one node's result into its report, and all the nodes' reports into the job's result."""
 
+import re
 import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from raykeep.diagnose.jobs import ProcessExit
 from raykeep.diagnose.log_verdict import Finding
@@ -16,6 +18,8 @@ from raykeep.supervisor.attempt_result import AttemptResult
 _LAST_WORDS = 64_000
 _VAGUE = "exit", "unknown", "crash"
 _AFTER_A_BROKEN_LINK = 0, 1, -signal.SIGABRT
+_RANK = re.compile(r"\[rank(\d+)\]")  # with which torch begins a rank's errors
+_SECONDS_TO_ABORT = 2.0  # in which a peer may fail of that, and be gone sooner
 
 
 def as_an_effect(
@@ -25,17 +29,27 @@ def as_an_effect(
     finding, link = result.finding, None
     if result.state not in (RunState.DEAD, RunState.FAILED):
         return None
+    ranks = [each for each in exits if each.rank is not None and not each.ended_by_the_job]
+    lines = output[-_LAST_WORDS:].decode(errors="replace").splitlines()
     if finding.cause in ("exception", "service", "network"):
         link = broken_link_in(finding.evidence[:1])
-    elif finding.cause in _VAGUE:
-        ranks = (each for each in exits if each.rank is not None and not each.ended_by_the_job)
-        if all(each.code in _AFTER_A_BROKEN_LINK for each in ranks):
-            link = broken_link_in(output[-_LAST_WORDS:].decode(errors="replace").splitlines())
-    if link is None:
+    elif finding.cause in _VAGUE and all(each.code in _AFTER_A_BROKEN_LINK for each in ranks):
+        link = broken_link_in(lines)
+    if link is None or _began_here(ranks, lines):
         return None
     evidence = ["its link to another node broke, so the cause is in that node's output", link[:400]]
     cause = "network" if finding.cause == "network" else "unknown"
     return AttemptResult(RunState.DEAD, Finding(cause, evidence, actor=JOB, step=finding.step))
+
+
+def _began_here(ranks: Sequence[ProcessExit], lines: Sequence[str]) -> bool:
+    """Say whether a rank failed first with no word of a broken link, and so broke the others'."""
+    speakers = [_RANK.findall(line) for line in lines if broken_link_in([line])]
+    named = {int(rank) for each in speakers for rank in each}
+    failed = [each for each in ranks if each.code]
+    failed.sort(key=lambda each: each.time - _SECONDS_TO_ABORT * (each.code < 0))
+    unnamed = [*takewhile(lambda each: each.rank not in named, failed)]
+    return bool(speakers) and len(unnamed) > speakers.count([])
 
 
 def report_of(result: AttemptResult, code: int, *, is_an_effect: bool = False) -> Report:

@@ -39,6 +39,7 @@ class Nodes:
         self._rendezvous = Rendezvous(None)
         self._launch: Launch | None = None
         self._was_ended = False  # this start, as it waited in vain
+        self._has_seen_others = False  # as variables alone may be those of a job on one node
         self._offers: list[str] = []
         self._shared: list[str] | None = None  # the checkpoint that the ranks found in common
         self._patience: float | None = None  # seconds left for unseen nodes to come back
@@ -53,12 +54,12 @@ class Nodes:
         peers, place = self._peers, self._peers.seat.place
         choices = Choices(self._config.resume, lists_all=place is not None)
         why = resuming.reason_to_go_on(earlier)
-        if place is None and self._config.seat is not None:
+        if place is None and self._config.seat is not None and not peers.seat.node:
             peers.forget_the_last_job()
         if place is not None:
             peers.join(place, choices.names, goes_on=why is not None)
             if self._config.resume is not None:
-                peers.await_earlier_peers()
+                peers.await_earlier_peers(is_new_here=earlier is None)
         chosen = peers.choose()
         if self._config.resume is None:
             return Resumption([], "")
@@ -89,13 +90,13 @@ class Nodes:
             return {}
         return {OFFERS_VARIABLE: json.dumps(self._offers if has_checkpoints else None)}
 
-    def must_end(self, processes: JobProcesses) -> bool:
+    def must_end(self, processes: JobProcesses, is_training: bool) -> bool:
         """Say whether the command waits in vain for another node."""
         peers, rendezvous = self._peers, self._rendezvous
         if self._config.seat is None:
             return False
         if not peers.has_nodes or peers.is_alone:
-            rendezvous.look(processes)
+            rendezvous.look(processes, is_training=is_training)
         if not peers.has_nodes and rendezvous.place is not None:
             peers.join(replace(rendezvous.place, node=None), self._offers, goes_on=True)
             peers.choose()
@@ -108,7 +109,12 @@ class Nodes:
         return is_counted and self._rendezvous.waited > (self._patience or 0.0)
 
     def settle(
-        self, result: AttemptResult, code: int, exits: Sequence[ProcessExit], output: bytes
+        self,
+        result: AttemptResult,
+        code: int,
+        exits: Sequence[ProcessExit],
+        output: bytes,
+        has_a_run: bool,
     ) -> tuple[AttemptResult, int] | None:
         """Return what became of the whole job. None if this start has only missed the others."""
         shared = launching.read_hooks(self._launch, "shares") if self._launch else {}
@@ -118,7 +124,9 @@ class Nodes:
             result = AttemptResult(RunState.DEAD, Finding("unknown", evidence, actor=JOB))
         if not self._peers.has_nodes:
             return result, code
-        effect = None if shared else as_an_effect(result, exits, output)
+        self._has_seen_others |= not self._peers.is_alone or self._rendezvous.spans_nodes
+        may_be_an_effect = self._has_seen_others and not (shared or has_a_run)
+        effect = as_an_effect(result, exits, output) if may_be_an_effect else None
         has_a_dead_rank = any(each.code and each.rank is not None for each in exits)
         if self._was_ended and not has_a_dead_rank and result.state != RunState.STOPPED:
             evidence = ["it was ended for the sake of another node"]
@@ -141,7 +149,7 @@ class Nodes:
         has_missed_them = rendezvous.waited and not rendezvous.is_complete
         is_of_waiting = is_an_effect or result.finding.cause in ("network", "hang")
         if self._patience is None or not (has_missed_them and is_of_waiting):
-            self._patience = rejoin if is_of_waiting else rejoin + _COLLECTIVE_TIMEOUT
+            self._patience = rejoin if is_an_effect else rejoin + _COLLECTIVE_TIMEOUT
             return result, code
         self._patience -= max(rendezvous.waited, 1.0)
         if self._patience > 0:

@@ -70,11 +70,11 @@ class Peers:
             if not any(is_alive for _, is_alive in self._round.members()):
                 disk.remove_tree(self.seat.shared.rounds)
 
-    def await_earlier_peers(self) -> None:
+    def await_earlier_peers(self, *, is_new_here: bool) -> None:
         """Wait for the nodes that have shared this folder before, to agree on a checkpoint."""
         assert self._me is not None
         before = len(self._round.later(-1).members())
-        follows = self._me.node > 0 and self.seat.shared.supervision.exists()
+        follows = is_new_here and self._me.node > 0 and self.seat.shared.supervision.exists()
         needed = min(self._me.place.fewest, max(before, 2 * follows))
 
         def are_here() -> bool:

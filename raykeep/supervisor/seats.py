@@ -14,7 +14,7 @@ from raykeep.probe.processes import age
 from raykeep.redaction.hiding import redact
 from raykeep.rules.placement import place_of
 from raykeep.store.folder import RunFolder
-from raykeep.store.rounds import Place, Round, last_members
+from raykeep.store.rounds import Place, Round, folders_of_nodes, last_members
 from raykeep.store.supervision import read_heartbeat, read_supervision
 from raykeep.supervisor.config import Seat
 from raykeep.util import lock
@@ -40,9 +40,12 @@ def in_a_seat(folder: RunFolder, command: Sequence[str], supervise: Callable[[Se
 def _seats(folder: RunFolder, command: Sequence[str]) -> Iterator[Seat]:
     digest = hashlib.sha256(repr(redact(list(command))).encode()).hexdigest()[:16]
     seat = Seat(folder, 0, place_of(command, os.environ), digest, time.time() - age())
+    if (earlier := _seat_of_its_own_job(seat)) is not None and not _is_taken(earlier):
+        yield earlier
     if seat.place is not None and seat.place.node is not None:
-        if seat.place.node and _is_taken(seat):
-            _place_of_the_holder(folder, None)
+        holder = _place_of_the_holder(folder, None) if seat.place.node and _is_taken(seat) else None
+        if holder is not None and holder.node == seat.place.node:
+            return
         yield replace(seat, node=seat.place.node)
         return
     # A script hides its launcher, but it may have shown that in this folder before.
@@ -57,6 +60,23 @@ def _seats(folder: RunFolder, command: Sequence[str]) -> Iterator[Seat]:
     for node in range(1, place.most if place else 0):
         if not _is_taken(further := replace(seat, node=node, place=seat.place or place)):
             yield further
+
+
+def _seat_of_its_own_job(seat: Seat) -> Seat | None:
+    """Find this command's job in a folder that no other node shares, whatever its number says."""
+    folder = seat.shared
+    used = [e for e in folders_of_nodes(folder) if read_supervision(e) or e.read_info()]
+    if len(used) != 1:
+        return None
+    found = replace(seat, node=0 if used[0] == folder else int(used[0].path.name))
+    if seat.place is None and not found.node:
+        return None  # its usual seat, and a script may yet show its place
+    if used[0].read_info() is not None:  # a run has one driver, on whichever node
+        return found
+    if seat.place is None or not seat.place.node or not (record := read_supervision(used[0])):
+        return None
+    place = next((e.place for e in last_members(folder)), place_of(record.command, os.environ))
+    return found if place is not None and place.node == seat.place.node else None
 
 
 def _is_taken(seat: Seat) -> bool:

@@ -67,7 +67,14 @@ def starts(tmp_path, monkeypatch):
 
 
 SEVEN, TWO_EPOCHS = range(1, 8), epochs((0, range(1, 6)), (1, [1, 2]))
+UNEVEN = words(n for n in range(1, 901) if n % 100 == 0 or n % 250 == 0)
+BANNER = ["  Gradient Accumulation steps = 16\n", "  Total optimization steps = 20\n"]
 CASES = {
+    "two intervals, anew": (None, UNEVEN, UNEVEN, "anew", 900),
+    "two intervals, ignored": (offer(500), UNEVEN, UNEVEN, "anew", 900),
+    "two intervals, resumed": (offer(500), UNEVEN, UNEVEN[6:], "seen", 400),
+    "a banner": (offer(5), BANNER + trainer(*SEVEN), BANNER + trainer(6, 7), "seen", 2),
+    "a setting": (offer(5), ["steps: 16\n", *bar(SEVEN)], ["steps: 16\n", *bar([6])], "seen", 2),
     "a Trainer resumes": (offer(5), trainer(*SEVEN), trainer(6, 7, 8), "seen", 2),
     "a Trainer does not": (offer(5), trainer(*SEVEN), trainer(*SEVEN, 8), "anew", 7),
     "from step 1": (offer(1), trainer(1, 2), trainer(2, 3), "seen", 1),
@@ -110,6 +117,24 @@ def test_the_time_is_counted_once_until_the_job_is_back(starts, outputs, steps, 
     incidents, _ = starts(offer(5), *outputs)
     assert [each.steps_lost for each in incidents] == steps
     assert sum(each.seconds_lost for each in incidents) == seconds
+
+
+@pytest.mark.parametrize(
+    ("line", "step"),
+    [(BANNER[0], None), ("  Logging steps = 5\n", None), ("global step = 5\n", 5)],
+)
+def test_a_setting_is_no_step(line, step):
+    (counts := StepCounts()).read(line, 0.0)
+    assert (counts.steps and counts.steps.last) == step
+
+
+def test_the_steps_that_a_later_launch_repeats_are_counted(tmp_path):
+    (folder := RunFolder(tmp_path)).supervisor.mkdir()
+    for given, steps in ((None, range(1, 91)), (offer(50), range(51, 60))):
+        (counted := losses.Losses(folder, print)).at_first_launch(given)
+        (counts := StepCounts()).read("".join(words(steps)), 0.0)
+        counted.update(counts)
+    assert [(each.kind, each.steps_lost) for each in read_warnings(folder)] == [("went_back", 40)]
 
 
 IGNORES_ITS_FLAG = """

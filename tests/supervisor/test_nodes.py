@@ -113,6 +113,10 @@ def until_waiting(*jobs):
         ("bash train.sh", {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PTY_PORT": "1"}, None),
         ("bash on_ray.sh trainer.nnodes=2", {"NNODES": "2"}, None),
         ("python on_ray.py --num_nodes 2", {}, None),
+        ("torchrun --standalone t.py", {"WORLD_SIZE": "2", "RANK": "1"}, None),
+        ("python -m verl.trainer.main_ppo", {"WORLD_SIZE": "2", "RANK": "1"}, None),
+        ("accelerate launch --machine_rank 0 t.py", {}, None),
+        ("accelerate launch --machine_rank 1 t.py", {}, Place(2, 4096, 1)),
         ("srun torchrun --nnodes 2 t.py", {}, None),
     ],
 )
