@@ -44,7 +44,8 @@ def kept_train(
                 stack.enter_context(tracking.continued(trainer, run.path))
             if recorded := run.gather(run.own_checkpoint)[0]:
                 run.forget()
-                latest = own_checkpoints.to_go_on_from(*recorded, resume_from_checkpoint)
+                path, since = recorded
+                latest = own_checkpoints.to_go_on_from(path, since, resume_from_checkpoint)
                 given, reasons = run.gather((latest, reasons or run.earlier_reasons))[0]
             else:
                 given = _own_checkpoint(run, trainer, resume_from_checkpoint)
