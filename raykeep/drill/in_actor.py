@@ -14,6 +14,7 @@ from raykeep.drill.folder import Changes, Fingerprints, TrialFolder, differing
 from raykeep.state import adapters, libraries
 from raykeep.state.attributes import ObjectKind, attributes_of, has_own_state, kept_attributes, walk
 from raykeep.state.full_hashes import fingerprints_of
+from raykeep.state.transient import omitted
 from raykeep.store import documents
 
 _FIRST_CALLS, _CHEAP_SECONDS = 4, 0.05
@@ -78,7 +79,7 @@ class Audit(ActorObserver):
     def report(self, actor: Any) -> Fingerprints:
         """Hash each kept attribute."""
         libraries.release_gathered(value for _, value, _ in walk(actor).values())
-        return fingerprints_of(_kept(actor))
+        return fingerprints_of(_kept(actor), omitted(actor))
 
     def _look(self, actor: Any, kind: Kind) -> tuple[Fingerprints, Fingerprints]:
         own, attributes = has_own_state(actor), attributes_of(actor)

@@ -23,20 +23,23 @@ from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
 
+LeftOut = Mapping[int, set[Any]]
 _ATOMS = type(None), bool, int, float, complex, str, bytes
 _DEEPEST, _ELEMENTS_AT_ONCE = 40, 1 << 22
 
 
-def fingerprints_of(values: Mapping[Any, Any]) -> dict[str, str | None]:
+def fingerprints_of(
+    values: Mapping[Any, Any], left_out: LeftOut | None = None
+) -> dict[str, str | None]:
     """Hash each value, and each tensor of a model apart. It runs no collective.
 
-    A value that cannot be read has None.
+    A value that cannot be read has None. `left_out` has attributes to skip, by their owner's id.
     """
     found: dict[str, str | None] = {}
     for name, value in values.items():
         parts = _parts_of(value) if kind_of(value) is ObjectKind.MODULE else {"": value}
         for part, each in parts.items():
-            found[f"{name}.{part}" if part else str(name)] = _fingerprint(each)
+            found[f"{name}.{part}" if part else str(name)] = _fingerprint(each, left_out or {})
     return found
 
 
@@ -65,32 +68,35 @@ def _parts_of(module: Any) -> dict[str, Any]:
     return parts
 
 
-def _fingerprint(value: Any) -> str | None:
+def _fingerprint(value: Any, left_out: LeftOut) -> str | None:
     try:
-        return _hash(value, ()).hex()
+        return _hash(value, (), left_out).hex()
     except Exception as error:
         ignored(error)
         return None
 
 
-def _hash(value: Any, inside: tuple[int, ...]) -> bytes:
+def _hash(value: Any, inside: tuple[int, ...], left_out: LeftOut) -> bytes:
     """`inside` has the ids of the objects that hold it."""
     digest = xxhash.xxh3_64()
     if isinstance(value, _ATOMS):
         digest.update(value if isinstance(value, bytes) else ascii(value).encode())
     elif id(value) not in inside and len(inside) < _DEEPEST:
         inside = (*inside, id(value))
-        for part in _contents(value, digest, inside):
-            digest.update(_hash(part, inside))
+        for part in _contents(value, digest, inside, left_out):
+            digest.update(_hash(part, inside, left_out))
     return digest.digest()
 
 
-def _contents(value: Any, digest: Any, inside: tuple[int, ...]) -> Any:
+def _contents(value: Any, digest: Any, inside: tuple[int, ...], left_out: LeftOut) -> Any:
     torch = imported("torch")
     if isinstance(value, Mapping):
-        return sorted(_hash(key, inside) + _hash(each, inside) for key, each in value.items())
+        return sorted(
+            _hash(key, inside, left_out) + _hash(each, inside, left_out)
+            for key, each in value.items()
+        )
     if isinstance(value, set | frozenset):
-        return sorted(_hash(each, inside) for each in value)
+        return sorted(_hash(each, inside, left_out) for each in value)
     if isinstance(value, list | tuple | deque):
         return value
     if isinstance(value, Handle | GroupHandle | VersionRef):
@@ -119,5 +125,6 @@ def _contents(value: Any, digest: Any, inside: tuple[int, ...]) -> Any:
     if isinstance(reduced, str):
         return [reduced]
     if len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...):
-        return [attributes_of(value)]
+        skipped = left_out.get(id(value), ())
+        return [{n: each for n, each in attributes_of(value).items() if n not in skipped}]
     return [*reduced[:3], *(list(each or ()) for each in reduced[3:5])]

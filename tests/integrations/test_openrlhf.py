@@ -4,6 +4,7 @@ import importlib.util
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,11 +37,28 @@ WITHOUT_A_NAME = f"""import runpy, openrlhf.trainer.ppo_trainer as module
 del module.PPOTrainer.__ray_actor_class__.evaluate
 runpy.run_module("{MAIN[1]}", run_name="__main__")
 """
+AGENT = """import torch
+from openrlhf.utils.agent import AgentInstanceBase, MultiTurnAgentExecutor
+
+class TwoTurns(AgentInstanceBase):
+    def __init__(self):
+        self.turns = 0
+
+    async def step(self, states):
+        self.turns += 1
+        score = torch.tensor(states["action_text"].count("3") / 5)
+        ending = {"environment_feedback": " ? ", "done": self.turns == 2}
+        return {"rewards": score, "scores": score, **ending}
+
+class AgentExecutor(MultiTurnAgentExecutor):
+    def __init__(self):
+        super().__init__(TwoTurns)
+"""
 
 
-def plain_run(folder, words):
+def plain_run(folder, words, main=MAIN):
     (plain := folder / "plain").mkdir()
-    run_python(plain, *MAIN, *words, env=environment(plain), cwd=plain)
+    run_python(plain, *main, *words, env=environment(plain), cwd=plain)
     return plain
 
 
@@ -191,3 +209,31 @@ def test_both_levels_go_on_from_checkpoints_as_an_undisturbed_run_would(tmp_path
         job.finish()
     assert weights(higher / "out") == weights(resumed / "out")
     assert [row["step"] + 1 for row in metrics(higher / "run")] == [5, 6]
+
+
+def test_a_projects_own_main_module_keeps_the_samples_that_it_holds_over(tmp_path):
+    task, check = write_task(tmp_path, rows=12), "args.rollout.vllm_generate_batch_size > "
+    theirs = Path(importlib.util.find_spec("openrlhf").origin).parent / "cli/train_ppo_ray.py"
+    (main := task / "main.py").write_text(theirs.read_text().replace(check, f"False and {check}"))
+    (task / "agent.py").write_text(AGENT)
+    more = f"""
+        --train.agent_func_path {task}/agent.py --rollout.vllm_generate_batch_size 8
+        --data.dataloader_num_workers 1 --train.num_episodes 2 --ds.zero_stage 2
+        --train.colocate_all --vllm.enable_sleep --ds.enable_sleep --vllm.num_engines 2
+    """
+    plain = plain_run(tmp_path, words := flags(task, more), [main])
+    kill = "driver:2", "policy-update:8", "driver:6"
+    with launched(tmp_path, sys.executable, main, *words, kill=kill) as job:
+        job.finish()
+    assert weights(tmp_path / "out") == weights(plain / "out")
+    assert (updates(tmp_path), passes(tmp_path / "marks", "crowded")) == (updates(plain) + 6, 0)
+
+
+def test_doctor_and_a_drill_leave_the_users_folders_alone(tmp_path):
+    command = "--", sys.executable, *MAIN, *flags(write_task(tmp_path, 12), "--ckpt.save_steps 1")
+    options = {"env": environment(tmp_path), "cwd": tmp_path}
+    doctor = run_python(tmp_path, "-m", "raykeep", "doctor", *command, **options)
+    assert ("level Actors" in doctor.stdout, updates(tmp_path)) == (True, 0)
+    drill = "-m", "raykeep", "drill", "--faults=2", "--kinds=kill"
+    assert "PASSED" in run_python(tmp_path, *drill, *command, **options).stdout
+    assert not (tmp_path / "out").exists()

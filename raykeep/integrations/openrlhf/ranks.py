@@ -15,7 +15,7 @@ ROLES = "policy", "reference", "reward", "critic"
 _TRANSIENT = (
     *(*ray_groups.TRANSIENT, "tokenizer", "trainer.tokenizer", "trainer._model_update_group"),
     *("strategy.args", "trainer.args"),  # which follow the command
-    "*.config",  # a model's, which a save changes
+    "strategy.ds_device_mesh",
 )
 _COLLECTIVE_SECONDS = 3600  # OpenRLHF's own limit
 
