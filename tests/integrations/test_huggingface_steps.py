@@ -128,6 +128,7 @@ class Shuffling(transformers.Trainer):
 
 
 LONG = {"gradient_accumulation_steps": 4, "max_steps": 20}
+STANDARD = "work at each epoch's end", "random rows", "a stream"
 LOADERS = {
     "epochs with a short last step": {"gradient_accumulation_steps": 3},
     "work at each epoch's end": {"gradient_accumulation_steps": 3, "eval_on_start": True}
@@ -146,7 +147,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.long] * ("worker" in n)) for n in LOADERS]
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n not in STANDARD)) for n in LOADERS]
 )
 def test_a_death_costs_only_its_step_whatever_the_loader(here, tmp_path, name):
     calm = plain(builder(tmp_path / "calm", **LOADERS[name]))
@@ -166,6 +167,7 @@ def test_a_death_costs_only_its_step_whatever_the_loader(here, tmp_path, name):
     assert read_warnings(here.folder) == []
 
 
+@pytest.mark.long
 def test_a_restart_passes_over_the_earlier_rows_without_reading_them(here, tmp_path):
     class Counted(Rows):
         def __getitem__(self, n):
@@ -234,6 +236,7 @@ def test_what_a_subclass_its_callbacks_and_its_module_change_comes_back(here, tm
     assert read_warnings(here.folder) == []
 
 
+@pytest.mark.long
 def test_early_stopping_counts_on_through_a_death(here, tmp_path):
     def build(name):
         stopping = lambda: [transformers.EarlyStoppingCallback(3, 100.0)]  # noqa: E731
@@ -256,6 +259,7 @@ def test_state_that_cannot_be_kept_is_named(here, tmp_path):
     assert warning.text.startswith("Lazy.numbers is not kept")
 
 
+@pytest.mark.long
 def test_an_object_that_a_step_makes_does_not_come_back_without_its_lock(here, tmp_path):
     class Pooled(transformers.Trainer):
         def __init__(self, **given):
@@ -272,6 +276,7 @@ def test_an_object_that_a_step_makes_does_not_come_back_without_its_lock(here, t
     assert [each.text.split()[0] for each in read_warnings(here.folder)] == ["Pooled.pool"]
 
 
+@pytest.mark.long
 def test_a_model_that_a_step_makes_unsaveable_goes_on_at_the_level_below(here, tmp_path):
     class Spoiling(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **_):
@@ -372,6 +377,7 @@ def test_without_the_fast_tier_it_goes_on_from_the_run_folder(
     assert_the_same(kept, plain(build))
 
 
+@pytest.mark.long
 def test_a_copy_that_is_lost_during_its_load_gives_way_to_the_run_folders(
     here, tmp_path, one_write, monkeypatch
 ):
@@ -387,6 +393,7 @@ def test_a_copy_that_is_lost_during_its_load_gives_way_to_the_run_folders(
     assert_the_same(here.start(build), plain(build))
 
 
+@pytest.mark.long
 def test_saves_that_take_too_much_of_the_time_are_spread_out(here, tmp_path, monkeypatch):
     monkeypatch.setattr(stepped, "_SECONDS_IN_HAND", 0.0)
     monkeypatch.setattr(stepped, "_SHARE_OF_THE_TIME", 1e-9)
@@ -432,6 +439,7 @@ def test_it_begins_from_the_trainers_own_checkpoint_and_then_needs_it_no_more(he
     assert_the_same(kept, calm)
 
 
+@pytest.mark.long
 def test_a_script_that_resumes_by_itself_gets_the_later_state(here, tmp_path, capsys):
     build = builder(tmp_path / "out", save_steps=2)
     stop_after(here, build, 5)
@@ -493,6 +501,7 @@ def grpo(tmp_path, name, **settings):
     ],
     ids=json.dumps,
 )
+@pytest.mark.long
 def test_grpo_keeps_the_generations_that_it_holds_over_several_steps(here, tmp_path, settings):
     write_tiny_model(tmp_path / "model")
     calm = plain(grpo(tmp_path, "calm", **settings))

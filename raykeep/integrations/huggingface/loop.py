@@ -58,7 +58,8 @@ class Loop:
             self._follow()
             try:
                 self._output = train_from(self._resume() if self._notes else self._began_from)
-            except _HasFinished:
+            except _HasFinished as end:
+                ignored(end)
                 self._end_the_reports()
                 return self._output
             if self._is_kept and self._finished is not None:
