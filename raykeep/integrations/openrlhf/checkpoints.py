@@ -4,6 +4,8 @@ A run notes each one that it writes, in a folder of its own beside them. If it g
 later ones are set aside. Any other later one is somebody's progress, and the run is refused.
 """
 
+import json
+import math
 import re
 import tempfile
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from raykeep import RaykeepError
 from raykeep.integrations.openrlhf.in_rank import LATEST
 from raykeep.integrations.patching import wrap
 from raykeep.launch.training import warn
+from raykeep.util.log import ignoring
 
 _TAG = re.compile(r"(?:best_)?global_step(\d+)")
 _BEGINNING = "began-after-"
@@ -45,6 +48,22 @@ class Checkpoints:
         if self._saves:
             self._require_ours(later, step)
             self._set_aside(later, step)
+
+    def best(self) -> dict[str, Any]:
+        """Return the trainer's states for the best checkpoint that is there, on a resume.
+
+        The stored ones may be of a checkpoint that has since been replaced or set aside.
+        """
+        if not (policy := self.folder / "_actor").exists():  # it may be on rank 0's node alone
+            return {}
+        found = []
+        for path in policy.glob("best_*/metric.json"):
+            with ignoring(ValueError):  # a death has cut it short
+                found.append(json.loads(path.read_bytes()))
+        if not found:
+            return {"best_eval_metric_value": -math.inf}
+        best = max(found, key=lambda each: each["metric_value"])
+        return {f"best_eval_{key}": best[key] for key in ("metric_key", "metric_value")}
 
     def roles_to_load(self) -> list[str]:
         """As in OpenRLHF, a critic with no checkpoints begins anew."""

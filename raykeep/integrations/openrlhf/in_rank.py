@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import socket
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from raykeep import RaykeepError
 from raykeep.integrations.openrlhf import patches, saving
 from raykeep.integrations.patching import find, missing, wrap
 
@@ -66,7 +68,12 @@ def load(rank: Any, folder: str) -> dict[str, Any]:
     (engine, name), sleeps = engine_of(rank), rank.strategy.args.ds.enable_sleep
     if sleeps:
         rank.reload_states()
-    _, states = rank.strategy.load_ckpt(engine, os.path.join(folder, name))
+    loaded, states = rank.strategy.load_ckpt(engine, path := os.path.join(folder, name))
+    if loaded is None:
+        raise RaykeepError(
+            f"a rank on {socket.gethostname()} has found no checkpoint to load in {path}. "
+            "Every node must see that folder"
+        )
     if sleeps:
         rank.offload_states()
     return dict(states)

@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 import ray
-import xxhash
 
 import raykeep
+from raykeep.integrations.openrlhf import prompts
 from raykeep.integrations.openrlhf.checkpoints import Checkpoints
 from raykeep.integrations.openrlhf.place import LOADER, Place, best_of, place_in, trained_groups
 from raykeep.integrations.openrlhf.tracking import Trackers
@@ -76,8 +76,7 @@ class Loop:
         self._run, self._checkpoints, self._trackers = run, checkpoints, trackers
         self._trainer, self._generator = trainer, trainer.samples_generator
         self._generate = partial(self._generator.generate_samples, **trainer.generate_kwargs)
-        data = trainer.prompts_dataloader.dataset
-        self._prompts = xxhash.xxh3_64_hexdigest(repr((data.prompts, data.labels)).encode())
+        self._prompts = prompts.hashes_of(trainer)
         self._stored = _Stored()
         self._needs_a_step = True
         self._is_in_a_step = False
@@ -114,6 +113,8 @@ class Loop:
         self._steps = run.steps(self._most_steps(), first=first, progress=False, skip=self._skip)
         self._restore()
         self._checkpoints.make_way_after(run.step)  # the resume may have gone further back
+        if run.step:
+            self._place |= self._checkpoints.best()
         self._trackers.begin_after(run.step)
         return self._place | {"global_step": run.step, LOADER: {}}
 
@@ -138,15 +139,11 @@ class Loop:
         self._place[LOADER] = self._trainer.prompts_dataloader.state_dict()
         held = getattr(generator, "_sample_buffer", [])
         has_more = getattr(generator, "_dataloader_iter", None) is not None
-        self._stored.value = copy.deepcopy((self._place, held, has_more, self._prompts))
+        self._stored.value = copy.deepcopy((self._place, held, has_more, self._prompts[0]))
 
     def _restore(self) -> None:
-        self._place, held, has_more, prompts = copy.deepcopy(self._stored.value)
-        if prompts != self._prompts:
-            raise raykeep.RaykeepError(
-                f"the prompts or labels of {self._trainer.args.data.prompt_dataset} are not those "
-                "that this run has trained on. Put them back, or give --dir a new folder"
-            )
+        self._place, held, has_more, stored = copy.deepcopy(self._stored.value)
+        prompts.require_the_same(stored, self._prompts, self._trainer.args)
         (loader := self._trainer.prompts_dataloader).load_state_dict(self._place[LOADER])
         self._generator._sample_buffer = held
         self._generator._dataloader_iter = iter(loader) if has_more else None

@@ -12,12 +12,12 @@ import torch
 
 import raykeep
 from raykeep.integrations import cluster
-from raykeep.integrations.openrlhf import actors, restarts, support
+from raykeep.integrations.openrlhf import actors, prompts, restarts, support
 from raykeep.integrations.openrlhf.checkpoints import Checkpoints
 from raykeep.integrations.openrlhf.loop import Loop
 from raykeep.integrations.openrlhf.tracking import Trackers
 from raykeep.integrations.patching import wrap
-from raykeep.launch.training import Training, ending_plainly, warn
+from raykeep.launch.training import Training, ending_plainly, the_launch, warn
 
 SLOW_IMPORTS = "openrlhf.trainer.ray.ppo_actor", "openrlhf.trainer.ray.ppo_critic"
 Start = Callable[[dict[str, Any]], None]  # which takes the arguments of `ray.init`
@@ -31,7 +31,8 @@ def running(args: Any) -> Iterator[None]:
         yield
         return
     with ending_plainly():
-        training = Training(settings := support.settings(args))
+        hashes, variable = support.hashes(args)
+        training = Training(support.settings(args) | hashes)
         _choose_the_folders(args, training.scratch)
         for note in support.notes(args):
             warn(note)
@@ -39,10 +40,11 @@ def running(args: Any) -> Iterator[None]:
         if not reasons and training.checkpointed.checkpoint is not None:
             reasons.append("it has begun at the level Checkpoints")
         with ExitStack() as stack:
+            stack.enter_context(prompts.hashing())
             if reasons:
-                start = _with_checkpoints(training, args, reasons, stack)
+                start = _with_checkpoints(training, args, hashes, reasons, stack)
             else:
-                start = _with_actors(training, args, settings, stack)
+                start = _with_actors(training, args, hashes, variable, stack)
             _at_ray_init(start, stack)
             yield
         training.finish()
@@ -70,9 +72,13 @@ def _at_ray_init(start: Start, stack: ExitStack) -> None:
 
 
 def _with_actors(
-    training: Training, args: Any, settings: dict[str, Any], stack: ExitStack
+    training: Training,
+    args: Any,
+    hashes: dict[str, str],
+    variable: dict[str, str],
+    stack: ExitStack,
 ) -> Start:
-    hashes, variable = support.hashes(args)
+    settings = support.settings(args)
     options = training.with_actors("OpenRLHF's PPOTrainer", support.CHANGEABLE, SLOW_IMPORTS)
     checkpoints = Checkpoints(args, training.checkpointed.id)
 
@@ -95,15 +101,22 @@ def _with_actors(
     return start
 
 
-def _with_checkpoints(training: Training, args: Any, reasons: list[str], stack: ExitStack) -> Start:
-    run = training.with_checkpoints(reasons, support.SIZES)
+def _with_checkpoints(
+    training: Training, args: Any, hashes: dict[str, str], reasons: list[str], stack: ExitStack
+) -> Start:
+    options = the_launch().options
+    free = *support.SIZES, *(key for key in hashes if key not in training.record.config)
+    if options.get("allow_change") and training.checkpointed.checkpoint is not None:
+        training.require_the_same([*support.changeable_with_checkpoints(args), *free])
+    run = training.with_checkpoints(reasons, free)
     checkpoints = Checkpoints(args, run.id)
     args.ds.use_universal_ckpt &= run.checkpoint is None  # its own are of the usual kind
 
     def start(ray_init: dict[str, Any]) -> None:
         trackers = Trackers(args, run.path)
-        steps = restarts.Steps(run, checkpoints, trackers)
+        steps = restarts.Steps(run, checkpoints, trackers, options.get("budget"))
         stack.enter_context(cluster.plain(ray_init))
+        stack.enter_context(prompts.hashing_in_the_generator(steps.on_generator))
         stack.enter_context(actors.with_the_trainer_here(trackers, steps.take_over))
         stack.enter_context(steps.running())
 

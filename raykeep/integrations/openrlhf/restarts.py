@@ -8,6 +8,7 @@ out: the moving average, the KL controller, the ranks' generators and their untr
 import os
 import pickle
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +18,14 @@ from typing import Any
 import ray
 
 from raykeep import RaykeepError
-from raykeep.integrations.openrlhf import in_rank
+from raykeep.integrations.openrlhf import in_rank, prompts
 from raykeep.integrations.openrlhf.checkpoints import Checkpoints
+from raykeep.integrations.openrlhf.evaluations import Evaluations
 from raykeep.integrations.openrlhf.place import LOADER, Place, best_of, place_in, trained_groups
 from raykeep.integrations.openrlhf.tracking import Trackers
 from raykeep.integrations.patching import wrap
 from raykeep.launch.checkpointed import SAVE, STEP, VALIDATION, Checkpointed
+from raykeep.launch.training import warn
 from raykeep.util.log import ignoring
 
 _VERSION = 1
@@ -34,8 +37,17 @@ class Steps:
     """Follows the synchronous trainer, or the training half of the asynchronous one."""
 
     _trainer: Any
+    _generator: Any  # the asynchronous trainer's actor
+    _prompts: list[str]
 
-    def __init__(self, run: Checkpointed, checkpoints: Checkpoints, trackers: Trackers) -> None:
+    def __init__(
+        self,
+        run: Checkpointed,
+        checkpoints: Checkpoints,
+        trackers: Trackers,
+        budget: int | str | None,
+    ) -> None:
+        self._budget = [] if budget is None else [budget]
         self._run, self._checkpoints, self._trackers = run, checkpoints, trackers
         self._stored = _read(run.checkpoint) if run.checkpoint else None
         step: int | None = self._stored["place"]["global_step"] if self._stored else None
@@ -44,12 +56,16 @@ class Steps:
         self._saved_at = time.monotonic()
         self._place = place_in({})
         self._has_trained = False  # since the last step's end
+        self._can_save = True
         self._until_the_end = ExitStack()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with self._run.running(self._saved, on_stop=lambda: None), self._until_the_end:
             yield
+
+    def on_generator(self, handle: Any) -> None:
+        self._generator = handle
 
     def take_over(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -60,26 +76,50 @@ class Steps:
         if hasattr(trainer, "evaluate"):
             wrap(trainer, "evaluate", self._evaluate)
         if trainer.args.train.async_enable:
+            Evaluations(self._run, trainer)
             wrap(trainer.rollout_queue, "get", self._after_a_step)
         else:
             wrap(trainer.samples_generator, "generate_samples", self._after_a_step)
 
     def _begin(self, _: object) -> Place:
         checkpoints = self._checkpoints
-        self._on_ranks(checkpoints.roles, _stage_saves)
+        self._on_ranks(checkpoints.roles, _stage_saves, *self._budget)
+        self._look_at_the_folder()
+        if (args := self._trainer.args).train.async_enable:
+            self._prompts = ray.get(self._generator.__ray_call__.remote(prompts.hashes_of))
+        else:
+            self._prompts = prompts.hashes_of(self._trainer)
         if self._stored:
+            prompts.require_the_same(self._stored.get("prompts"), self._prompts, args)
             self._on_ranks(checkpoints.roles, _load, str(self._run.checkpoint))
-            self._place, self._trainer.kl_ctl.value = self._stored["place"], self._stored["kl"]
+            self._place = self._stored["place"]
+            if args.algo.kl.target:  # a fixed one follows the command
+                self._trainer.kl_ctl.value = self._stored["kl"]
         elif checkpoints.first:
             roles, folder = checkpoints.roles_to_load(), str(checkpoints.folder)
             self._place = place_in(self._on_ranks(roles, in_rank.load, folder)[0])
+        if self._saved:
+            self._place |= checkpoints.best()
         self._trackers.begin_after(self._saved)
         self._run.on_step(self._saved, None)
         return dict(self._place)
 
+    def _look_at_the_folder(self) -> None:
+        """Make no saves unless all ranks see it: nothing could load them, or remove them all."""
+        checkpoints = self._checkpoints
+        checkpoints.own.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=checkpoints.own) as file:
+            self._can_save = all(self._on_ranks(checkpoints.roles, _sees, file.name))
+        if not self._can_save:
+            warn(
+                f"not every rank sees this node's {checkpoints.folder}, so raykeep makes no "
+                "checkpoints, and a restart or a stop loses the steps of this start. Give "
+                "--ckpt.path a folder that all nodes share"
+            )
+
     def _fit(self, fit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         fit(*args, **kwargs)
-        if (step := self._place["global_step"]) > self._saved:
+        if (step := self._place["global_step"]) > self._saved and self._can_save:
             self._save()
         self._run.on_step(step, step)
         self._until_the_end.enter_context(self._run.doing(SAVE))
@@ -100,9 +140,11 @@ class Steps:
         self._trackers.end_step()
         if self._has_trained:
             self._has_trained, step = False, self._place["global_step"]
-            if self._run.is_stopping or self._is_due(step):
+            if self._can_save and (self._run.is_stopping or self._is_due(step)):
                 self._save()
             self._run.on_step(step, None)
+            if self._run.is_stopping and not self._can_save:
+                raise SystemExit(os.EX_TEMPFAIL)  # the exit code of a stop
         return ask(*args, **kwargs)
 
     def _is_asked_for(self, step: int) -> bool:
@@ -127,6 +169,7 @@ class Steps:
             is_there = self._is_asked_for(step) and self._link(folder, tag)
             self._on_ranks(checkpoints.roles, _save, str(folder), None if is_there else tag, place)
             stored = {"version": _VERSION, "place": place, "kl": trainer.kl_ctl.value}
+            stored["prompts"] = self._prompts[0]
             (folder / _OF_THE_TRAINER).write_bytes(pickle.dumps(stored))
             self._run.on_saved(folder, step)
             for earlier in {*checkpoints.own.glob("step-*")} - {folder}:
@@ -148,7 +191,11 @@ class Steps:
     def _on_ranks(self, roles: list[str], function: Callable[..., Any], *args: Any) -> list[Any]:
         """Call it on one group after the other, as they may have their GPUs in turn."""
         groups = trained_groups(self._trainer, roles)
-        return [ray.get(g.async_run_method("__ray_call__", function, *args))[0] for g in groups]
+        return [
+            result
+            for group in groups
+            for result in ray.get(group.async_run_method("__ray_call__", function, *args))
+        ]
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -162,8 +209,12 @@ def _read(folder: Path) -> dict[str, Any]:
     return stored
 
 
-def _stage_saves(rank: Any) -> None:
-    in_rank.stage_saves()
+def _stage_saves(rank: Any, *budget: int | str) -> None:
+    in_rank.stage_saves(*budget)
+
+
+def _sees(rank: Any, path: str) -> bool:
+    return os.path.exists(path)
 
 
 def _average_of(rank: Any) -> list[Any]:

@@ -21,9 +21,10 @@ _FREE = (
 # And these, of which a change is recorded.
 SIZES = "vllm.num_engines", "vllm.tensor_parallel_size"
 _REWARD_CODE = "reward_code"
+_LEARNING_RATES = "*.adam.lr"
 # With --allow-change. The rest would not fit the stored weights, optimizer, schedule or loader.
 CHANGEABLE = (
-    *("train.num_episodes", "*.adam.lr", "*.hub_commit", "critic.value_clip"),
+    *("train.num_episodes", _LEARNING_RATES, "*.hub_commit", "critic.value_clip"),
     *(_REWARD_CODE, "train.agent_func_path", "reward.remote_url", "reward.clip_range"),
     *("reward.overlong_*", "reward.stop_properly_penalty_coef"),
     *("rollout.temperature", "rollout.top_p", "rollout.max_new_tokens"),
@@ -54,6 +55,15 @@ def settings(args: Any) -> dict[str, Any]:
     """Return those that a resume must not change."""
     pairs = flat(args).items()
     return {key: v for key, v in pairs if not any(fnmatchcase(key, each) for each in _FREE)}
+
+
+def changeable_with_checkpoints(args: Any) -> list[str]:
+    """Return the keys of which a change outlasts the load of a checkpoint.
+
+    DeepSpeed puts the stored learning rates back, and an adaptive KL goes on from its last value.
+    """
+    kl = "algo.kl.target", "algo.kl.horizon", *["algo.kl.init_coef"] * (not args.algo.kl.target)
+    return [*(each for each in CHANGEABLE if each != _LEARNING_RATES), *kl]
 
 
 def why_not_at_all(args: Any) -> str | None:
