@@ -1,6 +1,7 @@
 """The Trainer's own trackers continue one run, with their real clients and no server."""
 
 import contextlib
+import gc
 import itertools
 from dataclasses import replace
 
@@ -42,6 +43,7 @@ def process(here, mlflow):
 
     @contextlib.contextmanager
     def start():
+        gc.collect()  # as an earlier start's callback ends MLflow's active run when it is freed
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Died):
             now = replace(here.launch, attempt=here.launch.attempt + 1)
             patch.setenv(launching.VARIABLE, now.environment()[launching.VARIABLE])

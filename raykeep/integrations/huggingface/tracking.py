@@ -8,6 +8,7 @@ import copy
 import os
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -38,11 +39,16 @@ class _Tracker:
     name: str
 
     def __init__(self, callback: Any, args: Any, folder: Path) -> None:
-        self.callback, self._args, self._folder = callback, args, folder
+        # MLflow's ends whatever run is active when it is freed, which must not be put off.
+        self._callback, self._args, self._folder = weakref.ref(callback), args, folder
         self._record = Record(folder)
         self._run: str | None = None
         self._held: dict[tuple[int, str], float] = {}  # of the steps that may be logged again
         self._restarts = 0
+
+    @property
+    def callback(self) -> Any:
+        return self._callback()
 
     def on_train_begin(self, begin: Callable[[], Any], state: Any, **context: Any) -> Any:
         self._prepare()
