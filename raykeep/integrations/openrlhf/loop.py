@@ -76,7 +76,7 @@ class Loop:
         self._run, self._checkpoints, self._trackers = run, checkpoints, trackers
         self._trainer, self._generator = trainer, trainer.samples_generator
         self._generate = partial(self._generator.generate_samples, **trainer.generate_kwargs)
-        self._prompts = prompts.hashes_of(trainer)
+        self._prompts = prompts.hash_of(trainer)
         self._stored = _Stored()
         self._needs_a_step = True
         self._is_in_a_step = False
@@ -139,7 +139,7 @@ class Loop:
         self._place[LOADER] = self._trainer.prompts_dataloader.state_dict()
         held = getattr(generator, "_sample_buffer", [])
         has_more = getattr(generator, "_dataloader_iter", None) is not None
-        self._stored.value = copy.deepcopy((self._place, held, has_more, self._prompts[0]))
+        self._stored.value = copy.deepcopy((self._place, held, has_more, self._prompts))
 
     def _restore(self) -> None:
         self._place, held, has_more, stored = copy.deepcopy(self._stored.value)

@@ -46,18 +46,15 @@ def hashing_in_the_generator(on_created: Callable[[Any], object]) -> ExitStack:
     return wrap(ActorClass, "_remote", create)
 
 
-def hashes_of(reader: Any) -> list[str]:
-    """Return the hash to store for a trainer's or a generator's prompts, and any other that fits.
-
-    That of the finished texts serves a project's own class of dataset, and runs that stored it.
-    """
+def hash_of(reader: Any) -> str:
+    """Return that of a trainer's or a generator's prompts: of their texts, in a project's class."""
     data = reader.prompts_dataloader.dataset
-    of_the_texts = xxhash.xxh3_64_hexdigest(repr((data.prompts, data.labels)).encode())
-    return [getattr(data, "raykeep_hash", of_the_texts), of_the_texts]
+    found = getattr(data, "raykeep_hash", None)
+    return found or xxhash.xxh3_64_hexdigest(repr((data.prompts, data.labels)).encode())
 
 
-def require_the_same(stored: str | None, hashes: list[str], args: Any) -> None:
-    if stored is not None and stored not in hashes:
+def require_the_same(stored: str, now: str, args: Any) -> None:
+    if stored != now:
         raise RaykeepError(
             f"the prompts or labels of {args.data.prompt_dataset} are not those "
             "that this run has trained on. Put them back, or give --dir a new folder"

@@ -38,7 +38,7 @@ class Steps:
 
     _trainer: Any
     _generator: Any  # the asynchronous trainer's actor
-    _prompts: list[str]
+    _prompts: str
 
     def __init__(
         self,
@@ -86,11 +86,11 @@ class Steps:
         self._on_ranks(checkpoints.roles, _stage_saves, *self._budget)
         self._look_at_the_folder()
         if (args := self._trainer.args).train.async_enable:
-            self._prompts = ray.get(self._generator.__ray_call__.remote(prompts.hashes_of))
+            self._prompts = ray.get(self._generator.__ray_call__.remote(prompts.hash_of))
         else:
-            self._prompts = prompts.hashes_of(self._trainer)
+            self._prompts = prompts.hash_of(self._trainer)
         if self._stored:
-            prompts.require_the_same(self._stored.get("prompts"), self._prompts, args)
+            prompts.require_the_same(self._stored["prompts"], self._prompts, args)
             self._on_ranks(checkpoints.roles, _load, str(self._run.checkpoint))
             self._place = self._stored["place"]
             if args.algo.kl.target:  # a fixed one follows the command
@@ -169,7 +169,7 @@ class Steps:
             is_there = self._is_asked_for(step) and self._link(folder, tag)
             self._on_ranks(checkpoints.roles, _save, str(folder), None if is_there else tag, place)
             stored = {"version": _VERSION, "place": place, "kl": trainer.kl_ctl.value}
-            stored["prompts"] = self._prompts[0]
+            stored |= {"prompts": self._prompts}
             (folder / _OF_THE_TRAINER).write_bytes(pickle.dumps(stored))
             self._run.on_saved(folder, step)
             for earlier in {*checkpoints.own.glob("step-*")} - {folder}:

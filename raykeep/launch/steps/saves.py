@@ -28,7 +28,7 @@ from raykeep.upgrades.step_checkpoint import FORMAT
 from raykeep.util import disk
 from raykeep.util.log import ignoring
 
-_TIMES_A_WRITE = 20  # that pass between two writes to the run folder
+_TIMES_A_WRITE = 40  # that pass between two writes to the run folder
 _LEAST_AFTER_A_FAILURE = 10.0
 
 
