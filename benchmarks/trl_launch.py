@@ -3,9 +3,10 @@
     python scripts/loopback_only.py python -m benchmarks.trl_launch FOLDER [key=value ...]
 
 The job is TRL's GRPOTrainer on the default job's task and model, in one process. A machine's speed
-drifts, so the plain and the launched job take their steps in turn. Under `guard` it has `save_steps=10`, and
-is not charged for its saves. The kills come in the middle of two steps, which lie as far before the
-middle of that interval as after it, so that they lose what a kill loses on average.
+drifts, so the plain and the launched job take their steps in turn. Under `guard` it has
+`save_steps=10`, and is not charged for its saves. The kills come in the middle of two steps, which
+lie as far before the middle of that interval as after it, so that they lose what a kill loses on
+average.
 """
 
 import argparse
