@@ -17,13 +17,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import transformers.trainer as library
-from transformers.trainer_callback import ExportableState, TrainerState
-from transformers.trainer_utils import TrainOutput
-
 from raykeep import RaykeepError
 from raykeep.integrations.huggingface import own_checkpoints, support
-from raykeep.integrations.patching import wrap
+from raykeep.integrations.patching import find, wrap
 from raykeep.launch.checkpointed import SAVE, VALIDATION
 from raykeep.launch.stepped import Batches, Described, Stepped, Unsaveable
 from raykeep.util.log import ignored
@@ -89,10 +85,11 @@ class Loop:
         """
         assert self._notes is not None
         trainer, args, notes = self._trainer, self._trainer.args, self._notes
+        library = find("transformers.trainer:")
         folder = self._patches.enter_context(tempfile.TemporaryDirectory(prefix="raykeep-"))
 
         def write(per_epoch: int) -> None:
-            state = TrainerState(train_batch_size=trainer._train_batch_size)
+            state = library.TrainerState(train_batch_size=trainer._train_batch_size)
             state.compute_steps(args, self._total)
             state.global_step = notes["epoch"] * per_epoch + notes["steps_in_epoch"]
             state.save_to_json(str(Path(folder, library.TRAINER_STATE_NAME)))
@@ -190,7 +187,7 @@ class Loop:
             changed, self._loss_to_add, output = more
             vars(trainer.args).update(changed)
             if self._run.has_finished:
-                self._output = TrainOutput(*output)
+                self._output = find("transformers.trainer_utils:TrainOutput")(*output)
                 if self._run.rank == 0:
                     steps = f"{self._finished} of {self._total} steps"
                     print(f"raykeep: this training had ended after {steps}", file=sys.stderr)
@@ -202,14 +199,14 @@ class Loop:
 
     def _show_the_callbacks(self) -> Iterator[str]:
         """Make each an attribute of the Trainer, to be kept with it. Yields the stateful ones."""
-        counts = Counter[str]()
+        counts, stateful = Counter[str](), find("transformers.trainer_callback:ExportableState")
         for each in self._trainer.callback_handler.callbacks:
             if not support.is_of_the_process(each):
                 counts[name := type(each).__name__] += 1
                 name = f"<{name}{f' {counts[name]}' * (counts[name] > 1)}>"
                 vars(self._trainer)[name] = each
                 self._patches.callback(vars(self._trainer).pop, name, None)
-                if isinstance(each, ExportableState):  # which the Trainer may have loaded
+                if isinstance(each, stateful):  # which the Trainer may have loaded
                     yield name
 
     def _describe(self) -> Described:

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-
+from raykeep.integrations.huggingface.callback import Callback
 from raykeep.launch.reports import Reports, drop_last_rows
 from raykeep.util.log import reporting
 
@@ -20,7 +19,7 @@ def follow(trainer: Any, folder: Path) -> None:
     handler.callbacks = [_Metrics(folder, is_swifts), *others]  # as some change what they get
 
 
-class _Metrics(TrainerCallback):
+class _Metrics(Callback):
     def __init__(self, folder: Path, is_swifts: bool) -> None:
         self._folder, self._is_swifts = folder, is_swifts
         self._reports: Reports | None = None

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
-
 from raykeep.integrations.huggingface import support
+from raykeep.integrations.huggingface.callback import Callback
 from raykeep.launch.checkpointed import Checkpointed
 from raykeep.launch.stepped import Stepped
 
@@ -28,7 +27,7 @@ def to_go_on_from(recorded: str, since: float, given: Any) -> Any:
     return max([recorded, *later, given], key=support.step_of)
 
 
-class _Follower(TrainerCallback):
+class _Follower(Callback):
     def __init__(
         self, run: Stepped, trainer: Any, progress: Checkpointed | None, saves: bool
     ) -> None:

@@ -15,8 +15,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from transformers import integrations
-
 from raykeep.integrations import patching
 from raykeep.integrations.huggingface import tracker_runs
 from raykeep.integrations.tracked_runs import (
@@ -221,6 +219,8 @@ _followed: list[_Tracker] = []
 @contextmanager
 def continued(trainer: Any, folder: Path) -> Iterator[None]:
     """Surround a training on global rank 0, which is the one that logs."""
+    from transformers import integrations
+
     _followed.clear()
     for name, kind in _KINDS.items():
         cls: Any = getattr(integrations, name, ())
