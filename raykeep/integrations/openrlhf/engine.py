@@ -15,7 +15,7 @@ from raykeep.integrations.engines import unless_dead
 from raykeep.integrations.openrlhf import patches, ranks
 from raykeep.integrations.patching import find
 
-_Theirs: Any = find(patches.ENGINE)
+_Theirs: Any = find(patches.ENGINE) or type("Absent", (), {})  # so that it imports anywhere
 _WEIGHTS, _ALL = ("weights",), ("weights", "kv_cache")
 
 
