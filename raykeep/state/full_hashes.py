@@ -19,7 +19,7 @@ from raykeep.calls.serialization import VersionRef
 from raykeep.checkpoint.flat_shards import flat_shards, has_flat_shards
 from raykeep.checkpoint.sharded import is_dtensor, local_of
 from raykeep.state import fsdp, libraries
-from raykeep.state.attributes import ObjectKind, attributes_of, kind_of
+from raykeep.state.attributes import ObjectKind, attributes_but, attributes_of, kind_of
 from raykeep.util.imported import imported
 from raykeep.util.log import ignored
 
@@ -125,6 +125,5 @@ def _contents(value: Any, digest: Any, inside: tuple[int, ...], left_out: LeftOu
     if isinstance(reduced, str):
         return [reduced]
     if len(reduced) > 2 and reduced[2] is getattr(value, "__dict__", ...):
-        skipped = left_out.get(id(value), ())
-        return [{n: each for n, each in attributes_of(value).items() if n not in skipped}]
+        return [attributes_but(value, left_out)]
     return [*reduced[:3], *(list(each or ()) for each in reduced[3:5])]

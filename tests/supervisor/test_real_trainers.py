@@ -6,7 +6,6 @@ import random
 import re
 import shlex
 import signal
-import socket
 
 import pytest
 import safetensors.torch
@@ -16,13 +15,9 @@ from tests.support.faults import wait_for
 from tests.support.runs import ROOT, incidents, run_python, status
 from tests.support.terminal import Terminal, python
 from tests.support.tiny_model import write_tiny_model
+from tests.support.trainer_job import free_port
 
 pytestmark = [pytest.mark.guarded, pytest.mark.timeout(900)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return unused.getsockname()[1]
 
 
 def through_a_hangup_and_a_kill(run_dir, flags, command, has_begun, has_saved):
